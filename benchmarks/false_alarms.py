@@ -1,0 +1,87 @@
+"""Check a library on random problems, and put each failure to a plain fp64 product of the very same operands.
+
+python benchmarks/false_alarms.py --backend torch --device cuda --count 5000
+"""
+
+import argparse
+import collections
+import functools
+import sys
+
+import numpy as np
+from random_problems import random_problem
+
+import kernelproof
+from kernelproof.backends import load_backend
+
+
+def wide(array):
+    return array.astype(np.float64) if isinstance(array, np.ndarray) else array.double().cpu().numpy()
+
+
+def plain_findings(kernel, problem, **options):
+    """Run the check again, and judge each call with none of its expansion, intervals or comparison.
+
+    An output counts as really wrong in two cases only. It is beyond the worst-case error of any order of sums. Or
+    its terms are whole numbers that every order adds exactly, and it is not the true sum, rounded once.
+    """
+    arithmetic, findings = problem.arithmetic, []
+
+    @functools.wraps(kernel)
+    def spy(a, b, **keywords):
+        x, y, c = wide(a), wide(b), wide(keywords["c"]) if arithmetic.beta else 0.0
+        kernel(a, b, **keywords)
+        got = wide(keywords["out"])
+        with np.errstate(all="ignore"):
+            true = (arithmetic.alpha * (x @ y) if arithmetic.alpha else np.zeros_like(got)) + arithmetic.beta * c
+            size = abs(arithmetic.alpha) * (abs(x) @ abs(y)) + abs(arithmetic.beta * c)
+            slack = ((problem.k + 4) * 2 * arithmetic.narrowest.roundoff + 2.0**-9 * arithmetic.tf32) * size
+            whole = all((part == np.rint(part)).all() for part in (x, y, 2 * arithmetic.alpha, 2 * arithmetic.beta * c))
+            slack = np.where(~np.isfinite(true) | (whole & (2 * size < 2.0**arithmetic.narrowest.precision)), 0, slack)
+            low, high = arithmetic.out.round(true - slack), arithmetic.out.round(true + slack)
+            wrong = ~(((low <= got) & (got <= high)) | (np.isnan(true) & np.isnan(got)))
+        if wrong.any():
+            findings.append(f"{wrong.sum()} wrong, as {float(got[wrong][0])!r} for {float(true[wrong][0])!r}")
+
+    kernelproof.check(spy, str(problem), **options)
+    return findings
+
+
+def main():
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("--backend", default="numpy")
+    parser.add_argument("--device", default="cpu")
+    parser.add_argument("--count", type=int, default=2000, help="problems to check; unsupported ones do not count")
+    parser.add_argument("--first", type=int, default=0, help="the first problem's seed")
+    args = parser.parse_args()
+    backend = load_backend(args.backend)
+    limits = {"most_terms": 2**28} if args.device == "cpu" else {"largest": 4097, "most_terms": 2**36}
+    counts, seed, longest = collections.Counter(), args.first, 0
+    while counts.total() - counts["unsupported"] < args.count:
+        problem, options = (
+            random_problem(seed, **limits),
+            {"device": args.device, "arrays": backend.arrays, "seed": seed},
+        )
+        seed += 1
+        try:
+            kernel = backend.kernel_for(problem)
+        except kernelproof.Unsupported:
+            counts["unsupported"] += 1
+            continue
+        verdict = kernelproof.check(kernel, str(problem), **options)
+        outcome = str(verdict.outcome)
+        if outcome == "failed":
+            findings = plain_findings(kernel, problem, **options) if verdict.wrong else []
+            outcome = "failed, confirmed in fp64" if findings else "failed, NOT CONFIRMED"
+            print(
+                f"{outcome}: {problem} --seed {options['seed']}\n  {verdict.reason}; {verdict.cause}\n  {findings[:1]}",
+                flush=True,
+            )
+        counts[outcome] += 1
+        longest = max(longest, problem.k * verdict.passed)
+    print(f"{dict(counts)}; K up to {longest}")
+    return bool(counts["failed, NOT CONFIRMED"])
+
+
+if __name__ == "__main__":
+    sys.exit(main())

@@ -1,0 +1,50 @@
+"""Arguments in, exit code out. Commands import their work late, so that `--help` needs no NumPy."""
+
+import sys
+from typing import Annotated
+
+import typer
+
+import kernelproof
+from kernelproof.cli import cases, selftest
+from kernelproof.errors import InputError, KernelproofError
+
+_BAD_INPUT, _SET_UP_FAILED = 2, 3
+
+app = typer.Typer(
+    no_args_is_help=True,
+    add_completion=False,
+    rich_markup_mode=None,
+    pretty_exceptions_enable=False,
+    context_settings={"help_option_names": ["-h", "--help"]},
+    epilog="Example: kernelproof run matmul:m=4095,n=4095,k=1024,dtype=bf16",
+)
+app.command("run", epilog="Example: kernelproof run smoke --backend my_kernels.py:matmul --out results")(cases.run)
+app.command("list", epilog="Example: kernelproof list edges -k dtype=bf16")(cases.list_cases)
+app.command("selftest", epilog="Example: kernelproof selftest --json")(selftest.selftest)
+
+
+def _print_version(wanted: bool) -> None:
+    if wanted:
+        print(f"kernelproof {kernelproof.__version__}")
+        raise typer.Exit
+
+
+@app.callback()
+def _root(
+    version: Annotated[
+        bool, typer.Option("--version", callback=_print_version, is_eager=True, help="Print the version.")
+    ] = False,
+) -> None:
+    """Show that GPU kernels give the right numbers.
+
+    Exit codes: 0 all good, 1 findings, 2 bad usage or input, 3 set-up failed or nothing was run.
+    """
+
+
+def main() -> None:
+    try:
+        app(prog_name="kernelproof")
+    except KernelproofError as error:
+        print(f"kernelproof: {error}", file=sys.stderr)
+        sys.exit(_BAD_INPUT if isinstance(error, InputError) else _SET_UP_FAILED)

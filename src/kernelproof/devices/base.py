@@ -1,0 +1,99 @@
+"""What a device must be able to do. Everything else is written once, on top of this."""
+
+import abc
+from collections.abc import Callable, Sequence
+from typing import Any, TypeVar
+
+import numpy as np
+from numpy.typing import NDArray
+
+from kernelproof.numerics.expansion import Codes, Table
+from kernelproof.numerics.formats import Format
+
+Array = Any  # A NumPy array or a torch tensor. Except from `typed`, it holds raw bits as integers.
+T = TypeVar("T")
+R = TypeVar("R")
+
+ALIGNMENT_BYTES = 512
+
+
+class Device(abc.ABC):
+    name: str  # As the user says it: cpu, cuda, cuda:1.
+    arrays: str  # numpy or torch.
+    target: str  # The chip: cpu, sm_90, gfx942.
+    block_bytes: int  # How much of an array is worked on at once.
+    memory_errors: tuple[type[Exception], ...] = (MemoryError,)
+
+    @property
+    def is_gpu(self) -> bool:
+        return self.name != "cpu"
+
+    @abc.abstractmethod
+    def free_bytes(self, wanted: int) -> int:
+        """The memory that can be had. If `wanted` bytes are plainly there, any figure from that up will do."""
+
+    @abc.abstractmethod
+    def allocate(self, count: int, fmt: Format) -> Array:
+        """A flat, aligned, uninitialised array."""
+
+    @abc.abstractmethod
+    def strided(self, flat: Array, shape: Sequence[int], strides: Sequence[int], start: int) -> Array:
+        """A view of `flat`. Raises Unsupported if this array type has no such view."""
+
+    @abc.abstractmethod
+    def typed(self, bits: Array, fmt: Format) -> Array:
+        """The same memory, as a kernel sees it."""
+
+    @abc.abstractmethod
+    def describe(self, value: object) -> tuple[str, str] | None:
+        """The element type's name and the device of an array of our kind; None for anything else."""
+
+    @abc.abstractmethod
+    def untyped(self, array: Array, fmt: Format) -> Array:
+        """The inverse of `typed`, for an array that someone else made."""
+
+    @abc.abstractmethod
+    def element_strides(self, array: Array) -> tuple[int, ...]: ...
+
+    @abc.abstractmethod
+    def upload(self, array: NDArray[Any]) -> Array: ...
+
+    @abc.abstractmethod
+    def indices(self, codes: Codes) -> Array:
+        """Upload a map, in the integer type that `take` is fastest with."""
+
+    @abc.abstractmethod
+    def download(self, array: Array) -> NDArray[Any]: ...
+
+    @abc.abstractmethod
+    def take(self, table: Array, index: Array, axis: int, out: Array | None = None) -> Array: ...
+
+    @abc.abstractmethod
+    def sign_fill(self, bits: Array, out: Array) -> None:
+        """Write -1 where `bits` is negative, and 0 elsewhere."""
+
+    @abc.abstractmethod
+    def scratch(self, slot: int, like: Array) -> Array:
+        """Contiguous room of the same shape and type, valid until this thread asks for the slot again."""
+
+    @abc.abstractmethod
+    def any(self, flags: Sequence[Array]) -> bool:
+        """Whether any of these scalars is true, with one wait for the device."""
+
+    @abc.abstractmethod
+    def dirty_allocator(self, count: int, fmt: Format, bits: int) -> None:
+        """Leave `bits` in the memory that the next allocation of this size is likely to get."""
+
+    @abc.abstractmethod
+    def synchronize(self) -> None:
+        """Wait for all streams, and raise what went wrong on them."""
+
+    def each(self, work: Callable[[T], R], items: Sequence[T]) -> list[R]:
+        """Work on blocks that are independent of each other."""
+        return [work(item) for item in items]
+
+    def resident(self, table: Table, transposed: bool) -> Array:
+        key = (f"{self.arrays}:{self.name}", transposed)
+        if key not in table.copies:
+            table.copies[key] = self.upload(np.ascontiguousarray(table.bits.T if transposed else table.bits))
+        return table.copies[key]

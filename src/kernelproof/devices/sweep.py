@@ -1,0 +1,153 @@
+"""Walk a large array in blocks, beside what a patch says that each block holds."""
+
+import itertools
+from collections.abc import Callable, Iterable, Iterator, Sequence
+from dataclasses import dataclass
+from typing import Any
+
+from kernelproof.devices.base import Array, Device
+from kernelproof.numerics.expansion import Patch, Table
+from kernelproof.numerics.formats import Format
+from kernelproof.numerics.intervals import Intervals
+from kernelproof.numerics.layout import Triple
+
+_STRIP_BYTES = 64 << 10  # Of one row. It bounds the size of a table once that is widened.
+
+
+@dataclass(frozen=True, slots=True)
+class Block:
+    """Part of an array, turned so that its last axis is the one that runs along memory."""
+
+    bits: Array
+    origin: Triple  # In the whole array, not turned.
+    turned: bool
+    gather: Callable[[int, Array], Array]  # Writes what the table with this number says into the given room.
+
+
+class Sweeper:
+    """Fills and compares the arrays of `device`. With another device as `judge`, comparisons happen there."""
+
+    def __init__(self, device: Device, judge: Device | None = None) -> None:
+        self.device = device
+        self.judge = judge or device
+
+    def write(self, bits: Array, patches: Iterable[Patch[Table]]) -> None:
+        for patch in patches:
+            for blocks in self._input_strips(self.device, bits, patch):
+                self.device.each(lambda block: block.gather(0, block.bits), blocks)
+
+    def differs(self, bits: Array, patches: Iterable[Patch[Table]]) -> list[Array]:
+        """Flags, of which one is true if `bits` is not what `write` would make it."""
+
+        def compare(block: Block) -> Array:
+            actual = self._fetch(block.bits)
+            return (block.gather(0, self.judge.scratch(0, actual)) != actual).any()
+
+        strips = (strip for patch in patches for strip in self._input_strips(self.judge, bits, patch))
+        return [flag for blocks in strips for flag in self.judge.each(compare, blocks)]
+
+    def any_wrong(self, bits: Array, fmt: Format, answers: Iterable[Patch[Intervals]]) -> bool:
+        strips = (strip for answer in answers for strip in self.answer_strips(bits, answer))
+        flags = [flag for blocks in strips for flag in self.judge.each(lambda b: self.wrong(b, fmt).any(), blocks)]
+        return self.judge.any(flags)
+
+    def wrong(self, block: Block, fmt: Format) -> Array:
+        """Which values of a block from `answer_strips` lie outside their intervals."""
+        actual = self._fetch(block.bits)
+        keys, room = self.judge.scratch(0, actual), self.judge.scratch(1, actual)
+        if fmt.is_integer:
+            keys[...] = actual
+        else:  # `intervals.sort_keys`, without temporaries.
+            self.judge.sign_fill(actual, keys)
+            keys &= (1 << (8 * fmt.itemsize - 1)) - 1
+            keys ^= actual
+        keys -= block.gather(0, room)
+        return keys > block.gather(1, room)
+
+    def answer_strips(self, bits: Array, answer: Patch[Intervals]) -> Iterator[list[Block]]:
+        return self._strips(self.judge, bits, answer, [answer.content.start, answer.content.limit])
+
+    def fill(self, bits: Array, value: int) -> None:
+        """Set a flat array."""
+        self.device.each(lambda part: part.__setitem__(..., value), self._parts(self.device, bits))
+
+    def not_all(self, bits: Array, value: int) -> list[Array]:
+        """Flags, of which one is true if a flat array holds anything but `value`."""
+        return self.judge.each(lambda part: (self._fetch(part) != value).any(), self._parts(self.judge, bits))
+
+    def _fetch(self, bits: Array) -> Array:
+        return bits if self.judge is self.device else self.device.download(bits)
+
+    @staticmethod
+    def _parts(worker: Device, flat: Array) -> list[Array]:
+        step = 4 * worker.block_bytes // flat.itemsize
+        return [flat[start : start + step] for start in range(0, len(flat), step)]
+
+    def _input_strips(self, worker: Device, bits: Array, patch: Patch[Table]) -> Iterator[list[Block]]:
+        # A broadcast axis has one element in memory.
+        batches, rows, cols = (slice(None if stride else 1) for stride in self.device.element_strides(bits))
+        stored = Patch(patch.origin, patch.rows[batches, rows], patch.cols[batches, cols], patch.content)
+        return self._strips(worker, bits, stored, [patch.content])
+
+    def _strips(self, worker: Device, bits: Array, patch: Patch[Any], tables: Sequence[Table]) -> Iterator[list[Block]]:
+        """Lists of blocks that cover the patch. Only one list's widened tables are alive at a time."""
+        strides = self.device.element_strides(bits)
+        box = bits[tuple(slice(start, start + length) for start, length in zip(patch.origin, patch.shape, strict=True))]
+        rows, cols = patch.rows, patch.cols
+        turned = box.shape[1] > 1 and (box.shape[2] == 1 or abs(strides[1]) < abs(strides[2]))
+        if turned:
+            box, rows, cols = box.swapaxes(1, 2), cols, rows
+        sources = [worker.resident(table, turned) for table in tables]
+
+        def block(part: Array, batch: int, outer: int, inner: int, gather: Callable[[int, Array], Array]) -> Block:
+            row, col = (inner, outer) if turned else (outer, inner)
+            return Block(part, (patch.origin[0] + batch, patch.origin[1] + row, patch.origin[2] + col), turned, gather)
+
+        count, outers, inners = box.shape
+        capacity = worker.block_bytes // bits.itemsize
+        if count > 1 and 8 * outers * inners <= capacity:
+            step = min(capacity, worker.block_bytes // 4) // (outers * inners) or 1
+            yield [
+                block(
+                    box[at : at + step],
+                    at,
+                    0,
+                    0,
+                    _by_element(worker, sources, rows[at : at + step], cols[at : at + step]),
+                )
+                for at in range(0, count, step)
+            ]
+            return
+        # Gathering along a row is the slow kind, so do it on whichever has fewer rows: the table or the array.
+        widen = outers > len(sources[0])
+        strip = min(inners, _STRIP_BYTES // bits.itemsize if widen else capacity)
+        step = max(1, capacity // (strip if widen else max(strip, sources[0].shape[1])))
+        for batch, inner in itertools.product(range(count), range(0, inners, strip)):
+            down, across = worker.indices(rows[batch]), worker.indices(cols[batch, inner : inner + strip])
+            wide = [worker.take(source, across, 1) for source in sources] if widen else None
+            yield [
+                block(
+                    box[batch, at : at + step, inner : inner + strip],
+                    batch,
+                    at,
+                    inner,
+                    _by_row(worker, wide or sources, down[at : at + step], None if wide else across),
+                )
+                for at in range(0, outers, step)
+            ]
+
+
+def _by_row(worker: Device, sources: list[Array], down: Array, across: Array | None) -> Callable[[int, Array], Array]:
+    if across is None:
+        return lambda number, out: worker.take(sources[number], down, 0, out)
+    return lambda number, out: worker.take(worker.take(sources[number], down, 0), across, 1, out)
+
+
+def _by_element(worker: Device, sources: list[Array], rows: Any, cols: Any) -> Callable[[int, Array], Array]:
+    """Many small matrices at once, where a call for each would cost more than an index for each element."""
+
+    def gather(number: int, out: Array) -> Array:
+        index = (worker.indices(rows) * sources[0].shape[1])[:, :, None] + worker.indices(cols)[:, None, :]
+        return worker.take(sources[number].reshape(-1), index, 0, out)
+
+    return gather

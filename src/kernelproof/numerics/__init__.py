@@ -1,0 +1,1 @@
+"""Number formats, intervals, and arrays described without their data."""

@@ -1,0 +1,66 @@
+"""Large arrays described by small tables and the maps that expand them."""
+
+import zlib
+from dataclasses import dataclass, field
+from typing import Any, Generic, TypeVar
+
+import numpy as np
+from numpy.typing import NDArray
+
+from kernelproof.numerics.formats import Bits
+from kernelproof.numerics.layout import Triple
+
+Codes = NDArray[np.int32]
+T = TypeVar("T")
+
+_PERMUTATIONS = 64  # A longer map reuses these, each time under a fresh rotation of the codes.
+
+
+@dataclass(frozen=True, eq=False, slots=True)
+class Table:
+    """A small matrix that is gathered from. Devices keep their copies with it, so they are freed together."""
+
+    bits: Bits
+    copies: dict[tuple[str, bool], Any] = field(default_factory=dict)  # By device, and whether transposed.
+
+    @property
+    def nbytes(self) -> int:
+        return 2 * self.bits.nbytes
+
+
+@dataclass(frozen=True, slots=True)
+class Patch(Generic[T]):
+    """A box of a large array: the element at `origin + (b, i, j)` is `content[rows[b, i], cols[b, j]]`."""
+
+    origin: Triple
+    rows: Codes
+    cols: Codes
+    content: T
+
+    @property
+    def shape(self) -> Triple:
+        return self.rows.shape[0], self.rows.shape[1], self.cols.shape[1]
+
+
+def generator(seed: int, *purpose: object) -> np.random.Generator:
+    """A stream that depends on the seed and the purpose alone, so that any piece of data can be drawn again."""
+    return np.random.default_rng([seed, *(zlib.crc32(str(part).encode()) for part in purpose)])
+
+
+def draw_map(rng: np.random.Generator, codes: Codes, length: int) -> Codes:
+    """A run of random permutations of `codes`, with no equal neighbours and no period.
+
+    A map that is shorter than `codes` uses the first of them, each once.
+    """
+    codes = codes[:length]
+    count = len(codes)
+    runs = -(-length // count)
+    order = rng.permuted(np.tile(np.arange(count, dtype=np.int32), (min(runs, _PERMUTATIONS), 1)), axis=1)
+    if runs > _PERMUTATIONS:
+        order = order[rng.integers(_PERMUTATIONS, size=runs)]
+        order += rng.integers(count, size=(runs, 1), dtype=np.int32)
+        order %= count
+    if count > 2:
+        clashes = 1 + np.flatnonzero(order[1:, 0] == order[:-1, -1])
+        order[clashes, :2] = order[clashes, 1::-1]
+    return codes.take(order.ravel()[:length])

@@ -1,0 +1,1 @@
+"""D = alpha·A·B + beta·C."""

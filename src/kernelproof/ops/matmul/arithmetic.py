@@ -1,0 +1,179 @@
+"""The arithmetic that a matmul declares, and the range of results that it allows.
+
+docs/method.md derives the terms of the bound, and gives the margins that were measured.
+"""
+
+import math
+from collections.abc import Iterable
+from dataclasses import dataclass
+
+import numpy as np
+from numpy.typing import NDArray
+
+from kernelproof.errors import InputError
+from kernelproof.numerics.formats import F32, F64, I8, I32, Floats, Format
+from kernelproof.numerics.intervals import Intervals, allow
+from kernelproof.ops.values import spell
+from kernelproof.targets.blas import reference_threads
+
+_MOST_SPLITS = 32  # Parts of K whose sums a kernel may round to `partials`.
+_TF32_LOSS = 2.0**-9  # Of one product, when both factors are truncated to 11 bits.
+_SIGMAS = 8  # A sum of random signs strays this many deviations once in 10^15.
+
+
+@dataclass(frozen=True, slots=True)
+class Arithmetic:
+    dtype: Format
+    out: Format
+    acc: Format
+    partials: Format
+    tf32: bool = False
+    may_flush: bool = False
+    alpha: float = 1.0
+    beta: float = 0.0
+
+    def __post_init__(self) -> None:
+        dtype = self.dtype
+        if dtype is I32:
+            raise InputError("dtype=i32 is an output type only; for integer inputs give dtype=i8")
+        outs = self.out in (I32, I8, F32) if dtype.is_integer else not self.out.is_integer
+        if not outs:
+            usual = "i32, i8 or f32" if dtype.is_integer else "f64, f32, f16 or bf16"
+            raise InputError(f"out={self.out} does not go with dtype={dtype}; give {usual}")
+        accs = [I32] if dtype.is_integer else [fmt for fmt in dict.fromkeys((dtype, F32, F64)) if _holds(fmt, dtype)]
+        if self.acc not in accs:
+            raise InputError(f"acc={self.acc} cannot add {dtype} values; give {' or '.join(map(str, accs))}")
+        if self.partials not in (self.acc, self.acc if dtype.is_integer else self.out):
+            raise InputError(f"partials={self.partials} must be the accumulator's type or a floating output's type")
+        if self.tf32 and (dtype, self.acc) != (F32, F32):
+            raise InputError("tf32=1 needs f32 inputs and an f32 accumulator; leave it out, or give dtype=f32")
+        for key, value in (("alpha", self.alpha), ("beta", self.beta)):
+            if self.out is I32 and not (value.is_integer() and abs(value) < 2**31):
+                raise InputError(f"{key}={spell(value)} is not an i32, as out=i32 needs; give one, or out=f32")
+
+    @property
+    def narrowest(self) -> Format:
+        """The least precise type that a sum passes through."""
+        return min(self.acc, self.partials, key=lambda fmt: fmt.precision)
+
+
+def default_accumulator(dtype: Format) -> Format:
+    return I32 if dtype.is_integer else F64 if dtype is F64 else F32
+
+
+def _holds(wide: Format, narrow: Format) -> bool:
+    return wide.precision >= narrow.precision and wide.largest >= narrow.largest
+
+
+def quantum(value: float) -> float:
+    """The largest power of two that divides a number; Inf for zero."""
+    numerator, denominator = value.as_integer_ratio()
+    return (numerator & -numerator) / denominator if numerator else math.inf
+
+
+@dataclass(frozen=True, slots=True)
+class Sums:
+    """What the bound needs to know about the terms t = a·b of each output."""
+
+    count: int  # K.
+    total: Floats  # Σ t
+    norm: Floats  # sqrt(Σ t²)
+    magnitude: Floats  # Σ |t|
+    one_sided: Floats  # How much of the magnitude may add up without cancelling.
+    exponent: NDArray[np.int32]  # The true terms are t·2^exponent, which keeps t² within the range of f64.
+    integers: bool  # Every t is a whole number.
+    flushable: Floats | None = None  # Σ |t| over the terms with a subnormal factor that may be taken for zero.
+
+    @classmethod
+    def of(cls, blocks: Iterable[tuple[Floats, Floats]], exponent: NDArray[np.int32], *, integers: bool) -> "Sums":
+        """Add up blocks of K, each given as rows × K and columns × K. The order of the terms must be random."""
+        count = 0
+        total, squares, magnitude = np.zeros((3, *exponent.shape))
+        with np.errstate(all="ignore"), reference_threads():
+            for a, b in blocks:
+                count += a.shape[1]
+                total += a @ b.T
+                squares += (a * a) @ (b * b).T
+                magnitude += abs(a) @ abs(b).T
+            norm = np.sqrt(squares)
+            return cls(count, total, norm, magnitude, np.maximum(abs(total) - 6 * norm, 0), exponent, integers)
+
+    @property
+    def nbytes(self) -> int:
+        return 5 * self.total.nbytes
+
+    @property
+    def reach(self) -> Floats:
+        """No partial sum is larger, in any order that does not look at the data."""
+        return np.minimum(self.magnitude, abs(self.total) + _SIGMAS * self.norm + self.one_sided)
+
+    def times(self, factor: float, values: Floats) -> Floats:
+        """At their true scale. As in BLAS, a factor of zero gives zero even for NaN."""
+        return np.ldexp(factor * values, self.exponent) if factor else np.zeros_like(values)
+
+
+def right_answers(
+    sums: Sums, c: Floats | None, arithmetic: Arithmetic, *, matrix_units: bool, c_unit: float = 1.0
+) -> Intervals:
+    """The allowed range of each output. Where `sums.integers`, `c` holds whole multiples of `c_unit`."""
+    alpha, beta = arithmetic.alpha, arithmetic.beta
+    with np.errstate(all="ignore"):
+        addend = beta * c if c is not None and beta else np.zeros_like(sums.total)
+        reference = sums.times(alpha, sums.total) + addend
+        if arithmetic.dtype.is_integer:
+            # The sum is exact. Alpha and beta are applied in i32 for an i32 output, and otherwise in f32.
+            relative = 0.0 if arithmetic.out is I32 else 4 * F32.roundoff
+            bound = relative * (sums.times(abs(alpha), abs(sums.total)) + abs(addend))
+            working = F32
+        else:
+            bound = _rounding_error(sums, abs(addend), arithmetic, matrix_units)
+            working = arithmetic.narrowest
+        if sums.integers:
+            unit = np.ldexp(1.0, sums.exponent)
+            step = np.minimum(unit * quantum(alpha), c_unit * quantum(beta))
+            steps = np.maximum((sums.times(abs(alpha), sums.reach) + abs(addend)) / step, sums.reach)
+            bound[(steps <= 2.0**working.precision) & (np.minimum(step, unit) >= working.smallest)] = 0.0
+        undefined = _depends_on_order(sums, addend, arithmetic)
+    return allow(reference, bound, arithmetic.out, undefined=undefined, may_flush=arithmetic.may_flush)
+
+
+def _depends_on_order(sums: Sums, addend: Floats, arithmetic: Arithmetic) -> NDArray[np.bool_]:
+    """Where a partial sum may overflow, so that correct kernels may differ in any way."""
+    alpha = abs(arithmetic.alpha)
+    ceiling = min(arithmetic.acc.largest, arithmetic.partials.largest)
+    if arithmetic.dtype.is_integer:
+        return (max(1, alpha) * sums.reach + abs(addend) if arithmetic.out is I32 else sums.reach) > ceiling
+    peak = sums.times(max(1, alpha) if alpha else 0, sums.reach) + np.nan_to_num(abs(addend), posinf=0)
+    # Terms of one sign give Inf in any order.
+    certain = (sums.magnitude == abs(sums.total)) & np.isfinite(addend) & (alpha >= 1)
+    certain &= np.isinf(arithmetic.out.round(sums.times(1, sums.total)))
+    return np.asarray(np.isfinite(sums.total) & (peak > ceiling) & ~certain)
+
+
+def _rounding_error(sums: Sums, addend: Floats, arithmetic: Arithmetic, matrix_units: bool) -> Floats:
+    count = sums.count
+    total, norm, magnitude, one_sided = (
+        sums.times(abs(arithmetic.alpha), part) for part in (abs(sums.total), sums.norm, sums.magnitude, sums.one_sided)
+    )
+    path = 8 * norm + 5 * total + 10 * addend  # A generous size for the running sum.
+    everything = magnitude + addend
+
+    def adding(fmt: Format, steps: int, drift_per_step: float = 0.0) -> Floats:
+        likely = (math.sqrt(steps + 4) + steps * drift_per_step) * path + 2 * steps * one_sided
+        return fmt.roundoff * np.minimum(likely, 4 * (steps + 2) * everything)
+
+    # Matrix units truncate after every few products, so their errors share a sign and grow with K, not with its root.
+    drift = 0.0
+    if matrix_units and arithmetic.acc is F32:
+        drift = 1 / 10 if arithmetic.tf32 else 1 / 20 if arithmetic.dtype.itemsize <= 2 else 0.0
+    bound = adding(arithmetic.acc, count, drift)
+    if arithmetic.partials is not arithmetic.acc:
+        bound += adding(arithmetic.partials, min(count, _MOST_SPLITS))
+    if arithmetic.tf32:
+        bound += _TF32_LOSS * np.minimum(3.5 * norm + 1.5 * total + one_sided, magnitude)
+    if sums.flushable is not None:
+        bound += sums.times(abs(arithmetic.alpha), sums.flushable)
+    narrowest = arithmetic.narrowest
+    underflow = narrowest.smallest_normal if arithmetic.may_flush else narrowest.smallest
+    steps = count if narrowest is arithmetic.acc else min(count, _MOST_SPLITS)
+    return bound + np.where(everything > 0, 4 * (steps + 2) * max(1, abs(arithmetic.alpha)) * underflow, 0.0)

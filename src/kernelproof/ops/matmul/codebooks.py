@@ -1,0 +1,203 @@
+"""The distinct rows of A and columns of B that a pass draws, at the full length K.
+
+A codebook is a recipe, not data. Any block of K can be drawn from it again, so memory stays bounded.
+"""
+
+import enum
+import math
+from dataclasses import dataclass
+
+import numpy as np
+from numpy.typing import NDArray
+
+from kernelproof.numerics.expansion import generator
+from kernelproof.numerics.formats import F64, Floats, Format
+from kernelproof.ops.base import Pass
+from kernelproof.ops.matmul.arithmetic import Arithmetic, quantum
+
+_BLOCK = 8192  # Of K.
+_SMALLEST_RANDOM = 2.0**-10  # Normal in every input type, so that only the special pass sees a flush.
+
+
+class Special(enum.Enum):
+    """A code with a purpose. They stand at the start of a codebook."""
+
+    ONES = enum.auto()  # Against another, it counts the terms.
+    NAN = enum.auto()  # Ordinary, but for one NaN.
+    INF = enum.auto()  # Ordinary, but for one Inf at an end.
+    HUGE = enum.auto()  # One value near the top of the range, so that some outputs overflow.
+    TIE = enum.auto()  # Two values whose sum often lies halfway between two outputs.
+    SUBNORMAL = enum.auto()  # One subnormal value.
+    LOWEST = enum.auto()  # The integer that has no negative.
+    HIGHEST = enum.auto()
+
+
+@dataclass(frozen=True, slots=True)
+class Recipe:
+    """What A's and B's codebooks of one pass have in common."""
+
+    kind: Pass
+    seed: int
+    k: int
+    dtype: Format
+    amplitude: int = 0  # Values are whole numbers from ±1 to ±amplitude. Zero: they are normally distributed.
+    pairs: int = 0  # Pairs of terms that cancel.
+    density: float = 1.0  # The share of A's values that are not zero.
+    specials: tuple[Special, ...] = ()
+    huge_exponent: int = 0
+    tie: int = 0
+
+    @property
+    def blocks(self) -> int:
+        return -(-self.k // _BLOCK)
+
+    def pairs_in(self, block: int) -> int:
+        """How many pairs have their first term in this block. Their second is in the next, or in the first."""
+        return self.pairs // self.blocks + (block % self.blocks < self.pairs % self.blocks)
+
+    def start(self, block: int) -> int:
+        """The index in K where a block begins."""
+
+        def share(total: int, parts: int) -> int:
+            return parts * (total // self.blocks) + min(parts, total % self.blocks)
+
+        paired = share(self.pairs, block) + (share(self.pairs, block - 1) + self.pairs_in(-1) if block else 0)
+        return paired + share(self.k - 2 * self.pairs, block)
+
+
+def design(kind: Pass, seed: int, k: int, arithmetic: Arithmetic, *, flat_k: bool) -> Recipe:
+    """Choose the data of a pass. With `flat_k`, an operand is broadcast along K."""
+    dtype = arithmetic.dtype
+    if kind is Pass.EXACT:
+        return _design_exact(seed, k, arithmetic, flat_k)
+    if dtype.is_integer:
+        extremes = (Special.LOWEST, Special.HIGHEST) if kind is Pass.SPECIAL else ()
+        return Recipe(kind, seed, k, dtype, int(dtype.largest), specials=extremes if k else ())
+    if kind is Pass.ACCURACY:
+        return Recipe(kind, seed, k, dtype)
+    tie = 2**arithmetic.out.precision
+    wanted = {
+        Special.NAN: True,
+        Special.INF: True,
+        Special.HUGE: not flat_k,
+        Special.TIE: not flat_k and 16 * tie < 2**arithmetic.narrowest.precision and tie < dtype.largest,
+        Special.SUBNORMAL: not arithmetic.may_flush,
+    }
+    # BLAS need not read A and B when alpha is zero, so a NaN in them has no right answer.
+    specials = tuple(special for special, use in wanted.items() if use and k and arithmetic.alpha)
+    # 3·2^huge_exponent stays finite in the input type, even if a kernel applies alpha first.
+    huge_exponent = math.frexp(dtype.largest / max(1, abs(arithmetic.alpha)) / 3)[1] - 1
+    lowest_normal = math.frexp(dtype.smallest_normal)[1]
+    return Recipe(kind, seed, k, dtype, 3, specials=specials, huge_exponent=max(huge_exponent, lowest_normal), tie=tie)
+
+
+def _design_exact(seed: int, k: int, arithmetic: Arithmetic, flat_k: bool) -> Recipe:
+    alpha, out = abs(arithmetic.alpha) or 1.0, arithmetic.out
+    spread = alpha / min(quantum(alpha), c_unit(arithmetic) * quantum(arithmetic.beta))
+    accumulator_room = 2.0**arithmetic.narrowest.precision / min(spread, 8)
+    output_room = min(2.0**out.precision, out.largest / alpha)
+    # A term of ±1 or ±2 times the same has a variance of 6.25, and sums are to stay within 13 deviations.
+    most_terms = (accumulator_room / 13) ** 2
+    amplitude = 2 if 6.25 * k <= most_terms else 1
+    # Only so many terms may count towards the result, or rounding it would hide the loss of one.
+    unpaired = max(2, int((output_room / 30) ** 2))
+    pairs = 0 if flat_k else max(0, k - unpaired) // 2
+    counts_terms = not pairs and 0 < 2 * k * spread <= min(2.0**arithmetic.narrowest.precision, output_room)
+    density = min(1.0, most_terms / max(k, 1))
+    return Recipe(Pass.EXACT, seed, k, arithmetic.dtype, amplitude, pairs, density, (Special.ONES,) * counts_terms)
+
+
+def c_unit(arithmetic: Arithmetic) -> float:
+    """A power of two for C's values that makes beta·C about as large as one term."""
+    if arithmetic.out.is_integer or not (arithmetic.alpha and arithmetic.beta):
+        return 1.0
+    return 2.0 ** min(max(round(math.log2(abs(arithmetic.alpha / arithmetic.beta))), -6), 6)
+
+
+def draw_values(rng: np.random.Generator, shape: tuple[int, int], amplitude: int, fmt: Format) -> Floats:
+    """Whole numbers up to ±amplitude and never zero; with no amplitude, normal values that `fmt` holds."""
+    if amplitude:
+        whole = rng.integers(-amplitude, amplitude, shape, dtype=np.int8)
+        whole += whole >= 0
+        return whole.astype(np.float64)
+    values = rng.standard_normal(shape, dtype=np.float64 if fmt is F64 else np.float32)
+    values += np.copysign(_SMALLEST_RANDOM, values)
+    return values.astype(fmt.dtype, copy=False).astype(np.float64, copy=False)
+
+
+@dataclass(frozen=True, slots=True)
+class Codebook:
+    recipe: Recipe
+    side: str  # a or b.
+    codes: int
+    panel: tuple[int, int]  # Codebooks of different panels are independent.
+    flat_k: bool  # Each code is one value, K times over.
+
+    @property
+    def exponents(self) -> NDArray[np.int32]:
+        """Code i is `draw(...)[i]` times 2^exponents[i]."""
+        exponents = np.zeros(self.codes, np.int32)
+        for code, special in enumerate(self.recipe.specials):
+            if special is Special.HUGE:
+                exponents[code] = self.recipe.huge_exponent
+            elif special is Special.SUBNORMAL:  # One of the largest, which TF32 keeps too.
+                exponents[code] = math.frexp(self.recipe.dtype.smallest_normal)[1] - 4
+        return exponents
+
+    @property
+    def flips(self) -> Floats:
+        """What each code is multiplied by under a negative sign."""
+        flips = np.full(self.codes, -1.0)
+        flips[[code for code, special in enumerate(self.recipe.specials) if special is Special.LOWEST]] = 1.0
+        return flips
+
+    def draw(self, block: int) -> Floats:
+        """Codes × this block of K."""
+        recipe = self.recipe
+        start, length = recipe.start(block), recipe.start(block + 1) - recipe.start(block)
+        if self.flat_k:
+            column = self._random("flat", 1)
+            self._place_specials(column, 0, 1)
+            return np.repeat(column, length, axis=1)
+        if not recipe.pairs:
+            values = self._random(block, length)
+            self._place_specials(values, start, recipe.k)
+            return values
+        # The twins of a block's terms are in another block, so that losing a whole block does not cancel out.
+        before = (block - 1) % recipe.blocks
+        first = self._random(("pair", block), recipe.pairs_in(block))
+        second = self._random(("pair", before), recipe.pairs_in(before))
+        unpaired = self._random(block, length - first.shape[1] - second.shape[1])
+        return np.hstack([first, second if self.side == "a" else -second, unpaired])
+
+    def _random(self, part: object, length: int) -> Floats:
+        recipe = self.recipe
+        rng = generator(recipe.seed, recipe.kind, self.side, self.panel, part)
+        values = draw_values(rng, (self.codes, length), recipe.amplitude, recipe.dtype)
+        if recipe.density < 1 and self.side == "a" and not self.flat_k:
+            values[rng.random(values.shape, dtype=np.float32) >= recipe.density] = 0.0
+        return values
+
+    def _place_specials(self, values: Floats, start: int, k: int) -> None:
+        recipe = self.recipe
+        # A's and B's huge values are at opposite ends, so that they do not meet.
+        near, far = (0, k - 1) if self.side == "a" else (k - 1, 0)
+        anywhere = int(generator(recipe.seed, "place", self.side).integers(k))
+        single = {
+            Special.NAN: {anywhere: math.nan},
+            Special.INF: {far: math.inf},
+            Special.HUGE: {near: 3.0},
+            Special.TIE: {near: 1.0, far: float(recipe.tie)},
+            Special.SUBNORMAL: {anywhere: 1.0},
+        }
+        for row, special in zip(values, recipe.specials, strict=False):
+            if special is Special.ONES:
+                row[:] = 1.0
+            elif special in (Special.LOWEST, Special.HIGHEST):
+                if start == 0:  # One block of them fits i32; all of a long K would not.
+                    row[:] = recipe.dtype.largest if special is Special.HIGHEST else -recipe.dtype.largest - 1
+            elif special not in (Special.NAN, Special.INF):
+                row[:] = 0.0
+            for index, value in single.get(special, {}).items():
+                if 0 <= index - start < len(row):
+                    row[index - start] = value

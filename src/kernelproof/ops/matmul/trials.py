@@ -1,0 +1,205 @@
+"""Expand small problems to full size: the calls of a check, and the maps of each."""
+
+import functools
+import itertools
+from collections.abc import Iterator, Mapping
+from dataclasses import dataclass, replace
+
+import numpy as np
+
+from kernelproof.numerics.expansion import Codes, Patch, Table, draw_map, generator
+from kernelproof.numerics.intervals import Intervals
+from kernelproof.numerics.layout import Operand, Triple
+from kernelproof.ops.base import Pass, Sampling
+from kernelproof.ops.matmul import small
+from kernelproof.ops.matmul.arithmetic import Arithmetic
+from kernelproof.ops.matmul.codebooks import Codebook, Recipe, Special, design
+
+_CODES = 128
+_FEWEST_CODES = 8  # Room for the special ones and some others.
+_PANEL = 1 << 20  # Entries of a map that exist at a time.
+_FULL_PANEL = 256  # Without expansion, a panel has a code for each entry.
+_ROWS_PER_SPECIAL = 6  # Leaves three quarters of the outputs finite.
+
+
+@dataclass(frozen=True, slots=True)
+class Axis:
+    """A free axis: the rows of A or the columns of B, over all batches."""
+
+    side: str
+    length: int
+    same_entries: bool  # The operand is broadcast along the axis.
+    same_batches: bool  # The operand is broadcast along the batch.
+    same_codes: bool  # Batches differ in their signs at most.
+    flat_k: bool
+    places: int  # How many entries can differ from each other.
+    specials: tuple[int, ...] = ()  # The special codes that this call uses.
+
+
+def plan(
+    problem_id: str, operands: Mapping[str, Operand], arithmetic: Arithmetic, sampling: Sampling
+) -> Iterator["MatmulTrial"]:
+    batch, _, k = operands["a"].shape
+    axes = []
+    for side, along in (("a", 1), ("b", 2)):
+        operand = operands[side]
+        length, same_entries, same_batches = operand.shape[along], operand.broadcasts(along), operand.broadcasts(0)
+        # C is looked up by the codes, so a C that all batches share needs codes that all batches share.
+        same_codes = same_batches or sampling.full or operands["c"].broadcasts(0)
+        places = max(1, (1 if same_entries else length) * (1 if same_codes else batch))
+        axes.append(Axis(side, length, same_entries, same_batches, same_codes, operand.broadcasts(3 - along), places))
+    for kind in Pass:
+        recipe = design(kind, sampling.seed, k, arithmetic, flat_k=any(axis.flat_k for axis in axes))
+        calls = _share_specials(recipe, *axes) * (sampling.repeat if kind is Pass.EXACT else 1)
+        for call, (rows, cols) in enumerate(calls):
+            yield MatmulTrial(f"{problem_id} {kind} {call}", operands, arithmetic, sampling, recipe, rows, cols)
+
+
+def _share_specials(recipe: Recipe, rows: Axis, cols: Axis) -> list[tuple[Axis, Axis]]:
+    """One call if both axes have room for all special codes. Otherwise they take turns, a few at a time."""
+    specials = tuple(range(len(recipe.specials)))
+    if all(axis.places >= _ROWS_PER_SPECIAL * len(specials) for axis in (rows, cols)):
+        return [(replace(rows, specials=specials), replace(cols, specials=specials))]
+    if recipe.kind is Pass.EXACT:  # Counting terms is not worth a call, nor a large share of a short axis.
+        return [(rows, cols)]
+
+    def turns(axis: Axis) -> list[Axis]:
+        step = max(1, axis.places // 3)
+        return [replace(axis, specials=specials[start : start + step]) for start in range(0, len(specials), step)]
+
+    return [(turn, cols) for turn in turns(rows)] + [(rows, turn) for turn in turns(cols)]
+
+
+@dataclass(frozen=True)
+class MatmulTrial:
+    name: str  # Seeds the maps, so that no two calls share them.
+    operands: Mapping[str, Operand]
+    arithmetic: Arithmetic
+    sampling: Sampling
+    recipe: Recipe
+    rows: Axis
+    cols: Axis
+
+    @property
+    def kind(self) -> Pass:
+        return self.recipe.kind
+
+    def data(self, operand: str) -> Iterator[Patch[Table]]:
+        if operand == "c":
+            for origin, rows, cols, problem in self._panels():
+                yield Patch(origin, rows, cols, small.c_table(problem))
+            return
+        axis = self.rows if operand == "a" else self.cols
+        if self.operands[operand].size == 0:
+            return
+        for batch, start in itertools.product(
+            self._batch_starts[: 1 if axis.same_batches else None], self._starts(axis)
+        ):
+            codes = self._map(axis, batch, start)
+            for block in range(self.recipe.blocks):
+                table = small.codes_table(self._codebook(axis, batch, start), block, self._signed)
+                order, k = (
+                    np.broadcast_to(self._order(block), (len(codes), self._length(block))),
+                    self.recipe.start(block),
+                )
+                if operand == "a":
+                    yield Patch((batch, start, k), codes, order, table)
+                else:
+                    yield Patch((batch, k, start), order, codes, table)
+
+    def answers(self) -> Iterator[Patch[Intervals]]:
+        for origin, rows, cols, problem in self._panels():
+            yield Patch(origin, rows, cols, small.answers(problem))
+
+    def counting_cell(self) -> tuple[Triple, float] | None:
+        """An output whose terms are all 1 or all -1, and its right value."""
+        if Special.ONES not in self.recipe.specials or not self.rows.specials:
+            return None
+        first = next(self.answers())
+        rows, cols = first.rows % self._codes(self.rows) == 0, first.cols % self._codes(self.cols) == 0
+        for batch in np.flatnonzero(rows.any(axis=1) & cols.any(axis=1))[:1]:
+            row, col = int(rows[batch].argmax()), int(cols[batch].argmax())
+            return (int(batch), row, col), float(
+                first.content.reference[first.rows[batch, row], first.cols[batch, col]]
+            )
+        return None
+
+    def _panels(self) -> Iterator[tuple[Triple, Codes, Codes, small.Small]]:
+        c = self.operands["c"]
+        if c.size == 0:
+            return
+        for batch, row, col in itertools.product(self._batch_starts, self._starts(self.rows), self._starts(self.cols)):
+            origin = (batch, row, col)
+            first, second, third = (
+                at if self.sampling.full and not c.broadcasts(i) else 0 for i, at in enumerate(origin)
+            )
+            problem = small.Small(
+                self._codebook(self.rows, batch, row),
+                self._codebook(self.cols, batch, col),
+                self.arithmetic,
+                self._signed,
+                self.sampling.matrix_units,
+                (first, second, third),
+                (c.broadcasts(1), c.broadcasts(2)),
+            )
+            yield origin, self._map(self.rows, batch, row), self._map(self.cols, batch, col), problem
+
+    @property
+    def _signed(self) -> bool:
+        return not self.sampling.full
+
+    @property
+    def _batch_starts(self) -> range:
+        step = 1 if self.sampling.full else max(1, _PANEL // max(self.rows.length, self.cols.length, 1))
+        return range(0, self.operands["a"].shape[0], step)
+
+    def _starts(self, axis: Axis) -> range:
+        return range(0, axis.length, _FULL_PANEL if self.sampling.full else _PANEL)
+
+    def _codes(self, axis: Axis) -> int:
+        # A power of two, so that problems of similar size share their codebooks.
+        wanted = 1 << (axis.places + len(self.recipe.specials) - 1).bit_length()
+        return max(_FEWEST_CODES, min(wanted, _FULL_PANEL + _FEWEST_CODES if self.sampling.full else _CODES))
+
+    def _codebook(self, axis: Axis, batch: int, start: int) -> Codebook:
+        panel = _distinct(axis, batch, start) if self.sampling.full else (0, 0)
+        return Codebook(self.recipe, axis.side, self._codes(axis), panel, axis.flat_k)
+
+    def _length(self, block: int) -> int:
+        return self.recipe.start(block + 1) - self.recipe.start(block)
+
+    def _order(self, block: int) -> Codes:
+        """The order of K within a block. Pairs that are lost together cancel, so they move on every call."""
+        order = np.arange(self._length(block), dtype=np.int32)
+        return generator(self.sampling.seed, self.name, block).permutation(order) if self.recipe.pairs else order
+
+    @functools.cached_property
+    def _maps(self) -> dict[str, tuple[tuple[int, int], Codes]]:
+        """The latest panel of each axis. Most problems have only one."""
+        return {}
+
+    def _map(self, axis: Axis, batch: int, start: int) -> Codes:
+        if axis.side not in self._maps or self._maps[axis.side][0] != (batch, start):
+            self._maps[axis.side] = (batch, start), self._draw_map(axis, batch, start)
+        return self._maps[axis.side][1]
+
+    def _draw_map(self, axis: Axis, batch: int, start: int) -> Codes:
+        batches, entries = self._batch_starts, self._starts(axis)
+        shape = min(batches.step, batches.stop - batch), min(entries.step, entries.stop - start)
+        width = 1 if axis.same_entries else shape[1]
+        panel = _distinct(axis, batch, start)
+        seed, count = self.sampling.seed, self._codes(axis)
+        usable = np.array([*axis.specials, *range(len(self.recipe.specials), count)], np.int32)
+        rng = generator(seed, self.name, axis.side, (0, panel[1]) if axis.same_codes else panel)
+        codes = draw_map(rng, usable, width * (1 if axis.same_codes else shape[0])).reshape(-1, width)
+        if self._signed:
+            signs = generator(seed, self.name, axis.side, "signs", panel)
+            codes = codes + count * signs.integers(
+                2, size=(1 if axis.same_batches else shape[0], width), dtype=np.int32
+            )
+        return np.broadcast_to(codes, shape)
+
+
+def _distinct(axis: Axis, batch: int, start: int) -> tuple[int, int]:
+    """A panel's name. Panels that are one in memory have one name."""
+    return 0 if axis.same_batches else batch, 0 if axis.same_entries else start

@@ -1,0 +1,1 @@
+"""Problems, suites and files in; cases out. Nothing here runs a kernel."""

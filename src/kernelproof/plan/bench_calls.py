@@ -1,0 +1,165 @@
+"""What one call of rocBLAS or hipBLASLt means as a problem. Their matrices are column-major."""
+
+import contextlib
+from collections.abc import Mapping
+from dataclasses import dataclass
+
+from kernelproof.errors import InputError
+from kernelproof.numerics.formats import find_format
+from kernelproof.ops import make_problem
+from kernelproof.ops.base import format_id
+from kernelproof.ops.matmul.problem import Overlap
+from kernelproof.ops.values import parse_count, parse_scalar
+from kernelproof.plan.case import Case
+
+_SYNONYMS = {
+    **{"sizem": "m", "sizen": "n", "sizek": "k", "transposea": "transa", "transposeb": "transb"},
+    **{"f": "function", "rocblas_function": "function", "r": "precision", "batch": "batch_count"},
+    **{"swizzle_a": "swizzlea", "swizzle_b": "swizzleb"},
+}
+_LETTERS = {"h": "f16_r", "s": "f32_r", "d": "f64_r", "c": "f32_c", "z": "f64_c", "x": "xf32_r", "i": "i32_r"}
+_READ = """
+    function precision m n k transa transb alpha beta batch_count a_type b_type c_type d_type compute_type lda ldb
+    ldc ldd stride_a stride_b stride_c stride_d any_stride c_equal_d math_mode compute_input_typea
+    compute_input_typeb
+"""
+# These choose data, a solution or a way to time it, or qualify a feature that has a switch of its own.
+_HARMLESS = """
+    i iters j cold_iters v verify norm_check unit_check t timing initialization algo algo_method solution_index
+    requested_solution api_method workspace workspace_size user_allocated_workspace rotating flush use_gpu_timer
+    device splitk wgm function_filter print_kernel_info log_function_name log_datatype adaptive atomics_allowed
+    atomics_not_allowed outofplace c_noalias_d use_user_args hmm scale_type bias_type bias_source bias_stride
+    aux_type lde stride_e activation_arg1 activation_arg2 skip_slow_solution_ratio flush_batch_count
+    flush_memory_size
+"""
+# These change the result unless they are off.
+_FEATURES = """
+    bias_vector activation_type scalea scaleb scalec scaled scalealpha_vector amaxscalea amaxscaleb amaxd use_e
+    gradient swizzlea swizzleb grouped_gemm batch_mode alphai betai flags
+"""
+_OFF = ("0", "0.0", "0.000000", "none", "false")
+_FUNCTIONS = ("matmul", "gemm", "gemm_ex", "gemm_strided_batched", "gemm_strided_batched_ex")
+
+
+@dataclass(frozen=True, slots=True)
+class BenchCall:
+    library: str  # rocblas or hipblaslt.
+    fields: dict[str, str]  # In lower case, as written.
+    is_command: bool = False  # Otherwise it is a record of what ran, with other fields beside the arguments.
+
+
+def to_case(call: BenchCall, source: str) -> Case:
+    given = {_SYNONYMS.get(key, key): value for key, value in call.fields.items()}
+    function = _function(call, given)
+    if function not in _FUNCTIONS:
+        named: dict[str, str] = {key: given[key] for key in ("m", "n", "k", "precision") if key in given}
+        return Case(format_id(function, named), None, source, f"{function} is not a GEMM with strided batches")
+    fields, lacking = _types(call, given)
+    lacking |= {key: given[key] for key in _FEATURES.split() if given.get(key, "0") not in _OFF}
+    if call.is_command:  # An option that we do not know may change anything.
+        known = f"{_READ} {_HARMLESS} {_FEATURES}".split()
+        lacking |= {key: value for key, value in given.items() if key not in known}
+    sizes = {key: _count(given, key, 128) for key in "mnk"}
+    fields = {**sizes, **fields, **_geometry(call, function, given)}
+    if lacking:
+        needs = ", ".join(f"{key}={value}" for key, value in lacking.items())
+        return Case(_nearest_id(fields, lacking), None, source, f"kernelproof cannot check {needs}")
+    try:
+        return Case.of(make_problem("matmul", fields), source)
+    except Overlap as error:
+        strides = {key: fields.pop(key) for key in list(fields) if key.startswith("stride_")}
+        return Case(_nearest_id(fields, strides), None, source, str(error).partition(";")[0])
+
+
+def _nearest_id(fields: Mapping[str, object], extra: Mapping[str, object]) -> str:
+    """An id for a call that is no problem of ours: what we can express, then what we cannot."""
+    with contextlib.suppress(InputError):
+        fields = make_problem("matmul", fields).fields()
+    return format_id("matmul", {**fields, **extra}).replace(" ", "")
+
+
+def _function(call: BenchCall, given: dict[str, str]) -> str:
+    """Its name without the type's letter, which goes to `precision`."""
+    if call.library == "hipblaslt":
+        return given.get("function", "matmul")
+    # An old header has no such column, and rocblas-bench's own default is gemv.
+    name = given.get("function", "gemv" if call.is_command else "gemm_strided_batched" if "transb" in given else "blas")
+    name = name.removeprefix("rocblas_").removesuffix("_64")
+    if name[1:].startswith("gemm"):
+        given.setdefault("precision", name[0])
+        return name[1:]
+    return name
+
+
+def _types(call: BenchCall, given: dict[str, str]) -> tuple[dict[str, object], dict[str, str]]:
+    """The problem's keys for types and arithmetic, and the call's fields that these cannot express."""
+    precision = given.get("precision", given.get("a_type") if call.library == "rocblas" else None)
+    fallback = precision or ("f32_r" if call.library == "rocblas" else "f16_r")
+    a, b, c, d = (_LETTERS.get(name, name) for name in (given.get(f"{x}_type", fallback) for x in "abcd"))
+    compute = given.get("compute_type", fallback if call.library == "rocblas" else "f32_r").removeprefix("c_")
+    compute = _LETTERS.get(compute, compute).replace("_fast", "").replace("_pedantic", "")
+    dtype, out = find_format(a), find_format(d)
+    fields: dict[str, object] = {"dtype": dtype or a, "out": out or d}
+    if dtype is None or out is None:
+        return fields, {"dtype": a} if dtype is None else {"out": d}
+    lacking = {"b_type": b} if b != a else {}
+    if c != d and _scalar(given, "beta", 0):
+        lacking["c_type"] = c
+    for key in ("compute_input_typea", "compute_input_typeb"):
+        if given.get(key, a) not in (a, "non-supported type", "invalid"):
+            lacking[key] = given[key]
+    if compute == "xf32_r" or (given.get("math_mode") == "1" and a == compute == "f32_r"):
+        fields["tf32"] = int(a == "f32_r")
+    elif acc := find_format(compute):
+        fields["acc"] = acc
+    elif compute != f"f32_{a}":  # f32_f16_r narrows f32 inputs, and leaves f16 ones alone.
+        lacking["compute_type"] = compute
+    try:
+        make_problem("matmul", {"m": 1, "n": 1, "k": 1} | fields)
+    except InputError:  # The library has this mix of types, and we do not.
+        lacking["compute_type"] = compute
+    return fields, lacking
+
+
+def _geometry(call: BenchCall, function: str, given: dict[str, str]) -> dict[str, object]:
+    m, n, k = (_count(given, key, 128) for key in "mnk")
+    batch = _count(given, "batch_count", 1) if "batched" in function or call.library == "hipblaslt" else 1
+    for key in ("transa", "transb"):
+        if given.get(key, "n") not in ("n", "t", "c"):
+            raise InputError(f"{key}={given[key][:80]}: expected N, T or C")
+    by_column = [given.get(key, "n") == "n" for key in ("transa", "transb")]
+    fields: dict[str, object] = {"m": m, "n": n, "k": k, "batch": batch}
+    fields["layout"] = "".join("nt"[flag] for flag in by_column) + "t"
+    fields |= {key: given[key] for key in ("alpha", "beta") if key in given}
+
+    # Plain GEMM has no D: it overwrites C.
+    in_place = function in ("gemm", "gemm_strided_batched") or given.get("c_equal_d", "0") not in _OFF
+    has_c = given.get("beta", "0").startswith("(") or bool(_scalar(given, "beta", 0))
+    if in_place and has_c:
+        fields["c"] = "inplace"
+    stored = {"a": (m, k) if by_column[0] else (k, m), "b": (k, n) if by_column[1] else (n, k), "d": (m, n)}
+    if has_c and not in_place:
+        stored["c"] = (m, n)
+    for letter, (line, lines) in sorted(stored.items()):
+        theirs = "c" if letter == "d" and in_place else letter
+        # Both programs raise what is too small, except that rocblas-bench leaves the strides of A and B alone.
+        ld = fields[f"ld{letter}"] = max(_count(given, f"ld{theirs}", 0), line, 1)
+        if batch > 1:
+            stride = _count(given, f"stride_{theirs}", ld * lines)
+            kept = not call.is_command or "any_stride" in given or (call.library == "rocblas" and letter in "ab")
+            fields[f"stride_{letter}"] = stride if kept and (stride or letter != "d") else max(stride, ld * lines, 1)
+    return fields
+
+
+def _count(given: dict[str, str], key: str, default: int) -> int:
+    try:
+        return parse_count(given[key]) if key in given else default
+    except InputError as error:
+        raise InputError(f"{key}={given[key][:80]}: {error}") from None
+
+
+def _scalar(given: dict[str, str], key: str, default: float) -> float:
+    try:
+        return parse_scalar(given[key]) if key in given else default
+    except InputError as error:
+        raise InputError(f"{key}={given[key][:80]}: {error}") from None

@@ -1,0 +1,91 @@
+"""Find the calls in `rocblas-bench` and `hipblaslt-bench` command lines, library logs and bench output."""
+
+import csv
+import re
+from collections.abc import Iterator
+
+from kernelproof.errors import InputError
+from kernelproof.plan.bench_calls import BenchCall, to_case
+from kernelproof.plan.case import Case
+
+_COMMAND = re.compile(r"\b(rocblas|hipblaslt)-bench(?:\.exe)?[\"']?[ \t]+(?=-|\\$)", re.IGNORECASE | re.MULTILINE)
+_PROFILE = re.compile(r"^[ \t]*-[ \t]*\{[ \t]*(rocblas_)?function[ \t]*:", re.IGNORECASE | re.MULTILINE)
+_HEADER = re.compile(r"\b(rocblas|hipblaslt)-Gflops\b", re.IGNORECASE)
+_END_OF_COMMAND = re.compile(r"\s#|\s\d?>|[|;&<>)`]")
+_FLAG = re.compile(r"--?([a-z]\w*(?:-\w+)*)(?:=(.*))?")
+
+
+def is_bench_log(text: str) -> bool:
+    uncommented = re.sub(r"#.*", "", text)
+    return any(pattern.search(uncommented) for pattern in (_COMMAND, _PROFILE, _HEADER))
+
+
+def read_bench_log(text: str, name: str) -> Iterator[Case]:
+    """Lines that are none of the three kinds are passed over, as a log has many."""
+    header: tuple[str, list[str]] | None = None
+    known: dict[str, Case] = {}  # A library logs every call, so most lines are repeats.
+    for number, line in _lines(text):
+        source = f"{name}:{number}"
+        try:
+            if line in known:
+                yield known[line]
+            elif command := _COMMAND.search(line):
+                call = BenchCall(command[1].lower(), _flags(line[command.end() :].lower()), is_command=True)
+                yield known.setdefault(line, to_case(call, source))
+            elif profile := _PROFILE.match(line):
+                yield to_case(BenchCall("rocblas" if profile[1] else "hipblaslt", _pairs(line.lower())), source)
+            elif title := _HEADER.search(line):
+                header = title[1].lower(), _cells(re.sub(r"^\[\d+\]:", "", line))
+            elif header and len(cells := _cells(line)) > 1:
+                library, columns = header
+                if len(cells) == len(columns):
+                    yield to_case(BenchCall(library, dict(zip(columns, cells, strict=True))), source)
+                elif re.fullmatch(r"[ntc]|\w*gemm\w*", cells[0]):
+                    raise InputError(
+                        f"this row has {len(cells)} values and its header {len(columns)}; complete or remove it"
+                    )
+        except InputError as error:
+            raise InputError(f"{source}: {error}") from None
+
+
+def _lines(text: str) -> Iterator[tuple[int, str]]:
+    """Without comments, and with a shell's continued lines joined."""
+    parts: list[str] = []
+    for number, raw in enumerate([*text.split("\n"), ""], 1):
+        line = "" if raw.lstrip().startswith("#") else raw.strip()
+        parts.append(line.removesuffix("\\"))
+        if not line.endswith("\\"):
+            if joined := " ".join(parts).strip():
+                yield number - len(parts) + 1, joined
+            parts = []
+
+
+def _flags(arguments: str) -> dict[str, str]:
+    """A switch has the value 1."""
+    flags: dict[str, str] = {}
+    waiting = None
+    for word in _END_OF_COMMAND.split(arguments, maxsplit=1)[0].split():
+        word = word.strip("\"'")
+        if (flag := _FLAG.fullmatch(word)) and word != "-inf":
+            flags[flag[1]] = "1" if flag[2] is None else flag[2]
+            waiting = flag[1] if flag[2] is None else None
+        elif waiting:
+            flags[waiting], waiting = word, None
+        else:
+            raise InputError(f"{word[:80]!r} follows no option; remove it, or put its option before it")
+    return flags
+
+
+def _pairs(line: str) -> dict[str, str]:
+    """Of a flow mapping. Real logs hold empty pairs, which a YAML parser refuses."""
+    if "}" not in line:
+        raise InputError("this profile line has no closing }; complete or remove it")
+    pairs = (pair.partition(":") for pair in line[line.index("{") + 1 : line.rindex("}")].split(","))
+    return {key.strip(): value.strip(" \t\"'") for key, _, value in pairs if key.strip()}
+
+
+def _cells(line: str) -> list[str]:
+    try:
+        return [cell.strip() for cell in next(csv.reader([line.lower().rstrip(",")]))]
+    except csv.Error:  # Not a row.
+        return []

@@ -1,0 +1,1 @@
+"""Outcomes, and the run folder that records them."""

@@ -1,0 +1,1 @@
+"""Take planned cases through their backends."""

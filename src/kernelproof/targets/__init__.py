@@ -1,0 +1,1 @@
+"""What the machine has: CPUs, memory, BLAS and GPUs."""

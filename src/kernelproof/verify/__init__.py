@@ -1,0 +1,1 @@
+"""Check one kernel on one problem."""

@@ -1,0 +1,147 @@
+"""Call a user's kernel as its signature asks, and say how to call it again."""
+
+import inspect
+import os
+import shlex
+import sys
+import traceback
+from collections.abc import Callable
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+from kernelproof.backends.base import Kernel
+from kernelproof.devices.base import Array, Device
+from kernelproof.errors import InputError
+from kernelproof.numerics.layout import Operand
+from kernelproof.ops.base import Problem
+
+_FRAMES = 4  # Of a kernel's traceback.
+
+
+class BadCall(Exception):
+    """The kernel raised, or gave back something that is not the output."""
+
+    def __init__(self, reason: str, trace: str = "") -> None:
+        super().__init__(reason)
+        self.trace = trace
+
+    @classmethod
+    def raised(cls, error: BaseException) -> "BadCall":
+        frames = [
+            frame
+            for frame in traceback.extract_tb(error.__traceback__)
+            if Path(frame.filename).parent != Path(__file__).parent
+        ]
+        first, _, rest = str(error).strip().partition("\n")
+        trace = "".join(traceback.format_list(frames[-_FRAMES:])) + rest[:2000]
+        return cls(
+            f"the kernel raised {type(error).__name__}: {first[:500]}".removesuffix(": "),
+            inspect.cleandoc("\n" + trace),
+        )
+
+
+class Caller:
+    def __init__(self, kernel: Kernel, problem: Problem) -> None:
+        if not callable(kernel):
+            raise InputError(
+                f"a kernel must be callable; got {type(kernel).__name__}. The kernel comes first, then the problem"
+            )
+        try:
+            parameters = inspect.signature(kernel).parameters
+        except (TypeError, ValueError):  # Functions written in C often have none.
+            parameters = None
+        self._kernel = kernel
+        self._positional = problem.positional
+        self.takes_out = parameters is not None and "out" in parameters
+        self._out_by_position = (
+            parameters is not None and self.takes_out and parameters["out"].kind is inspect.Parameter.POSITIONAL_ONLY
+        )
+        # A kernel that does not name a scalar may have it built in. If it has not, its values will be wrong.
+        open_ended = parameters is None or any(each.kind is each.VAR_KEYWORD for each in parameters.values())
+        self._scalars = {
+            key: value for key, value in problem.scalars.items() if open_ended or key in (parameters or ())
+        }
+
+    def __call__(self, arrays: dict[str, Array]) -> object:
+        keywords = dict(arrays)
+        positional = [keywords.pop(name) for name in (*self._positional, *["out"] * self._out_by_position)]
+        return self._kernel(*positional, **keywords, **self._scalars)
+
+
+def returned_bits(result: object, device: Device, output: Operand, *, batched: bool) -> Array:
+    """The bits of an output that the kernel allocated, with a batch axis."""
+    described = device.describe(result)
+    if described is None:
+        expected = "a NumPy array" if device.arrays == "numpy" else "a torch tensor"
+        got = (
+            "None"
+            if result is None
+            else f"a {type(result).__module__}.{type(result).__name__}".replace("builtins.", "")
+        )
+        raise BadCall(f"the kernel returned {got}, not {expected}; return the result, or take an `out` argument")
+    dtype, place = described
+    array: Any = result
+    shape = output.shape if batched else output.shape[1:]
+    if tuple(array.shape) != shape:
+        raise BadCall(f"the kernel returned the shape {tuple(array.shape)}, not {shape}")
+    if dtype != output.format.dtype.name:
+        raise BadCall(f"the kernel returned the type {dtype}, not {output.format.dtype.name} (out={output.format})")
+    if place != device.name:
+        raise BadCall(f"the kernel returned a tensor on {place}, not on {device.name}")
+    bits = device.untyped(array, output.format)
+    return bits if batched else bits[None]
+
+
+@dataclass(frozen=True, slots=True)
+class Options:
+    """How to check. The names are those of `check`'s arguments and of the flags of `run`."""
+
+    repeat: int = 1
+    seed: int = 0
+    compare: str = "device"
+    reference: str = "expanded"
+
+    def __post_init__(self) -> None:
+        for name, least in (("repeat", 1), ("seed", 0)):
+            value = getattr(self, name)
+            if not hasattr(value, "__index__") or not least <= value < 2**63:
+                raise InputError(f"{name} is {value!r}; give a whole number from {least} to 2^63-1")
+        for name, choices in (("compare", ("device", "host")), ("reference", ("expanded", "full"))):
+            if getattr(self, name) not in choices:
+                raise InputError(f"{name} is {getattr(self, name)!r}; give {' or '.join(map(repr, choices))}")
+
+
+def reproducer(
+    kernel: Callable[..., object], backend: str | None, problem: Problem, device: Device, options: Options
+) -> str:
+    """A command if the kernel can be named on a command line, else the call to `check`."""
+    settings: dict[str, object] = {"device": device.name}
+    if device.arrays == "torch" and not device.is_gpu and backend != "torch":
+        settings["arrays"] = "torch"
+    settings["seed"] = int(options.seed)
+    for name in ("repeat", "compare", "reference"):
+        if getattr(options, name) != getattr(Options(), name):
+            settings[name] = getattr(options, name)
+    if backend := backend or _file_and_name(kernel):
+        flags = [word for name, value in settings.items() for word in (f"--{name}", str(value))]
+        return shlex.join(["kernelproof", "run", str(problem), "--backend", backend, *flags])
+    name = getattr(kernel, "__name__", "")
+    arguments = "".join(f", {key}={value!r}".replace("'", '"') for key, value in settings.items())
+    return f'kernelproof.check({name if name.isidentifier() else "kernel"}, "{problem}"{arguments})'
+
+
+def _file_and_name(kernel: Callable[..., object]) -> str | None:
+    module = sys.modules.get(getattr(kernel, "__module__", None) or "")
+    name, path = getattr(kernel, "__name__", ""), Path(getattr(module, "__file__", None) or "")
+    if (
+        not inspect.isfunction(kernel)
+        or getattr(module, name, None) is not kernel
+        or path.suffix != ".py"
+        or not path.is_file()
+    ):
+        return None
+    # Loading a script that has no guard would run all of it.
+    if kernel.__module__ == "__main__" and b"__main__" not in path.read_bytes():
+        return None
+    return f"{os.path.relpath(path) if path.is_relative_to(Path.cwd()) else path}:{name}"

@@ -1,0 +1,105 @@
+"""The ways in for a kernel and a problem."""
+
+import dataclasses
+
+from kernelproof.backends.base import Kernel
+from kernelproof.devices import open_device
+from kernelproof.devices.base import Device
+from kernelproof.devices.sweep import Sweeper
+from kernelproof.errors import SetupError, Unsupported
+from kernelproof.ops import parse_problem
+from kernelproof.ops.base import Problem, Sampling
+from kernelproof.results.outcome import Outcome
+from kernelproof.verify.calling import BadCall, Caller, Options, reproducer
+from kernelproof.verify.passes import run_passes
+from kernelproof.verify.rig import Rig, bytes_needed
+from kernelproof.verify.verdict import Verdict
+
+_ALWAYS_FITS_BYTES = 16 << 20  # Asking for the free memory would cost more than a check of this size.
+
+
+def check(
+    kernel: Kernel,
+    problem: str,
+    *,
+    device: str = "cpu",
+    arrays: str | None = None,
+    repeat: int = 1,
+    seed: int = 0,
+    compare: str = "device",
+    reference: str = "expanded",
+) -> Verdict:
+    """Check every output element of `kernel` on a problem such as `"matmul:m=3,n=2048,k=1024,dtype=bf16"`.
+
+    Args:
+        kernel: Gets `a` and `b` by position; `c`, `alpha` and `beta` by keyword when the problem has them; and
+            `out` if its signature names it. Otherwise it returns the result. It may raise `Unsupported`.
+        device: `"cpu"`, `"cuda"` or `"cuda:N"`. ROCm is `"cuda"` too.
+        arrays: `"numpy"` or `"torch"`. The default is NumPy on the CPU and torch on a GPU.
+        repeat: How often to run the exact pass, each time on new data, to find races.
+        seed: The same seed gives the same data.
+        compare: `"host"` copies everything back and compares on the CPU.
+        reference: `"full"` turns expansion off, so that every row is distinct.
+
+    Raises:
+        InputError: The problem or an argument is wrong.
+        SetupError: The device, or torch, is not there.
+    """
+    options = Options(repeat, seed, compare, reference)
+    return check_problem(kernel, parse_problem(problem), open_device(str(device), arrays), options)
+
+
+def assert_correct(
+    kernel: Kernel,
+    problem: str,
+    *,
+    device: str = "cpu",
+    arrays: str | None = None,
+    repeat: int = 1,
+    seed: int = 0,
+    compare: str = "device",
+    reference: str = "expanded",
+) -> None:
+    """As `check`, but raise AssertionError with the diagnosis unless the kernel passes."""
+    __tracebackhide__ = True
+    verdict = check(
+        kernel, problem, device=device, arrays=arrays, repeat=repeat, seed=seed, compare=compare, reference=reference
+    )
+    if not verdict.passed:
+        raise AssertionError(str(verdict))
+
+
+def check_problem(
+    kernel: Kernel, problem: Problem, device: Device, options: Options, backend: str | None = None
+) -> Verdict:
+    """`backend` is the name that a command line knows the kernel by."""
+    caller = Caller(kernel, problem)
+    try:
+        device.synchronize()
+    except RuntimeError as error:
+        raise SetupError(
+            f"{device.name} is unusable after an earlier error ({str(error).splitlines()[0]}); start a new process"
+        ) from error
+    needed = bytes_needed(problem)
+    if needed > _ALWAYS_FITS_BYTES and needed > device.free_bytes(needed):
+        return _out_of_memory(problem, device, "")
+    try:
+        rig = Rig(problem, caller, Sweeper(device, open_device() if options.compare == "host" else None))
+        verdict = run_passes(rig, Sampling(options.seed, options.repeat, options.reference == "full", device.is_gpu))
+    except Unsupported as error:
+        return Verdict(str(problem), Outcome.UNSUPPORTED, str(error) or "the kernel does not support this problem")
+    except device.memory_errors:
+        return _out_of_memory(problem, device, ", and the kernel asks for more")
+    except BadCall as error:
+        verdict = Verdict(str(problem), Outcome.FAILED, str(error), _details=(("trace", error.trace),))
+    if verdict.passed:
+        return verdict
+    return dataclasses.replace(verdict, reproducer=reproducer(kernel, backend, problem, device, options))
+
+
+def _out_of_memory(problem: Problem, device: Device, remark: str) -> Verdict:
+    needed, free = bytes_needed(problem), device.free_bytes(2**63)
+    sizes = [f"{size:,} bytes ({size / 2**30:,.1f} GiB)" for size in (needed, free)]
+    return Verdict(
+        str(problem), Outcome.OOM, f"the check needs {sizes[0]} on {device.name}{remark}; {sizes[1]} are free"
+    )

@@ -1,0 +1,137 @@
+"""Check a product that the caller has already computed, on the caller's own data."""
+
+import math
+from collections.abc import Iterator
+
+import numpy as np
+
+from kernelproof.devices import device_of, open_device
+from kernelproof.devices.sweep import Sweeper
+from kernelproof.errors import InputError
+from kernelproof.numerics.expansion import Patch
+from kernelproof.numerics.formats import FORMATS, Bits, Format, find_format
+from kernelproof.numerics.intervals import Intervals
+from kernelproof.ops.matmul.own_data import own_answers
+from kernelproof.ops.matmul.problem import Matmul
+from kernelproof.results.outcome import Outcome
+from kernelproof.verify import diagnosis, places
+from kernelproof.verify.survey import survey
+from kernelproof.verify.verdict import Verdict
+
+
+def assert_matmul(
+    d: object,
+    a: object,
+    b: object,
+    *,
+    c: object = None,
+    alpha: float = 1.0,
+    beta: float | None = None,
+    tf32: bool = False,
+    acc: str | None = None,
+    partials: str | None = None,
+    subnormals: str = "keep",
+) -> None:
+    """Raise AssertionError, with a diagnosis, unless `d` is `alpha * a @ b + beta * c`.
+
+    Each element gets a bound derived from the data, K and the declared arithmetic. The reference is a full fp64
+    product on the CPU, so `check` is much faster on large problems, and stricter too.
+
+    Args:
+        d, a, b, c: NumPy arrays or torch tensors, on any device. Leading axes are batches, and broadcast.
+        beta: 1 if there is a `c`, unless given.
+        tf32, acc, partials, subnormals: The arithmetic, as in a problem's keys of these names.
+
+    Raises:
+        InputError: The arguments do not describe a matmul.
+    """
+    __tracebackhide__ = True
+    (left, dtype), (right, other), (result, out) = _to_host("a", a), _to_host("b", b), _to_host("d", d)
+    if other is not dtype:
+        raise InputError(f"a is {dtype} and b is {other}; give both the type that the kernel was given")
+    shape = _product_shape(left.shape, right.shape)
+    if result.shape != shape:
+        raise AssertionError(
+            f"d has the shape {result.shape}; the product of {left.shape} and {right.shape} has {shape}"
+        )
+    beta = float(c is not None) if beta is None else beta
+    addend = None if c is None else _addend(c, out, shape)
+    if addend is None and beta:
+        raise InputError(f"beta is {beta}, but there is no c; give c, or leave beta out")
+    *batches, m, n = shape
+    fields = {"m": m, "n": n, "k": left.shape[-1], "dtype": dtype, "batch": math.prod(batches), "out": out}
+    declared = {
+        "alpha": float(alpha),
+        "beta": float(beta),
+        "tf32": tf32,
+        "acc": acc,
+        "partials": partials,
+        "subnormals": subnormals,
+    }
+    problem = Matmul.from_fields(
+        {key: str(value).lower() for key, value in (fields | declared).items() if value is not None}
+    )
+
+    given = {"a": left, "b": right, "out": result} | ({} if addend is None else {"c": addend})
+    bits = {
+        name: np.broadcast_to(array, (*batches, *array.shape[-2:])).reshape(problem.operands[name].shape)
+        for name, array in given.items()
+    }
+    verdict = _judge(problem, bits)
+    if verdict is not None:
+        raise AssertionError(str(verdict))
+
+
+def _judge(problem: Matmul, bits: dict[str, Bits]) -> Verdict | None:
+    host, out = open_device(), problem.output.format
+    has_signal = rejects_zeros = False
+
+    def answers() -> Iterator[Patch[Intervals]]:
+        nonlocal has_signal, rejects_zeros
+        for answer in own_answers(bits["a"], bits["b"], bits.get("c"), problem.arithmetic):
+            table = answer.content
+            has_signal |= bool(out.round(table.reference).any())
+            rejects_zeros |= not ((table.low <= 0) & (table.high >= 0)).all()
+            yield answer
+
+    if found := survey(Sweeper(host), bits["out"], problem.output, answers()):
+        read = diagnosis.make_reader(host, {name: (problem.operands[name], array) for name, array in bits.items()})
+        cause = diagnosis.likely_cause(problem, found, read, None)
+        details = tuple(places.describe(found, batched=problem.batched))
+        return Verdict(str(problem), Outcome.FAILED, diagnosis.how_many(found), cause, found.count, _details=details)
+    if has_signal and not rejects_zeros:
+        reason = (
+            "inconclusive: rounding could account for all of this product, so zeros would pass; use kernelproof.check"
+        )
+        return Verdict(str(problem), Outcome.FAILED, reason)
+    return None
+
+
+def _to_host(name: str, array: object) -> tuple[Bits, Format]:
+    device = device_of(array)
+    described = device.describe(array) if device else None
+    if device is None or described is None:
+        raise InputError(f"{name} is a {type(array).__name__}; give a NumPy array or a dense torch tensor")
+    fmt = find_format(described[0])
+    if fmt is None:
+        raise InputError(f"{name} has the type {described[0]}; give one of {', '.join(FORMATS)}")
+    return device.download(device.untyped(array, fmt)), fmt
+
+
+def _product_shape(a: tuple[int, ...], b: tuple[int, ...]) -> tuple[int, ...]:
+    try:
+        if min(len(a), len(b)) >= 2 and a[-1] == b[-2]:
+            return (*np.broadcast_shapes(a[:-2], b[:-2]), a[-2], b[-1])
+    except ValueError:
+        pass
+    raise InputError(f"a has the shape {a} and b has {b}; give (..., m, k) and (..., k, n), in the order d, a, b")
+
+
+def _addend(c: object, out: Format, shape: tuple[int, ...]) -> Bits:
+    bits, fmt = _to_host("c", c)
+    if fmt is not out:
+        raise InputError(f"c is {fmt} and d is {out}; give both one type")
+    try:
+        return np.broadcast_to(bits, shape)
+    except ValueError:
+        raise InputError(f"c has the shape {bits.shape}; give one that broadcasts to {shape}") from None

@@ -1,0 +1,94 @@
+"""Put into words, and into a small map, where the wrong values are."""
+
+import math
+
+import numpy as np
+from numpy.typing import NDArray
+
+from kernelproof.numerics.formats import Format
+from kernelproof.verify.survey import Survey
+
+_TILES = (8, 16, 32, 64, 128, 256)
+_MOST_RUNS = 4  # Listed for one axis.
+_SCANNED = 1 << 22  # Of an axis, from its first wrong entry, when looking for a pattern.
+_AXES = (("batch", "batches"), ("row", "rows"), ("column", "columns"))
+
+
+def describe(found: Survey, *, batched: bool) -> list[tuple[str, str]]:
+    """The labelled lines of a diagnosis that say where, and how badly."""
+    axes = [_axis(touched, *names) for touched, names in zip(found.touched, _AXES, strict=True)]
+    where = ", ".join(axes if batched else axes[1:])
+    if edge := _tile_edge(found):
+        where += f": {edge}"
+    lines = [("where", where), ("worst", _worst(found, batched))]
+    if found.grid.size > 1 and found.count < found.output.size:
+        lines.append(("map", _map(found)))
+    return lines
+
+
+def _axis(touched: NDArray[np.bool_], one: str, many: str) -> str:
+    count, first = int(np.count_nonzero(touched)), int(touched.argmax())
+    if count == 1:
+        return f"{one} {first}"
+    if count == len(touched):
+        return f"all {count} {many}"
+    last = len(touched) - 1 - int(touched[::-1].argmax())
+    if count == last - first + 1:
+        return f"{many} {first}-{last}"
+    indexes = first + np.flatnonzero(touched[first : first + _SCANNED])
+    gaps = np.diff(indexes)
+    if count > 3 and len(gaps) > 2 and (gaps == gaps[0]).all():
+        return f"{many} {first}, {indexes[1]}, ... {last} (every {gaps[0]})"
+    breaks = np.flatnonzero(gaps > 1)
+    if len(breaks) >= _MOST_RUNS or len(indexes) < count:
+        return f"{count} {many} from {first} to {last}"
+    runs = zip(indexes[np.r_[0, breaks + 1]], indexes[np.r_[breaks, -1]], strict=True)
+    return f"{many} " + " and ".join(str(start) if start == end else f"{start}-{end}" for start, end in runs)
+
+
+def _tile_edge(found: Survey) -> str | None:
+    """Whether the wrong values lie in the last, partial tiles, and start where those start."""
+    _, rows, cols = found.sample.positions.T
+    _, m, n = found.output.shape
+    for tile in _TILES if found.count > 1 else ():
+        row_edge, col_edge = (length - length % tile if length > tile else length for length in (m, n))
+        in_rows, in_cols = rows >= row_edge, cols >= col_edge
+        if (in_rows | in_cols).all():
+            spanned = [
+                name
+                for name, edge, alone, touched in (
+                    ("rows", row_edge, in_rows & ~in_cols, found.touched[1]),
+                    ("columns", col_edge, in_cols & ~in_rows, found.touched[2]),
+                )
+                if edge < len(touched) and touched[edge] and alone.any()
+            ]
+            if spanned:
+                return f"the last, partial tile of {tile} {' and '.join(spanned)}"
+    return None
+
+
+def _worst(found: Survey, batched: bool) -> str:
+    worst, fmt = found.worst, found.output.format
+    index = ", ".join(map(str, worst.positions[0, 0 if batched else 1 :]))
+    got, low, high = (_number(float(values[0]), fmt) for values in (worst.got, worst.low, worst.high))
+    allowed = f"exactly {low}" if low == high else f"{low} to {high}"
+    among = f" (the worst of {found.examined:,} sampled)" if found.examined < found.count else ""
+    return f"out[{index}] = {got}, allowed: {allowed}{among}"
+
+
+def _number(value: float, fmt: Format) -> str:
+    """With enough digits to tell neighbours apart."""
+    if math.isnan(value):
+        return "NaN"
+    if value.is_integer() and abs(value) < 1e10:
+        return str(int(value))
+    return f"{value:.{math.ceil(fmt.precision * math.log10(2)) + 1}g}".replace("inf", "Inf")
+
+
+def _map(found: Survey) -> str:
+    lines = ["".join("." if not share else "#" if share >= 0.5 else "x" for share in row) for row in found.grid]
+    _, m, n = found.output.shape
+    legend = [f"{m} × {n}", "# mostly wrong, x some wrong"]
+    if len(lines) == 1:
+        legend = ["; ".join(legend)]
+    return "\n".join(f"{line}  {note}".rstrip() for line, note in zip(lines, legend + [""] * len(lines), strict=False))

@@ -1,0 +1,37 @@
+"""What a check found, and how that reads."""
+
+from dataclasses import dataclass
+
+from kernelproof.results.outcome import Outcome
+
+_LABEL_WIDTH = 8
+
+
+@dataclass(frozen=True, slots=True, repr=False)
+class Verdict:
+    """The result of a check. It is true only if the kernel passed; `print` it for the diagnosis."""
+
+    problem: str
+    outcome: Outcome
+    reason: str  # One line.
+    cause: str | None = None  # Where the data shows one.
+    wrong: int = 0  # Wrong output values in the call that the diagnosis is about.
+    reproducer: str | None = None
+    _details: tuple[tuple[str, str], ...] = ()  # Labelled parts of the diagnosis.
+
+    @property
+    def passed(self) -> bool:
+        return self.outcome is Outcome.PASSED
+
+    def __bool__(self) -> bool:
+        return self.passed
+
+    def __repr__(self) -> str:
+        return f"<Verdict {self.outcome} {self.problem}: {self.reason}>"
+
+    def __str__(self) -> str:
+        lines = [f"{self.outcome.upper()} {self.problem}", f"  {self.reason}"]
+        for label, text in (("cause", self.cause), *self._details, ("rerun", self.reproducer)):
+            for number, line in enumerate(text.splitlines() if text else ()):
+                lines.append(f"  {'' if number else label:{_LABEL_WIDTH}}{line}")
+        return "\n".join(lines)

@@ -1,0 +1,1 @@
+"""What joins the layers below into whole commands."""
