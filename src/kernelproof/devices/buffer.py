@@ -42,6 +42,11 @@ class Buffer:
         self._lowest = guard + operand.offset
         self._poison = 0
         self.bits = device.strided(self._flat, operand.shape, operand.strides, self._start)
+        if operand.has_padding:
+            self._surroundings = [self._flat]
+        else:  # Both bands as one view, since each call to a GPU costs more than a band does.
+            bands = device.strided(self._flat, (2, guard), (len(self._flat) - guard, 1), 0)
+            self._surroundings = [bands, self._flat[guard : self._lowest]] if operand.offset else [bands]
 
     def argument(self, *, batched: bool) -> Array:
         """A fresh view for the kernel, so that nothing it does to the view's shape reaches ours."""
@@ -59,7 +64,7 @@ class Buffer:
     def poison(self, bits: int, *, inside_too: bool = False) -> None:
         """Fill guard bands and padding. The operand's own elements may be lost."""
         self._poison = bits
-        for region in [self._flat] if inside_too else self._surroundings():
+        for region in [self._flat] if inside_too else self._surroundings:
             self._sweeper.fill(region, bits)
 
     def damaged(self) -> list[Array]:
@@ -67,7 +72,7 @@ class Buffer:
         if self.operand.has_padding:
             # Padding can have any shape. With the elements poisoned too, the whole buffer is one flat region.
             self.bits[tuple(slice(None if stride else 1) for stride in self.operand.strides)] = self._poison
-        return [flag for region in self._surroundings() for flag in self._sweeper.not_all(region, self._poison)]
+        return [flag for region in self._surroundings for flag in self._sweeper.not_all(region, self._poison)]
 
     def damage(self) -> Damage | None:
         """What `damaged` found."""
@@ -84,6 +89,3 @@ class Buffer:
         if self.operand.has_padding:
             return [(0, len(self._flat))]
         return [(0, self._lowest), (self._lowest + self.operand.span, len(self._flat))]
-
-    def _surroundings(self) -> list[Array]:
-        return [self._flat[begin:end] for begin, end in self._extents()]

@@ -1,5 +1,6 @@
 """NumPy arrays on the CPU."""
 
+import itertools
 import os
 import threading
 from collections.abc import Callable, Sequence
@@ -23,7 +24,7 @@ class NumpyDevice(Device):
     name = "cpu"
     arrays = "numpy"
     target = "cpu"
-    block_bytes = 512 << 10  # A few of these fit a core's cache.
+    block_bytes = 1 << 20  # Smaller blocks wait on the interpreter lock, and larger ones on memory.
 
     def __init__(self) -> None:
         self._start_threads()
@@ -94,6 +95,15 @@ class NumpyDevice(Device):
         threads = min(self._threads, len(items) // _FEWEST_BLOCKS_PER_THREAD)
         if threads <= 1:
             return super().each(work, items)
-        share = -(-len(items) // threads)
-        parts = [items[start : start + share] for start in range(0, len(items), share)]
-        return [result for part in self._pool.map(lambda part: list(map(work, part)), parts) for result in part]
+        results: dict[int, R] = {}
+        numbers = itertools.count()  # Shared, so that a thread which starts late just takes fewer blocks.
+
+        def take_blocks() -> None:
+            while (number := next(numbers)) < len(items):
+                results[number] = work(items[number])
+
+        helpers = [self._pool.submit(take_blocks) for _ in range(threads - 1)]
+        take_blocks()
+        for helper in helpers:
+            helper.result()
+        return [results[number] for number in range(len(items))]

@@ -68,20 +68,20 @@ class Sweeper:
         return self._strips(self.judge, bits, answer, [answer.content.start, answer.content.limit])
 
     def fill(self, bits: Array, value: int) -> None:
-        """Set a flat array."""
         self.device.each(lambda part: part.__setitem__(..., value), self._parts(self.device, bits))
 
     def not_all(self, bits: Array, value: int) -> list[Array]:
-        """Flags, of which one is true if a flat array holds anything but `value`."""
+        """Flags, of which one is true if the array holds anything but `value`."""
         return self.judge.each(lambda part: (self._fetch(part) != value).any(), self._parts(self.judge, bits))
 
     def _fetch(self, bits: Array) -> Array:
         return bits if self.judge is self.device else self.device.download(bits)
 
     @staticmethod
-    def _parts(worker: Device, flat: Array) -> list[Array]:
-        step = 4 * worker.block_bytes // flat.itemsize
-        return [flat[start : start + step] for start in range(0, len(flat), step)]
+    def _parts(worker: Device, bits: Array) -> list[Array]:
+        """Pieces of an array that is long in its last axis alone."""
+        step, length = worker.block_bytes // bits.itemsize, bits.shape[-1]
+        return [bits] if length <= step else [bits[..., start : start + step] for start in range(0, length, step)]
 
     def _input_strips(self, worker: Device, bits: Array, patch: Patch[Table]) -> Iterator[list[Block]]:
         # A broadcast axis has one element in memory.
@@ -104,9 +104,9 @@ class Sweeper:
             return Block(part, (patch.origin[0] + batch, patch.origin[1] + row, patch.origin[2] + col), turned, gather)
 
         count, outers, inners = box.shape
-        capacity = worker.block_bytes // bits.itemsize
+        capacity = worker.block_bytes // max(bits.itemsize, 2)  # The mask of a comparison needs room too.
         if count > 1 and 8 * outers * inners <= capacity:
-            step = min(capacity, worker.block_bytes // 4) // (outers * inners) or 1
+            step = worker.block_bytes // 8 // (outers * inners) or 1
             yield [
                 block(
                     box[at : at + step],

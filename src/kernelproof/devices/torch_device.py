@@ -41,7 +41,7 @@ class TorchDevice(Device):
                 )
             chip = torch.cuda.get_device_properties(self._device)
             self.target = chip.gcnArchName.split(":")[0] if torch.version.hip else f"sm_{chip.major}{chip.minor}"
-            self.block_bytes = 32 << 20  # Long enough to hide a launch.
+            self.block_bytes = 64 << 20  # Long enough to hide a launch.
 
     def free_bytes(self, wanted: int) -> int:
         if not self.is_gpu:

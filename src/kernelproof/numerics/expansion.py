@@ -13,7 +13,7 @@ from kernelproof.numerics.layout import Triple
 Codes = NDArray[np.int32]
 T = TypeVar("T")
 
-_PERMUTATIONS = 64  # A longer map reuses these, each time under a fresh rotation of the codes.
+_PERMUTATIONS = 8  # A longer map reuses these, each time under a fresh rotation of the codes.
 
 
 @dataclass(frozen=True, eq=False, slots=True)

@@ -50,6 +50,10 @@ class BenchCall:
 
 def to_case(call: BenchCall, source: str) -> Case:
     given = {_SYNONYMS.get(key, key): value for key, value in call.fields.items()}
+    for key in given if call.is_command else ():
+        if not given[key] and key in _READ.split() and key not in ("any_stride", "c_equal_d"):
+            raise InputError(f"{key} needs a value; complete or remove the line")
+        given[key] = given[key] or "1"
     function = _function(call, given)
     if function not in _FUNCTIONS:
         named: dict[str, str] = {key: given[key] for key in ("m", "n", "k", "precision") if key in given}

@@ -61,13 +61,13 @@ def _lines(text: str) -> Iterator[tuple[int, str]]:
 
 
 def _flags(arguments: str) -> dict[str, str]:
-    """A switch has the value 1."""
+    """A switch has an empty value."""
     flags: dict[str, str] = {}
     waiting = None
     for word in _END_OF_COMMAND.split(arguments, maxsplit=1)[0].split():
         word = word.strip("\"'")
         if (flag := _FLAG.fullmatch(word)) and word != "-inf":
-            flags[flag[1]] = "1" if flag[2] is None else flag[2]
+            flags[flag[1]] = flag[2] or ""
             waiting = flag[1] if flag[2] is None else None
         elif waiting:
             flags[waiting], waiting = word, None

@@ -8,7 +8,7 @@ from kernelproof.devices.base import Device
 from kernelproof.errors import SetupError, Unsupported
 from kernelproof.plan.case import Case
 from kernelproof.results.outcome import Outcome, Result
-from kernelproof.verify.calling import Options
+from kernelproof.verify.calling import Caller, Options
 from kernelproof.verify.check import check_problem
 
 
@@ -33,6 +33,8 @@ class Lane:
             return Outcome.UNSUPPORTED, case.unsupported, ""
         try:
             kernel = self.backend.kernel_for(case.problem)
+            if case.built_in and (keywords := Caller(kernel, case.problem).not_taken):
+                raise Unsupported(f"the kernel takes no {', '.join(keywords)}")
             verdict = check_problem(kernel, case.problem, self.device, self.options, self.backend.name)
         except Unsupported as error:
             return Outcome.UNSUPPORTED, str(error), ""

@@ -48,24 +48,23 @@ class Caller:
                 f"a kernel must be callable; got {type(kernel).__name__}. The kernel comes first, then the problem"
             )
         try:
-            parameters = inspect.signature(kernel).parameters
-        except (TypeError, ValueError):  # Functions written in C often have none.
-            parameters = None
+            parameters = dict(inspect.signature(kernel).parameters)
+            takes_any = any(each.kind is each.VAR_KEYWORD for each in parameters.values())
+        except (TypeError, ValueError):  # Functions written in C often have no signature.
+            parameters, takes_any = {}, True
         self._kernel = kernel
-        self._positional = problem.positional
-        self.takes_out = parameters is not None and "out" in parameters
-        self._out_by_position = (
-            parameters is not None and self.takes_out and parameters["out"].kind is inspect.Parameter.POSITIONAL_ONLY
-        )
+        self.takes_out = "out" in parameters
+        out_by_position = self.takes_out and parameters["out"].kind is inspect.Parameter.POSITIONAL_ONLY
+        self._positional = (*problem.positional, "out") if out_by_position else problem.positional
+        further = [operand.name for operand in problem.inputs if operand.name not in problem.positional]
+        keywords = [*further, *filter(None, [problem.in_place]), *problem.scalars]
+        self.not_taken = [] if takes_any else [key for key in keywords if key not in parameters]
         # A kernel that does not name a scalar may have it built in. If it has not, its values will be wrong.
-        open_ended = parameters is None or any(each.kind is each.VAR_KEYWORD for each in parameters.values())
-        self._scalars = {
-            key: value for key, value in problem.scalars.items() if open_ended or key in (parameters or ())
-        }
+        self._scalars = {key: value for key, value in problem.scalars.items() if key not in self.not_taken}
 
     def __call__(self, arrays: dict[str, Array]) -> object:
         keywords = dict(arrays)
-        positional = [keywords.pop(name) for name in (*self._positional, *["out"] * self._out_by_position)]
+        positional = [keywords.pop(name) for name in self._positional]
         return self._kernel(*positional, **keywords, **self._scalars)
 
 

@@ -36,8 +36,8 @@ def explain(operands: Mapping[str, Operand], arithmetic: Arithmetic, c_mode: str
             inquiry.lost_range,
             inquiry.ignored_strides,
             inquiry.transposed_output,
-            inquiry.misplaced,
             inquiry.narrowed_inputs,
+            inquiry.misplaced,
             inquiry.counted_terms,
             inquiry.few_bits,
         ]
@@ -216,7 +216,10 @@ class _Inquiry:
                     hits = matches(self._product(batch, near, cols), read("out", batch, _one(row), cols))
                 else:
                     hits = matches(self._product(batch, rows, near).T, read("out", batch, rows, _one(col)).T)
-                if others := [start + int(hit) for hit in np.flatnonzero(hits)]:
+                others = [start + int(hit) for hit in np.flatnonzero(hits)]
+                if at in others:  # It is in its place, and only a little off.
+                    return None
+                if others:
                     nearest = min(others, key=lambda other: abs(other - at))
                     # Far-apart rows can carry the same data, so only a near match names the row.
                     source = f"{what} {nearest}" if abs(nearest - at) <= 16 or length <= 128 else f"another {what}"

@@ -1,9 +1,8 @@
 """Expand small problems to full size: the calls of a check, and the maps of each."""
 
-import functools
 import itertools
-from collections.abc import Iterator, Mapping
-from dataclasses import dataclass, replace
+from collections.abc import Callable, Iterator, Mapping
+from dataclasses import dataclass, field, replace
 
 import numpy as np
 
@@ -79,6 +78,7 @@ class MatmulTrial:
     recipe: Recipe
     rows: Axis
     cols: Axis
+    _latest: dict[str, tuple[object, Codes]] = field(default_factory=dict)
 
     @property
     def kind(self) -> Pass:
@@ -171,17 +171,18 @@ class MatmulTrial:
     def _order(self, block: int) -> Codes:
         """The order of K within a block. Pairs that are lost together cancel, so they move on every call."""
         order = np.arange(self._length(block), dtype=np.int32)
-        return generator(self.sampling.seed, self.name, block).permutation(order) if self.recipe.pairs else order
-
-    @functools.cached_property
-    def _maps(self) -> dict[str, tuple[tuple[int, int], Codes]]:
-        """The latest panel of each axis. Most problems have only one."""
-        return {}
+        if not self.recipe.pairs:
+            return order
+        return self._keep("k", block, lambda: generator(self.sampling.seed, self.name, block).permutation(order))
 
     def _map(self, axis: Axis, batch: int, start: int) -> Codes:
-        if axis.side not in self._maps or self._maps[axis.side][0] != (batch, start):
-            self._maps[axis.side] = (batch, start), self._draw_map(axis, batch, start)
-        return self._maps[axis.side][1]
+        return self._keep(axis.side, (batch, start), lambda: self._draw_map(axis, batch, start))
+
+    def _keep(self, axis: str, panel: object, draw: Callable[[], Codes]) -> Codes:
+        """Keep the latest panel of each axis. Most problems have only one."""
+        if axis not in self._latest or self._latest[axis][0] != panel:
+            self._latest[axis] = panel, draw()
+        return self._latest[axis][1]
 
     def _draw_map(self, axis: Axis, batch: int, start: int) -> Codes:
         batches, entries = self._batch_starts, self._starts(axis)

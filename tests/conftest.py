@@ -1,0 +1,48 @@
+import importlib.util
+import os
+import subprocess
+import sys
+from pathlib import Path
+
+import numpy as np
+import pytest
+from hypothesis import settings
+
+from kernelproof.targets.detect import why_no_gpu
+
+settings.register_profile("seeded", derandomize=True, deadline=None, database=None)
+settings.load_profile("seeded")
+
+
+def pytest_runtest_setup(item):
+    if item.get_closest_marker("torch") and importlib.util.find_spec("torch") is None:
+        pytest.skip("torch is not installed; `make torch` installs it")
+    if item.get_closest_marker("gpu") and why_no_gpu():
+        pytest.skip(why_no_gpu())
+
+
+@pytest.fixture
+def quiet_numpy():
+    """For tests whose own kernels meet NaN and Inf. The others show that kernelproof itself gives no warning."""
+    with np.errstate(all="ignore"):
+        yield
+
+
+@pytest.fixture
+def real_data():
+    if "KERNELPROOF_TEST_DATA" not in os.environ:
+        pytest.skip("KERNELPROOF_TEST_DATA does not name a folder of real files")
+    return Path(os.environ["KERNELPROOF_TEST_DATA"])
+
+
+@pytest.fixture
+def cli(tmp_path):
+    """Run the real command in a temporary folder."""
+
+    def run(*arguments):
+        command = [sys.executable, "-m", "kernelproof", *map(str, arguments)]
+        done = subprocess.run(command, cwd=tmp_path, capture_output=True, text=True, timeout=600, check=False)
+        assert "Traceback" not in done.stderr, done.stderr
+        return done
+
+    return run

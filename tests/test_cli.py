@@ -1,0 +1,211 @@
+import json
+import os
+import pty
+import signal
+import subprocess
+import sys
+from pathlib import Path
+
+import pytest
+
+from kernelproof.targets.detect import why_no_gpu
+
+ROOT = Path(__file__).parent.parent
+COMMAND = [sys.executable, "-m", "kernelproof"]
+TINY, HUGE = "matmul:m=8,n=8,k=8,dtype=f32", "matmul:m=16777216,n=16777216,k=8,dtype=f32"
+KERNELS = """
+import time
+import numpy as np
+import kernelproof
+
+np.seterr(all="ignore")
+
+def by_size(a, b):
+    if len(a) == 2:
+        raise kernelproof.Unsupported("no kernel for m=2 [red]")
+    if len(a) == 3:
+        raise RuntimeError("launch failed")
+    if len(a) == 5:
+        print("waiting", flush=True)
+        time.sleep(60)
+    return a @ b + np.float32(len(a) == 4)
+
+def never(a, b):
+    raise kernelproof.Unsupported("not mine")
+"""
+
+
+@pytest.fixture
+def mine(tmp_path):
+    (tmp_path / "mine.py").write_text(KERNELS)
+    return lambda name: ("--backend", f"mine.py:{name}", "--device", "cpu")
+
+
+def with_m(m):
+    return f"matmul:m={m},n=8,k=8,dtype=f32"
+
+
+def journal(folder):
+    return [json.loads(line) for line in (folder / "results.jsonl").read_text().splitlines()]
+
+
+def test_every_planned_case_gets_one_line_and_the_run_goes_on(cli, mine, tmp_path):
+    problems = [with_m(2), with_m(3), HUGE, with_m(4), with_m(1)]
+    done = cli("run", *problems, with_m(1), *mine("by_size"), "--out", "run", "--seed", 5)
+    assert done.returncode == 1
+    lines = journal(tmp_path / "run")
+    assert [(line["suite"], line["id"]) for line in lines] == [("mine.py:by_size", each) for each in problems]
+    assert [line["outcome"] for line in lines] == ["unsupported", "failed", "oom", "failed", "passed"]
+    assert "no kernel for m=2 [red]" in done.stdout
+    assert 'mine.py", line 12, in by_size' in done.stdout
+    assert "1 passed, 2 failed, 1 unsupported, 1 oom in" in done.stdout
+    header = json.loads((tmp_path / "run/run.json").read_text())
+    assert (header["format_version"], header["target"], header["seed"]) == (1, "cpu", 5)
+    assert {"kernelproof", "python", "numpy"} <= set(header["versions"])
+    assert len(header["plan_digest"]) == 64
+
+
+@pytest.mark.parametrize(
+    ("arguments", "code"),
+    [
+        ((with_m(1), with_m(2)), 1),
+        ((with_m(1), with_m(2), HUGE, "--allow", "unsupported"), 1),
+        ((with_m(1), with_m(2), HUGE, "--allow", "unsupported", "--allow", "oom"), 0),
+        ((with_m(2), "--allow", "unsupported"), 3),
+        ((with_m(1), with_m(4), "-k", "m=1,"), 0),
+        ((with_m(1), "-k", "nothing"), 3),
+        ((with_m(4), "--allow", "failed"), 2),
+    ],
+)
+def test_exit_codes(cli, mine, arguments, code):
+    assert cli("run", *arguments, *mine("by_size")).returncode == code
+
+
+def test_a_suite_skips_what_a_backend_does_not_claim_and_all_skipped_is_not_green(cli, mine):
+    done = cli("run", "smoke", *mine("never"))
+    assert done.returncode == 3
+    assert "skipped 28: not mine" in done.stdout
+    assert "skipped 2: the kernel takes no c, alpha, beta" in done.stdout
+
+
+def test_smoke_passes_with_no_flags_and_says_where_it_ran(cli):
+    done = cli("run", "smoke")
+    assert done.returncode == 0, done.stdout
+    assert ("checking numpy on the CPU" if why_no_gpu() else "checking torch on cuda") in done.stderr
+    assert "\x1b" not in done.stdout + done.stderr
+
+
+def test_each_backend_is_a_suite(cli, mine, tmp_path):
+    done = cli("run", with_m(4), "--backend", "numpy", *mine("by_size"), "--out", "run")
+    assert [(line["suite"], line["outcome"]) for line in journal(tmp_path / "run")] == [
+        ("numpy", "passed"),
+        ("mine.py:by_size", "failed"),
+    ]
+    assert "[mine.py:by_size]" in done.stdout
+
+
+@pytest.mark.parametrize(
+    ("arguments", "message"),
+    [
+        (("run", "matmul:m=8,n=8,k=8,dtype=bf61"), "did you mean 'bf16'"),
+        (("run", "smok"), "did you mean 'smoke'"),
+        (("run", "cases.yaml"), "there is no such file"),
+        (("run", "."), "Is a directory"),
+        (("run",), "there is nothing to check"),
+        (("run", TINY, "--backend", "nunpy"), "did you mean 'numpy'"),
+        (("run", TINY, "--backend", "mine.py"), "write it as FILE.py:FUNC"),
+        (("run", TINY, "--backend", "gone.py:f"), "there is no file gone.py"),
+        (("run", TINY, "--backend", "mine.py:bysize"), "did you mean 'by_size'"),
+        (("run", TINY, "--backend", "broken.py:f"), "broken.py:2: importing it raised ModuleNotFoundError"),
+        (("run", TINY, "--backend", "numpy", "--device", "cuda"), "NumPy arrays cannot live on 'cuda'"),
+        (("run", TINY, "--repeat", "0"), "repeat is 0"),
+        (("selftest", "--seed", "-1"), "seed is -1"),
+    ],
+)
+def test_bad_input_is_exit_2_with_a_way_out(cli, mine, tmp_path, arguments, message):
+    (tmp_path / "broken.py").write_text("\nimport no_such_module\n")
+    done = cli(*arguments)
+    assert (done.returncode, done.stdout) == (2, "")
+    assert message in done.stderr
+
+
+def test_a_missing_device_or_an_unwritable_folder_is_exit_3(cli, mine):
+    assert cli("run", TINY, "--device", "cuda:63").returncode == 3
+    assert cli("run", TINY, "--device", "cpu", "--out", "mine.py/run").returncode == 3
+
+
+def test_a_run_folder_is_never_overwritten(cli, tmp_path):
+    assert cli("run", TINY, "--device", "cpu", "--out", "run").returncode == 0
+    before = journal(tmp_path / "run")
+    assert cli("run", with_m(1), "--device", "cpu", "--out", "run").returncode == 2
+    assert journal(tmp_path / "run") == before
+
+
+def test_a_kernel_in_a_package_can_import_its_neighbours(cli, tmp_path):
+    (tmp_path / "pkg").mkdir()
+    for name, text in {"__init__": "", "base": KERNELS, "top": "from .base import by_size as kernel"}.items():
+        (tmp_path / f"pkg/{name}.py").write_text(text)
+    assert cli("run", TINY, "--backend", "pkg/top.py:kernel", "--device", "cpu").returncode == 0
+
+
+def test_ctrl_c_leaves_a_line_for_every_case(mine, tmp_path):
+    command = [*COMMAND, "run", with_m(1), with_m(5), with_m(6), *mine("by_size"), "--out", "run"]
+    with subprocess.Popen(command, cwd=tmp_path, stdout=subprocess.PIPE, text=True) as process:
+        assert process.stdout.readline() == "waiting\n"
+        process.send_signal(signal.SIGINT)
+        process.communicate(timeout=30)
+    assert process.returncode == 1
+    assert [line["outcome"] for line in journal(tmp_path / "run")] == ["passed", "not-run", "not-run"]
+
+
+def test_a_terminal_gets_a_progress_bar():
+    ours, theirs = pty.openpty()
+    environment = os.environ | {"TERM": "xterm"}
+    subprocess.run(
+        [*COMMAND, "run", TINY, "--device", "cpu"],
+        stderr=theirs,
+        stdout=subprocess.DEVNULL,
+        env=environment,
+        check=True,
+    )
+    shown = os.read(ours, 1 << 16)
+    for end in (ours, theirs):
+        os.close(end)
+    assert b"0/1" in shown
+
+
+def test_what_list_prints_is_an_input(cli, tmp_path):
+    listed = cli("list", ROOT / "examples/cases.yaml").stdout
+    (tmp_path / "again.txt").write_text(listed)
+    assert len(listed.splitlines()) == 14
+    assert [json.loads(line)["id"] for line in cli("list", "again.txt", "--json").stdout.splitlines()] == listed.split()
+
+
+def test_a_closed_pipe_is_quiet():
+    with subprocess.Popen([*COMMAND, "list", "edges"], stdout=subprocess.PIPE, stderr=subprocess.PIPE) as process:
+        process.stdout.close()
+        assert process.stderr.read() == b""
+
+
+def test_help_needs_neither_numpy_nor_torch():
+    done = subprocess.run(
+        [sys.executable, "-X", "importtime", *COMMAND[1:], "run", "--help"], capture_output=True, text=True, check=True
+    )
+    assert "Example:" in done.stdout
+    assert not {"numpy", "torch"} & {line.split("|")[-1].strip() for line in done.stderr.splitlines()}
+
+
+def test_selftest_catches_every_kind_and_passes_every_correct_kernel(cli):
+    done = cli("selftest", "--json")
+    rows = [json.loads(line) for line in done.stdout.splitlines()]
+    assert done.returncode == 0
+    assert {row["fault"] for row in rows} == {f"F{n}" for n in range(1, 25) if n not in (15, 16, 22)} | {""}
+    assert all(row["verdicts"]["kernelproof"] == ("caught" if row["fault"] else "passes") for row in rows)
+    for peer in ("assert_close", "allclose 1e-2", "2x baseline", "calc_diff"):
+        assert {"caught", "MISSED", "passes"} <= {row["verdicts"][peer] for row in rows}
+
+
+def test_the_readme_shows_the_real_diagnosis_of_the_demo():
+    done = subprocess.run([sys.executable, "examples/demo.py"], cwd=ROOT, capture_output=True, text=True, check=True)
+    assert done.stdout.count("PASSED") == 3
+    assert done.stdout[done.stdout.index("FAILED") :] in (ROOT / "README.md").read_text()

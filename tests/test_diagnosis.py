@@ -1,0 +1,158 @@
+import itertools
+import re
+import shlex
+
+import numpy as np
+import pytest
+
+import kernelproof
+from kernelproof import check
+from kernelproof.ops.matmul import planted
+
+pytestmark = pytest.mark.usefixtures("quiet_numpy")
+PROBLEM = "matmul:m=200,n=150,k=300"
+
+CAUSES = {
+    "the partial tile stops early": "32 terms are missing: k = 480 to 511",
+    "8 terms lost": "8 terms are missing: k = 12096 to 12103",
+    "1 term of 32,768 added twice": "1 term is counted twice: k = 16384",
+    "wrong rows when m < 16": "wrong row: row 1 holds the results of row 0",
+    "a row offset wraps around": "wrong row: row 1024",
+    "two outputs never written": "never written",
+    "a write past the end": "1 element around out, the first just past its end",
+    "writes into the padding": "191 elements around out, the first in its padding, at offset 160",
+    "a write to an input": "the kernel changed its input a",
+    "a race in 1 run of 3": "intermittent",
+    "a result cached by shape": "stale",
+    "B's strides ignored": "B is read as contiguous and row-major",
+    "padding read, times zero": "memory around an input is read",
+    "large sums clamped": "clamped to 30000",
+    "NaN swallowed": "NaN or Inf is swallowed",
+    "NaN spreads to the next row": "NaN where a number is due",
+    "C read although beta is 0": "is read although beta is 0",
+    "alpha dropped": "as if alpha were 1, not 0.995",
+    "beta taken for 1": "as if beta were 1, not -0.5",
+    "f32 inputs cut to TF32": "only 11 bits are correct",
+    "an f16 accumulator": "a type narrower than f32",
+    "k = 0 leaves the output alone": "never written",
+    "output truncated": "truncated towards zero",
+    "overflow saturates": "clamped to 65504",
+    "subnormals flushed": "flushed to zero",
+    "negated": "the signs are flipped",
+    "shifted by one column": "wrong column",
+}
+
+
+@pytest.mark.parametrize(("what", "cause"), CAUSES.items(), ids=list(CAUSES))
+def test_the_diagnosis_names_the_planted_cause(what, cause):
+    (specimen,) = (each for each in planted.faulty() if each.what == what)
+    verdict = check(specimen.kernel, specimen.problem, repeat=specimen.repeat)
+    assert cause in (verdict.cause or verdict.reason)
+
+
+def ties_away(a, b):
+    return ((a.astype("f4") @ b.astype("f4")).view("i4") + 0x8000 & -0x10000).view("f4").astype(a.dtype)
+
+
+def f16_sums(a, b):
+    return sum((np.outer(x, y) for x, y in zip(a.T, b, strict=True)), np.float16(0)).astype("f4")
+
+
+@pytest.mark.parametrize(
+    ("kernel", "keys", "cause"),
+    [
+        (lambda a, b: a[:, 5:] @ b[5:], "m=64,n=64,k=999", "5 terms are missing: k = 0 to 4"),
+        (
+            lambda a, b: np.delete(a, [3, 50, 90], 1) @ np.delete(b, [3, 50, 90], 0),
+            "m=64,n=64,k=999",
+            "3 terms are missing",
+        ),
+        (
+            lambda a, b, c: a[:, :-2] @ b[:-2] + c,
+            "m=64,n=64,k=99,beta=1,c=inplace",
+            "2 terms are missing: k = 97 to 98",
+        ),
+        (lambda a, b: (a @ b).T, "m=64,n=64,k=99", "the output is transposed"),
+        (lambda a, b: (a @ b)[[0, 0, 2]], "m=64,n=64,k=99,batch=3", "batch 1 holds the results of batch 0"),
+        (lambda a, b: 2 * a @ b, "m=64,n=64,k=99", "as if alpha were 2, not 1"),
+        (lambda a, b, out: a @ b, "m=64,n=64,k=99", "takes `out` but returns another array"),
+        (ties_away, "m=64,n=64,k=4000,dtype=bf16", "ties are not rounded to even"),
+        (f16_sums, "m=16,n=16,k=3000,dtype=f16,out=f32", "a sum of 3,000 ones gave 2,048, while"),
+    ],
+)
+def test_more_causes(kernel, keys, cause):
+    assert cause in check(kernel, f"matmul:{keys}").cause
+
+
+def test_no_cause_is_made_up_for_noise():
+    def kernel(a, b):
+        return a @ b + 50 * np.random.default_rng(0).standard_normal((200, 150), np.float32)
+
+    assert check(kernel, PROBLEM).cause is None
+
+
+def damaged_at(index):
+    def kernel(a, b, out):
+        out[...] = a @ b
+        out[index] += 1000
+
+    return kernel
+
+
+@pytest.mark.parametrize("layout", ["nn", "nnt"])
+@pytest.mark.parametrize(
+    ("index", "count", "where"),
+    [
+        (np.s_[17, 33], 1, "row 17, column 33\n"),
+        (np.s_[192:], 1200, "rows 192-199, all 150 columns: the last, partial tile of 16 rows"),
+        (np.s_[:, 128:], 4400, "all 200 rows, columns 128-149: the last, partial tile of 32 columns"),
+        (np.s_[64:96, 32:64], 1024, "rows 64-95, columns 32-63\n"),
+        (np.s_[31::32, 7], 6, "rows 31, 63, ... 191 (every 32), column 7"),
+        (np.s_[[1, 2, 9], 0], 3, "rows 1-2 and 9, column 0"),
+    ],
+)
+def test_the_diagnosis_counts_and_places_the_wrong_values(index, count, where, layout):
+    verdict = check(damaged_at(index), f"{PROBLEM},layout={layout}")
+    assert verdict.wrong == count
+    assert f"where   {where}" in str(verdict)
+
+
+def test_the_map_and_the_worst_value():
+    def kernel(a, b):
+        d = a @ b
+        d[:4, :6] += 1
+        d[15, 95] = 12345
+        return d
+
+    text = str(check(kernel, "matmul:m=16,n=96,k=30"))
+    assert re.search(r"worst   out\[15, 95\] = 12345, allowed: exactly -?\d+\n", text)
+    rows = re.findall(r"[#x.]{48}", text)
+    assert rows == ["###" + "." * 45] * 2 + ["." * 48] * 5 + ["." * 47 + "x"]
+
+
+def test_a_race_is_reported_with_its_rate():
+    calls = itertools.count(1)
+
+    def kernel(a, b):
+        return a @ b + np.float32(next(calls) in (2, 7, 9))
+
+    assert "it fails in 3 of 12 runs (25%)" in check(kernel, PROBLEM, repeat=12).reason
+
+
+def test_the_reproducer_of_a_lambda_is_the_call():
+    verdict = check(lambda a, b: -a @ b, PROBLEM, seed=7, repeat=2)
+    assert verdict.reproducer == f'kernelproof.check(kernel, "{PROBLEM},dtype=f32", device="cpu", seed=7, repeat=2)'
+    with pytest.raises(AssertionError, match="the signs are flipped"):
+        kernelproof.assert_correct(lambda a, b: -a @ b, PROBLEM)
+
+
+def loses_a_term(a, b):
+    return a[:, 1:] @ b[1:]
+
+
+def test_the_reproducer_of_a_function_gives_the_same_diagnosis(cli, tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    verdict = check(loses_a_term, PROBLEM, seed=3, compare="host")
+    done = cli(*shlex.split(verdict.reproducer)[1:])
+    assert done.returncode == 1
+    assert str(verdict) in done.stdout

@@ -1,0 +1,103 @@
+"""These need a GPU, and skip without one."""
+
+import json
+
+import pytest
+
+import kernelproof
+from kernelproof import check
+
+torch = pytest.importorskip("torch")
+pytestmark = pytest.mark.gpu
+PAST_2_32 = "matmul:m=65537,n=65539,k=24,dtype=f16"
+
+
+def matmul(a, b, out):
+    torch.matmul(a, b, out=out)
+
+
+@pytest.fixture
+def room():
+    torch.cuda.empty_cache()
+    if torch.cuda.mem_get_info()[0] < 24 << 30:
+        pytest.skip("needs 24 GiB of GPU memory")
+
+
+@pytest.mark.parametrize("mode", [{}, {"compare": "host"}, {"reference": "full"}], ids=str)
+@pytest.mark.parametrize("keys", ["m=4095,n=4095,k=64,dtype=f16", "m=33,n=65,k=129,batch=300,layout=tnt,lda=+3,ldd=+1"])
+def test_one_wrong_value_is_found(keys, mode):
+    def damaged(a, b, out):
+        matmul(a, b, out)
+        out[..., -1, -1].view(-1)[-1] += 1
+
+    kernelproof.assert_correct(matmul, f"matmul:{keys}", device="cuda", **mode)
+    assert check(damaged, f"matmul:{keys}", device="cuda", **mode).wrong == 1
+
+
+def test_memory_that_a_kernel_allocates_and_leaves_is_never_written():
+    def kernel(a, b):
+        out = a.new_empty(len(a), b.shape[1])
+        torch.matmul(a[:-1], b, out=out[:-1])
+        return out
+
+    assert "never written" in check(kernel, "matmul:m=512,n=512,k=64", device="cuda").cause
+
+
+def test_a_write_past_the_end_is_found():
+    def kernel(a, b, out):
+        matmul(a, b, out)
+        out.as_strided((1,), (1,), out.storage_offset() + out.numel()).zero_()
+
+    assert "just past its end" in check(kernel, "matmul:m=64,n=64,k=64", device="cuda").reason
+
+
+def test_a_kernel_may_use_its_own_stream():
+    def kernel(a, b, out):
+        with torch.cuda.stream(torch.cuda.Stream()):
+            matmul(a, b, out)
+
+    kernelproof.assert_correct(kernel, "matmul:m=4096,n=4096,k=4096", device="cuda")
+
+
+def test_real_tf32_is_named(monkeypatch):
+    monkeypatch.setattr(torch.backends.cuda.matmul, "allow_tf32", True)
+    assert "only 11 bits" in check(matmul, "matmul:m=512,n=512,k=512", device="cuda").cause
+    kernelproof.assert_correct(matmul, "matmul:m=512,n=512,k=512,tf32=1", device="cuda")
+
+
+def test_a_result_on_the_cpu_is_refused():
+    assert "on cpu, not on cuda" in check(lambda a, b: (a @ b).cpu(), "matmul:m=8,n=8,k=8", device="cuda").reason
+
+
+@pytest.mark.parametrize("problem", [PAST_2_32, "matmul:m=65537,n=8,k=65544,dtype=f16,out=f32"])
+def test_more_than_2_to_the_32_elements(problem, room):
+    def kernel(a, b, out):
+        for row in range(0, len(a), 8192):
+            out[row : row + 8192] = a[row : row + 8192].float() @ b.float()
+
+    kernelproof.assert_correct(kernel, problem, device="cuda")
+
+
+def test_an_index_that_overflows_at_2_to_the_32(room):
+    def kernel(a, b, out):
+        rows = 2**32 // out.shape[1]
+        matmul(a[:rows], b, out[:rows])
+
+    assert "2^32 elements into out: an index overflows" in check(kernel, PAST_2_32, device="cuda").cause
+
+
+@pytest.mark.parametrize("dtype", ["float16", "bfloat16"])
+@pytest.mark.parametrize("draw", ["randn", "rand", "ones"])
+def test_own_data_on_matrix_units(draw, dtype):
+    torch.manual_seed(0)
+    a, b = (
+        0.1 * getattr(torch, draw)(shape, device="cuda", dtype=getattr(torch, dtype))
+        for shape in ((1024, 16384), (16384, 512))
+    )
+    kernelproof.assert_matmul(torch.mm(a, b, out_dtype=torch.float32), a, b)
+
+
+def test_oom_is_an_outcome_and_the_run_goes_on(cli, tmp_path):
+    cli("run", "matmul:m=2^20,n=2^20,k=8", "matmul:m=8,n=8,k=8", "--out", "run")
+    lines = (tmp_path / "run/results.jsonl").read_text().splitlines()
+    assert [json.loads(line)["outcome"] for line in lines] == ["oom", "passed"]

@@ -1,0 +1,134 @@
+"""Correct kernels pass, and the smallest fault in one does not."""
+
+import numpy as np
+import pytest
+from random_problems import random_problem
+
+import kernelproof
+from kernelproof import check
+from kernelproof.backends import numpy_backend
+from kernelproof.devices import open_device
+from kernelproof.ops import parse_problem
+from kernelproof.ops.matmul import codebooks, planted, small, trials
+
+SMALL = {"largest": 300, "longest": 3000, "most_terms": 2**22}
+TORCH = pytest.param("torch", marks=pytest.mark.torch)
+
+
+def correct_kernel(problem, arrays="numpy", damage=lambda out: None):
+    """NumPy's product, also for tensors, followed by `damage`."""
+    kernel, device = numpy_backend.kernel_for(problem), open_device("cpu", arrays)
+    formats = {name: operand.format for name, operand in problem.operands.items()}
+
+    def wrapped(a, b, out, **more):
+        for name, array in {"a": a, "b": b, "out": out, **more}.items():
+            if name in formats:
+                more[name] = device.download(device.untyped(array, formats[name])).view(formats[name].dtype)
+        kernel(**more)
+        damage(more["out"])
+
+    return wrapped
+
+
+@pytest.fixture
+def tiny_pieces(monkeypatch):
+    """Make small problems cross every kind of boundary that large ones do."""
+    monkeypatch.setattr(trials, "_PANEL", 150)
+    monkeypatch.setattr(trials, "_FULL_PANEL", 56)
+    monkeypatch.setattr(codebooks, "_BLOCK", 200)
+    for arrays in ("numpy", "torch"):
+        try:
+            monkeypatch.setattr(open_device("cpu", arrays), "block_bytes", 1 << 13)
+        except kernelproof.SetupError:
+            continue
+    small.clear_cache()
+    yield
+    small.clear_cache()
+
+
+@pytest.mark.parametrize("seed", range(150))
+def test_random_problems_raise_no_false_alarm(seed):
+    problem = random_problem(seed, most_terms=2**24)
+    kernelproof.assert_correct(correct_kernel(problem), str(problem), seed=seed)
+
+
+@pytest.mark.parametrize("arrays", ["numpy", TORCH])
+@pytest.mark.parametrize("mode", [{}, {"reference": "full"}, {"compare": "host"}], ids=str)
+@pytest.mark.parametrize("seed", range(1000, 1025))
+def test_one_wrong_value_is_found_wherever_it_is(seed, mode, arrays, tiny_pieces):
+    problem = random_problem(seed, **SMALL)
+    verdict = check(correct_kernel(problem, arrays), str(problem), arrays=arrays, **mode)
+    assert verdict.passed or "no reversed views" in verdict.reason, str(verdict)
+    if verdict.passed and problem.output.size:
+        place = tuple(int(i) for i in np.random.default_rng(seed).integers(problem.output.shape))[not problem.batched :]
+
+        def damage(out):
+            out[place] = 100 if out[place] < 50 else -100
+
+        verdict = check(correct_kernel(problem, arrays, damage), str(problem), arrays=arrays, **mode)
+        assert verdict.wrong == 1
+        assert f"out{list(place)} =" in str(verdict)
+
+
+@pytest.mark.torch
+def test_the_torch_backend_passes_the_smoke_suite(cli):
+    done = cli("run", "smoke", "--backend", "torch", "--device", "cpu")
+    assert done.returncode == 0, done.stdout
+    assert "27 passed, 5 skipped" in done.stdout
+
+
+@pytest.mark.parametrize("seed", [1, 2])
+@pytest.mark.parametrize("number", range(len(list(planted.faulty()))))
+def test_planted_faults_are_caught_with_other_seeds_too(number, seed, quiet_numpy):
+    specimen = list(planted.faulty())[number]
+    assert check(specimen.kernel, specimen.problem, repeat=specimen.repeat, seed=seed).outcome == "failed"
+
+
+@pytest.mark.parametrize("dtype", ["f32", "f16", "bf16", "i8", "i8,out=i8"])
+@pytest.mark.parametrize("k", [1, 300, 32768])
+def test_one_term_lost_in_one_output_is_found(k, dtype):
+    problem = parse_problem(f"matmul:m=20,n=20,k={k},dtype={dtype}")
+    good = numpy_backend.kernel_for(problem)
+
+    def kernel(a, b, out):
+        good(a, b, out=out)
+        good(np.delete(a[7:8], k // 3, axis=1), np.delete(b[:, 5:6], k // 3, axis=0), out=out[7:8, 5:6])
+
+    assert "1 of 400 values is wrong (0.25%) in the exact pass" in check(kernel, str(problem)).reason
+
+
+@pytest.mark.parametrize("lost", [slice(0, 8192), slice(8192, 16384), slice(0, 16384), slice(100, 102)], ids=str)
+def test_terms_lost_together_do_not_cancel(lost, quiet_numpy):
+    verdict = check(
+        lambda a, b: planted.product(np.delete(a, lost, 1), np.delete(b, lost, 0)),
+        "matmul:m=20,n=20,k=32768,dtype=bf16",
+    )
+    assert "exact pass" in verdict.reason
+
+
+@pytest.mark.parametrize("keys", ["", "view_b=broadcast_batch", "beta=1,view_c=broadcast_batch"])
+def test_a_wrong_batch_of_a_is_found(keys, quiet_numpy):
+    assert not check(lambda a, b, c=0: a[:1] @ b + c, f"matmul:m=9,n=9,k=9,batch=2,{keys}")
+
+
+@pytest.mark.parametrize("keys", ["k=1000", "k=32768", "k=1000,beta=1", "k=1000,alpha=0.7,layout=tt"])
+def test_tf32_is_a_fault_unless_declared(keys, quiet_numpy):
+    def kernel(a, b, c=0, alpha=1):
+        return alpha * planted.tf32(a, b) + c
+
+    assert "accuracy pass" in check(kernel, f"matmul:m=40,n=40,{keys}").reason
+    kernelproof.assert_correct(kernel, f"matmul:m=40,n=40,{keys},tf32=1")
+
+
+def test_declared_tf32_does_not_excuse_bf16(quiet_numpy):
+    def kernel(a, b):
+        return np.matmul(*(x.astype(planted.BF16.dtype).astype("f4") for x in (a, b)))
+
+    assert "only 8 bits" in check(kernel, "matmul:m=128,n=128,k=512,tf32=1").cause
+
+
+def test_the_extremes_of_i8_are_tried():
+    def kernel(a, b):
+        return np.maximum(a, -127).astype("i4") @ b.astype("i4")
+
+    assert "special pass" in check(kernel, "matmul:m=20,n=20,k=64,dtype=i8").reason
