@@ -17,14 +17,14 @@ lint: $(VENV)/.has-lint torch
 	$(BIN)/mypy
 	$(BIN)/lint-imports
 
-# Large, so `make test` does not install it. Tests that need it skip until it is there.
+# torch and Triton are large, so `make test` does not install them. Tests that need them skip until they are there.
 torch: $(VENV)/.has-torch
 
 $(BIN)/python:
 	$(PYTHON) -m venv $(VENV)
 
 $(VENV)/.has-torch: | $(BIN)/python
-	$(BIN)/python -m pip install -q torch==2.13.0
+	$(BIN)/python -m pip install -q torch==2.13.0 'triton>=3.6; sys_platform == "linux"'
 	@touch $@
 
 $(VENV)/.has-core: pyproject.toml | $(BIN)/python

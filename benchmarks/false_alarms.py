@@ -22,10 +22,13 @@ def wide(array):
 def plain_findings(kernel, problem, **options):
     """Run the check again, and judge each call with none of its expansion, intervals or comparison.
 
-    An output counts as really wrong in two cases only. It is beyond the worst-case error of any order of sums. Or
+    An output counts as really wrong in two cases only. It is beyond the textbook bound on |A||B|. Or
     its terms are whole numbers that every order adds exactly, and it is not the true sum, rounded once.
     """
     arithmetic, findings = problem.arithmetic, []
+    growth = 2 * (problem.k + 4)
+    if not (problem.inputs[0].broadcasts(2) and problem.inputs[1].broadcasts(1)):  # The terms' signs are random.
+        growth = min(growth, 8 * (problem.k + 4) ** 0.5)
 
     @functools.wraps(kernel)
     def spy(a, b, **keywords):
@@ -35,7 +38,7 @@ def plain_findings(kernel, problem, **options):
         with np.errstate(all="ignore"):
             true = (arithmetic.alpha * (x @ y) if arithmetic.alpha else np.zeros_like(got)) + arithmetic.beta * c
             size = abs(arithmetic.alpha) * (abs(x) @ abs(y)) + abs(arithmetic.beta * c)
-            slack = ((problem.k + 4) * 2 * arithmetic.narrowest.roundoff + 2.0**-9 * arithmetic.tf32) * size
+            slack = (growth * arithmetic.narrowest.roundoff + 2.0**-9 * arithmetic.tf32) * size
             whole = all((part == np.rint(part)).all() for part in (x, y, 2 * arithmetic.alpha, 2 * arithmetic.beta * c))
             slack = np.where(~np.isfinite(true) | (whole & (2 * size < 2.0**arithmetic.narrowest.precision)), 0, slack)
             low, high = arithmetic.out.round(true - slack), arithmetic.out.round(true + slack)
@@ -73,6 +76,8 @@ def main():
         if outcome == "failed":
             findings = plain_findings(kernel, problem, **options) if verdict.wrong else []
             outcome = "failed, confirmed in fp64" if findings else "failed, NOT CONFIRMED"
+            if verdict.reason.startswith("the kernel raised"):
+                outcome = "the library raised"
             print(
                 f"{outcome}: {problem} --seed {options['seed']}\n  {verdict.reason}; {verdict.cause}\n  {findings[:1]}",
                 flush=True,

@@ -12,11 +12,14 @@ from kernelproof.targets.detect import why_no_gpu
 
 settings.register_profile("seeded", derandomize=True, deadline=None, database=None)
 settings.load_profile("seeded")
+if why_no_gpu():
+    os.environ["TRITON_INTERPRET"] = "1"
 
 
 def pytest_runtest_setup(item):
-    if item.get_closest_marker("torch") and importlib.util.find_spec("torch") is None:
-        pytest.skip("torch is not installed; `make torch` installs it")
+    for package in ("torch", "triton"):
+        if item.get_closest_marker(package) and importlib.util.find_spec(package) is None:
+            pytest.skip(f"{package} is not installed; `make torch` installs it")
     if item.get_closest_marker("gpu") and why_no_gpu():
         pytest.skip(why_no_gpu())
 

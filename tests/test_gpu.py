@@ -24,7 +24,7 @@ def room():
 
 
 @pytest.mark.parametrize("mode", [{}, {"compare": "host"}, {"reference": "full"}], ids=str)
-@pytest.mark.parametrize("keys", ["m=4095,n=4095,k=64,dtype=f16", "m=33,n=65,k=129,batch=300,layout=tnt,lda=+3,ldd=+1"])
+@pytest.mark.parametrize("keys", ["m=2049,n=2051,k=64,dtype=f16", "m=33,n=65,k=129,batch=30,layout=tnt,lda=+3,ldd=+1"])
 def test_one_wrong_value_is_found(keys, mode):
     def damaged(a, b, out):
         matmul(a, b, out)

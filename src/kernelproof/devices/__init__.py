@@ -1,10 +1,13 @@
 """Allocate, gather and compare arrays where the kernel runs."""
 
 import functools
+import importlib.util
+import os
 import re
 
 from kernelproof.devices.base import Device
 from kernelproof.devices.numpy_device import NumpyDevice
+from kernelproof.devices.sweep import Sweeper
 from kernelproof.errors import InputError, SetupError, unknown
 
 _ARRAYS = ("numpy", "torch")
@@ -19,6 +22,23 @@ def open_device(name: str = "cpu", arrays: str | None = None) -> Device:
     if name != "cpu" and arrays == "numpy":
         raise InputError(f"NumPy arrays cannot live on {name!r}; use the device 'cpu', or torch arrays")
     return _open(name, arrays or ("numpy" if name == "cpu" else "torch"))
+
+
+def sweeper_for(device: Device, *, compare_on_host: bool = False) -> Sweeper:
+    """The fastest way to fill and compare a device's arrays."""
+    if compare_on_host:
+        return Sweeper(device, open_device())
+    # Someone who debugs a kernel in Triton's interpreter should not wait for ours there.
+    if device.is_gpu and _has_triton() and os.environ.get("TRITON_INTERPRET") != "1":
+        from kernelproof.devices.fused import FusedSweeper
+
+        return FusedSweeper(device)
+    return Sweeper(device)
+
+
+@functools.cache
+def _has_triton() -> bool:
+    return importlib.util.find_spec("triton") is not None
 
 
 def device_of(array: object) -> Device | None:

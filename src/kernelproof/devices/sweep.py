@@ -6,7 +6,7 @@ from dataclasses import dataclass
 from typing import Any
 
 from kernelproof.devices.base import Array, Device
-from kernelproof.numerics.expansion import Patch, Table
+from kernelproof.numerics.expansion import Codes, Patch, Table
 from kernelproof.numerics.formats import Format
 from kernelproof.numerics.intervals import Intervals
 from kernelproof.numerics.layout import Triple
@@ -33,23 +33,14 @@ class Sweeper:
 
     def write(self, bits: Array, patches: Iterable[Patch[Table]]) -> None:
         for patch in patches:
-            for blocks in self._input_strips(self.device, bits, patch):
-                self.device.each(lambda block: block.gather(0, block.bits), blocks)
+            self._write(bits, self._stored(bits, patch))
 
     def differs(self, bits: Array, patches: Iterable[Patch[Table]]) -> list[Array]:
         """Flags, of which one is true if `bits` is not what `write` would make it."""
-
-        def compare(block: Block) -> Array:
-            actual = self._fetch(block.bits)
-            return (block.gather(0, self.judge.scratch(0, actual)) != actual).any()
-
-        strips = (strip for patch in patches for strip in self._input_strips(self.judge, bits, patch))
-        return [flag for blocks in strips for flag in self.judge.each(compare, blocks)]
+        return [flag for patch in patches for flag in self._differs(bits, self._stored(bits, patch))]
 
     def any_wrong(self, bits: Array, fmt: Format, answers: Iterable[Patch[Intervals]]) -> bool:
-        strips = (strip for answer in answers for strip in self.answer_strips(bits, answer))
-        flags = [flag for blocks in strips for flag in self.judge.each(lambda b: self.wrong(b, fmt).any(), blocks)]
-        return self.judge.any(flags)
+        return self.judge.any([flag for answer in answers for flag in self._outside(bits, fmt, answer)])
 
     def wrong(self, block: Block, fmt: Format) -> Array:
         """Which values of a block from `answer_strips` lie outside their intervals."""
@@ -83,20 +74,38 @@ class Sweeper:
         step, length = worker.block_bytes // bits.itemsize, bits.shape[-1]
         return [bits] if length <= step else [bits[..., start : start + step] for start in range(0, length, step)]
 
-    def _input_strips(self, worker: Device, bits: Array, patch: Patch[Table]) -> Iterator[list[Block]]:
-        # A broadcast axis has one element in memory.
+    def _write(self, bits: Array, patch: Patch[Table]) -> None:
+        for blocks in self._strips(self.device, bits, patch, [patch.content]):
+            self.device.each(lambda block: block.gather(0, block.bits), blocks)
+
+    def _differs(self, bits: Array, patch: Patch[Table]) -> list[Array]:
+        def compare(block: Block) -> Array:
+            actual = self._fetch(block.bits)
+            return (block.gather(0, self.judge.scratch(0, actual)) != actual).any()
+
+        strips = self._strips(self.judge, bits, patch, [patch.content])
+        return [flag for blocks in strips for flag in self.judge.each(compare, blocks)]
+
+    def _outside(self, bits: Array, fmt: Format, answer: Patch[Intervals]) -> list[Array]:
+        strips = self.answer_strips(bits, answer)
+        return [flag for blocks in strips for flag in self.judge.each(lambda each: self.wrong(each, fmt).any(), blocks)]
+
+    def _stored(self, bits: Array, patch: Patch[Table]) -> Patch[Table]:
+        """A broadcast axis of an input has one element in memory."""
         batches, rows, cols = (slice(None if stride else 1) for stride in self.device.element_strides(bits))
-        stored = Patch(patch.origin, patch.rows[batches, rows], patch.cols[batches, cols], patch.content)
-        return self._strips(worker, bits, stored, [patch.content])
+        return Patch(patch.origin, patch.rows[batches, rows], patch.cols[batches, cols], patch.content)
+
+    def _turned(self, bits: Array, patch: Patch[Any]) -> tuple[Array, Codes, Codes, bool]:
+        """The patch's part of the array and its two maps, with the axis that runs along memory last."""
+        strides = self.device.element_strides(bits)
+        box = bits[tuple(slice(start, start + length) for start, length in zip(patch.origin, patch.shape, strict=True))]
+        if box.shape[1] > 1 and (box.shape[2] == 1 or abs(strides[1]) < abs(strides[2])):
+            return box.swapaxes(1, 2), patch.cols, patch.rows, True
+        return box, patch.rows, patch.cols, False
 
     def _strips(self, worker: Device, bits: Array, patch: Patch[Any], tables: Sequence[Table]) -> Iterator[list[Block]]:
         """Lists of blocks that cover the patch. Only one list's widened tables are alive at a time."""
-        strides = self.device.element_strides(bits)
-        box = bits[tuple(slice(start, start + length) for start, length in zip(patch.origin, patch.shape, strict=True))]
-        rows, cols = patch.rows, patch.cols
-        turned = box.shape[1] > 1 and (box.shape[2] == 1 or abs(strides[1]) < abs(strides[2]))
-        if turned:
-            box, rows, cols = box.swapaxes(1, 2), cols, rows
+        box, rows, cols, turned = self._turned(bits, patch)
         sources = [worker.resident(table, turned) for table in tables]
 
         def block(part: Array, batch: int, outer: int, inner: int, gather: Callable[[int, Array], Array]) -> Block:
@@ -143,7 +152,7 @@ def _by_row(worker: Device, sources: list[Array], down: Array, across: Array | N
     return lambda number, out: worker.take(worker.take(sources[number], down, 0), across, 1, out)
 
 
-def _by_element(worker: Device, sources: list[Array], rows: Any, cols: Any) -> Callable[[int, Array], Array]:
+def _by_element(worker: Device, sources: list[Array], rows: Codes, cols: Codes) -> Callable[[int, Array], Array]:
     """Many small matrices at once, where a call for each would cost more than an index for each element."""
 
     def gather(number: int, out: Array) -> Array:

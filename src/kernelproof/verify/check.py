@@ -3,9 +3,8 @@
 import dataclasses
 
 from kernelproof.backends.base import Kernel
-from kernelproof.devices import open_device
+from kernelproof.devices import open_device, sweeper_for
 from kernelproof.devices.base import Device
-from kernelproof.devices.sweep import Sweeper
 from kernelproof.errors import SetupError, Unsupported
 from kernelproof.ops import parse_problem
 from kernelproof.ops.base import Problem, Sampling
@@ -84,7 +83,7 @@ def check_problem(
     if needed > _ALWAYS_FITS_BYTES and needed > device.free_bytes(needed):
         return _out_of_memory(problem, device, "")
     try:
-        rig = Rig(problem, caller, Sweeper(device, open_device() if options.compare == "host" else None))
+        rig = Rig(problem, caller, sweeper_for(device, compare_on_host=options.compare == "host"))
         verdict = run_passes(rig, Sampling(options.seed, options.repeat, options.reference == "full", device.is_gpu))
     except Unsupported as error:
         return Verdict(str(problem), Outcome.UNSUPPORTED, str(error) or "the kernel does not support this problem")

@@ -31,6 +31,7 @@ def explain(operands: Mapping[str, Operand], arithmetic: Arithmetic, c_mode: str
         count = min(len(finite), _SAMPLES, _MOST_TERMS // max(operands["a"].shape[2], 1))
         inquiry = _Inquiry(operands, arithmetic, evidence, finite[np.linspace(0, len(finite) - 1, count).astype(int)])
         hypotheses = [
+            inquiry.rounded_early,
             inquiry.rounding_mode,
             inquiry.scalars,
             inquiry.lost_range,
@@ -82,6 +83,25 @@ class _Inquiry:
         if self._predicts(without) or (tiny & (self._got == 0)).all():
             return "subnormal values are flushed to zero; if that is intended, declare subnormals=flush"
         return None
+
+    def rounded_early(self) -> str | None:
+        """Something that the epilogue should hold at full width goes through the output's type."""
+        alpha, beta, out = self.arithmetic.alpha, self.arithmetic.beta, self.arithmetic.out
+        product = self._terms.sum(axis=1)
+        c = self._addend / beta if beta else 0.0
+        advice = f"; if that is intended, declare partials={out}"
+        predictions = {
+            f"alpha or beta is rounded to {out}{advice}": out.round(alpha) * product + out.round(beta) * c,
+            f"alpha·A·B is rounded to {out} before C is added{advice}": out.round(alpha * product) + self._addend,
+            f"A·B is rounded to {out} before it is scaled{advice}": alpha * out.round(product) + self._addend,
+            f"alpha·A·B and beta·C are each rounded to {out}{advice}": out.round(alpha * product)
+            + out.round(self._addend),
+        }
+        if out.is_integer or out.precision >= self.arithmetic.narrowest.precision:
+            return None
+        return next(
+            (cause for cause, value in predictions.items() if (out.round(value) == self._got).mean() >= 0.9), None
+        )
 
     def scalars(self) -> str | None:
         """The kernel used another alpha or beta."""
