@@ -203,9 +203,3 @@ def test_selftest_catches_every_kind_and_passes_every_correct_kernel(cli):
     assert all(row["verdicts"]["kernelproof"] == ("caught" if row["fault"] else "passes") for row in rows)
     for peer in ("assert_close", "allclose 1e-2", "2x baseline", "calc_diff"):
         assert {"caught", "MISSED", "passes"} <= {row["verdicts"][peer] for row in rows}
-
-
-def test_the_readme_shows_the_real_diagnosis_of_the_demo():
-    done = subprocess.run([sys.executable, "examples/demo.py"], cwd=ROOT, capture_output=True, text=True, check=True)
-    assert done.stdout.count("PASSED") == 3
-    assert done.stdout[done.stdout.index("FAILED") :] in (ROOT / "README.md").read_text()

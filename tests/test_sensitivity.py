@@ -132,3 +132,21 @@ def test_the_extremes_of_i8_are_tried():
         return np.maximum(a, -127).astype("i4") @ b.astype("i4")
 
     assert "special pass" in check(kernel, "matmul:m=20,n=20,k=64,dtype=i8").reason
+
+
+@pytest.mark.parametrize("layout", ["nn", "nnt"])
+@pytest.mark.parametrize("place", [(0, 0, 0), (1, 2100, 2048), (1, 0, 2048), (0, 2100, 0)], ids=str)
+def test_one_wrong_value_among_rows_that_share_a_code(place, layout, quiet_numpy):
+    def kernel(a, b, out):
+        np.matmul(a, b, out=out)
+        out[place] += 1
+
+    assert check(kernel, f"matmul:m=2101,n=2049,k=8,batch=2,layout={layout}").wrong == 1
+
+
+def test_rows_that_share_a_code_may_differ_and_may_all_be_wrong(quiet_numpy):
+    def two_orders(a, b):
+        return np.vstack([a[:1000] @ b, planted.sequential(a[1000:, ::-1], b[::-1])])
+
+    assert check(two_orders, "matmul:m=2101,n=600,k=16")
+    assert check(lambda a, b: a @ b + np.eye(1, 600, 7, "f4"), "matmul:m=2101,n=600,k=16").wrong == 2101

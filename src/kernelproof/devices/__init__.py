@@ -8,6 +8,7 @@ import re
 from kernelproof.devices.base import Device
 from kernelproof.devices.numpy_device import NumpyDevice
 from kernelproof.devices.sweep import Sweeper
+from kernelproof.devices.twins import TwinSweeper
 from kernelproof.errors import InputError, SetupError, unknown
 
 _ARRAYS = ("numpy", "torch")
@@ -26,6 +27,8 @@ def open_device(name: str = "cpu", arrays: str | None = None) -> Device:
 
 def sweeper_for(device: Device, *, compare_on_host: bool = False) -> Sweeper:
     """The fastest way to fill and compare a device's arrays."""
+    if device.arrays == "numpy":
+        return TwinSweeper(device)
     if compare_on_host:
         return Sweeper(device, open_device())
     # Someone who debugs a kernel in Triton's interpreter should not wait for ours there.

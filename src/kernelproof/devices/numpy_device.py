@@ -24,7 +24,7 @@ class NumpyDevice(Device):
     name = "cpu"
     arrays = "numpy"
     target = "cpu"
-    block_bytes = 1 << 20  # Smaller blocks wait on the interpreter lock, and larger ones on memory.
+    block_bytes = 2 << 20  # Smaller blocks wait on the interpreter lock, and larger ones on memory.
 
     def __init__(self) -> None:
         self._start_threads()

@@ -5,6 +5,8 @@ from collections.abc import Callable, Iterable, Iterator, Sequence
 from dataclasses import dataclass
 from typing import Any
 
+import numpy as np
+
 from kernelproof.devices.base import Array, Device
 from kernelproof.numerics.expansion import Codes, Patch, Table
 from kernelproof.numerics.formats import Format
@@ -132,18 +134,26 @@ class Sweeper:
         strip = min(inners, _STRIP_BYTES // bits.itemsize if widen else capacity)
         step = max(1, capacity // (strip if widen else max(strip, sources[0].shape[1])))
         for batch, inner in itertools.product(range(count), range(0, inners, strip)):
-            down, across = worker.indices(rows[batch]), worker.indices(cols[batch, inner : inner + strip])
-            wide = [worker.take(source, across, 1) for source in sources] if widen else None
+            codes = cols[batch, inner : inner + strip]
+            down, across = worker.indices(rows[batch]), None if _in_order(codes, sources[0]) else worker.indices(codes)
+            wide = sources
+            if widen and across is not None:
+                wide, across = [worker.take(source, across, 1) for source in sources], None
             yield [
                 block(
                     box[batch, at : at + step, inner : inner + strip],
                     batch,
                     at,
                     inner,
-                    _by_row(worker, wide or sources, down[at : at + step], None if wide else across),
+                    _by_row(worker, wide, down[at : at + step], across),
                 )
                 for at in range(0, outers, step)
             ]
+
+
+def _in_order(codes: Codes, table: Array) -> bool:
+    """Whether a map takes the table's columns just as they are."""
+    return len(codes) == table.shape[1] and np.array_equal(codes, np.arange(len(codes)))
 
 
 def _by_row(worker: Device, sources: list[Array], down: Array, across: Array | None) -> Callable[[int, Array], Array]:

@@ -194,7 +194,7 @@ class MatmulTrial:
         rng = generator(seed, self.name, axis.side, (0, panel[1]) if axis.same_codes else panel)
         codes = draw_map(rng, usable, width * (1 if axis.same_codes else shape[0])).reshape(-1, width)
         if self._signed:
-            signs = generator(seed, self.name, axis.side, "signs", panel)
+            signs = generator(seed, self.name, axis.side, "signs", panel) if axis.same_codes else rng
             codes = codes + count * signs.integers(
                 2, size=(1 if axis.same_batches else shape[0], width), dtype=np.int32
             )

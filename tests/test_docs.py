@@ -1,0 +1,44 @@
+"""The manual's examples run."""
+
+import re
+import shlex
+import shutil
+import subprocess
+import sys
+from pathlib import Path
+
+import pytest
+
+ROOT = Path(__file__).parent.parent
+PAGES = [ROOT / "README.md", ROOT / "CONTRIBUTING.md", *sorted((ROOT / "docs").glob("*.md"))]
+
+
+def blocks(language, pages=PAGES):
+    return [block for page in pages for block in re.findall(rf"```{language}\n(.*?)```", page.read_text(), re.DOTALL)]
+
+
+@pytest.mark.parametrize("code", blocks("python"), ids=lambda code: code.split()[-1][:30])
+def test_python_examples(code, tmp_path):
+    (tmp_path / "test_example.py").write_text(code)
+    runner = ["-m", "pytest", "-q"] if "def test_" in code else []
+    subprocess.run([sys.executable, *runner, "test_example.py"], cwd=tmp_path, check=True)
+
+
+@pytest.mark.parametrize("line", re.findall(r"^kernelproof (run .*)", "".join(blocks("sh", PAGES[:1])), re.MULTILINE))
+def test_the_readmes_commands(line, cli, tmp_path):
+    shutil.copytree(ROOT / "examples", tmp_path / "examples")
+    done = cli(*shlex.split(line, comments=True), "--device", "cpu")
+    assert done.returncode == 0, done.stdout
+
+
+def test_the_readme_shows_the_real_diagnosis_of_the_demo():
+    done = subprocess.run([sys.executable, "examples/demo.py"], cwd=ROOT, capture_output=True, text=True, check=True)
+    assert done.stdout.count("PASSED") == 3
+    assert done.stdout[done.stdout.index("FAILED") :] in PAGES[0].read_text()
+
+
+@pytest.mark.parametrize("page", PAGES, ids=lambda page: page.name)
+def test_links_lead_somewhere(page):
+    for target, anchor in re.findall(r"\]\(([\w./]+\.md)(?:#([\w-]+))?\)", page.read_text()):
+        headings = re.findall(r"^#+ (.*)", (page.parent / target).read_text(), re.MULTILINE)
+        assert not anchor or anchor in {re.sub(r"[^\w -]", "", each.lower()).replace(" ", "-") for each in headings}
