@@ -86,6 +86,8 @@ def test_what_we_cannot_check_is_unsupported_by_name_and_never_simplified(text, 
         ("hipblaslt-bench --transA X", "transa=x: expected N, T or C"),
         ("hipblaslt-bench --alpha big", "alpha=big"),
         ("- { function: matmul, M: 4", "this profile line has no closing"),
+        (ROWS.replace("a_type,", ""), "this header has no a_type"),
+        (ROWS.replace(",", ";"), "not separated by commas"),
         ("  T,N,1,4,5", "this row has 5 values and its header 16"),
     ],
 )

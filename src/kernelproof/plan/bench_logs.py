@@ -12,6 +12,7 @@ _COMMAND = re.compile(r"\b(rocblas|hipblaslt)-bench(?:\.exe)?[\"']?[ \t]+(?=-|\\
 _PROFILE = re.compile(r"^[ \t]*-[ \t]*\{[ \t]*(rocblas_)?function[ \t]*:", re.IGNORECASE | re.MULTILINE)
 _HEADER = re.compile(r"\b(rocblas|hipblaslt)-Gflops\b", re.IGNORECASE)
 _END_OF_COMMAND = re.compile(r"\s#|\s\d?>|[|;&<>)`]")
+_GEMM_COLUMNS = ("transa", "m", "n", "k", "a_type", "b_type", "c_type", "d_type", "compute_type")
 _FLAG = re.compile(r"--?([a-z]\w*(?:-\w+)*)(?:=(.*))?")
 
 
@@ -35,7 +36,7 @@ def read_bench_log(text: str, name: str) -> Iterator[Case]:
             elif profile := _PROFILE.match(line):
                 yield to_case(BenchCall("rocblas" if profile[1] else "hipblaslt", _pairs(line.lower())), source)
             elif title := _HEADER.search(line):
-                header = title[1].lower(), _cells(re.sub(r"^\[\d+\]:", "", line))
+                header = title[1].lower(), _columns(line)
             elif header and len(cells := _cells(line)) > 1:
                 library, columns = header
                 if len(cells) == len(columns):
@@ -82,6 +83,16 @@ def _pairs(line: str) -> dict[str, str]:
         raise InputError("this profile line has no closing }; complete or remove it")
     pairs = (pair.partition(":") for pair in line[line.index("{") + 1 : line.rindex("}")].split(","))
     return {key.strip(): value.strip(" \t\"'") for key, _, value in pairs if key.strip()}
+
+
+def _columns(header: str) -> list[str]:
+    """A default in place of a missing column would quietly check another problem."""
+    columns = _cells(re.sub(r"^\[\d+\]:", "", header))
+    if len(columns) < 2:
+        raise InputError("this header is not separated by commas; give the bench program's output as it was printed")
+    if "transb" in columns and (missing := [name for name in _GEMM_COLUMNS if name not in columns]):
+        raise InputError(f"this header has no {', '.join(missing)}; run the bench program with --log_datatype")
+    return columns
 
 
 def _cells(line: str) -> list[str]:
