@@ -22,8 +22,9 @@ def wide(array):
 def plain_findings(kernel, problem, **options):
     """Run the check again, and judge each call with none of its expansion, intervals or comparison.
 
-    An output counts as really wrong in two cases only. It is beyond the textbook bound on |A||B|. Or
-    its terms are whole numbers that every order adds exactly, and it is not the true sum, rounded once.
+    An output counts as really wrong in two cases only. It is beyond the textbook bound on |A||B|. Or its terms are
+    whole numbers that every order adds exactly, and it is not the true sum, rounded once. Where fp64 itself
+    overflows, it is no judge.
     """
     arithmetic, findings = problem.arithmetic, []
     growth = 2 * (problem.k + 4)
@@ -43,6 +44,7 @@ def plain_findings(kernel, problem, **options):
             slack = np.where(~np.isfinite(true) | (whole & (2 * size < 2.0**arithmetic.narrowest.precision)), 0, slack)
             low, high = arithmetic.out.round(true - slack), arithmetic.out.round(true + slack)
             wrong = ~(((low <= got) & (got <= high)) | (np.isnan(true) & np.isnan(got)))
+            wrong &= ~(np.isinf(size) & np.isfinite(x).all(-1)[..., None] & np.isfinite(y).all(-2)[..., None, :])
         if wrong.any():
             findings.append(f"{wrong.sum()} wrong, as {float(got[wrong][0])!r} for {float(true[wrong][0])!r}")
 

@@ -88,6 +88,8 @@ def test_what_we_cannot_check_is_unsupported_by_name_and_never_simplified(text, 
         ("- { function: matmul, M: 4", "this profile line has no closing"),
         (ROWS.replace("a_type,", ""), "this header has no a_type"),
         (ROWS.replace(",", ";"), "not separated by commas"),
+        ("$BENCH -f gemm -m 4 -n 5 -k 6", "is no bench command"),
+        ("- {op: matmul, m: 1, n: 1, k: 1}", "is no bench command"),
         ("  T,N,1,4,5", "this row has 5 values and its header 16"),
     ],
 )
@@ -110,3 +112,13 @@ def test_every_call_in_a_real_file_becomes_a_case(real_data, name, calls, unsupp
     assert len(plan.cases) + plan.repeats == calls
     reasons = (case.unsupported for case in plan.cases if case.unsupported)
     assert collections.Counter("overlap" if "overlap" in each else each.split()[-1] for each in reasons) == unsupported
+
+
+def test_no_case_of_a_mixed_file_is_lost():
+    text = f"matmul:m=1,n=1,k=1\n{HIPBLASLT} -r s; {HIPBLASLT} -r d --compute_type d && {HIPBLASLT} --beta nan  # {HIPBLASLT}\nnote:x=1"
+    assert [case.id.split("dtype=")[1] for case in read(text)] == [
+        "f32",
+        "f32,layout=ttt",
+        "f64,layout=ttt",
+        "f16,layout=ttt,beta=nan",
+    ]

@@ -138,6 +138,11 @@ def test_a_kernel_that_misbehaves_fails_with_that_reason(kernel, reason):
     assert reason in verdict.reason
 
 
+def test_a_signature_that_does_not_fit_gets_a_hint():
+    assert "the call is kernel(a, b); name the output `out`" in check(lambda a, b, c: None, SMALL).cause
+    assert check(lambda a, b: len(3), SMALL).cause is None
+
+
 def test_unsupported_is_no_pass():
     def kernel(a, b):
         raise kernelproof.Unsupported("m must be even")

@@ -88,6 +88,15 @@ def test_a_suite_skips_what_a_backend_does_not_claim_and_all_skipped_is_not_gree
     assert "skipped 2: the kernel takes no c, alpha, beta" in done.stdout
 
 
+def test_a_backend_that_checked_nothing_is_not_hidden_by_another(cli, mine):
+    assert cli("run", "smoke", "--backend", "numpy", *mine("never")).returncode == 3
+
+
+def test_a_pass_without_guards_says_so(cli, mine, tmp_path):
+    assert "passed 1: the kernel takes no `out`" in cli("run", TINY, *mine("by_size"), "--out", "run").stdout
+    assert "no guards" in journal(tmp_path / "run")[0]["reason"]
+
+
 def test_smoke_passes_with_no_flags_and_says_where_it_ran(cli):
     done = cli("run", "smoke")
     assert done.returncode == 0, done.stdout

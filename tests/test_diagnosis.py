@@ -76,6 +76,8 @@ def f16_sums(a, b):
         (lambda a, b: (a @ b)[[0, 0, 2]], "m=64,n=64,k=99,batch=3", "batch 1 holds the results of batch 0"),
         (lambda a, b: 2 * a @ b, "m=64,n=64,k=99", "as if alpha were 2, not 1"),
         (lambda a, b, out: a @ b, "m=64,n=64,k=99", "takes `out` but returns another array"),
+        (lambda a, b: np.maximum(a @ b, 0), "m=64,n=64,k=99", "as after a ReLU"),
+        (lambda a, b, c: planted.product(a, b) + c, "m=64,n=64,k=99,dtype=bf16,beta=1", "rounded to bf16 before C"),
         (ties_away, "m=64,n=64,k=4000,dtype=bf16", "ties are not rounded to even"),
         (f16_sums, "m=16,n=16,k=3000,dtype=f16,out=f32", "a sum of 3,000 ones gave 2,048, while"),
     ],

@@ -36,7 +36,7 @@ def test_both_paths_write_and_judge_alike(problem, sweepers):
     *_, trial = problem.trials(Sampling(0, 1, False, False))
     for operand in problem.inputs:
         buffer = Buffer(fused, operand)
-        buffer.poison(1, inside_too=True)
+        buffer.poison(1)
         fused.write(buffer.bits, trial.data(operand.name))
         assert not any(device.any(each.differs(buffer.bits, trial.data(operand.name))) for each in sweepers)
         buffer.bits[-1, -1, -1] ^= 1

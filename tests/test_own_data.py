@@ -87,6 +87,11 @@ def test_nan_and_inf_must_be_where_the_reference_has_them():
         assert_matmul(np.nan_to_num(d), a, b)
 
 
+def test_a_product_that_is_all_nan_is_no_pass():
+    with pytest.raises(AssertionError, match="inconclusive"):
+        assert_matmul(*np.full((3, 2, 2), np.nan))
+
+
 def test_integers_and_empty_sums():
     a, b = (RNG.integers(-128, 128, shape, dtype="i1") for shape in ((9, 999), (999, 7)))
     assert_matmul(a.astype("i4") @ b.astype("i4"), a, b)

@@ -1,3 +1,4 @@
+import numpy as np
 import pytest
 from hypothesis import given
 from hypothesis import strategies as st
@@ -41,6 +42,7 @@ def test_an_id_reads_back_as_the_same_problem(seed):
     [
         ("matmull:m=1,n=1,k=1", "did you mean 'matmul'"),
         ("matmul", "expected OPERATION:KEY=VALUE"),
+        ("matmul:m=0,n=2^48,k=2^48,batch=0", "is empty, but"),
         ("matmul:m=1,n=1", "no k is given"),
         (f"{SIZES},dtpye=f16", "did you mean 'dtype'"),
         (f"{SIZES},dtype=bf61", "did you mean 'bf16'"),
@@ -84,6 +86,8 @@ def test_problems_keeps_what_matches_every_field():
     plain = kernelproof.problems("edges", dtype=["f16", "tf32"], batch=1, alpha=1, c="none")
     assert {"tf32=1" in line or "dtype=f16" in line for line in plain} == {True}
     assert any("tf32=1" in line for line in plain)
+    assert not any("tf32" in line for line in kernelproof.problems("edges", dtype=np.float32))
+    assert all("view_c" in line for line in kernelproof.problems("edges", view_c="broadcast_cols"))
     assert not any(key in line for line in plain for key in ("batch=", "alpha=", "beta=", ",c="))
 
 

@@ -150,3 +150,33 @@ def test_rows_that_share_a_code_may_differ_and_may_all_be_wrong(quiet_numpy):
 
     assert check(two_orders, "matmul:m=2101,n=600,k=16")
     assert check(lambda a, b: a @ b + np.eye(1, 600, 7, "f4"), "matmul:m=2101,n=600,k=16").wrong == 2101
+
+
+@pytest.mark.parametrize("dtype", ["f64", "f32", "f16", "bf16"])
+@pytest.mark.parametrize("change", [np.add, np.multiply], ids=["add", "scale"])
+def test_an_overrun_that_accumulates_is_found(change, dtype):
+    problem = parse_problem(f"matmul:m=33,n=33,k=8,dtype={dtype},ldd=+3")
+
+    def damage(out):
+        beyond = np.lib.stride_tricks.as_strided(out.view(problem.output.format.bits_dtype)[0], (34,))[33:].view(
+            out.dtype
+        )
+        beyond[...] = change(beyond, 2)
+
+    assert "in its padding" in check(correct_kernel(problem, damage=damage), str(problem)).reason
+
+
+def test_i8_sums_in_f32_are_found():
+    assert not check(lambda a, b: (a.astype("f4") @ b.astype("f4")).astype("i4"), "matmul:m=64,n=64,k=4096,dtype=i8")
+
+
+@pytest.mark.parametrize("seed", range(10))
+def test_one_output_is_enough_to_find_narrow_partial_sums(seed, quiet_numpy):
+    assert not check(planted.narrow_partials, "matmul:m=1,n=1,k=512,dtype=bf16", seed=seed)
+
+
+@pytest.mark.parametrize("dtype", ["f64", "f32"])
+@pytest.mark.parametrize("k", [1, 2])
+def test_alpha_may_be_applied_to_either_input_first(k, dtype, quiet_numpy):
+    for kernel in (lambda a, b, alpha: (alpha * a) @ b, lambda a, b, alpha: a @ (alpha * b)):
+        kernelproof.assert_correct(kernel, f"matmul:m=40,n=40,k={k},dtype={dtype},alpha=0.01")

@@ -8,8 +8,7 @@ import typer
 import kernelproof
 from kernelproof.cli import cases, selftest
 from kernelproof.errors import InputError, KernelproofError
-
-_BAD_INPUT, _SET_UP_FAILED = 2, 3
+from kernelproof.results.outcome import ExitCode
 
 app = typer.Typer(
     no_args_is_help=True,
@@ -47,4 +46,4 @@ def main() -> None:
         app(prog_name="kernelproof")
     except KernelproofError as error:
         print(f"kernelproof: {error}", file=sys.stderr)
-        sys.exit(_BAD_INPUT if isinstance(error, InputError) else _SET_UP_FAILED)
+        sys.exit(ExitCode.BAD_INPUT if isinstance(error, InputError) else ExitCode.NOTHING_RUN)

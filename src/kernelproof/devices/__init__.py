@@ -17,7 +17,7 @@ _ARRAYS = ("numpy", "torch")
 def open_device(name: str = "cpu", arrays: str | None = None) -> Device:
     """The device `cpu`, `cuda` or `cuda:N`. Unless told, a CPU holds NumPy arrays and a GPU torch tensors."""
     if not re.fullmatch(r"cpu|cuda(:(0|[1-9]\d?))?", name):
-        raise unknown("device", name, ["cpu", "cuda", "cuda:N"])
+        raise InputError(f"unknown device {name[:80]!r}; give cpu, or cuda or cuda:N for an NVIDIA or AMD GPU")
     if arrays not in (None, *_ARRAYS):
         raise unknown("kind of arrays", str(arrays), _ARRAYS)
     if name != "cpu" and arrays == "numpy":

@@ -61,17 +61,24 @@ class Buffer:
             return None
         return self._device.strided(self._flat, self.operand.shape, strides, self._start)
 
-    def poison(self, bits: int, *, inside_too: bool = False) -> None:
+    def poison(self, bits: int) -> None:
         """Fill guard bands and padding. The operand's own elements may be lost."""
         self._poison = bits
-        for region in [self._flat] if inside_too else self._surroundings:
+        for region in self._surroundings:
             self._sweeper.fill(region, bits)
+
+    def fill(self, bits: int) -> None:
+        """Set the operand's own elements."""
+        if self.operand.has_padding:
+            self.bits[tuple(slice(None if stride else 1) for stride in self.operand.strides)] = bits
+        else:
+            self._sweeper.fill(self._flat[self._lowest : self._lowest + self.operand.span], bits)
 
     def damaged(self) -> list[Array]:
         """Flags, of which one is true if the poison was overwritten. The operand's own elements may be lost."""
         if self.operand.has_padding:
             # Padding can have any shape. With the elements poisoned too, the whole buffer is one flat region.
-            self.bits[tuple(slice(None if stride else 1) for stride in self.operand.strides)] = self._poison
+            self.fill(self._poison)
         return [flag for region in self._surroundings for flag in self._sweeper.not_all(region, self._poison)]
 
     def damage(self) -> Damage | None:

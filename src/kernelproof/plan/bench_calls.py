@@ -54,11 +54,14 @@ def to_case(call: BenchCall, source: str) -> Case:
         if not given[key] and key in _READ.split() and key not in ("any_stride", "c_equal_d"):
             raise InputError(f"{key} needs a value; complete or remove the line")
         given[key] = given[key] or "1"
-    function = _function(call, given)
+    function, precision = _function(call, given)
+    given = ({"precision": precision} if precision else {}) | given
     if function not in _FUNCTIONS:
         named: dict[str, str] = {key: given[key] for key in ("m", "n", "k", "precision") if key in given}
         return Case(format_id(function, named), None, source, f"{function} is not a GEMM with strided batches")
+    non_finite = {key: given.pop(key) for key in ("alpha", "beta") if given.get(key, "").lstrip("-") in ("nan", "inf")}
     fields, lacking = _types(call, given)
+    lacking |= non_finite
     lacking |= {key: given[key] for key in _FEATURES.split() if given.get(key, "0") not in _OFF}
     if call.is_command:  # An option that we do not know may change anything.
         known = f"{_READ} {_HARMLESS} {_FEATURES}".split()
@@ -82,17 +85,14 @@ def _nearest_id(fields: Mapping[str, object], extra: Mapping[str, object]) -> st
     return format_id("matmul", {**fields, **extra}).replace(" ", "")
 
 
-def _function(call: BenchCall, given: dict[str, str]) -> str:
-    """Its name without the type's letter, which goes to `precision`."""
+def _function(call: BenchCall, given: dict[str, str]) -> tuple[str, str]:
+    """Its name without the type's letter, and that letter if it has one."""
     if call.library == "hipblaslt":
-        return given.get("function", "matmul")
+        return given.get("function", "matmul"), ""
     # An old header has no such column, and rocblas-bench's own default is gemv.
     name = given.get("function", "gemv" if call.is_command else "gemm_strided_batched" if "transb" in given else "blas")
     name = name.removeprefix("rocblas_").removesuffix("_64")
-    if name[1:].startswith("gemm"):
-        given.setdefault("precision", name[0])
-        return name[1:]
-    return name
+    return (name[1:], name[0]) if name[1:].startswith("gemm") else (name, "")
 
 
 def _types(call: BenchCall, given: dict[str, str]) -> tuple[dict[str, object], dict[str, str]]:

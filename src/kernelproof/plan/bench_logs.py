@@ -5,14 +5,18 @@ import re
 from collections.abc import Iterator
 
 from kernelproof.errors import InputError
+from kernelproof.ops import OPERATIONS, parse_problem
 from kernelproof.plan.bench_calls import BenchCall, to_case
 from kernelproof.plan.case import Case
+from kernelproof.plan.case_lists import is_problem_lines
 
 _COMMAND = re.compile(r"\b(rocblas|hipblaslt)-bench(?:\.exe)?[\"']?[ \t]+(?=-|\\$)", re.IGNORECASE | re.MULTILINE)
 _PROFILE = re.compile(r"^[ \t]*-[ \t]*\{[ \t]*(rocblas_)?function[ \t]*:", re.IGNORECASE | re.MULTILINE)
 _HEADER = re.compile(r"\b(rocblas|hipblaslt)-Gflops\b", re.IGNORECASE)
-_END_OF_COMMAND = re.compile(r"\s#|\s\d?>|[|;&<>)`]")
+_END_OF_COMMAND = re.compile(r"\s\d?>|[|;&<>)`]")
 _GEMM_COLUMNS = ("transa", "m", "n", "k", "a_type", "b_type", "c_type", "d_type", "compute_type")
+# Sizes after some other program's name, or an entry of a YAML case list.
+_UNREADABLE = re.compile(r"\s-m\s+\S+\s+-n\s+\S+\s+-k\s|^(-\s*)?\{?\s*op\s*:|^-\s*\w+:\w+=", re.IGNORECASE)
 _FLAG = re.compile(r"--?([a-z]\w*(?:-\w+)*)(?:=(.*))?")
 
 
@@ -24,15 +28,18 @@ def is_bench_log(text: str) -> bool:
 def read_bench_log(text: str, name: str) -> Iterator[Case]:
     """Lines that are none of the three kinds are passed over, as a log has many."""
     header: tuple[str, list[str]] | None = None
-    known: dict[str, Case] = {}  # A library logs every call, so most lines are repeats.
+    known: dict[str, list[Case]] = {}  # A library logs every call, so most lines are repeats.
     for number, line in _lines(text):
         source = f"{name}:{number}"
         try:
-            if line in known:
-                yield known[line]
-            elif command := _COMMAND.search(line):
-                call = BenchCall(command[1].lower(), _flags(line[command.end() :].lower()), is_command=True)
-                yield known.setdefault(line, to_case(call, source))
+            if line in known or _COMMAND.search(line):
+                if line not in known:
+                    known[line] = [to_case(call, source) for call in _commands(line)]
+                yield from known[line]
+            elif is_problem_lines(line) and line.partition(":")[0].strip().lower() in OPERATIONS:
+                yield Case.of(parse_problem(line.partition("#")[0]), source)
+            elif _UNREADABLE.search(line):
+                raise InputError("this looks like a case, but is no bench command; name the program, or move it")
             elif profile := _PROFILE.match(line):
                 yield to_case(BenchCall("rocblas" if profile[1] else "hipblaslt", _pairs(line.lower())), source)
             elif title := _HEADER.search(line):
@@ -59,6 +66,12 @@ def _lines(text: str) -> Iterator[tuple[int, str]]:
             if joined := " ".join(parts).strip():
                 yield number - len(parts) + 1, joined
             parts = []
+
+
+def _commands(line: str) -> Iterator[BenchCall]:
+    line = re.split(r"\s#", line.lower(), maxsplit=1)[0]
+    for command in _COMMAND.finditer(line):
+        yield BenchCall(command[1], _flags(line[command.end() :]), is_command=True)
 
 
 def _flags(arguments: str) -> dict[str, str]:

@@ -50,7 +50,10 @@ def problems(source: str | os.PathLike[str] = "smoke", /, **fields: object) -> l
     wanted = {key: list(value) if isinstance(value, list | tuple | set) else [value] for key, value in fields.items()}
     ops = [find_operation(str(name)) for name in wanted.pop("op", OPERATIONS)]
     spelled = {
-        op: {key: {op.canonical(key, str(value).lower()) for value in values} for key, values in wanted.items()}
+        op: {
+            key: {op.canonical(key, str(getattr(value, "__name__", value)).lower()) for value in values}
+            for key, values in wanted.items()
+        }
         for op in ops
     }
     selected = []

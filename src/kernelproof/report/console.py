@@ -40,7 +40,7 @@ def summary(counts: Mapping[Outcome, int]) -> str:
 class LiveReport:
     def __init__(self, total: int, *, name_suites: bool) -> None:
         self.counts: collections.Counter[Outcome] = collections.Counter()
-        self._skips: collections.Counter[str] = collections.Counter()
+        self._remarks: collections.Counter[tuple[Outcome, str]] = collections.Counter()
         self._name_suites = name_suites
         self._out = plain_console()
         errors = plain_console(stderr=True)
@@ -61,15 +61,15 @@ class LiveReport:
 
     def add(self, result: Result) -> None:
         self.counts[result.outcome] += 1
-        if result.outcome is Outcome.SKIPPED:
-            self._skips[result.reason] += 1
-        elif result.outcome not in HARMLESS:
+        if result.outcome not in HARMLESS:
             self._show(result)
+        elif result.reason:
+            self._remarks[result.outcome, result.reason] += 1
         self._bar.update(self._task, advance=1, description=summary(self.counts))
 
     def finish(self, duration_s: float, *, good: bool) -> None:
-        for reason, count in self._skips.most_common():
-            self._out.print(f"skipped {count:,}: {reason}", style="dim")
+        for (outcome, reason), count in self._remarks.most_common():
+            self._out.print(f"{outcome} {count:,}: {reason}", style="dim")
         self._out.print(f"{summary(self.counts)} in {duration_s:.1f} s", style="bold green" if good else "bold red")
 
     def _show(self, result: Result) -> None:

@@ -22,7 +22,7 @@ class Outcome(enum.StrEnum):
 
 HARMLESS = frozenset({Outcome.PASSED, Outcome.SKIPPED, Outcome.XFAILED})
 ALLOWABLE = frozenset({Outcome.UNSUPPORTED, Outcome.OOM})  # What `--allow` may excuse.
-_UNCHECKED = ALLOWABLE | {Outcome.SKIPPED}
+UNCHECKED = ALLOWABLE | {Outcome.SKIPPED}
 
 
 class ExitCode(enum.IntEnum):
@@ -48,4 +48,4 @@ def exit_code(counts: Mapping[Outcome, int], allowed: Collection[Outcome] = ()) 
     seen = {outcome for outcome, count in counts.items() if count}
     if seen - HARMLESS - set(allowed):
         return ExitCode.FINDINGS
-    return ExitCode.GOOD if seen - _UNCHECKED else ExitCode.NOTHING_RUN
+    return ExitCode.GOOD if seen - UNCHECKED else ExitCode.NOTHING_RUN

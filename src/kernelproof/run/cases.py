@@ -40,6 +40,10 @@ class Lane:
             return Outcome.UNSUPPORTED, str(error), ""
         except SetupError as error:
             return Outcome.NOT_RUN, str(error), ""
+        except KeyboardInterrupt:
+            raise
+        except BaseException as error:  # Such as pytest.skip(), which `check` lets through to pytest.
+            return Outcome.FAILED, f"{type(error).__name__}: {error}", ""
         if verdict.outcome is Outcome.FAILED:
             return verdict.outcome, "; ".join(filter(None, (verdict.reason, verdict.cause))), str(verdict)
-        return verdict.outcome, "" if verdict.passed else verdict.reason, ""
+        return verdict.outcome, (verdict.note or "") if verdict.passed else verdict.reason, ""

@@ -15,13 +15,13 @@ from kernelproof.targets.host import usable_cpus
 
 
 @contextlib.contextmanager
-def reference_threads() -> Iterator[None]:
+def reference_threads(most: int | None = None) -> Iterator[None]:
     """Give the BLAS every CPU that this process may use, then restore the caller's setting."""
     cpus = usable_cpus()
     with contextlib.ExitStack() as restore:
         for library, built_for in _libraries():
             restore.callback(library.set_num_threads, library.num_threads)
-            library.set_num_threads(min(cpus, built_for or cpus))
+            library.set_num_threads(min(cpus, built_for or cpus, most or cpus))
         yield
 
 

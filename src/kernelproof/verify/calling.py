@@ -22,12 +22,13 @@ _FRAMES = 4  # Of a kernel's traceback.
 class BadCall(Exception):
     """The kernel raised, or gave back something that is not the output."""
 
-    def __init__(self, reason: str, trace: str = "") -> None:
+    def __init__(self, reason: str, trace: str = "", hint: str | None = None) -> None:
         super().__init__(reason)
         self.trace = trace
+        self.hint = hint
 
     @classmethod
-    def raised(cls, error: BaseException) -> "BadCall":
+    def raised(cls, error: BaseException, hint: str | None) -> "BadCall":
         frames = [
             frame
             for frame in traceback.extract_tb(error.__traceback__)
@@ -38,6 +39,7 @@ class BadCall(Exception):
         return cls(
             f"the kernel raised {type(error).__name__}: {first[:500]}".removesuffix(": "),
             inspect.cleandoc("\n" + trace),
+            hint,
         )
 
 
@@ -53,6 +55,7 @@ class Caller:
         except (TypeError, ValueError):  # Functions written in C often have no signature.
             parameters, takes_any = {}, True
         self._kernel = kernel
+        self._parameters = parameters
         self.takes_out = "out" in parameters
         out_by_position = self.takes_out and parameters["out"].kind is inspect.Parameter.POSITIONAL_ONLY
         self._positional = (*problem.positional, "out") if out_by_position else problem.positional
@@ -61,6 +64,17 @@ class Caller:
         self.not_taken = [] if takes_any else [key for key in keywords if key not in parameters]
         # A kernel that does not name a scalar may have it built in. If it has not, its values will be wrong.
         self._scalars = {key: value for key, value in problem.scalars.items() if key not in self.not_taken}
+
+    def mismatch(self, arrays: dict[str, Array]) -> str | None:
+        """What to change, if the kernel's signature does not fit the call."""
+        further = [name for name in (*arrays, *self._scalars) if name not in self._positional]
+        try:
+            inspect.Signature(list(self._parameters.values())).bind(*self._positional, **dict.fromkeys(further))
+        except TypeError:
+            if self._parameters:
+                call = ", ".join([*self._positional, *(f"{name}=" for name in further)])
+                return f"the call is kernel({call}); name the output `out`, and give other parameters defaults"
+        return None
 
     def __call__(self, arrays: dict[str, Array]) -> object:
         keywords = dict(arrays)

@@ -87,10 +87,10 @@ def check_problem(
         verdict = run_passes(rig, Sampling(options.seed, options.repeat, options.reference == "full", device.is_gpu))
     except Unsupported as error:
         return Verdict(str(problem), Outcome.UNSUPPORTED, str(error) or "the kernel does not support this problem")
-    except device.memory_errors:
-        return _out_of_memory(problem, device, ", and the kernel asks for more")
+    except device.memory_errors as error:
+        return _out_of_memory(problem, device, f", and an allocation failed ({str(error).split('. ')[0][:200]})")
     except BadCall as error:
-        verdict = Verdict(str(problem), Outcome.FAILED, str(error), _details=(("trace", error.trace),))
+        verdict = Verdict(str(problem), Outcome.FAILED, str(error), error.hint, _details=(("trace", error.trace),))
     if verdict.passed:
         return verdict
     return dataclasses.replace(verdict, reproducer=reproducer(kernel, backend, problem, device, options))

@@ -11,6 +11,8 @@ from kernelproof.ops.base import WHOLE, Evidence, Problem, Reader, Trial
 from kernelproof.verify.rig import Trespass, sentinel
 from kernelproof.verify.survey import Survey
 
+NEVER_WRITTEN = "never written: these outputs still hold what was there before the call, or were computed from it"
+_FEWEST_ZEROS = 8  # Fewer may be zero by chance.
 _MOST = 0.9  # Of the wrong values, for a cause to be named after them.
 
 
@@ -54,8 +56,7 @@ def _plain_cause(found: Survey, *, guarded: bool) -> str | None:
     ceiling = abs(got[0])
     clamped = (got == np.copysign(ceiling, due)) & (abs(due) > ceiling) & (ceiling > 0)
     symptoms = {
-        "never written: these outputs still hold what was there before the call, or were computed from it": guarded
-        & (found.sample_bits == sentinel(fmt)),
+        NEVER_WRITTEN: guarded & (found.sample_bits == sentinel(fmt)),
         "Inf turns into NaN, as when padding is multiplied by zero": np.isnan(got) & np.isinf(due),
         "NaN where a number is due": np.isnan(got) & ~np.isnan(due),
         f"saturation: larger results, Inf among them, are clamped to {ceiling:g}": clamped & np.isinf(due).any(),
@@ -67,9 +68,11 @@ def _plain_cause(found: Survey, *, guarded: bool) -> str | None:
 
 
 def _zeros(found: Survey) -> str | None:
-    if (found.sample.got == 0).mean() >= _MOST:
-        return "never written, it seems: the wrong values are zero, as fresh memory is"
-    return None
+    if found.count < _FEWEST_ZEROS or (found.sample.got == 0).mean() < _MOST:
+        return None
+    if (found.sample.reference < 0).all():
+        return "negative results are zero, as after a ReLU"
+    return "never written, it seems: the wrong values are zero, as fresh memory is"
 
 
 def trespass_text(trespass: Trespass, operand: Operand) -> str:

@@ -61,8 +61,8 @@ def assert_matmul(
     *batches, m, n = shape
     fields = {"m": m, "n": n, "k": left.shape[-1], "dtype": dtype, "batch": math.prod(batches), "out": out}
     declared = {
-        "alpha": float(alpha),
-        "beta": float(beta),
+        "alpha": alpha,
+        "beta": beta,
         "tf32": tf32,
         "acc": acc,
         "partials": partials,
@@ -90,8 +90,8 @@ def _judge(problem: Matmul, bits: dict[str, Bits]) -> Verdict | None:
         nonlocal has_signal, rejects_zeros
         for answer in own_answers(bits["a"], bits["b"], bits.get("c"), problem.arithmetic):
             table = answer.content
-            has_signal |= bool(out.round(table.reference).any())
-            rejects_zeros |= not ((table.low <= 0) & (table.high >= 0)).all()
+            has_signal |= bool(out.round(table.reference).any())  # NaN counts.
+            rejects_zeros |= bool((np.isfinite(table.reference) & ((table.low > 0) | (table.high < 0))).any())
             yield answer
 
     if found := survey(Sweeper(host), bits["out"], problem.output, answers()):
@@ -100,9 +100,7 @@ def _judge(problem: Matmul, bits: dict[str, Bits]) -> Verdict | None:
         details = tuple(places.describe(found, batched=problem.batched))
         return Verdict(str(problem), Outcome.FAILED, diagnosis.how_many(found), cause, found.count, _details=details)
     if has_signal and not rejects_zeros:
-        reason = (
-            "inconclusive: rounding could account for all of this product, so zeros would pass; use kernelproof.check"
-        )
+        reason = "inconclusive: every value of this product is NaN, Inf or within rounding of zero; try other data"
         return Verdict(str(problem), Outcome.FAILED, reason)
     return None
 

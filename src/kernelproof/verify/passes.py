@@ -14,6 +14,8 @@ from kernelproof.verify.survey import Survey, survey
 from kernelproof.verify.verdict import Verdict
 
 _REPLAYS = 2  # Of a failing call, to learn whether it fails the same way each time.
+_STALE = "stale: the output is the right one for the call before, so something is cached or not reset"
+_INTERMITTENT = "intermittent"
 _FEWEST_FOR_STALE = 8  # Fewer values may equal those of the call before by chance.
 
 
@@ -37,11 +39,11 @@ def run_passes(rig: Rig, sampling: Sampling) -> Verdict:
     if not can_fail:
         reason = "inconclusive: zeros or a negated result would pass; give an alpha that keeps the results in range"
         return Verdict(str(problem), Outcome.FAILED, reason)
-    details = () if rig.out else (("note", "the kernel takes no `out`, so the output had no guards and no set layout"),)
+    note = None if rig.guarded else "the kernel takes no `out`, so the output had no guards and no set layout"
     reason = (
         f"all {problem.output.size:,} values are right in each of {calls} calls: exact, accuracy and special values"
     )
-    return Verdict(str(problem), Outcome.PASSED, reason, _details=details)
+    return Verdict(str(problem), Outcome.PASSED, reason, note=note)
 
 
 def _rejects_blanks(trial: Trial) -> bool:
@@ -55,8 +57,8 @@ def _rejects_blanks(trial: Trial) -> bool:
 def _with_rate(failure: Verdict, failures: int, runs: int) -> Verdict:
     rate = f"{failures} of {runs} runs"
     cause = failure.cause
-    if failures < runs and not (cause or "").startswith(("intermittent", "stale")):
-        cause = "; ".join(filter(None, ("intermittent, or dependent on the data", cause)))
+    if failures < runs and cause != _STALE and _INTERMITTENT not in (cause or ""):
+        cause = "; ".join(filter(None, (f"{_INTERMITTENT}, or dependent on the data", cause)))
     return dataclasses.replace(
         failure, reason=f"{failure.reason}; it fails in {rate} ({failures / runs:.0%})", cause=cause
     )
@@ -83,7 +85,7 @@ def _first_failure(rig: Rig, trial: Trial, previous: Trial | None) -> Verdict | 
 def _cause_from_values(rig: Rig, bits: Array, found: Survey, trial: Trial, previous: Trial | None) -> str | None:
     problem = rig.problem
     if previous and found.count >= _FEWEST_FOR_STALE and not rig.is_wrong(bits, previous):
-        return "stale: the output is the right one for the call before, so something is cached or not reset"
+        return _STALE
     buffers = rig.inputs
     arrays = {name: (buffer.operand, buffer.bits) for name, buffer in buffers.items()} | {"out": (problem.output, bits)}
     if problem.in_place:
@@ -92,7 +94,7 @@ def _cause_from_values(rig: Rig, bits: Array, found: Survey, trial: Trial, previ
         rig.sweeper.device, arrays, lambda name, strides: buffers[name].misread(strides) if name in buffers else None
     )
     cause = diagnosis.likely_cause(problem, found, read, trial)
-    if rig.returned_another and found.count == problem.output.size and (cause or "").startswith("never written"):
+    if rig.returned_another and found.count == problem.output.size and cause == diagnosis.NEVER_WRITTEN:
         return "never written: the kernel takes `out` but returns another array; write into `out`, or drop the argument"
     return cause
 
@@ -104,14 +106,14 @@ def _cause_from_replays(rig: Rig, trial: Trial, count: int, cause: str | None) -
         found = survey(rig.sweeper, rig.call(trial, poison), rig.problem.output, trial.answers())
         return found.count if found else 0
 
-    if (cause or "").startswith("stale"):
+    if cause == _STALE:
         return cause
     counts = [count, *(wrong() for _ in range(_REPLAYS))]
     # Sums in a varying order move a few values across their bounds, which is no race.
     if min(counts) < max(counts) * (1 if trial.kind is Pass.EXACT else 0.5):
         seen = ", ".join(f"{each:,}" for each in counts)
         return "; ".join(
-            filter(None, (f"intermittent, as a race is: calls on the same data gave {seen} wrong values", cause))
+            filter(None, (f"{_INTERMITTENT}, as a race is: calls on the same data gave {seen} wrong values", cause))
         )
     if not wrong(Poison.ZERO) and wrong():
         return "memory around an input is read: the output is right once the padding and the guard bands hold zeros"

@@ -37,6 +37,11 @@ def sentinel(fmt: Format) -> int:
     return pattern if fmt.is_integer else int(fmt.encode([math.nan])[0]) & ~(-1 << 8 * fmt.itemsize - 1) | pattern
 
 
+def _output_guard(fmt: Format) -> int:
+    """Small and finite, so that adding to it or scaling it shows too. A NaN would keep its bits."""
+    return int(fmt.encode([-93 if fmt.is_integer else -0.0123])[0])
+
+
 def bytes_needed(problem: Problem) -> int:
     """Whoever allocates the output, it is there once."""
     operands = sum(map(buffer_bytes, (*problem.inputs, problem.output)))
@@ -60,6 +65,7 @@ class Rig:
         self.inputs = {operand.name: Buffer(sweeper, operand) for operand in problem.inputs}
         self.out = Buffer(sweeper, problem.output) if caller.takes_out or problem.in_place else None
         self.returned_another = False  # The kernel was given `out`, and returned other memory.
+        self.guarded = True  # Every output so far was in our buffer.
 
     def call(self, trial: Trial, poison: Poison | None = None) -> Array:
         """Set up the operands, call the kernel, and return the bits of its output."""
@@ -70,11 +76,13 @@ class Rig:
             self.sweeper.write(buffer.bits, trial.data(name))
         arrays = {name: buffer.argument(batched=problem.batched) for name, buffer in self.inputs.items()}
         if self.out:
-            self.out.poison(sentinel(output.format), inside_too=not problem.in_place)
+            self.out.poison(_output_guard(output.format))
             target = self.out.argument(batched=problem.batched)
             if problem.in_place:
                 self.sweeper.write(self.out.bits, trial.data(problem.in_place))
                 arrays[problem.in_place] = target
+            else:
+                self.out.fill(sentinel(output.format))
             if self._caller.takes_out:
                 arrays["out"] = target
         else:
@@ -86,10 +94,11 @@ class Rig:
         except (Exception, SystemExit) as error:
             if isinstance(error, (Unsupported, *device.memory_errors)):
                 raise
-            raise BadCall.raised(error) from error
+            raise BadCall.raised(error, self._caller.mismatch(arrays)) from error
         if self.out and (self._caller.takes_out or result is None or result is target):
             self.returned_another = result is not target and device.describe(result) is not None
             return self.out.bits
+        self.guarded = False
         return returned_bits(result, device, output, batched=problem.batched)
 
     def is_wrong(self, bits: Array, trial: Trial) -> bool:

@@ -17,6 +17,7 @@ class Verdict:
     cause: str | None = None  # Where the data shows one.
     wrong: int = 0  # Wrong output values in the call that the diagnosis is about.
     reproducer: str | None = None
+    note: str | None = None  # What a pass did not cover.
     _details: tuple[tuple[str, str], ...] = ()  # Labelled parts of the diagnosis.
 
     @property
@@ -31,7 +32,7 @@ class Verdict:
 
     def __str__(self) -> str:
         lines = [f"{self.outcome.upper()} {self.problem}", f"  {self.reason}"]
-        for label, text in (("cause", self.cause), *self._details, ("rerun", self.reproducer)):
+        for label, text in (("cause", self.cause), *self._details, ("note", self.note), ("rerun", self.reproducer)):
             for number, line in enumerate(text.splitlines() if text else ()):
                 lines.append(f"  {'' if number else label:{_LABEL_WIDTH}}{line}")
         return "\n".join(lines)

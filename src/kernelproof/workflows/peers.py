@@ -24,7 +24,8 @@ def peers_accept(kernel: Kernel, problem: Matmul, repeat: int, seed: int) -> dic
     arrays = {}
     for operand in (*problem.inputs, *[problem.output] * caller.takes_out):
         buffer = Buffer(Sweeper(open_device()), operand)
-        buffer.poison(0, inside_too=True)
+        buffer.poison(0)
+        buffer.fill(0)
         if operand.name != "out":
             buffer.bits[...] = operand.format.encode(rng.standard_normal(operand.shape))
         arrays[operand.name] = buffer.argument(batched=problem.batched)

@@ -17,7 +17,7 @@ from kernelproof.plan.case import Case
 from kernelproof.plan.inputs import make_plan
 from kernelproof.report.console import LiveReport
 from kernelproof.results.journal import Journal, RunHeader, Suite, digest
-from kernelproof.results.outcome import ExitCode, Outcome, Result, exit_code
+from kernelproof.results.outcome import UNCHECKED, ExitCode, Outcome, Result, exit_code
 from kernelproof.run.cases import Lane
 from kernelproof.targets.detect import why_no_gpu
 from kernelproof.verify.calling import Options
@@ -42,6 +42,10 @@ def select_cases(inputs: Sequence[str], keyword: str | None) -> list[Case]:
 
 def choose_lanes(backends: Sequence[str], device: str | None, arrays: str | None, options: Options) -> list[Lane]:
     """Whatever the user leaves open, take the GPU if there is one."""
+    if arrays:
+        open_device(
+            "cpu", "numpy" if arrays == "torch" else arrays
+        )  # Refuses a mistyped kind that a backend would hide.
     if not backends:
         on_cpu = device == "cpu" if device else arrays == "numpy" or why_no_gpu() is not None
         backends = ["numpy" if on_cpu and arrays != "torch" else "torch"]
@@ -59,7 +63,7 @@ def choose_lanes(backends: Sequence[str], device: str | None, arrays: str | None
 def run_cases(cases: Sequence[Case], lanes: Sequence[Lane], out: Path | None, allowed: Collection[Outcome]) -> ExitCode:
     started = time.perf_counter()
     journal = Journal(out, _header(cases, lanes)) if out else None
-    interrupted = False
+    interrupted, idle = False, {lane.backend.name for lane in lanes}
     with LiveReport(len(cases) * len(lanes), name_suites=len(lanes) > 1) as report:
         for lane in lanes:
             for case in cases:
@@ -72,14 +76,16 @@ def run_cases(cases: Sequence[Case], lanes: Sequence[Lane], out: Path | None, al
                         lane.backend.name, case.id, Outcome.NOT_RUN, "the run was interrupted", source=case.source
                     )
                     report.counts[Outcome.NOT_RUN] += 1
+                if result.outcome not in UNCHECKED:
+                    idle.discard(result.suite)
                 if journal:
                     journal.append(result)
                 if not interrupted:
                     report.add(result)
-    code = exit_code(report.counts, allowed)
+    code = exit_code(report.counts, allowed) or (ExitCode.NOTHING_RUN if idle else ExitCode.GOOD)
     report.finish(time.perf_counter() - started, good=code is ExitCode.GOOD)
     if code is ExitCode.NOTHING_RUN:
-        note("no case was checked, which is not a pass")
+        note(f"no case was checked through {', '.join(sorted(idle))}, which is not a pass")
     return code
 
 

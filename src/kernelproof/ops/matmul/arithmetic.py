@@ -18,6 +18,7 @@ from kernelproof.targets.blas import reference_threads
 
 _MOST_SPLITS = 32  # Parts of K whose sums a kernel may round to `partials`.
 _TF32_LOSS = 2.0**-9  # Of one product, when both factors are truncated to 11 bits.
+_FEWEST_SHARED_OUTPUTS = 64 * 64
 _SIGMAS = 8  # A sum of random signs strays this many deviations once in 10^15.
 
 
@@ -82,14 +83,15 @@ class Sums:
     one_sided: Floats  # How much of the magnitude may add up without cancelling.
     exponent: NDArray[np.int32]  # The true terms are t·2^exponent, which keeps t² within the range of f64.
     integers: bool  # Every t is a whole number.
-    flushable: Floats | None = None  # Σ |t| over the terms with a subnormal factor that may be taken for zero.
+    underflow: Floats | None = None  # How much of the magnitude may be lost with subnormal factors.
 
     @classmethod
     def of(cls, blocks: Iterable[tuple[Floats, Floats]], exponent: NDArray[np.int32], *, integers: bool) -> "Sums":
         """Add up blocks of K, each given as rows × K and columns × K. The order of the terms must be random."""
         count = 0
         total, squares, magnitude = np.zeros((3, *exponent.shape))
-        with np.errstate(all="ignore"), reference_threads():
+        # Waking threads for a small product costs more than it saves, and far more on a busy host.
+        with np.errstate(all="ignore"), reference_threads(most=1 if exponent.size < _FEWEST_SHARED_OUTPUTS else None):
             for a, b in blocks:
                 count += a.shape[1]
                 total += a @ b.T
@@ -171,8 +173,8 @@ def _rounding_error(sums: Sums, addend: Floats, arithmetic: Arithmetic, matrix_u
         bound += adding(arithmetic.partials, min(count, _MOST_SPLITS))
     if arithmetic.tf32:
         bound += _TF32_LOSS * np.minimum(3.5 * norm + 1.5 * total + one_sided, magnitude)
-    if sums.flushable is not None:
-        bound += sums.times(abs(arithmetic.alpha), sums.flushable)
+    if sums.underflow is not None:
+        bound += sums.times(abs(arithmetic.alpha), sums.underflow)
     narrowest = arithmetic.narrowest
     underflow = narrowest.smallest_normal if arithmetic.may_flush else narrowest.smallest
     steps = count if narrowest is arithmetic.acc else min(count, _MOST_SPLITS)

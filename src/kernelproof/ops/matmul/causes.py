@@ -33,8 +33,8 @@ def explain(operands: Mapping[str, Operand], arithmetic: Arithmetic, c_mode: str
         hypotheses = [
             inquiry.rounded_early,
             inquiry.rounding_mode,
-            inquiry.scalars,
             inquiry.lost_range,
+            inquiry.scalars,
             inquiry.ignored_strides,
             inquiry.transposed_output,
             inquiry.narrowed_inputs,
@@ -157,6 +157,7 @@ class _Inquiry:
                 for start, end in self._inner_runs(sign * (self._got - whole), prefix)
                 if self._predicts(whole + sign * (prefix[:, end] - prefix[:, start]))
             ]
+        at_ends, inside = ([run for run in runs if run[0] < k] for runs in (at_ends, inside))  # All of K is a scale.
         # Where terms cancel in pairs, to lose one looks the same as to repeat its twin.
         runs = [min(at_ends)] if at_ends else [run for run in inside if run[0] == min(inside)[0]][:2]
         spans = [f"k = {start}" + (f" to {start + count - 1}" if count > 1 else "") for count, start, _ in runs]
@@ -265,10 +266,12 @@ class _Inquiry:
         relative = math.sqrt(np.mean((self._error / np.maximum(size, abs(self._got))) ** 2))
         if not 0 < relative < 1 / 16 or self.arithmetic.dtype.is_integer:
             return None
-        return (
-            f"only {int(-math.log2(relative))} bits are correct: sums are kept in, or pass through, a type narrower "
-            f"than {self.arithmetic.narrowest}; if that is intended, declare it with acc= or partials="
-        )
+        terms = (abs(self.arithmetic.alpha * self._terms).max(axis=1, initial=0), abs(self._addend))
+        if any(abs(abs(self._error) / part - 1).max() < 0.8 for part in terms):
+            return None  # The errors are the size of one whole term, or of C, so they are no rounding errors.
+        bits, narrowest = int(-math.log2(relative)), self.arithmetic.narrowest
+        advice = "; if so, and intended, declare it with acc= or partials=" if self.arithmetic.out.itemsize == 2 else ""
+        return f"only {bits} bits are correct, as when sums pass through a type narrower than {narrowest}{advice}"
 
     @functools.cached_property
     def _positions(self) -> list[list[int]]:

@@ -29,7 +29,7 @@ class Special(enum.Enum):
     TIE = enum.auto()  # Two values whose sum often lies halfway between two outputs.
     SUBNORMAL = enum.auto()  # One subnormal value.
     LOWEST = enum.auto()  # The integer that has no negative.
-    HIGHEST = enum.auto()
+    HIGHEST = enum.auto()  # Near the top, with random low bits: its sums outgrow a float.
 
 
 @dataclass(frozen=True, slots=True)
@@ -195,7 +195,8 @@ class Codebook:
                 row[:] = 1.0
             elif special in (Special.LOWEST, Special.HIGHEST):
                 if start == 0:  # One block of them fits i32; all of a long K would not.
-                    row[:] = recipe.dtype.largest if special is Special.HIGHEST else -recipe.dtype.largest - 1
+                    largest = recipe.dtype.largest
+                    row[:] = largest - abs(row) % 8 if special is Special.HIGHEST else -largest - 1
             elif special not in (Special.NAN, Special.INF):
                 row[:] = 0.0
             for index, value in single.get(special, {}).items():

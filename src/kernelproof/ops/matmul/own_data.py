@@ -56,7 +56,7 @@ def _sums(a: Bits, b: Bits, arithmetic: Arithmetic) -> Sums:
     # The floor covers signs that alternate in a way that a kernel's lanes pull apart.
     share = np.minimum(2 * lean + 0.5 / math.sqrt(k), 1)
     with np.errstate(invalid="ignore"):
-        return replace(sums, one_sided=np.maximum(sums.one_sided, share * sums.magnitude), flushable=flushed)
+        return replace(sums, one_sided=np.maximum(sums.one_sided, share * sums.magnitude), underflow=flushed)
 
 
 def _exponents(bits: Bits, fmt: Format) -> NDArray[np.int32]:

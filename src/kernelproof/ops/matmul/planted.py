@@ -75,6 +75,11 @@ def overruns(a: Array, b: Array, out: Array) -> None:
     as_strided(out[-1], (out.shape[1] + 1,))[-1] = 0
 
 
+def adds_past_the_end(a: Array, b: Array, out: Array) -> None:
+    out[...] = product(a, b)
+    as_strided(out, (len(out) + 1, out.shape[1]))[-1] += 1
+
+
 def writes_padding(a: Array, b: Array, out: Array) -> None:
     as_strided(out, (len(out) - 1, out.shape[1] + 1))[...] = 0
     out[...] = product(a, b)
@@ -190,6 +195,7 @@ def faulty() -> Iterator[Specimen]:
         ("F4", "a row offset wraps around", "m=1025,n=96,k=64,dtype=f16", wrapping_index),
         ("F5", "two outputs never written", bf16, skips_corner),
         ("F6", "a write past the end", f32, overruns),
+        ("F6", "an atomic add past the end", f32, adds_past_the_end),
         ("F6", "writes into the padding", f32 + ",ldd=+8", writes_padding),
         ("F6", "a write to an input", f32, scribbles),
         ("F7", "a race in 1 run of 3", bf16, racing(), 12),

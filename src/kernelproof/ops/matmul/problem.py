@@ -1,8 +1,9 @@
 """A matmul problem, and its one-line form."""
 
 import functools
+import math
 from collections.abc import Callable, Collection, Iterator, Mapping
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any, ClassVar
 
 from kernelproof.errors import InputError, unknown
@@ -13,7 +14,7 @@ from kernelproof.ops.matmul import causes, trials
 from kernelproof.ops.matmul.arithmetic import Arithmetic, default_accumulator
 from kernelproof.ops.matmul.placement import Placement, parse_ld, parse_views, placement_keys
 from kernelproof.ops.matmul.suites import edges, smoke
-from kernelproof.ops.values import parse_choice, parse_count, parse_scalar, parse_switch, spell
+from kernelproof.ops.values import MOST_ELEMENTS, parse_choice, parse_count, parse_scalar, parse_switch, spell
 
 
 class Overlap(InputError):
@@ -109,7 +110,7 @@ class Matmul(Problem):
             for key, instead in zip(placement_keys("c"), placement_keys("d"), strict=True):
                 if key in values:
                     raise InputError(f"{key} describes a separate C, and there is none; for the output give {instead}")
-            placements["c"] = placements["d"]
+            placements["c"] = replace(placements["d"], letter="c")
         problem = cls(m, n, k, batch, arithmetic, c_mode, tuple(placements.values()))
         problem._check_memory()
         return problem
@@ -140,12 +141,14 @@ class Matmul(Problem):
         fields = {"m": str(self.m), "n": str(self.n), "k": str(self.k), "dtype": str(dtype)}
         fields |= {key: spell(value) for key, (value, default) in optional.items() if defaults or value != default}
         for placement, shape in zip(self.placements, _shapes(self.batch, self.m, self.n, self.k), strict=True):
-            fields |= placement.fields(shape, defaults=defaults)
+            if defaults or placement.letter != "c" or self.c_mode == "separate":
+                fields |= placement.fields(shape, defaults=defaults)
         return fields
 
     def matches(self, wanted: Mapping[str, Collection[str]]) -> bool:
-        if self.arithmetic.tf32 and "tf32" in wanted.get("dtype", ()):
-            wanted = {**wanted, "dtype": ["f32"]}
+        if self.arithmetic.tf32 and "dtype" in wanted:  # It is a type of its own here, unless the key tf32 is named.
+            names = ("tf32", "f32") if "tf32" in wanted else ("tf32",)
+            wanted = {**wanted, "dtype": ["f32" for name in names if name in wanted["dtype"]]}
         return super().matches(wanted)
 
     @functools.cached_property
@@ -187,7 +190,11 @@ class Matmul(Problem):
     def _check_memory(self) -> None:
         if any("broadcast" in view for view in self.placements[-1].views):
             raise InputError("the output cannot be broadcast; leave broadcast out of view_d, and stride_d above 0")
-        for operand, placement in zip(self.operands.values(), self.placements, strict=True):
+        for operand, placement in reversed(list(zip(self.operands.values(), self.placements, strict=True))):
+            if not operand.size and math.prod(filter(None, operand.shape)) > MOST_ELEMENTS:
+                raise InputError(
+                    f"{operand.name} is empty, but its other sizes multiply to over 2^48; make them smaller"
+                )
             if operand.overlaps:
                 stride, ld, _ = placement.steps(operand.shape)
                 letter = placement.letter

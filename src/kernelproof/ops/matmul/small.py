@@ -3,7 +3,7 @@
 import math
 import threading
 from collections.abc import Callable, Iterator
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any, TypeVar
 
 import cachetools
@@ -78,6 +78,11 @@ def answers(small: Small) -> Intervals:
         sums = Sums(
             sums.count, total * signs, norm, magnitude, one_sided, np.tile(sums.exponent, (2, 2)), sums.integers
         )
+    if 0 < abs(small.arithmetic.alpha) < 1:
+        # A kernel may apply alpha to an input first, and a subnormal one then loses bits.
+        units = np.ldexp(abs(small.arithmetic.alpha), np.minimum.outer(small.a.exponents, small.b.exponents))
+        loss = small.arithmetic.acc.smallest / np.maximum(units, small.arithmetic.acc.smallest)
+        sums = replace(sums, underflow=np.tile(loss, (1 + small.signed,) * 2) * np.nan_to_num(sums.magnitude, posinf=0))
     c = _c_values(small) if small.arithmetic.beta else None
     return right_answers(sums, c, small.arithmetic, matrix_units=small.matrix_units, c_unit=c_unit(small.arithmetic))
 

@@ -18,6 +18,7 @@ _CODES = 128
 _FEWEST_CODES = 8  # Room for the special ones and some others.
 _PANEL = 1 << 20  # Entries of a map that exist at a time.
 _FULL_PANEL = 256  # Without expansion, a panel has a code for each entry.
+_FEWEST_OUTPUTS = 16  # In the accuracy pass, over all its calls. A few can be lucky.
 _ROWS_PER_SPECIAL = 6  # Leaves three quarters of the outputs finite.
 
 
@@ -49,7 +50,8 @@ def plan(
         axes.append(Axis(side, length, same_entries, same_batches, same_codes, operand.broadcasts(3 - along), places))
     for kind in Pass:
         recipe = design(kind, sampling.seed, k, arithmetic, flat_k=any(axis.flat_k for axis in axes))
-        calls = _share_specials(recipe, *axes) * (sampling.repeat if kind is Pass.EXACT else 1)
+        repeats = {Pass.EXACT: sampling.repeat, Pass.ACCURACY: -(-_FEWEST_OUTPUTS // (axes[0].places * axes[1].places))}
+        calls = _share_specials(recipe, *axes) * repeats.get(kind, 1)
         for call, (rows, cols) in enumerate(calls):
             yield MatmulTrial(f"{problem_id} {kind} {call}", operands, arithmetic, sampling, recipe, rows, cols)
 
@@ -190,8 +192,11 @@ class MatmulTrial:
         width = 1 if axis.same_entries else shape[1]
         panel = _distinct(axis, batch, start)
         seed, count = self.sampling.seed, self._codes(axis)
-        usable = np.array([*axis.specials, *range(len(self.recipe.specials), count)], np.int32)
         rng = generator(seed, self.name, axis.side, (0, panel[1]) if axis.same_codes else panel)
+        ordinary = np.arange(len(self.recipe.specials), count)
+        if axis.places < count:  # A short axis takes only some.
+            rng.shuffle(ordinary)
+        usable = np.concatenate([axis.specials, ordinary]).astype(np.int32)
         codes = draw_map(rng, usable, width * (1 if axis.same_codes else shape[0])).reshape(-1, width)
         if self._signed:
             signs = generator(seed, self.name, axis.side, "signs", panel) if axis.same_codes else rng
