@@ -115,7 +115,8 @@ def test_every_call_in_a_real_file_becomes_a_case(real_data, name, calls, unsupp
 
 
 def test_no_case_of_a_mixed_file_is_lost():
-    text = f"matmul:m=1,n=1,k=1\n{HIPBLASLT} -r s; {HIPBLASLT} -r d --compute_type d && {HIPBLASLT} --beta nan  # {HIPBLASLT}\nnote:x=1"
+    text = f"matmul:m=1,n=1,k=1\n{HIPBLASLT} -r s; {HIPBLASLT} -r d --compute_type d && "
+    text += f"{HIPBLASLT} --beta nan  # {HIPBLASLT}\nnote:x=1"
     assert [case.id.split("dtype=")[1] for case in read(text)] == [
         "f32",
         "f32,layout=ttt",
