@@ -4,11 +4,11 @@ import subprocess
 import sys
 from pathlib import Path
 
+import gtest_programs
 import numpy as np
 import pytest
 from hypothesis import settings
-
-from kernelproof.targets.detect import why_no_gpu
+from support import why_no_gpu
 
 settings.register_profile("seeded", derandomize=True, deadline=None, database=None)
 settings.load_profile("seeded")
@@ -38,13 +38,34 @@ def real_data():
     return Path(os.environ["KERNELPROOF_TEST_DATA"])
 
 
+@pytest.fixture(scope="session")
+def gtest_build(tmp_path_factory):
+    if reason := gtest_programs.why_not():
+        pytest.skip(reason)
+    return gtest_programs.Build(tmp_path_factory.mktemp("gtest"))
+
+
+@pytest.fixture(scope="session")
+def faulty(gtest_build):
+    """The path of the fault-injecting gtest program."""
+    return gtest_build.faulty()
+
+
 @pytest.fixture
 def cli(tmp_path):
     """Run the real command in a temporary folder."""
 
-    def run(*arguments):
+    def run(*arguments, **environment):
         command = [sys.executable, "-m", "kernelproof", *map(str, arguments)]
-        done = subprocess.run(command, cwd=tmp_path, capture_output=True, text=True, timeout=600, check=False)
+        done = subprocess.run(
+            command,
+            cwd=tmp_path,
+            env=os.environ | environment,
+            capture_output=True,
+            text=True,
+            timeout=600,
+            check=False,
+        )
         assert "Traceback" not in done.stderr, done.stderr
         return done
 

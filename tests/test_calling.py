@@ -120,7 +120,6 @@ def test_the_special_pass_has_nan_inf_and_subnormals_on_both_sides(sizes, dtype)
     ("kernel", "reason"),
     [
         (lambda a, b: 1 / 0, "the kernel raised ZeroDivisionError: division by zero"),
-        (lambda a, b: sys.exit(0), "the kernel raised SystemExit: 0"),
         (lambda a: a, "the kernel raised TypeError"),
         (lambda a, b: None, "the kernel returned None, not a NumPy array"),
         (lambda a, b: (a @ b).tolist(), "the kernel returned a list"),
@@ -136,6 +135,10 @@ def test_a_kernel_that_misbehaves_fails_with_that_reason(kernel, reason):
     verdict = check(kernel, SMALL)
     assert verdict.outcome == "failed"
     assert reason in verdict.reason
+
+
+def test_a_kernel_that_exits_has_crashed():
+    assert check(lambda a, b: sys.exit(0), SMALL).outcome == "crashed"
 
 
 def test_a_signature_that_does_not_fit_gets_a_hint():

@@ -1,20 +1,17 @@
 import json
 import os
 import pty
-import signal
 import subprocess
 import sys
 from pathlib import Path
 
 import pytest
-
-from kernelproof.targets.detect import why_no_gpu
+from support import COMMAND, journal, why_no_gpu
 
 ROOT = Path(__file__).parent.parent
-COMMAND = [sys.executable, "-m", "kernelproof"]
 TINY, HUGE = "matmul:m=8,n=8,k=8,dtype=f32", "matmul:m=16777216,n=16777216,k=8,dtype=f32"
 KERNELS = """
-import time
+import os
 import numpy as np
 import kernelproof
 
@@ -26,8 +23,9 @@ def by_size(a, b):
     if len(a) == 3:
         raise RuntimeError("launch failed")
     if len(a) == 5:
-        print("waiting", flush=True)
-        time.sleep(60)
+        os.abort()
+    if len(a) == 6:
+        raise SystemExit(0)
     return a @ b + np.float32(len(a) == 4)
 
 def never(a, b):
@@ -45,13 +43,9 @@ def with_m(m):
     return f"matmul:m={m},n=8,k=8,dtype=f32"
 
 
-def journal(folder):
-    return [json.loads(line) for line in (folder / "results.jsonl").read_text().splitlines()]
-
-
 def test_every_planned_case_gets_one_line_and_the_run_goes_on(cli, mine, tmp_path):
     problems = [with_m(2), with_m(3), HUGE, with_m(4), with_m(1)]
-    done = cli("run", *problems, with_m(1), *mine("by_size"), "--out", "run", "--seed", 5)
+    done = cli("run", *problems, with_m(1), *mine("by_size"), "--out", "run", "--seed", 5, "--triage", 0)
     assert done.returncode == 1
     lines = journal(tmp_path / "run")
     assert [(line["suite"], line["id"]) for line in lines] == [("mine.py:by_size", each) for each in problems]
@@ -78,7 +72,7 @@ def test_every_planned_case_gets_one_line_and_the_run_goes_on(cli, mine, tmp_pat
     ],
 )
 def test_exit_codes(cli, mine, arguments, code):
-    assert cli("run", *arguments, *mine("by_size")).returncode == code
+    assert cli("run", *arguments, *mine("by_size"), "--triage", 0).returncode == code
 
 
 def test_a_suite_skips_what_a_backend_does_not_claim_and_all_skipped_is_not_green(cli, mine):
@@ -90,6 +84,24 @@ def test_a_suite_skips_what_a_backend_does_not_claim_and_all_skipped_is_not_gree
 
 def test_a_backend_that_checked_nothing_is_not_hidden_by_another(cli, mine):
     assert cli("run", "smoke", "--backend", "numpy", *mine("never")).returncode == 3
+
+
+def test_a_kernel_that_kills_its_process_loses_no_other_case(cli, mine, tmp_path):
+    done = cli("run", *map(with_m, (1, 5, 7, 6, 8)), *mine("by_size"), "--out", "run", "--triage", 0)
+    assert [line["outcome"] for line in journal(tmp_path / "run")] == [
+        "passed",
+        "crashed",
+        "passed",
+        "crashed",
+        "passed",
+    ]
+    assert "SIGABRT" in done.stdout
+    assert "in by_size" in done.stdout
+
+
+def test_a_failure_is_compared_with_a_base_backend(cli, mine):
+    done = cli("run", with_m(4), *mine("by_size"), "--base", "numpy", "--triage", 1)
+    assert "always fails: 1 of 1 runs alone; new: passes in 1 of 1 runs on the base" in done.stdout
 
 
 def test_a_pass_without_guards_says_so(cli, mine, tmp_path):
@@ -155,16 +167,6 @@ def test_a_kernel_in_a_package_can_import_its_neighbours(cli, tmp_path):
     for name, text in {"__init__": "", "base": KERNELS, "top": "from .base import by_size as kernel"}.items():
         (tmp_path / f"pkg/{name}.py").write_text(text)
     assert cli("run", TINY, "--backend", "pkg/top.py:kernel", "--device", "cpu").returncode == 0
-
-
-def test_ctrl_c_leaves_a_line_for_every_case(mine, tmp_path):
-    command = [*COMMAND, "run", with_m(1), with_m(5), with_m(6), *mine("by_size"), "--out", "run"]
-    with subprocess.Popen(command, cwd=tmp_path, stdout=subprocess.PIPE, text=True) as process:
-        assert process.stdout.readline() == "waiting\n"
-        process.send_signal(signal.SIGINT)
-        process.communicate(timeout=30)
-    assert process.returncode == 1
-    assert [line["outcome"] for line in journal(tmp_path / "run")] == ["passed", "not-run", "not-run"]
 
 
 def test_a_terminal_gets_a_progress_bar():

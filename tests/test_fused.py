@@ -3,12 +3,12 @@
 import numpy as np
 import pytest
 from random_problems import random_problem
+from support import why_no_gpu
 
 from kernelproof.devices import open_device
 from kernelproof.devices.buffer import Buffer
 from kernelproof.devices.sweep import Sweeper
 from kernelproof.ops.base import Sampling
-from kernelproof.targets.detect import why_no_gpu
 
 pytestmark = [pytest.mark.torch, pytest.mark.triton, pytest.mark.filterwarnings("ignore::DeprecationWarning:triton")]
 

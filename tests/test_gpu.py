@@ -3,6 +3,7 @@
 import json
 
 import pytest
+from support import not_passed
 
 import kernelproof
 from kernelproof import check
@@ -95,6 +96,46 @@ def test_own_data_on_matrix_units(draw, dtype):
         for shape in ((1024, 16384), (16384, 512))
     )
     kernelproof.assert_matmul(torch.mm(a, b, out_dtype=torch.float32), a, b)
+
+
+ILLEGAL = """
+import torch
+
+def kernel(a, b, out):
+    if len(a) == 3:  # One element, far outside any allocation.
+        far = torch._C._construct_storage_from_data_pointer(a.data_ptr() + 2**44, a.device, 4)
+        a.new_empty(0).set_(far).fill_(1)
+    torch.matmul(a, b, out=out)
+"""
+
+
+def test_an_illegal_memory_access_is_the_only_failure_of_its_run(cli, tmp_path):
+    (tmp_path / "illegal.py").write_text(ILLEGAL)
+    problems = [f"matmul:m={m},n=64,k=64,dtype=f32" for m in range(1, 13)]
+    done = cli(
+        "run",
+        *problems,
+        "--backend",
+        "illegal.py:kernel",
+        "--out",
+        "run",
+        "--triage",
+        1,
+        "-j",
+        2,
+        "--gpu-lock",
+        "locks",
+    )
+    assert not_passed(tmp_path / "run") == {problems[2]: "failed"}
+    assert "illegal memory access" in done.stdout
+    assert "always fails" in done.stdout
+    assert [path.name[:4] for path in (tmp_path / "locks").iterdir()] == ["GPU-"]
+
+
+def test_cases_that_fit_only_one_at_a_time_take_turns(cli, tmp_path, room):
+    rows = int(0.6 * torch.cuda.mem_get_info()[0] / 4 / 32768)
+    cli("run", *(f"matmul:m={rows + more},n=32768,k=8" for more in range(4)), "-j", 2, "--out", "run")
+    assert not_passed(tmp_path / "run") == {}
 
 
 def test_oom_is_an_outcome_and_the_run_goes_on(cli, tmp_path):

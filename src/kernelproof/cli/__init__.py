@@ -6,7 +6,7 @@ from typing import Annotated
 import typer
 
 import kernelproof
-from kernelproof.cli import cases, selftest
+from kernelproof.cli import listing, run, selftest
 from kernelproof.errors import InputError, KernelproofError
 from kernelproof.results.outcome import ExitCode
 
@@ -18,8 +18,9 @@ app = typer.Typer(
     context_settings={"help_option_names": ["-h", "--help"]},
     epilog="Example: kernelproof run matmul:m=4095,n=4095,k=1024,dtype=bf16",
 )
-app.command("run", epilog="Example: kernelproof run smoke --backend my_kernels.py:matmul --out results")(cases.run)
-app.command("list", epilog="Example: kernelproof list edges -k dtype=bf16")(cases.list_cases)
+app.command("run", epilog="Example: kernelproof run smoke --backend my_kernels.py:matmul --out results")(run.run)
+app.command("merge", epilog="Example: kernelproof merge shard-1 shard-2 --out results")(run.merge)
+app.command("list", epilog="Example: kernelproof list edges -k dtype=bf16")(listing.list_cases)
 app.command("selftest", epilog="Example: kernelproof selftest --json")(selftest.selftest)
 
 

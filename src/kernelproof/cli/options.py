@@ -12,6 +12,6 @@ Inputs = Annotated[
         help="A problem, a suite (smoke, edges), or a file: problems, a YAML case list, or bench commands and logs.",
     ),
 ]
-Keyword = Annotated[str | None, typer.Option("-k", metavar="TEXT", help="Keep the cases whose id contains TEXT.")]
+Keyword = Annotated[str | None, typer.Option("-k", metavar="TEXT", help="Keep the tests whose id contains TEXT.")]
 Seed = Annotated[int, typer.Option(metavar="N", help="The same seed gives the same data.")]
 Json = Annotated[bool, typer.Option("--json", help="Print one JSON object on each line.")]

@@ -88,6 +88,9 @@ class Device(abc.ABC):
     def synchronize(self) -> None:
         """Wait for all streams, and raise what went wrong on them."""
 
+    def release_memory(self, *, keep_bytes: int) -> None:  # noqa: B027
+        """Hand back what the allocator has cached, if that is more than `keep_bytes`, for other processes to use."""
+
     def each(self, work: Callable[[T], R], items: Sequence[T]) -> list[R]:
         """Work on blocks that are independent of each other."""
         return [work(item) for item in items]

@@ -1,5 +1,6 @@
 """torch tensors on the CPU, CUDA or ROCm. torch calls both kinds of GPU `cuda`."""
 
+import contextlib
 from collections.abc import Sequence
 from typing import Any
 
@@ -105,6 +106,11 @@ class TorchDevice(Device):
 
     def dirty_allocator(self, count: int, fmt: Format, bits: int) -> None:
         torch.full((count,), bits, dtype=_bits_dtype(fmt), device=self._device)
+
+    def release_memory(self, *, keep_bytes: int) -> None:
+        if self.is_gpu and torch.cuda.memory_reserved(self._device) > keep_bytes:
+            with contextlib.suppress(RuntimeError):  # After a fault on the GPU, this process is about to be replaced.
+                torch.cuda.empty_cache()
 
     def synchronize(self) -> None:
         if self.is_gpu:

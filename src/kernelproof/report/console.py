@@ -1,6 +1,8 @@
 """A run as it goes: findings and the summary on stdout, a progress bar on stderr if that is a terminal."""
 
 import collections
+import itertools
+import time
 from collections.abc import Iterable, Mapping
 from types import TracebackType
 from typing import TypeVar
@@ -10,10 +12,13 @@ from rich.progress import BarColumn, MofNCompleteColumn, Progress, TextColumn, T
 from rich.table import Table
 from rich.text import Text
 
-from kernelproof.results.outcome import HARMLESS, Outcome, Result
+from kernelproof.results.journal import Run
+from kernelproof.results.outcome import HARMLESS, ExitCode, Incident, Outcome, Result, idle_suites
 
 T = TypeVar("T")
 _ANY_WIDTH = 1000
+_MOST_SHOWN, _MOST_LINES, _MOST_REMARKS = 200, 40, 20
+_REFRESH_S = 0.1
 
 
 def plain_console(*, stderr: bool = False) -> Console:
@@ -38,20 +43,34 @@ def summary(counts: Mapping[Outcome, int]) -> str:
 
 
 class LiveReport:
-    def __init__(self, total: int, *, name_suites: bool) -> None:
-        self.counts: collections.Counter[Outcome] = collections.Counter()
+    """It starts with what the run already holds, as a resumed or merged one does."""
+
+    def __init__(self, run: Run) -> None:
+        self._run = run
+        self._counts: collections.Counter[Outcome] = collections.Counter()
         self._remarks: collections.Counter[tuple[Outcome, str]] = collections.Counter()
-        self._name_suites = name_suites
+        self._shown = 0
         self._out = plain_console()
         errors = plain_console(stderr=True)
         columns = (BarColumn(), MofNCompleteColumn(), TimeElapsedColumn(), TextColumn("{task.description}"))
+        # Refreshed by hand: a thread would make it unsafe to start workers.
         self._bar = Progress(
-            *columns, console=errors, transient=True, disable=not errors.is_terminal, redirect_stdout=False
+            *columns,
+            console=errors,
+            auto_refresh=False,
+            transient=True,
+            disable=not errors.is_terminal,
+            redirect_stdout=False,
         )
-        self._task = self._bar.add_task("", total=total)
+        self._task = self._bar.add_task("", total=sum(map(len, run.plan.values())))
+        self._refreshed = 0.0
 
     def __enter__(self) -> "LiveReport":
         self._bar.start()
+        for result in self._run.results:
+            self.add(result)
+        for incident in self._run.incidents:
+            self.add_incident(incident)
         return self
 
     def __exit__(
@@ -60,23 +79,71 @@ class LiveReport:
         self._bar.live.stop()
 
     def add(self, result: Result) -> None:
-        self.counts[result.outcome] += 1
-        if result.outcome not in HARMLESS:
-            self._show(result)
-        elif result.reason:
+        self._counts[result.outcome] += 1
+        if result.outcome in HARMLESS:
+            if result.reason:
+                self._remarks[
+                    result.outcome, result.reason if len(result.reason) < 200 else result.reason[:200] + "..."
+                ] += 1
+            return
+        # Thousands of tests under one failed set-up read as one finding.
+        folded = result.outcome is Outcome.NOT_RUN and (result.outcome, result.reason) in self._remarks
+        if result.outcome is Outcome.NOT_RUN:
             self._remarks[result.outcome, result.reason] += 1
-        self._bar.update(self._task, advance=1, description=summary(self.counts))
+        if not folded:
+            self._show(result)
 
-    def finish(self, duration_s: float, *, good: bool) -> None:
-        for (outcome, reason), count in self._remarks.most_common():
+    def add_incident(self, incident: Incident) -> None:
+        self._print("ERROR", f"{incident.suite}: {incident.reason}", _excerpt(incident.detail))
+
+    def add_triage(self, notes: Mapping[str, str]) -> None:
+        for test, text in itertools.islice(notes.items(), _MOST_SHOWN):
+            self._print("TRIAGE", f"{test}: {text}", [])
+
+    def refresh(self) -> None:
+        if (now := time.monotonic()) > self._refreshed + _REFRESH_S:
+            self._refreshed = now
+            self._bar.update(
+                self._task, completed=self._counts.total(), description=summary(self._counts), refresh=True
+            )
+
+    def finish(self, code: ExitCode, duration_s: float | None = None) -> None:
+        self._bar.live.stop()
+        if self._shown > _MOST_SHOWN:
+            self._out.print(
+                f"{self._shown - _MOST_SHOWN:,} more findings are not shown; results.jsonl of --out has them all"
+            )
+        for (outcome, reason), count in self._remarks.most_common(_MOST_REMARKS):
             self._out.print(f"{outcome} {count:,}: {reason}", style="dim")
-        self._out.print(f"{summary(self.counts)} in {duration_s:.1f} s", style="bold green" if good else "bold red")
+        line = summary(collections.Counter(result.outcome for result in self._run.results))
+        if errors := len(self._run.incidents):
+            line += f", {errors:,} error{'s' * (errors > 1)} outside tests"
+        timing = "" if duration_s is None else f" in {duration_s:.1f} s"
+        self._out.print(line + timing, style="bold green" if code is ExitCode.GOOD else "bold red")
+        if code is ExitCode.NOTHING_RUN:
+            idle = ", ".join(idle_suites(self._run.results)) or "this shard"
+            plain_console(stderr=True).print(f"nothing was checked in {idle}, which is not a pass")
 
     def _show(self, result: Result) -> None:
-        heading = Text.assemble((result.outcome.upper(), "bold red"), f" {result.id}")
-        if self._name_suites:
-            heading.append(f" [{result.suite}]")
-        lines = result.detail.splitlines()[1:] or [f"  {result.reason}"]
+        self._shown += 1
+        if self._shown > _MOST_SHOWN:
+            return
+        title = result.id + (f" [{result.suite}]" if len(self._run.plan) > 1 else "")
+        if result.detail.startswith(f"{result.outcome.upper()} {result.id}\n"):  # A kernel's verdict, laid out already.
+            lines = result.detail.splitlines()[1:_MOST_LINES]
+        else:
+            lines = [f"  {result.reason}"] * bool(result.reason) + _excerpt(result.detail)
+        lines += [f"  {label:8}{text}" for label, text in (("from", result.source), ("triage", result.triage)) if text]
+        self._print(result.outcome.upper(), title, lines)
+
+    def _print(self, label: str, title: str, lines: list[str]) -> None:
         self._bar.live.stop()
-        self._out.print(heading, *lines, *[f"  {'from':8}{result.source}"] * bool(result.source), sep="\n")
+        self._out.print(Text.assemble((label, "bold red"), f" {title}"), *map(Text, lines), sep="\n")
         self._bar.start()
+
+
+def _excerpt(output: str) -> list[str]:
+    lines = output.splitlines()
+    if len(lines) > _MOST_LINES:
+        lines = [*lines[: _MOST_LINES // 2], "[...]", *lines[-_MOST_LINES // 2 :]]
+    return [f"  | {line[:500]}".rstrip() for line in lines]

@@ -1,35 +1,61 @@
-"""The run folder: `run.json`, and `results.jsonl` with one line for each planned test."""
+"""The run folder. docs/commands.md describes its files."""
 
 import contextlib
+import fcntl
 import hashlib
-from collections.abc import Iterable, Iterator
+import os
+from collections.abc import Iterable, Iterator, Sequence
+from dataclasses import dataclass
 from pathlib import Path
+from typing import TypeVar
 
 import msgspec
 
 from kernelproof.errors import InputError, SetupError
-from kernelproof.results.outcome import Result
+from kernelproof.results.outcome import Incident, Outcome, Result
 
 FORMAT_VERSION = 1
-HEADER_FILE = "run.json"
-RESULTS_FILE = "results.jsonl"
+HEADER_FILE, PLAN_FILE, RESULTS_FILE, INCIDENTS_FILE = "run.json", "plan.json", "results.jsonl", "incidents.jsonl"
+UNREACHED = "the run ended before it had a verdict"  # A resumed run takes these up again.
+T = TypeVar("T")
+Plan = dict[str, list[str]]  # The tests of each suite.
 
 
 class Suite(msgspec.Struct, frozen=True):
     name: str
-    tests: int
+    tests: int  # In all shards together, as is the digest.
     plan_digest: str
     settings: dict[str, str | int] = {}
+
+
+class _Version(msgspec.Struct):
+    format_version: int
 
 
 class RunHeader(msgspec.Struct, frozen=True, kw_only=True):
     format_version: int = FORMAT_VERSION
     started: str  # ISO 8601, in UTC.
-    target: str
+    target: str | None  # Known only where kernel cases ran.
     versions: dict[str, str]
     seed: int
     plan_digest: str
     suites: list[Suite]
+    shard: tuple[int, int] = (1, 1)
+    allowed: list[Outcome] = []
+
+
+@dataclass(frozen=True, slots=True)
+class Run:
+    header: RunHeader
+    plan: Plan
+    results: list[Result]
+    incidents: list[Incident]
+
+    def unreached(self) -> list[Result]:
+        """A line for each planned test that has none."""
+        done = {(result.suite, result.id) for result in self.results}
+        planned = ((suite, test) for suite, tests in self.plan.items() for test in tests)
+        return [Result(*key, Outcome.NOT_RUN, UNREACHED) for key in planned if key not in done]
 
 
 def digest(names: Iterable[str]) -> str:
@@ -37,21 +63,79 @@ def digest(names: Iterable[str]) -> str:
     return hashlib.sha256(msgspec.json.encode(sorted(names))).hexdigest()
 
 
-class Journal:
-    """Each result is written as its test ends, so a run that dies keeps what it had."""
+def holds_run(folder: Path) -> bool:
+    return any((folder / name).exists() for name in (HEADER_FILE, RESULTS_FILE))
 
-    def __init__(self, folder: Path, header: RunHeader) -> None:
+
+def read_run(folder: Path) -> Run:
+    place = folder / HEADER_FILE
+    try:
+        text = place.read_bytes()
+        if (version := msgspec.json.decode(text, type=_Version).format_version) > FORMAT_VERSION:
+            raise InputError(f"{place} has format {version}, and this kernelproof reads {FORMAT_VERSION}; upgrade it")
+        header = msgspec.json.decode(text, type=RunHeader)
+        place = folder / PLAN_FILE
+        plan = msgspec.json.decode(place.read_bytes(), type=Plan)
+        return Run(
+            header, plan, _read_lines(folder / RESULTS_FILE, Result), _read_lines(folder / INCIDENTS_FILE, Incident)
+        )
+    except OSError as error:
+        raise InputError(f"{error.filename}: {error.strerror}; give a folder that `run --out` wrote") from error
+    except (msgspec.DecodeError, UnicodeDecodeError) as error:
+        raise InputError(f"{place} is damaged ({error}); give a folder that `run --out` wrote") from error
+
+
+def _read_lines(path: Path, kind: type[T]) -> list[T]:
+    """A last line that was cut short, as by kill -9, is left out."""
+    decoder, values = msgspec.json.Decoder(kind), []
+    lines = path.read_bytes().split(b"\n") if path.exists() else []
+    for number, line in enumerate(lines, 1):
+        try:
+            values += [decoder.decode(line)] if line.strip() else []
+        except (msgspec.DecodeError, UnicodeDecodeError) as error:
+            if number < len(lines):
+                raise InputError(
+                    f"{path}:{number} is damaged ({error}); remove the line, and resume the run"
+                ) from error
+    return values
+
+
+class Journal:
+    """Writes one run folder, which it has to itself. At every moment the folder can be resumed from."""
+
+    def __init__(self, folder: Path) -> None:
         self._folder = folder
-        if any((folder / name).exists() for name in (HEADER_FILE, RESULTS_FILE)):
-            raise InputError(f"{folder} already holds a run; give another folder, or remove that one")
+        self._encoder = msgspec.json.Encoder()
         with self._writing():
             folder.mkdir(parents=True, exist_ok=True)
-            (folder / RESULTS_FILE).touch(exist_ok=False)
-            (folder / HEADER_FILE).write_bytes(msgspec.json.format(msgspec.json.encode(header)) + b"\n")
+            self._lock = os.open(folder, os.O_RDONLY)
+        try:
+            fcntl.flock(self._lock, fcntl.LOCK_EX | fcntl.LOCK_NB)
+        except BlockingIOError:
+            self.close()
+            raise InputError(f"another run is writing to {folder}; wait for it, or give another folder") from None
+        except OSError:  # Some network file systems cannot lock a folder.
+            pass
 
-    def append(self, result: Result) -> None:
-        with self._writing(), (self._folder / RESULTS_FILE).open("ab") as file:
-            file.write(msgspec.json.encode(result) + b"\n")
+    def close(self) -> None:
+        os.close(self._lock)
+
+    def write(self, run: Run) -> None:
+        self._replace(PLAN_FILE, self._encoder.encode(run.plan))
+        self._replace(HEADER_FILE, msgspec.json.format(self._encoder.encode(run.header)) + b"\n")
+        self._replace(INCIDENTS_FILE, self._encoder.encode_lines(run.incidents))
+        self._replace(RESULTS_FILE, self._encoder.encode_lines(run.results))
+
+    def append(self, lines: Sequence[Result] | Sequence[Incident]) -> None:
+        if lines:
+            name = RESULTS_FILE if isinstance(lines[0], Result) else INCIDENTS_FILE
+            with self._writing(), (self._folder / name).open("ab") as file:
+                file.write(self._encoder.encode_lines(lines))
+
+    def _replace(self, name: str, content: bytes) -> None:
+        with self._writing():
+            (draft := self._folder / f".{name}.new").write_bytes(content)
+            draft.replace(self._folder / name)
 
     @contextlib.contextmanager
     def _writing(self) -> Iterator[None]:
@@ -59,5 +143,5 @@ class Journal:
             yield
         except OSError as error:
             raise SetupError(
-                f"cannot write to {self._folder}: {error.strerror}; make room, or give another folder"
+                f"cannot write to {self._folder}: {error.strerror}; make room and add --resume, or give another folder"
             ) from error

@@ -1,7 +1,7 @@
 """How a test can end, and what that means for the run."""
 
 import enum
-from collections.abc import Collection, Mapping
+from collections.abc import Collection, Iterable
 
 import msgspec
 
@@ -22,7 +22,7 @@ class Outcome(enum.StrEnum):
 
 HARMLESS = frozenset({Outcome.PASSED, Outcome.SKIPPED, Outcome.XFAILED})
 ALLOWABLE = frozenset({Outcome.UNSUPPORTED, Outcome.OOM})  # What `--allow` may excuse.
-UNCHECKED = ALLOWABLE | {Outcome.SKIPPED}
+_UNCHECKED = ALLOWABLE | {Outcome.SKIPPED}
 
 
 class ExitCode(enum.IntEnum):
@@ -32,7 +32,7 @@ class ExitCode(enum.IntEnum):
     NOTHING_RUN = 3  # Also a failed set-up.
 
 
-class Result(msgspec.Struct, frozen=True, omit_defaults=True):
+class Result(msgspec.Struct, frozen=True, omit_defaults=True, gc=False):
     """One line of `results.jsonl`."""
 
     suite: str
@@ -42,10 +42,24 @@ class Result(msgspec.Struct, frozen=True, omit_defaults=True):
     detail: str = ""  # The whole diagnosis.
     duration_s: float | None = None
     source: str = ""  # The file and line that the test came from.
+    triage: str = ""  # What reruns of a failure showed.
 
 
-def exit_code(counts: Mapping[Outcome, int], allowed: Collection[Outcome] = ()) -> ExitCode:
-    seen = {outcome for outcome, count in counts.items() if count}
-    if seen - HARMLESS - set(allowed):
+class Incident(msgspec.Struct, frozen=True, omit_defaults=True):
+    """A failure that belongs to no test, such as a crash after the last one. It fails the run."""
+
+    suite: str
+    reason: str
+    detail: str = ""
+
+
+def idle_suites(results: Iterable[Result]) -> list[str]:
+    """Those in which nothing was checked."""
+    seen = {(result.suite, result.outcome) for result in results}
+    return sorted({suite for suite, _ in seen} - {suite for suite, outcome in seen if outcome not in _UNCHECKED})
+
+
+def exit_code(results: Collection[Result], incidents: Collection[Incident], allowed: Collection[Outcome]) -> ExitCode:
+    if incidents or {result.outcome for result in results} - HARMLESS - set(allowed):
         return ExitCode.FINDINGS
-    return ExitCode.GOOD if seen - UNCHECKED else ExitCode.NOTHING_RUN
+    return ExitCode.NOTHING_RUN if not results or idle_suites(results) else ExitCode.GOOD

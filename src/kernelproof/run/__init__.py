@@ -1,1 +1,1 @@
-"""Take planned cases through their backends."""
+"""One supervisor, and one driver for each kind of suite."""

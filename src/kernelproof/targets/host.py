@@ -7,13 +7,14 @@ from pathlib import Path
 
 import psutil
 
+THREADS = "KERNELPROOF_THREADS"  # A worker's share of the CPUs, set by its supervisor.
 _ROOT = Path("/")
 
 
 def usable_cpus(root: Path = _ROOT) -> int:
-    """The smaller of the affinity mask and the tightest cgroup quota."""
+    """The smaller of the affinity mask and the tightest cgroup quota; in a worker, its share."""
     cpus = len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1
-    return min(cpus, cpu_quota(root) or cpus)
+    return min(cpus, cpu_quota(root) or cpus, int(os.environ.get(THREADS, cpus)))
 
 
 def cpu_quota(root: Path = _ROOT) -> int | None:

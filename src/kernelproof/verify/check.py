@@ -90,7 +90,8 @@ def check_problem(
     except device.memory_errors as error:
         return _out_of_memory(problem, device, f", and an allocation failed ({str(error).split('. ')[0][:200]})")
     except BadCall as error:
-        verdict = Verdict(str(problem), Outcome.FAILED, str(error), error.hint, _details=(("trace", error.trace),))
+        outcome = Outcome.CRASHED if isinstance(error.__cause__, SystemExit) else Outcome.FAILED
+        verdict = Verdict(str(problem), outcome, str(error), error.hint, _details=(("trace", error.trace),))
     if verdict.passed:
         return verdict
     return dataclasses.replace(verdict, reproducer=reproducer(kernel, backend, problem, device, options))

@@ -1,0 +1,77 @@
+"""The supervisor's overhead, beside a plain gtest program and GoogleTest's static shards, in one run.
+
+python benchmarks/runner.py
+"""
+
+import os
+import statistics
+import subprocess
+import sys
+import tempfile
+import time
+from pathlib import Path
+
+import psutil
+from gtest_programs import Build
+
+WORKERS = 2
+SLOW = {"FAULTS": ",".join(f"slow@{number}" for number in (0, 2, 4, 6)), "SLOW_MS": "2000"}
+
+
+def timed(commands, environment, *, watch=False):
+    """Seconds until all have ended. With `watch`, also the peak memory of the first and its descendants, in MB."""
+    began, peak = time.perf_counter(), 0
+    processes = [
+        psutil.Popen(command, env=os.environ | environment | extra, stdout=subprocess.DEVNULL)
+        for command, extra in commands
+    ]
+    while watch and processes[0].poll() is None:
+        try:
+            peak = max(
+                peak, sum(each.memory_info().rss for each in (processes[0], *processes[0].children(recursive=True)))
+            )
+        except psutil.Error:
+            continue
+        time.sleep(0.1)
+    assert not any(process.wait() for process in processes)
+    return time.perf_counter() - began, peak / 1e6
+
+
+def main():
+    with tempfile.TemporaryDirectory() as folder:
+        program = Build(Path(folder)).faulty()
+
+        def ours():
+            out = tempfile.mkdtemp(dir=folder)
+            return [
+                ([sys.executable, "-m", "kernelproof", "run", "--gtest", program, "-j", str(WORKERS), "--out", out], {})
+            ]
+
+        def shards():
+            return [
+                ([program], {"GTEST_TOTAL_SHARDS": str(WORKERS), "GTEST_SHARD_INDEX": str(i)}) for i in range(WORKERS)
+            ]
+
+        ways = {"plain program": lambda: [([program], {})], "static shards": shards, "kernelproof": ours}
+        base, medians = {"STARTUP_MS": "300", "CASES": "20000"}, {}
+        for title, environment, runs in (
+            ("20,000 empty cases", base, 5),
+            ("the same, but four cases of one shard take 2 s", base | SLOW, 3),
+            ("200,000 empty cases", base | {"CASES": "200000"}, 3),
+        ):
+            samples = [{name: timed(way(), environment)[0] for name, way in ways.items()} for _ in range(runs)]
+            seconds = {name: statistics.median(sample[name] for sample in samples) for name in ways}
+            medians[title] = seconds["kernelproof"]
+            print(title)
+            for name, value in seconds.items():
+                print(
+                    f"  {name:16}{value:7.2f} s {value / seconds['plain program']:6.2f}× the plain program", flush=True
+                )
+        print(
+            f"ten times the cases take {medians['200,000 empty cases'] / medians['20,000 empty cases']:.1f}× the time"
+        )
+        print(f"peak memory at 200,000, workers included: {timed(ours(), environment, watch=True)[1]:.0f} MB")
+
+
+if __name__ == "__main__":
+    main()

@@ -1,0 +1,111 @@
+"""`kernelproof run` and `kernelproof merge`."""
+
+from pathlib import Path
+from typing import Annotated
+
+import typer
+from typer import Option
+
+from kernelproof.cli.options import Inputs, Keyword, Seed
+from kernelproof.errors import InputError, unknown
+from kernelproof.results.outcome import ALLOWABLE, Outcome
+
+Texts = list[str] | None
+
+
+def run(
+    inputs: Inputs = None,
+    backend: Annotated[Texts, Option(metavar="NAME", help="numpy, torch or FILE.py:FUNC. Default: by device.")] = None,
+    device: Annotated[str | None, Option(metavar="cpu|cuda", help="ROCm is cuda too. Default: a GPU if any.")] = None,
+    arrays: Annotated[str | None, Option(metavar="numpy|torch", help="What FILE.py:FUNC gets on the CPU.")] = None,
+    repeat: Annotated[int, Option(metavar="N", help="Run a case's exact pass N times, to find races.")] = 1,
+    seed: Seed = 0,
+    compare: Annotated[str, Option(metavar="device|host", help="host copies all back to compare it.")] = "device",
+    reference: Annotated[str, Option(metavar="expanded|full", help="full makes every row distinct.")] = "expanded",
+    gtest: Annotated[Texts, Option(metavar="PROGRAM", help="A GoogleTest program to run.")] = None,
+    gtest_filter: Annotated[str | None, Option(metavar="PATTERNS", help="As its own --gtest_filter.")] = None,
+    gtest_args: Annotated[str, Option(metavar="ARGS", help="Further arguments for it, as one string.")] = "",
+    pytest: Annotated[
+        Texts, Option(metavar="ARGS", help="A pytest suite to run: its arguments, as one string.")
+    ] = None,
+    python: Annotated[str | None, Option(metavar="PATH", help="The interpreter for pytest. Default: ours.")] = None,
+    cwd: Annotated[Path | None, Option(metavar="DIR", help="The folder that gtest and pytest run in.")] = None,
+    env: Annotated[Texts, Option(metavar="NAME=VALUE", help="A variable for the workers.")] = None,
+    keyword: Keyword = None,
+    shard: Annotated[str, Option(metavar="I/N", help="Run part I of N, counted from 1.")] = "1/1",
+    rerun_failed: Annotated[Path | None, Option(metavar="DIR", help="Run only what did not pass there.")] = None,
+    out: Annotated[Path | None, Option(metavar="DIR", help="Write the run folder there.")] = None,
+    resume: Annotated[bool, Option("--resume", help="Run what is left of the run in --out.")] = False,
+    jobs: Annotated[int, Option("-j", "--jobs", metavar="N", min=1, max=1024, help="Workers.")] = 1,
+    runners: Annotated[int, Option(metavar="N", min=1, help="Jobs that share this host's CPUs.")] = 1,
+    no_pin: Annotated[bool, Option("--no-pin", help="Let every worker see every visible GPU.")] = False,
+    gpu_lock: Annotated[Path | None, Option(metavar="DIR", help="Take turns on each GPU, by locks there.")] = None,
+    timeout: Annotated[float, Option(metavar="SECONDS", min=0.01, help="For each test.")] = 600,
+    startup_timeout: Annotated[float, Option(metavar="SECONDS", min=0.01, help="Until a first test.")] = 600,
+    triage: Annotated[int, Option(metavar="N", min=0, max=1000, help="Rerun each failure alone N times.")] = 3,
+    triage_budget: Annotated[float, Option(metavar="SECONDS", min=0, help="For starting a suite's reruns.")] = 120,
+    base: Annotated[Texts, Option(metavar="BUILD", help="The base's program, folder or backend, to compare.")] = None,
+    allow: Annotated[Texts, Option(metavar="unsupported|oom", help="An outcome that does not fail the run.")] = None,
+    harmless_exit: Annotated[
+        list[int] | None, Option(metavar="CODE", help="An exit code outside any test that is no failure.")
+    ] = None,
+) -> None:
+    """Check kernel cases, and run gtest programs and pytest suites, so that every test gets one outcome."""
+    from kernelproof.plan.shards import parse_shard
+    from kernelproof.run.batch import Limits
+    from kernelproof.run.sharing import Sharing
+    from kernelproof.workflows.run_suites import Request, run_suites
+    from kernelproof.workflows.suites import Suites, make_drivers
+
+    request = Request(
+        keyword=keyword,
+        shard=parse_shard(shard),
+        rerun_failed=rerun_failed,
+        out=out,
+        resume=resume,
+        allowed=[_allowable(name) for name in allow or []],
+        seed=seed,
+        environment=dict(map(_variable, env or [])),
+        sharing=Sharing(jobs, runners, not no_pin, gpu_lock),
+        limits=Limits(timeout, startup_timeout, harmless_exit or ()),
+        triage_runs=triage,
+        triage_budget_s=triage_budget,
+        bases=base or [],
+    )
+    suites = Suites(
+        inputs=inputs or [],
+        backends=backend or [],
+        device=device,
+        arrays=arrays,
+        options={"repeat": repeat, "seed": seed, "compare": compare, "reference": reference},
+        gtests=gtest or [],
+        gtest_filter=gtest_filter,
+        gtest_arguments=gtest_args,
+        pytests=pytest or [],
+        python=python,
+        cwd=cwd,
+    )
+    raise typer.Exit(run_suites(make_drivers(suites), request))
+
+
+def merge(
+    folders: Annotated[list[Path], typer.Argument(metavar="DIR...", help="The run folder of each shard.")],
+    out: Annotated[Path, Option(metavar="DIR", help="Write the merged run folder there.")],
+) -> None:
+    """Join the shards of one run. The exit code is that of the whole run."""
+    from kernelproof.workflows.merge_runs import merge_runs
+
+    raise typer.Exit(merge_runs(folders, out))
+
+
+def _allowable(name: str) -> Outcome:
+    if name not in ALLOWABLE:
+        raise unknown("outcome for --allow", name, sorted(ALLOWABLE))
+    return Outcome(name)
+
+
+def _variable(text: str) -> tuple[str, str]:
+    name, equals, value = text.partition("=")
+    if not (name and equals):
+        raise InputError(f"--env {text}: expected NAME=VALUE")
+    return name, value

@@ -1,0 +1,59 @@
+"""Kernel cases. The backend and the device are only ever touched in a worker."""
+
+import dataclasses
+import json
+import sys
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass
+
+from kernelproof.errors import InputError, SetupError
+from kernelproof.plan.case import Case
+from kernelproof.results.outcome import Outcome
+from kernelproof.run.channel import ChannelSession
+from kernelproof.run.child import Child
+from kernelproof.run.driver import Driver, Judged, Listing, Place, Session, finish_listing
+
+
+@dataclass
+class CasesDriver(Driver):
+    name: str
+    cases: Mapping[str, Case]
+    lane: dict[str, str | None]  # backend, device and arrays. Listing fills in what the user left open.
+    options: Mapping[str, str | int]
+
+    def list_tests(self, place: Place, limit_s: float) -> Listing:
+        path = place.folder / "lane.json"
+        answer = json.loads(finish_listing(self._spawn(place, answer=str(path)), self.name, limit_s, path))
+        if "error" in answer:
+            raise (InputError if answer["bad_input"] else SetupError)(answer["error"])
+        self.lane = answer["lane"]
+        self.name = answer["lane"]["backend"]
+        settled = [
+            Judged(id_, Outcome.UNSUPPORTED, case.unsupported) for id_, case in self.cases.items() if case.unsupported
+        ]
+        sources = {id_: case.source for id_, case in self.cases.items()}
+        settings = {"kind": "cases", **answer["lane"], "target": answer["target"], **self.options}
+        return Listing(list(self.cases), settled, sources, settings, answer["versions"], answer["remark"])
+
+    def start(self, batch: Sequence[str], place: Place) -> Session:
+        cases = [(id_, self.cases[id_].built_in) for id_ in batch]
+        return ChannelSession(lambda fd: self._spawn(place, [fd], fd=fd, cases=cases))
+
+    def at_base(self, base: str) -> Driver:
+        return dataclasses.replace(self, lane=self.lane | {"backend": base})
+
+    def _spawn(self, place: Place, pass_fds: Sequence[int] = (), **job: object) -> Child:
+        path = place.folder / "job.json"
+        shared = {"folder": str(place.folder.parent)}  # The workers of one run find each other's locks there.
+        path.write_text(json.dumps({"lane": self.lane, "options": self.options, **shared, **job}))
+        command = [
+            sys.executable,
+            "-u",
+            "-P",
+            "-X",
+            "faulthandler",
+            "-m",
+            "kernelproof.run.workers.cases_worker",
+            str(path),
+        ]
+        return Child(command, place.environment, None, pass_fds)

@@ -1,0 +1,107 @@
+"""A child process that cannot outlive its run, and the end of what it printed."""
+
+import contextlib
+import ctypes
+import fcntl
+import functools
+import os
+import signal
+import subprocess
+import sys
+from collections.abc import Mapping, Sequence
+from pathlib import Path
+
+import psutil
+
+from kernelproof.errors import SetupError
+
+MOST_OUTPUT_BYTES = 32 << 10  # Kept for one test.
+_BUFFER_BYTES = 4 << 20
+_PIPE_BYTES = 1 << 20
+_PR_SET_PDEATHSIG = 1
+
+
+def describe_exit(code: int) -> str:
+    if code >= 0:
+        return f"exit code {code}"
+    return f"signal {signal.Signals(-code).name}" if -code in list(signal.Signals) else f"signal {-code}"
+
+
+def shorten(text: str) -> str:
+    """The start and the end, which hold the first error and the last words."""
+    half = MOST_OUTPUT_BYTES // 2
+    return text if len(text) <= 2 * half + 64 else f"{text[:half]}\n[... left out ...]\n{text[-half:]}"
+
+
+def read_available(fd: int) -> bytes:
+    """What a non-blocking pipe or socket holds now, up to a limit, so that one loud child cannot hold up the rest."""
+    chunks: list[bytes] = []
+    with contextlib.suppress(BlockingIOError, ConnectionError):
+        for _ in range(16):
+            chunks.append(os.read(fd, _PIPE_BYTES))
+            if not chunks[-1]:
+                break
+    return b"".join(chunks)
+
+
+class Child:
+    def __init__(
+        self, command: Sequence[str], environment: Mapping[str, str], cwd: Path | None, pass_fds: Sequence[int] = ()
+    ) -> None:
+        self.output = bytearray()  # stdout and stderr together.
+        # Even kill -9 of the supervisor then leaves no worker behind.
+        bind = (
+            functools.partial(ctypes.CDLL(None).prctl, _PR_SET_PDEATHSIG, signal.SIGKILL)
+            if sys.platform == "linux"
+            else None
+        )
+        try:
+            self._process = subprocess.Popen(
+                command,
+                env=environment,
+                cwd=cwd,
+                stdin=subprocess.DEVNULL,
+                stdout=subprocess.PIPE,
+                stderr=subprocess.STDOUT,
+                pass_fds=pass_fds,
+                start_new_session=True,
+                preexec_fn=bind,
+            )
+        except OSError as error:
+            raise SetupError(f"cannot start {command[0]}: {error.strerror}; build it, or correct the path") from error
+        assert self._process.stdout is not None
+        self._pipe = self._process.stdout
+        os.set_blocking(self._pipe.fileno(), False)
+        with contextlib.suppress(AttributeError, OSError):  # Linux only. It saves the child from waiting for us.
+            fcntl.fcntl(self._pipe, fcntl.F_SETPIPE_SZ, _PIPE_BYTES)
+
+    def poll(self) -> int | None:
+        return self._process.poll()
+
+    def read(self) -> None:
+        del self.output[:-_BUFFER_BYTES]
+        self.output += read_available(self._pipe.fileno())
+
+    def take_output(self, start: int = 0, end: int | None = None) -> str:
+        """Part of the output as text. All up to its end is dropped."""
+        text = shorten(self.output[start:end].decode(errors="replace"))
+        del self.output[:end]
+        return text.strip("\n")
+
+    def kill(self) -> None:
+        """It, its process group, and descendants that have left the group."""
+        strays = []
+        with contextlib.suppress(psutil.Error):
+            strays = psutil.Process(self._process.pid).children(recursive=True) if self.poll() is None else []
+        with contextlib.suppress(ProcessLookupError, PermissionError):
+            os.killpg(self._process.pid, signal.SIGKILL)
+        for stray in strays:
+            with contextlib.suppress(psutil.Error):
+                stray.kill()
+
+    def close(self) -> None:
+        self.kill()
+        # A process that is stuck in a GPU driver does not die, and must not take the run with it.
+        with contextlib.suppress(subprocess.TimeoutExpired):
+            self._process.wait(5)
+        self._pipe.close()

@@ -1,0 +1,143 @@
+"""What the supervisor needs from a kind of suite."""
+
+import abc
+import time
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass, field
+from pathlib import Path
+
+from kernelproof.errors import SetupError
+from kernelproof.results.outcome import Outcome
+from kernelproof.run.child import Child, describe_exit
+
+TICK_S = 0.005  # Events are read in bulk, since waking for each would cost more than an empty test does.
+
+
+@dataclass(frozen=True, slots=True)
+class Ready:
+    """Start-up is over, or a wait for a turn is."""
+
+
+@dataclass(frozen=True, slots=True)
+class Waiting:
+    """For a lock. No time limit runs until the next event."""
+
+
+@dataclass(slots=True)
+class Started:
+    id: str
+
+
+@dataclass(slots=True)
+class Stopped:
+    """The running test is over, though its verdict may come later."""
+
+
+@dataclass(slots=True)
+class Judged:
+    id: str
+    outcome: Outcome
+    reason: str = ""
+    detail: str = ""
+    duration_s: float | None = None
+
+
+@dataclass(frozen=True, slots=True)
+class Undecided:
+    """The test ended without passing, and its process died before it said whether that was a skip."""
+
+    id: str
+    detail: str
+
+
+@dataclass(frozen=True, slots=True)
+class Trouble:
+    """A failure outside any test."""
+
+    reason: str
+    detail: str = ""
+
+
+Event = Ready | Waiting | Started | Stopped | Judged | Undecided | Trouble
+
+
+@dataclass(frozen=True, slots=True)
+class Place:
+    """What one process gets to run in."""
+
+    environment: Mapping[str, str]
+    folder: Path  # Its own, and empty.
+
+
+@dataclass(frozen=True, slots=True)
+class Listing:
+    tests: list[str]
+    settled: list[Judged] = field(default_factory=list)  # Those among them that need no run, such as disabled ones.
+    sources: Mapping[str, str] = field(default_factory=dict)
+    settings: dict[str, str | int] = field(default_factory=dict)  # For run.json. A resumed run must have the same.
+    versions: dict[str, str] = field(default_factory=dict)
+    remark: str = ""
+
+
+class Session(abc.ABC):
+    """One process that runs one batch."""
+
+    child: Child
+    finished = False  # It said that it came to its regular end.
+    excused_codes: tuple[int, ...] = (0,)  # What its tests so far explain.
+
+    @abc.abstractmethod
+    def events(self, *, last: bool) -> list[Event]:
+        """What has happened since the call before. With `last`, the process is gone."""
+
+    @abc.abstractmethod
+    def shorten(self, count: int) -> bool:
+        """Ask it to stop after so many tests of its batch. False if it cannot be asked."""
+
+    @abc.abstractmethod
+    def last_words(self, test: str | None) -> str:
+        """The output of the test that was running when the process died, or of the process."""
+
+    def blocked(self, remaining: Sequence[str]) -> Sequence[str]:
+        """The tests whose shared set-up the process died in."""
+        return ()
+
+    def timed_itself_out(self, output: str) -> bool:
+        return False
+
+    def close(self) -> None:
+        self.child.close()
+
+
+class Driver(abc.ABC):
+    name: str  # The suite's.
+    locks_gpu = True  # Its workers take the GPU's lock themselves. Otherwise it is held while one lives.
+
+    @abc.abstractmethod
+    def list_tests(self, place: Place, limit_s: float) -> Listing: ...
+
+    @abc.abstractmethod
+    def start(self, batch: Sequence[str], place: Place) -> Session: ...
+
+    @abc.abstractmethod
+    def at_base(self, base: str) -> "Driver":
+        """The same suite, in another build."""
+
+    def largest_batch(self, startup_s: float) -> int | None:
+        return None
+
+
+def finish_listing(child: Child, name: str, limit_s: float, answer: Path) -> bytes:
+    """Wait for a process that writes its list of tests to `answer`."""
+    deadline = time.monotonic() + limit_s
+    try:
+        while (code := child.poll()) is None and time.monotonic() < deadline:
+            child.read()
+            time.sleep(TICK_S)
+        child.read()
+    finally:
+        child.close()
+    if code is None or not answer.exists():
+        ending = f"no answer in {limit_s:g} s; raise --startup-timeout" if code is None else describe_exit(code)
+        raise SetupError(f"{name} did not list its tests ({ending}). It printed:\n{child.take_output()}")
+    return answer.read_bytes()

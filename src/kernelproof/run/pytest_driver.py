@@ -1,0 +1,51 @@
+"""Unmodified pytest suites, in any interpreter."""
+
+import dataclasses
+import json
+from collections.abc import Sequence
+from dataclasses import dataclass
+from pathlib import Path
+
+from kernelproof.errors import InputError
+from kernelproof.results.outcome import Outcome
+from kernelproof.run.channel import ChannelSession
+from kernelproof.run.child import Child, shorten
+from kernelproof.run.driver import Driver, Judged, Listing, Place, Session, finish_listing
+
+_WORKER = Path(__file__).parent / "workers" / "pytest_worker.py"
+
+
+@dataclass(frozen=True)
+class PytestDriver(Driver):
+    name: str
+    arguments: tuple[str, ...]
+    python: str
+    cwd: Path | None = None
+
+    def list_tests(self, place: Place, limit_s: float) -> Listing:
+        path = place.folder / "list.json"
+        answer = json.loads(finish_listing(self._spawn(place, answer=str(path)), self.name, limit_s, path))
+        # A file that could not be collected, or skipped itself, stands for its tests.
+        settled = {
+            name or ".": Judged(name or ".", Outcome(outcome), reason, shorten(detail))
+            for name, outcome, reason, detail in answer["uncollected"]
+        }
+        tests = list(dict.fromkeys([*answer["tests"], *settled]))
+        return Listing(tests, list(settled.values()), settings={"kind": "pytest"}, versions=answer["versions"])
+
+    def start(self, batch: Sequence[str], place: Place) -> Session:
+        return ChannelSession(lambda fd: self._spawn(place, [fd], fd=fd, batch=batch))
+
+    def at_base(self, base: str) -> Driver:
+        if not Path(base).is_dir():
+            raise InputError(f"--base {base}: for a pytest suite, give the folder to run the base's tests in")
+        return dataclasses.replace(self, cwd=Path(base))
+
+    def _spawn(self, place: Place, pass_fds: Sequence[int] = (), **job: object) -> Child:
+        # Uncaptured, a test's output is still ours when its process dies.
+        arguments = ["--capture=no", "-qq", *self.arguments, f"--basetemp={place.folder / 'pytest'}"]
+        path = place.folder / "job.json"
+        path.write_text(json.dumps({"arguments": arguments, **job}))
+        python = str(Path(self.python).absolute()) if Path(self.python).exists() else self.python
+        environment = {key: value for key, value in place.environment.items() if key != "PYTHONSAFEPATH"}
+        return Child([python, "-u", str(_WORKER), str(path)], environment, self.cwd, pass_fds)

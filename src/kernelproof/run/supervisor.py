@@ -1,0 +1,156 @@
+"""Hand batches to workers until every test has exactly one outcome."""
+
+import collections
+import dataclasses
+import time
+from collections.abc import Callable, Iterable, Sequence
+from dataclasses import dataclass
+
+from kernelproof.errors import SetupError
+from kernelproof.results.outcome import HARMLESS, Outcome
+from kernelproof.run.batch import Batch, Limits, Sink
+from kernelproof.run.driver import TICK_S, Driver, Judged, Trouble, Undecided
+from kernelproof.run.slots import Slot, disk_errors
+
+_OUTLIER = 4  # Times the mean duration, for a test to count as slow.
+
+
+@dataclass(frozen=True, slots=True)
+class Finding:
+    verdict: Judged
+    was_alone: bool  # No other test had run in its process.
+    followed: Judged | None = None  # How it ended in a process where another test had failed, and which.
+
+
+@dataclass(frozen=True, slots=True)
+class Crew:
+    slots: Sequence[Slot]
+    limits: Limits
+    tick: Callable[[], None]  # Called between rounds. It may raise to end the run.
+
+
+class Supervisor:
+    def __init__(
+        self,
+        driver: Driver,
+        crew: Crew,
+        startup_s: float,
+        found: Callable[[Finding], None],
+        trouble: Callable[[Trouble], None],
+    ) -> None:
+        self._driver = driver
+        self._crew = crew
+        self._startup_s = startup_s
+        self._found = found
+        self._sink = Sink(self._judged, self._doubted, self._undecided, trouble)
+        self._queue: collections.deque[list[str]] = collections.deque()
+        self._active: dict[Slot, Batch] = {}
+        self._doubts: dict[str, Judged] = {}
+        self._doubted_twice: set[str] = set()
+        self._unclear: dict[str, Undecided] = {}
+        self._closed: set[str] = set()  # Judged here, though their batch hands them back.
+
+    def run(self, tests: Sequence[str]) -> None:
+        """In large batches, since each process pays the start-up."""
+        workers = len(self._crew.slots)
+        largest = self._driver.largest_batch(self._startup_s) or len(tests) or 1
+        count = max(1, round(len(tests) / largest / workers)) * workers
+        self._queue.extend(_split(tests, count))
+        self._work(lambda: True)
+
+    def run_alone(self, tests: Iterable[str], go_on: Callable[[], bool]) -> None:
+        """Each in a process of its own, for as long as `go_on` says."""
+        self._queue.extend([test] for test in tests)
+        self._work(go_on)
+
+    def _work(self, go_on: Callable[[], bool]) -> None:
+        try:
+            while self._queue or self._active:
+                if not go_on():
+                    self._queue.clear()
+                idle = [slot for slot in self._crew.slots if slot not in self._active]
+                if idle and not self._queue:
+                    self._balance(idle)
+                for slot in idle[: len(self._queue)]:
+                    self._launch(slot)
+                time.sleep(TICK_S)
+                now = time.monotonic()
+                for slot, batch in list(self._active.items()):
+                    if not batch.poll(now):
+                        self._retire(slot)
+                self._crew.tick()
+        finally:
+            for batch in self._active.values():
+                batch.session.child.kill()
+            for slot in list(self._active):
+                self._retire(slot)
+
+    def _launch(self, slot: Slot) -> None:
+        if (place := slot.take(lock_gpu=not self._driver.locks_gpu)) is None:
+            return
+        tests = self._queue.popleft()
+        try:
+            with disk_errors():
+                session = self._driver.start(tests, place)
+        except SetupError:
+            slot.release()
+            raise
+        self._active[slot] = Batch(session, tests, self._crew.limits, self._sink, time.monotonic())
+
+    def _retire(self, slot: Slot) -> None:
+        batch = self._active.pop(slot)
+        batch.session.close()
+        slot.release()
+        self._startup_s = batch.startup_s or self._startup_s
+        left = [test for test in batch.unjudged if test not in self._closed]
+        # Doubted again and again, as when verdicts come only at a process's end, a test would cost a batch each time.
+        alone = {test for test in left if test in self._doubted_twice}
+        self._queue.extendleft([test] for test in left if test in alone)
+        if rest := [test for test in left if test not in alone]:
+            self._queue.appendleft(rest)
+
+    def _balance(self, slots: Sequence[Slot]) -> None:
+        """Take work from a worker that will be busy for longer than a new process takes to start."""
+        now = time.monotonic()
+        idle = sum(self._driver.locks_gpu or slot.has_free_gpu() for slot in slots)
+        for batch in sorted(self._active.values(), key=Batch.unstarted, reverse=True):
+            if not idle or batch.running is None or batch.startup_s is None or not (left := batch.unstarted()):
+                continue
+            current_s = now - batch.running_since
+            mean_s = (batch.running_since - batch.began - batch.startup_s) / max(batch.started_count - 1, 1)
+            if current_s > max(self._startup_s / 2, _OUTLIER * mean_s, 0.05):
+                keep = 0  # Slow tests come in groups.
+            elif mean_s * left > 3 * self._startup_s and batch.running_since - batch.began > 1.5 * batch.startup_s:
+                keep = min(left - 1, int((left + idle * self._startup_s / mean_s) / (idle + 1)))
+            else:
+                continue
+            self._queue.extend(_split(batch.give_away(keep), idle))
+            return
+
+    def _judged(self, verdict: Judged, was_alone: bool) -> None:
+        if (earlier := self._unclear.pop(verdict.id, None)) and verdict.outcome is Outcome.PASSED:
+            reason = "it did not pass, in a process that then died; in a fresh one it passes"
+            verdict = Judged(verdict.id, Outcome.FAILED, reason, earlier.detail)
+        doubt = self._doubts.pop(verdict.id, None)
+        self._found(Finding(verdict, was_alone, doubt if verdict.outcome in HARMLESS else None))
+
+    def _doubted(self, verdict: Judged, after: str) -> None:
+        if verdict.id in self._doubts:
+            self._doubted_twice.add(verdict.id)
+        self._doubts[verdict.id] = dataclasses.replace(verdict, reason=after)
+
+    def _undecided(self, event: Undecided) -> None:
+        """Only another run can tell a skip from a failure. It cannot turn either into a pass."""
+        if event.id not in self._doubted_twice:
+            if event.id in self._unclear:
+                self._doubted_twice.add(event.id)
+            self._unclear.setdefault(event.id, event)
+            return
+        self._closed.add(event.id)
+        self._judged(Judged(event.id, Outcome.FAILED, "it did not pass, and its process died", event.detail), True)
+
+
+def _split(tests: Sequence[str], count: int) -> list[list[str]]:
+    """Neighbours stay together, since they share their set-up."""
+    parts = (list(tests[len(tests) * part // count : len(tests) * (part + 1) // count]) for part in range(count))
+    return [part for part in parts if part]

@@ -1,0 +1,79 @@
+"""A worker's end of the channel to the supervisor.
+
+It runs in the user's interpreter too, so it uses only the standard library, and nothing newer than Python 3.8.
+"""
+
+from __future__ import annotations
+
+import contextlib
+import fcntl
+import json
+import os
+import socket
+import sys
+import time
+from collections.abc import Iterator
+from typing import Any
+
+MARK = b"\x1e"  # Brackets each test's output.
+GPU_LOCK = "KERNELPROOF_GPU_LOCK"
+
+
+def open_lock(path: str) -> int:
+    """Read-only, so that one user can lock a file that another made."""
+    return os.open(path, os.O_RDONLY) if os.path.exists(path) else os.open(path, os.O_RDONLY | os.O_CREAT, 0o644)  # noqa: PTH110
+
+
+class Link:
+    def __init__(self, fd: int, count: int) -> None:
+        os.set_inheritable(fd, False)
+        self._socket = socket.socket(fileno=fd)
+        self._console = os.dup(1)
+        self._pid = os.getpid()
+        self._count = count
+        self._started = 0.0
+
+    def send(self, event: str, **fields: Any) -> None:
+        if os.getpid() == self._pid:  # A test's forked child can fall through into the runner.
+            line = json.dumps({"event": event, **fields}, ensure_ascii=False) + "\n"
+            self._socket.sendall(line.encode(errors="replace"))
+
+    def count(self) -> int:
+        """How many tests of the batch are still ours. The supervisor hands the end of it to idle workers."""
+        with contextlib.suppress(BlockingIOError):
+            self._count = min([self._count, *map(int, self._socket.recv(1 << 16, socket.MSG_DONTWAIT).split())])
+        return self._count if os.getpid() == self._pid else 0
+
+    def start(self, test: str) -> None:
+        self._mark(b"<", test)
+        self.send("start", id=test)
+        self._started = time.perf_counter()
+
+    def end(self, test: str, outcome: str, reason: str = "", detail: str = "") -> None:
+        duration_s = round(time.perf_counter() - self._started, 6)
+        self._mark(b">", test)
+        self.send("end", id=test, outcome=outcome, reason=reason, detail=detail, duration_s=duration_s)
+
+    @contextlib.contextmanager
+    def turn(self, path: str | None, *, shared: bool = False) -> Iterator[None]:
+        """Hold a file's lock, if there is a file. The wait counts towards no time limit."""
+        if not path:
+            yield
+            return
+        fd, mode = open_lock(path), fcntl.LOCK_SH if shared else fcntl.LOCK_EX
+        try:
+            try:
+                fcntl.flock(fd, mode | fcntl.LOCK_NB)
+            except BlockingIOError:
+                self.send("wait")
+                fcntl.flock(fd, mode)
+                self.send("ready")
+            yield
+        finally:
+            os.close(fd)
+
+    def _mark(self, side: bytes, test: str) -> None:
+        for stream in (sys.stdout, sys.stderr):
+            with contextlib.suppress(Exception):  # A test may have closed or replaced it.
+                stream.flush()
+        os.write(self._console, MARK + side + test.encode(errors="replace") + MARK)

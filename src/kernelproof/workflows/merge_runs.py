@@ -1,0 +1,27 @@
+"""`kernelproof merge`."""
+
+import contextlib
+from collections.abc import Sequence
+from pathlib import Path
+
+from kernelproof.errors import InputError
+from kernelproof.report.console import LiveReport
+from kernelproof.results.journal import Journal, holds_run, read_run
+from kernelproof.results.merge import merge
+from kernelproof.results.outcome import ExitCode, exit_code
+
+
+def merge_runs(folders: Sequence[Path], out: Path) -> ExitCode:
+    if holds_run(out):
+        raise InputError(f"{out} already holds a run; give another folder, or remove that one")
+    if len(set(folders)) < len(folders):
+        raise InputError(
+            f"{max(folders, key=folders.count)} is given twice, which would be a duplicate shard; give it once"
+        )
+    run = merge({str(folder): read_run(folder) for folder in folders})
+    with contextlib.closing(Journal(out)) as journal:
+        journal.write(run)
+    code = exit_code(run.results, run.incidents, run.header.allowed)
+    with LiveReport(run) as report:
+        report.finish(code)
+    return code

@@ -1,0 +1,97 @@
+"""From what the user named to drivers."""
+
+import dataclasses
+import shlex
+import sys
+from collections.abc import Sequence
+from dataclasses import dataclass
+from pathlib import Path
+from typing import TYPE_CHECKING
+
+from kernelproof.errors import InputError, SetupError
+from kernelproof.run.driver import Driver
+from kernelproof.run.gtest import GtestDriver
+from kernelproof.run.pytest_driver import PytestDriver
+
+if TYPE_CHECKING:
+    from kernelproof.plan.case import Case
+
+
+@dataclass(frozen=True, slots=True, kw_only=True)
+class Suites:
+    inputs: Sequence[str]
+    backends: Sequence[str]
+    device: str | None
+    arrays: str | None
+    options: dict[str, str | int]
+    gtests: Sequence[str]
+    gtest_filter: str | None
+    gtest_arguments: str
+    pytests: Sequence[str]
+    python: str | None
+    cwd: Path | None
+
+
+def note(text: str) -> None:
+    print(text, file=sys.stderr)
+
+
+def select_cases(inputs: Sequence[str], keyword: str | None = None) -> "list[Case]":
+    from kernelproof.plan.inputs import make_plan  # Brings NumPy, which a gtest or pytest run should not wait for.
+
+    if not inputs:
+        raise InputError("there is nothing to check; give a problem, a file or a suite, as in: kernelproof run smoke")
+    plan = make_plan(inputs, keyword)
+    if not plan.cases:
+        raise SetupError(f"no case's id contains {keyword!r}; `kernelproof list` without -k shows the ids")
+    if plan.repeats:
+        note(
+            f"{plan.repeats:,} of the {plan.repeats + len(plan.cases):,} cases repeat an earlier one, and are left out"
+        )
+    return plan.cases
+
+
+def make_drivers(suites: Suites) -> list[Driver]:
+    """Kernel cases first, then gtest programs, then pytest suites."""
+    if suites.cwd and not suites.cwd.is_dir():
+        raise InputError(f"--cwd {suites.cwd}: there is no such folder")
+    drivers: list[Driver] = []
+    if suites.inputs or suites.backends or not (suites.gtests or suites.pytests):
+        drivers += _cases_drivers(suites)
+    arguments = _words("--gtest-args", suites.gtest_arguments)
+    programs = list(dict.fromkeys(suites.gtests))
+    for program in programs:
+        # The bare name where it will do, so that shards agree wherever their build lies.
+        unique = sum(Path(other).name == Path(program).name for other in programs) == 1
+        drivers.append(
+            GtestDriver(Path(program).name if unique else program, program, arguments, suites.gtest_filter, suites.cwd)
+        )
+    for number, text in enumerate(dict.fromkeys(suites.pytests), 1):
+        name = "pytest" if number == 1 else f"pytest-{number}"
+        drivers.append(PytestDriver(name, _words("--pytest", text), suites.python or sys.executable, suites.cwd))
+    return drivers
+
+
+def _cases_drivers(suites: Suites) -> list[Driver]:
+    from kernelproof.run.cases_driver import CasesDriver
+    from kernelproof.verify.calling import Options
+
+    options = dataclasses.asdict(Options(**suites.options))  # type: ignore[arg-type]
+    cases = {case.id: case for case in select_cases(suites.inputs)}
+    backends: list[str | None] = [*dict.fromkeys(suites.backends)] or [None]
+    return [
+        CasesDriver(
+            backend or "the backend",
+            cases,
+            {"backend": backend, "device": suites.device, "arrays": suites.arrays},
+            options,
+        )
+        for backend in backends
+    ]
+
+
+def _words(flag: str, text: str) -> tuple[str, ...]:
+    try:
+        return tuple(shlex.split(text))
+    except ValueError as error:
+        raise InputError(f"{flag} {text!r}: {error}; quote it as a shell would") from None

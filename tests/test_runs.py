@@ -1,0 +1,215 @@
+"""Triage, resuming, and shards."""
+
+import os
+import random
+import resource
+import shutil
+import signal
+import subprocess
+import time
+from itertools import chain
+
+import psutil
+import pytest
+from hypothesis import given
+from hypothesis import strategies as st
+from support import COMMAND, by_id, journal, not_passed
+
+from kernelproof.plan.shards import select_shard
+
+
+def workers_of(program):
+    return [each for each in psutil.process_iter(["exe"]) if each.info["exe"] == str(program)]
+
+
+def wait_until(condition):
+    deadline = time.monotonic() + 30
+    while not condition():
+        assert time.monotonic() < deadline
+        time.sleep(0.01)
+
+
+def test_triage_tells_the_kinds_apart_and_turns_nothing_green(cli, faulty, tmp_path):
+    faults = "company@1,segv@3,third@6"
+    done = cli("run", "--gtest", faulty, "--out", "run", FAULTS=faults, COUNTER=str(tmp_path / "count"))
+    lines = by_id(tmp_path / "run")
+    assert not_passed(tmp_path / "run") == {"Many.Case1": "failed", "Many.Case3": "crashed", "Many.Case6": "failed"}
+    assert lines["Many.Case1"]["triage"] == "fails only in company: 0 of 3 runs alone"
+    assert lines["Many.Case3"]["triage"] == "always fails: 3 of 3 runs alone"
+    assert lines["Many.Case6"]["triage"] == "intermittent: fails in 1 of 3 runs alone (33%)"
+    assert done.returncode == 1
+    assert "TRIAGE Many.Case6: intermittent" in done.stdout
+
+
+def test_triage_stays_within_its_budget(cli, faulty, tmp_path):
+    cli("run", "--gtest", faulty, "--out", "run", "--triage-budget", 0, EVERY="fail")
+    assert {line["triage"] for line in journal(tmp_path / "run")} == {"not rerun: the triage budget was spent"}
+
+
+def test_a_base_build_says_whether_a_failure_is_new(cli, faulty, tmp_path):
+    base = tmp_path / "base"
+    base.write_text(f'#!/bin/sh\nCASES=5 FAULTS=fail@1 exec {faulty} "$@"\n')
+    base.chmod(0o755)
+    cli("run", "--gtest", faulty, "--base", base, "--out", "run", FAULTS="fail@1,fail@2,fail@7")
+    assert [by_id(tmp_path / "run")[f"Many.Case{number}"]["triage"].partition("; ")[2] for number in (1, 2, 7)] == [
+        "not new: fails in 3 of 3 runs on the base",
+        "new: passes in 3 of 3 runs on the base",
+        "new: the base has no such test",
+    ]
+
+
+def test_a_pytest_base_is_a_folder(cli, tmp_path):
+    for folder, value in (("old", 1), ("new", 0)):
+        (tmp_path / folder).mkdir()
+        (tmp_path / folder / "test_it.py").write_text(f"def test_it(): assert {value}")
+    assert "new: passes" in cli("run", "--pytest", ".", "--cwd", "new", "--base", "old", "--triage", 1).stdout
+
+
+def test_tests_behind_a_slow_one_move_to_an_idle_worker(cli, faulty, tmp_path):
+    trace = tmp_path / "trace"
+    flags = ("-j", 2, "--timeout", 3, "--triage", 0, "--out", "run")
+    cli("run", "--gtest", faulty, *flags, CASES="100", FAULTS="hang@0,trace@1,fail@2", TRACE=str(trace))
+    assert not_passed(tmp_path / "run") == {"Many.Case0": "timeout", "Many.Case2": "failed"}
+    assert journal(tmp_path / "run")[-1]["id"] == "Many.Case0"
+    assert trace.read_text() == "in\nout\n"
+
+
+@pytest.mark.parametrize("number", [signal.SIGINT, signal.SIGTERM, signal.SIGKILL], ids=lambda each: each.name)
+def test_a_signal_leaves_no_child_and_a_journal_to_resume(cli, faulty, tmp_path, number):
+    arguments = ["run", "--gtest", str(faulty), "--out", "run", "--triage", "0"]
+    results = tmp_path / "run/results.jsonl"
+    environment = os.environ | {
+        "FAULTS": "fail@1,hang@4" + ",orphan@3" * (number != signal.SIGKILL),
+        "TMPDIR": str(tmp_path),
+    }
+    with subprocess.Popen([*COMMAND, *arguments], cwd=tmp_path, env=environment, stdout=subprocess.DEVNULL) as process:
+        wait_until(lambda: results.exists() and results.read_text().count("\n") == 4)
+        process.send_signal(number)
+    wait_until(lambda: not workers_of(faulty))
+    if number != signal.SIGKILL:
+        assert process.returncode == 1
+        assert list(not_passed(tmp_path / "run").values()) == ["failed"] + ["not-run"] * 6
+    with results.open("a") as file:
+        file.write('{"suite":"faulty","id":"Many.Ca')
+    done = cli(*arguments, "--resume", EVERY="trace", TRACE=str(tmp_path / "trace"))
+    assert (done.returncode, not_passed(tmp_path / "run")) == (1, {"Many.Case1": "failed"})
+    assert (tmp_path / "trace").read_text().count("in") == 6
+
+
+def test_50_runs_killed_at_random_moments_all_end_with_one_line_for_each_test(faulty, tmp_path):
+    rng, cut_short = random.Random(0), 0
+    faults = "slow@100,segv@200,slow@400,fail@500,slow@700,skip@800,slow@900,exit0@1500,slow@1900"
+    expected = {
+        "Many.Case200": "crashed",
+        "Many.Case500": "failed",
+        "Many.Case800": "skipped",
+        "Many.Case1500": "crashed",
+    }
+    environment = os.environ | {"CASES": "2000", "FAULTS": faults, "SLOW_MS": "40", "TMPDIR": str(tmp_path)}
+    for number in range(50):
+        folder = tmp_path / f"run{number}"
+        command = [*COMMAND, "run", "--gtest", faulty, "-j", "2", "--triage", "1", "--out", folder, "--resume"]
+        with subprocess.Popen(
+            command, env=environment, stdout=subprocess.DEVNULL, stderr=subprocess.DEVNULL
+        ) as process:
+            if number % 10:  # Otherwise, perhaps before it has written anything.
+                wait_until(folder.exists)
+            time.sleep(rng.uniform(0, 0.3))
+            process.kill()
+        results = folder / "results.jsonl"
+        cut_short += not results.exists() or results.read_text().count("\n") < 2000
+        assert subprocess.run(command, env=environment, capture_output=True, check=False).returncode == 1
+        assert len(journal(folder)) == 2000
+        assert not_passed(folder) == expected
+    assert cut_short >= 10
+
+
+def test_resume_refuses_another_plan(cli, faulty, tmp_path):
+    cli("run", "--gtest", faulty, "--out", "run")
+    done = cli("run", "--gtest", faulty, "--out", "run", "--resume", CASES="11")
+    assert (done.returncode, len(journal(tmp_path / "run"))) == (2, 10)
+
+
+def test_a_bad_end_is_not_forgotten_by_a_resume(cli, faulty):
+    cli("run", "--gtest", faulty, "--out", "run", WITH="Exit7")
+    assert cli("run", "--gtest", faulty, "--out", "run", "--resume").returncode == 1
+
+
+def test_rerun_failed_runs_what_did_not_pass(cli, faulty, tmp_path):
+    cli("run", "--gtest", faulty, "--out", "first", "--triage", 0, FAULTS="fail@1,skip@2,segv@3")
+    assert cli("run", "--gtest", faulty, "--out", "second", "--rerun-failed", "first").returncode == 0
+    assert list(by_id(tmp_path / "second")) == ["Many.Case1", "Many.Case3"]
+    assert cli("run", "--gtest", faulty, "--rerun-failed", "second").returncode == 3
+
+
+def test_a_journal_that_cannot_grow_is_a_clear_error_and_can_be_resumed(cli, tmp_path):
+    (tmp_path / "test_it.py").write_text(
+        "import pytest\n@pytest.mark.parametrize('n', range(200))\ndef test_it(n): pass"
+    )
+    arguments = ["run", "--pytest", "test_it.py -p no:cacheprovider", "--out", "run"]
+    done = subprocess.run(
+        [*COMMAND, *arguments],
+        cwd=tmp_path,
+        preexec_fn=lambda: resource.setrlimit(resource.RLIMIT_FSIZE, (10_000, 10_000)),
+        capture_output=True,
+        text=True,
+        check=False,
+    )
+    assert (done.returncode, done.stderr.splitlines()[-1][:40]) == (3, "kernelproof: cannot write to run: File t")
+    assert cli(*arguments, "--resume").returncode == 0
+    assert len(by_id(tmp_path / "run")) == 200
+
+
+@given(tests=st.lists(st.text(), unique=True), count=st.integers(1, 16), order=st.randoms())
+def test_each_test_lands_in_exactly_one_shard_however_a_host_lists_them(tests, count, order):
+    shards = [select_shard(order.sample(tests, len(tests)), index, count) for index in range(1, count + 1)]
+    assert sorted(chain.from_iterable(shards)) == sorted(tests)
+    assert max(map(len, shards)) - min(map(len, shards)) <= 1
+
+
+@pytest.fixture
+def shards(cli, faulty):
+    for index in (1, 2, 3):
+        cli("run", "--gtest", faulty, "--shard", f"{index}/3", "--out", f"s{index}", "--triage", 0, FAULTS="segv@4")
+
+
+def test_merged_shards_are_one_run(cli, shards, tmp_path):
+    assert cli("merge", "s3", "s1", "s2", "--out", "all").returncode == 1
+    assert (len(by_id(tmp_path / "all")), not_passed(tmp_path / "all")) == (10, {"Many.Case4": "crashed"})
+    assert cli("merge", "s3", "s1", "s2", "--out", "all").returncode == 2
+
+
+def test_what_a_dead_shard_never_reached_is_not_run(cli, shards, tmp_path):
+    (tmp_path / "s1/results.jsonl").write_text('{"suite":"faulty","id":"Many.Case0","outcome":"passed"}\n{"su')
+    assert cli("merge", "s1", "s2", "s3", "--out", "all").returncode == 1
+    assert list(not_passed(tmp_path / "all").values()).count("not-run") == 3
+
+
+def test_merge_refuses_a_missing_shard_a_duplicate_and_another_plan(cli, faulty, shards, tmp_path):
+    cli("run", "--gtest", faulty, "--shard", "3/3", "--out", "other", CASES="11")
+    for name in ("copy", "twice", "damaged", "future"):
+        shutil.copytree(tmp_path / "s3", tmp_path / name)
+    lines = (tmp_path / "s3/results.jsonl").read_text()
+    (tmp_path / "twice/results.jsonl").write_text(lines * 2)
+    (tmp_path / "damaged/results.jsonl").write_text("{\n" + lines)
+    (tmp_path / "future/run.json").write_text('{"format_version": 99}')
+    for folders, message in {
+        "": "shard 3/3 is missing",
+        "s3 copy": "are duplicates",
+        "s3 s3": "given twice",
+        "other": "another plan",
+        "twice": "duplicate or unplanned result",
+        "damaged": "results.jsonl:1 is damaged",
+        "future": "upgrade it",
+        "nowhere": "No such file",
+    }.items():
+        done = cli("merge", "s1", "s2", *folders.split(), "--out", "all")
+        assert (done.returncode, message in done.stderr) == (2, True), done.stderr
+    assert not (tmp_path / "all").exists()
+
+
+@pytest.mark.parametrize(
+    "flags", ["--shard 0/2", "--shard 3/2", "--resume", "--env X", "--base a --base b", "-j 0", "--cwd nowhere"]
+)
+def test_bad_flags_are_exit_2(cli, faulty, flags):
+    assert cli("run", "--gtest", faulty, *flags.split()).returncode == 2
