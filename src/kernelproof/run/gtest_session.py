@@ -23,6 +23,10 @@ _MOST_PARTS = 100  # Of one test's messages.
 _SKIP_AS_SUCCESS = re.compile(
     r"Succeeded\n.*(Attempting to allocate more .*memory|Too many devices|HMM not supported|Known bug for current)"
 )
+# How GoogleTest words a failure. In 1.10 with the printer replaced, nothing else shows one outside a test.
+_ASSERTION = re.compile(
+    r"^(Failed|Expected|Value of: |The difference between|(Unknown )?C\+\+ exception)|evaluates to false"
+)
 _CAUGHT_SIGNAL = re.compile(r"Received .* signal")
 _ALARM = "Aborting tests due to an alarm timeout"
 
@@ -230,12 +234,14 @@ class GtestSession(Session):
             self._awaiting_report.append(ended)
 
     def _failed(self, part: _Part) -> bool | None:
-        """What the console calls a message from outside any test; None if it does not show it."""
+        """Whether a message from outside any test is a failure; None if nothing shows it."""
         if part.message.startswith("Succeeded"):
             return False
         if f"{part.place}: Failure".encode() in self.child.output:
             return True
-        return False if f"{part.place}: Skipped".encode() in self.child.output else None
+        if f"{part.place}: Skipped".encode() in self.child.output:
+            return False
+        return True if _ASSERTION.search(part.message) else None
 
     def _report_tear_down(self, reason: str) -> None:
         if failures := [part for part in self._parts if self._failed(part)]:
