@@ -39,6 +39,7 @@ int count_call() {
 
 void act(const std::string& fault, const std::string& name) {
   ++cases_run;
+  if (device_lost && fault == "polite") GTEST_SKIP() << "no device";
   ASSERT_FALSE(device_lost) << "the device is lost";
   if (fault.empty()) return;
   say("output of " + name + "\n");
@@ -60,6 +61,9 @@ void act(const std::string& fault, const std::string& name) {
   if (fault == "liarskip") { say("[  FAILED  ] " + name + " (0 ms)\n"); GTEST_SKIP(); }
   if (fault == "loud") { for (int i = 0; i < 300000; ++i) say(std::string(99, 'x') + "\xff\n"); FAIL() << "last words"; }
   if (fault == "orphan" && fork() == 0) for (;;) pause();
+  if (fault == "daemon" && fork() == 0) { setsid(); if (fork()) _exit(0); for (;;) pause(); }
+  if (fault == "runaway" && fork() != 0) { sleep_ms("200"); FAIL(); }
+  if (fault == "wordy") { EXPECT_EQ(std::string("Received no signal"), "x"); }
   if (fault == "death") { ::testing::GTEST_FLAG(death_test_style) = "threadsafe"; EXPECT_DEATH(std::abort(), ""); }
   if (fault == "lowmem") SUCCEED() << "Error: Attempting to allocate more memory than available.";
   if (fault == "caught") { device_lost = true; FAIL() << "Received Segmentation fault signal"; }

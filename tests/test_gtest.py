@@ -29,9 +29,9 @@ def run(cli, faulty, tmp_path):
     [
         *((fault, "crashed") for fault in ("segv", "abort", "kill", "exit0", "liarcrash", "caught")),
         *((fault, "timeout") for fault in ("hang", "alarm", "sigalrm")),
-        *((fault, "failed") for fault in ("fail", "sticky", "liar")),
+        *((fault, "failed") for fault in ("fail", "sticky", "liar", "wordy")),
         *((fault, "skipped") for fault in ("skip", "liarskip", "lowmem")),
-        *((fault, None) for fault in ("liarpass", "death", "orphan")),
+        *((fault, None) for fault in ("liarpass", "death", "orphan", "daemon")),
     ],
 )
 def test_a_fault_is_blamed_on_its_own_test_and_the_rest_pass(run, fault, outcome, printer, faulty):
@@ -53,6 +53,16 @@ def test_many_faults_at_once(run, workers, printer):
 def test_a_neighbour_of_a_sticky_error_says_what_it_followed(run, tmp_path):
     run(FAULTS="sticky@3")
     assert by_id(tmp_path / "run")["Many.Case4"]["reason"].startswith("failed after Many.Case3 had failed; passed in")
+
+
+@PRINTERS
+def test_a_skip_that_a_lost_device_caused_is_not_believed(run, printer):
+    outcomes = run(FAULTS="skip@0,sticky@7,polite@8,polite@9", WITH=printer)[1]
+    assert outcomes == {"Many.Case0": "skipped", "Many.Case7": "failed"}
+
+
+def test_a_forked_child_that_runs_on_cannot_make_the_run_green(run):
+    assert run(FAULTS="runaway@3")[0] == 1
 
 
 def test_skips_whose_verdicts_were_lost_are_still_skips(run):

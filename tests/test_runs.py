@@ -68,10 +68,58 @@ def test_a_pytest_base_is_a_folder(cli, tmp_path):
 def test_tests_behind_a_slow_one_move_to_an_idle_worker(cli, faulty, tmp_path):
     trace = tmp_path / "trace"
     flags = ("-j", 2, "--timeout", 3, "--triage", 0, "--out", "run")
-    cli("run", "--gtest", faulty, *flags, CASES="100", FAULTS="hang@0,trace@1,fail@2", TRACE=str(trace))
+    done = cli("run", "--gtest", faulty, *flags, CASES="100", FAULTS="hang@0,trace@1,fail@2", TRACE=str(trace))
     assert not_passed(tmp_path / "run") == {"Many.Case0": "timeout", "Many.Case2": "failed"}
     assert journal(tmp_path / "run")[-1]["id"] == "Many.Case0"
     assert trace.read_text() == "in\nout\n"
+    assert "no tear-down" not in done.stderr
+
+
+@pytest.mark.parametrize("flags", [(), ("--no-takeover",)], ids=str)
+def test_a_takeover_that_costs_a_tear_down_says_so(cli, faulty, flags):
+    done = cli("run", "--gtest", faulty, "-j", 2, *flags, FAULTS="slow@0,slow@1", SLOW_MS="1500")
+    assert (done.returncode, "ran no tear-down" in done.stderr) == (0, not flags)
+
+
+def interrupt(arguments, folder, when, **environment):
+    with subprocess.Popen(
+        [*COMMAND, "run", *arguments, "--out", "run"], cwd=folder, env=os.environ | environment
+    ) as process:
+        wait_until(when)
+        process.terminate()
+    return process.returncode
+
+
+def test_an_interrupted_tear_down_is_not_green(faulty, tmp_path):
+    def all_passed():
+        return (tmp_path / "run/results.jsonl").exists() and (tmp_path / "run/results.jsonl").read_text().count(
+            "\n"
+        ) == 10
+
+    assert interrupt(["--gtest", faulty], tmp_path, all_passed, WITH="HangAtEnd") == 1
+
+
+POISONED = """
+import pathlib, time, pytest
+lost = []
+
+@pytest.mark.xfail
+def test_poison():
+    lost.append(1)
+    assert 0
+
+def test_victim():
+    assert not lost
+    if not pathlib.Path("fresh").exists():
+        pathlib.Path("fresh").touch()
+        time.sleep(60)
+"""
+
+
+def test_an_interruption_does_not_erase_a_failure_that_was_in_doubt(cli, tmp_path):
+    (tmp_path / "test_it.py").write_text(POISONED)
+    interrupt(["--pytest", "."], tmp_path, (tmp_path / "fresh").exists)
+    assert cli("run", "--pytest", ".", "--out", "run", "--resume").returncode == 1
 
 
 @pytest.mark.parametrize("number", [signal.SIGINT, signal.SIGTERM, signal.SIGKILL], ids=lambda each: each.name)
@@ -128,6 +176,8 @@ def test_resume_refuses_another_plan(cli, faulty, tmp_path):
     cli("run", "--gtest", faulty, "--out", "run")
     done = cli("run", "--gtest", faulty, "--out", "run", "--resume", CASES="11")
     assert (done.returncode, len(journal(tmp_path / "run"))) == (2, 10)
+    assert cli("run", "--gtest", faulty, "--out", "run", "--resume", "--env", "A=1").returncode == 2
+    assert cli("run", "--gtest", shutil.copy(faulty, tmp_path), "--out", "run", "--resume").returncode == 2
 
 
 def test_a_bad_end_is_not_forgotten_by_a_resume(cli, faulty):
@@ -140,6 +190,16 @@ def test_rerun_failed_runs_what_did_not_pass(cli, faulty, tmp_path):
     assert cli("run", "--gtest", faulty, "--out", "second", "--rerun-failed", "first").returncode == 0
     assert list(by_id(tmp_path / "second")) == ["Many.Case1", "Many.Case3"]
     assert cli("run", "--gtest", faulty, "--rerun-failed", "second").returncode == 3
+
+
+def test_rerun_failed_loses_no_earlier_failure(cli, faulty, tmp_path):
+    (tmp_path / "test_it.py").write_text("import no_such_module")
+    cli("run", "--pytest", ".", "--gtest", faulty, "--out", "first", "--triage", 0, WITH="Exit7")
+    (tmp_path / "test_it.py").write_text("def test_it(): assert 0")
+    done = cli("run", "--pytest", ".", "--out", "second", "--rerun-failed", "first", "--triage", 0)
+    assert not_passed(tmp_path / "second") == {"test_it.py::test_it": "failed"}
+    assert "no longer list them: faulty: Many.Case0 and 9 more" in done.stderr
+    assert cli("run", "--gtest", faulty, "--rerun-failed", "first", WITH="Exit7").returncode == 1
 
 
 def test_a_journal_that_cannot_grow_is_a_clear_error_and_can_be_resumed(cli, tmp_path):

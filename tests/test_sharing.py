@@ -117,7 +117,7 @@ def test_it(number, gpu_lock):
     note("compile")
     while open("trace").read().count("compile") < 3:  # So all three overlap.
         time.sleep(0.01)
-    with gpu_lock():
+    with gpu_lock(), gpu_lock():
         note("in")
         time.sleep(1.5)
         note("out")

@@ -42,6 +42,7 @@ class RunHeader(msgspec.Struct, frozen=True, kw_only=True):
     suites: list[Suite]
     shard: tuple[int, int] = (1, 1)
     allowed: list[Outcome] = []
+    build_digest: str = ""  # Of what must not change before a resume, though shards may differ in it.
 
 
 @dataclass(frozen=True, slots=True)

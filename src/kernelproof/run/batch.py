@@ -27,7 +27,7 @@ class Sink:
     """Where a batch reports."""
 
     judged: Callable[[Judged, bool], None]  # Also whether it was the first test of its process.
-    doubted: Callable[[Judged, str], None]  # A failure that followed the named test's, and must be seen afresh.
+    doubted: Callable[[Judged, str], bool]  # It followed the named test's failure. True if it must be seen afresh.
     undecided: Callable[[Undecided], None]
     trouble: Callable[[Trouble], None]
 
@@ -43,8 +43,9 @@ class Batch:
     running: str | None = None
     running_since: float = 0.0
     started_count: int = 0
+    cut_short: bool = False  # Killed for a takeover, before its tear-down.
     unjudged: dict[str, None] = field(init=False)  # In order. What is left at the end goes back to the queue.
-    _started: set[str] = field(default_factory=set)
+    _started: dict[str, int] = field(default_factory=dict)  # With their order.
     _given_away: set[str] = field(default_factory=set)
     _first: str | None = None
     _taint: Judged | None = None
@@ -94,10 +95,11 @@ class Batch:
             return
         elif isinstance(event, Started):
             if self._cannot_shorten and len(self._started) == len(self.tests):
+                self.cut_short = True
                 self._stop(now)  # The rest is another worker's.
                 return
             if event.id in self.unjudged:
-                self._started.add(event.id)
+                self._started.setdefault(event.id, self.started_count)
             self.started_count += 1
             self._first = self._first or event.id
             self.running, self.running_since = event.id, now
@@ -125,8 +127,18 @@ class Batch:
             return
         # Tests under one failed set-up have one cause, and need no process each.
         same_set_up = taint and verdict.outcome is taint.outcome is Outcome.NOT_RUN and verdict.reason == taint.reason
-        if taint and verdict.outcome in _DOUBTED and not same_set_up:
-            self.sink.doubted(verdict, taint.id)
+        # A lost device also makes tests skip. Only a real failure is reason enough to pay for a second look at those.
+        evaded = (
+            taint
+            and taint.outcome in _FAILURES
+            and verdict.outcome in (Outcome.SKIPPED, Outcome.XFAILED)
+            and self._started[verdict.id] > self._started.get(taint.id, -1)
+        )
+        if (
+            taint
+            and (evaded or (verdict.outcome in _DOUBTED and not same_set_up))
+            and self.sink.doubted(verdict, taint.id)
+        ):
             self._stop(now)
             return
         del self.unjudged[verdict.id]

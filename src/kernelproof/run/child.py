@@ -8,7 +8,7 @@ import os
 import signal
 import subprocess
 import sys
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from pathlib import Path
 
 import psutil
@@ -18,7 +18,7 @@ from kernelproof.errors import SetupError
 MOST_OUTPUT_BYTES = 32 << 10  # Kept for one test.
 _BUFFER_BYTES = 4 << 20
 _PIPE_BYTES = 1 << 20
-_PR_SET_PDEATHSIG = 1
+_PR_SET_PDEATHSIG, _PR_SET_CHILD_SUBREAPER = 1, 36
 
 
 def describe_exit(code: int) -> str:
@@ -42,6 +42,20 @@ def read_available(fd: int) -> bytes:
             if not chunks[-1]:
                 break
     return b"".join(chunks)
+
+
+@contextlib.contextmanager
+def no_strays() -> Iterator[None]:
+    """Adopt what workers leave behind, daemons too, and kill it at the end."""
+    if sys.platform == "linux":
+        ctypes.CDLL(None).prctl(_PR_SET_CHILD_SUBREAPER, 1)
+    earlier = set(psutil.Process().children(recursive=True))  # A shell that ran us with exec may have left some.
+    try:
+        yield
+    finally:
+        for stray in set(psutil.Process().children(recursive=True)) - earlier:
+            with contextlib.suppress(psutil.Error):
+                stray.kill()
 
 
 class Child:

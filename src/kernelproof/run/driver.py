@@ -77,6 +77,7 @@ class Listing:
     settings: dict[str, str | int] = field(default_factory=dict)  # For run.json. A resumed run must have the same.
     versions: dict[str, str] = field(default_factory=dict)
     remark: str = ""
+    build: str = ""  # Tells this host's program from another, or from a rebuilt one.
 
 
 class Session(abc.ABC):

@@ -3,6 +3,7 @@
 import dataclasses
 import math
 import re
+import shutil
 from collections.abc import Sequence
 from dataclasses import dataclass
 from pathlib import Path
@@ -53,7 +54,9 @@ class GtestDriver(Driver):
         )
         disabled = [] if "--gtest_also_run_disabled_tests" in self.arguments else filter(_DISABLED.search, tests)
         settled = [Judged(test, Outcome.SKIPPED, "disabled") for test in disabled]
-        return Listing(tests, settled, settings={"kind": "gtest", "arguments": " ".join(self.arguments)})
+        file = Path(self.program if Path(self.program).exists() else shutil.which(self.program) or "").resolve()
+        build = f"{file} {file.stat().st_size} {file.stat().st_mtime_ns}"
+        return Listing(tests, settled, settings={"kind": "gtest", "arguments": " ".join(self.arguments)}, build=build)
 
     def start(self, batch: Sequence[str], place: Place) -> Session:
         def spawn(port: int, report: Path) -> Child:

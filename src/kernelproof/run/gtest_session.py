@@ -27,7 +27,7 @@ _SKIP_AS_SUCCESS = re.compile(
 _ASSERTION = re.compile(
     r"^(Failed|Expected|Value of: |The difference between|(Unknown )?C\+\+ exception)|evaluates to false"
 )
-_CAUGHT_SIGNAL = re.compile(r"Received .* signal")
+_CAUGHT_SIGNAL = re.compile(r"^Failed\nReceived .* signal")
 _ALARM = "Aborting tests due to an alarm timeout"
 
 
@@ -166,7 +166,9 @@ class GtestSession(Session):
             return
         if self._awaiting_console:
             self._read_console()  # The printer has had its turn by now.
-        if kind == "TestStart":
+        if kind in ("TestStart", "TestEnd") and (self._test is None) != (kind == "TestStart"):
+            self._events.append(Trouble("tests began or ended out of turn, as when a forked child runs on as a test"))
+        elif kind == "TestStart":
             if self._parts and not self._suite_tests_seen:
                 self._set_up = _SetUp(self._parts)
             self._test, self._parts = f"{self._suite}.{rest.removeprefix('name=')}", []

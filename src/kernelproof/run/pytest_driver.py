@@ -31,7 +31,10 @@ class PytestDriver(Driver):
             for name, outcome, reason, detail in answer["uncollected"]
         }
         tests = list(dict.fromkeys([*answer["tests"], *settled]))
-        return Listing(tests, list(settled.values()), settings={"kind": "pytest"}, versions=answer["versions"])
+        build = f"{self.python} {self.cwd} {self.arguments}"
+        return Listing(
+            tests, list(settled.values()), settings={"kind": "pytest"}, versions=answer["versions"], build=build
+        )
 
     def start(self, batch: Sequence[str], place: Place) -> Session:
         return ChannelSession(lambda fd: self._spawn(place, [fd], fd=fd, batch=batch))

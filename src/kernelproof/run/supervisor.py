@@ -12,6 +12,7 @@ from kernelproof.run.batch import Batch, Limits, Sink
 from kernelproof.run.driver import TICK_S, Driver, Judged, Trouble, Undecided
 from kernelproof.run.slots import Slot, disk_errors
 
+_LEAST_GAIN_S = 2.0  # A takeover costs a gtest process its tear-down, so it must be worth that.
 _OUTLIER = 4  # Times the mean duration, for a test to count as slow.
 
 
@@ -27,6 +28,7 @@ class Crew:
     slots: Sequence[Slot]
     limits: Limits
     tick: Callable[[], None]  # Called between rounds. It may raise to end the run.
+    takeover: bool = True  # Idle workers take the end of a busy one's batch.
 
 
 class Supervisor:
@@ -45,7 +47,8 @@ class Supervisor:
         self._sink = Sink(self._judged, self._doubted, self._undecided, trouble)
         self._queue: collections.deque[list[str]] = collections.deque()
         self._active: dict[Slot, Batch] = {}
-        self._doubts: dict[str, Judged] = {}
+        self.cut_short = 0
+        self.doubts: dict[str, Judged] = {}  # How each ended; its reason is the test that it followed.
         self._doubted_twice: set[str] = set()
         self._unclear: dict[str, Undecided] = {}
         self._closed: set[str] = set()  # Judged here, though their batch hands them back.
@@ -69,7 +72,7 @@ class Supervisor:
                 if not go_on():
                     self._queue.clear()
                 idle = [slot for slot in self._crew.slots if slot not in self._active]
-                if idle and not self._queue:
+                if idle and not self._queue and self._crew.takeover:
                     self._balance(idle)
                 for slot in idle[: len(self._queue)]:
                     self._launch(slot)
@@ -101,6 +104,7 @@ class Supervisor:
         batch = self._active.pop(slot)
         batch.session.close()
         slot.release()
+        self.cut_short += batch.cut_short
         self._startup_s = batch.startup_s or self._startup_s
         left = [test for test in batch.unjudged if test not in self._closed]
         # Doubted again and again, as when verdicts come only at a process's end, a test would cost a batch each time.
@@ -118,9 +122,12 @@ class Supervisor:
                 continue
             current_s = now - batch.running_since
             mean_s = (batch.running_since - batch.began - batch.startup_s) / max(batch.started_count - 1, 1)
-            if current_s > max(self._startup_s / 2, _OUTLIER * mean_s, 0.05):
+            if current_s > max(self._startup_s / 2, _OUTLIER * mean_s, _LEAST_GAIN_S / 4):
                 keep = 0  # Slow tests come in groups.
-            elif mean_s * left > 3 * self._startup_s and batch.running_since - batch.began > 1.5 * batch.startup_s:
+            elif (
+                mean_s * left > max(3 * self._startup_s, _LEAST_GAIN_S)
+                and batch.running_since - batch.began > 1.5 * batch.startup_s
+            ):
                 keep = min(left - 1, int((left + idle * self._startup_s / mean_s) / (idle + 1)))
             else:
                 continue
@@ -131,13 +138,17 @@ class Supervisor:
         if (earlier := self._unclear.pop(verdict.id, None)) and verdict.outcome is Outcome.PASSED:
             reason = "it did not pass, in a process that then died; in a fresh one it passes"
             verdict = Judged(verdict.id, Outcome.FAILED, reason, earlier.detail)
-        doubt = self._doubts.pop(verdict.id, None)
-        self._found(Finding(verdict, was_alone, doubt if verdict.outcome in HARMLESS else None))
+        doubt = self.doubts.pop(verdict.id, None)
+        changed = doubt and verdict.outcome in HARMLESS and verdict.outcome is not doubt.outcome
+        self._found(Finding(verdict, was_alone, doubt if changed else None))
 
-    def _doubted(self, verdict: Judged, after: str) -> None:
-        if verdict.id in self._doubts:
+    def _doubted(self, verdict: Judged, after: str) -> bool:
+        if verdict.id in self.doubts:
+            if verdict.outcome in HARMLESS:  # Skipped twice, it is a skip.
+                return False
             self._doubted_twice.add(verdict.id)
-        self._doubts[verdict.id] = dataclasses.replace(verdict, reason=after)
+        self.doubts[verdict.id] = dataclasses.replace(verdict, reason=after)
+        return True
 
     def _undecided(self, event: Undecided) -> None:
         """Only another run can tell a skip from a failure. It cannot turn either into a pass."""

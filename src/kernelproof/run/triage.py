@@ -20,7 +20,7 @@ def rerun(driver: Driver, crew: Crew, tests: Iterable[str], times: int, budget_s
         outcomes[finding.verdict.id].append(finding.verdict.outcome)
 
     supervisor = Supervisor(driver, crew, 0.0, found, lambda trouble: None)
-    supervisor.run_alone((test for test in tests for _ in range(times)), lambda: time.monotonic() < deadline)
+    supervisor.run_alone(list(tests) * times, lambda: time.monotonic() < deadline)
     return outcomes
 
 

@@ -51,11 +51,15 @@ class Ledger:
         self._written = len(self.run.results)
         self._report.refresh()
 
+    def is_red(self) -> bool:
+        """Leaving aside the tests that failed only after another."""
+        excused, provisional = HARMLESS | set(self.run.header.allowed), set(self._provisional)
+        outcomes = (result.outcome for number, result in enumerate(self.run.results) if number not in provisional)
+        return bool(self.run.incidents) or not excused.issuperset(outcomes)
+
     def close(self) -> None:
         """Settle what only the whole run can, and give every planned test its line."""
-        results, provisional = self.run.results, set(self._provisional)
-        excused = HARMLESS | set(self.run.header.allowed)
-        red = self.run.incidents or any(r.outcome not in excused for n, r in enumerate(results) if n not in provisional)
+        results, red = self.run.results, self.is_red()
         for number in self._provisional:
             if red and results[number].outcome is Outcome.FLAKY:  # The failure that it followed has the blame.
                 results[number] = msgspec.structs.replace(results[number], outcome=Outcome.PASSED, detail="")

@@ -15,13 +15,15 @@ from msgspec.structs import replace
 
 import kernelproof
 from kernelproof.errors import InputError, SetupError
+from kernelproof.plan.reruns import select_failed
 from kernelproof.plan.shards import select_shard
 from kernelproof.report.console import LiveReport
 from kernelproof.results.journal import UNREACHED, Journal, Plan, Run, RunHeader, Suite, digest, holds_run, read_run
-from kernelproof.results.outcome import HARMLESS, ExitCode, Incident, Outcome, exit_code
+from kernelproof.results.outcome import ExitCode, Incident, Outcome, exit_code
 from kernelproof.run import triage
 from kernelproof.run.batch import Limits
-from kernelproof.run.driver import Driver, Listing
+from kernelproof.run.child import no_strays
+from kernelproof.run.driver import Driver, Judged, Listing
 from kernelproof.run.sharing import Sharing, worker_environments
 from kernelproof.run.slots import Slot, disk_errors
 from kernelproof.run.supervisor import Crew, Finding, Supervisor
@@ -43,6 +45,7 @@ class Request:
     environment: dict[str, str]  # On top of our own.
     sharing: Sharing
     limits: Limits
+    takeover: bool
     triage_runs: int
     triage_budget_s: float
     bases: Sequence[str]
@@ -66,13 +69,13 @@ def run_suites(drivers: Sequence[Driver], request: Request) -> ExitCode:
     with contextlib.ExitStack() as stack:
         with disk_errors():
             folder = Path(stack.enter_context(tempfile.TemporaryDirectory(prefix="kp-", ignore_cleanup_errors=True)))
+        stack.enter_context(no_strays())
         slots = [Slot(each, folder) for each in worker_environments(request.sharing, os.environ | request.environment)]
         with _on_signal(at_once=True):
             try:
                 suites = [_list(driver, slots[0], request.limits) for driver in drivers]
                 bases = [
-                    _list(driver.at_base(base), slots[0], request.limits)
-                    for driver, base in zip(drivers, request.bases, strict=False)
+                    _list_base(*pair, slots[0], request.limits) for pair in zip(drivers, request.bases, strict=False)
                 ]
             except _Interrupted:
                 raise SetupError("interrupted before any test had run") from None
@@ -94,11 +97,13 @@ def run_suites(drivers: Sequence[Driver], request: Request) -> ExitCode:
                 raise _Interrupted
 
         try:
-            _execute(suites, bases, Crew(slots, request.limits, tick), ledger, request)
+            _execute(suites, bases, Crew(slots, request.limits, tick, request.takeover), ledger, request)
         except _Interrupted:
             note("interrupted" + ("; the same command with --resume runs what is left" if journal else ""))
         ledger.close()
         code = exit_code(run.results, run.incidents, run.header.allowed)
+        if signalled:  # Even if every test has passed, a process's end was not seen.
+            code = ExitCode.FINDINGS
         report.finish(code, time.monotonic() - began)
         return code
 
@@ -147,6 +152,13 @@ def _list(driver: Driver, slot: Slot, limits: Limits) -> _Listed:
         slot.release()
 
 
+def _list_base(driver: Driver, base: str, slot: Slot, limits: Limits) -> _Listed:
+    try:
+        return _list(driver.at_base(base), slot, limits)
+    except SetupError as error:
+        raise SetupError(f"--base {base}: {error}") from error
+
+
 def _plan(suites: Sequence[_Listed], request: Request, earlier: Run | None) -> Run:
     whole: Plan = {}
     for suite in suites:
@@ -156,16 +168,10 @@ def _plan(suites: Sequence[_Listed], request: Request, earlier: Run | None) -> R
             raise InputError(f"two suites are named {suite.driver.name}; run them separately")
         whole[suite.driver.name] = [test for test in suite.listing.tests if (request.keyword or "") in test]
     if earlier:
-        good = {
-            (result.suite, result.id)
-            for result in earlier.results
-            if result.outcome in HARMLESS | set(earlier.header.allowed)
-        }
-        planned = {(name, test) for name, tests in earlier.plan.items() for test in tests}
-        whole = {
-            name: [test for test in tests if (name, test) in planned and (name, test) not in good]
-            for name, tests in whole.items()
-        }
+        whole, gone = select_failed(whole, earlier)
+        if gone:
+            more = f" and {len(gone) - 1:,} more" if len(gone) > 1 else ""
+            note(f"not run again, since these suites no longer list them: {gone[0]}{more}")
     if not any(whole.values()):
         why = (
             f"failed, or was left unrun, in {request.rerun_failed}"
@@ -188,6 +194,7 @@ def _plan(suites: Sequence[_Listed], request: Request, earlier: Run | None) -> R
         suites=described,
         shard=request.shard,
         allowed=request.allowed,
+        build_digest=digest([*(suite.listing.build for suite in suites), *map(str, request.environment.items())]),
     )
     return Run(header, {name: select_shard(tests, *request.shard) for name, tests in whole.items()}, [], [])
 
@@ -202,6 +209,8 @@ def _resumed(run: Run, folder: Path, *, resume: bool) -> Run:
         raise InputError(
             f"{folder} holds a run of other tests, settings or shard; give the same command, or another folder"
         )
+    if old.header.build_digest != run.header.build_digest:
+        raise InputError(f"{folder} holds a run of another program, interpreter or --env; give another folder")
     results = [result for result in old.results if result.reason != UNREACHED]
     note(f"resuming: {len(results):,} tests already have an outcome")
     return Run(replace(old.header, allowed=run.header.allowed), run.plan, results, old.incidents)
@@ -220,8 +229,12 @@ def _execute(suites: Sequence[_Listed], bases: Sequence[_Listed], crew: Crew, le
         if bases:
             known = set(bases[number].listing.tests)
             reruns = triage.rerun(bases[number].driver, crew, filter(known.__contains__, failed), times, budget_s)
+            broken = {each.id for each in bases[number].listing.settled if each.outcome is Outcome.FAILED}
             for test in failed:
-                notes[test] += "; " + triage.describe_base(reruns.get(test, []) if test in known else None)
+                at_base = triage.describe_base(reruns.get(test, []) if test in known else None)
+                notes[test] += "; " + (
+                    "the base cannot collect its file" if test.partition("::")[0] in broken - {test} else at_base
+                )
         ledger.add_triage(name, notes)
 
 
@@ -247,5 +260,14 @@ def _run_suite(suite: _Listed, crew: Crew, ledger: Ledger) -> set[str]:
         found,
         lambda trouble: ledger.add_incident(Incident(name, trouble.reason, trouble.detail)),
     )
-    supervisor.run(list(left))
+    try:
+        supervisor.run(list(left))
+    except _Interrupted:
+        # A resumed run would know nothing of these failures, and could end green.
+        for doubt in [] if ledger.is_red() else supervisor.doubts.values():
+            reason = f"{doubt.outcome} after {doubt.reason} had failed; the run ended before a fresh process could tell"
+            found(Finding(Judged(doubt.id, Outcome.FLAKY, reason, doubt.detail), was_alone=False))
+        raise
+    if supervisor.cut_short:
+        note(f"{name}: processes that ran no tear-down: {supervisor.cut_short}; --no-takeover prevents that")
     return alone

@@ -32,6 +32,7 @@ class Link:
         self._pid = os.getpid()
         self._count = count
         self._started = 0.0
+        self._held: set[str] = set()
 
     def send(self, event: str, **fields: Any) -> None:
         if os.getpid() == self._pid:  # A test's forked child can fall through into the runner.
@@ -56,8 +57,8 @@ class Link:
 
     @contextlib.contextmanager
     def turn(self, path: str | None, *, shared: bool = False) -> Iterator[None]:
-        """Hold a file's lock, if there is a file. The wait counts towards no time limit."""
-        if not path:
+        """Hold a file's lock, if there is a file and we do not hold it yet. The wait counts towards no time limit."""
+        if not path or path in self._held:
             yield
             return
         fd, mode = open_lock(path), fcntl.LOCK_SH if shared else fcntl.LOCK_EX
@@ -68,8 +69,10 @@ class Link:
                 self.send("wait")
                 fcntl.flock(fd, mode)
                 self.send("ready")
+            self._held.add(path)
             yield
         finally:
+            self._held.discard(path)
             os.close(fd)
 
     def _mark(self, side: bytes, test: str) -> None:
