@@ -51,9 +51,8 @@ def _sweep(  # type: ignore[no-untyped-def]
 
 class FusedSweeper(Sweeper):
     fewest_elements = 1 << 22  # Smaller patches are not worth compiling for.
-    failure: Exception | None = (
-        None  # Triton may lack a C compiler, or not know a new chip. The plain path needs neither.
-    )
+    # Triton may lack a C compiler, or not know a new chip. The plain path needs neither.
+    failure: Exception | None = None
 
     def _write(self, bits: Array, patch: Patch[Table]) -> None:
         if not self._launch(_WRITE, bits, patch, [patch.content]):

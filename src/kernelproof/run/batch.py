@@ -17,9 +17,9 @@ _DEATH_S = 10.0  # For a killed process to go.
 
 @dataclass(frozen=True, slots=True)
 class Limits:
-    test_s: float = 600.0
-    startup_s: float = 600.0
-    harmless_codes: Collection[int] = ()
+    test_s: float
+    startup_s: float
+    harmless_codes: Collection[int]
 
 
 @dataclass(frozen=True, slots=True)

@@ -59,6 +59,12 @@ class _Part:
         return f"{self.file}:{self.line}" if self.file else "unknown file"
 
 
+def _describe(parts: Sequence[_Part], output: str = "") -> str:
+    """The output, then the messages that it does not show."""
+    unprinted = [part for part in parts if part.message.strip()[:200] not in output]
+    return shorten("\n".join([output, *(f"{part.place}: {part.message}" for part in unprinted)]).strip())
+
+
 @dataclass(slots=True)
 class _Ended:
     """A test that did not pass, and waits for its verdict."""
@@ -80,8 +86,7 @@ class _Ended:
 
     @property
     def detail(self) -> str:
-        unprinted = [part for part in self.parts if part.message.strip()[:200] not in self.output]
-        return shorten("\n".join([self.output, *(f"{part.place}: {part.message}" for part in unprinted)]).strip())
+        return _describe(self.parts, self.output)
 
 
 @dataclass(slots=True)
@@ -140,7 +145,7 @@ class GtestSession(Session):
     def last_words(self, test: str | None) -> str:
         start = self.child.output.rfind(f"[ RUN      ] {test}\n".encode()) if test else 0
         parts = [*self._parts, *(self._global_set_up if not self._tests_seen else [])]
-        return _Ended(test or "", parts, 0, self.child.take_output(max(start, 0))).detail
+        return _describe(parts, self.child.take_output(max(start, 0)))
 
     def blocked(self, remaining: Sequence[str]) -> Sequence[str]:
         if self._suite is None or self._suite_tests_seen:
@@ -248,7 +253,7 @@ class GtestSession(Session):
     def _report_tear_down(self, reason: str) -> None:
         if failures := [part for part in self._parts if self._failed(part)]:
             self.excused_codes = (0, 1)
-            self._events.append(Trouble(reason, _Ended("", failures, 0).detail))
+            self._events.append(Trouble(reason, _describe(failures)))
         self._parts = []
 
     def _release_suite(self, *, suite_failed: bool) -> None:
@@ -259,14 +264,14 @@ class GtestSession(Session):
         failed = [
             p for p in set_up.parts if self._failed(p) or (self._failed(p) is None and suite_failed)
         ] or self._global_set_up
+        if failed:
+            self.excused_codes = (0, 1)
+            whose = "the global set-up" if self._global_set_up else f"the set-up of {self._suite}"
+            detail = _describe(failed)
+            self._events += [Judged(verdict.id, Outcome.NOT_RUN, f"{whose} failed", detail) for verdict in set_up.held]
+            return
         for verdict in set_up.held:
-            if failed:
-                self.excused_codes = (0, 1)
-                whose = "the global set-up" if self._global_set_up else f"the set-up of {self._suite}"
-                self._events.append(
-                    Judged(verdict.id, Outcome.NOT_RUN, f"{whose} failed", _Ended("", failed, 0).detail)
-                )
-            elif isinstance(verdict, Judged):
+            if isinstance(verdict, Judged):
                 self._events.append(verdict)
             else:
                 self._decide(verdict)
