@@ -31,7 +31,7 @@ def quiet_numpy():
         yield
 
 
-@pytest.fixture
+@pytest.fixture(scope="session")
 def real_data():
     if "KERNELPROOF_TEST_DATA" not in os.environ:
         pytest.skip("KERNELPROOF_TEST_DATA does not name a folder of real files")

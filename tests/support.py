@@ -5,6 +5,7 @@ import importlib.util
 import json
 import subprocess
 import sys
+from pathlib import Path
 
 from kernelproof.targets.detect import has_gpu_driver
 
@@ -33,3 +34,27 @@ def by_id(folder):
 
 def not_passed(folder):
     return {name: line["outcome"] for name, line in by_id(folder).items() if line["outcome"] != "passed"}
+
+
+EXAMPLES = Path(__file__).parent.parent / "examples"
+
+
+def program(folder, name, output, code=0):
+    """A stand-in for a vendor's program, which prints what the real one did."""
+    folder.mkdir(exist_ok=True)
+    (folder / f"{name}.txt").write_text(output)
+    (folder / name).write_text(f"#!/bin/sh\n/bin/cat '{folder / name}.txt'\nexit {code}\n")
+    (folder / name).chmod(0o755)
+    return folder
+
+
+def rocminfo(*agents):
+    """Synthetic output. Each agent is its target and its ASIC revision."""
+    text = "Agent 1\n  Name: Some CPU\n  Uuid: CPU-XX\n  Device Type: CPU\n"
+    for number, (target, revision) in enumerate(agents, 2):
+        text += (
+            f"Agent {number}\n  Name: {target.partition(':')[0]}\n  Uuid: GPU-{number:016x}\n"
+            f"  Marketing Name: AMD Radeon Graphics\n  Device Type: GPU\n  ASIC Revision: {revision}(0x{revision})\n"
+            f"    ISA 1\n      Name: amdgcn-amd-amdhsa--{target}\n"
+        )
+    return text

@@ -131,7 +131,7 @@ def test_each_backend_is_a_suite(cli, mine, tmp_path):
         (("run", "matmul:m=8,n=8,k=8,dtype=bf61"), "did you mean 'bf16'"),
         (("run", "smok"), "did you mean 'smoke'"),
         (("run", "cases.yaml"), "there is no such file"),
-        (("run", "."), "Is a directory"),
+        (("run", "."), "found no cases in it"),
         (("run",), "there is nothing to check"),
         (("run", TINY, "--backend", "nunpy"), "did you mean 'numpy'"),
         (("run", TINY, "--backend", "mine.py"), "write it as FILE.py:FUNC"),

@@ -9,6 +9,9 @@ from pathlib import Path
 
 import pytest
 
+from kernelproof.plan.rules.reader import read_rules
+from kernelproof.targets.chips import Chips
+
 ROOT = Path(__file__).parent.parent
 PAGES = [ROOT / "README.md", ROOT / "CONTRIBUTING.md", *sorted((ROOT / "docs").glob("*.md"))]
 
@@ -29,6 +32,21 @@ def test_the_readmes_commands(line, cli, tmp_path):
     shutil.copytree(ROOT / "examples", tmp_path / "examples")
     done = cli(*shlex.split(line, comments=True), "--device", "cpu")
     assert done.returncode == 0, done.stdout
+
+
+@pytest.mark.parametrize("line", re.findall(r"^kernelproof (.*examples/suite.*)", "".join(blocks("sh")), re.MULTILINE))
+def test_the_commands_for_the_example_suite(line, cli, tmp_path):
+    shutil.copytree(ROOT / "examples", tmp_path / "examples")
+    done = cli(*shlex.split(line, comments=True))
+    assert (done.returncode, bool(done.stdout)) == (0, True), done.stdout
+
+
+def test_the_yaml_examples_load(tmp_path):
+    for page in ("targets", "rules"):
+        (tmp_path / page).write_text(blocks("yaml", [ROOT / f"docs/{page}.md"])[0])
+    chips = Chips([tmp_path / "targets"])
+    assert len(chips.select("gfx1260-all")) == 2
+    assert len(read_rules([tmp_path / "rules", ROOT / "examples/rules.yaml"], chips)) == 7
 
 
 def test_the_readme_shows_the_real_diagnosis_of_the_demo():

@@ -91,7 +91,7 @@ def test_a_real_kfd_topology(real_data, tmp_path):
     ("visible", "pinned"), [(None, ["0", "1", "2"]), ("GPU-c,0", ["GPU-c", "0", "GPU-c"]), ("", [""] * 3)]
 )
 def test_nvidia_workers_are_pinned_inside_the_visible_set(tmp_path, visible, pinned):
-    (tmp_path / "nvidia-smi").write_text("#!/bin/sh\nprintf 'GPU-a1\\nGPU-b2\\nGPU-c3\\n'\n")
+    (tmp_path / "nvidia-smi").write_text("#!/bin/sh\nprintf 'GPU-%s, 9.0, H100\\n' a1 b2 c3\n")
     (tmp_path / "nvidia-smi").chmod(0o755)
     base = {"PATH": str(tmp_path)} | ({} if visible is None else {"CUDA_VISIBLE_DEVICES": visible})
     assert [each["CUDA_VISIBLE_DEVICES"] for each in worker_environments(Sharing(3), base, tmp_path)] == pinned

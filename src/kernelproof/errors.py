@@ -22,7 +22,7 @@ class Unsupported(KernelproofError):
 
 def unknown(what: str, value: str, known: Iterable[str], *, aliases: Iterable[str] = ()) -> InputError:
     """The error for a mistyped name, with the nearest valid spelling."""
-    names = list(known)
+    names = list(map(str, known))
     nearest = difflib.get_close_matches(value.lower()[:80], [*names, *aliases], n=1, cutoff=0.55)
     hint = f"did you mean {nearest[0]!r}? Known" if nearest else "expected one of"
     return InputError(f"unknown {what} {value[:80]!r}; {hint}: {', '.join(names)}")

@@ -6,7 +6,7 @@ from typing import Annotated
 import typer
 
 import kernelproof
-from kernelproof.cli import listing, run, selftest
+from kernelproof.cli import doctor, listing, run, selftest
 from kernelproof.errors import InputError, KernelproofError
 from kernelproof.results.outcome import ExitCode
 
@@ -21,6 +21,11 @@ app = typer.Typer(
 app.command("run", epilog="Example: kernelproof run smoke --backend my_kernels.py:matmul --out results")(run.run)
 app.command("merge", epilog="Example: kernelproof merge shard-1 shard-2 --out results")(run.merge)
 app.command("list", epilog="Example: kernelproof list edges -k dtype=bf16")(listing.list_cases)
+app.command("coverage", epilog="Example: kernelproof coverage tests/data --target gfx1250 --against gfx942")(
+    listing.coverage
+)
+app.command("lint", epilog="Example: kernelproof lint tests/data rules.yaml")(listing.lint)
+app.command("doctor", epilog="Example: kernelproof doctor --target gfx1250-strict --one-gpu")(doctor.doctor)
 app.command("selftest", epilog="Example: kernelproof selftest --json")(selftest.selftest)
 
 

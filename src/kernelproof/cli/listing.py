@@ -1,16 +1,122 @@
-"""`kernelproof list`."""
+"""`kernelproof list`, `coverage` and `lint`: what would run where, with nothing run."""
 
-import json
+import itertools
+import sys
+from collections.abc import Iterable
+from typing import Annotated
 
-from kernelproof.cli.options import Inputs, Json, Keyword
+import msgspec
+import typer
+from typer import Option
+
+from kernelproof.cli.options import ChipFiles, Includes, Inputs, Json, Keyword, RuleBackend, Rules, Targets, Versions
+from kernelproof.errors import InputError
+from kernelproof.results.outcome import ExitCode
 
 
-def list_cases(inputs: Inputs = None, keyword: Keyword = None, as_json: Json = False) -> None:
+def list_cases(
+    inputs: Inputs = None,
+    includes: Includes = None,
+    target: Annotated[str | None, Option(metavar="NAME", help="Only the cases that exist on this chip.")] = None,
+    keyword: Keyword = None,
+    explain: Annotated[str | None, Option(metavar="ID", help="Say where one case runs, and why.")] = None,
+    rules: Rules = None,
+    backend: RuleBackend = None,
+    versions: Versions = None,
+    chips: ChipFiles = None,
+    as_json: Json = False,
+) -> None:
     """Print the kernel cases that `run` would check, one on each line."""
+    from kernelproof.workflows import listing
+    from kernelproof.workflows.setting import Setting
     from kernelproof.workflows.suites import select_cases
 
-    for case in select_cases(inputs or [], keyword):
-        if as_json:
-            print(json.dumps({"id": case.id, "source": case.source, "unsupported": case.unsupported or None}))
-        else:
-            print(f"{case.id}  # unsupported: {case.unsupported}" if case.unsupported else case.id)
+    setting = Setting(chips or [], rules or [], versions or [])
+    if rules and not (target or explain):
+        raise InputError("--rules needs a chip to hold them against; add --target NAME")
+    if explain and as_json:
+        raise InputError("--explain writes for people; for one case as JSON, give -k ID instead")
+    chip = setting.chips.target(target) if target else None
+    cases = select_cases(inputs or [], includes or [], keyword)
+    if explain:
+        _print(listing.explain(explain, cases, [chip] if chip else setting.chips.targets([]), setting, backend))
+        return
+    listed = listing.on_target(cases, chip, setting, backend)
+    if not keyword:
+        setting.report_unused_rules()
+    _print(_json(listing.as_object(*each)) if as_json else listing.as_line(*each) for each in listed)
+
+
+def coverage(
+    inputs: Inputs = None,
+    includes: Includes = None,
+    targets: Targets = None,
+    against: Annotated[
+        str | None, Option(metavar="NAME", help="Only what this chip runs and another does not.")
+    ] = None,
+    keyword: Keyword = None,
+    rules: Rules = None,
+    backend: RuleBackend = None,
+    versions: Versions = None,
+    chips: ChipFiles = None,
+    as_json: Json = False,
+) -> None:
+    """Show how many cases of each entry run on each chip, and the reason for each hole."""
+    from kernelproof.workflows import coverage as work
+    from kernelproof.workflows.setting import Setting
+    from kernelproof.workflows.suites import note, select_cases
+
+    setting = Setting(chips or [], rules or [], versions or [])
+    columns, model = setting.chips.targets(targets or []), setting.chips.target(against) if against else None
+    rows = work.coverage(select_cases(inputs or [], includes or [], keyword), columns, setting, backend, model)
+    if not keyword:
+        setting.report_unused_rules()
+    if rows:
+        _print(map(_json, work.as_objects(rows)) if as_json else work.as_lines(rows))
+    else:
+        note(f"{model} runs no case that another of these chips does not")
+
+
+def lint(
+    inputs: Annotated[
+        list[str] | None,
+        typer.Argument(
+            metavar="INPUT...",
+            show_default=False,
+            help="Test YAML, TensileLite configs, folders of them, and rule files. Rules are held against the cases of "
+            "the other inputs, and the tests of a run folder.",
+        ),
+    ] = None,
+    includes: Includes = None,
+    targets: Targets = None,
+    rules: Rules = None,
+    chips: ChipFiles = None,
+    as_json: Json = False,
+) -> None:
+    """Find marks, patterns and rules that miss the chip which they are meant for."""
+    from kernelproof.workflows import lint as work
+    from kernelproof.workflows.setting import Setting
+
+    setting = Setting(chips or [], rules or [])
+    findings, files = work.lint(inputs or [], includes or [], setting.chips.targets(targets or []), setting)
+    if as_json:
+        places = (each.place.rpartition(":") for each in findings)
+        _print(
+            _json({"file": file, "line": int(line), "code": each.code, "text": each.text, "fix": each.fix})
+            for each, (file, _, line) in zip(findings, places, strict=True)
+        )
+    else:
+        _print(f"{each.place}: {each.code}: {each.text}\n  fix: {each.fix}" for each in findings)
+        print(f"{len(findings) or 'no'} finding{'s' * (len(findings) != 1)} in {files:,} file{'s' * (files != 1)}")
+    raise typer.Exit(ExitCode.FINDINGS if findings else ExitCode.GOOD)
+
+
+def _json(value: object) -> str:
+    return msgspec.json.encode(value).decode()
+
+
+def _print(lines: Iterable[str]) -> None:
+    """In large writes, since stdout may be unbuffered."""
+    remaining = iter(lines)
+    while chunk := list(itertools.islice(remaining, 4096)):
+        sys.stdout.write("\n".join(chunk) + "\n")

@@ -1,5 +1,6 @@
 """Flags that mean the same in several commands."""
 
+from pathlib import Path
 from typing import Annotated
 
 import typer
@@ -9,9 +10,22 @@ Inputs = Annotated[
     typer.Argument(
         metavar="INPUT...",
         show_default=False,
-        help="A problem, a suite (smoke, edges), or a file: problems, a YAML case list, or bench commands and logs.",
+        help="A problem; a suite (smoke, edges); a file of problems, bench commands or logs; a YAML case list, "
+        "hipBLASLt suite or TensileLite config; or a folder of such YAML.",
     ),
 ]
 Keyword = Annotated[str | None, typer.Option("-k", metavar="TEXT", help="Keep the tests whose id contains TEXT.")]
 Seed = Annotated[int, typer.Option(metavar="N", help="The same seed gives the same data.")]
 Json = Annotated[bool, typer.Option("--json", help="Print one JSON object on each line.")]
+Includes = Annotated[list[Path] | None, typer.Option("-I", metavar="DIR", help="Look for included files there too.")]
+Rules = Annotated[
+    list[Path] | None, typer.Option("--rules", metavar="FILE", help="Skips, xfails, flaky tests and overrides.")
+]
+ChipFiles = Annotated[list[Path] | None, typer.Option("--chips", metavar="FILE", help="Chips of your own.")]
+Versions = Annotated[
+    list[str] | None, typer.Option("--version-of", metavar="NAME=VERSION", help="A library's version, for rules.")
+]
+Targets = Annotated[
+    list[str] | None, typer.Option("--target", metavar="NAME", help="A chip or a family. Default: the main AMD chips.")
+]
+RuleBackend = Annotated[str | None, typer.Option("--backend", metavar="NAME", help="The backend that rules see.")]

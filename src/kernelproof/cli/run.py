@@ -1,12 +1,13 @@
 """`kernelproof run` and `kernelproof merge`."""
 
+import os
 from pathlib import Path
 from typing import Annotated
 
 import typer
 from typer import Option
 
-from kernelproof.cli.options import Inputs, Keyword, Seed
+from kernelproof.cli.options import ChipFiles, Includes, Inputs, Keyword, Rules, Seed, Versions
 from kernelproof.errors import InputError, unknown
 from kernelproof.results.outcome import ALLOWABLE, Outcome
 
@@ -15,6 +16,7 @@ Texts = list[str] | None
 
 def run(
     inputs: Inputs = None,
+    includes: Includes = None,
     backend: Annotated[Texts, Option(metavar="NAME", help="numpy, torch or FILE.py:FUNC. Default: by device.")] = None,
     device: Annotated[str | None, Option(metavar="cpu|cuda", help="ROCm is cuda too. Default: a GPU if any.")] = None,
     arrays: Annotated[str | None, Option(metavar="numpy|torch", help="What FILE.py:FUNC gets on the CPU.")] = None,
@@ -32,6 +34,9 @@ def run(
     cwd: Annotated[Path | None, Option(metavar="DIR", help="The folder that gtest and pytest run in.")] = None,
     env: Annotated[Texts, Option(metavar="NAME=VALUE", help="A variable for the workers.")] = None,
     keyword: Keyword = None,
+    rules: Rules = None,
+    versions: Versions = None,
+    chips: ChipFiles = None,
     shard: Annotated[str, Option(metavar="I/N", help="Run part I of N, counted from 1.")] = "1/1",
     rerun_failed: Annotated[Path | None, Option(metavar="DIR", help="Run only what did not pass there.")] = None,
     out: Annotated[Path | None, Option(metavar="DIR", help="Write the run folder there.")] = None,
@@ -56,8 +61,10 @@ def run(
     from kernelproof.run.batch import Limits
     from kernelproof.run.sharing import Sharing
     from kernelproof.workflows.run_suites import Request, run_suites
+    from kernelproof.workflows.setting import Setting
     from kernelproof.workflows.suites import Suites, make_drivers
 
+    variables = dict(map(_variable, env or []))
     request = Request(
         keyword=keyword,
         shard=parse_shard(shard),
@@ -66,16 +73,18 @@ def run(
         resume=resume,
         allowed=[_allowable(name) for name in allow or []],
         seed=seed,
-        environment=dict(map(_variable, env or [])),
+        environment=variables,
         sharing=Sharing(jobs, runners, not no_pin, gpu_lock),
         limits=Limits(timeout, startup_timeout, harmless_exit or ()),
         takeover=not no_takeover,
         triage_runs=triage,
         triage_budget_s=triage_budget,
         bases=base or [],
+        setting=Setting(chips or [], rules or [], versions or [], os.environ | variables),
     )
     suites = Suites(
         inputs=inputs or [],
+        includes=includes or [],
         backends=backend or [],
         device=device,
         arrays=arrays,

@@ -21,6 +21,7 @@ class Device(abc.ABC):
     name: str  # As the user says it: cpu, cuda, cuda:1.
     arrays: str  # numpy or torch.
     target: str  # The chip: cpu, sm_90, gfx942.
+    features = ""  # Of an AMD chip, as in `:sramecc+:xnack-`.
     block_bytes: int  # How much of an array is worked on at once.
     memory_errors: tuple[type[Exception], ...] = (MemoryError,)
 

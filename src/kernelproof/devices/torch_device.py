@@ -15,7 +15,7 @@ from kernelproof.targets.host import free_memory_bytes
 
 
 def torch_dtype(fmt: Format) -> torch.dtype:
-    dtype: torch.dtype = getattr(torch, fmt.dtype.name)
+    dtype: torch.dtype = getattr(torch, fmt.array_name)
     return dtype
 
 
@@ -42,6 +42,7 @@ class TorchDevice(Device):
                 )
             chip = torch.cuda.get_device_properties(self._device)
             self.target = chip.gcnArchName.split(":")[0] if torch.version.hip else f"sm_{chip.major}{chip.minor}"
+            self.features = chip.gcnArchName.removeprefix(self.target) if torch.version.hip else ""
             self.block_bytes = 64 << 20  # Long enough to hide a launch.
 
     def free_bytes(self, wanted: int) -> int:

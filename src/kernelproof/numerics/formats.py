@@ -1,9 +1,9 @@
 """Element types as data, and rounding into them."""
 
+import functools
 from dataclasses import dataclass, field
 from typing import Any
 
-import ml_dtypes
 import numpy as np
 from numpy.typing import ArrayLike, NDArray
 
@@ -13,10 +13,11 @@ Floats = NDArray[np.float64]
 Bits = NDArray[np.signedinteger[Any]]  # Elements of any format, seen as integers of the same width.
 
 
-@dataclass(frozen=True, slots=True)
+@dataclass(frozen=True)
 class Format:
     name: str
-    dtype: np.dtype[Any] = field(compare=False)  # NumPy and torch agree on its name.
+    array_name: str = field(compare=False)  # NumPy and torch agree on it.
+    itemsize: int = field(compare=False)
     precision: int = field(compare=False)  # Every integer below 2**precision is exact.
     largest: float = field(compare=False)
     smallest_normal: float = field(compare=False)
@@ -27,11 +28,13 @@ class Format:
 
     @property
     def is_integer(self) -> bool:
-        return self.dtype.kind == "i"
+        return self.name.startswith("i")
 
-    @property
-    def itemsize(self) -> int:
-        return self.dtype.itemsize
+    @functools.cached_property
+    def dtype(self) -> np.dtype[Any]:
+        if not hasattr(np, self.array_name):
+            import ml_dtypes  # noqa: F401  Adds its types to NumPy's, which takes a second that planning can spare.
+        return np.dtype(self.array_name)
 
     @property
     def bits_dtype(self) -> np.dtype[Any]:
@@ -58,26 +61,26 @@ class Format:
         return self.decode(self.encode(values))
 
 
-def _floating(name: str, kind: type) -> Format:
-    info = ml_dtypes.finfo(kind)  # type: ignore[no-untyped-call]
-    limits = float(info.max), float(info.smallest_normal), float(info.smallest_subnormal)
-    return Format(name, np.dtype(kind), info.nmant + 1, *limits)
+def _floating(name: str, array_name: str, itemsize: int, precision: int, exponents: tuple[int, int]) -> Format:
+    least, most = exponents  # Of normal numbers.
+    largest = (2 - 2.0 ** (1 - precision)) * 2.0**most
+    return Format(name, array_name, itemsize, precision, largest, 2.0**least, 2.0 ** (least + 1 - precision))
 
 
 def _integer(name: str, bits: int) -> Format:
-    return Format(name, np.dtype(f"int{bits}"), bits - 1, 2.0 ** (bits - 1) - 1, 1.0, 1.0)
+    return Format(name, f"int{bits}", bits // 8, bits - 1, 2.0 ** (bits - 1) - 1, 1.0, 1.0)
 
 
-F64 = _floating("f64", np.float64)
-F32 = _floating("f32", np.float32)
-F16 = _floating("f16", np.float16)
-BF16 = _floating("bf16", ml_dtypes.bfloat16)
+F64 = _floating("f64", "float64", 8, 53, (-1022, 1023))
+F32 = _floating("f32", "float32", 4, 24, (-126, 127))
+F16 = _floating("f16", "float16", 2, 11, (-14, 15))
+BF16 = _floating("bf16", "bfloat16", 2, 8, (-126, 127))
 I8 = _integer("i8", 8)
 I32 = _integer("i32", 32)
 
 FORMATS = {fmt.name: fmt for fmt in (F64, F32, F16, BF16, I8, I32)}
 _ALIASES = {
-    **{fmt.dtype.name: fmt for fmt in FORMATS.values()},
+    **{fmt.array_name: fmt for fmt in FORMATS.values()},
     **{f"{fmt.name}_r": fmt for fmt in FORMATS.values()},
     **{"fp64": F64, "double": F64, "fp32": F32, "float": F32, "single": F32, "fp16": F16, "half": F16},
 }

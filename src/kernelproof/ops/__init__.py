@@ -21,10 +21,10 @@ def make_problem(op: str, fields: Mapping[str, object]) -> Problem:
 
 
 def parse_problem(line: str) -> Problem:
-    """Read a problem such as `matmul:m=4095,n=4095,k=1024,dtype=bf16`."""
+    """Read a problem such as `matmul:m=4095,n=4095,k=1024,dtype=bf16`. What follows a `#` only names a test."""
     if not isinstance(line, str):
         raise InputError(f"a problem is a line of text, such as {_EXAMPLE!r}; got {type(line).__name__}")
-    op, colon, rest = line.partition(":")
+    op, colon, rest = line.partition("#")[0].partition(":")
     try:
         if not colon:
             raise InputError(f"expected OPERATION:KEY=VALUE,..., such as {_EXAMPLE}")

@@ -88,6 +88,7 @@ class Problem(abc.ABC):
     """One case of an operation. `str()` gives its id."""
 
     op: ClassVar[str]
+    keys: ClassVar[Collection[str]]  # Of an id.
     positional: ClassVar[tuple[str, ...]]  # The inputs that a kernel gets by position.
     suites: ClassVar[Mapping[str, Callable[[], Iterator[str]]]]  # Built-in cases, each without `op:`.
 

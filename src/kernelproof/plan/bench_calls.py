@@ -1,6 +1,5 @@
 """What one call of rocBLAS or hipBLASLt means as a problem. Their matrices are column-major."""
 
-import contextlib
 from collections.abc import Mapping
 from dataclasses import dataclass
 
@@ -8,9 +7,9 @@ from kernelproof.errors import InputError
 from kernelproof.numerics.formats import find_format
 from kernelproof.ops import make_problem
 from kernelproof.ops.base import format_id
-from kernelproof.ops.matmul.problem import Overlap
 from kernelproof.ops.values import parse_count, parse_scalar
 from kernelproof.plan.case import Case
+from kernelproof.plan.gemm_ids import Part, arithmetic_part, join, shape_part
 
 _SYNONYMS = {
     **{"sizem": "m", "sizen": "n", "sizek": "k", "transposea": "transa", "transposeb": "transb"},
@@ -24,7 +23,7 @@ _READ = """
     compute_input_typeb
 """
 # These choose data, a solution or a way to time it, or qualify a feature that has a switch of its own.
-_HARMLESS = """
+HARMLESS = """
     i iters j cold_iters v verify norm_check unit_check t timing initialization algo algo_method solution_index
     requested_solution api_method workspace workspace_size user_allocated_workspace rotating flush use_gpu_timer
     device splitk wgm function_filter print_kernel_info log_function_name log_datatype adaptive atomics_allowed
@@ -33,12 +32,12 @@ _HARMLESS = """
     flush_memory_size
 """
 # These change the result unless they are off.
-_FEATURES = """
+FEATURES = """
     bias_vector activation_type scalea scaleb scalec scaled scalealpha_vector amaxscalea amaxscaleb amaxd use_e
     gradient swizzlea swizzleb grouped_gemm batch_mode alphai betai flags
 """
 _OFF = ("0", "0.0", "0.000000", "none", "false")
-_FUNCTIONS = ("matmul", "gemm", "gemm_ex", "gemm_strided_batched", "gemm_strided_batched_ex")
+GEMMS = ("matmul", "gemm", "gemm_ex", "gemm_strided_batched", "gemm_strided_batched_ex")
 
 
 @dataclass(frozen=True, slots=True)
@@ -56,33 +55,44 @@ def to_case(call: BenchCall, source: str) -> Case:
         given[key] = given[key] or "1"
     function, precision = _function(call, given)
     given = ({"precision": precision} if precision else {}) | given
-    if function not in _FUNCTIONS:
+    if function not in GEMMS:
         named: dict[str, str] = {key: given[key] for key in ("m", "n", "k", "precision") if key in given}
-        return Case(format_id(function, named), None, source, f"{function} is not a GEMM with strided batches")
+        return Case(format_id(function, named), source, not_a_gemm(function))
+    # An option that we do not know may change anything.
+    known = f"{_READ} {HARMLESS} {FEATURES}".split()
+    unknown = {key: value for key, value in given.items() if call.is_command and key not in known}
+    call = BenchCall(call.library, given | {"function": function}, call.is_command)
+    name, unsupported = join(shape_of(call), arithmetic_of(call, unknown))
+    return Case(name, source, unsupported)
+
+
+def not_a_gemm(function: str) -> str:
+    return f"{function} is not a GEMM with strided batches"
+
+
+def shape_of(call: BenchCall, lacking: Mapping[str, object] | None = None) -> Part:
+    """The call's fields must have their usual names."""
+    return shape_part(_geometry(call, call.fields["function"], call.fields), lacking or {})
+
+
+def arithmetic_of(call: BenchCall, lacking: dict[str, str]) -> Part:
+    given = dict(call.fields)
     non_finite = {key: given.pop(key) for key in ("alpha", "beta") if given.get(key, "").lstrip("-") in ("nan", "inf")}
-    fields, lacking = _types(call, given)
-    lacking |= non_finite
-    lacking |= {key: given[key] for key in _FEATURES.split() if given.get(key, "0") not in _OFF}
-    if call.is_command:  # An option that we do not know may change anything.
-        known = f"{_READ} {_HARMLESS} {_FEATURES}".split()
-        lacking |= {key: value for key, value in given.items() if key not in known}
-    sizes = {key: _count(given, key, 128) for key in "mnk"}
-    fields = {**sizes, **fields, **_geometry(call, function, given)}
-    if lacking:
-        needs = ", ".join(f"{key}={value}" for key, value in lacking.items())
-        return Case(_nearest_id(fields, lacking), None, source, f"kernelproof cannot check {needs}")
-    try:
-        return Case.of(make_problem("matmul", fields), source)
-    except Overlap as error:
-        strides = {key: fields.pop(key) for key in list(fields) if key.startswith("stride_")}
-        return Case(_nearest_id(fields, strides), None, source, str(error).partition(";")[0])
+    fields, types = _types(call, given)
+    fields |= {key: given[key] for key in ("alpha", "beta") if key in given} | {"c": _c_mode(call.fields)}
+    features = {key: given[key] for key in FEATURES.split() if given.get(key, "0") not in _OFF}
+    return arithmetic_part(fields, types | non_finite | features | lacking)
 
 
-def _nearest_id(fields: Mapping[str, object], extra: Mapping[str, object]) -> str:
-    """An id for a call that is no problem of ours: what we can express, then what we cannot."""
-    with contextlib.suppress(InputError):
-        fields = make_problem("matmul", fields).fields()
-    return format_id("matmul", {**fields, **extra}).replace(" ", "")
+def _c_mode(given: dict[str, str]) -> str:
+    beta = given.get("beta", "0")
+    has_c = beta.startswith("(") or (beta.lstrip("-") not in ("nan", "inf") and _scalar(given, "beta", 0))
+    return given.get("c_mode") or ("none" if not has_c else "inplace" if _overwrites_c(given) else "separate")
+
+
+def _overwrites_c(given: dict[str, str]) -> bool:
+    """Plain GEMM has no D."""
+    return given["function"] in ("gemm", "gemm_strided_batched") or given.get("c_equal_d", "0") not in _OFF
 
 
 def _function(call: BenchCall, given: dict[str, str]) -> tuple[str, str]:
@@ -104,9 +114,9 @@ def _types(call: BenchCall, given: dict[str, str]) -> tuple[dict[str, object], d
     compute = _LETTERS.get(compute, compute).replace("_fast", "").replace("_pedantic", "")
     dtype, out = find_format(a), find_format(d)
     fields: dict[str, object] = {"dtype": dtype or a, "out": out or d}
-    if dtype is None or out is None:
-        return fields, {"dtype": a} if dtype is None else {"out": d}
     lacking = {"b_type": b} if b != a else {}
+    if dtype is None or out is None:
+        return fields, ({} if dtype else {"dtype": a}) | lacking | ({} if out or d == a else {"out": d})
     if c != d and _scalar(given, "beta", 0):
         lacking["c_type"] = c
     for key in ("compute_input_typea", "compute_input_typeb"):
@@ -134,15 +144,9 @@ def _geometry(call: BenchCall, function: str, given: dict[str, str]) -> dict[str
     by_column = [given.get(key, "n") == "n" for key in ("transa", "transb")]
     fields: dict[str, object] = {"m": m, "n": n, "k": k, "batch": batch}
     fields["layout"] = "".join("nt"[flag] for flag in by_column) + "t"
-    fields |= {key: given[key] for key in ("alpha", "beta") if key in given}
-
-    # Plain GEMM has no D: it overwrites C.
-    in_place = function in ("gemm", "gemm_strided_batched") or given.get("c_equal_d", "0") not in _OFF
-    has_c = given.get("beta", "0").startswith("(") or bool(_scalar(given, "beta", 0))
-    if in_place and has_c:
-        fields["c"] = "inplace"
+    fields["c"], in_place = _c_mode(given), _overwrites_c(given)
     stored = {"a": (m, k) if by_column[0] else (k, m), "b": (k, n) if by_column[1] else (n, k), "d": (m, n)}
-    if has_c and not in_place:
+    if fields["c"] == "separate":
         stored["c"] = (m, n)
     for letter, (line, lines) in sorted(stored.items()):
         theirs = "c" if letter == "d" and in_place else letter

@@ -1,20 +1,77 @@
-"""One planned check."""
+"""One planned check, and what its file says about where it runs."""
 
+import abc
+import enum
+from collections.abc import Iterable
 from dataclasses import dataclass
+from typing import TYPE_CHECKING, NamedTuple
 
-from kernelproof.ops.base import Problem
+from kernelproof.targets.chip import Target
+
+if TYPE_CHECKING:
+    from kernelproof.ops.base import Problem
 
 MOST_CASES = 1_000_000
 
 
+class Effect(enum.StrEnum):
+    ABSENT = "absent"  # The case does not exist on this target.
+    SKIP = "skip"
+    MAY_FAIL = "may-fail"  # A mark for a whole file, of which only some cases need fail.
+
+
 @dataclass(frozen=True, slots=True)
-class Case:
-    id: str
-    problem: Problem | None  # None if it needs something that we cannot check.
+class Fate:
+    effect: Effect
+    code: str  # One word, for a table.
+    reason: str
+    source: str
+
+
+@dataclass(frozen=True, kw_only=True)
+class Origin(abc.ABC):
+    """An entry of another project's file. Many cases share one."""
+
+    name: str
+    source: str  # Of the entry. A case may come from one of its lines.
+    category: str = ""
+    needs: tuple[str, ...] = ()  # Types and `mx`, for `Chip.has`.
+    remarks: tuple[tuple[str, str], ...] = ()  # From `# Not on CHIP: TEXT` comments.
+
+    @abc.abstractmethod
+    def fate(self, target: Target) -> Fate | None:
+        """None if the case simply runs. Architecture filters count only on AMD's chips."""
+
+    @abc.abstractmethod
+    def facts(self) -> dict[str, str | list[str]]:
+        """Its filters, in the file's own terms."""
+
+
+class Case(NamedTuple):
+    id: str  # A problem, and after `#` what tells it from other tests of that problem.
     source: str = ""  # FILE:LINE, or the suite's name.
-    unsupported: str = ""  # What that something is.
+    unsupported: str = ""  # What it needs that we cannot check.
     built_in: bool = False
+    origin: Origin | None = None
 
     @classmethod
-    def of(cls, problem: Problem, source: str = "", *, built_in: bool = False) -> "Case":
-        return cls(str(problem), problem, source, built_in=built_in)
+    def of(cls, problem: "Problem", source: str = "", *, built_in: bool = False) -> "Case":
+        return cls(str(problem), source, built_in=built_in)
+
+    @property
+    def problem(self) -> "Problem | None":
+        from kernelproof.ops import parse_problem  # Brings NumPy, which a gtest or pytest run should not wait for.
+
+        return None if self.unsupported else parse_problem(self.id)
+
+
+def fates_on(target: Target, cases: Iterable[Case]) -> dict[str, Fate]:
+    """By id, for the cases that do not simply run."""
+    known: dict[int, Fate | None] = {id(None): None}
+    fates = {}
+    for case in cases:
+        if case.origin and id(case.origin) not in known:
+            known[id(case.origin)] = case.origin.fate(target)
+        if fate := known[id(case.origin)]:
+            fates[case.id] = fate
+    return fates

@@ -1,17 +1,17 @@
 """Recognise each input, a problem, a suite or a file, and turn it into cases."""
 
+import contextlib
+import gc
 import itertools
 import os
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import dataclass
 from pathlib import Path
 
-from kernelproof.config.text import read_text
 from kernelproof.errors import InputError, unknown
 from kernelproof.ops import OPERATIONS, find_operation, parse_problem
-from kernelproof.plan.bench_logs import is_bench_log, read_bench_log
 from kernelproof.plan.case import MOST_CASES, Case
-from kernelproof.plan.case_lists import is_problem_lines, read_problem_lines, read_yaml_cases
+from kernelproof.plan.files import open_files
 
 SUITES = tuple(dict.fromkeys(name for operation in OPERATIONS.values() for name in operation.suites))
 
@@ -20,22 +20,48 @@ SUITES = tuple(dict.fromkeys(name for operation in OPERATIONS.values() for name 
 class Plan:
     cases: list[Case]  # Each id once, in the order of the inputs.
     repeats: int  # How many were dropped because an earlier case had the same id.
+    notes: list[str]
 
 
-def make_plan(inputs: Iterable[str], keyword: str | None = None) -> Plan:
+@contextlib.contextmanager
+def _no_collection() -> Iterator[None]:
+    """Cases form no cycles, and looking for some among so many would take a fifth of the time."""
+    with contextlib.ExitStack() as restore:
+        if gc.isenabled():
+            restore.callback(gc.enable)
+        gc.disable()
+        yield
+
+
+@_no_collection()
+def make_plan(inputs: Iterable[str], keyword: str | None = None, includes: Sequence[Path] = ()) -> Plan:
     """With `keyword`, only the cases whose id contains it."""
     cases: dict[str, Case] = {}
-    repeats = 0
-    for case in itertools.chain.from_iterable(map(_cases, inputs)):
+    repeats, notes = 0, list[str]()
+    for case in itertools.chain.from_iterable(_cases(name, includes, notes) for name in inputs):
         if keyword and keyword not in case.id:
             continue
-        repeats += case.id in cases
+        # Two files may use one name for tests that run on different chips.
+        name, count = case.id, 1
+        while (
+            (earlier := cases.get(case.id))
+            and case.origin
+            and earlier.origin
+            and earlier.origin.facts() != case.origin.facts()
+        ):
+            case = case._replace(id=f"{name}~{(count := count + 1)}")
+        repeats += earlier is not None
         # What the user asked for by name is not skipped as a suite's case may be.
-        if case.id not in cases or (cases[case.id].built_in and not case.built_in):
+        if earlier is None or (earlier.built_in and not case.built_in):
             cases[case.id] = case
         if len(cases) > MOST_CASES:
             raise InputError(f"{case.source}: there are more cases than the limit of {MOST_CASES:,}; split the inputs")
-    return Plan(list(cases.values()), repeats)
+    return Plan(list(cases.values()), repeats, notes)
+
+
+def is_file(name: str) -> bool:
+    """A built-in suite comes before a file or a folder of its name."""
+    return name.lower() not in SUITES and os.path.exists(name)  # noqa: PTH110  Path.exists raises on a long problem.
 
 
 def problems(source: str | os.PathLike[str] = "smoke", /, **fields: object) -> list[str]:
@@ -58,9 +84,9 @@ def problems(source: str | os.PathLike[str] = "smoke", /, **fields: object) -> l
     }
     selected = []
     for case in make_plan([os.fspath(source)]).cases:
-        if case.problem is None:
+        if (problem := case.problem) is None:
             raise InputError(f"{case.source}: {case.unsupported}; remove the line, or use `kernelproof run`")
-        if (filters := spelled.get(type(case.problem))) is not None and case.problem.matches(filters):
+        if (filters := spelled.get(type(problem))) is not None and problem.matches(filters):
             selected.append(case.id)
     if not selected:
         conditions = ", ".join(f"{key}={value!r}" for key, value in fields.items())
@@ -68,26 +94,21 @@ def problems(source: str | os.PathLike[str] = "smoke", /, **fields: object) -> l
     return selected
 
 
-def _cases(name: str) -> Iterator[Case]:
+def _cases(name: str, includes: Sequence[Path], notes: list[str]) -> Iterator[Case]:
     if name.lower() in SUITES:
         for op, operation in OPERATIONS.items():
             for fields in operation.suites.get(name.lower(), tuple)():
                 yield Case.of(parse_problem(f"{op}:{fields}"), name.lower(), built_in=True)
-    elif os.path.exists(name):  # noqa: PTH110  Path.exists raises on a problem that is too long for a file name.
-        yield from _file_cases(name)
+    elif is_file(name):
+        case = None
+        for kind, file in open_files(Path(name), includes, notes):
+            for case in kind.read(file):
+                yield case
+        if case is None:
+            raise InputError(f"{name}: found no cases in it; add some, or leave it out")
     elif ":" in name or "=" in name or name.lower() in OPERATIONS:
         yield Case.of(parse_problem(name))
     elif "." in name or os.sep in name:
         raise InputError(f"{name}: there is no such file; give a path from the current folder")
     else:
         raise InputError(f"{name} is no file and no problem, and an {unknown('suite', name, SUITES)}")
-
-
-def _file_cases(name: str) -> Iterator[Case]:
-    text = read_text(Path(name))
-    read = read_bench_log if is_bench_log(text) else read_problem_lines if is_problem_lines(text) else read_yaml_cases
-    case = None
-    for case in read(text, name):
-        yield case
-    if case is None:
-        raise InputError(f"{name}: found no cases in it; add some, or leave the file out")

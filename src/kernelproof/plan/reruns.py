@@ -1,13 +1,11 @@
 """Choose what an earlier run left open."""
 
 from kernelproof.results.journal import Plan, Run
-from kernelproof.results.outcome import HARMLESS
 
 
 def select_failed(listed: Plan, earlier: Run) -> tuple[Plan, list[str]]:
     """The tests to run again, and the earlier failures that are not among those listed now."""
-    excused = HARMLESS | set(earlier.header.allowed)
-    good = {(result.suite, result.id) for result in earlier.results if result.outcome in excused}
+    good = {(result.suite, result.id) for result in earlier.results if result.is_good(earlier.header.allowed)}
     # No test has the blame for an error outside tests, so only the whole suite can show that it is gone.
     troubled = {incident.suite for incident in earlier.incidents}
     chosen: Plan = {name: [] for name in listed}

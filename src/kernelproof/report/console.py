@@ -13,7 +13,7 @@ from rich.table import Table
 from rich.text import Text
 
 from kernelproof.results.journal import Run
-from kernelproof.results.outcome import HARMLESS, ExitCode, Incident, Outcome, Result, idle_suites
+from kernelproof.results.outcome import ExitCode, Incident, Outcome, Result, idle_suites
 
 T = TypeVar("T")
 _ANY_WIDTH = 1000
@@ -80,18 +80,17 @@ class LiveReport:
 
     def add(self, result: Result) -> None:
         self._counts[result.outcome] += 1
-        if result.outcome in HARMLESS:
-            if result.reason:
-                self._remarks[
-                    result.outcome, result.reason if len(result.reason) < 200 else result.reason[:200] + "..."
-                ] += 1
+        if result.outcome is Outcome.PASSED and not result.reason:
             return
-        # Thousands of tests under one failed set-up read as one finding.
-        folded = result.outcome is Outcome.NOT_RUN and (result.outcome, result.reason) in self._remarks
-        if result.outcome is Outcome.NOT_RUN:
-            self._remarks[result.outcome, result.reason] += 1
-        if not folded:
+        remark = (result.outcome, result.reason if len(result.reason) < 200 else result.reason[:200] + "...")
+        if result.is_good(self._run.header.allowed):
+            self._remarks[remark] += bool(result.reason) and result.outcome is not Outcome.FLAKY
+            return
+        # Thousands of tests under one failed set-up, or that lack one feature, read as one finding.
+        folds = result.outcome in (Outcome.NOT_RUN, Outcome.UNSUPPORTED)
+        if not (folds and self._remarks[remark]):
             self._show(result)
+        self._remarks[remark] += folds
 
     def add_incident(self, incident: Incident) -> None:
         self._print("ERROR", f"{incident.suite}: {incident.reason}", _excerpt(incident.detail))
@@ -113,8 +112,12 @@ class LiveReport:
             self._out.print(
                 f"{self._shown - _MOST_SHOWN:,} more findings are not shown; results.jsonl of --out has them all"
             )
-        for (outcome, reason), count in self._remarks.most_common(_MOST_REMARKS):
+        for (outcome, reason), count in (remarks := +self._remarks).most_common(_MOST_REMARKS):
             self._out.print(f"{outcome} {count:,}: {reason}", style="dim")
+        if len(remarks) > _MOST_REMARKS:
+            self._out.print(f"and {len(remarks) - _MOST_REMARKS:,} more such reasons", style="dim")
+        for line in _flaky_rates(self._run.results):
+            self._out.print(line, style="yellow")
         line = summary(collections.Counter(result.outcome for result in self._run.results))
         if errors := len(self._run.incidents):
             line += f", {errors:,} error{'s' * (errors > 1)} outside tests"
@@ -133,13 +136,27 @@ class LiveReport:
             lines = result.detail.splitlines()[1:_MOST_LINES]
         else:
             lines = [f"  {result.reason}"] * bool(result.reason) + _excerpt(result.detail)
-        lines += [f"  {label:8}{text}" for label, text in (("from", result.source), ("triage", result.triage)) if text]
+        lines += [
+            f"  {label:8}{text}"
+            for label, text in (("from", result.source), ("rule", result.rule), ("triage", result.triage))
+            if text
+        ]
         self._print(result.outcome.upper(), title, lines)
 
     def _print(self, label: str, title: str, lines: list[str]) -> None:
         self._bar.live.stop()
         self._out.print(Text.assemble((label, "bold red"), f" {title}"), *map(Text, lines), sep="\n")
         self._bar.start()
+
+
+def _flaky_rates(results: Iterable[Result]) -> Iterable[str]:
+    by_rule = collections.defaultdict(list)
+    for result in results:
+        if result.expected is Outcome.FLAKY and result.outcome in (Outcome.PASSED, Outcome.FLAKY):
+            by_rule[result.rule].append(result.outcome is Outcome.FLAKY)
+    for rule, failed in by_rule.items():
+        count, tests = sum(failed), len(failed)
+        yield f"known flaky ({rule}): {count:,} of {tests:,} tests failed at first ({count / tests:.0%})"
 
 
 def _excerpt(output: str) -> list[str]:

@@ -43,6 +43,11 @@ class Result(msgspec.Struct, frozen=True, omit_defaults=True, gc=False):
     duration_s: float | None = None
     source: str = ""  # The file and line that the test came from.
     triage: str = ""  # What reruns of a failure showed.
+    expected: Outcome | None = None  # What a rule or a mark expects or allows.
+    rule: str = ""  # Its file and line.
+
+    def is_good(self, allowed: Collection[Outcome]) -> bool:
+        return self.outcome in HARMLESS or self.outcome is self.expected or self.outcome in allowed
 
 
 class Incident(msgspec.Struct, frozen=True, omit_defaults=True):
@@ -60,6 +65,6 @@ def idle_suites(results: Iterable[Result]) -> list[str]:
 
 
 def exit_code(results: Collection[Result], incidents: Collection[Incident], allowed: Collection[Outcome]) -> ExitCode:
-    if incidents or {result.outcome for result in results} - HARMLESS - set(allowed):
+    if incidents or not all(result.is_good(allowed) for result in results):
         return ExitCode.FINDINGS
     return ExitCode.NOTHING_RUN if not results or idle_suites(results) else ExitCode.GOOD

@@ -20,6 +20,7 @@ class CasesDriver(Driver):
     cases: Mapping[str, Case]
     lane: dict[str, str | None]  # backend, device and arrays. Listing fills in what the user left open.
     options: Mapping[str, str | int]
+    arrays: str | None = None  # As the user asked. Another backend may need others than this one chose.
 
     def list_tests(self, place: Place, limit_s: float) -> Listing:
         path = place.folder / "lane.json"
@@ -33,14 +34,27 @@ class CasesDriver(Driver):
         ]
         sources = {id_: case.source for id_, case in self.cases.items()}
         settings = {"kind": "cases", **answer["lane"], "target": answer["target"], **self.options}
-        return Listing(list(self.cases), settled, sources, settings, answer["versions"], answer["remark"])
+        return Listing(
+            list(self.cases),
+            settled,
+            sources,
+            settings,
+            answer["versions"],
+            answer["remark"],
+            target=answer["target"] + answer["features"],
+            cases=list(self.cases.values()),
+        )
 
     def start(self, batch: Sequence[str], place: Place) -> Session:
         cases = [(id_, self.cases[id_].built_in) for id_ in batch]
         return ChannelSession(lambda fd: self._spawn(place, [fd], fd=fd, cases=cases))
 
     def at_base(self, base: str) -> Driver:
-        return dataclasses.replace(self, lane=self.lane | {"backend": base})
+        return dataclasses.replace(self, lane=self.lane | {"backend": base, "arrays": self.arrays})
+
+    def varied(self, backend: str | None, repeat: int | None) -> Driver:
+        driver = dataclasses.replace(self, options={**self.options, "repeat": repeat}) if repeat else self
+        return driver.at_base(backend) if backend else driver
 
     def _spawn(self, place: Place, pass_fds: Sequence[int] = (), **job: object) -> Child:
         path = place.folder / "job.json"

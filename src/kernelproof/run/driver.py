@@ -1,12 +1,14 @@
 """What the supervisor needs from a kind of suite."""
 
 import abc
+import sys
 import time
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
 from pathlib import Path
 
 from kernelproof.errors import SetupError
+from kernelproof.plan.case import Case
 from kernelproof.results.outcome import Outcome
 from kernelproof.run.child import Child, describe_exit
 
@@ -78,6 +80,8 @@ class Listing:
     versions: dict[str, str] = field(default_factory=dict)
     remark: str = ""
     build: str = ""  # Tells this host's program from another, or from a rebuilt one.
+    target: str = ""  # With its features, where the suite itself says which chip it runs on.
+    cases: Sequence[Case] = ()  # Of a suite of kernel cases, whose files may say where they run.
 
 
 class Session(abc.ABC):
@@ -112,6 +116,7 @@ class Session(abc.ABC):
 
 class Driver(abc.ABC):
     name: str  # The suite's.
+    python = sys.executable  # Its libraries' versions are those that this interpreter sees.
     locks_gpu = True  # Its workers take the GPU's lock themselves. Otherwise it is held while one lives.
 
     @abc.abstractmethod
@@ -123,6 +128,10 @@ class Driver(abc.ABC):
     @abc.abstractmethod
     def at_base(self, base: str) -> "Driver":
         """The same suite, in another build."""
+
+    def varied(self, backend: str | None, repeat: int | None) -> "Driver":
+        """The same suite, with a rule's settings. They mean something only to kernel cases."""
+        return self
 
     def largest_batch(self, startup_s: float) -> int | None:
         return None

@@ -2,6 +2,7 @@
 
 import dataclasses
 import json
+import sys
 from collections.abc import Sequence
 from dataclasses import dataclass
 from pathlib import Path
@@ -19,7 +20,7 @@ _WORKER = Path(__file__).parent / "workers" / "pytest_worker.py"
 class PytestDriver(Driver):
     name: str
     arguments: tuple[str, ...]
-    python: str
+    python: str = sys.executable
     cwd: Path | None = None
 
     def list_tests(self, place: Place, limit_s: float) -> Listing:

@@ -3,13 +3,13 @@
 import collections
 import dataclasses
 import time
-from collections.abc import Callable, Iterable, Sequence
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from dataclasses import dataclass
 
 from kernelproof.errors import SetupError
 from kernelproof.results.outcome import HARMLESS, Outcome
 from kernelproof.run.batch import Batch, Limits, Sink
-from kernelproof.run.driver import TICK_S, Driver, Judged, Trouble, Undecided
+from kernelproof.run.driver import TICK_S, Driver, Judged, Place, Trouble, Undecided
 from kernelproof.run.slots import Slot, disk_errors
 
 _LEAST_GAIN_S = 2.0  # A takeover costs a gtest process its tear-down, so it must be worth that.
@@ -29,6 +29,7 @@ class Crew:
     limits: Limits
     tick: Callable[[], None]  # Called between rounds. It may raise to end the run.
     takeover: bool = True  # Idle workers take the end of a busy one's batch.
+    environment: Mapping[str, str] = dataclasses.field(default_factory=dict)  # On top of a slot's.
 
 
 class Supervisor:
@@ -94,7 +95,9 @@ class Supervisor:
         tests = self._queue.popleft()
         try:
             with disk_errors():
-                session = self._driver.start(tests, place)
+                session = self._driver.start(
+                    tests, Place({**place.environment, **self._crew.environment}, place.folder)
+                )
         except SetupError:
             slot.release()
             raise

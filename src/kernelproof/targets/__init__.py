@@ -1,1 +1,1 @@
-"""What the machine has: CPUs, memory, BLAS and GPUs."""
+"""Chips as data, and what the machine has: CPUs, memory, BLAS and GPUs."""

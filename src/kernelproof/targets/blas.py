@@ -2,6 +2,7 @@
 
 import contextlib
 import ctypes
+import ctypes.util
 import functools
 import itertools
 import re
@@ -23,6 +24,14 @@ def reference_threads(most: int | None = None) -> Iterator[None]:
             restore.callback(library.set_num_threads, library.num_threads)
             library.set_num_threads(min(cpus, built_for or cpus, most or cpus))
         yield
+
+
+def thread_limits() -> dict[str, int]:
+    """By file, for NumPy's OpenBLAS and for the system's, which test programs load."""
+    if system := ctypes.util.find_library("openblas"):
+        with contextlib.suppress(OSError):
+            ctypes.CDLL(system)
+    return {library.filepath: built_for for library, built_for in _libraries.__wrapped__() if built_for}
 
 
 @functools.cache

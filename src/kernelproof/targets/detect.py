@@ -1,70 +1,109 @@
-"""The GPUs that this process may use, found without loading a driver."""
+"""Which GPUs this process may use, according to each source. No driver is loaded here."""
 
-import contextlib
-import subprocess
+import enum
+import re
 import sys
-from collections.abc import Mapping
+from collections.abc import Callable, Iterator, Mapping
 from dataclasses import dataclass
 from pathlib import Path
+from typing import TYPE_CHECKING
+
+from kernelproof.config.text import read_text
+from kernelproof.errors import InputError, SetupError
+from kernelproof.targets import programs
+from kernelproof.targets.chip import Target
+from kernelproof.targets.gpu import CUDA, ROCR, Gpu, hip_variable, select
+from kernelproof.targets.kfd import TOPOLOGY, read_topology
+
+if TYPE_CHECKING:
+    from kernelproof.targets.chips import Chips
 
 _DRIVER_NODES = ("/dev/nvidiactl", "/dev/kfd", "/dev/dxg")  # NVIDIA, AMD, and either under WSL.
+_SIMULATOR = re.compile(r"HSA_MODEL_(MEMFILE|LIB|TOPOLOGY)")
 _ROOT = Path("/")
 
 
+class Source(enum.StrEnum):
+    """In the order of trust: first what the runtime says, since that decides which kernels load."""
+
+    ROCMINFO = "rocminfo"
+    KFD = "KFD"
+    NVIDIA = "nvidia-smi"
+    TORCH = "torch"
+    AMDGPU_ARCH = "amdgpu-arch"
+    ENUMERATOR = "rocm_agent_enumerator"
+
+
 @dataclass(frozen=True, slots=True)
-class Gpu:
-    identity: str  # The same in every container on the host.
-    variable: str  # Setting it to `selector` leaves this GPU alone visible.
-    selector: str
+class Sighting:
+    source: Source
+    reported: list[Gpu]  # Before the visibility variables that the source itself ignores.
+    visible: list[Gpu]
+    silence: str = ""  # Why it gave no answer.
+    absent: bool = False  # It is not on the machine.
 
 
 def has_gpu_driver() -> bool:
     return sys.platform != "linux" or any(Path(node).exists() for node in _DRIVER_NODES)
 
 
-def visible_gpus(environment: Mapping[str, str], root: Path = _ROOT) -> list[Gpu]:
-    if amd := _amd_identities(root):
-        # ROCR_VISIBLE_DEVICES applies first. HIP's variable then indexes what is left, and CUDA's stands in for it.
-        gpus = _select(amd, environment, "ROCR_VISIBLE_DEVICES")
-        second = next((name for name in ("HIP_VISIBLE_DEVICES", "CUDA_VISIBLE_DEVICES") if name in environment), None)
-        return _select([gpu.identity for gpu in gpus], environment, second) if second else gpus
-    return _select(_nvidia_identities(environment), environment, "CUDA_VISIBLE_DEVICES")
+def simulator_variables(environment: Mapping[str, str]) -> list[str]:
+    return [name for name, value in environment.items() if value and _SIMULATOR.fullmatch(name)]
 
 
-def _select(identities: list[str], environment: Mapping[str, str], variable: str) -> list[Gpu]:
-    """The list ends at its first item that is invalid or repeated."""
-    gpus: list[Gpu] = []
-    for item in map(str.strip, environment.get(variable, ",".join(map(str, range(len(identities))))).split(",")):
-        if item.startswith("MIG-"):  # A slice of a GPU, which nvidia-smi's list of GPUs does not hold.
-            found = [item]
-        elif item.isdigit():
-            found = identities[int(item) : int(item) + 1]
-        else:
-            found = [name for name in identities if item.startswith("GPU-") and name.lower().startswith(item.lower())]
-        if len(found) != 1 or any(gpu.identity == found[0] for gpu in gpus):
-            break
-        gpus.append(Gpu(found[0], variable, item))
-    return gpus
+def sight(source: Source, environment: Mapping[str, str], chips: "Chips | None", root: Path = _ROOT) -> Sighting:
+    def kfd(environment: Mapping[str, str]) -> list[Gpu]:
+        if not (root / TOPOLOGY).is_dir():
+            raise programs.Absent("the amdgpu driver is not loaded")
+        return read_topology(root / TOPOLOGY, chips, environment, root / "dev")
 
-
-def _amd_identities(root: Path) -> list[str]:
-    identities = []
-    for node in sorted((root / "sys/class/kfd/kfd/topology/nodes").glob("[0-9]*"), key=lambda path: int(path.name)):
-        with contextlib.suppress(OSError):  # A container may not read the nodes of GPUs that it was not given.
-            facts = dict(line.partition(" ")[::2] for line in (node / "properties").read_text().splitlines())
-            if int(facts.get("simd_count", 0)) and (root / f"dev/dri/renderD{facts.get('drm_render_minor')}").exists():
-                unique = int(facts.get("unique_id", 0))
-                name = f"GPU-{unique:016x}" if unique else f"pci-{facts.get('domain', 0)}-{facts.get('location_id')}"
-                # The partitions of one GPU may share its id.
-                identities.append(f"{name}-node{node.name}" if name in identities else name)
-    return identities
-
-
-def _nvidia_identities(environment: Mapping[str, str]) -> list[str]:
-    command = ["nvidia-smi", "--query-gpu=uuid", "--format=csv,noheader"]
+    ask: dict[Source, Callable[[Mapping[str, str]], list[Gpu]]] = {
+        Source.ROCMINFO: programs.ask_rocminfo,
+        Source.KFD: kfd,
+        Source.NVIDIA: programs.ask_nvidia,
+        Source.TORCH: programs.ask_torch,
+        Source.AMDGPU_ARCH: programs.ask_amdgpu_arch,
+        Source.ENUMERATOR: programs.ask_enumerator,
+    }
     try:
-        return subprocess.run(
-            command, env=environment, capture_output=True, text=True, timeout=60, check=True
-        ).stdout.split()
-    except (OSError, subprocess.SubprocessError):
-        return []
+        return _filtered(source, ask[source](environment), environment)
+    except SetupError as error:
+        return Sighting(source, [], [], str(error), isinstance(error, programs.Absent))
+
+
+def sight_capture(path: Path, environment: Mapping[str, str], chips: "Chips") -> Sighting:
+    """Of another machine: what its rocminfo printed, or a copy of its KFD topology."""
+    if path.is_dir():
+        if not (path / "nodes").is_dir():
+            raise InputError(f"{path} holds no folder `nodes`; give a copy of /{TOPOLOGY}")
+        return _filtered(Source.KFD, read_topology(path, chips, environment, None), environment)
+    try:
+        return _filtered(Source.ROCMINFO, programs.parse_rocminfo(read_text(path)), environment)
+    except SetupError as error:
+        return Sighting(Source.ROCMINFO, [], [], str(error))
+
+
+def _filtered(source: Source, gpus: list[Gpu], environment: Mapping[str, str]) -> Sighting:
+    hip = hip_variable(environment)
+    ignored: dict[Source, list[str | None]] = {Source.ROCMINFO: [hip], Source.NVIDIA: [CUDA], Source.TORCH: []}
+    return Sighting(source, gpus, select(gpus, environment, *ignored.get(source, [ROCR, hip])))
+
+
+def visible_gpus(environment: Mapping[str, str], root: Path = _ROOT) -> list[Gpu]:
+    """With the identities and selectors that pin a worker to each."""
+    sightings = (sight(source, environment, None, root) for source in (Source.KFD, Source.NVIDIA))
+    return next((each.visible for each in sightings if each.reported), [])
+
+
+def detect_target(environment: Mapping[str, str], chips: "Chips") -> Target:
+    """The first visible GPU, or else the CPU. torch is slow to start, so it is asked only if a driver is there."""
+
+    def answers() -> Iterator[Sighting]:
+        for source in Source:
+            if source is not Source.TORCH or has_gpu_driver():
+                yield sight(source, environment, chips)
+
+    gpus = next((each.visible for each in answers() if each.reported), [])
+    return chips.detected(
+        (gpus[0].target or "unnamed") if gpus else "cpu", simulator=bool(simulator_variables(environment))
+    )

@@ -9,6 +9,7 @@ import psutil
 
 THREADS = "KERNELPROOF_THREADS"  # A worker's share of the CPUs, set by its supervisor.
 _ROOT = Path("/")
+_MATRIX_FEATURES = ("amx_bf16", "amx_fp16", "amx_int8", "avx512_bf16", "avx512_vnni", "avx_vnni", "bf16", "i8mm", "sme")
 
 
 def usable_cpus(root: Path = _ROOT) -> int:
@@ -56,3 +57,9 @@ def _words(path: Path, separator: str | None = None) -> list[str]:
         return path.read_text().split(separator)
     except OSError:
         return []
+
+
+def cpu_matrix_features(root: Path = _ROOT) -> list[str]:
+    """The CPU's instructions for dot products and tiles of narrow types."""
+    words = set(_words(root / "proc/cpuinfo"))
+    return [feature for feature in _MATRIX_FEATURES if feature in words]

@@ -98,8 +98,8 @@ def returned_bits(result: object, device: Device, output: Operand, *, batched: b
     shape = output.shape if batched else output.shape[1:]
     if tuple(array.shape) != shape:
         raise BadCall(f"the kernel returned the shape {tuple(array.shape)}, not {shape}")
-    if dtype != output.format.dtype.name:
-        raise BadCall(f"the kernel returned the type {dtype}, not {output.format.dtype.name} (out={output.format})")
+    if dtype != output.format.array_name:
+        raise BadCall(f"the kernel returned the type {dtype}, not {output.format.array_name} (out={output.format})")
     if place != device.name:
         raise BadCall(f"the kernel returned a tensor on {place}, not on {device.name}")
     bits = device.untyped(array, output.format)

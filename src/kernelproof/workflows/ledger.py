@@ -1,12 +1,14 @@
 """Where a run's results go: the journal and the console, each exactly once."""
 
+from collections.abc import Collection
+
 import msgspec
 
 from kernelproof.report.console import LiveReport
 from kernelproof.results.journal import Journal, Run
-from kernelproof.results.outcome import HARMLESS, Incident, Outcome, Result
+from kernelproof.results.outcome import Incident, Outcome, Result
 from kernelproof.run.driver import Judged
-from kernelproof.run.supervisor import Finding
+from kernelproof.run.triage import TRIAGED
 
 
 class Ledger:
@@ -16,20 +18,22 @@ class Ledger:
         self._report = report
         self._written = len(run.results)
         self._provisional: list[int] = []
+        self._unrated: list[int] = []  # Failures that their reruns may yet excuse.
         self._amended = False
 
-    def add(self, suite: str, finding: Finding, source: str = "") -> None:
-        verdict, doubt = finding.verdict, finding.followed
-        if doubt:
+    def add(self, result: Result, doubt: Judged | None = None) -> None:
+        """`doubt` is how the test ended in a process where another had failed."""
+        if doubt and result.expected is not Outcome.XFAILED:
             # Written as flaky, so that a run which dies now cannot resume to green. `close` may lift it.
             self._provisional.append(len(self.run.results))
-            reason = f"{doubt.outcome} after {doubt.reason} had failed; {verdict.outcome} in a fresh process"
-            outcome = Outcome.FLAKY if verdict.outcome is Outcome.PASSED else verdict.outcome
-            verdict = Judged(verdict.id, outcome, reason, doubt.detail, verdict.duration_s)
-        result = Result(suite, verdict.id, verdict.outcome, verdict.reason, verdict.detail, verdict.duration_s, source)
-        self.run.results.append(result)
-        if not doubt:
+            reason = f"{doubt.outcome} after {doubt.reason} had failed; {result.outcome} in a fresh process"
+            outcome = Outcome.FLAKY if result.outcome is Outcome.PASSED else result.outcome
+            result = msgspec.structs.replace(result, outcome=outcome, reason=reason, detail=doubt.detail)
+        elif result.expected is Outcome.FLAKY and result.outcome in TRIAGED:
+            self._unrated.append(len(self.run.results))
+        else:
             self._report.add(result)
+        self.run.results.append(result)
 
     def add_incident(self, incident: Incident) -> None:
         if not any((each.suite, each.reason) == (incident.suite, incident.reason) for each in self.run.incidents):
@@ -38,10 +42,11 @@ class Ledger:
             if self._journal:
                 self._journal.append([incident])
 
-    def add_triage(self, suite: str, notes: dict[str, str]) -> None:
+    def add_triage(self, suite: str, notes: dict[str, str], flaky: Collection[str] = ()) -> None:
         for number, result in enumerate(self.run.results):
             if result.suite == suite and result.id in notes:
-                self.run.results[number] = msgspec.structs.replace(result, triage=notes[result.id])
+                outcome = Outcome.FLAKY if result.id in flaky else result.outcome
+                self.run.results[number] = msgspec.structs.replace(result, outcome=outcome, triage=notes[result.id])
                 self._amended = True
         self._report.add_triage(notes)
 
@@ -53,9 +58,9 @@ class Ledger:
 
     def is_red(self) -> bool:
         """Leaving aside the tests that failed only after another."""
-        excused, provisional = HARMLESS | set(self.run.header.allowed), set(self._provisional)
-        outcomes = (result.outcome for number, result in enumerate(self.run.results) if number not in provisional)
-        return bool(self.run.incidents) or not excused.issuperset(outcomes)
+        allowed, provisional = self.run.header.allowed, set(self._provisional)
+        results = (result for number, result in enumerate(self.run.results) if number not in provisional)
+        return bool(self.run.incidents) or not all(result.is_good(allowed) for result in results)
 
     def close(self) -> None:
         """Settle what only the whole run can, and give every planned test its line."""
@@ -64,6 +69,8 @@ class Ledger:
             if red and results[number].outcome is Outcome.FLAKY:  # The failure that it followed has the blame.
                 results[number] = msgspec.structs.replace(results[number], outcome=Outcome.PASSED, detail="")
                 self._amended = True
+            self._report.add(results[number])
+        for number in self._unrated:
             self._report.add(results[number])
         if len(results) < sum(map(len, self.run.plan.values())):
             results += self.run.unreached()

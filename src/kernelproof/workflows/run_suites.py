@@ -1,6 +1,7 @@
 """`kernelproof run`: list each suite, run what is planned, look into the failures, and record it all."""
 
 import contextlib
+import dataclasses
 import datetime
 import os
 import platform
@@ -14,21 +15,26 @@ from pathlib import Path
 from msgspec.structs import replace
 
 import kernelproof
-from kernelproof.errors import InputError, SetupError
+from kernelproof.errors import InputError, KernelproofError, SetupError
+from kernelproof.plan.case import Fate
 from kernelproof.plan.reruns import select_failed
+from kernelproof.plan.rules.rule import Rule
 from kernelproof.plan.shards import select_shard
 from kernelproof.report.console import LiveReport
 from kernelproof.results.journal import UNREACHED, Journal, Plan, Run, RunHeader, Suite, digest, holds_run, read_run
-from kernelproof.results.outcome import ExitCode, Incident, Outcome, exit_code
-from kernelproof.run import triage
+from kernelproof.results.outcome import ExitCode, Outcome, exit_code
 from kernelproof.run.batch import Limits
 from kernelproof.run.child import no_strays
-from kernelproof.run.driver import Driver, Judged, Listing
+from kernelproof.run.driver import Driver
 from kernelproof.run.sharing import Sharing, worker_environments
 from kernelproof.run.slots import Slot, disk_errors
-from kernelproof.run.supervisor import Crew, Finding, Supervisor
+from kernelproof.run.supervisor import Crew
+from kernelproof.targets.detect import simulator_variables
+from kernelproof.workflows.execution import Interrupted, Listed, Reruns, execute
+from kernelproof.workflows.expectations import Expectations
 from kernelproof.workflows.ledger import Ledger
-from kernelproof.workflows.suites import note
+from kernelproof.workflows.setting import Setting
+from kernelproof.workflows.suites import cases_on, note
 
 _SIGNALS = (signal.SIGINT, signal.SIGTERM, signal.SIGHUP)
 
@@ -49,22 +55,13 @@ class Request:
     triage_runs: int
     triage_budget_s: float
     bases: Sequence[str]
-
-
-@dataclass(frozen=True, slots=True)
-class _Listed:
-    driver: Driver
-    listing: Listing
-    startup_s: float
-
-
-class _Interrupted(Exception):
-    pass
+    setting: Setting
 
 
 def run_suites(drivers: Sequence[Driver], request: Request) -> ExitCode:
     began = time.monotonic()
     _validate(drivers, request)
+    rules = request.setting.rulebook.rules  # A mistake in them shows before any suite is listed.
     earlier = read_run(request.rerun_failed) if request.rerun_failed else None
     with contextlib.ExitStack() as stack:
         with disk_errors():
@@ -74,15 +71,14 @@ def run_suites(drivers: Sequence[Driver], request: Request) -> ExitCode:
         with _on_signal(at_once=True):
             try:
                 suites = [_list(driver, slots[0], request.limits) for driver in drivers]
+                suites = [_with_expectations(suite, slots[0], request) for suite in suites]
                 bases = [
                     _list_base(*pair, slots[0], request.limits) for pair in zip(drivers, request.bases, strict=False)
                 ]
-            except _Interrupted:
+            except Interrupted:
                 raise SetupError("interrupted before any test had run") from None
-        for suite in suites:
-            if suite.listing.remark:
-                note(suite.listing.remark)
-        run = _plan(suites, request, earlier)
+        request.setting.report_unused_rules()
+        run = _plan(suites, request, earlier, rules)
         journal = stack.enter_context(contextlib.closing(Journal(request.out))) if request.out else None
         if journal and request.out:
             run = _resumed(run, request.out, resume=request.resume)
@@ -94,11 +90,12 @@ def run_suites(drivers: Sequence[Driver], request: Request) -> ExitCode:
         def tick() -> None:
             ledger.flush()
             if signalled:
-                raise _Interrupted
+                raise Interrupted
 
         try:
-            _execute(suites, bases, Crew(slots, request.limits, tick, request.takeover), ledger, request)
-        except _Interrupted:
+            crew = Crew(slots, request.limits, tick, request.takeover)
+            execute(suites, bases, crew, ledger, Reruns(request.triage_runs, request.triage_budget_s))
+        except Interrupted:
             note("interrupted" + ("; the same command with --resume runs what is left" if journal else ""))
         ledger.close()
         code = exit_code(run.results, run.incidents, run.header.allowed)
@@ -133,7 +130,7 @@ def _on_signal(*, at_once: bool) -> Iterator[list[int]]:
     def handler(number: int, frame: object) -> None:
         seen.append(number)
         if at_once and len(seen) == 1:
-            raise _Interrupted
+            raise Interrupted
 
     with contextlib.ExitStack() as restore:
         for number in _SIGNALS:
@@ -142,24 +139,51 @@ def _on_signal(*, at_once: bool) -> Iterator[list[int]]:
         yield seen
 
 
-def _list(driver: Driver, slot: Slot, limits: Limits) -> _Listed:
+def _list(driver: Driver, slot: Slot, limits: Limits) -> Listed:
     began, place = time.monotonic(), slot.take()
     assert place is not None
     try:
         with disk_errors():
-            return _Listed(driver, driver.list_tests(place, limits.startup_s), time.monotonic() - began)
+            return Listed(driver, driver.list_tests(place, limits.startup_s), time.monotonic() - began)
     finally:
         slot.release()
 
 
-def _list_base(driver: Driver, base: str, slot: Slot, limits: Limits) -> _Listed:
+def _with_expectations(suite: Listed, slot: Slot, request: Request) -> Listed:
+    """Leave out the cases that do not exist on this chip, and settle what holds for the other tests."""
+    driver, listing, setting = suite.driver, suite.listing, request.setting
+    if listing.remark:
+        note(listing.remark)
+    if not (listing.target or setting.rules):
+        return suite
+    fates: dict[str, Fate] = {}
+    if listing.target:
+        target = setting.chips.detected(listing.target, simulator=bool(simulator_variables(setting.environment)))
+        cases, fates = cases_on(target, listing.cases)
+        listing = dataclasses.replace(listing, tests=[case.id for case in cases])
+    else:
+        target = setting.host_target
+    scene = setting.scene(target, driver.name, driver.name if listing.target else None, driver.python)
+    expectations = Expectations.of(setting.rulebook.treat(scene, listing.tests), fates)
+    variants = {each: driver.varied(each.backend, each.repeat) for each in expectations.overrides()}
+    for override, variant in variants.items():
+        if override.backend and variant is not driver:
+            try:
+                _list(variant, slot, request.limits)
+            except KernelproofError as error:
+                raise type(error)(f"a rule's override, {override}: {error}") from error
+    listing = dataclasses.replace(listing, versions={**scene.versions, **listing.versions})
+    return Listed(driver, listing, suite.startup_s, expectations, variants)
+
+
+def _list_base(driver: Driver, base: str, slot: Slot, limits: Limits) -> Listed:
     try:
         return _list(driver.at_base(base), slot, limits)
     except SetupError as error:
         raise SetupError(f"--base {base}: {error}") from error
 
 
-def _plan(suites: Sequence[_Listed], request: Request, earlier: Run | None) -> Run:
+def _plan(suites: Sequence[Listed], request: Request, earlier: Run | None, rules: Sequence[Rule]) -> Run:
     whole: Plan = {}
     for suite in suites:
         if not suite.listing.tests:
@@ -184,6 +208,8 @@ def _plan(suites: Sequence[_Listed], request: Request, earlier: Run | None) -> R
         for each, (name, tests) in zip(suites, whole.items(), strict=True)
     ]
     targets = [str(suite.settings["target"]) for suite in described if "target" in suite.settings]
+    if rules and not targets:
+        targets = [request.setting.host_target.chip.name]
     versions = {"kernelproof": kernelproof.__version__, "python": platform.python_version()}
     header = RunHeader(
         started=datetime.datetime.now(datetime.UTC).isoformat(timespec="seconds"),
@@ -194,7 +220,13 @@ def _plan(suites: Sequence[_Listed], request: Request, earlier: Run | None) -> R
         suites=described,
         shard=request.shard,
         allowed=request.allowed,
-        build_digest=digest([*(suite.listing.build for suite in suites), *map(str, request.environment.items())]),
+        build_digest=digest(
+            [
+                *(suite.listing.build for suite in suites),
+                *map(str, request.environment.items()),
+                *map(Rule.meaning, rules),
+            ]
+        ),
     )
     return Run(header, {name: select_shard(tests, *request.shard) for name, tests in whole.items()}, [], [])
 
@@ -210,64 +242,7 @@ def _resumed(run: Run, folder: Path, *, resume: bool) -> Run:
             f"{folder} holds a run of other tests, settings or shard; give the same command, or another folder"
         )
     if old.header.build_digest != run.header.build_digest:
-        raise InputError(f"{folder} holds a run of another program, interpreter or --env; give another folder")
+        raise InputError(f"{folder} holds a run of another program, interpreter, --env or --rules; give another folder")
     results = [result for result in old.results if result.reason != UNREACHED]
     note(f"resuming: {len(results):,} tests already have an outcome")
     return Run(replace(old.header, allowed=run.header.allowed), run.plan, results, old.incidents)
-
-
-def _execute(suites: Sequence[_Listed], bases: Sequence[_Listed], crew: Crew, ledger: Ledger, request: Request) -> None:
-    alone = [_run_suite(suite, crew, ledger) for suite in suites]
-    for number, suite in enumerate(suites if request.triage_runs else ()):
-        name, times, budget_s = suite.driver.name, request.triage_runs, request.triage_budget_s
-        failed = [r.id for r in ledger.run.results if r.suite == name and r.outcome in triage.TRIAGED and not r.triage]
-        if not failed:
-            continue
-        note(f"rerunning {len(failed):,} failed in {name} alone, {times} times each; --triage 0 turns this off")
-        reruns = triage.rerun(suite.driver, crew, failed, times, budget_s)
-        notes = {test: triage.describe(reruns.get(test, []), was_alone=test in alone[number]) for test in failed}
-        if bases:
-            known = set(bases[number].listing.tests)
-            reruns = triage.rerun(bases[number].driver, crew, filter(known.__contains__, failed), times, budget_s)
-            broken = {each.id for each in bases[number].listing.settled if each.outcome is Outcome.FAILED}
-            for test in failed:
-                at_base = triage.describe_base(reruns.get(test, []) if test in known else None)
-                notes[test] += "; " + (
-                    "the base cannot collect its file" if test.partition("::")[0] in broken - {test} else at_base
-                )
-        ledger.add_triage(name, notes)
-
-
-def _run_suite(suite: _Listed, crew: Crew, ledger: Ledger) -> set[str]:
-    """Returns the tests that were the first of their process."""
-    name, alone = suite.driver.name, set()
-
-    def found(finding: Finding) -> None:
-        ledger.add(name, finding, suite.listing.sources.get(finding.verdict.id, ""))
-        if finding.was_alone:
-            alone.add(finding.verdict.id)
-
-    done = {result.id for result in ledger.run.results if result.suite == name}
-    left = dict.fromkeys(test for test in ledger.run.plan[name] if test not in done)
-    for verdict in suite.listing.settled:
-        if verdict.id in left:
-            del left[verdict.id]
-            found(Finding(verdict, was_alone=False))
-    supervisor = Supervisor(
-        suite.driver,
-        crew,
-        suite.startup_s,
-        found,
-        lambda trouble: ledger.add_incident(Incident(name, trouble.reason, trouble.detail)),
-    )
-    try:
-        supervisor.run(list(left))
-    except _Interrupted:
-        # A resumed run would know nothing of these failures, and could end green.
-        for doubt in [] if ledger.is_red() else supervisor.doubts.values():
-            reason = f"{doubt.outcome} after {doubt.reason} had failed; the run ended before a fresh process could tell"
-            found(Finding(Judged(doubt.id, Outcome.FLAKY, reason, doubt.detail), was_alone=False))
-        raise
-    if supervisor.cut_short:
-        note(f"{name}: processes that ran no tear-down: {supervisor.cut_short}; --no-takeover prevents that")
-    return alone

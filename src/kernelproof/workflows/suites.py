@@ -6,20 +6,19 @@ import sys
 from collections.abc import Sequence
 from dataclasses import dataclass
 from pathlib import Path
-from typing import TYPE_CHECKING
 
 from kernelproof.errors import InputError, SetupError
+from kernelproof.plan.case import Case, Effect, Fate, fates_on
 from kernelproof.run.driver import Driver
 from kernelproof.run.gtest import GtestDriver
 from kernelproof.run.pytest_driver import PytestDriver
-
-if TYPE_CHECKING:
-    from kernelproof.plan.case import Case
+from kernelproof.targets.chip import Target
 
 
 @dataclass(frozen=True, slots=True, kw_only=True)
 class Suites:
     inputs: Sequence[str]
+    includes: Sequence[Path]
     backends: Sequence[str]
     device: str | None
     arrays: str | None
@@ -36,12 +35,14 @@ def note(text: str) -> None:
     print(text, file=sys.stderr)
 
 
-def select_cases(inputs: Sequence[str], keyword: str | None = None) -> "list[Case]":
+def select_cases(inputs: Sequence[str], includes: Sequence[Path], keyword: str | None = None) -> list[Case]:
     from kernelproof.plan.inputs import make_plan  # Brings NumPy, which a gtest or pytest run should not wait for.
 
     if not inputs:
         raise InputError("there is nothing to check; give a problem, a file or a suite, as in: kernelproof run smoke")
-    plan = make_plan(inputs, keyword)
+    plan = make_plan(inputs, keyword, includes)
+    for text in plan.notes:
+        note(text)
     if not plan.cases:
         raise SetupError(f"no case's id contains {keyword!r}; `kernelproof list` without -k shows the ids")
     if plan.repeats:
@@ -49,6 +50,22 @@ def select_cases(inputs: Sequence[str], keyword: str | None = None) -> "list[Cas
             f"{plan.repeats:,} of the {plan.repeats + len(plan.cases):,} cases repeat an earlier one, and are left out"
         )
     return plan.cases
+
+
+def cases_on(target: Target, cases: Sequence[Case]) -> tuple[list[Case], dict[str, Fate]]:
+    """Those that exist on a chip, and what their files expect of some of them."""
+    fates = fates_on(target, cases)
+    absent = {name for name, fate in fates.items() if fate.effect is Effect.ABSENT}
+    if len(absent) == len(cases):
+        example = fates[cases[0].id]
+        raise SetupError(f"none of these cases exists on {target}; for the first, {example.reason} ({example.source})")
+    if absent:
+        note(f"{len(absent):,} cases do not exist on {target}, and are left out; `kernelproof coverage` says why")
+    if target.chip.vendor != "amd" and any(case.origin for case in cases):
+        note(f"{target} is not an AMD chip, so the architecture filters and marks of these files are ignored")
+    return [case for case in cases if case.id not in absent], {
+        name: fate for name, fate in fates.items() if name not in absent
+    }
 
 
 def make_drivers(suites: Suites) -> list[Driver]:
@@ -77,7 +94,7 @@ def _cases_drivers(suites: Suites) -> list[Driver]:
     from kernelproof.verify.calling import Options
 
     options = dataclasses.asdict(Options(**suites.options))  # type: ignore[arg-type]
-    cases = {case.id: case for case in select_cases(suites.inputs)}
+    cases = {case.id: case for case in select_cases(suites.inputs, suites.includes)}
     backends: list[str | None] = [*dict.fromkeys(suites.backends)] or [None]
     return [
         CasesDriver(
@@ -85,6 +102,7 @@ def _cases_drivers(suites: Suites) -> list[Driver]:
             cases,
             {"backend": backend, "device": suites.device, "arrays": suites.arrays},
             options,
+            suites.arrays,
         )
         for backend in backends
     ]

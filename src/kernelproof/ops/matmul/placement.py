@@ -65,8 +65,8 @@ class Placement:
         if ld is not None and ld < shortest_ld:
             line = "column" if transposed else "row"
             raise InputError(f"{ld_key}={ld} is shorter than a {line} of {letter.upper()}; give {shortest_ld} or more")
-        padded = dataclasses.replace(plain, ld=None if ld == least_ld else ld)
-        return dataclasses.replace(padded, batch_stride=None if stride == padded.steps(shape)[0] else stride)
+        padded = plain if ld in (None, least_ld) else dataclasses.replace(plain, ld=ld)
+        return padded if stride in (None, padded.steps(shape)[0]) else dataclasses.replace(padded, batch_stride=stride)
 
     def steps(self, shape: Triple) -> Triple:
         """The batch stride, the leading dimension and the stride along it, before broadcasts and flips."""
@@ -96,10 +96,11 @@ class Placement:
 
     def _stored(self, shape: Triple) -> Triple:
         """How many batches, lines and elements of a line are in memory. BLAS counts an empty axis as one."""
-        batch, rows, cols = (
-            1 if f"broadcast_{axis}" in self.views else max(length, 1)
-            for axis, length in zip(_AXES, shape, strict=True)
-        )
+        batch, rows, cols = shape[0] or 1, shape[1] or 1, shape[2] or 1
+        if views := self.views:
+            batch, rows, cols = (
+                1 if f"broadcast_{x}" in views else n for x, n in zip(_AXES, (batch, rows, cols), strict=True)
+            )
         return (batch, cols, rows) if self.transposed else (batch, rows, cols)
 
     def _unit(self, shape: Triple) -> int:

@@ -32,7 +32,7 @@ def _spell_layout(letters: str) -> str:
     return letters if letters[2] != letters[3] else letters[:3] if letters[3] == "t" else letters[:2]
 
 
-_KEYS: dict[str, Callable[[str], Any]] = {
+_KEYS: dict[str, Callable[[str], Any]] = {  # In the order of an id.
     "m": parse_count,
     "n": parse_count,
     "k": parse_count,
@@ -56,6 +56,7 @@ _KEYS: dict[str, Callable[[str], Any]] = {
 _TF32_NAMES = ("tf32", "xf32")
 
 
+@functools.lru_cache(maxsize=4096)
 def _parse(key: str, text: str) -> Any:
     if key not in _KEYS:
         raise unknown("key", key, _KEYS)
@@ -68,6 +69,7 @@ def _parse(key: str, text: str) -> Any:
 @dataclass(frozen=True)
 class Matmul(Problem):
     op: ClassVar[str] = "matmul"
+    keys: ClassVar[Collection[str]] = _KEYS
     positional: ClassVar[tuple[str, ...]] = ("a", "b")
     suites: ClassVar[Mapping[str, Callable[[], Iterator[str]]]] = {"smoke": smoke, "edges": edges}
 

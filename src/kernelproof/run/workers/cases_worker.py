@@ -54,6 +54,7 @@ class Lane:
         return {
             "lane": {"backend": self.backend.name, "device": device.name, "arrays": device.arrays},
             "target": device.target,
+            "features": device.features,
             "versions": {name: importlib.metadata.version(name) for name in ("numpy", "ml_dtypes", device.arrays)},
             "remark": f"checking {self.backend.name} on {place}" + (f" ({self.remark})" if self.remark else ""),
         }

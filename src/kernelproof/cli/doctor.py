@@ -1,0 +1,34 @@
+"""`kernelproof doctor`."""
+
+import os
+from pathlib import Path
+from typing import Annotated
+
+import typer
+from typer import Option
+
+from kernelproof.cli.options import ChipFiles, Json
+from kernelproof.results.outcome import ExitCode
+
+
+def doctor(
+    targets: Annotated[
+        list[str] | None, Option("--target", metavar="NAME", help="Exit with 3 on any other chip. A family will do.")
+    ] = None,
+    one_gpu: Annotated[bool, Option("--one-gpu", help="Exit with 3 unless exactly one GPU is selected.")] = False,
+    captures: Annotated[
+        list[Path] | None,
+        Option("--from", metavar="PATH", help="Read another machine's rocminfo output, or a copy of its KFD topology."),
+    ] = None,
+    chips: ChipFiles = None,
+    as_json: Json = False,
+) -> None:
+    """Say which chip is here, what it can do, and what could make a test on it mislead."""
+    from kernelproof.report import machine
+    from kernelproof.workflows.doctor import examine
+    from kernelproof.workflows.setting import Setting
+
+    table = Setting(chips or []).chips
+    found = examine(os.environ, table, wanted=targets or [], one_gpu=one_gpu, captures=captures or [])
+    print(machine.as_json(found) if as_json else "\n".join(machine.as_lines(found)))
+    raise typer.Exit(ExitCode.NOTHING_RUN if found.refusals else ExitCode.GOOD)

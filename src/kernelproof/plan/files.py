@@ -1,0 +1,72 @@
+"""Recognise a file's format by its content, and find the suites in a folder."""
+
+import os
+import re
+from collections.abc import Iterator, Sequence
+from pathlib import Path
+
+from kernelproof.config.includes import INCLUDE, find_include
+from kernelproof.config.text import read_text
+from kernelproof.errors import InputError
+from kernelproof.plan import bench_logs, case_lists
+from kernelproof.plan.formats import File, Format
+from kernelproof.plan.hipblaslt import lint as hipblaslt_lint
+from kernelproof.plan.hipblaslt import reader as hipblaslt
+from kernelproof.plan.tensile import lint as tensile_lint
+from kernelproof.plan.tensile import reader as tensile
+
+_CASE_LIST = Format(
+    re.compile(r"^cases[ \t]*:|^[ \t]*-[ \t]*\{?[ \t]*op[ \t]*:", re.MULTILINE | re.IGNORECASE).search,
+    lambda file: case_lists.read_yaml_cases(file.text, str(file.path)),
+    in_folders=True,
+)
+FORMATS = (  # The first that fits.
+    Format(tensile.recognise, tensile.read, tensile_lint.lint, in_folders=True),
+    Format(hipblaslt.recognise, hipblaslt.read, hipblaslt_lint.lint, in_folders=True),
+    Format(bench_logs.is_bench_log, lambda file: bench_logs.read_bench_log(file.text, str(file.path))),
+    Format(case_lists.is_problem_lines, lambda file: case_lists.read_problem_lines(file.text, str(file.path))),
+    _CASE_LIST,
+)
+_NOT_TESTS = re.compile(r"logic_yaml.*/|test_data|(^|/)build_client\.yaml$")  # As TensileLite's own discovery has it.
+
+
+def open_files(path: Path, includes: Sequence[Path], notes: list[str]) -> Iterator[tuple[Format, File]]:
+    for folder in includes:
+        if not folder.is_dir():
+            raise InputError(f"-I {folder}: there is no such folder")
+    if path.is_dir():
+        yield from _in_folder(path, includes, notes)
+    else:
+        text = read_text(path)
+        kind = next((kind for kind in FORMATS if kind.recognise(text)), _CASE_LIST)
+        yield kind, File(path, text, path.parent, includes, notes)
+
+
+def _in_folder(root: Path, includes: Sequence[Path], notes: list[str]) -> Iterator[tuple[Format, File]]:
+    """Its YAML files, but for those that another includes."""
+    paths = []
+    for folder, subfolders, names in os.walk(root):
+        subfolders[:] = [name for name in subfolders if not name.startswith(".")]
+        paths += [Path(folder, name) for name in names if name.lower().endswith((".yaml", ".yml"))]
+    includes = [*includes, *sorted({path.parent for path in paths})]
+    found, others = [], []
+    for path in sorted(paths):
+        text = "" if _NOT_TESTS.search(path.relative_to(root).as_posix()) else read_text(path)
+        if kind := next((kind for kind in FORMATS if kind.in_folders and kind.recognise(text)), None):
+            found.append((kind, File(path, text, root, includes, notes)))
+        else:
+            others.append(path)
+    included = {file.path.resolve(): _included(file) for _, file in found}
+    inner = set().union(*included.values())
+    reached = included.keys() - inner
+    while more := {path for each in reached for path in included.get(each, ())} - reached:
+        reached |= more
+    if others := [path for path in others if path.resolve() not in inner]:
+        notes.append(f"{root}: passed over {len(others):,} YAML files that are no suites, such as {others[0]}")
+    # Files that only include each other are read too, which names their cycle.
+    yield from (pair for pair in found if (path := pair[1].path.resolve()) not in inner or path not in reached)
+
+
+def _included(file: File) -> set[Path]:
+    paths = (find_include(name, file.path, file.includes) for name in INCLUDE.findall(file.text + "\n"))
+    return {path.resolve() for path in paths if path}

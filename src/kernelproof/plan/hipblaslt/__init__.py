@@ -1,0 +1,1 @@
+"""hipBLASLt's test YAML, which its sibling libraries share."""

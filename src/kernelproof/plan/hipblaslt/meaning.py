@@ -1,0 +1,145 @@
+"""What the fields of a case mean as a problem."""
+
+from collections.abc import Mapping
+from dataclasses import dataclass
+from typing import Any
+
+from kernelproof.errors import InputError
+from kernelproof.plan.bench_calls import FEATURES, GEMMS, HARMLESS, BenchCall, arithmetic_of, not_a_gemm, shape_of
+from kernelproof.plan.gemm_ids import Part, raw_part
+from kernelproof.plan.hipblaslt.schema import Field
+
+Spelled = dict[str, str]  # Names and values in lower case.
+
+SHAPE = (
+    "M",
+    "N",
+    "K",
+    "transA",
+    "transB",
+    "batch_count",
+    *(f"{kind}{x}" for kind in ("ld", "stride_") for x in "abcde"),
+)
+_TYPES = ("a_type", "b_type", "c_type", "d_type", "compute_input_typea", "compute_input_typeb")
+_ARITHMETIC = {*_TYPES, *FEATURES.split(), "function", "compute_type", "alpha", "beta", "c_equal_d", "math_mode"}
+# These say where a test runs, and how its own program judges it.
+_UNSAID = """
+    name category gpu_arch gpu_arch_exclude known_bug_platforms scale_type unit_check norm_check allclose_check
+    ulp_check fast_check norm_check_assert
+"""
+# Beyond those of the bench programs, these choose data, one solution, a flavour of the API or a way to time.
+_ALSO_HARMLESS = """
+    pad use_ext use_ext_setproblem print_solution_found dump_matrix integer_exact_pattern allow_no_solution
+    fast_check_repeat tensile_solution_selection_method warmup_time sample_time measure_time max_measure_time
+    noise_threshold min_iters max_iters stability_threshold stability_window stability_interval
+"""
+_HARMLESS = {*HARMLESS.split(), *_ALSO_HARMLESS.split(), *_UNSAID.split()} - {"hmm"}
+# The label f8_r has meant both flavours, and the number tells which.
+_FP8 = {28: "f8e4m3", 29: "f8e5m2", 1000: "f8e4m3fnuz", 1001: "f8e5m2fnuz"}
+_NARROW = {"f6_r": "f6e2m3", "bf6_r": "f6e3m2", "f4_r": "f4e2m1"}
+
+
+@dataclass(frozen=True, slots=True)
+class Computation:
+    op: str
+    part: Part
+    context: tuple[tuple[str, str], ...]  # What the shape's meaning depends on.
+    needs: tuple[str, ...]
+
+
+def is_arithmetic(name: str) -> bool:
+    """A field that we do not know may change anything."""
+    return name not in SHAPE and name.lower() not in _HARMLESS
+
+
+def complete_shape(given: Mapping[str, Any]) -> dict[str, Any]:
+    """With the leading dimensions and strides that the generator computes, for each member of a group."""
+    if isinstance(given.get("M"), tuple):
+        members = [
+            complete_shape({**given, **dict(zip("MNK", sizes, strict=True))})
+            for sizes in zip(*(given[key] for key in "MNK"), strict=True)
+        ]
+        return {key: tuple(member[key] for member in members) for key in SHAPE[6:]} | dict(given)
+    values = dict(given)
+    m, n, k = (size if isinstance(size := values.get(key), int) else 0 for key in "MNK")
+    by_column = [str(values.get(key)).upper() == "N" for key in ("transA", "transB")]
+    is_set = "*" not in (values.get("transA", "*"), values.get("transB", "*"))
+    stored = {"a": (m, k) if by_column[0] else (k, m), "b": (k, n) if by_column[1] else (n, k)}
+    batches = values.get("batch_count")
+    for letter in "abcde":
+        line, lines = stored.get(letter, (m, n))
+        ld = values.setdefault(f"ld{letter}", (line or 1) if is_set else 0)
+        strided = is_set and isinstance(ld, int) and isinstance(batches, int) and batches > 0
+        values.setdefault(f"stride_{letter}", ld * lines if strided else 0)
+    return values
+
+
+def computation_of(values: Mapping[str, Any], changed: Spelled, fields: Mapping[str, Field]) -> Computation:
+    """`values` has the arithmetic's fields, and `changed` those of them that are not at their default."""
+    given = {key.lower(): _spell(fields[key], value) for key, value in values.items() if key.lower() in _ARITHMETIC}
+    function = given.setdefault("function", "matmul")
+    needs = {given[key] for key in _TYPES if given.get(key, "").startswith(("f8", "f6", "f4"))}
+    needs |= {"tf32"} if "xf32" in given.get("compute_type", "") else set()
+    if any(str(fields[key].store(values[key])) not in "012" for key in ("scaleA", "scaleB") if key in values):
+        needs.add("mx")
+    if function not in GEMMS:
+        part = raw_part({"dtype": given.get("a_type", "").removesuffix("_r")}, trouble=not_a_gemm(function))
+        return Computation(function, part, (("function", function),), tuple(sorted(needs)))
+    if given.get("a_type", "").endswith("_r"):  # Real types ignore imaginary parts.
+        given = {key: value for key, value in given.items() if key not in ("alphai", "betai")}
+    if given.get("beta") == "nan":  # It stands for 0 with NaN in C, which is how we check any C that is not to be read.
+        given |= {"beta": "0", "c_mode": "separate"}
+    if given.get("c_equal_d") == "1":
+        given["c_mode"] = "inplace"
+    lacking = {key: value for key, value in changed.items() if key not in _ARITHMETIC}
+    try:
+        part = arithmetic_of(_call(given), lacking)
+    except InputError as error:
+        part = raw_part(
+            {key: given[key] for key in ("a_type", "alpha", "beta") if key in given}, trouble=_invalid(error)
+        )
+    given["beta"] = "0" if given.get("beta", "0") in ("0", "inf", "-inf") else "1"
+    context = tuple((key, given[key]) for key in ("function", "beta", "c_mode", "c_equal_d") if key in given)
+    return Computation("matmul", part, context, tuple(sorted(needs)))
+
+
+def shape_part_of(shape: Spelled, context: Spelled) -> Part:
+    sizes = {key: shape[key] for key in "mnk" if key in shape}
+    if context["function"] not in GEMMS:
+        return raw_part(sizes)
+    transposes = {key: shape.get(key, "*") for key in ("transa", "transb")}
+    if any("+" in size for size in sizes.values()):  # A group, which its arithmetic says we cannot check.
+        return raw_part(sizes | transposes, trouble="kernelproof cannot check several sizes in one case")
+    try:
+        least = complete_shape(
+            {key: shape.get(key.lower()) for key in SHAPE[3:5]}
+            | {key.upper(): int(size) for key, size in sizes.items()}
+        )
+        for key in ("lda", "ldb", "ldc", "ldd"):
+            if int(shape.get(key, least[key])) < least[key]:
+                raise InputError(f"{key}={shape[key]} is less than {least[key]}")
+        return shape_of(_call(shape | context))
+    except ValueError as error:
+        return raw_part(sizes | transposes, trouble=_invalid(error))
+
+
+def tag_of(changed: Spelled) -> str:
+    """What tells a case from others of the same problem and entry."""
+    return ",".join(f"{key}={value}" for key, value in changed.items() if key not in _UNSAID.split())
+
+
+def _spell(field: Field, value: object) -> str:
+    label = field.spell(value)
+    if field.name.lower() not in _TYPES:
+        return label
+    if "f8" in label:
+        return _FP8.get(int(str(field.store(value))), label) if field.labels else label
+    return "invalid" if "invalid" in label else _NARROW.get(label, label)
+
+
+def _call(given: Spelled) -> BenchCall:
+    return BenchCall("hipblaslt" if given["function"] == "matmul" else "rocblas", given)
+
+
+def _invalid(error: Exception) -> str:
+    return f"its arguments make no valid GEMM, as in a test of error handling ({str(error).partition(';')[0]})"

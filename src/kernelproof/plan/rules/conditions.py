@@ -1,0 +1,192 @@
+"""When a rule holds: where the tests run, and which of them it is about."""
+
+import contextlib
+import fnmatch
+import functools
+import operator
+import re
+from collections.abc import Callable, Collection, Mapping
+from dataclasses import dataclass, field
+from typing import TYPE_CHECKING
+
+from kernelproof.errors import InputError
+from kernelproof.targets.chip import Target
+
+if TYPE_CHECKING:
+    from packaging.specifiers import SpecifierSet
+
+    from kernelproof.ops.base import Problem
+
+COMPARISONS: dict[str, Callable[[float, float], bool]] = {
+    "<=": operator.le,
+    ">=": operator.ge,
+    "==": operator.eq,
+    "!=": operator.ne,
+    "<": operator.lt,
+    ">": operator.gt,
+}
+_PROBLEM = re.compile(r"(\w+):(\w+=[^\s#\]]*)")
+
+
+@dataclass(frozen=True, slots=True)
+class Scene:
+    """Where tests run. A rule that asks for something which is not known here does not hold."""
+
+    target: Target
+    suite: str | None = None
+    backend: str | None = None
+    versions: Mapping[str, str] = field(default_factory=dict)
+
+
+@dataclass(frozen=True, slots=True)
+class Where:
+    chips: frozenset[str] | None = None
+    simulator: bool | None = None
+    suites: tuple[str, ...] = ()
+    backends: tuple[str, ...] = ()
+    versions: "tuple[tuple[str, SpecifierSet], ...]" = ()
+
+    def holds(self, scene: Scene) -> bool:
+        return self.holds_but_for_versions(scene) and all(
+            # A nightly or a vendor's build counts as the release that it leads to.
+            (release := re.match(r"\d+(\.\d+)*", scene.versions.get(name, ""))) and release[0] in wanted
+            for name, wanted in self.versions
+        )
+
+    def holds_but_for_versions(self, scene: Scene) -> bool:
+        return (
+            (self.chips is None or scene.target.chip.name in self.chips)
+            and self.simulator in (None, scene.target.simulator)
+            and _any_glob(self.suites, scene.suite)
+            and _any_glob(self.backends, scene.backend)
+        )
+
+    def covers(self, other: "Where") -> bool:
+        """Whether it holds wherever the other does, as far as the two alone show."""
+        return (
+            (self.chips is None or (other.chips is not None and other.chips <= self.chips))
+            and self.simulator in (None, other.simulator)
+            and _globs_cover(self.suites, other.suites)
+            and _globs_cover(self.backends, other.backends)
+            and all(each in other.versions for each in self.versions)
+        )
+
+
+@dataclass(frozen=True, slots=True)
+class Comparison:
+    sign: str
+    number: float
+    modulus: int = 0  # It is about the remainder.
+
+    def holds(self, text: str) -> bool:
+        try:
+            value = float(text)
+        except ValueError:
+            return False
+        return COMPARISONS[self.sign](value % self.modulus if self.modulus else value, self.number)
+
+
+Choice = str | tuple[Comparison, ...]  # A value, or comparisons that all hold.
+
+
+class Subject:
+    """A test, and the problem that its id holds, if any."""
+
+    def __init__(self, test: str) -> None:
+        self.id = test
+
+    @functools.cached_property
+    def op(self) -> str | None:
+        return found[1] if (found := _PROBLEM.search(self.id)) else None
+
+    def has(self, wanted: Mapping[str, Collection[Choice]]) -> bool:
+        problem, fields = self._problem
+        for key, choices in wanted.items():
+            values = {key: [choice for choice in choices if isinstance(choice, str)]}
+            if key not in fields or not (
+                _compares(choices, fields[key]) or (problem.matches(values) if problem else fields[key] in values[key])
+            ):
+                return False
+        return True
+
+    @functools.cached_property
+    def _problem(self) -> "tuple[Problem | None, dict[str, str]]":
+        """With its defaults. Of a case that we cannot check, only what its id says is known."""
+        from kernelproof.ops import parse_problem
+
+        if not (found := _PROBLEM.search(self.id)):
+            return None, {}
+        for text in (found[0], re.sub(r"(?<=[^=])-[^,]*$", "", found[0])):  # pytest joins parameters with a dash.
+            with contextlib.suppress(InputError):
+                problem = parse_problem(text)
+                return problem, problem.fields(defaults=True)
+        return None, dict(pair.partition("=")[::2] for pair in found[2].split(","))
+
+
+@dataclass(frozen=True, slots=True)
+class Which:
+    ids: tuple[str, ...] = ()
+    ops: tuple[str, ...] = ()
+    fields: Mapping[str, tuple[Choice, ...]] = field(default_factory=dict)
+
+    def holds(self, test: Subject) -> bool:
+        return (
+            _any_glob(self.ids, test.id)
+            and (not self.ops or test.op in self.ops)
+            and (not self.fields or test.has(self.fields))
+        )
+
+    def covers(self, other: "Which") -> bool:
+        """Whether it holds for every test that the other does, as far as the two alone show."""
+        return (
+            _globs_cover(self.ids, other.ids)
+            and _globs_cover(self.ops, other.ops)
+            and all(
+                key in other.fields and all(_choices_cover(choices, each) for each in other.fields[key])
+                for key, choices in self.fields.items()
+            )
+        )
+
+
+def is_possible(choice: Choice) -> bool:
+    """False for bounds that leave no number between them."""
+    return (
+        isinstance(choice, str)
+        or any(each.modulus for each in choice)
+        or any(_compares([choice], probe) for probe in _probes(choice))
+    )
+
+
+def _choices_cover(choices: Collection[Choice], other: Choice) -> bool:
+    if other in choices or isinstance(other, str):
+        return other in choices or _compares(choices, str(other))
+    every = [*other, *(each for choice in choices if not isinstance(choice, str) for each in choice)]
+    return not any(each.modulus for each in every) and all(
+        _compares(choices, probe) for probe in _probes(every) if _compares([other], probe)
+    )
+
+
+def _probes(comparisons: Collection[Comparison]) -> list[str]:
+    """A number at, just below and just above each bound."""
+    return [
+        str(each.number + side * 2.0**-20 * max(1, abs(each.number))) for each in comparisons for side in (-1, 0, 1)
+    ]
+
+
+def _compares(choices: Collection[Choice], value: str) -> bool:
+    return any(not isinstance(choice, str) and all(each.holds(value) for each in choice) for choice in choices)
+
+
+def _any_glob(patterns: Collection[str], text: str | None) -> bool:
+    return not patterns or (text is not None and any(_glob(pattern).match(text) for pattern in patterns))
+
+
+def _globs_cover(patterns: Collection[str], others: Collection[str]) -> bool:
+    wide = [pattern for pattern in patterns if "?" not in pattern]  # A ? would match the other's *.
+    return not patterns or all(other in patterns or (wide and _any_glob(wide, other)) for other in others or ["*"])
+
+
+@functools.cache
+def _glob(pattern: str) -> re.Pattern[str]:
+    """Brackets stand for themselves, as pytest's ids need."""
+    return re.compile(fnmatch.translate(pattern.replace("[", "[[]")))

@@ -1,0 +1,152 @@
+"""A rule, and what a list of them makes of each test."""
+
+import dataclasses
+import datetime
+import enum
+from collections.abc import Iterable, Sequence
+from dataclasses import dataclass, field
+
+from kernelproof.plan.case import Effect, Fate
+from kernelproof.plan.rules.conditions import Scene, Subject, Where, Which
+from kernelproof.results.outcome import Outcome
+
+
+class Verb(enum.StrEnum):
+    SKIP = "skip"
+    XFAIL = "xfail"
+    FLAKY = "flaky"
+    MAY_FAIL = "may-fail"  # Only from another project's marks.
+
+
+@dataclass(frozen=True, slots=True)
+class Override:
+    timeout_s: float | None = None
+    backend: str | None = None
+    repeat: int | None = None
+    env: tuple[tuple[str, str], ...] | None = None
+
+    def settings(self) -> dict[str, object]:
+        values = {each.name: getattr(self, each.name) for each in dataclasses.fields(self)}
+        return {name: value for name, value in values.items() if value is not None}
+
+    def __str__(self) -> str:
+        words = (
+            self.timeout_s and f"timeout={self.timeout_s:g}s",
+            self.backend and f"backend={self.backend}",
+            self.repeat and f"repeat={self.repeat}",
+            *(f"{name}={value}" for name, value in self.env or ()),
+        )
+        return " ".join(str(word) for word in words if word)
+
+
+@dataclass(frozen=True, slots=True, kw_only=True, eq=False)
+class Rule:
+    source: str
+    reason: str
+    verb: Verb | None = None
+    allows: tuple[Outcome, ...] = ()
+    override: Override = Override()
+    until: datetime.date | None = None  # The last day on which it holds.
+    where: Where = field(default_factory=Where)
+    which: Which = field(default_factory=Which)
+
+    @classmethod
+    def of(cls, fate: Fate) -> "Rule":
+        return cls(
+            source=fate.source, reason=fate.reason, verb=Verb.MAY_FAIL if fate.effect is Effect.MAY_FAIL else Verb.SKIP
+        )
+
+    @property
+    def decides(self) -> set[str]:
+        """Each of these is decided by the first rule that has it."""
+        return {*["outcome"] * bool(self.verb), *self.allows, *self.override.settings()}
+
+    def meaning(self) -> str:
+        """The same in every process, wherever the rule stands."""
+        where = self.where
+        places = (
+            sorted(where.chips or ()),
+            where.simulator,
+            where.suites,
+            where.backends,
+            [f"{a}{b}" for a, b in where.versions],
+        )
+        return repr((self.verb, self.allows, self.override, places, self.which))
+
+    def has_expired(self, today: datetime.date) -> bool:
+        return self.until is not None and self.until < today
+
+
+@dataclass(frozen=True, slots=True)
+class Treatment:
+    """The rules that hold for a test, in order."""
+
+    rules: tuple[Rule, ...] = ()
+
+    @property
+    def deciding(self) -> Rule | None:
+        return next((rule for rule in self.rules if rule.verb), None)
+
+    @property
+    def verb(self) -> Verb | None:
+        return rule.verb if (rule := self.deciding) else None
+
+    @property
+    def override(self) -> Override:
+        settings = {name: value for rule in reversed(self.rules) for name, value in rule.override.settings().items()}
+        return dataclasses.replace(Override(), **settings)  # type: ignore[arg-type]
+
+    def allowing(self, outcome: Outcome) -> Rule | None:
+        return next((rule for rule in self.rules if outcome in rule.allows), None)
+
+
+class Rulebook:
+    """It remembers which rules it has had no use for."""
+
+    def __init__(self, rules: Sequence[Rule], today: datetime.date) -> None:
+        self.rules = [rule for rule in rules if not rule.has_expired(today)]
+        self._expired = [rule for rule in rules if rule.has_expired(today)]
+        self._in_force: set[Rule] = set()
+        self._used: set[Rule] = set()
+        self._unknown_versions: dict[str, Rule] = {}
+
+    @property
+    def libraries(self) -> list[str]:
+        """Those whose versions some rule asks for."""
+        return sorted({name for rule in self.rules for name, _ in rule.where.versions})
+
+    def treat(self, scene: Scene, tests: Iterable[str]) -> dict[str, Treatment]:
+        """For the tests that some rule holds for."""
+        rules = [rule for rule in self.rules if rule.where.holds(scene)]
+        self._in_force.update(rules)
+        for rule in self.rules:
+            if rule.where.holds_but_for_versions(scene):
+                self._unknown_versions |= {name: rule for name, _ in rule.where.versions if name not in scene.versions}
+        treatments = {}
+        for test in map(Subject, tests if rules else ()):
+            if holding := tuple(rule for rule in rules if rule.which.holds(test)):
+                treatments[test.id] = Treatment(holding)
+                self._used.update(holding)
+        return treatments
+
+    def complaints(self, version_flag: str) -> list[str]:
+        lines = [f"{rule.source}: this rule expired on {rule.until}, and no longer holds" for rule in self._expired]
+        lines += [
+            f"{rule.source}: this rule matches no test" for rule in self.rules if rule in self._in_force - self._used
+        ]
+        for name, rule in self._unknown_versions.items():
+            if rule not in self._in_force:
+                lines.append(
+                    f"{rule.source}: the version of {name} is not known, so this rule does not hold; "
+                    f"give {version_flag} {name}=VERSION"
+                )
+        if others := [
+            rule.source
+            for rule in self.rules
+            if rule not in self._in_force and rule not in self._unknown_versions.values()
+        ]:
+            shown = ", ".join(others[:10]) + (f" and {len(others) - 10:,} more" if len(others) > 10 else "")
+            lines.append(
+                f"rules that match no test, since they are for another target, backend, suite or version: {shown}"
+            )
+        return lines

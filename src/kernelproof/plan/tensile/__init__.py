@@ -1,0 +1,1 @@
+"""TensileLite's test configs."""

@@ -1,0 +1,83 @@
+"""What is known of one chip. None stands for a fact that is not known."""
+
+from dataclasses import dataclass
+from typing import Annotated, Literal
+
+import msgspec
+from msgspec import Meta
+
+Name = Annotated[str, Meta(pattern=r"^[a-z][a-z0-9_]*(-[a-z0-9]+)*$")]
+InputType = Literal["f64", "f32", "tf32", "f16", "bf16", "f8", "f6", "f4", "i8", "i4"]
+Shapes = dict[InputType, tuple[Annotated[str, Meta(pattern=r"^\d+x(\d+|N)x\d+$")], ...]]
+NEEDS = "f64 f32 tf32 f16 bf16 f8 f8e4m3 f8e5m2 f8e4m3fnuz f8e5m2fnuz f6e2m3 f6e3m2 f4e2m1 i8 mx".split()  # noqa: SIM905
+
+
+class Stepping(msgspec.Struct, frozen=True, forbid_unknown_fields=True):
+    of: Name
+    revision: int | None = None  # The ASIC revision that the driver reports.
+    needs: Annotated[str, Meta(pattern=r"^(\w+=\w+)?$")] = ""  # Without it, the runtime uses the base chip's name.
+
+
+class UnitArithmetic(msgspec.Struct, frozen=True, forbid_unknown_fields=True):
+    """How a matrix unit adds the products of one type."""
+
+    products: int  # In one fused step.
+    rounding: Literal["nearest", "zero", "down"]
+    fraction_bits: int | None = None  # Kept when terms are aligned; None if each addition is an ordinary one.
+    flushes: bool = False  # Subnormals become zero.
+
+
+class Chip(msgspec.Struct, frozen=True, forbid_unknown_fields=True):
+    name: Name
+    main: bool = False  # `coverage` and `lint` look at it unless told otherwise.
+    old_names: tuple[Name, ...] = ()
+    stepping: Stepping | None = None
+    pci_ids: Annotated[str, Meta(pattern=r"^([0-9a-f]{4}-[0-9a-f]{4})?$")] = ""  # For kernels that name no target.
+    kind: Literal["dcgpu", "dgpu", "igpu", "cpu"] | None = None
+    architecture: str | None = None
+    features: tuple[Literal["sramecc", "xnack"], ...] = ()
+    wave: int | None = None
+    unit: str | None = None
+    shapes: Shapes | None = None
+    sparse: Shapes | None = None
+    emulated: dict[InputType, InputType] = {}  # Libraries build this type from that one's instructions.
+    fp8: Literal["ocp", "fnuz", "none"] | None = None
+    mx: tuple[int, ...] | None = None  # The widths of the elements that take block scales.
+    arithmetic: dict[InputType, UnitArithmetic] | None = None
+
+    @property
+    def vendor(self) -> str:
+        return "amd" if self.name.startswith("gfx") else "nvidia" if self.name.startswith("sm_") else "other"
+
+    @property
+    def base_name(self) -> str:
+        return self.stepping.of if self.stepping else self.name
+
+    def has(self, need: str) -> bool | None:
+        """Whether it can multiply a type, `f8` of either flavour, or `mx` blocks. Any chip has the plain types."""
+        if self.kind == "cpu":
+            return True  # In software.
+        if need.startswith("f8"):
+            flavours = ("ocp", "fnuz") if need == "f8" else ("fnuz",) if need.endswith("fnuz") else ("ocp",)
+            return None if self.fp8 is None else self.fp8 in flavours
+        if need == "mx" or need.startswith(("f6e", "f4e")):
+            return None if self.mx is None else bool(self.mx) if need == "mx" else int(need[1]) in self.mx
+        if need == "tf32":
+            return True if need in self.emulated else None if self.shapes is None else need in self.shapes
+        return True
+
+    def shapes_of(self, kind: InputType, *, sparse: bool = False) -> tuple[str, ...] | None:
+        shapes = self.sparse if sparse else self.shapes
+        return None if shapes is None else shapes.get(self.emulated.get(kind, kind), ())
+
+
+@dataclass(frozen=True, slots=True)
+class Target:
+    """A chip as one machine has it."""
+
+    chip: Chip
+    features: str = ""  # As in `:sramecc+:xnack-`.
+    simulator: bool = False
+
+    def __str__(self) -> str:
+        return self.chip.name + self.features

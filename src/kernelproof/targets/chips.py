@@ -1,0 +1,137 @@
+"""The table of chips, ours and the user's, and the names that select from it."""
+
+import re
+from collections.abc import Iterator, Sequence
+from pathlib import Path
+from typing import Any
+
+import msgspec
+
+from kernelproof.config.text import read_text
+from kernelproof.config.yaml_nodes import Node, load_yaml, to_text
+from kernelproof.errors import InputError, unknown
+from kernelproof.targets.chip import Chip, Target
+
+CHIPS_VARIABLE = "KERNELPROOF_CHIPS"
+_BUILT_IN = Path(__file__).with_name("chips.yaml")
+_NOT_INHERITED = ("name", "main", "old_names", "stepping", "pci_ids")
+# A stepping's suffix has no sign, and a feature's has. File names put a dash before features, and target IDs a colon.
+_FEATURES = re.compile(r"(?:[:-](?:sramecc|xnack)[+-])+$")
+_NVIDIA_VARIANT = re.compile(r"(sm_\d+)[af]")
+_FAMILY = re.compile(r"(?:(?P<stem>.+?)(?P<any>x)?-)??(?:(?P<kind>dcgpu|dgpu|igpu)(?:-all)?|all)|(?P<prefix>.+)x")
+_ADD_IT = "For a chip that is not released, give --chips FILE"
+
+
+class Chips:
+    def __init__(self, files: Sequence[Path] = ()) -> None:
+        self._chips: dict[str, Chip] = {}
+        self._generic: dict[str, list[str]] = {}
+        for path in (_BUILT_IN, *files):
+            self._read(path)
+        self._names = {old: chip for chip in self for old in chip.old_names} | self._chips
+
+    def __iter__(self) -> Iterator[Chip]:
+        return iter(self._chips.values())
+
+    def find(self, text: str) -> Chip | None:
+        """By its name or an old one, whatever the features."""
+        return self._names.get(_split(text)[0])
+
+    def steppings_of(self, chip: Chip) -> list[Chip]:
+        return [other for other in self if other.stepping and other.stepping.of == chip.name]
+
+    def stepping_at(self, name: str, revision: int | None) -> Chip | None:
+        """The stepping that a chip of this name and ASIC revision really is."""
+        wanted = (name, -1 if revision is None else revision)
+        return next(
+            (chip for chip in self if chip.stepping and (chip.stepping.of, chip.stepping.revision) == wanted), None
+        )
+
+    def detected(self, text: str, *, simulator: bool = False) -> Target:
+        """A chip that is really there needs no row: nothing is then known of it but its name."""
+        name, features = _split(text)
+        return Target(self._names.get(name) or Chip(name), features, simulator)
+
+    def target(self, text: str) -> Target:
+        """One chip, as a user names it."""
+        if self.find(text) is None:
+            names = ", ".join(chip.name for chip in self.select(text))
+            raise InputError(f"{text} is a family, and one chip is needed here; give one of: {names}")
+        return self.detected(text)
+
+    def targets(self, texts: Sequence[str]) -> list[Target]:
+        """Each text is chips and families, with `;` or `,` between them. With none, the main chips."""
+        names = [name for text in texts for name in re.split(r"[;,\s]+", text) if name]
+        if not names:
+            return [Target(chip) for chip in self if chip.main]
+        found = (Target(chip, _split(name)[1]) for name in names for chip in self.select(name))
+        return list({str(target): target for target in found}.values())
+
+    def select(self, text: str) -> list[Chip]:
+        """A chip's name selects that chip alone. docs/targets.md lists the ways to ask for more."""
+        if chip := self.find(text):
+            return [chip]
+        name = _split(text)[0]
+        if name in self._generic:
+            return [self._chips[member] for member in self._generic[name]]
+        if chosen := [chip for chip in self if chip.vendor == name or _in_family(chip, name)]:
+            return chosen
+        if "*" in name:
+            raise InputError(f"{text[:80]}: a target takes no *; write gfx1250-all for all steppings, or gfx125X")
+        hint = str(unknown("chip", text, self._chips, aliases=[*self._names, *self._generic]))
+        raise InputError(f"{hint}. {_ADD_IT}")
+
+    def _read(self, path: Path) -> None:
+        root = load_yaml(read_text(path), str(path))
+        if root is None or not isinstance(root.value, dict) or not root.value.keys() <= {"chips", "generic"}:
+            raise InputError(f"{path}:1: expected a list under `chips:`, such as: - {{name: gfx1260, like: gfx1250}}")
+        for row in root.get("chips").items:
+            try:
+                chip = self._chip(row)
+            except (InputError, msgspec.ValidationError) as error:
+                raise InputError(f"{path}:{row.line}: {error}; docs/targets.md lists a chip's keys") from None
+            self._chips[chip.name] = chip
+        generic = root.get("generic").value
+        for name, members in generic.items() if isinstance(generic, dict) else ():
+            self._generic[name] = [self._row(member.value, f"{path}:{member.line}: ").name for member in members.items]
+
+    def _chip(self, row: Node) -> Chip:
+        if not isinstance(row.value, dict):
+            raise InputError("a chip is a mapping with a name")
+        facts: dict[str, Any] = {key: None if value == "unknown" else value for key, value in to_text(row).items()}
+        if "like" in facts:
+            model = msgspec.structs.asdict(self._row(facts.pop("like")))
+            facts = {key: value for key, value in model.items() if key not in _NOT_INHERITED} | facts
+        chip = msgspec.convert(facts, Chip, strict=False)
+        if chip.stepping:
+            self._row(chip.stepping.of)
+        return chip
+
+    def _row(self, name: object, place: str = "") -> Chip:
+        if str(name) not in self._chips:
+            raise InputError(f"{place}{unknown('chip', str(name), self._chips)}")
+        return self._chips[str(name)]
+
+
+def _split(text: str) -> tuple[str, str]:
+    """The name, and the features as a target ID has them."""
+    text = text.strip().lower()
+    if variant := _NVIDIA_VARIANT.fullmatch(text):
+        return variant[1], ""
+    if features := _FEATURES.search(text):
+        return text[: features.start()], "".join(f":{each}" for each in re.findall(r"\w+[+-]", features[0]))
+    return text, ""
+
+
+def _in_family(chip: Chip, name: str) -> bool:
+    family = _FAMILY.fullmatch(name)
+    if not family or family["kind"] not in (None, chip.kind):
+        return False
+    stem = family["prefix"] or family["stem"]
+    if not stem:  # `all`, or `dcgpu-all`, which is AMD's term.
+        return chip.vendor == "amd" or not family["kind"]
+    if not (family["prefix"] or family["any"]):
+        return chip.base_name == stem
+    # An X is the last digit of an SM, and the last one or two of an AMD chip.
+    rest = len(chip.base_name) - len(stem)
+    return chip.base_name.startswith(stem) and (rest == 1 or (rest == 2 and chip.vendor == "amd"))

@@ -1,0 +1,106 @@
+"""`kernelproof coverage`: entries × targets, and the reason for each hole."""
+
+import collections
+from collections.abc import Iterator, Mapping, Sequence
+from dataclasses import dataclass, field
+
+from kernelproof.plan.case import Case, Effect, Fate, fates_on
+from kernelproof.plan.holes import Hole, explain_hole
+from kernelproof.plan.rules.rule import Verb
+from kernelproof.targets.chip import Target
+from kernelproof.workflows.setting import Setting
+
+
+@dataclass(slots=True)
+class Cell:
+    runs: int = 0
+    holes: collections.Counter[Hole] = field(default_factory=collections.Counter)
+
+    def __str__(self) -> str:
+        whys = "+".join(dict.fromkeys(hole.why for hole in self.holes))
+        return "+".join(filter(None, (self.runs and f"{self.runs:,}", whys)))  # type: ignore[arg-type]
+
+
+@dataclass(frozen=True, slots=True)
+class Row:
+    entry: str
+    source: str
+    cells: dict[str, Cell]  # By target.
+
+
+def holes_on(target: Target, cases: Sequence[Case], setting: Setting, backend: str | None) -> dict[str, Hole]:
+    """By id, for the cases that do not run."""
+    fates, holes = fates_on(target, cases), {}
+    known: dict[tuple[Fate, int], Hole] = {}
+    for case in cases:
+        if case.origin and (fate := fates.get(case.id)) and fate.effect is not Effect.MAY_FAIL:
+            if (key := (fate, id(case.origin))) not in known:
+                known[key] = explain_hole(fate, case.origin, target.chip, setting.chips)
+            holes[case.id] = known[key]
+    existing = (case.id for case in cases if case.id not in fates or fates[case.id].effect is not Effect.ABSENT)
+    for test, treatment in setting.rulebook.treat(setting.scene(target, backend, backend), existing).items():
+        if rule := treatment.deciding:  # It comes before the file's own mark.
+            holes.pop(test, None)
+            holes |= {test: Hole("rule", rule.reason, rule.source)} if rule.verb is Verb.SKIP else {}
+    return holes
+
+
+def coverage(
+    cases: Sequence[Case], targets: Sequence[Target], setting: Setting, backend: str | None, against: Target | None
+) -> list[Row]:
+    """With `against`, only the cases which that chip runs and one of the others does not."""
+    targets = [against, *(target for target in targets if target != against)] if against else targets
+    holes = {str(target): holes_on(target, cases, setting, backend) for target in targets}
+    rows: dict[tuple[str, str], Row] = {}
+    for case in cases:
+        if against and (case.id in holes[str(against)] or not any(case.id in each for each in holes.values())):
+            continue
+        key = (case.origin.name, case.origin.source) if case.origin else (case.source or case.id, case.source)
+        row = rows.get(key) or rows.setdefault(key, Row(*key, {name: Cell() for name in holes}))
+        for name, cell in row.cells.items():
+            if hole := holes[name].get(case.id):
+                cell.holes[hole] += 1
+            else:
+                cell.runs += 1
+    return list(rows.values())
+
+
+def as_objects(rows: Sequence[Row]) -> Iterator[Mapping[str, object]]:
+    for row in rows:
+        cells = {
+            name: {
+                "runs": cell.runs,
+                "holes": [
+                    {"cases": count, "why": hole.why, "reason": hole.reason, "source": hole.source}
+                    for hole, count in cell.holes.items()
+                ],
+            }
+            for name, cell in row.cells.items()
+        }
+        yield {"entry": row.entry, "source": row.source, "targets": cells}
+
+
+def as_lines(rows: Sequence[Row]) -> Iterator[str]:
+    names = list(rows[0].cells)
+    columns = [[row.cells[name] for row in rows] for name in names]
+    table = [["entry", *names], *([row.entry, *map(str, row.cells.values())] for row in rows), []]
+    table.append(["cases that run", *(f"{sum(cell.runs for cell in cells):,}" for cells in columns)])
+    table.append(["entries that run", *(f"{sum(cell.runs > 0 for cell in cells):,}" for cells in columns)])
+    for why in sorted({hole.why for cells in columns for cell in cells for hole in cell.holes}):
+        counts = (sum(any(hole.why == why for hole in cell.holes) for cell in cells) for cells in columns)
+        table.append([f"entries with {why}", *(f"{count:,}" for count in counts)])
+    widths = [max(len(line[number]) for line in table if line) for number in range(len(names) + 1)]
+    for row in rows:
+        reasons = collections.defaultdict[str, dict[str, None]](dict)
+        for name, cell in row.cells.items():
+            for hole in cell.holes:
+                reasons[hole.reason + f" ({hole.source})" * (hole.why == "rule")][name] = None
+        if reasons:
+            yield f"{row.entry} ({row.source})"
+            yield from (f"  not on {', '.join(where)}: {reason}" for reason, where in reasons.items())
+    yield from [""] * any(cell.holes for cells in columns for cell in cells)
+    for line in table:
+        yield "  ".join(
+            text.rjust(width) if number else text.ljust(width)
+            for number, (text, width) in enumerate(zip(line, widths, strict=False))
+        )

@@ -1,0 +1,178 @@
+"""`kernelproof doctor`: which chip is here, what could mislead a test on it, and whether a job may start."""
+
+import itertools
+import os
+import re
+from collections.abc import Iterator, Mapping, Sequence
+from concurrent.futures import ThreadPoolExecutor
+from pathlib import Path
+
+from kernelproof.targets.blas import thread_limits
+from kernelproof.targets.chips import Chips
+from kernelproof.targets.detect import Sighting, Source, sight, sight_capture, simulator_variables
+from kernelproof.targets.examination import Examination, Remark, tally
+from kernelproof.targets.gpu import CUDA, HIP, ROCR, Gpu
+from kernelproof.targets.rocm_installs import rocm_installs
+
+_OVERRIDE = re.compile(r"HSA_OVERRIDE_GFX_VERSION(_\d+)?")
+# These list the whole host, also the GPUs that a container was not given.
+_WHOLE_HOST = (Source.AMDGPU_ARCH, Source.ENUMERATOR)
+
+
+def examine(
+    environment: Mapping[str, str],
+    chips: Chips,
+    *,
+    wanted: Sequence[str] = (),
+    one_gpu: bool = False,
+    captures: Sequence[Path] = (),
+) -> Examination:
+    """With `captures`, of the machine that they come from."""
+    accepted = {target.chip.name: target.features for target in chips.targets(wanted)} if wanted else {}
+    sightings = _sight_all(environment, chips, captures)
+    warnings, refusals, export = list[Remark](), list[Remark](), {}
+    if one_gpu:
+        variable = CUDA if any(each.source is Source.NVIDIA and each.reported for each in sightings) else ROCR
+        export = _from_runner_name(environment, variable)
+        for name, index in export.items():
+            why = f"{name} is not one GPU index, so {index} is taken from RUNNER_NAME"
+            warnings.append(Remark("runner-name", why, f"set {name}={index} in the runner, and for what follows"))
+            environment = {**environment, name: index}
+            sightings = _sight_all(environment, chips, captures)
+    simulator = simulator_variables(environment)
+    # A simulator is seen through the runtime alone.
+    trusted = [each for each in sightings if not (simulator and each.source in (Source.KFD, *_WHOLE_HOST))]
+    gpus = next((each.visible for each in trusted if each.reported), [])
+    disputes = list(_disputes(trusted, chips))
+    misnamed = list(_misnamed_steppings(trusted, gpus, chips))
+    warnings += [*disputes, *misnamed, *_about_gpus(sightings, gpus, chips), *_about_variables(environment)]
+    if not captures:
+        warnings += blas_warnings(os.cpu_count() or 1)
+    if one_gpu:
+        refusals += _not_one_gpu(environment, variable, gpus)
+    if accepted:
+        refusals += _other_chips(gpus, accepted, chips)
+        refusals += [
+            Remark("target", f"the chip is not certain: {each.text}", each.fix) for each in disputes + misnamed
+        ]
+    targets = {gpu.target: chips.detected(gpu.target, simulator=bool(simulator)) for gpu in gpus if gpu.target}
+    found = list(targets.values()) if gpus else [chips.detected("cpu")]
+    return Examination(found, gpus, sightings, warnings, refusals, export)
+
+
+def _sight_all(environment: Mapping[str, str], chips: Chips, captures: Sequence[Path]) -> list[Sighting]:
+    if captures:
+        found = [sight_capture(path, environment, chips) for path in captures]
+        return sorted(found, key=lambda each: list(Source).index(each.source))
+    with ThreadPoolExecutor(len(Source)) as pool:
+        return list(pool.map(lambda source: sight(source, environment, chips), Source))
+
+
+def _disputes(sightings: Sequence[Sighting], chips: Chips) -> Iterator[Remark]:
+    def names(gpus: Sequence[Gpu]) -> list[str]:
+        """Without the stepping, which not every source knows."""
+        return sorted(chips.detected(gpu.name).chip.base_name for gpu in gpus)
+
+    heard = [each for each in sightings if not each.silence and all(gpu.target for gpu in each.reported)]
+    for first, second in itertools.combinations(heard, 2):
+        if Source.TORCH in (first.source, second.source):
+            # torch is built for one vendor, and need not see the other's GPUs.
+            torch, other = (first, second) if first.source is Source.TORCH else (second, first)
+            if torch.visible and torch.visible[0].name.startswith("sm_") != (other.source is Source.NVIDIA):
+                continue
+        elif Source.NVIDIA in (first.source, second.source):
+            continue
+        if second.source in _WHOLE_HOST:
+            ours, theirs = first.visible, second.reported
+            agree = set(names(ours)) <= set(names(theirs))
+        else:
+            ours, theirs = first.visible, second.visible
+            both_runtimes = (first.source, second.source) == (Source.ROCMINFO, Source.TORCH)
+            agree = tally(ours) == tally(theirs) if both_runtimes else names(ours) == names(theirs)
+        if not agree:
+            text = f"{first.source} says {tally(ours)}, and {second.source} says {tally(theirs)}"
+            yield Remark(
+                "sources-disagree", text, "look for an override, a second install, or a device you cannot open"
+            )
+
+
+def _misnamed_steppings(sightings: Sequence[Sighting], gpus: Sequence[Gpu], chips: Chips) -> Iterator[Remark]:
+    """Such a chip loads the later stepping's kernels, with no error."""
+    plain = {gpu.name for gpu in gpus}
+    seen = {(gpu.name, gpu.revision) for each in sightings for gpu in each.visible if gpu.name in plain}
+    for name, revision in seen:
+        if (early := chips.stepping_at(name, revision)) and early.stepping:
+            text = f"this is revision {revision} of {name}, which is {early.name}, so it would load the wrong kernels"
+            fix = f"set {early.stepping.needs}" if early.stepping.needs else f"use a runtime that knows {early.name}"
+            yield Remark("wrong-stepping", text, fix)
+
+
+def _about_gpus(sightings: Sequence[Sighting], gpus: Sequence[Gpu], chips: Chips) -> Iterator[Remark]:
+    names = list(dict.fromkeys(gpu.name for gpu in gpus))
+    for name in names:
+        if not name:
+            yield Remark("no-target", "no source names the target of a GPU", "install rocminfo, or a newer driver")
+        elif chips.find(name) is None:
+            yield Remark("unknown-chip", f"nothing is known of {name}", "describe it in a file, and give --chips FILE")
+    if len(names) > 1:
+        text = f"GPUs of {len(names)} kinds are visible, and rules go by the first, {names[0]}"
+        yield Remark("mixed-gpus", text, f"leave one kind visible, with {gpus[0].variable or ROCR}")
+    if not gpus and any(each.reported for each in sightings):
+        yield Remark(
+            "gpus-hidden",
+            "there are GPUs, and none is visible",
+            f"check {ROCR}, then {HIP} or {CUDA}, which count within what the first leaves",
+        )
+    for each in sightings:
+        if each.silence and not each.absent and (gpus or "denied" in each.silence):
+            yield Remark("source-failed", f"{each.source}: {each.silence}", "run it yourself to see why")
+
+
+def _about_variables(environment: Mapping[str, str]) -> Iterator[Remark]:
+    for name, value in environment.items():
+        if value and _OVERRIDE.fullmatch(name):
+            text = f"{name}={value} makes the runtime load the kernels of another chip"
+            yield Remark("version-overridden", text, "unset it for a run that is to qualify this one")
+    if names := simulator_variables(environment):
+        yield Remark("simulator", f"{names[0]} is set, so kernels run on a simulator", "unset it to use the hardware")
+    if len(installs := rocm_installs(environment)) > 1:
+        places = "; ".join(f"{root} ({', '.join(dict.fromkeys(ways))})" for root, ways in installs.items())
+        yield Remark("two-installs", f"ROCm comes from {len(installs)} installs: {places}", "point them all at one")
+
+
+def blas_warnings(cpus: int) -> Iterator[Remark]:
+    for file, limit in thread_limits().items():
+        if limit < cpus:
+            text = f"{file} is built for {limit} threads, and this host has {cpus} CPUs: more callers can crash it"
+            yield Remark("blas-threads", text, f"set OPENBLAS_NUM_THREADS and OMP_NUM_THREADS to {limit} or less")
+
+
+def _names_one_gpu(environment: Mapping[str, str], variable: str) -> bool:
+    """HIP's variables do not count beside ROCr's: a program that calls the runtime itself ignores them."""
+    return bool(re.fullmatch(r"[0-9]+|(GPU|MIG)-[\w-]+", environment.get(variable, "").strip()))
+
+
+def _from_runner_name(environment: Mapping[str, str], variable: str) -> dict[str, str]:
+    runner = re.search(r"-gpu([0-9]+)$", environment.get("RUNNER_NAME", ""))
+    return {variable: str(int(runner[1]))} if runner and not _names_one_gpu(environment, variable) else {}
+
+
+def _not_one_gpu(environment: Mapping[str, str], variable: str, gpus: Sequence[Gpu]) -> Iterator[Remark]:
+    state = f"is {environment[variable]!r}" if variable in environment else "is not set"
+    if not _names_one_gpu(environment, variable):
+        text = f"{variable} {state}, and RUNNER_NAME does not end in -gpuN"
+        yield Remark("one-gpu", text, f"set it to exactly one GPU index, as in {variable}=0")
+    elif len(gpus) != 1:
+        yield Remark("one-gpu", f"{variable} {state}, and {len(gpus)} GPUs are visible", "name a GPU that is there")
+
+
+def _other_chips(gpus: Sequence[Gpu], accepted: Mapping[str, str], chips: Chips) -> Iterator[Remark]:
+    """A feature counts where both sides state it."""
+    for text in dict.fromkeys([gpu.target for gpu in gpus] or ["cpu"]):
+        target = chips.detected(text)
+        features = accepted.get(target.chip.name)
+        opposite = re.findall(r"\w+[+-]", (features or "").translate(str.maketrans("+-", "-+")))
+        if features is None or any(feature in target.features for feature in opposite):
+            wanted = " or ".join(name + features for name, features in accepted.items())
+            here = "no GPU is visible" if not gpus else f"the chip is {text or 'not named'}"
+            yield Remark("target", f"{here}, and {wanted} is wanted", "run this on another machine")

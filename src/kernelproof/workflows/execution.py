@@ -1,0 +1,129 @@
+"""Run the planned tests of each suite, then look again at those that failed."""
+
+import dataclasses
+from collections.abc import Iterable, Mapping, Sequence
+from dataclasses import dataclass
+
+from kernelproof.plan.rules.rule import Override
+from kernelproof.results.outcome import Incident, Outcome, Result
+from kernelproof.run import triage
+from kernelproof.run.driver import Driver, Judged, Listing
+from kernelproof.run.supervisor import Crew, Finding, Supervisor
+from kernelproof.workflows.expectations import Expectations
+from kernelproof.workflows.ledger import Ledger
+from kernelproof.workflows.suites import note
+
+
+class Interrupted(Exception):
+    pass
+
+
+@dataclass(frozen=True, slots=True)
+class Listed:
+    driver: Driver
+    listing: Listing
+    startup_s: float
+    expectations: Expectations = dataclasses.field(default_factory=lambda: Expectations({}))
+    variants: Mapping[Override, Driver] = dataclasses.field(default_factory=dict)
+
+    def under(self, override: Override, crew: Crew) -> tuple[Driver, Crew]:
+        limits = dataclasses.replace(crew.limits, test_s=override.timeout_s or crew.limits.test_s)
+        return self.variants.get(override, self.driver), dataclasses.replace(
+            crew, limits=limits, environment=dict(override.env or ())
+        )
+
+
+@dataclass(frozen=True, slots=True)
+class Reruns:
+    times: int  # For triage.
+    budget_s: float
+
+
+def execute(suites: Sequence[Listed], bases: Sequence[Listed], crew: Crew, ledger: Ledger, reruns: Reruns) -> None:
+    alone = [_run_suite(suite, crew, ledger) for suite in suites]
+    for number, suite in enumerate(suites):
+        name = suite.driver.name
+        failed = [r for r in ledger.run.results if r.suite == name and r.outcome in triage.TRIAGED and not r.triage]
+        if flaky := [result.id for result in failed if result.expected is Outcome.FLAKY]:
+            note(f"rerunning {len(flaky):,} known-flaky that failed in {name} alone, to learn their rate")
+            _rate(suite, flaky, crew, ledger, reruns.budget_s)
+        if reruns.times and (others := [result.id for result in failed if result.expected is not Outcome.FLAKY]):
+            note(
+                f"rerunning {len(others):,} failed in {name} alone, {reruns.times} times each; "
+                "--triage 0 turns this off"
+            )
+            outcomes = _rerun(suite, suite, others, crew, reruns)
+            notes = {test: triage.describe(outcomes.get(test, []), was_alone=test in alone[number]) for test in others}
+            for test, text in _at_base(suite, bases[number], others, crew, reruns) if bases else ():
+                notes[test] += f"; {text}"
+            ledger.add_triage(name, notes)
+
+
+def _rerun(suite: Listed, build: Listed, tests: Sequence[str], crew: Crew, reruns: Reruns) -> triage.Reruns:
+    outcomes: dict[str, list[Outcome]] = {}
+    for override, group in suite.expectations.groups(tests):
+        outcomes |= triage.rerun(*build.under(override, crew), group, reruns.times, reruns.budget_s)
+    return outcomes
+
+
+def _rate(suite: Listed, tests: Sequence[str], crew: Crew, ledger: Ledger, budget_s: float) -> None:
+    """A rule excuses a test that sometimes passes, and not one that has stopped passing."""
+    outcomes: dict[str, list[Outcome]] = {test: [Outcome.FAILED] for test in tests}
+    for times in triage.FLAKY_ROUNDS:
+        left = [test for test in tests if Outcome.PASSED not in outcomes[test]]
+        for test, more in _rerun(suite, suite, left, crew, Reruns(times, budget_s)).items():
+            outcomes[test] += more
+    flaky = {test for test in tests if Outcome.PASSED in outcomes[test]}
+    ledger.add_triage(suite.driver.name, {test: triage.describe_flaky(outcomes[test]) for test in tests}, flaky)
+
+
+def _at_base(
+    suite: Listed, base: Listed, tests: Sequence[str], crew: Crew, reruns: Reruns
+) -> Iterable[tuple[str, str]]:
+    known = set(base.listing.tests)
+    outcomes = _rerun(suite, base, [test for test in tests if test in known], crew, reruns)
+    broken = {each.id for each in base.listing.settled if each.outcome is Outcome.FAILED}
+    for test in tests:
+        text = triage.describe_base(outcomes.get(test, []) if test in known else None)
+        yield test, "the base cannot collect its file" if test.partition("::")[0] in broken - {test} else text
+
+
+def _run_suite(suite: Listed, crew: Crew, ledger: Ledger) -> set[str]:
+    """Returns the tests that were the first of their process."""
+    name, alone, cut_short = suite.driver.name, set(), 0
+
+    def found(finding: Finding) -> None:
+        verdict = finding.verdict
+        source = suite.listing.sources.get(verdict.id, "")
+        result = Result(name, verdict.id, verdict.outcome, verdict.reason, verdict.detail, verdict.duration_s, source)
+        ledger.add(suite.expectations.apply(result), finding.followed)
+        if finding.was_alone:
+            alone.add(verdict.id)
+
+    done = {result.id for result in ledger.run.results if result.suite == name}
+    left = dict.fromkeys(test for test in ledger.run.plan[name] if test not in done)
+    for verdict in (*(Judged(test, Outcome.SKIPPED) for test in suite.expectations.skips()), *suite.listing.settled):
+        if verdict.id in left:
+            del left[verdict.id]
+            found(Finding(verdict, was_alone=False))
+    for override, tests in suite.expectations.groups(left):
+        supervisor = Supervisor(
+            *suite.under(override, crew),
+            suite.startup_s,
+            found,
+            lambda trouble: ledger.add_incident(Incident(name, trouble.reason, trouble.detail)),
+        )
+        try:
+            supervisor.run(tests)
+        except Interrupted:
+            # A resumed run would know nothing of these failures, and could end green.
+            for doubt in [] if ledger.is_red() else supervisor.doubts.values():
+                reason = (
+                    f"{doubt.outcome} after {doubt.reason} had failed; the run ended before a fresh process could tell"
+                )
+                ledger.add(Result(name, doubt.id, Outcome.FLAKY, reason, doubt.detail))
+            raise
+        cut_short += supervisor.cut_short
+    if cut_short:
+        note(f"{name}: processes that ran no tear-down: {cut_short}; --no-takeover prevents that")
+    return alone

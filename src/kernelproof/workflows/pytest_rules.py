@@ -1,0 +1,152 @@
+"""Rules and marks in a plain pytest run. The plugin loads this only if they are used."""
+
+import re
+from collections.abc import Generator, Iterable, Iterator, Sequence
+
+import pytest
+from _pytest.runner import runtestprotocol
+
+from kernelproof.errors import InputError, unknown
+from kernelproof.plan.rules.conditions import Scene, Where
+from kernelproof.plan.rules.reader import parse_date
+from kernelproof.plan.rules.rule import Rule, Treatment, Verb
+from kernelproof.results.outcome import Outcome
+from kernelproof.run.triage import FLAKY_ROUNDS, describe_flaky
+from kernelproof.targets.chip import NEEDS, Target
+from kernelproof.targets.chips import Chips
+from kernelproof.workflows.setting import Setting, today
+
+_MARKS = {"skip_on": Verb.SKIP, "xfail_on": Verb.XFAIL, "flaky_on": Verb.FLAKY}
+_MARK_KEYWORDS = ("reason", "until", "simulator")
+_DASHED = re.compile(r"(skip|xfail)-((?:gfx|sm_).+)")
+_TREATMENT = pytest.StashKey[Treatment]()
+_FLAKY = "known flaky"  # Among a report's user properties, which xdist's workers pass on.
+
+
+class TargetName(str):
+    """What the `target` fixture gives: the chip's name, which can also be asked about the chip."""
+
+    simulator: bool
+    _target: Target
+    _chips: Chips
+
+    def __new__(cls, target: Target, chips: Chips) -> "TargetName":
+        name = super().__new__(cls, target.chip.name)
+        name.simulator, name._target, name._chips = target.simulator, target, chips
+        return name
+
+    def matches(self, *names: str) -> bool:
+        """Chips and families, as in a rule."""
+        return self in [chip.name for name in names for chip in self._chips.select(name)]
+
+    def has(self, need: str) -> bool | None:
+        """A type, such as `f8e4m3fnuz` or `tf32`, or `mx`. None if that is not known."""
+        if need not in NEEDS:
+            raise unknown("type", need, NEEDS)
+        return self._target.chip.has(need)
+
+
+class PytestRules:
+    def __init__(self, setting: Setting, target: str | None, *, dashed_marks: bool) -> None:
+        self._setting, self._dashed_marks = setting, dashed_marks
+        self._target = setting.chips.target(target) if target else None
+        self._rules = setting.rules  # A mistake in them shows before anything is collected.
+        self._expired: dict[str, None] = {}
+
+    @property
+    def target(self) -> Target:
+        return self._target or self._setting.host_target
+
+    def target_name(self) -> TargetName:
+        return TargetName(self.target, self._setting.chips)
+
+    def apply(self, items: list[pytest.Item]) -> list[str]:
+        """Returns what is to be said of rules that had no effect."""
+        treatments = {}
+        if self._rules:
+            scene = self._setting.scene(self.target, "pytest")
+            treatments = self._setting.rulebook.treat(scene, (item.nodeid for item in items))
+        for item in items:
+            treatment = Treatment((*treatments.get(item.nodeid, Treatment()).rules, *self._marked(item)))
+            item.stash[_TREATMENT] = treatment
+            if (rule := treatment.deciding) and rule.verb is Verb.SKIP:
+                item.add_marker(pytest.mark.skip(reason=rule.reason))
+            elif rule and rule.verb is Verb.XFAIL:
+                item.add_marker(pytest.mark.xfail(reason=rule.reason, strict=True), append=False)
+            if (limit_s := treatment.override.timeout_s) and item.config.pluginmanager.hasplugin("timeout"):
+                item.add_marker(pytest.mark.timeout(limit_s), append=False)
+        return [*self._setting.rulebook.complaints("--kp-version-of"), *self._expired]
+
+    def _marked(self, item: pytest.Item) -> Iterator[Rule]:
+        for mark in item.iter_markers():
+            if dashed := self._dashed_marks and _DASHED.fullmatch(mark.name):
+                mark = getattr(pytest.mark, f"{dashed[1]}_on")(dashed[2], reason=f"it is marked {mark.name}").mark
+            if mark.name not in _MARKS:
+                continue
+            source = f"{item.location[0]}:{(item.location[1] or 0) + 1}"
+            try:
+                rule = _rule_of(mark, source, self._setting.chips)
+            except InputError as error:
+                raise InputError(f"{source}: {mark.name}: {error}") from None
+            if rule.has_expired(today()):
+                self._expired[f"{source}: its mark {mark.name} expired on {rule.until}, and no longer holds"] = None
+            elif rule.where.holds(Scene(self.target)):
+                yield rule
+
+    @pytest.hookimpl(wrapper=True, specname="pytest_runtest_protocol")
+    def pytest_set_variables(self, item: pytest.Item) -> Generator[None, object, object]:
+        with pytest.MonkeyPatch.context() as patch:
+            for name, value in item.stash.get(_TREATMENT, Treatment()).override.env or ():
+                patch.setenv(name, value)
+            return (yield)
+
+    @pytest.hookimpl(tryfirst=True)
+    def pytest_runtest_protocol(self, item: pytest.Item, nextitem: pytest.Item | None) -> bool | None:
+        """A known-flaky test that fails is run again, and excused only if it then passes."""
+        rule = item.stash.get(_TREATMENT, Treatment()).deciding
+        if rule is None or rule.verb is not Verb.FLAKY:
+            return None
+        item.ihook.pytest_runtest_logstart(nodeid=item.nodeid, location=item.location)
+        reports = runtestprotocol(item, log=False, nextitem=nextitem)
+        call = next((report for report in reports if report.when == "call"), None)
+        outcomes = [_outcome(reports)]
+        for times in FLAKY_ROUNDS if call and call.failed else ():
+            if Outcome.PASSED not in outcomes:
+                outcomes += [_outcome(runtestprotocol(item, log=False, nextitem=nextitem)) for _ in range(times)]
+        if call:
+            rate = describe_flaky(outcomes) if call.failed else ""
+            call.user_properties = [*call.user_properties, (_FLAKY, rate)]
+            if call.failed and Outcome.PASSED in outcomes:
+                call.outcome, call.wasxfail = "skipped", f"{rule.reason}; {rate}"
+        for report in reports:
+            item.ihook.pytest_runtest_logreport(report=report)
+        item.ihook.pytest_runtest_logfinish(nodeid=item.nodeid, location=item.location)
+        return True
+
+
+def flaky_lines(reports: Iterable[object]) -> list[str]:
+    said = [
+        (getattr(report, "nodeid", ""), str(text))
+        for report in reports
+        for name, text in getattr(report, "user_properties", ())
+        if name == _FLAKY
+    ]
+    failed = [f"{test}: {text}" for test, text in said if text]
+    return [*failed, f"{len(failed):,} of {len(said):,} known-flaky tests failed at first"] if said else []
+
+
+def _outcome(reports: Sequence[pytest.TestReport]) -> Outcome:
+    if any(report.failed for report in reports):
+        return Outcome.FAILED
+    return Outcome.PASSED if all(report.passed for report in reports) else Outcome.SKIPPED
+
+
+def _rule_of(mark: pytest.Mark, source: str, chips: Chips) -> Rule:
+    for key in mark.kwargs.keys() - _MARK_KEYWORDS:
+        raise unknown("keyword", key, _MARK_KEYWORDS)
+    if not (mark.args and mark.kwargs.get("reason")):
+        raise InputError(f'it needs a chip and a reason, as in {mark.name}("gfx120X", reason="...")')
+    names = frozenset(chip.name for name in mark.args for chip in chips.select(str(name)))
+    until = parse_date(str(mark.kwargs["until"])) if "until" in mark.kwargs else None
+    where = Where(names, mark.kwargs.get("simulator"))
+    return Rule(source=source, reason=str(mark.kwargs["reason"]), verb=_MARKS[mark.name], until=until, where=where)

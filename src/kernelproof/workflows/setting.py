@@ -1,0 +1,75 @@
+"""What several commands start from: the chips, the rules, and where they are to hold."""
+
+import datetime
+import os
+import sys
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass, field
+from functools import cached_property
+from pathlib import Path
+from typing import TYPE_CHECKING
+
+from kernelproof.errors import InputError
+from kernelproof.plan.rules.conditions import Scene
+from kernelproof.plan.rules.rule import Rule, Rulebook
+from kernelproof.targets.chip import Target
+from kernelproof.workflows.suites import note
+
+if TYPE_CHECKING:
+    from kernelproof.targets.chips import Chips
+
+
+@dataclass(frozen=True)
+class Setting:
+    """Nothing is read until it is needed, since a run of empty tests is over in about that time."""
+
+    chip_files: Sequence[Path] = ()
+    rule_files: Sequence[Path] = ()
+    stated_versions: Sequence[str] = ()  # NAME=VERSION.
+    environment: Mapping[str, str] = field(default_factory=lambda: os.environ)
+
+    @cached_property
+    def chips(self) -> "Chips":
+        from kernelproof.targets.chips import CHIPS_VARIABLE, Chips
+
+        inherited = filter(None, self.environment.get(CHIPS_VARIABLE, "").split(os.pathsep))
+        return Chips([*map(Path, inherited), *self.chip_files])
+
+    @cached_property
+    def rules(self) -> list[Rule]:
+        if not self.rule_files:
+            return []
+        from kernelproof.plan.rules.reader import read_rules
+
+        return read_rules(self.rule_files, self.chips)
+
+    @cached_property
+    def rulebook(self) -> Rulebook:
+        return Rulebook(self.rules, today())
+
+    @cached_property
+    def host_target(self) -> Target:
+        from kernelproof.targets.detect import detect_target
+
+        return detect_target(self.environment, self.chips)
+
+    def report_unused_rules(self) -> None:
+        for text in self.rulebook.complaints("--version-of"):
+            note(text)
+
+    def scene(
+        self, target: Target, suite: str | None = None, backend: str | None = None, python: str = sys.executable
+    ) -> Scene:
+        from kernelproof.targets.versions import find_versions
+
+        for text in self.stated_versions:
+            if not (text.partition("=")[0] and text.partition("=")[2][:1].isdigit()):
+                raise InputError(f"{text[:80]} does not state a version; write it as in hipblaslt=1.2.0")
+        stated = dict(text.lower().partition("=")[::2] for text in self.stated_versions)
+        missing = [name for name in self.rulebook.libraries if name not in stated]
+        return Scene(target, suite, backend, find_versions(missing, python, self.environment) | stated)
+
+
+def today() -> datetime.date:
+    """In UTC, so that a rule expires on every host at once."""
+    return datetime.datetime.now(datetime.UTC).date()

@@ -1,0 +1,127 @@
+"""The table of chips, and the names that select from it."""
+
+import re
+import shutil
+import struct
+import subprocess
+
+import pytest
+
+from kernelproof import InputError
+from kernelproof.targets.chips import Chips
+
+CHIPS = Chips()
+
+
+@pytest.mark.parametrize(
+    ("name", "selected"),
+    [
+        ("gfx1250", "gfx1250"),
+        ("gfx1250v0", "gfx1250-strict"),
+        ("gfx1250-all", "gfx1250 gfx1250-strict"),
+        ("GFX942:sramecc+:xnack-", "gfx942"),
+        ("gfx90a-xnack+", "gfx90a"),
+        ("gfx120X", "gfx1200 gfx1201"),
+        ("gfx125X-dcgpu", "gfx1250 gfx1250-strict gfx1251"),
+        ("gfx110X-dgpu", "gfx1100 gfx1101 gfx1102"),
+        ("gfx103X-igpu", "gfx1033 gfx1035 gfx1036"),
+        ("gfx12-generic", "gfx1200 gfx1201"),
+        ("dcgpu-all", "gfx908 gfx90a gfx942 gfx940 gfx941 gfx950 gfx1250 gfx1250-strict gfx1251"),
+        ("sm_90a", "sm_90"),
+        ("sm_10X", "sm_100 sm_103"),
+    ],
+)
+def test_a_name_selects_exactly_what_it_asks_for(name, selected):
+    assert [chip.name for chip in CHIPS.select(name)] == selected.split()
+
+
+@pytest.mark.parametrize(
+    ("name", "message"),
+    [("gfx1205", "did you mean 'gfx1"), ("MI300X", "unknown chip"), ("gfx12*", "gfx1250-all"), ("gfx77X", "--chips")],
+)
+def test_an_unknown_name_is_an_error(name, message):
+    with pytest.raises(InputError, match=message):
+        CHIPS.select(name)
+
+
+def test_a_family_is_not_one_chip():
+    with pytest.raises(InputError, match="give one of: gfx1200, gfx1201"):
+        CHIPS.target("gfx120X")
+
+
+@pytest.mark.parametrize(
+    ("name", "need", "has"),
+    [
+        ("gfx942", "f8e4m3fnuz", True),
+        ("gfx942", "f8e4m3", False),
+        ("gfx950", "f8e5m2fnuz", False),
+        ("gfx950", "tf32", True),
+        ("gfx1201", "tf32", False),
+        ("gfx1201", "f4e2m1", False),
+        ("gfx1250-strict", "mx", None),
+        ("gfx1310", "f8e4m3", None),
+        ("sm_90", "mx", False),
+        ("sm_100", "f6e3m2", True),
+    ],
+)
+def test_what_is_not_known_is_neither_yes_nor_no(name, need, has):
+    assert CHIPS.find(name).has(need) is has
+
+
+def test_a_user_adds_a_chip_and_its_stepping(tmp_path):
+    (tmp_path / "chips.yaml").write_text(
+        "chips:\n- {name: gfx1259, like: gfx1250, fp8: unknown}\n"
+        "- {name: gfx1259-early, like: gfx1259, stepping: {of: gfx1259, revision: 0}}\n"
+    )
+    chips = Chips([tmp_path / "chips.yaml"])
+    assert [chip.name for chip in chips.select("gfx125X")][-2:] == ["gfx1259", "gfx1259-early"]
+    added = chips.stepping_at("gfx1259", 0)
+    assert (added.name, added.shapes["f16"], added.fp8, added.main) == ("gfx1259-early", ("16x16x32",), None, False)
+
+
+@pytest.mark.parametrize(
+    ("row", "message"),
+    [
+        ("{name: gfx1, like: gfx2}", "unknown chip 'gfx2'"),
+        ("{name: gfx1, fp9: ocp}", "unknown field `fp9`"),
+        ("{name: gfx1, fp8: opc}", "'opc'.*fp8"),
+        ("{name: gfx1, shapes: {f16: [16]}}", "shapes"),
+        ("{wave: 32}", "name"),
+        ("gfx1", "a chip is a mapping"),
+    ],
+)
+def test_a_bad_row_is_named(tmp_path, row, message):
+    (tmp_path / "chips.yaml").write_text(f"chips:\n\n- {row}\n")
+    with pytest.raises(InputError, match=f"chips.yaml:3: .*{message}"):
+        Chips([tmp_path / "chips.yaml"])
+
+
+def decoded(llvm_mc, name):
+    """Each matrix instruction that LLVM finds among all the opcodes of their encoding."""
+    if name.startswith("gfx9"):
+        words = [(0xD3800000 | opcode << 16, 0x04020100) for opcode in range(128)]
+    else:
+        operands = ((0x4000, 0x1C020100), (0, 0x04020100), (0x4000, 0x1A020100), (0, 0x1C020100), (0x4000, 0x1C000100))
+        words = [(0xCC000000 | opcode << 16 | low, high) for opcode in range(256) for low, high in operands]
+    text = "\n".join(str([hex(byte) for byte in struct.pack("<II", *pair)]).replace("'", "") for pair in words)
+    command = [llvm_mc, "-triple=amdgcn-amd-amdhsa", f"-mcpu={name}", "--disassemble"]
+    output = subprocess.run(command, input=text, capture_output=True, text=True, check=False).stdout
+    names = {"fp8": "f8", "bf8": "f8", "iu8": "i8", "iu4": "i4", "xf32": "tf32", "f8f6f4": "f8 f6 f4"}
+    found = re.findall(r"v_(s?)\w*?_(\d+x\d+x\d+)_?(?:\d+b_)?([a-z0-9]+)", output)
+    return {(bool(sparse), each, shape) for sparse, shape, kind in found for each in names.get(kind, kind).split()}
+
+
+@pytest.mark.parametrize(
+    "name", ["gfx906", "gfx908", "gfx90a", "gfx942", "gfx950", "gfx1030", "gfx1100", "gfx1151", "gfx1201", "gfx1250"]
+)
+def test_the_shapes_are_those_that_llvm_decodes(name):
+    if not (llvm_mc := shutil.which("llvm-mc-22")):
+        pytest.skip("llvm-mc-22 is not installed")
+    chip = CHIPS.find(name)
+    tables = ((False, chip.shapes), (True, chip.sparse))
+    ours = {(sparse, kind, shape) for sparse, table in tables for kind, shapes in table.items() for shape in shapes}
+    theirs = decoded(llvm_mc, name)
+    if name == "gfx1250":  # LLVM 22 also decodes RDNA4's instructions for it, which later compilers refuse.
+        theirs -= decoded(llvm_mc, "gfx1201")
+        ours -= decoded(llvm_mc, "gfx1201")
+    assert ours == theirs
