@@ -25,7 +25,7 @@ def worst_share(kernel, line, device, seed):
     problem = parse_problem(line)
     kernel = kernel or load_backend(device.arrays).kernel_for(problem)
     trial = next(t for t in problem.trials(Sampling(seed, 1, False, device.is_gpu)) if t.kind is Pass.ACCURACY)
-    bits = Rig(problem, Caller(kernel, problem), Sweeper(device)).call(trial)
+    bits = Rig(problem, Caller(kernel, problem), Sweeper(device)).call(trial)["out"]
     got, (answer,) = problem.output.format.decode(device.download(bits))[0], trial.answers()
     cells, table = np.ix_(answer.rows[0], answer.cols[0]), answer.content
     return (abs(got - table.reference[cells]) / ((table.high - table.low)[cells] / 2)).max()

@@ -61,7 +61,7 @@ def usual_numpy(problem, watch):
 def usual_torch(problem, watch, reference_on):
     import torch
 
-    dtype = getattr(torch, problem.output.format.dtype.name)
+    dtype = getattr(torch, problem.output.format.array_name)
     a, b, d = (
         make(operand.shape, dtype=dtype, device="cuda").squeeze(0)
         for make, operand in zip(

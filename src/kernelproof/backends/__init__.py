@@ -1,26 +1,53 @@
 """Each backend calls one library, and does nothing else."""
 
-from kernelproof.backends.base import Backend
+import importlib
+import sys
+from types import ModuleType
+
+from kernelproof.backends.base import Backend, Kernel, Varied
 from kernelproof.errors import SetupError, unknown
+
+_ATTENTION = ("flash", "efficient", "cudnn", "math")
+_NAMES = ("numpy", "torch", *(f"torch:{name}" for name in _ATTENTION), "torch-compile", "torch-autotune", "triton")
 
 
 def load_backend(name: str) -> Backend:
-    """`numpy`, `torch` or `FILE.py:FUNC`."""
+    library, _, detail = name.partition(":")
     if name == "numpy":
-        from kernelproof.backends import numpy_backend
-
-        return Backend(name, "numpy", numpy_backend.kernel_for)
-    if name == "torch":
-        try:
-            from kernelproof.backends import torch_backend
-        except ImportError as error:
-            raise SetupError(
-                f"the backend 'torch' needs torch ({error}); install it with: pip install torch"
-            ) from error
-        return Backend(name, "torch", torch_backend.kernel_for)
+        return Backend(name, "numpy", _module(name, "numpy_backend").kernel_for)
+    if library == "torch" and name in _NAMES:
+        module = _module(name, "torch_backend")
+        return Backend(name, "torch", lambda problem: module.kernel_for(problem, attention=detail or None))
+    if library == "torch-compile" or name == "torch-autotune":
+        return Backend(
+            name, "torch", _module(name, "torch_compile").compiler(detail, autotune=library != "torch-compile")
+        )
+    if name == "triton":
+        return Backend(name, "torch", _module(name, "triton_backend").kernel_for)
     if ".py" in name:
         from kernelproof.backends.user_file import load_function
 
         kernel = load_function(name)
         return Backend(name, None, lambda problem: kernel)
-    raise unknown("backend", name, ["numpy", "torch", "FILE.py:FUNC"])
+    raise unknown("backend", name, [*_NAMES, "torch-compile:COMPILER", "FILE.py:FUNC"])
+
+
+def with_variants(kernel: Kernel) -> Varied | None:
+    """None if it can have none."""
+    if isinstance(kernel, Varied):
+        return kernel
+    if "triton.runtime.autotuner" not in sys.modules:
+        return None
+    from kernelproof.backends.autotune import Autotuned
+
+    return Autotuned(kernel)
+
+
+def _module(backend: str, name: str) -> ModuleType:
+    try:
+        return importlib.import_module(f"{__name__}.{name}")
+    except ImportError as error:
+        package = "triton" if error.name == "triton" else "torch"
+        raise SetupError(
+            f"the backend {backend!r} needs {package} ({error}); install it with: pip install {package}"
+        ) from error

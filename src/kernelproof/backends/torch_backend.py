@@ -15,7 +15,7 @@ from kernelproof.ops.matmul.arithmetic import Arithmetic
 from kernelproof.ops.matmul.problem import Matmul
 
 
-def kernel_for(problem: Problem) -> Kernel:
+def kernel_for(problem: Problem, attention: str | None = None) -> Kernel:
     if not isinstance(problem, Matmul):
         raise Unsupported(f"the torch backend has no {problem.op}")
     arithmetic = problem.arithmetic

@@ -7,6 +7,7 @@ from typing import Any, TypeVar
 import numpy as np
 from numpy.typing import NDArray
 
+from kernelproof.errors import Unsupported
 from kernelproof.numerics.expansion import Codes, Table
 from kernelproof.numerics.formats import Format
 
@@ -52,6 +53,13 @@ class Device(abc.ABC):
     @abc.abstractmethod
     def untyped(self, array: Array, fmt: Format) -> Array:
         """The inverse of `typed`, for an array that someone else made."""
+
+    @abc.abstractmethod
+    def permuted(self, array: Array, order: Sequence[int]) -> Array: ...
+
+    def gradients(self, forward: Callable[[], object], inputs: Sequence[Array], grad: Array) -> tuple[Array, ...]:
+        """Of what `forward` returns, with respect to arrays that it uses."""
+        raise Unsupported("NumPy arrays have no autograd; give the kernel a `grad` argument, or use torch arrays")
 
     @abc.abstractmethod
     def element_strides(self, array: Array) -> tuple[int, ...]: ...

@@ -50,8 +50,7 @@ class Buffer:
 
     def argument(self, *, batched: bool) -> Array:
         """A fresh view for the kernel, so that nothing it does to the view's shape reaches ours."""
-        first = 0 if batched else 1
-        bits = self._device.strided(self._flat, self.operand.shape[first:], self.operand.strides[first:], self._start)
+        bits = self._device.strided(self._flat, *self.operand.seen(batched=batched), self._start)
         return self._device.typed(bits, self.operand.format)
 
     def misread(self, strides: Triple) -> Array | None:

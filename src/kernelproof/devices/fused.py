@@ -11,7 +11,7 @@ import triton.language as tl
 from kernelproof.devices.base import Array
 from kernelproof.devices.sweep import Sweeper
 from kernelproof.numerics.expansion import Patch, Table
-from kernelproof.numerics.formats import Format
+from kernelproof.numerics.formats import Format, Specials
 from kernelproof.numerics.intervals import Intervals
 
 _WRITE, _DIFFERS, _OUTSIDE = (tl.constexpr(mode) for mode in range(3))
@@ -62,6 +62,8 @@ class FusedSweeper(Sweeper):
         return self._launch(_DIFFERS, bits, patch, [patch.content]) or super()._differs(bits, patch)
 
     def _outside(self, bits: Array, fmt: Format, answer: Patch[Intervals]) -> list[Array]:
+        if fmt.specials is Specials.FNUZ:
+            return super()._outside(bits, fmt, answer)
         key_bits = 0 if fmt.is_integer else 8 * fmt.itemsize - 1
         tables = [answer.content.start, answer.content.limit]
         return self._launch(_OUTSIDE, bits, answer, tables, key_bits) or super()._outside(bits, fmt, answer)

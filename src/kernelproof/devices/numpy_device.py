@@ -56,6 +56,9 @@ class NumpyDevice(Device):
     def untyped(self, array: Array, fmt: Format) -> Array:
         return np.asarray(array).view(fmt.bits_dtype)  # A subclass could hide values, as a masked array does.
 
+    def permuted(self, array: Array, order: Sequence[int]) -> Array:
+        return array.transpose(order)
+
     def element_strides(self, array: Array) -> tuple[int, ...]:
         return tuple(step // array.itemsize for step in array.strides)
 

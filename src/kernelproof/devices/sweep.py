@@ -9,7 +9,7 @@ import numpy as np
 
 from kernelproof.devices.base import Array, Device
 from kernelproof.numerics.expansion import Codes, Patch, Table
-from kernelproof.numerics.formats import Format
+from kernelproof.numerics.formats import Format, Specials
 from kernelproof.numerics.intervals import Intervals
 from kernelproof.numerics.layout import Triple
 
@@ -54,6 +54,9 @@ class Sweeper:
             self.judge.sign_fill(actual, keys)
             keys &= (1 << (8 * fmt.itemsize - 1)) - 1
             keys ^= actual
+            if fmt.specials is Specials.FNUZ:
+                keys += actual < 0
+                keys[actual == -128] = -128
         keys -= block.gather(0, room)
         return keys > block.gather(1, room)
 

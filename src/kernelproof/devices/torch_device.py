@@ -1,7 +1,7 @@
 """torch tensors on the CPU, CUDA or ROCm. torch calls both kinds of GPU `cuda`."""
 
 import contextlib
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from typing import Any
 
 import torch
@@ -10,12 +10,13 @@ from numpy.typing import NDArray
 from kernelproof.devices.base import ALIGNMENT_BYTES, Array, Device
 from kernelproof.errors import SetupError, Unsupported
 from kernelproof.numerics.expansion import Codes
-from kernelproof.numerics.formats import Format
+from kernelproof.numerics.formats import PACKED_F4, Format
 from kernelproof.targets.host import free_memory_bytes
 
 
 def torch_dtype(fmt: Format) -> torch.dtype:
-    dtype: torch.dtype = getattr(torch, fmt.array_name)
+    """torch has no type for FP6, nor for FP4 unless it is packed. Those come as bytes."""
+    dtype: torch.dtype = getattr(torch, "float4_e2m1fn_x2" if fmt is PACKED_F4 else fmt.array_name, torch.uint8)
     return dtype
 
 
@@ -59,7 +60,7 @@ class TorchDevice(Device):
         return raw[skip : skip + count]
 
     def strided(self, flat: Array, shape: Sequence[int], strides: Sequence[int], start: int) -> Array:
-        if min(strides) < 0:
+        if min(strides, default=0) < 0:
             raise Unsupported("torch tensors have no reversed views")
         return flat.as_strided(shape, strides, flat.storage_offset() + start)
 
@@ -74,6 +75,16 @@ class TorchDevice(Device):
 
     def untyped(self, array: Array, fmt: Format) -> Array:
         return array.detach().resolve_neg().view(_bits_dtype(fmt))
+
+    def permuted(self, array: Array, order: Sequence[int]) -> Array:
+        return array.permute(order)
+
+    def gradients(self, forward: Callable[[], object], inputs: Sequence[Array], grad: Array) -> tuple[Array, ...]:
+        for tensor in inputs:
+            tensor.requires_grad_()
+        with torch.enable_grad():
+            result: Any = forward()
+            return torch.autograd.grad(result, inputs, grad)
 
     def element_strides(self, array: Array) -> tuple[int, ...]:
         return tuple(array.stride())

@@ -1,6 +1,8 @@
 """Large arrays described by small tables and the maps that expand them."""
 
+import math
 import zlib
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field
 from typing import Any, Generic, TypeVar
 
@@ -8,7 +10,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from kernelproof.numerics.formats import Bits
-from kernelproof.numerics.layout import Triple
+from kernelproof.numerics.layout import Operand, Triple
 
 Codes = NDArray[np.int32]
 T = TypeVar("T")
@@ -64,3 +66,35 @@ def draw_map(rng: np.random.Generator, codes: Codes, length: int) -> Codes:
         clashes = 1 + np.flatnonzero(order[1:, 0] == order[:-1, -1])
         order[clashes, :2] = order[clashes, 1::-1]
     return codes.take(order.ravel()[:length])
+
+
+def coded(rng: np.random.Generator, length: int, most: int) -> Codes:
+    """A map onto as many codes as it needs, up to `most`."""
+    return draw_map(rng, np.arange(min(length, most), dtype=np.int32), length) if length else np.zeros(0, np.int32)
+
+
+def spread(operand: Operand, maps: Sequence[Codes | None], make: Callable[..., T], *tables: NDArray[Any]) -> Patch[T]:
+    """An operand whose element [i, j, ...] is that of the tables at [maps[0][i], maps[1][j], ...].
+
+    None maps an axis to itself. `make` gets the tables, folded to matrices as the operand is.
+    """
+    axes = operand.axes
+    assert axes is not None
+    shape = np.broadcast_shapes(*(table.shape for table in tables))
+    folded = []
+    for fold in axes.folds[1:]:
+        codes = np.zeros(1, np.int32)
+        for axis in fold:
+            along = np.arange(axes.shape[axis], dtype=np.int32) if (given := maps[axis]) is None else given
+            codes = np.add.outer(codes * np.int32(shape[axis]), along).ravel()
+        folded.append(codes[None])
+    # An axis with one element in memory has one code.
+    single = tuple(
+        slice(None)
+        if any(axis in fold for fold in axes.folds)
+        else slice(at := 0 if given is None else int(given[0]), at + 1)
+        for axis, given in enumerate(maps)
+    )
+    matrix = [math.prod(shape[axis] for axis in fold) for fold in axes.folds[1:]]
+    content = make(*(np.broadcast_to(table, shape)[single].transpose(axes.order).reshape(matrix) for table in tables))
+    return Patch((0, 0, 0), folded[0], folded[1], content)

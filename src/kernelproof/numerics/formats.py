@@ -1,5 +1,6 @@
 """Element types as data, and rounding into them."""
 
+import enum
 import functools
 from dataclasses import dataclass, field
 from typing import Any
@@ -13,6 +14,15 @@ Floats = NDArray[np.float64]
 Bits = NDArray[np.signedinteger[Any]]  # Elements of any format, seen as integers of the same width.
 
 
+class Specials(enum.Enum):
+    """The codes that are not numbers."""
+
+    IEEE = enum.auto()  # Inf and NaN.
+    NAN = enum.auto()  # The largest code of each sign is NaN.
+    FNUZ = enum.auto()  # The code of -0 is NaN.
+    NONE = enum.auto()
+
+
 @dataclass(frozen=True)
 class Format:
     name: str
@@ -22,13 +32,24 @@ class Format:
     largest: float = field(compare=False)
     smallest_normal: float = field(compare=False)
     smallest: float = field(compare=False)  # The smallest subnormal; 1 for integers.
+    specials: Specials = field(default=Specials.NONE, compare=False)
+    is_integer: bool = field(default=False, compare=False)
 
     def __str__(self) -> str:
         return self.name
 
     @property
-    def is_integer(self) -> bool:
-        return self.name.startswith("i")
+    def has_nan(self) -> bool:
+        return self.specials is not Specials.NONE
+
+    @property
+    def has_inf(self) -> bool:
+        return self.specials is Specials.IEEE
+
+    @property
+    def kind(self) -> str:
+        """As a chip's table names it: f8 for any FP8."""
+        return self.name.partition("e")[0]
 
     @functools.cached_property
     def dtype(self) -> np.dtype[Any]:
@@ -46,7 +67,7 @@ class Format:
         return 2.0**-self.precision
 
     def encode(self, values: ArrayLike) -> Bits:
-        """Round to nearest, ties to even. Floats overflow to Inf; integers saturate."""
+        """Round to nearest, ties to even. What overflows becomes Inf, or else NaN, or else the largest value."""
         wide = np.asarray(values, dtype=np.float64)
         if self.is_integer:
             wide = np.clip(np.rint(wide), -self.largest - 1, self.largest)
@@ -61,28 +82,45 @@ class Format:
         return self.decode(self.encode(values))
 
 
-def _floating(name: str, array_name: str, itemsize: int, precision: int, exponents: tuple[int, int]) -> Format:
+def _floating(
+    name: str, array_name: str, precision: int, exponents: tuple[int, int], specials: Specials = Specials.IEEE
+) -> Format:
     least, most = exponents  # Of normal numbers.
-    largest = (2 - 2.0 ** (1 - precision)) * 2.0**most
-    return Format(name, array_name, itemsize, precision, largest, 2.0**least, 2.0 ** (least + 1 - precision))
+    largest = (2 - 2.0 ** (1 - precision) * (2 if specials is Specials.NAN else 1)) * 2.0**most
+    itemsize = {53: 8, 24: 4, 11: 2, 8: 2}.get(precision, 1)
+    return Format(name, array_name, itemsize, precision, largest, 2.0**least, 2.0 ** (least + 1 - precision), specials)
 
 
-def _integer(name: str, bits: int) -> Format:
-    return Format(name, f"int{bits}", bits // 8, bits - 1, 2.0 ** (bits - 1) - 1, 1.0, 1.0)
+def _integer(name: str, array_name: str, itemsize: int, bits: int) -> Format:
+    return Format(name, array_name, itemsize, bits, 2.0**bits - 1, 1.0, 1.0, is_integer=True)
 
 
-F64 = _floating("f64", "float64", 8, 53, (-1022, 1023))
-F32 = _floating("f32", "float32", 4, 24, (-126, 127))
-F16 = _floating("f16", "float16", 2, 11, (-14, 15))
-BF16 = _floating("bf16", "bfloat16", 2, 8, (-126, 127))
-I8 = _integer("i8", 8)
-I32 = _integer("i32", 32)
+F64 = _floating("f64", "float64", 53, (-1022, 1023))
+F32 = _floating("f32", "float32", 24, (-126, 127))
+F16 = _floating("f16", "float16", 11, (-14, 15))
+BF16 = _floating("bf16", "bfloat16", 8, (-126, 127))
+E4M3 = _floating("f8e4m3", "float8_e4m3fn", 4, (-6, 8), Specials.NAN)
+E5M2 = _floating("f8e5m2", "float8_e5m2", 3, (-14, 15))
+E4M3_FNUZ = _floating("f8e4m3fnuz", "float8_e4m3fnuz", 4, (-7, 7), Specials.FNUZ)
+E5M2_FNUZ = _floating("f8e5m2fnuz", "float8_e5m2fnuz", 3, (-15, 15), Specials.FNUZ)
+E2M3 = _floating("f6e2m3", "float6_e2m3fn", 4, (0, 2), Specials.NONE)
+E3M2 = _floating("f6e3m2", "float6_e3m2fn", 3, (-2, 4), Specials.NONE)
+E2M1 = _floating("f4e2m1", "float4_e2m1fn", 2, (0, 2), Specials.NONE)
+I8 = _integer("i8", "int8", 1, 7)
+I32 = _integer("i32", "int32", 4, 31)
+# These only ever qualify or hold other values.
+E8M0 = Format("e8m0", "float8_e8m0fnu", 1, 1, 2.0**127, 2.0**-127, 2.0**-127, Specials.NAN)
+BOOL = _integer("bool", "bool", 1, 1)
+PACKED_F6 = _integer("packed f6", "uint8", 1, 8)
+PACKED_F4 = _integer("packed f4", "uint8", 1, 8)
 
-FORMATS = {fmt.name: fmt for fmt in (F64, F32, F16, BF16, I8, I32)}
+FORMATS = {fmt.name: fmt for fmt in (F64, F32, F16, BF16, E4M3, E5M2, E4M3_FNUZ, E5M2_FNUZ, E2M3, E3M2, E2M1, I8, I32)}
 _ALIASES = {
     **{fmt.array_name: fmt for fmt in FORMATS.values()},
     **{f"{fmt.name}_r": fmt for fmt in FORMATS.values()},
     **{"fp64": F64, "double": F64, "fp32": F32, "float": F32, "single": F32, "fp16": F16, "half": F16},
+    **{name: fmt for fmt in FORMATS.values() if "e" in fmt.name for name in (fmt.name[2:], f"fp{fmt.name[1:]}")},
+    **{"fp8": E4M3, "bf8": E5M2, "e4m3fn": E4M3, "f8e4m3fn": E4M3, "fp4": E2M1},
 }
 
 

@@ -5,58 +5,108 @@ the set of all NaNs, since it wraps around from above +Inf to below -Inf. One su
 serve every case, and the verdict never rests on the floating-point unit of the chip under test.
 """
 
+import functools
 from dataclasses import dataclass
-from typing import Any
 
 import numpy as np
 from numpy.typing import NDArray
 
 from kernelproof.numerics.expansion import Table
-from kernelproof.numerics.formats import Bits, Floats, Format
+from kernelproof.numerics.formats import Bits, Floats, Format, Specials
 
 
-@dataclass(frozen=True, eq=False, slots=True)
+@dataclass(frozen=True, eq=False)
 class Intervals:
     """A table of right answers. A value is wrong where `key - start > limit`, in wrapping signed arithmetic."""
 
+    format: Format
     reference: Floats
-    low: Floats  # NaN where a NaN is due.
-    high: Floats
     start: Table
     limit: Table
+    rejects_blanks: bool  # Some finite answer excludes zero, and with it its own negation.
 
     @property
     def nbytes(self) -> int:
-        return 3 * self.reference.nbytes + 2 * self.start.nbytes
+        return self.reference.nbytes + 2 * self.start.nbytes
+
+    @functools.cached_property
+    def low(self) -> Floats:
+        """NaN where a NaN is due."""
+        return self._end(self.start.bits ^ np.iinfo(self.format.bits_dtype).min, -np.inf)
+
+    @functools.cached_property
+    def high(self) -> Floats:
+        return self._end(self.start.bits + self.limit.bits, np.inf)
+
+    def _end(self, keys: Bits, unbounded: float) -> Floats:
+        limits = np.iinfo(keys.dtype)
+        if self.format.specials is Specials.FNUZ:
+            keys = np.where((keys < 0) & (keys != limits.min), -keys ^ limits.min, keys)
+        else:
+            keys = sort_keys(keys, self.format)  # It is its own inverse.
+        values = self.format.decode(keys)
+        return np.where(self.limit.bits == limits.max, unbounded, np.where(values == 0, 0.0, values))
 
 
 def sort_keys(bits: Bits, fmt: Format) -> Bits:
     if fmt.is_integer:
         return bits
-    return bits ^ ((bits >> (8 * fmt.itemsize - 1)) & np.iinfo(fmt.bits_dtype).max)
+    limits = np.iinfo(fmt.bits_dtype)
+    keys = bits ^ ((bits >> (8 * fmt.itemsize - 1)) & limits.max)
+    if fmt.specials is Specials.FNUZ:  # Its NaN would lie between the signs, inside every interval around zero.
+        return np.where(bits == limits.min, bits, keys + (bits < 0))
+    return keys
 
 
 def allow(
-    reference: Floats, bound: Floats, fmt: Format, *, undefined: NDArray[np.bool_], may_flush: bool = False
+    reference: Floats,
+    bound: Floats,
+    fmt: Format,
+    *,
+    undefined: NDArray[np.bool_] | None = None,
+    may_flush: bool = False,
+    saturate: bool = False,
 ) -> Intervals:
     """Allow `reference ± bound`, each end rounded to `fmt`, and anything at all where `undefined`."""
     with np.errstate(all="ignore"):
-        bound = np.where(np.isfinite(reference), bound, 0.0)
-        low, high = reference - bound, reference + bound
+        if not (finite := np.isfinite(reference)).all():
+            bound = np.where(finite, bound, 0.0)
+        return between(reference, reference - bound, reference + bound, fmt, undefined, may_flush, saturate)
+
+
+def between(
+    reference: Floats,
+    low: Floats,
+    high: Floats,
+    fmt: Format,
+    undefined: NDArray[np.bool_] | None = None,
+    may_flush: bool = False,
+    saturate: bool = False,
+) -> Intervals:
+    if saturate:
+        reference, low, high = (np.clip(values, -fmt.largest, fmt.largest) for values in (reference, low, high))
     if may_flush:
         low = np.where((low > 0) & (low < fmt.smallest_normal), 0.0, low)
         high = np.where((high < 0) & (high > -fmt.smallest_normal), 0.0, high)
-    low, high = fmt.round(low), fmt.round(high)
-    # Either zero will do.
-    first = sort_keys(fmt.encode(np.where(low == 0, -0.0, low)), fmt)
-    last = sort_keys(fmt.encode(np.where(high == 0, 0.0, high)), fmt)
+    ends = fmt.encode(low), fmt.encode(high)
+    first, last = (sort_keys(bits, fmt) for bits in ends)
+    zero = 0, 0  # The keys that stand for it.
     if not fmt.is_integer:
-        infinities = sort_keys(fmt.encode([np.inf, -np.inf]), fmt)
-        nan = np.isnan(reference)
-        first[nan], last[nan] = infinities[0] + 1, infinities[1] - 1
-    width: NDArray[Any] = last - first
-    width[undefined] = -1
-    low[undefined], high[undefined] = -np.inf, np.inf
+        least, most = sort_keys(fmt.encode([-np.inf, np.inf] if fmt.has_inf else [-fmt.largest, fmt.largest]), fmt)
+        if fmt.specials is not Specials.FNUZ:
+            zero = -1, 0
+            first[first == 0], last[last == -1] = zero  # Either zero will do.
+        # Where a format has no Inf, what overflows is NaN. An interval cannot hold both that and numbers.
+        nan, other = ((keys < least) | (keys > most) for keys in (first, last))
+        undefined = nan != other if undefined is None else undefined | (nan != other)
+        if fmt.has_nan and (nan := nan & other).any():
+            undefined |= nan & ~np.isnan(reference) & ~(low * high > 0)
+            first[nan], last[nan] = most + np.ones(1, most.dtype), least - np.ones(1, most.dtype)
+    telling = ((first > zero[1]) | (last < zero[0])) & (abs(reference) <= (np.inf if fmt.is_integer else fmt.largest))
+    width = last - first
+    if undefined is not None and undefined.any():
+        width[undefined] = -1
+        telling &= ~undefined
     # Flipping the top bit of both sides turns an unsigned comparison into a signed one, which torch has.
     top_bit = np.iinfo(fmt.bits_dtype).min
-    return Intervals(reference, low, high, Table(first ^ top_bit), Table(width ^ top_bit))
+    return Intervals(fmt, reference, Table(first ^ top_bit), Table(width ^ top_bit), bool(telling.any()))

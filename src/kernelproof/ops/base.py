@@ -2,6 +2,7 @@
 
 import abc
 import enum
+import itertools
 from collections.abc import Callable, Collection, Iterator, Mapping
 from dataclasses import dataclass
 from typing import ClassVar, Protocol
@@ -15,6 +16,7 @@ from kernelproof.numerics.intervals import Intervals
 from kernelproof.numerics.layout import Operand, Triple
 
 WHOLE = slice(None)
+GRAD = "grad"  # The input of a backward problem that holds the gradient of the output.
 
 
 class Pass(enum.StrEnum):
@@ -31,6 +33,7 @@ class Sampling:
     repeat: int  # Calls in the exact pass.
     full: bool  # Every row is distinct: no expansion.
     matrix_units: bool  # The chip may add on units that truncate.
+    fp8_bits: int = 24  # How many significant bits its units keep of a sum of FP8 products.
 
 
 class Trial(Protocol):
@@ -39,9 +42,13 @@ class Trial(Protocol):
     @property
     def kind(self) -> Pass: ...
 
+    @property
+    def theme(self) -> str:
+        """What is particular about its data, if the pass has several calls."""
+
     def data(self, operand: str) -> Iterator[Patch[Table]]: ...
 
-    def answers(self) -> Iterator[Patch[Intervals]]: ...
+    def answers(self, output: str) -> Iterator[Patch[Intervals]]: ...
 
 
 class Reader(Protocol):
@@ -64,6 +71,7 @@ class WrongValues:
 
 @dataclass(frozen=True, slots=True)
 class Evidence:
+    output: Operand
     wrong: WrongValues
     read: Reader
     trial: Trial | None  # None for the caller's own data.
@@ -112,42 +120,61 @@ class Problem(abc.ABC):
 
     @property
     @abc.abstractmethod
-    def output(self) -> Operand: ...
+    def outputs(self) -> tuple[Operand, ...]:
+        """In the order in which a kernel returns those that it does not take by name."""
+
+    @property
+    def in_place(self) -> Mapping[str, str]:
+        """For an output, the name under which its buffer is also an input. That is not among `inputs`."""
+        return {}
+
+    @property
+    def differentiated(self) -> tuple[str, ...]:
+        """For a backward problem, the input that each output is the gradient of."""
+        return ()
 
     @property
     @abc.abstractmethod
-    def in_place(self) -> str | None:
-        """The name under which the output's buffer is also an input. It is not among `inputs`."""
+    def scalars(self) -> Mapping[str, object]:
+        """Numbers and settings that a kernel may take by keyword."""
 
-    @property
     @abc.abstractmethod
-    def scalars(self) -> dict[str, float]:
-        """Numbers that a kernel may take by keyword."""
-
-    @property
-    @abc.abstractmethod
-    def is_zero(self) -> bool:
-        """Whether the right output is zero, or empty, whatever the data."""
+    def may_be_zero(self, output: str) -> bool:
+        """Whether its right value is empty, or within rounding of zero, whatever the data."""
 
     @abc.abstractmethod
     def trials(self, sampling: Sampling) -> Iterator[Trial]: ...
 
-    @abc.abstractmethod
     def explain(self, evidence: Evidence) -> str | None:
         """The likely cause of wrong values, if the data shows one."""
+        return index_overflow(evidence.wrong.positions, evidence.output)
 
     def matches(self, wanted: Mapping[str, Collection[str]]) -> bool:
         """Whether each key has one of the wanted values, which are spelled by `canonical`."""
         fields = self.fields(defaults=True)
-        return all(fields[key] in values for key, values in wanted.items())
+        return all(fields.get(key) in values for key, values in wanted.items())
 
     @property
     def batched(self) -> bool:
-        """Whether a kernel sees the batch axis."""
-        return self.output.shape[0] != 1
+        """Whether a kernel sees the batch axis of matrices."""
+        return False
+
+    @property
+    def output(self) -> Operand:
+        return self.outputs[0]
 
     def __str__(self) -> str:
         return format_id(self.op, self.fields())
+
+
+def index_overflow(positions: NDArray[np.int64], operand: Operand, free: Triple = (1, 1, 1)) -> str | None:
+    """The wrong values begin where an operand's offsets outgrow 32 bits. `free` marks the axes that it shares."""
+    first = int((positions @ (np.array(operand.strides) * free)).min())
+    slack = min(256 * max(map(abs, operand.strides[1:])), 2**24)
+    for power, (unit, size) in itertools.product((31, 32), (("elements", 1), ("bytes", operand.format.itemsize))):
+        if 2**power // size < operand.span and abs(first - 2**power // size) <= slack:
+            return f"the wrong values begin 2^{power} {unit} into {operand.name}: an index overflows"
+    return None
 
 
 def format_id(op: str, fields: Mapping[str, object]) -> str:

@@ -1,11 +1,12 @@
 """Call a user's kernel as its signature asks, and say how to call it again."""
 
+import copy
 import inspect
 import os
 import shlex
 import sys
 import traceback
-from collections.abc import Callable
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
@@ -14,7 +15,7 @@ from kernelproof.backends.base import Kernel
 from kernelproof.devices.base import Array, Device
 from kernelproof.errors import InputError
 from kernelproof.numerics.layout import Operand
-from kernelproof.ops.base import Problem
+from kernelproof.ops.base import GRAD, Problem
 
 _FRAMES = 4  # Of a kernel's traceback.
 
@@ -56,18 +57,28 @@ class Caller:
             parameters, takes_any = {}, True
         self._kernel = kernel
         self._parameters = parameters
-        self.takes_out = "out" in parameters
-        out_by_position = self.takes_out and parameters["out"].kind is inspect.Parameter.POSITIONAL_ONLY
-        self._positional = (*problem.positional, "out") if out_by_position else problem.positional
-        further = [operand.name for operand in problem.inputs if operand.name not in problem.positional]
-        keywords = [*further, *filter(None, [problem.in_place]), *problem.scalars]
+        # A kernel that knows nothing of gradients is a forward one, for autograd to take through the rest.
+        self._differentiated = () if GRAD in parameters else problem.differentiated
+        outputs = [] if self._differentiated else [operand.name for operand in problem.outputs]
+        self.takes = [name for name in outputs if name in parameters]  # The outputs that it is given.
+        by_position = [name for name in self.takes if parameters[name].kind is inspect.Parameter.POSITIONAL_ONLY]
+        self._positional = (*problem.positional, *by_position)
+        further = [operand.name for operand in problem.inputs if operand.name not in (*problem.positional, GRAD)]
+        keywords = [*further, *problem.in_place.values(), *problem.scalars]
         self.not_taken = [] if takes_any else [key for key in keywords if key not in parameters]
         # A kernel that does not name a scalar may have it built in. If it has not, its values will be wrong.
         self._scalars = {key: value for key, value in problem.scalars.items() if key not in self.not_taken}
 
+    def calling(self, kernel: Kernel) -> "Caller":
+        """A variant, which is called as its kernel is."""
+        caller = copy.copy(self)
+        caller._kernel = kernel
+        return caller
+
     def mismatch(self, arrays: dict[str, Array]) -> str | None:
         """What to change, if the kernel's signature does not fit the call."""
-        further = [name for name in (*arrays, *self._scalars) if name not in self._positional]
+        unseen = (*self._positional, *[GRAD] * bool(self._differentiated))
+        further = [name for name in (*arrays, *self._scalars) if name not in unseen]
         try:
             inspect.Signature(list(self._parameters.values())).bind(*self._positional, **dict.fromkeys(further))
         except TypeError:
@@ -76,15 +87,34 @@ class Caller:
                 return f"the call is kernel({call}); name the output `out`, and give other parameters defaults"
         return None
 
-    def __call__(self, arrays: dict[str, Array]) -> object:
+    def __call__(self, arrays: dict[str, Array], device: Device) -> object:
         keywords = dict(arrays)
         positional = [keywords.pop(name) for name in self._positional]
-        return self._kernel(*positional, **keywords, **self._scalars)
+        if not self._differentiated:
+            return self._kernel(*positional, **keywords, **self._scalars)
+        grad, inputs = keywords.pop(GRAD), [arrays[name] for name in self._differentiated]
+        return device.gradients(lambda: self._kernel(*positional, **keywords, **self._scalars), inputs, grad)
+
+
+def match_results(result: object, names: Sequence[str]) -> dict[str, object]:
+    """What a kernel returned for each of these outputs."""
+    if isinstance(result, Mapping):
+        return {name: result.get(name) for name in names}
+    values = list(result) if isinstance(result, tuple | list) else [result]
+    if len(values) == len(names):
+        return dict(zip(names, values, strict=True))
+    if len(names) == 1:
+        return {names[0]: result}
+    raise BadCall(
+        f"the kernel returned {len(values)} of the {len(names)} outputs {', '.join(names)}; return them in that order, "
+        "or take them as arguments"
+    )
 
 
 def returned_bits(result: object, device: Device, output: Operand, *, batched: bool) -> Array:
-    """The bits of an output that the kernel allocated, with a batch axis."""
+    """The bits of an output that the kernel allocated, as a batch of matrices."""
     described = device.describe(result)
+    returned = "the kernel returned" + (f", for {output.name}," if output.name != "out" else "")
     if described is None:
         expected = "a NumPy array" if device.arrays == "numpy" else "a torch tensor"
         got = (
@@ -92,17 +122,18 @@ def returned_bits(result: object, device: Device, output: Operand, *, batched: b
             if result is None
             else f"a {type(result).__module__}.{type(result).__name__}".replace("builtins.", "")
         )
-        raise BadCall(f"the kernel returned {got}, not {expected}; return the result, or take an `out` argument")
+        raise BadCall(f"{returned} {got}, not {expected}; return the result, or take an `{output.name}` argument")
     dtype, place = described
     array: Any = result
-    shape = output.shape if batched else output.shape[1:]
-    if tuple(array.shape) != shape:
-        raise BadCall(f"the kernel returned the shape {tuple(array.shape)}, not {shape}")
+    if tuple(array.shape) != (shape := output.seen(batched=batched)[0]):
+        raise BadCall(f"{returned} the shape {tuple(array.shape)}, not {shape}")
     if dtype != output.format.array_name:
-        raise BadCall(f"the kernel returned the type {dtype}, not {output.format.array_name} (out={output.format})")
+        raise BadCall(f"{returned} the type {dtype}, not {output.format.array_name} ({output.name}={output.format})")
     if place != device.name:
-        raise BadCall(f"the kernel returned a tensor on {place}, not on {device.name}")
+        raise BadCall(f"{returned} a tensor on {place}, not on {device.name}")
     bits = device.untyped(array, output.format)
+    if output.axes:
+        return device.permuted(bits, output.axes.order).reshape(output.shape)
     return bits if batched else bits[None]
 
 
@@ -114,6 +145,7 @@ class Options:
     seed: int = 0
     compare: str = "device"
     reference: str = "expanded"
+    variant: str = ""  # The only one to check.
 
     def __post_init__(self) -> None:
         for name, least in (("repeat", 1), ("seed", 0)):
@@ -130,10 +162,10 @@ def reproducer(
 ) -> str:
     """A command if the kernel can be named on a command line, else the call to `check`."""
     settings: dict[str, object] = {"device": device.name}
-    if device.arrays == "torch" and not device.is_gpu and backend != "torch":
+    if device.arrays == "torch" and not device.is_gpu and not (backend or "").startswith(("torch", "triton")):
         settings["arrays"] = "torch"
     settings["seed"] = int(options.seed)
-    for name in ("repeat", "compare", "reference"):
+    for name in ("repeat", "compare", "reference", "variant"):
         if getattr(options, name) != getattr(Options(), name):
             settings[name] = getattr(options, name)
     if backend := backend or _file_and_name(kernel):

@@ -1,15 +1,19 @@
 """The ways in for a kernel and a problem."""
 
 import dataclasses
+import functools
 
+from kernelproof.backends import with_variants
 from kernelproof.backends.base import Kernel
 from kernelproof.devices import open_device, sweeper_for
 from kernelproof.devices.base import Device
 from kernelproof.errors import SetupError, Unsupported
+from kernelproof.numerics.formats import F32
 from kernelproof.ops import parse_problem
 from kernelproof.ops.base import Problem, Sampling
 from kernelproof.results.outcome import Outcome
-from kernelproof.verify.calling import BadCall, Caller, Options, reproducer
+from kernelproof.targets.chips import Chips
+from kernelproof.verify.calling import Caller, Options, reproducer
 from kernelproof.verify.passes import run_passes
 from kernelproof.verify.rig import Rig, bytes_needed
 from kernelproof.verify.verdict import Verdict
@@ -27,6 +31,7 @@ def check(
     seed: int = 0,
     compare: str = "device",
     reference: str = "expanded",
+    variant: str = "",
 ) -> Verdict:
     """Check every output element of `kernel` on a problem such as `"matmul:m=3,n=2048,k=1024,dtype=bf16"`.
 
@@ -39,12 +44,13 @@ def check(
         seed: The same seed gives the same data.
         compare: `"host"` copies everything back and compares on the CPU.
         reference: `"full"` turns expansion off, so that every row is distinct.
+        variant: The one autotune config to check, as a failure names it. The default is all of them.
 
     Raises:
         InputError: The problem or an argument is wrong.
         SetupError: The device, or torch, is not there.
     """
-    options = Options(repeat, seed, compare, reference)
+    options = Options(repeat, seed, compare, reference, variant)
     return check_problem(kernel, parse_problem(problem), open_device(str(device), arrays), options)
 
 
@@ -58,11 +64,20 @@ def assert_correct(
     seed: int = 0,
     compare: str = "device",
     reference: str = "expanded",
+    variant: str = "",
 ) -> None:
     """As `check`, but raise AssertionError with the diagnosis unless the kernel passes."""
     __tracebackhide__ = True
     verdict = check(
-        kernel, problem, device=device, arrays=arrays, repeat=repeat, seed=seed, compare=compare, reference=reference
+        kernel,
+        problem,
+        device=device,
+        arrays=arrays,
+        repeat=repeat,
+        seed=seed,
+        compare=compare,
+        reference=reference,
+        variant=variant,
     )
     if not verdict.passed:
         raise AssertionError(str(verdict))
@@ -73,6 +88,8 @@ def check_problem(
 ) -> Verdict:
     """`backend` is the name that a command line knows the kernel by."""
     caller = Caller(kernel, problem)
+    if varied := with_variants(kernel):
+        caller = caller.calling(varied)
     try:
         device.synchronize()
     except RuntimeError as error:
@@ -84,17 +101,25 @@ def check_problem(
         return _out_of_memory(problem, device, "")
     try:
         rig = Rig(problem, caller, sweeper_for(device, compare_on_host=options.compare == "host"))
-        verdict = run_passes(rig, Sampling(options.seed, options.repeat, options.reference == "full", device.is_gpu))
+        verdict, variant = run_passes(rig, _sampling(options, device), varied, options.variant)
     except Unsupported as error:
         return Verdict(str(problem), Outcome.UNSUPPORTED, str(error) or "the kernel does not support this problem")
     except device.memory_errors as error:
         return _out_of_memory(problem, device, f", and an allocation failed ({str(error).split('. ')[0][:200]})")
-    except BadCall as error:
-        outcome = Outcome.CRASHED if isinstance(error.__cause__, SystemExit) else Outcome.FAILED
-        verdict = Verdict(str(problem), outcome, str(error), error.hint, _details=(("trace", error.trace),))
     if verdict.passed:
         return verdict
+    options = dataclasses.replace(options, variant=variant)
     return dataclasses.replace(verdict, reproducer=reproducer(kernel, backend, problem, device, options))
+
+
+def _sampling(options: Options, device: Device) -> Sampling:
+    return Sampling(options.seed, options.repeat, options.reference == "full", device.is_gpu, _fp8_bits(device.target))
+
+
+@functools.cache
+def _fp8_bits(target: str) -> int:
+    unit = None if target == "cpu" else (Chips().detected(target).chip.arithmetic or {}).get("f8")
+    return min(unit.fraction_bits + 1, F32.precision) if unit and unit.fraction_bits else F32.precision
 
 
 def _out_of_memory(problem: Problem, device: Device, remark: str) -> Verdict:

@@ -17,12 +17,12 @@ _MOST = 0.9  # Of the wrong values, for a cause to be named after them.
 
 
 def how_many(found: Survey) -> str:
-    size = found.output.size
+    size, of = found.output.size, "" if found.output.name == "out" else f" of {found.output.name}"
     if found.count == size:
-        return "the only value is wrong" if size == 1 else f"all {size:,} values are wrong"
+        return f"the only value{of} is wrong" if size == 1 else f"all {size:,} values{of} are wrong"
     share = 100 * found.count / size
     percent = f" ({min(share, 99.9):.3g}%)" if share >= 0.01 else ""
-    return f"{found.count:,} of {size:,} values {'is' if found.count == 1 else 'are'} wrong{percent}"
+    return f"{found.count:,} of {size:,} values{of} {'is' if found.count == 1 else 'are'} wrong{percent}"
 
 
 def make_reader(
@@ -44,7 +44,7 @@ def make_reader(
 
 def likely_cause(problem: Problem, found: Survey, read: Reader, trial: Trial | None) -> str | None:
     """What the values themselves show, then what the operation can make of them."""
-    explained = problem.explain(Evidence(found.sample, read, trial))
+    explained = problem.explain(Evidence(found.output, found.sample, read, trial))
     plain = _plain_cause(found, guarded=trial is not None)
     # A flush leaves zeros too, so the operation has the first word on them.
     return "; ".join(filter(None, (plain, explained))) or _zeros(found)
@@ -53,10 +53,11 @@ def likely_cause(problem: Problem, found: Survey, read: Reader, trial: Trial | N
 def _plain_cause(found: Survey, *, guarded: bool) -> str | None:
     fmt, got, reference = found.output.format, found.sample.got, found.sample.reference
     due = fmt.round(reference)
+    telling = guarded and fmt.kind != "f8"  # FP8 has no NaN to spare for a sentinel.
     ceiling = abs(got[0])
     clamped = (got == np.copysign(ceiling, due)) & (abs(due) > ceiling) & (ceiling > 0)
     symptoms = {
-        NEVER_WRITTEN: guarded & (found.sample_bits == sentinel(fmt)),
+        NEVER_WRITTEN: telling & (found.sample_bits == sentinel(fmt)),
         "Inf turns into NaN, as when padding is multiplied by zero": np.isnan(got) & np.isinf(due),
         "NaN where a number is due": np.isnan(got) & ~np.isnan(due),
         f"saturation: larger results, Inf among them, are clamped to {ceiling:g}": clamped & np.isinf(due).any(),
@@ -75,8 +76,9 @@ def _zeros(found: Survey) -> str | None:
     return "never written, it seems: the wrong values are zero, as fresh memory is"
 
 
-def trespass_text(trespass: Trespass, operand: Operand) -> str:
-    name, damage = trespass.operand, trespass.damage
+def trespass_text(trespass: Trespass) -> str:
+    operand = trespass.operand
+    name, damage = operand.name, trespass.damage
     if damage is None:
         return f"the kernel changed its input {name}"
     if damage.first < 0:

@@ -91,7 +91,7 @@ def _judge(problem: Matmul, bits: dict[str, Bits]) -> Verdict | None:
         for answer in own_answers(bits["a"], bits["b"], bits.get("c"), problem.arithmetic):
             table = answer.content
             has_signal |= bool(out.round(table.reference).any())  # NaN counts.
-            rejects_zeros |= bool((np.isfinite(table.reference) & ((table.low > 0) | (table.high < 0))).any())
+            rejects_zeros |= table.rejects_blanks
             yield answer
 
     if found := survey(Sweeper(host), bits["out"], problem.output, answers()):

@@ -1,120 +1,128 @@
-"""Take a kernel through the calls of one problem, and look into the first that fails."""
+"""Take a kernel through the calls of one problem, and each of its variants too."""
 
 import dataclasses
-import itertools
+from collections.abc import Iterator, Mapping
 
-import numpy as np
-
-from kernelproof.devices.base import Array
+from kernelproof.backends.base import Varied
+from kernelproof.errors import Unsupported, unknown
 from kernelproof.ops.base import Pass, Sampling, Trial
 from kernelproof.results.outcome import Outcome
-from kernelproof.verify import diagnosis, places
-from kernelproof.verify.rig import Poison, Rig
-from kernelproof.verify.survey import Survey, survey
+from kernelproof.verify.calling import BadCall, Caller
+from kernelproof.verify.failures import first_failure, with_rate
+from kernelproof.verify.rig import Rig
 from kernelproof.verify.verdict import Verdict
 
-_REPLAYS = 2  # Of a failing call, to learn whether it fails the same way each time.
-_STALE = "stale: the output is the right one for the call before, so something is cached or not reset"
-_INTERMITTENT = "intermittent"
-_FEWEST_FOR_STALE = 8  # Fewer values may equal those of the call before by chance.
+
+@dataclasses.dataclass
+class _Course:
+    """One variant's way through the calls."""
+
+    caller: Caller
+    failure: Verdict | None = None
+    refusal: Unsupported | None = None
+    exact_runs: int = 0
+    exact_failures: int = 0
+    raised: bool = False
+
+    def take(self, rig: Rig, trial: Trial, previous: Trial | None) -> None:
+        rig.caller = self.caller
+        try:
+            if self.failure is None:
+                failed = (failure := first_failure(rig, trial, previous)) is not None
+                self.failure = failure
+            else:
+                failed = bool(rig.wrong_outputs(rig.call(trial), trial) or rig.trespasses(trial))
+        except Unsupported as error:
+            self.refusal = error
+        except BadCall as error:
+            outcome = Outcome.CRASHED if isinstance(error.__cause__, SystemExit) else Outcome.FAILED
+            self.failure = Verdict(
+                str(rig.problem), outcome, str(error), error.hint, _details=(("trace", error.trace),)
+            )
+            self.raised = True
+        else:
+            self.exact_runs += trial.kind is Pass.EXACT
+            self.exact_failures += trial.kind is Pass.EXACT and failed
+
+    def goes_on(self, trial: Trial) -> bool:
+        """After a failure, only to learn its rate."""
+        return not (self.refusal or self.raised) and (self.failure is None or trial.kind is Pass.EXACT)
+
+    def verdict(self) -> Verdict | None:
+        if self.failure is not None and self.exact_failures and self.exact_runs > 1 and not self.raised:
+            return with_rate(self.failure, self.exact_failures, self.exact_runs)
+        return self.failure
 
 
-def run_passes(rig: Rig, sampling: Sampling) -> Verdict:
+def run_passes(rig: Rig, sampling: Sampling, varied: Varied | None = None, only: str = "") -> tuple[Verdict, str]:
+    """Every variant gets the same calls. Returns the verdict, and the variant that it is about."""
     problem = rig.problem
-    previous, calls, can_fail = None, 0, problem.is_zero
-    for _, group in itertools.groupby(problem.trials(sampling), lambda trial: trial.kind):
-        failure, failures, runs = None, 0, 0
-        for trial in group:
-            runs += 1
-            if failure is None:
-                failure = _first_failure(rig, trial, previous)
-                failures += failure is not None
-            elif trial.kind is Pass.EXACT:
-                failures += rig.is_wrong(rig.call(trial), trial) or bool(rig.trespasses(trial))
-            can_fail = can_fail or _rejects_blanks(trial)
-            previous = trial
-        calls += runs
-        if failure is not None:
-            return _with_rate(failure, failures, runs) if trial.kind is Pass.EXACT and runs > 1 else failure
-    if not can_fail:
-        reason = "inconclusive: zeros or a negated result would pass; give an alpha that keeps the results in range"
-        return Verdict(str(problem), Outcome.FAILED, reason)
-    note = None if rig.guarded else "the kernel takes no `out`, so the output had no guards and no set layout"
-    reason = (
-        f"all {problem.output.size:,} values are right in each of {calls} calls: exact, accuracy and special values"
-    )
-    return Verdict(str(problem), Outcome.PASSED, reason, note=note)
-
-
-def _rejects_blanks(trial: Trial) -> bool:
-    """Whether some finite answer excludes zero, and with it its own negation."""
-    tables = (answer.content for answer in trial.answers())
-    return trial.kind is not Pass.SPECIAL and any(
-        (np.isfinite(t.low) & np.isfinite(t.high) & ((t.low > 0) | (t.high < 0))).any() for t in tables
-    )
-
-
-def _with_rate(failure: Verdict, failures: int, runs: int) -> Verdict:
-    rate = f"{failures} of {runs} runs"
-    cause = failure.cause
-    if failures < runs and cause != _STALE and _INTERMITTENT not in (cause or ""):
-        cause = "; ".join(filter(None, (f"{_INTERMITTENT}, or dependent on the data", cause)))
-    return dataclasses.replace(
-        failure, reason=f"{failure.reason}; it fails in {rate} ({failures / runs:.0%})", cause=cause
-    )
-
-
-def _first_failure(rig: Rig, trial: Trial, previous: Trial | None) -> Verdict | None:
-    """One call of the kernel, and its diagnosis if anything is amiss."""
-    problem = rig.problem
-    bits = rig.call(trial)
-    found = survey(rig.sweeper, bits, problem.output, trial.answers()) if rig.is_wrong(bits, trial) else None
-    cause = _cause_from_values(rig, bits, found, trial, previous) if found else None
-    del bits
-    operands = {operand.name: operand for operand in (*problem.inputs, problem.output)}
-    trespasses = [diagnosis.trespass_text(each, operands[each.operand]) for each in rig.trespasses(trial)]
-    guards = [("guards", text) for text in trespasses]
-    if found:
-        cause = _cause_from_replays(rig, trial, found.count, cause)
-        details = (*places.describe(found, batched=problem.batched), *guards)
-        reason = f"{diagnosis.how_many(found)} in the {trial.kind} pass"
-        return Verdict(str(problem), Outcome.FAILED, reason, cause, found.count, _details=details)
-    return Verdict(str(problem), Outcome.FAILED, trespasses[0], _details=tuple(guards[1:])) if trespasses else None
-
-
-def _cause_from_values(rig: Rig, bits: Array, found: Survey, trial: Trial, previous: Trial | None) -> str | None:
-    problem = rig.problem
-    if previous and found.count >= _FEWEST_FOR_STALE and not rig.is_wrong(bits, previous):
-        return _STALE
-    buffers = rig.inputs
-    arrays = {name: (buffer.operand, buffer.bits) for name, buffer in buffers.items()} | {"out": (problem.output, bits)}
-    if problem.in_place:
-        arrays[problem.in_place] = arrays["out"]
-    read = diagnosis.make_reader(
-        rig.sweeper.device, arrays, lambda name, strides: buffers[name].misread(strides) if name in buffers else None
-    )
-    cause = diagnosis.likely_cause(problem, found, read, trial)
-    if rig.returned_another and found.count == problem.output.size and cause == diagnosis.NEVER_WRITTEN:
-        return "never written: the kernel takes `out` but returns another array; write into `out`, or drop the argument"
-    return cause
-
-
-def _cause_from_replays(rig: Rig, trial: Trial, count: int, cause: str | None) -> str | None:
-    """Call again on the same data: a race gives something else, and so does a read of the padding once that is zero."""
-
-    def wrong(poison: Poison | None = None) -> int:
-        found = survey(rig.sweeper, rig.call(trial, poison), rig.problem.output, trial.answers())
-        return found.count if found else 0
-
-    if cause == _STALE:
-        return cause
-    counts = [count, *(wrong() for _ in range(_REPLAYS))]
-    # Sums in a varying order move a few values across their bounds, which is no race.
-    if min(counts) < max(counts) * (1 if trial.kind is Pass.EXACT else 0.5):
-        seen = ", ".join(f"{each:,}" for each in counts)
-        return "; ".join(
-            filter(None, (f"{_INTERMITTENT}, as a race is: calls on the same data gave {seen} wrong values", cause))
+    courses = {"": _Course(rig.caller)}
+    previous, calls = None, 0
+    untested = {name for name in rig.outputs if not problem.may_be_zero(name)}
+    for trial in problem.trials(sampling):
+        if not any(course.goes_on(trial) for course in courses.values()):
+            break
+        for course in _due(courses, trial, varied if previous is None else None, only):
+            course.take(rig, trial, previous)
+            if course.raised and not _is_usable(rig):
+                return _combined(courses)
+        if trial.kind is not Pass.SPECIAL:
+            untested -= {name for name in untested if any(each.content.rejects_blanks for each in trial.answers(name))}
+        previous, calls = trial, calls + 1
+    if any(course.failure is not None for course in courses.values()):
+        return _combined(courses)
+    if not (checked := [name for name, course in courses.items() if not course.refusal]):
+        raise next(course.refusal for course in courses.values() if course.refusal)
+    if untested:
+        reason = (
+            f"inconclusive: zeros or a negated {min(untested)} would pass; give scalars that keep the results in range"
         )
-    if not wrong(Poison.ZERO) and wrong():
-        return "memory around an input is read: the output is right once the padding and the guard bands hold zeros"
-    return cause
+        return Verdict(str(problem), Outcome.FAILED, reason.replace("negated out", "negated result")), ""
+    size = sum(output.size for output in problem.outputs)
+    reason = f"all {size:,} values are right in each of {calls} calls: exact, accuracy and special values"
+    note = None
+    if rig.unguarded:
+        note = f"the kernel takes no `{rig.unguarded[0]}`, so the output had no guards and no set layout"
+    details = (("variants", f"{len(checked)} checked: {_listed(checked)}"),) * (checked != [""])
+    return Verdict(str(problem), Outcome.PASSED, reason, note=note, _details=details), ""
+
+
+def _due(courses: dict[str, _Course], trial: Trial, varied: Varied | None, only: str) -> Iterator[_Course]:
+    """A kernel knows its variants only once it has been called."""
+    if varied or (only and "" in courses):
+        yield (first := courses[""])
+        name, others = varied.variants() if varied else ("", {})
+        found = {name: first} | {key: _Course(first.caller.calling(kernel)) for key, kernel in others.items()}
+        if only and only not in found and not first.raised:
+            raise Unsupported(str(unknown("variant", only, filter(None, found))) if others else "it has no variants")
+        courses.clear()
+        courses |= {only: found[only]} if only in found else found
+        yield from (course for course in courses.values() if course is not first)
+    else:
+        yield from (course for course in courses.values() if course.goes_on(trial))
+
+
+def _is_usable(rig: Rig) -> bool:
+    try:
+        rig.sweeper.device.synchronize()
+    except RuntimeError:
+        return False
+    return True
+
+
+def _combined(courses: Mapping[str, _Course]) -> tuple[Verdict, str]:
+    failures = {name: verdict for name, course in courses.items() if (verdict := course.verdict()) is not None}
+    name, verdict = next(iter(failures.items()))
+    if not name:
+        return verdict, name
+    right = [key for key, course in courses.items() if key not in failures and not course.refusal]
+    lines = [f"wrong: {_listed(list(failures))}", *[f"right: {_listed(right)}"] * bool(right)]
+    reason = f"with {name}{f' and {len(failures) - 1} more' if len(failures) > 1 else ''}, {verdict.reason}"
+    return dataclasses.replace(
+        verdict, reason=reason, _details=(*verdict._details, ("variants", "\n".join(lines)))
+    ), name
+
+
+def _listed(names: list[str]) -> str:
+    return "; ".join(names[:12]) + (f"; and {len(names) - 12:,} more" if len(names) > 12 else "")

@@ -6,6 +6,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from kernelproof.numerics.formats import Format
+from kernelproof.numerics.layout import Axes
 from kernelproof.verify.survey import Survey
 
 _TILES = (8, 16, 32, 64, 128, 256)
@@ -16,14 +17,29 @@ _AXES = (("batch", "batches"), ("row", "rows"), ("column", "columns"))
 
 def describe(found: Survey, *, batched: bool) -> list[tuple[str, str]]:
     """The labelled lines of a diagnosis that say where, and how badly."""
-    axes = [_axis(touched, *names) for touched, names in zip(found.touched, _AXES, strict=True)]
-    where = ", ".join(axes if batched else axes[1:])
-    if edge := _tile_edge(found):
-        where += f": {edge}"
+    if found.output.axes:
+        where = ", ".join(_unfolded(found, found.output.axes)) or "its one value"
+    else:
+        axes = [_axis(touched, *names) for touched, names in zip(found.touched, _AXES, strict=True)]
+        where = ": ".join(filter(None, (", ".join(axes if batched else axes[1:]), _tile_edge(found))))
     lines = [("where", where), ("worst", _worst(found, batched))]
-    if found.grid.size > 1 and found.count < found.output.size:
+    if (
+        found.grid.size > 1
+        and (not found.output.axes or len(found.output.axes.shape) == 2)
+        and found.count < found.output.size
+    ):
         lines.append(("map", _map(found)))
     return lines
+
+
+def _unfolded(found: Survey, axes: Axes) -> list[str]:
+    texts = {}
+    for fold, touched in zip(axes.folds, found.touched, strict=True):
+        box = touched.reshape([axes.shape[axis] for axis in fold])
+        for number, axis in enumerate(fold):
+            name, along = axes.names[axis], np.asarray(box.any(axis=tuple(set(range(len(fold))) - {number})))
+            texts[axis] = f"every {name}" if along.all() else _axis(along, name, name)
+    return [texts[axis] for axis in sorted(texts)]
 
 
 def _axis(touched: NDArray[np.bool_], one: str, many: str) -> str:
@@ -69,11 +85,12 @@ def _tile_edge(found: Survey) -> str | None:
 
 def _worst(found: Survey, batched: bool) -> str:
     worst, fmt = found.worst, found.output.format
-    index = ", ".join(map(str, worst.positions[0, 0 if batched else 1 :]))
+    axes, position = found.output.axes, worst.positions[0]
+    index = ", ".join(map(str, axes.unfold(position) if axes else position[not batched :]))
     got, low, high = (_number(float(values[0]), fmt) for values in (worst.got, worst.low, worst.high))
     allowed = f"exactly {low}" if low == high else f"{low} to {high}"
     among = f" (the worst of {found.examined:,} sampled)" if found.examined < found.count else ""
-    return f"out[{index}] = {got}, allowed: {allowed}{among}"
+    return f"{found.output.name}[{index}] = {got}, allowed: {allowed}{among}"
 
 
 def _number(value: float, fmt: Format) -> str:

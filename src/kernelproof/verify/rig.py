@@ -2,16 +2,17 @@
 
 import enum
 import math
-from collections.abc import Iterable
+from collections.abc import Iterable, Mapping
 from dataclasses import dataclass
 
 from kernelproof.devices.base import Array
 from kernelproof.devices.buffer import Buffer, Damage, buffer_bytes
 from kernelproof.devices.sweep import Sweeper
 from kernelproof.errors import Unsupported
-from kernelproof.numerics.formats import Format
+from kernelproof.numerics.formats import Format, Specials
+from kernelproof.numerics.layout import Operand
 from kernelproof.ops.base import Pass, Problem, Trial
-from kernelproof.verify.calling import BadCall, Caller, returned_bits
+from kernelproof.verify.calling import BadCall, Caller, match_results, returned_bits
 
 _WORKING_BYTES = 256 << 20  # Blocks and tables, at most.
 
@@ -26,13 +27,15 @@ class Poison(enum.Enum):
     def bits(self, fmt: Format) -> int:
         if self is Poison.ZERO:
             return 0
-        if self is Poison.NAN and not fmt.is_integer:
+        if self is Poison.NAN and fmt.has_nan:
             return int(fmt.encode([math.nan])[0])
         return int(fmt.encode([min(0.75 * fmt.largest, 3.0 * 2**40)])[0])
 
 
 def sentinel(fmt: Format) -> int:
     """The bits of an output that was never written: a NaN that no arithmetic makes, or an unlikely integer."""
+    if fmt.specials is Specials.FNUZ:
+        return int(fmt.encode([math.nan])[0])
     pattern = int.from_bytes(b"\x5a" * fmt.itemsize)
     return pattern if fmt.is_integer else int(fmt.encode([math.nan])[0]) & ~(-1 << 8 * fmt.itemsize - 1) | pattern
 
@@ -44,7 +47,7 @@ def _output_guard(fmt: Format) -> int:
 
 def bytes_needed(problem: Problem) -> int:
     """Whoever allocates the output, it is there once."""
-    operands = sum(map(buffer_bytes, (*problem.inputs, problem.output)))
+    operands = sum(map(buffer_bytes, (*problem.inputs, *problem.outputs)))
     return operands + min(operands, _WORKING_BYTES)
 
 
@@ -52,7 +55,7 @@ def bytes_needed(problem: Problem) -> int:
 class Trespass:
     """A write to something other than the output."""
 
-    operand: str
+    operand: Operand
     damage: Damage | None  # None: the input's own elements were changed.
 
 
@@ -60,60 +63,80 @@ class Rig:
     def __init__(self, problem: Problem, caller: Caller, sweeper: Sweeper) -> None:
         self.problem = problem
         self.sweeper = sweeper
-        self._caller = caller
+        self.caller = caller
         self._device = sweeper.device
         self.inputs = {operand.name: Buffer(sweeper, operand) for operand in problem.inputs}
-        self.out = Buffer(sweeper, problem.output) if caller.takes_out or problem.in_place else None
+        self.outputs = {operand.name: operand for operand in problem.outputs}
+        ours = (*caller.takes, *problem.in_place)
+        self._buffers = {name: Buffer(sweeper, operand) for name, operand in self.outputs.items() if name in ours}
         self.returned_another = False  # The kernel was given `out`, and returned other memory.
-        self.guarded = True  # Every output so far was in our buffer.
+        self.unguarded: list[str] = []  # The outputs that were not in our buffers.
 
-    def call(self, trial: Trial, poison: Poison | None = None) -> Array:
-        """Set up the operands, call the kernel, and return the bits of its output."""
-        problem, output, device = self.problem, self.problem.output, self._device
-        poison = poison or (Poison.NAN if trial.kind is Pass.SPECIAL else Poison.LARGE)
-        for name, buffer in self.inputs.items():
-            buffer.poison(poison.bits(buffer.operand.format))
-            self.sweeper.write(buffer.bits, trial.data(name))
-        arrays = {name: buffer.argument(batched=problem.batched) for name, buffer in self.inputs.items()}
-        if self.out:
-            self.out.poison(_output_guard(output.format))
-            target = self.out.argument(batched=problem.batched)
-            if problem.in_place:
-                self.sweeper.write(self.out.bits, trial.data(problem.in_place))
-                arrays[problem.in_place] = target
-            else:
-                self.out.fill(sentinel(output.format))
-            if self._caller.takes_out:
-                arrays["out"] = target
-        else:
-            device.dirty_allocator(output.size, output.format, sentinel(output.format))
+    def call(self, trial: Trial, poison: Poison | None = None) -> dict[str, Array]:
+        """Set up the operands, call the kernel, and return the bits of each output."""
+        device = self._device
+        arrays = self._arguments(trial, poison or (Poison.NAN if trial.kind is Pass.SPECIAL else Poison.LARGE))
         device.synchronize()  # The kernel may use a stream of its own.
         try:
-            result = self._caller(arrays)
+            result = self.caller(arrays, device)
             device.synchronize()
         except (Exception, SystemExit) as error:
             if isinstance(error, (Unsupported, *device.memory_errors)):
                 raise
-            raise BadCall.raised(error, self._caller.mismatch(arrays)) from error
-        if self.out and (self._caller.takes_out or result is None or result is target):
-            self.returned_another = result is not target and device.describe(result) is not None
-            return self.out.bits
-        self.guarded = False
-        return returned_bits(result, device, output, batched=problem.batched)
+            raise BadCall.raised(error, self.caller.mismatch(arrays)) from error
+        return self._results(result, arrays)
 
-    def is_wrong(self, bits: Array, trial: Trial) -> bool:
-        return self.sweeper.any_wrong(bits, self.problem.output.format, trial.answers())
+    def wrong_outputs(self, bits: Mapping[str, Array], trial: Trial) -> list[str]:
+        outputs = self.outputs.items()
+        return [name for name, each in outputs if self.sweeper.any_wrong(bits[name], each.format, trial.answers(name))]
 
     def trespasses(self, trial: Trial) -> list[Trespass]:
-        """Check the inputs and all guards. This uses up the operands, the output included."""
+        """Check the inputs and all guards. This uses up the operands, the outputs included."""
         changed = {name: self.sweeper.differs(buffer.bits, trial.data(name)) for name, buffer in self.inputs.items()}
-        buffers = self.inputs | ({"out": self.out} if self.out else {})
+        buffers = self.inputs | self._buffers
         damaged = {name: buffer.damaged() for name, buffer in buffers.items()}
         if not self._any([*changed.values(), *damaged.values()]):
             return []
-        return [Trespass(name, None) for name, flags in changed.items() if self._any([flags])] + [
-            Trespass(name, buffers[name].damage()) for name, flags in damaged.items() if self._any([flags])
+        return [Trespass(buffers[name].operand, None) for name, flags in changed.items() if self._any([flags])] + [
+            Trespass(buffers[name].operand, buffers[name].damage())
+            for name, flags in damaged.items()
+            if self._any([flags])
         ]
+
+    def _arguments(self, trial: Trial, poison: Poison) -> dict[str, Array]:
+        problem = self.problem
+        for name, buffer in self.inputs.items():
+            buffer.poison(poison.bits(buffer.operand.format))
+            self.sweeper.write(buffer.bits, trial.data(name))
+        arrays = {name: buffer.argument(batched=problem.batched) for name, buffer in self.inputs.items()}
+        for name, output in self.outputs.items():
+            if (ours := self._buffers.get(name)) is None:
+                self._device.dirty_allocator(output.size, output.format, sentinel(output.format))
+                continue
+            ours.poison(_output_guard(output.format))
+            target = ours.argument(batched=problem.batched)
+            if source := problem.in_place.get(name):
+                self.sweeper.write(ours.bits, trial.data(source))
+                arrays[source] = target
+            else:
+                ours.fill(sentinel(output.format))
+            if name in self.caller.takes:
+                arrays[name] = target
+        return arrays
+
+    def _results(self, result: object, arrays: Mapping[str, Array]) -> dict[str, Array]:
+        device, bits = self._device, {name: buffer.bits for name, buffer in self._buffers.items()}
+        returned = [name for name in self.outputs if name not in bits]
+        if not returned and device.describe(result) and not any(result is array for array in arrays.values()):
+            # A kernel may leave an in-place operand alone, and return the result.
+            returned = [name for name in list(self.outputs)[:1] if name not in self.caller.takes]
+            self.returned_another = not returned
+        if isinstance(result, tuple | list) and len(result) == len(self.outputs):  # Those that it was given, too.
+            result = dict(zip(self.outputs, result, strict=True))
+        for name, value in match_results(result, returned).items() if returned else ():
+            bits[name] = returned_bits(value, device, self.outputs[name], batched=self.problem.batched)
+        self.unguarded = returned or self.unguarded
+        return bits
 
     def _any(self, groups: Iterable[list[Array]]) -> bool:
         return self.sweeper.judge.any([flag for flags in groups for flag in flags])

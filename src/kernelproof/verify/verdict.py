@@ -34,5 +34,5 @@ class Verdict:
         lines = [f"{self.outcome.upper()} {self.problem}", f"  {self.reason}"]
         for label, text in (("cause", self.cause), *self._details, ("note", self.note), ("rerun", self.reproducer)):
             for number, line in enumerate(text.splitlines() if text else ()):
-                lines.append(f"  {'' if number else label:{_LABEL_WIDTH}}{line}")
+                lines.append(f"  {'' if number else label:{_LABEL_WIDTH - 1}} {line}")
         return "\n".join(lines)

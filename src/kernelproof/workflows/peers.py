@@ -22,7 +22,7 @@ def peers_accept(kernel: Kernel, problem: Matmul, repeat: int, seed: int) -> dic
     """Each rule's verdict. It gets the problem's own sizes, layouts and repeats, on memory that holds zeros."""
     rng, arithmetic, caller = np.random.default_rng(seed), problem.arithmetic, Caller(kernel, problem)
     arrays = {}
-    for operand in (*problem.inputs, *[problem.output] * caller.takes_out):
+    for operand in (*problem.inputs, *[problem.output] * len(caller.takes)):
         buffer = Buffer(Sweeper(open_device()), operand)
         buffer.poison(0)
         buffer.fill(0)
@@ -40,7 +40,7 @@ def peers_accept(kernel: Kernel, problem: Matmul, repeat: int, seed: int) -> dic
     rtol, atol = _TORCH_TOLERANCES[arithmetic.out.name]
     accepted = np.ones(len(PEERS), np.bool_)
     for _ in range(repeat):
-        result = caller(arrays)
+        result = caller(arrays, open_device())
         got = np.asarray(arrays.get("out", result)).astype(np.float64)
         error, energy = got - expected, np.vdot(got, got) + np.vdot(expected, expected)
         accepted &= [

@@ -93,7 +93,8 @@ def _cases_drivers(suites: Suites) -> list[Driver]:
     from kernelproof.run.cases_driver import CasesDriver
     from kernelproof.verify.calling import Options
 
-    options = dataclasses.asdict(Options(**suites.options))  # type: ignore[arg-type]
+    checked = dataclasses.asdict(Options(**suites.options))  # type: ignore[arg-type]
+    options = {name: value for name, value in checked.items() if value != ""}  # So that older runs can be resumed.
     cases = {case.id: case for case in select_cases(suites.inputs, suites.includes)}
     backends: list[str | None] = [*dict.fromkeys(suites.backends)] or [None]
     return [

@@ -10,7 +10,7 @@ from numpy.typing import NDArray
 
 from kernelproof.numerics.formats import F32, Floats
 from kernelproof.numerics.layout import Operand, Triple
-from kernelproof.ops.base import Evidence, Pass
+from kernelproof.ops.base import Evidence, Pass, index_overflow
 from kernelproof.ops.matmul.arithmetic import Arithmetic
 from kernelproof.ops.matmul.trials import MatmulTrial
 
@@ -60,16 +60,8 @@ class _Inquiry:
         positions = self.evidence.wrong.positions
         if 65535 <= positions[:, 0].min() <= 65536:
             return "the wrong values begin at batch 65,535, where a grid dimension ends"
-        for name, free in (("out", (1, 1, 1)), ("a", (1, 1, 0)), ("b", (1, 0, 1))):
-            operand = self.operands[name]
-            first = int((positions @ (np.array(operand.strides) * free)).min())
-            slack = _NEIGHBOURS * max(map(abs, operand.strides[1:]))
-            for power, (unit, size) in (
-                (p, u) for p in (31, 32) for u in (("elements", 1), ("bytes", operand.format.itemsize))
-            ):
-                if 2**power // size < operand.span and abs(first - 2**power // size) <= min(slack, 2**24):
-                    return f"the wrong values begin 2^{power} {unit} into {name}: an index overflows"
-        return None
+        shared = (("out", (1, 1, 1)), ("a", (1, 1, 0)), ("b", (1, 0, 1)))
+        return next(filter(None, (index_overflow(positions, self.operands[name], free) for name, free in shared)), None)
 
     def flush(self) -> str | None:
         """Subnormal inputs, or results, are taken for zero."""

@@ -166,12 +166,16 @@ class Matmul(Problem):
         return tuple(self.operands[name] for name in ("abc" if self.c_mode == "separate" else "ab"))
 
     @property
-    def output(self) -> Operand:
-        return self.operands["out"]
+    def outputs(self) -> tuple[Operand, ...]:
+        return (self.operands["out"],)
 
     @property
-    def in_place(self) -> str | None:
-        return "c" if self.c_mode == "inplace" else None
+    def in_place(self) -> Mapping[str, str]:
+        return {"out": "c"} if self.c_mode == "inplace" else {}
+
+    @property
+    def batched(self) -> bool:
+        return self.batch != 1
 
     @property
     def scalars(self) -> dict[str, float]:
@@ -179,8 +183,7 @@ class Matmul(Problem):
         scalars = {} if self.arithmetic.alpha == 1 else {"alpha": number(self.arithmetic.alpha)}
         return scalars if self.c_mode == "none" else scalars | {"beta": number(self.arithmetic.beta)}
 
-    @property
-    def is_zero(self) -> bool:
+    def may_be_zero(self, output: str) -> bool:
         return not (self.output.size and (self.arithmetic.beta or (self.k and self.arithmetic.alpha)))
 
     def trials(self, sampling: Sampling) -> Iterator[Trial]:

@@ -86,6 +86,10 @@ class MatmulTrial:
     def kind(self) -> Pass:
         return self.recipe.kind
 
+    @property
+    def theme(self) -> str:
+        return ""
+
     def data(self, operand: str) -> Iterator[Patch[Table]]:
         if operand == "c":
             for origin, rows, cols, problem in self._panels():
@@ -109,7 +113,7 @@ class MatmulTrial:
                 else:
                     yield Patch((batch, k, start), order, codes, table)
 
-    def answers(self) -> Iterator[Patch[Intervals]]:
+    def answers(self, output: str = "out") -> Iterator[Patch[Intervals]]:
         for origin, rows, cols, problem in self._panels():
             yield Patch(origin, rows, cols, small.answers(problem))
 

@@ -1,0 +1,90 @@
+"""Make one call, and look into it if it fails."""
+
+import dataclasses
+from collections.abc import Mapping
+
+from kernelproof.devices.base import Array
+from kernelproof.ops.base import Pass, Trial
+from kernelproof.results.outcome import Outcome
+from kernelproof.verify import diagnosis, places
+from kernelproof.verify.rig import Poison, Rig
+from kernelproof.verify.survey import Survey, survey
+from kernelproof.verify.verdict import Verdict
+
+_REPLAYS = 2  # Of a failing call, to learn whether it fails the same way each time.
+_STALE = "stale: the output is the right one for the call before, so something is cached or not reset"
+_INTERMITTENT = "intermittent"
+_FEWEST_FOR_STALE = 8  # Fewer values may equal those of the call before by chance.
+
+
+def with_rate(failure: Verdict, failures: int, runs: int) -> Verdict:
+    rate = f"{failures} of {runs} runs"
+    cause = failure.cause
+    if failures < runs and cause != _STALE and _INTERMITTENT not in (cause or ""):
+        cause = "; ".join(filter(None, (f"{_INTERMITTENT}, or dependent on the data", cause)))
+    return dataclasses.replace(
+        failure, reason=f"{failure.reason}; it fails in {rate} ({failures / runs:.0%})", cause=cause
+    )
+
+
+def first_failure(rig: Rig, trial: Trial, previous: Trial | None) -> Verdict | None:
+    """One call of the kernel, and its diagnosis if anything is amiss."""
+    problem = rig.problem
+    bits = rig.call(trial)
+    wrong = rig.wrong_outputs(bits, trial)
+    found = _survey(rig, bits, wrong[0], trial) if wrong else None
+    cause = _cause_from_values(rig, bits, found, trial, previous) if found else None
+    del bits
+    trespasses = [diagnosis.trespass_text(each) for each in rig.trespasses(trial)]
+    guards = [("guards", text) for text in trespasses]
+    if found:
+        cause = _cause_from_replays(rig, trial, found, cause)
+        others = [("also", f"wrong values in {', '.join(wrong[1:])}")] * (len(wrong) > 1)
+        details = (*places.describe(found, batched=problem.batched), *others, *guards)
+        reason = f"{diagnosis.how_many(found)} in the {trial.kind} pass" + (f" ({trial.theme})" if trial.theme else "")
+        return Verdict(str(problem), Outcome.FAILED, reason, cause, found.count, _details=details)
+    return Verdict(str(problem), Outcome.FAILED, trespasses[0], _details=tuple(guards[1:])) if trespasses else None
+
+
+def _survey(rig: Rig, bits: Mapping[str, Array], name: str, trial: Trial) -> Survey | None:
+    return survey(rig.sweeper, bits[name], rig.outputs[name], trial.answers(name))
+
+
+def _cause_from_values(
+    rig: Rig, bits: Mapping[str, Array], found: Survey, trial: Trial, previous: Trial | None
+) -> str | None:
+    problem, output = rig.problem, found.output
+    if previous and found.count >= _FEWEST_FOR_STALE and output.name not in rig.wrong_outputs(bits, previous):
+        return _STALE
+    buffers = rig.inputs
+    arrays = {name: (buffer.operand, buffer.bits) for name, buffer in buffers.items()}
+    arrays |= {name: (operand, bits[name]) for name, operand in rig.outputs.items()}
+    arrays |= {source: arrays[name] for name, source in problem.in_place.items()}
+    read = diagnosis.make_reader(
+        rig.sweeper.device, arrays, lambda name, strides: buffers[name].misread(strides) if name in buffers else None
+    )
+    cause = diagnosis.likely_cause(problem, found, read, trial)
+    if rig.returned_another and found.count == output.size and cause == diagnosis.NEVER_WRITTEN:
+        return "never written: the kernel takes `out` but returns another array; write into `out`, or drop the argument"
+    return cause
+
+
+def _cause_from_replays(rig: Rig, trial: Trial, first: Survey, cause: str | None) -> str | None:
+    """Call again on the same data: a race gives something else, and so does a read of the padding once that is zero."""
+
+    def wrong(poison: Poison | None = None) -> int:
+        found = _survey(rig, rig.call(trial, poison), first.output.name, trial)
+        return found.count if found else 0
+
+    if cause == _STALE:
+        return cause
+    counts = [first.count, *(wrong() for _ in range(_REPLAYS))]
+    # Sums in a varying order move a few values across their bounds, which is no race.
+    if min(counts) < max(counts) * (1 if trial.kind is Pass.EXACT else 0.5):
+        seen = ", ".join(f"{each:,}" for each in counts)
+        return "; ".join(
+            filter(None, (f"{_INTERMITTENT}, as a race is: calls on the same data gave {seen} wrong values", cause))
+        )
+    if not wrong(Poison.ZERO) and wrong():
+        return "memory around an input is read: the output is right once the padding and the guard bands hold zeros"
+    return cause
