@@ -188,7 +188,23 @@ def test_each_program_is_asked(tmp_path):
 
 def test_a_chip_is_known_by_its_target_and_not_its_product_name(tmp_path):
     program(tmp_path, "rocminfo", rocminfo(("gfx950:sramecc+:xnack-", 1)))
-    assert str(detect_target({"PATH": str(tmp_path)}, CHIPS)) == "gfx950:sramecc+:xnack-"
+    assert str(detect_target({"PATH": str(tmp_path)}, CHIPS)[0]) == "gfx950:sramecc+:xnack-"
+
+
+@pytest.mark.parametrize(
+    ("output", "code", "name", "doubt"),
+    [(rocminfo(("gfx1250", 0)), 0, "gfx1250", "really gfx1250-strict"), ("Permission denied", 1, "unnamed", "denied")],
+)
+def test_a_doubtful_target_is_not_given_in_silence(tmp_path, output, code, name, doubt):
+    if not why_no_gpu():
+        pytest.skip("the real GPU would be found")
+    target, doubts = detect_target({"PATH": str(program(tmp_path, "rocminfo", output, code))}, CHIPS)
+    assert (str(target), doubt in doubts[0]) == (name, True)
+
+
+def test_rocminfo_output_from_before_the_variable_was_set(captured):
+    found = captured(*[("gfx942", 1)] * 4, environment={"RUNNER_NAME": "x-gpu2"}, one_gpu=True)
+    assert (len(found.gpus), found.refusals) == (1, [])
 
 
 def test_the_command_on_this_machine(cli):

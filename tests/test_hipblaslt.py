@@ -70,7 +70,7 @@ def test_the_id_of_a_real_case_is_its_problem_as_we_spell_it(real):
 def test_a_sample_of_the_real_quick_cases_passes(cli, real_data, tmp_path):
     done = cli("run", real_data / "hipblaslt-2024", "-k", "#quick/", "--shard", "1/40", "--device", "cpu", "--out", "r")
     assert done.returncode == 0, done.stdout
-    assert "architecture filters and marks of these files are ignored" in done.stderr
+    assert "architecture filters and chip marks of these files are ignored" in done.stderr
     assert [line["outcome"] for line in by_id(tmp_path / "r").values()] == ["passed"] * 31
 
 
@@ -119,6 +119,15 @@ def test_a_sibling_librarys_fields_come_from_its_schema(plan, tmp_path):
         (",beta=1,c=inplace#nightly/u", ""),
     ]
     assert found.notes[-1].endswith("declared fields that have no value count as 0: incx")
+
+
+def test_a_feature_that_the_defaults_turn_on_is_not_run_without_it(plan, tmp_path):
+    common = tmp_path / "common.yaml"
+    text = common.read_text().replace("  - HMM: c_bool\n", "  - HMM: c_bool\n  - sparse: c_bool\n")
+    common.write_text(text.replace("HMM: false", "HMM: true\n  sparse: true"))
+    found = plan("{name: t, HMM: [true, false]}")
+    assert [case.unsupported for case in found.cases] == ["kernelproof cannot check hmm=1", ""]
+    assert found.notes[-1].endswith("at their default: sparse")
 
 
 def test_cases_are_the_same_if_their_bytes_are(plan):

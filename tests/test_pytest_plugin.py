@@ -88,7 +88,12 @@ def test_marks_rules_and_the_fixture(plain_pytest, workers):
         **dict.fromkeys(["xpassed", "broken"], "FAILED"),
         "skipped": "SKIPPED",
     }
-    for text in ("rules.yaml:4: this rule matches no test", "skip_on expired", "fails in 1 of 4 runs", "10 of 10 runs"):
+    for text in (
+        "rules.yaml:4: this rule matches no test",
+        "this rule expired",
+        "fails in 1 of 4 runs",
+        "10 of 10 runs",
+    ):
         assert text in done.stdout
 
 
@@ -100,6 +105,12 @@ def test_a_bad_mark_is_a_usage_error(plain_pytest, mark, message):
     done = plain_pytest(f"import pytest\n@pytest.mark.skip_on({mark})\ndef test_it(): pass", "--strict-markers")
     assert done.returncode == pytest.ExitCode.USAGE_ERROR
     assert re.search(f"test_it.py:2: skip_on: .*{message}", done.stderr)
+
+
+def test_an_xfail_does_not_excuse_a_broken_fixture(plain_pytest):
+    text = "import pytest\n@pytest.fixture\ndef gpu(): raise OSError\n"
+    done = plain_pytest(text + "@pytest.mark.xfail_on('all', reason='drifts')\ndef test_it(gpu): pass")
+    assert (done.returncode, "1 error" in done.stdout) == (1, True)
 
 
 def test_a_suite_that_does_not_use_it_loads_none_of_it(plain_pytest):

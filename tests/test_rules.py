@@ -63,7 +63,7 @@ def test_features_are_ignored(book):
 
 def test_fields_are_found_in_a_pytest_id_and_in_a_case_that_we_cannot_check(book):
     tests = ["t.py::t[matmul:m=3,n=1,k=1,alpha=-1-True]", "matmul:m=3,n=1,k=1,hmm=1#a", "Suite.Case", "t[m=3]"]
-    assert list(book("{when: {m: 3}, skip: why}").treat(SCENE, tests)) == tests[:2]
+    assert list(book("{when: {m: 3, batch: 1}, skip: why}").treat(SCENE, tests)) == tests[:2]
     assert list(book("{when: {id: 't[m=3]'}, skip: why}").treat(SCENE, tests)) == tests[3:]
 
 
@@ -201,6 +201,41 @@ def test_rules_for_a_pytest_suite(run, tmp_path):
         "c": "skipped",
     }
     assert done.returncode == 0
+
+
+def test_marks_are_rules_under_run(cli, tmp_path):
+    (tmp_path / "chips.yaml").write_text("chips: [{name: gfx1299}]")
+    (tmp_path / "test_it.py").write_text("""
+import os, pytest
+calls = []
+@pytest.mark.xfail_on("all", reason="aborts")
+def test_a(): os.abort()
+@pytest.mark.flaky_on("all", reason="race")
+def test_b(): calls.append(1); assert len(calls) > 1
+@pytest.mark.skip_on("gfx1299", reason="not there")
+def test_c(): pass
+""")
+    done = cli("run", "--pytest", "test_it.py --strict-markers", "--chips", "chips.yaml", "-j", 2, "--out", "r")
+    outcomes = {name[-1]: line["outcome"] for name, line in by_id(tmp_path / "r").items()}
+    assert (done.returncode, outcomes) == (1, {"a": "xfailed", "b": "failed", "c": "passed"})
+
+
+def test_an_xfail_does_not_excuse_a_test_that_was_never_called(run, tmp_path):
+    (tmp_path / "test_it.py").write_text("import no_such_module")
+    (tmp_path / "mine.py").write_text("def kernel(x): pass")
+    arguments = ("matmul:m=4,n=4,k=4", "--backend", "mine.py:kernel", "--pytest", "test_it.py", "--triage", 0)
+    lines = run(["{when: {id: '*'}, xfail: drifts}"], *arguments)[1]
+    assert [line["outcome"] for line in lines.values()] == ["failed", "failed"]
+
+
+def test_an_override_for_kernel_cases_does_not_hold_for_a_program(book):
+    rules = book("{when: {id: '*'}, override: {repeat: 50}, reason: race}")
+    assert not rules.treat(Scene(SCENE.target, "a-gtest"), ["Suite.Case"])
+    assert "matches no test" in rules.complaints("")[0]
+
+
+def test_a_family_holds_for_a_chip_that_has_no_row(book):
+    assert book("{when: {target: gfx120X}, skip: why}").treat(Scene(CHIPS.detected("gfx1205")), ["test"])
 
 
 def test_a_known_bug_is_skipped_and_a_marked_config_may_fail(cli, tmp_path):

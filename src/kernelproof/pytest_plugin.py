@@ -46,7 +46,9 @@ def pytest_collection_modifyitems(config: pytest.Config, items: list[pytest.Item
         mark.name in _MARKS for item in everything for mark in item.iter_markers()
     ):
         with _as_usage_error():
-            config.stash[_COMPLAINTS] = getattr(config, "workeroutput", {})[_NAME] = _rules(config).apply(everything)
+            config.stash[_COMPLAINTS] = getattr(config, "workeroutput", {})[_NAME] = _rules(config).apply(
+                everything, supervised=config.pluginmanager.has_plugin("kernelproof-worker")
+            )
 
 
 @pytest.hookimpl(optionalhook=True)

@@ -97,6 +97,14 @@ class Device(abc.ABC):
     def synchronize(self) -> None:
         """Wait for all streams, and raise what went wrong on them."""
 
+    def is_usable(self) -> bool:
+        """After an illegal access, a GPU stays unusable for the rest of the process."""
+        try:
+            self.synchronize()
+        except RuntimeError:
+            return False
+        return True
+
     def release_memory(self, *, keep_bytes: int) -> None:  # noqa: B027
         """Hand back what the allocator has cached, if that is more than `keep_bytes`, for other processes to use."""
 

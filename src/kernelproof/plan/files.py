@@ -51,8 +51,9 @@ def _in_folder(root: Path, includes: Sequence[Path], notes: list[str]) -> Iterat
     includes = [*includes, *sorted({path.parent for path in paths})]
     found, others = [], []
     for path in sorted(paths):
-        text = "" if _NOT_TESTS.search(path.relative_to(root).as_posix()) else read_text(path)
-        if kind := next((kind for kind in FORMATS if kind.in_folders and kind.recognise(text)), None):
+        text = read_text(path)
+        kind = next((kind for kind in FORMATS if kind.in_folders and kind.recognise(text)), None)
+        if kind and not (kind.read is tensile.read and _NOT_TESTS.search(path.relative_to(root).as_posix())):
             found.append((kind, File(path, text, root, includes, notes)))
         else:
             others.append(path)

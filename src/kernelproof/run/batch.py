@@ -119,7 +119,7 @@ class Batch:
 
     def _judge(self, verdict: Judged, now: float) -> None:
         taint, ours = self._taint, verdict.id in self.unjudged and verdict.id in self._started
-        if verdict.outcome in _TAINTS and (ours or not self._stopping):
+        if verdict.outcome in _TAINTS and not verdict.clean and (ours or not self._stopping):
             self._taint = taint or verdict
         if not ours:
             if verdict.outcome in _FAILURES and verdict.id in self._started:

@@ -20,6 +20,8 @@ class _Message(msgspec.Struct):
     detail: str = ""
     duration_s: float | None = None
     code: int = 0
+    ran: bool = True
+    clean: bool = False
 
 
 class ChannelSession(Session):
@@ -60,7 +62,15 @@ class ChannelSession(Session):
                 )
                 return [
                     Stopped(),
-                    Judged(message.id, message.outcome, message.reason[:500], detail, message.duration_s),
+                    Judged(
+                        message.id,
+                        message.outcome,
+                        message.reason[:500],
+                        detail,
+                        message.duration_s,
+                        message.ran,
+                        message.clean,
+                    ),
                 ]
             case "wait":
                 return [Waiting()]

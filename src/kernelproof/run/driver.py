@@ -6,6 +6,7 @@ import time
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
 from pathlib import Path
+from typing import Any
 
 from kernelproof.errors import SetupError
 from kernelproof.plan.case import Case
@@ -42,6 +43,8 @@ class Judged:
     reason: str = ""
     detail: str = ""
     duration_s: float | None = None
+    ran: bool = True  # False if it failed without being called: its file or its signature is amiss.
+    clean: bool = False  # It failed, and is known to have left its process and device sound.
 
 
 @dataclass(frozen=True, slots=True)
@@ -82,6 +85,7 @@ class Listing:
     build: str = ""  # Tells this host's program from another, or from a rebuilt one.
     target: str = ""  # With its features, where the suite itself says which chip it runs on.
     cases: Sequence[Case] = ()  # Of a suite of kernel cases, whose files may say where they run.
+    marks: Mapping[str, Sequence[Sequence[Any]]] = field(default_factory=dict)  # Each as in `plan.rules.marks.Mark`.
 
 
 class Session(abc.ABC):

@@ -28,13 +28,18 @@ class PytestDriver(Driver):
         answer = json.loads(finish_listing(self._spawn(place, answer=str(path)), self.name, limit_s, path))
         # A file that could not be collected, or skipped itself, stands for its tests.
         settled = {
-            name or ".": Judged(name or ".", Outcome(outcome), reason, shorten(detail))
+            name or ".": Judged(name or ".", Outcome(outcome), reason, shorten(detail), ran=False)
             for name, outcome, reason, detail in answer["uncollected"]
         }
         tests = list(dict.fromkeys([*answer["tests"], *settled]))
         build = f"{self.python} {self.cwd} {self.arguments}"
         return Listing(
-            tests, list(settled.values()), settings={"kind": "pytest"}, versions=answer["versions"], build=build
+            tests,
+            list(settled.values()),
+            settings={"kind": "pytest"},
+            versions=answer["versions"],
+            build=build,
+            marks=answer["marks"],
         )
 
     def start(self, batch: Sequence[str], place: Place) -> Session:

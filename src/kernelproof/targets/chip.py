@@ -1,15 +1,18 @@
 """What is known of one chip. None stands for a fact that is not known."""
 
+import re
 from dataclasses import dataclass
 from typing import Annotated, Literal
 
 import msgspec
 from msgspec import Meta
 
+CHIPS_VARIABLE = "KERNELPROOF_CHIPS"
 Name = Annotated[str, Meta(pattern=r"^[a-z][a-z0-9_]*(-[a-z0-9]+)*$")]
 InputType = Literal["f64", "f32", "tf32", "f16", "bf16", "f8", "f6", "f4", "i8", "i4"]
 Shapes = dict[InputType, tuple[Annotated[str, Meta(pattern=r"^\d+x(\d+|N)x\d+$")], ...]]
 NEEDS = "f64 f32 tf32 f16 bf16 f8 f8e4m3 f8e5m2 f8e4m3fnuz f8e5m2fnuz f6e2m3 f6e3m2 f4e2m1 i8 mx".split()  # noqa: SIM905
+_FAMILY = re.compile(r"(?:(?P<stem>.+?)(?P<any>x)?-)??(?:(?P<kind>dcgpu|dgpu|igpu)(?:-all)?|all)|(?P<prefix>.+)x")
 
 
 class Stepping(msgspec.Struct, frozen=True, forbid_unknown_fields=True):
@@ -52,6 +55,22 @@ class Chip(msgspec.Struct, frozen=True, forbid_unknown_fields=True):
     @property
     def base_name(self) -> str:
         return self.stepping.of if self.stepping else self.name
+
+    def is_in(self, name: str) -> bool:
+        """A family, or a vendor."""
+        if (name := name.lower()) == self.vendor:
+            return True
+        family = _FAMILY.fullmatch(name)
+        if not family or family["kind"] not in (None, self.kind):
+            return False
+        stem = family["prefix"] or family["stem"]
+        if not stem:  # `all`, or `dcgpu-all`, which is AMD's term.
+            return self.vendor == "amd" or not family["kind"]
+        if not (family["prefix"] or family["any"]):
+            return self.base_name == stem
+        # An X is the last digit of an SM, and the last one or two of an AMD chip.
+        rest = len(self.base_name) - len(stem)
+        return self.base_name.startswith(stem) and (rest == 1 or (rest == 2 and self.vendor == "amd"))
 
     def has(self, need: str) -> bool | None:
         """Whether it can multiply a type, `f8` of either flavour, or `mx` blocks. Any chip has the plain types."""

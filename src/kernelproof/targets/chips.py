@@ -12,13 +12,11 @@ from kernelproof.config.yaml_nodes import Node, load_yaml, to_text
 from kernelproof.errors import InputError, unknown
 from kernelproof.targets.chip import Chip, Target
 
-CHIPS_VARIABLE = "KERNELPROOF_CHIPS"
 _BUILT_IN = Path(__file__).with_name("chips.yaml")
 _NOT_INHERITED = ("name", "main", "old_names", "stepping", "pci_ids")
 # A stepping's suffix has no sign, and a feature's has. File names put a dash before features, and target IDs a colon.
 _FEATURES = re.compile(r"(?:[:-](?:sramecc|xnack)[+-])+$")
 _NVIDIA_VARIANT = re.compile(r"(sm_\d+)[af]")
-_FAMILY = re.compile(r"(?:(?P<stem>.+?)(?P<any>x)?-)??(?:(?P<kind>dcgpu|dgpu|igpu)(?:-all)?|all)|(?P<prefix>.+)x")
 _ADD_IT = "For a chip that is not released, give --chips FILE"
 
 
@@ -74,7 +72,7 @@ class Chips:
         name = _split(text)[0]
         if name in self._generic:
             return [self._chips[member] for member in self._generic[name]]
-        if chosen := [chip for chip in self if chip.vendor == name or _in_family(chip, name)]:
+        if chosen := [chip for chip in self if chip.is_in(name)]:
             return chosen
         if "*" in name:
             raise InputError(f"{text[:80]}: a target takes no *; write gfx1250-all for all steppings, or gfx125X")
@@ -121,17 +119,3 @@ def _split(text: str) -> tuple[str, str]:
     if features := _FEATURES.search(text):
         return text[: features.start()], "".join(f":{each}" for each in re.findall(r"\w+[+-]", features[0]))
     return text, ""
-
-
-def _in_family(chip: Chip, name: str) -> bool:
-    family = _FAMILY.fullmatch(name)
-    if not family or family["kind"] not in (None, chip.kind):
-        return False
-    stem = family["prefix"] or family["stem"]
-    if not stem:  # `all`, or `dcgpu-all`, which is AMD's term.
-        return chip.vendor == "amd" or not family["kind"]
-    if not (family["prefix"] or family["any"]):
-        return chip.base_name == stem
-    # An X is the last digit of an SM, and the last one or two of an AMD chip.
-    rest = len(chip.base_name) - len(stem)
-    return chip.base_name.startswith(stem) and (rest == 1 or (rest == 2 and chip.vendor == "amd"))

@@ -3,7 +3,7 @@
 import enum
 import re
 import sys
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Callable, Mapping
 from dataclasses import dataclass
 from pathlib import Path
 from typing import TYPE_CHECKING
@@ -77,15 +77,20 @@ def sight_capture(path: Path, environment: Mapping[str, str], chips: "Chips") ->
         if not (path / "nodes").is_dir():
             raise InputError(f"{path} holds no folder `nodes`; give a copy of /{TOPOLOGY}")
         return _filtered(Source.KFD, read_topology(path, chips, environment, None), environment)
+    text = read_text(path)
     try:
-        return _filtered(Source.ROCMINFO, programs.parse_rocminfo(read_text(path)), environment)
+        return _filtered(Source.ROCMINFO, programs.parse_rocminfo(text), environment)
     except SetupError as error:
+        if not re.search(r"^\W*(\d+m)?(ROCk module|Unable to open|hsa api call)", text, re.MULTILINE):
+            raise InputError(f"{path} is not what rocminfo prints; give its output, or a copy of /{TOPOLOGY}") from None
         return Sighting(Source.ROCMINFO, [], [], str(error))
 
 
 def _filtered(source: Source, gpus: list[Gpu], environment: Mapping[str, str]) -> Sighting:
     hip = hip_variable(environment)
     ignored: dict[Source, list[str | None]] = {Source.ROCMINFO: [hip], Source.NVIDIA: [CUDA], Source.TORCH: []}
+    if source is Source.ROCMINFO and len(gpus) > len(environment.get(ROCR, "," * len(gpus)).split(",")):
+        del ignored[source]  # This output was not made under the variable.
     return Sighting(source, gpus, select(gpus, environment, *ignored.get(source, [ROCR, hip])))
 
 
@@ -95,15 +100,17 @@ def visible_gpus(environment: Mapping[str, str], root: Path = _ROOT) -> list[Gpu
     return next((each.visible for each in sightings if each.reported), [])
 
 
-def detect_target(environment: Mapping[str, str], chips: "Chips") -> Target:
-    """The first visible GPU, or else the CPU. torch is slow to start, so it is asked only if a driver is there."""
-
-    def answers() -> Iterator[Sighting]:
-        for source in Source:
-            if source is not Source.TORCH or has_gpu_driver():
-                yield sight(source, environment, chips)
-
-    gpus = next((each.visible for each in answers() if each.reported), [])
-    return chips.detected(
-        (gpus[0].target or "unnamed") if gpus else "cpu", simulator=bool(simulator_variables(environment))
-    )
+def detect_target(environment: Mapping[str, str], chips: "Chips") -> tuple[Target, list[str]]:
+    """The first visible GPU, or else the CPU; and any reason to doubt that."""
+    gpus, doubts = list[Gpu](), list[str]()
+    for source in Source:
+        if source is not Source.TORCH or has_gpu_driver():  # torch is slow to start.
+            sighting = sight(source, environment, chips)
+            doubts += [f"{source}: {sighting.silence}"] * ("denied" in sighting.silence)
+            if sighting.reported:
+                gpus = sighting.visible
+                break
+    name = (gpus[0].target or "unnamed") if gpus else "unnamed" if doubts else "cpu"
+    if gpus and (early := chips.stepping_at(gpus[0].name, gpus[0].revision)):
+        doubts.append(f"this {gpus[0].name} is really {early.name}, and loads the wrong kernels")
+    return chips.detected(name, simulator=bool(simulator_variables(environment))), doubts

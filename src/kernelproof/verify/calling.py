@@ -17,6 +17,7 @@ from kernelproof.errors import InputError
 from kernelproof.numerics.layout import Operand
 from kernelproof.ops.base import GRAD, Problem
 
+MISMATCH = "the call is kernel"  # How the cause starts if a signature does not fit.
 _FRAMES = 4  # Of a kernel's traceback.
 
 
@@ -65,9 +66,22 @@ class Caller:
         self._positional = (*problem.positional, *by_position)
         further = [operand.name for operand in problem.inputs if operand.name not in (*problem.positional, GRAD)]
         keywords = [*further, *problem.in_place.values(), *problem.scalars]
+        self._op, self._named = problem.op, {*keywords, *outputs, GRAD}
         self.not_taken = [] if takes_any else [key for key in keywords if key not in parameters]
         # A kernel that does not name a scalar may have it built in. If it has not, its values will be wrong.
         self._scalars = {key: value for key, value in problem.scalars.items() if key not in self.not_taken}
+
+    def unclaimed(self) -> str | None:
+        """Why a built-in suite's case is not for this kernel, if its signature shows that."""
+        if self.not_taken:
+            return f"the kernel takes no {', '.join(self.not_taken)}"
+        kinds = [
+            each.kind
+            for name, each in self._parameters.items()
+            if each.default is each.empty and name not in self._named
+        ]
+        needed = sum(kind <= inspect.Parameter.POSITIONAL_OR_KEYWORD for kind in kinds)
+        return f"the kernel is no {self._op}: it takes {needed} operands" if needed > len(self._positional) else None
 
     def calling(self, kernel: Kernel) -> "Caller":
         """A variant, which is called as its kernel is."""
@@ -84,7 +98,7 @@ class Caller:
         except TypeError:
             if self._parameters:
                 call = ", ".join([*self._positional, *(f"{name}=" for name in further)])
-                return f"the call is kernel({call}); name the output `out`, and give other parameters defaults"
+                return f"{MISMATCH}({call}); name the output `out`, and give other parameters defaults"
         return None
 
     def __call__(self, arrays: dict[str, Array], device: Device) -> object:

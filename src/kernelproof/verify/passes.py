@@ -65,7 +65,7 @@ def run_passes(rig: Rig, sampling: Sampling, varied: Varied | None = None, only:
             break
         for course in _due(courses, trial, varied if previous is None else None, only):
             course.take(rig, trial, previous)
-            if course.raised and not _is_usable(rig):
+            if course.raised and not rig.sweeper.device.is_usable():
                 return _combined(courses)
         if trial.kind is not Pass.SPECIAL:
             untested -= {name for name in untested if any(each.content.rejects_blanks for each in trial.answers(name))}
@@ -101,14 +101,6 @@ def _due(courses: dict[str, _Course], trial: Trial, varied: Varied | None, only:
         yield from (course for course in courses.values() if course is not first)
     else:
         yield from (course for course in courses.values() if course.goes_on(trial))
-
-
-def _is_usable(rig: Rig) -> bool:
-    try:
-        rig.sweeper.device.synchronize()
-    except RuntimeError:
-        return False
-    return True
 
 
 def _combined(courses: Mapping[str, _Course]) -> tuple[Verdict, str]:

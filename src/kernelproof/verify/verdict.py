@@ -24,6 +24,11 @@ class Verdict:
     def passed(self) -> bool:
         return self.outcome is Outcome.PASSED
 
+    @property
+    def _trespassed(self) -> bool:
+        """Whether the diagnosis has writes outside the output beside the wrong values."""
+        return any(label == "guards" for label, _ in self._details)
+
     def __bool__(self) -> bool:
         return self.passed
 

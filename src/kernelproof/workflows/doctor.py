@@ -56,7 +56,7 @@ def examine(
             Remark("target", f"the chip is not certain: {each.text}", each.fix) for each in disputes + misnamed
         ]
     targets = {gpu.target: chips.detected(gpu.target, simulator=bool(simulator)) for gpu in gpus if gpu.target}
-    found = list(targets.values()) if gpus else [chips.detected("cpu")]
+    found = list(targets.values()) if gpus or captures else [chips.detected("cpu")]
     return Examination(found, gpus, sightings, warnings, refusals, export)
 
 

@@ -96,7 +96,7 @@ def _run_suite(suite: Listed, crew: Crew, ledger: Ledger) -> set[str]:
         verdict = finding.verdict
         source = suite.listing.sources.get(verdict.id, "")
         result = Result(name, verdict.id, verdict.outcome, verdict.reason, verdict.detail, verdict.duration_s, source)
-        ledger.add(suite.expectations.apply(result), finding.followed)
+        ledger.add(suite.expectations.apply(result, ran=verdict.ran), finding.followed)
         if finding.was_alone:
             alone.add(verdict.id)
 

@@ -39,7 +39,8 @@ class Expectations:
             (groups.setdefault((treatment.override, treatment.verb), []) if treatment else plain).append(test)
         return [(override, members) for (override, _), members in groups.items() if members]
 
-    def apply(self, result: Result) -> Result:
+    def apply(self, result: Result, *, ran: bool) -> Result:
+        """A test that could not even be called has not failed in the way that a rule expects."""
         if (treatment := self.treatments.get(result.id)) is None:
             return result
         rule, outcome = treatment.deciding, result.outcome
@@ -54,10 +55,11 @@ class Expectations:
             )
         if allowing := treatment.allowing(outcome):
             return replace(result, expected=outcome, rule=allowing.source)
-        if overriding := next((each for each in treatment.rules if each.override != Override()), None):
+        if treatment.override != Override():
+            overriding = next(each for each in treatment.rules if each.override != Override())
             remark = f"run with {treatment.override}: {overriding.reason}"
             result = replace(result, reason="; ".join(filter(None, (result.reason, remark))), rule=overriding.source)
-        if rule is None:
+        if rule is None or not ran:
             return result
         if rule.verb is Verb.FLAKY:  # A failure stays one until a rerun passes.
             return replace(result, expected=Outcome.FLAKY, rule=rule.source)

@@ -26,11 +26,13 @@ def lint(
 ) -> tuple[list[Finding], int]:
     """The findings, and how many files they are about. A run folder gives ids to hold the rules against."""
     rule_files, tests, notes = list(setting.rule_files), set[str](), list[str]()
+    has_runs = False
     files: dict[Format, list[File]] = {}
     for name in inputs:
         if not is_file(name):
             tests.update(case.id for case in make_plan([name]).cases)
         elif (path := Path(name)).is_dir() and holds_run(path):
+            has_runs = True
             tests.update(test for planned in read_run(path).plan.values() for test in planned)
         else:
             if not (opened := list(open_files(path, includes, notes))):
@@ -49,7 +51,7 @@ def lint(
         if not kind.lint or rule_files:
             tests.update(case.id for file in group for case in kind.read(file))
     rules = rule_reader.read_rules(list(dict.fromkeys(rule_files)), setting.chips)
-    findings += rule_lint.lint(rules, tests, setting.chips, today())
+    findings += rule_lint.lint(rules, tests, setting.chips, today(), has_runs=has_runs)
     for text in dict.fromkeys(notes):
         note(text)
     lines = functools.cache(lambda path: read_text(Path(path)).split("\n"))

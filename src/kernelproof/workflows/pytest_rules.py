@@ -6,18 +6,15 @@ from collections.abc import Generator, Iterable, Iterator, Sequence
 import pytest
 from _pytest.runner import runtestprotocol
 
-from kernelproof.errors import InputError, unknown
-from kernelproof.plan.rules.conditions import Scene, Where
-from kernelproof.plan.rules.reader import parse_date
-from kernelproof.plan.rules.rule import Rule, Treatment, Verb
+from kernelproof.errors import unknown
+from kernelproof.plan.rules.marks import MARKS, Mark
+from kernelproof.plan.rules.rule import Treatment, Verb
 from kernelproof.results.outcome import Outcome
 from kernelproof.run.triage import FLAKY_ROUNDS, describe_flaky
 from kernelproof.targets.chip import NEEDS, Target
 from kernelproof.targets.chips import Chips
-from kernelproof.workflows.setting import Setting, today
+from kernelproof.workflows.setting import Setting
 
-_MARKS = {"skip_on": Verb.SKIP, "xfail_on": Verb.XFAIL, "flaky_on": Verb.FLAKY}
-_MARK_KEYWORDS = ("reason", "until", "simulator")
 _DASHED = re.compile(r"(skip|xfail)-((?:gfx|sm_).+)")
 _TREATMENT = pytest.StashKey[Treatment]()
 _FLAKY = "known flaky"  # Among a report's user properties, which xdist's workers pass on.
@@ -51,7 +48,6 @@ class PytestRules:
         self._setting, self._dashed_marks = setting, dashed_marks
         self._target = setting.chips.target(target) if target else None
         self._rules = setting.rules  # A mistake in them shows before anything is collected.
-        self._expired: dict[str, None] = {}
 
     @property
     def target(self) -> Target:
@@ -60,38 +56,40 @@ class PytestRules:
     def target_name(self) -> TargetName:
         return TargetName(self.target, self._setting.chips)
 
-    def apply(self, items: list[pytest.Item]) -> list[str]:
-        """Returns what is to be said of rules that had no effect."""
-        treatments = {}
-        if self._rules:
-            scene = self._setting.scene(self.target, "pytest")
-            treatments = self._setting.rulebook.treat(scene, (item.nodeid for item in items))
+    def apply(self, items: list[pytest.Item], *, supervised: bool) -> list[str]:
+        """Returns what is to be said of rules that had no effect. A supervisor decides on our own marks itself."""
+        marks = {item.nodeid: found for item in items if (found := list(self._marks(item, supervised)))}
+        if not (marks or self._rules):
+            return []
+        scene, rulebook = self._setting.scene(self.target, "pytest"), self._setting.rulebook
+        treatments = rulebook.treat(scene, (item.nodeid for item in items), self._setting.marked(marks))
         for item in items:
-            treatment = Treatment((*treatments.get(item.nodeid, Treatment()).rules, *self._marked(item)))
-            item.stash[_TREATMENT] = treatment
+            item.stash[_TREATMENT] = treatment = treatments.get(item.nodeid, Treatment())
             if (rule := treatment.deciding) and rule.verb is Verb.SKIP:
                 item.add_marker(pytest.mark.skip(reason=rule.reason))
             elif rule and rule.verb is Verb.XFAIL:
                 item.add_marker(pytest.mark.xfail(reason=rule.reason, strict=True), append=False)
             if (limit_s := treatment.override.timeout_s) and item.config.pluginmanager.hasplugin("timeout"):
                 item.add_marker(pytest.mark.timeout(limit_s), append=False)
-        return [*self._setting.rulebook.complaints("--kp-version-of"), *self._expired]
+        return [f"rules and marks see the target {self.target}", *rulebook.complaints("--kp-version-of")]
 
-    def _marked(self, item: pytest.Item) -> Iterator[Rule]:
+    def _marks(self, item: pytest.Item, supervised: bool) -> Iterator[Mark]:
+        source = f"{item.location[0]}:{(item.location[1] or 0) + 1}"
         for mark in item.iter_markers():
             if dashed := self._dashed_marks and _DASHED.fullmatch(mark.name):
-                mark = getattr(pytest.mark, f"{dashed[1]}_on")(dashed[2], reason=f"it is marked {mark.name}").mark
-            if mark.name not in _MARKS:
-                continue
-            source = f"{item.location[0]}:{(item.location[1] or 0) + 1}"
-            try:
-                rule = _rule_of(mark, source, self._setting.chips)
-            except InputError as error:
-                raise InputError(f"{source}: {mark.name}: {error}") from None
-            if rule.has_expired(today()):
-                self._expired[f"{source}: its mark {mark.name} expired on {rule.until}, and no longer holds"] = None
-            elif rule.where.holds(Scene(self.target)):
-                yield rule
+                yield Mark(f"{dashed[1]}_on", [dashed[2]], {"reason": f"it is marked {mark.name}"}, source)
+            elif mark.name in MARKS and not supervised:
+                yield Mark(mark.name, mark.args, mark.kwargs, source)
+
+    @pytest.hookimpl(wrapper=True, tryfirst=True)
+    def pytest_runtest_makereport(self, item: pytest.Item) -> Generator[None, pytest.TestReport, pytest.TestReport]:
+        """pytest's xfail also excuses a broken fixture, and ours does not."""
+        report = yield
+        rule = item.stash.get(_TREATMENT, Treatment()).deciding
+        if rule and report.when != "call" and getattr(report, "wasxfail", None) == rule.reason:
+            report.outcome = "failed"
+            del report.wasxfail
+        return report
 
     @pytest.hookimpl(wrapper=True, specname="pytest_runtest_protocol")
     def pytest_set_variables(self, item: pytest.Item) -> Generator[None, object, object]:
@@ -139,14 +137,3 @@ def _outcome(reports: Sequence[pytest.TestReport]) -> Outcome:
     if any(report.failed for report in reports):
         return Outcome.FAILED
     return Outcome.PASSED if all(report.passed for report in reports) else Outcome.SKIPPED
-
-
-def _rule_of(mark: pytest.Mark, source: str, chips: Chips) -> Rule:
-    for key in mark.kwargs.keys() - _MARK_KEYWORDS:
-        raise unknown("keyword", key, _MARK_KEYWORDS)
-    if not (mark.args and mark.kwargs.get("reason")):
-        raise InputError(f'it needs a chip and a reason, as in {mark.name}("gfx120X", reason="...")')
-    names = frozenset(chip.name for name in mark.args for chip in chips.select(str(name)))
-    until = parse_date(str(mark.kwargs["until"])) if "until" in mark.kwargs else None
-    where = Where(names, mark.kwargs.get("simulator"))
-    return Rule(source=source, reason=str(mark.kwargs["reason"]), verb=_MARKS[mark.name], until=until, where=where)

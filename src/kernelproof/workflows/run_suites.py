@@ -3,7 +3,6 @@
 import contextlib
 import dataclasses
 import datetime
-import os
 import platform
 import signal
 import tempfile
@@ -67,7 +66,7 @@ def run_suites(drivers: Sequence[Driver], request: Request) -> ExitCode:
         with disk_errors():
             folder = Path(stack.enter_context(tempfile.TemporaryDirectory(prefix="kp-", ignore_cleanup_errors=True)))
         stack.enter_context(no_strays())
-        slots = [Slot(each, folder) for each in worker_environments(request.sharing, os.environ | request.environment)]
+        slots = [Slot(each, folder) for each in worker_environments(request.sharing, request.setting.for_workers())]
         with _on_signal(at_once=True):
             try:
                 suites = [_list(driver, slots[0], request.limits) for driver in drivers]
@@ -154,7 +153,7 @@ def _with_expectations(suite: Listed, slot: Slot, request: Request) -> Listed:
     driver, listing, setting = suite.driver, suite.listing, request.setting
     if listing.remark:
         note(listing.remark)
-    if not (listing.target or setting.rules):
+    if not (listing.target or listing.marks or setting.rules):
         return suite
     fates: dict[str, Fate] = {}
     if listing.target:
@@ -163,8 +162,9 @@ def _with_expectations(suite: Listed, slot: Slot, request: Request) -> Listed:
         listing = dataclasses.replace(listing, tests=[case.id for case in cases])
     else:
         target = setting.host_target
+        note(f"rules and marks for {driver.name} see the target {target}")
     scene = setting.scene(target, driver.name, driver.name if listing.target else None, driver.python)
-    expectations = Expectations.of(setting.rulebook.treat(scene, listing.tests), fates)
+    expectations = Expectations.of(setting.rulebook.treat(scene, listing.tests, setting.marked(listing.marks)), fates)
     variants = {each: driver.varied(each.backend, each.repeat) for each in expectations.overrides()}
     for override, variant in variants.items():
         if override.backend and variant is not driver:

@@ -7,12 +7,12 @@ from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
 from functools import cached_property
 from pathlib import Path
-from typing import TYPE_CHECKING
+from typing import TYPE_CHECKING, Any
 
 from kernelproof.errors import InputError
 from kernelproof.plan.rules.conditions import Scene
 from kernelproof.plan.rules.rule import Rule, Rulebook
-from kernelproof.targets.chip import Target
+from kernelproof.targets.chip import CHIPS_VARIABLE, Target
 from kernelproof.workflows.suites import note
 
 if TYPE_CHECKING:
@@ -30,10 +30,9 @@ class Setting:
 
     @cached_property
     def chips(self) -> "Chips":
-        from kernelproof.targets.chips import CHIPS_VARIABLE, Chips
+        from kernelproof.targets.chips import Chips
 
-        inherited = filter(None, self.environment.get(CHIPS_VARIABLE, "").split(os.pathsep))
-        return Chips([*map(Path, inherited), *self.chip_files])
+        return Chips(self._all_chip_files())
 
     @cached_property
     def rules(self) -> list[Rule]:
@@ -51,7 +50,26 @@ class Setting:
     def host_target(self) -> Target:
         from kernelproof.targets.detect import detect_target
 
-        return detect_target(self.environment, self.chips)
+        target, doubts = detect_target(self.environment, self.chips)
+        for text in doubts:
+            note(f"{text}; `kernelproof doctor` says more")
+        return target
+
+    def marked(self, marks: Mapping[str, Sequence[Sequence[Any]]]) -> dict[str, list[Rule]]:
+        """pytest's marks, by test."""
+        if not marks:
+            return {}
+        from kernelproof.plan.rules.marks import Mark, rule_of
+
+        return {test: [rule_of(Mark(*each), self.chips) for each in found] for test, found in marks.items()}
+
+    def for_workers(self) -> dict[str, str]:
+        """The environment, through which they learn of the user's chips."""
+        files = [str(path.absolute()) for path in self._all_chip_files()]
+        return {**self.environment, **({CHIPS_VARIABLE: os.pathsep.join(files)} if files else {})}
+
+    def _all_chip_files(self) -> list[Path]:
+        return [*map(Path, filter(None, self.environment.get(CHIPS_VARIABLE, "").split(os.pathsep))), *self.chip_files]
 
     def report_unused_rules(self) -> None:
         for text in self.rulebook.complaints("--version-of"):

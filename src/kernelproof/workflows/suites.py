@@ -62,7 +62,7 @@ def cases_on(target: Target, cases: Sequence[Case]) -> tuple[list[Case], dict[st
     if absent:
         note(f"{len(absent):,} cases do not exist on {target}, and are left out; `kernelproof coverage` says why")
     if target.chip.vendor != "amd" and any(case.origin for case in cases):
-        note(f"{target} is not an AMD chip, so the architecture filters and marks of these files are ignored")
+        note(f"{target} is not an AMD chip, so the architecture filters and chip marks of these files are ignored")
     return [case for case in cases if case.id not in absent], {
         name: fate for name, fate in fates.items() if name not in absent
     }

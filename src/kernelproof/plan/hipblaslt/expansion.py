@@ -14,6 +14,7 @@ Axes = dict[str, Sequence[Any]]
 _RANGE = re.compile(r"\s*(-?[0-9]{1,18})\s*\.\.\s*(-?[0-9]{1,18})\s*(?:\.\.\s*(-?[0-9]{1,18})\s*)?")
 _GROUPED, _SIZES = "grouped_gemm", "matrix_size"
 _MOST_STEPS = 200
+_MOST_KINDS = 10_000  # Rows that differ only in their values are of one kind.
 _MOST_MEMBERS = 4096  # More than any array of a schema holds.
 
 
@@ -32,10 +33,16 @@ class Expander:
         ]
         self._kept = [each for each in _listed(tables.get("Lists to not expand")) if isinstance(each, str)]
         self._functions = tables["Functions"] if isinstance(tables.get("Functions"), dict) else {}
+        self._visits = 0
         self._measured: dict[int, tuple[list[Any], int, bool]] = {}  # By id, with the list that keeps the id taken.
 
     def count(self, entry: Values, steps: int = 0) -> int:
         """Without making them. An empty list counts as one, and counting stops past the limit."""
+        self._visits = self._visits + 1 if steps else 0
+        if self._visits > _MOST_KINDS:
+            raise InputError(
+                f"its rows combine in more kinds than the limit of {_MOST_KINDS:,}; give them the same keys"
+            )
         if steps > _MOST_STEPS:
             raise InputError(f"its rows nest deeper than the limit of {_MOST_STEPS}; flatten them")
         if (step := self._step(entry)) is None:

@@ -5,6 +5,7 @@ import difflib
 import re
 from collections.abc import Iterator, Mapping, Sequence
 
+from kernelproof.config.includes import Joined
 from kernelproof.config.yaml_nodes import Node, Place, walk
 from kernelproof.errors import InputError
 from kernelproof.plan.findings import Finding, missed_steppings
@@ -36,7 +37,7 @@ def lint(files: Sequence[File], chips: Chips, targets: Sequence[Target]) -> Iter
             for bug in read_known_bugs(document, joined.place):
                 bugs |= {bug.source: bug} if document.get("Tests").items else {}
                 findings += _platforms(bug, fields.get(PLATFORMS), chips)
-        yield from findings
+        yield from (*findings, *_repeated_tables(joined))
         seen = Seen()
         try:
             collections.deque(expand(joined, documents, seen), maxlen=0)
@@ -46,11 +47,27 @@ def lint(files: Sequence[File], chips: Chips, targets: Sequence[Target]) -> Iter
         else:
             matched |= seen.bugs
             functions |= seen.functions
+            yield from (
+                Finding(each, "no-effect", "this entry gives no case", "mend its empty list or range")
+                for each in seen.empty
+            )
     for bug in bugs.values():
         # Known bugs are shared between suites, so one for another function says nothing about these files.
         function = str(bug.conditions.get("function", "*"))
         if function in functions or (functions and "*" in function):
             yield from _unused(bug, matched)
+
+
+def _repeated_tables(joined: Joined) -> Iterator[Finding]:
+    seen: dict[str, int] = {}
+    for number, line in enumerate(joined.text.split("\n"), 1):
+        if line.startswith(("---", "...")):
+            seen.clear()
+        elif table := re.match(r"(Tests|Known bugs)\s*:", line):
+            if table[1] in seen:
+                text = f"this `{table[1]}` replaces the one at {joined.place(seen[table[1]])}, which is ignored"
+                yield Finding(joined.place(number), "no-effect", text, "join the two, or start a document with ---")
+            seen[table[1]] = number
 
 
 def _values(document: Node, fields: Mapping[str, Field], place: Place, chips: Chips) -> Iterator[Finding]:
@@ -101,9 +118,8 @@ def _pattern(key: str, pattern: str, excluded: str, place: str, chips: Chips) ->
         yield Finding(place, "bad-pattern", *str(error).rsplit("; ", 1))
         return
     amd = [chip for chip in chips if chip.vendor == "amd"]
-    if pattern and not any(_can_match(pattern, chip) for chip in amd):
-        fix = "leave out `gfx`, which is cut off first" if "gfx" in pattern else "mend it, or add the chip with --chips"
-        yield Finding(place, "no-chip", f"{key} '{pattern}' matches no known chip", fix)
+    if pattern:
+        yield from _reach(key, pattern, excluded, place, amd, chips)
     for branch in _branches(pattern) if pattern else ():
         hit = [chip for chip in amd if chip.kind and matches(branch, chip.name) and not _excludes(excluded, chip)]
         classes = {
@@ -120,11 +136,32 @@ def _pattern(key: str, pattern: str, excluded: str, place: str, chips: Chips) ->
             return
 
 
-def _can_match(pattern: str, chip: Chip) -> bool:
-    spellings = [chip.name]
+def _reach(key: str, pattern: str, excluded: str, place: str, amd: Sequence[Chip], chips: Chips) -> Iterator[Finding]:
+    """Whether the pattern gets to the chips that it names, as real devices spell them."""
+    named = [chip for chip in amd if any(matches(pattern, name) for name in _spellings(chip))]
+    for branch in _branches(pattern):
+        if not any(matches(branch, name) for chip in amd for name in _spellings(chip)):
+            what = f"{key} '{pattern}'" if branch == pattern else f"'{branch}' in {key} '{pattern}'"
+            fix = (
+                "leave out `gfx`, which is cut off first"
+                if "gfx" in branch
+                else "mend it, or add the chip with --chips"
+            )
+            yield Finding(place, "no-chip", f"{what} matches no known chip", fix)
+    if named and all(_excludes(excluded, chip) for chip in named):
+        yield Finding(place, "no-chip", f"gpu_arch_exclude takes away every chip of '{pattern}'", "mend one of them")
+    for chip in named:
+        if chip.features and matches(pattern, chip.name) and not matches(pattern, _spellings(chip)[-1]):
+            text = f"{key} '{pattern}' misses a real {chip.name}, whose name goes on as in {_spellings(chip)[-1]}"
+            yield Finding(place, "no-chip", text, "write (:|$) for the end of the name")
+    yield from missed_steppings(place, named, named, chips, "{}")
+
+
+def _spellings(chip: Chip) -> list[str]:
+    names = [chip.name]
     for feature in chip.features:
-        spellings += [f"{name}:{feature}{sign}" for name in spellings for sign in "+-"]
-    return any(matches(pattern, name) for name in spellings)
+        names += [f"{name}:{feature}{sign}" for name in names for sign in "+-"]
+    return names
 
 
 def _excludes(pattern: str, chip: Chip) -> bool:

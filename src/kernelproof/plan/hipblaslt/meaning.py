@@ -34,6 +34,11 @@ _ALSO_HARMLESS = """
     noise_threshold min_iters max_iters stability_threshold stability_window stability_interval
 """
 _HARMLESS = {*HARMLESS.split(), *_ALSO_HARMLESS.split(), *_UNSAID.split()} - {"hmm"}
+# Any other value of these asks for something that we cannot do, whatever a file's defaults are.
+NEUTRAL = {
+    **dict.fromkeys(("hmm", "threads", "streams", "devices", "gsu_vector", "wgm_vector", "requires_streamk"), 0),
+    **{"requested_solution_num": 1, "fast_check_inject": -1, "a2a_world": 1},
+}
 # The label f8_r has meant both flavours, and the number tells which.
 _FP8 = {28: "f8e4m3", 29: "f8e5m2", 1000: "f8e4m3fnuz", 1001: "f8e5m2fnuz"}
 _NARROW = {"f6_r": "f6e2m3", "bf6_r": "f6e3m2", "f4_r": "f4e2m1"}
@@ -50,6 +55,10 @@ class Computation:
 def is_arithmetic(name: str) -> bool:
     """A field that we do not know may change anything."""
     return name not in SHAPE and name.lower() not in _HARMLESS
+
+
+def is_unknown(name: str) -> bool:
+    return is_arithmetic(name) and name.lower() not in {*_ARITHMETIC, *NEUTRAL}
 
 
 def complete_shape(given: Mapping[str, Any]) -> dict[str, Any]:

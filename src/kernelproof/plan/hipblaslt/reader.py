@@ -29,6 +29,14 @@ def read(file: File) -> Iterator[Case]:
         file.notes.append(f"{file.path}: {seen.repeats:,} cases repeat an earlier one, and are left out")
     if seen.unset:
         file.notes.append(f"{file.path}: declared fields that have no value count as 0: {', '.join(seen.unset)}")
+    if seen.assumed:
+        file.notes.append(
+            f"{file.path}: unknown fields are taken to change nothing at their default: {', '.join(seen.assumed)}"
+        )
+    if seen.empty:
+        file.notes.append(
+            f"{len(seen.empty):,} entries have an empty list or range, and give no case: {', '.join(seen.empty[:5])}"
+        )
 
 
 def expand(joined: Joined, documents: Sequence[Node], seen: Seen) -> Iterator[Case]:

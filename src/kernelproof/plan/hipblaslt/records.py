@@ -31,6 +31,8 @@ class Seen:
     ids: dict[str, int] = field(default_factory=dict)
     repeats: int = 0
     unset: dict[str, None] = field(default_factory=dict)  # Declared fields that some case left without a value.
+    assumed: dict[str, None] = field(default_factory=dict)  # Unknown fields whose default is not 0.
+    empty: list[str] = field(default_factory=list)  # Entries that give no case.
     bugs: set[tuple[str, ...]] = field(default_factory=set)  # The known bugs that match one case, in order.
     functions: set[str] = field(default_factory=set)
 
@@ -71,7 +73,10 @@ class Records:
         ]
         plain = {key: value for key, value in defaults.items() if is_plain(value)}
         self._base = dict.fromkeys(["", *placed, *rest], _UNSET) | plain
-        self._defaults = {name: fields[name].store(plain.get(name)) for name in names}
+        self._defaults = {
+            name: fields[name].store(meaning.NEUTRAL.get(name.lower(), plain.get(name))) for name in names
+        }
+        seen.assumed |= {name: None for name in arithmetic if meaning.is_unknown(name) and plain.get(name)}
         self._stored: dict[tuple[str, object], object] = {}
         self._arithmetic_keys, self._rest_keys = arithmetic, rest
         self._shapes = _Group(meaning.SHAPE, self._shape)
@@ -113,6 +118,7 @@ class Records:
                     seen.ids[name], name = count, f"{name}~{count}"
                 seen.ids[name] = 1
                 yield Case(name, source, unsupported, False, origin)
+        seen.empty += [source] * (not origins)
 
     def _origin(
         self, rest: _Rest, matching: int, needs: tuple[str, ...], source: str, remarks: tuple[tuple[str, str], ...]

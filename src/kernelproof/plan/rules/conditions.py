@@ -41,6 +41,7 @@ class Scene:
 @dataclass(frozen=True, slots=True)
 class Where:
     chips: frozenset[str] | None = None
+    families: tuple[str, ...] = ()  # As written. They also hold for a chip that has no row.
     simulator: bool | None = None
     suites: tuple[str, ...] = ()
     backends: tuple[str, ...] = ()
@@ -55,7 +56,11 @@ class Where:
 
     def holds_but_for_versions(self, scene: Scene) -> bool:
         return (
-            (self.chips is None or scene.target.chip.name in self.chips)
+            (
+                self.chips is None
+                or scene.target.chip.name in self.chips
+                or any(map(scene.target.chip.is_in, self.families))
+            )
             and self.simulator in (None, scene.target.simulator)
             and _any_glob(self.suites, scene.suite)
             and _any_glob(self.backends, scene.backend)
@@ -111,8 +116,8 @@ class Subject:
 
     @functools.cached_property
     def _problem(self) -> "tuple[Problem | None, dict[str, str]]":
-        """With its defaults. Of a case that we cannot check, only what its id says is known."""
-        from kernelproof.ops import parse_problem
+        """With its defaults. A case that we cannot check has those of the nearest one that we can."""
+        from kernelproof.ops import find_operation, make_problem, parse_problem
 
         if not (found := _PROBLEM.search(self.id)):
             return None, {}
@@ -120,7 +125,13 @@ class Subject:
             with contextlib.suppress(InputError):
                 problem = parse_problem(text)
                 return problem, problem.fields(defaults=True)
-        return None, dict(pair.partition("=")[::2] for pair in found[2].split(","))
+        given = dict(pair.partition("=")[::2] for pair in found[2].split(","))
+        with contextlib.suppress(InputError):
+            keys = find_operation(found[1]).keys
+            given = (
+                make_problem(found[1], {key: given[key] for key in given if key in keys}).fields(defaults=True) | given
+            )
+        return None, given
 
 
 @dataclass(frozen=True, slots=True)

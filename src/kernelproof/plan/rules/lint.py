@@ -9,8 +9,10 @@ from kernelproof.plan.rules.rule import Rule, Verb
 from kernelproof.targets.chips import Chips
 
 
-def lint(rules: Sequence[Rule], tests: Collection[str], chips: Chips, today: datetime.date) -> Iterator[Finding]:
-    """With no `tests`, by the rules alone."""
+def lint(
+    rules: Sequence[Rule], tests: Collection[str], chips: Chips, today: datetime.date, *, has_runs: bool
+) -> Iterator[Finding]:
+    """With no `tests`, by the rules alone. Only a run folder can show that a rule for a named suite is dead."""
     matched: dict[Rule, set[str]] = {rule: set() for rule in rules}
     for test in map(Subject, tests):
         for rule in rules:
@@ -25,7 +27,7 @@ def lint(rules: Sequence[Rule], tests: Collection[str], chips: Chips, today: dat
             yield Finding(
                 rule.source, "dead-rule", f"no value of {impossible[0]} meets its bounds", "mend or remove it"
             )
-        elif tests and not matched[rule]:
+        elif tests and not matched[rule] and (has_runs or not rule.where.suites):
             yield Finding(rule.source, "dead-rule", "this rule matches no test of these inputs", "mend or remove it")
         elif shadows := _shadows(rule, rules[:number], matched):
             text = f"{', '.join(each.source for each in shadows)} always decides before this rule does"

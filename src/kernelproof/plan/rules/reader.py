@@ -2,6 +2,7 @@
 
 import contextlib
 import datetime
+import math
 import re
 from collections.abc import Iterator, Sequence
 from pathlib import Path
@@ -145,11 +146,10 @@ class _Reader:
 
     def _where(self, when: dict[str, Node]) -> Where:
         chips = simulator = None
+        names = self._texts(when["target"], "target") if "target" in when else ()
         if node := when.get("target"):
             with self._at(node):
-                chips = frozenset(
-                    chip.name for name in self._texts(node, "target") for chip in self._chips.select(name)
-                )
+                chips = frozenset(chip.name for name in names for chip in self._chips.select(name))
         if node := when.get("simulator"):
             with self._at(node):
                 if (simulator := _SWITCHES.get(self._text(node, "simulator").lower())) is None:
@@ -157,7 +157,7 @@ class _Reader:
         libraries = self._mapping(when["version"], 'version, as in {torch: "<2.12"},') if "version" in when else {}
         suites, backends = (self._texts(when[key], key) if key in when else () for key in ("suite", "backend"))
         versions = tuple((name, self._versions(name, node)) for name, node in libraries.items())
-        return Where(chips, simulator, suites, backends, versions)
+        return Where(chips, names, simulator, suites, backends, versions)
 
     def _versions(self, name: str, node: Node) -> SpecifierSet:
         text = self._text(node, name)
@@ -201,6 +201,8 @@ def _choice(key: str, text: str, ops: Sequence[str]) -> Choice:
                 raise ValueError
             float(having[0].canonical(key, "1"))  # Only a key that takes numbers can be compared.
             number = parse_count(match[3]) if "^" in match[3] else float(match[3])
+            if not math.isfinite(number):
+                raise ValueError
         except ValueError:
             raise InputError(
                 f'{key}: {text[:80]} cannot be compared; for a number write "<16", ">=16,<32" or "%8!=0"'

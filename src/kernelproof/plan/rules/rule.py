@@ -3,12 +3,14 @@
 import dataclasses
 import datetime
 import enum
-from collections.abc import Iterable, Sequence
+from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass, field
 
 from kernelproof.plan.case import Effect, Fate
 from kernelproof.plan.rules.conditions import Scene, Subject, Where, Which
 from kernelproof.results.outcome import Outcome
+
+_FOR_CASES = {"backend", "repeat"}  # These overrides mean nothing to a gtest or a pytest.
 
 
 class Verb(enum.StrEnum):
@@ -82,6 +84,7 @@ class Treatment:
     """The rules that hold for a test, in order."""
 
     rules: tuple[Rule, ...] = ()
+    kernel_case: bool = True
 
     @property
     def deciding(self) -> Rule | None:
@@ -94,6 +97,7 @@ class Treatment:
     @property
     def override(self) -> Override:
         settings = {name: value for rule in reversed(self.rules) for name, value in rule.override.settings().items()}
+        settings = {name: value for name, value in settings.items() if self.kernel_case or name not in _FOR_CASES}
         return dataclasses.replace(Override(), **settings)  # type: ignore[arg-type]
 
     def allowing(self, outcome: Outcome) -> Rule | None:
@@ -105,7 +109,8 @@ class Rulebook:
 
     def __init__(self, rules: Sequence[Rule], today: datetime.date) -> None:
         self.rules = [rule for rule in rules if not rule.has_expired(today)]
-        self._expired = [rule for rule in rules if rule.has_expired(today)]
+        self._today = today
+        self._expired = {rule.source: rule for rule in rules if rule.has_expired(today)}
         self._in_force: set[Rule] = set()
         self._used: set[Rule] = set()
         self._unknown_versions: dict[str, Rule] = {}
@@ -115,22 +120,32 @@ class Rulebook:
         """Those whose versions some rule asks for."""
         return sorted({name for rule in self.rules for name, _ in rule.where.versions})
 
-    def treat(self, scene: Scene, tests: Iterable[str]) -> dict[str, Treatment]:
-        """For the tests that some rule holds for."""
+    def treat(
+        self, scene: Scene, tests: Iterable[str], marks: Mapping[str, Sequence[Rule]] | None = None
+    ) -> dict[str, Treatment]:
+        """For the tests that some rule holds for. A test's own `marks` come after the rules."""
+        kernel_cases = scene.backend is not None or scene.suite is None
         rules = [rule for rule in self.rules if rule.where.holds(scene)]
         self._in_force.update(rules)
         for rule in self.rules:
             if rule.where.holds_but_for_versions(scene):
                 self._unknown_versions |= {name: rule for name, _ in rule.where.versions if name not in scene.versions}
+        rules = [rule for rule in rules if kernel_cases or rule.decides - _FOR_CASES]
         treatments = {}
         for test in map(Subject, tests if rules else ()):
             if holding := tuple(rule for rule in rules if rule.which.holds(test)):
-                treatments[test.id] = Treatment(holding)
+                treatments[test.id] = Treatment(holding, kernel_cases)
                 self._used.update(holding)
+        for name, own in (marks or {}).items():
+            self._expired |= {rule.source: rule for rule in own if rule.has_expired(self._today)}
+            if holding := tuple(rule for rule in own if not rule.has_expired(self._today) and rule.where.holds(scene)):
+                treatments[name] = Treatment(treatments.get(name, Treatment()).rules + holding, kernel_cases)
         return treatments
 
     def complaints(self, version_flag: str) -> list[str]:
-        lines = [f"{rule.source}: this rule expired on {rule.until}, and no longer holds" for rule in self._expired]
+        lines = [
+            f"{rule.source}: this rule expired on {rule.until}, and no longer holds" for rule in self._expired.values()
+        ]
         lines += [
             f"{rule.source}: this rule matches no test" for rule in self.rules if rule in self._in_force - self._used
         ]

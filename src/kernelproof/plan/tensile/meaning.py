@@ -36,6 +36,7 @@ _SCALARS = {
     "5": "inf",
     "6": "nan",
     "7": "inf",
+    **{"nan": "nan", "badinput": "nan", "inf": "inf", "infinity": "inf", "badoutput": "inf"},
     "zero": "0",
     "one": "1",
     "two": "2",

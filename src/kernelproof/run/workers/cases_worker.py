@@ -21,7 +21,7 @@ from kernelproof.results.outcome import Outcome
 from kernelproof.run.sharing import WORKERS
 from kernelproof.run.workers.link import GPU_LOCK, Link
 from kernelproof.targets.detect import has_gpu_driver
-from kernelproof.verify.calling import Caller, Options
+from kernelproof.verify.calling import MISMATCH, Caller, Options
 from kernelproof.verify.check import check_problem
 from kernelproof.verify.rig import bytes_needed
 
@@ -59,22 +59,30 @@ class Lane:
             "remark": f"checking {self.backend.name} on {place}" + (f" ({self.remark})" if self.remark else ""),
         }
 
-    def check(self, problem: Problem, options: Options, *, built_in: bool) -> tuple[Outcome, str, str]:
+    def check(self, problem: Problem, options: Options, *, built_in: bool) -> dict[str, Any]:
+        """The fields of the test's last message."""
         unsupported = Outcome.SKIPPED if built_in else Outcome.UNSUPPORTED
         try:
             kernel = self.backend.kernel_for(problem)
-            if built_in and (keywords := Caller(kernel, problem).not_taken):
-                raise Unsupported(f"the kernel takes no {', '.join(keywords)}")
+            if built_in and (reason := Caller(kernel, problem).unclaimed()):
+                raise Unsupported(reason)
             verdict = check_problem(kernel, problem, self.device, options, self.backend.name)
         except Unsupported as error:
-            return unsupported, str(error), ""
+            return {"outcome": unsupported, "reason": str(error)}
         except SetupError as error:
-            return Outcome.NOT_RUN, str(error), ""
+            return {"outcome": Outcome.NOT_RUN, "reason": str(error)}
         if verdict.outcome is Outcome.UNSUPPORTED:
-            return unsupported, verdict.reason, ""
+            return {"outcome": unsupported, "reason": verdict.reason}
         if verdict.outcome in (Outcome.PASSED, Outcome.OOM):
-            return verdict.outcome, (verdict.note or "") if verdict.passed else verdict.reason, ""
-        return verdict.outcome, "; ".join(filter(None, (verdict.reason, verdict.cause))), str(verdict)
+            return {"outcome": verdict.outcome, "reason": (verdict.note or "") if verdict.passed else verdict.reason}
+        return {
+            "outcome": verdict.outcome,
+            "reason": "; ".join(filter(None, (verdict.reason, verdict.cause))),
+            "detail": str(verdict),
+            "ran": not (verdict.cause or "").startswith(MISMATCH),
+            # A new process takes seconds to start, and wrong values alone do the next case no harm.
+            "clean": bool(verdict.wrong) and not verdict._trespassed and self.device.is_usable(),
+        }
 
 
 def run_batch(lane: Lane, job: dict[str, Any]) -> None:
@@ -102,7 +110,7 @@ def run_batch(lane: Lane, job: dict[str, Any]) -> None:
         problem = parse_problem(name)
         with room(bytes_needed(problem)), link.turn(os.environ.get(GPU_LOCK) if device.is_gpu else None):
             link.start(name)
-            link.end(name, *lane.check(problem, options, built_in=built_in))
+            link.end(name, **lane.check(problem, options, built_in=built_in))
     link.send("done")
 
 

@@ -50,10 +50,10 @@ class Link:
         self.send("start", id=test)
         self._started = time.perf_counter()
 
-    def end(self, test: str, outcome: str, reason: str = "", detail: str = "") -> None:
+    def end(self, test: str, outcome: str, reason: str = "", detail: str = "", **facts: bool) -> None:
         duration_s = round(time.perf_counter() - self._started, 6)
         self._mark(b">", test)
-        self.send("end", id=test, outcome=outcome, reason=reason, detail=detail, duration_s=duration_s)
+        self.send("end", id=test, outcome=outcome, reason=reason, detail=detail, duration_s=duration_s, **facts)
 
     @contextlib.contextmanager
     def turn(self, path: str | None, *, shared: bool = False) -> Iterator[None]:

@@ -24,6 +24,8 @@ else:
 
 import pytest
 
+_MARKS = ("skip_on", "xfail_on", "flaky_on")
+
 
 def _skip_reason(report: Any) -> str:
     return str(report.longrepr[2] if isinstance(report.longrepr, tuple) else report.longrepr).replace(
@@ -37,7 +39,14 @@ def _headline(report: Any) -> str:
     return str(lines[0]).replace("E   ", "", 1) if lines else ""
 
 
+def _marks(item: Any) -> list[Any]:
+    source = f"{item.location[0]}:{(item.location[1] or 0) + 1}"
+    return [(mark.name, mark.args, mark.kwargs, source) for mark in item.iter_markers() if mark.name in _MARKS]
+
+
 class Worker:
+    __name__ = "kernelproof-worker"  # The plugin leaves marks to the supervisor where it finds this.
+
     def __init__(self, job: dict[str, Any]) -> None:
         self.job = job
         self.link = Link(job["fd"], len(job["batch"])) if "fd" in job else None
@@ -51,6 +60,10 @@ class Worker:
         if hasattr(config.option, "numprocesses"):  # We are the workers that xdist would start.
             config.option.numprocesses, config.option.dist, config.option.tx = 0, "no", []
         yield
+
+    def pytest_configure(self, config: Any) -> None:
+        for name in _MARKS:
+            config.addinivalue_line("markers", name)
 
     @pytest.fixture
     def gpu_lock(self) -> Any:
@@ -79,8 +92,9 @@ class Worker:
             items[name] = item
         if self.link is None:
             versions = {"pytest": pytest.__version__, "pytest's python": platform.python_version()}
-            answer = {"tests": list(items), "uncollected": self.uncollected, "versions": versions}
-            Path(self.job["answer"]).write_text(json.dumps(answer))
+            marks = {name: found for name, found in zip(items, map(_marks, items.values())) if found}
+            answer = {"tests": list(items), "uncollected": self.uncollected, "versions": versions, "marks": marks}
+            Path(self.job["answer"]).write_text(json.dumps(answer, default=str))
         else:
             self._run(self.link, items)
         return True
