@@ -69,7 +69,7 @@ def main():
         )
         seed += 1
         try:
-            kernel = backend.kernel_for(problem)
+            kernel = backend.kernel_for(problem, args.device != "cpu")
         except kernelproof.Unsupported:
             counts["unsupported"] += 1
             continue

@@ -23,7 +23,7 @@ LENGTHS = (1, 8, 64, 1024, 4096, 32768)
 
 def worst_share(kernel, line, device, seed):
     problem = parse_problem(line)
-    kernel = kernel or load_backend(device.arrays).kernel_for(problem)
+    kernel = kernel or load_backend(device.arrays).kernel_for(problem, device.is_gpu)
     trial = next(t for t in problem.trials(Sampling(seed, 1, False, device.is_gpu)) if t.kind is Pass.ACCURACY)
     bits = Rig(problem, Caller(kernel, problem), Sweeper(device)).call(trial)["out"]
     got, (answer,) = problem.output.format.decode(device.download(bits))[0], trial.answers()

@@ -33,7 +33,7 @@ class Stopwatch:
 
     def __init__(self, problem, device):
         self.device = open_device(device)
-        self._kernel = load_backend(self.device.arrays).kernel_for(problem)
+        self._kernel = load_backend(self.device.arrays).kernel_for(problem, self.device.is_gpu)
         self._kernel_s = 0.0
 
     def kernel(self, a, b, out):

@@ -74,7 +74,7 @@ def test_one_wrong_value_is_found_wherever_it_is(seed, mode, arrays, tiny_pieces
 def test_the_torch_backend_passes_the_smoke_suite(cli):
     done = cli("run", "smoke", "--backend", "torch", "--device", "cpu")
     assert done.returncode == 0, done.stdout
-    assert "27 passed, 5 skipped" in done.stdout
+    assert "48 passed, 7 skipped" in done.stdout
 
 
 @pytest.mark.parametrize("seed", [1, 2])

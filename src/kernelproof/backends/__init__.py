@@ -1,6 +1,8 @@
 """Each backend calls one library, and does nothing else."""
 
+import functools
 import importlib
+import os
 import sys
 from types import ModuleType
 
@@ -14,21 +16,25 @@ _NAMES = ("numpy", "torch", *(f"torch:{name}" for name in _ATTENTION), "torch-co
 def load_backend(name: str) -> Backend:
     library, _, detail = name.partition(":")
     if name == "numpy":
-        return Backend(name, "numpy", _module(name, "numpy_backend").kernel_for)
+        plain = _module(name, "numpy_backend").kernel_for
+        return Backend(name, "numpy", lambda problem, on_gpu: plain(problem))
     if library == "torch" and name in _NAMES:
-        module = _module(name, "torch_backend")
-        return Backend(name, "torch", lambda problem: module.kernel_for(problem, attention=detail or None))
+        return Backend(name, "torch", functools.partial(_module(name, "pytorch.eager").kernel_for, attention=detail))
     if library == "torch-compile" or name == "torch-autotune":
+        module = _module(name, "pytorch.compiled")
+        compiler = module.find_compiler(detail or "inductor")
         return Backend(
-            name, "torch", _module(name, "torch_compile").compiler(detail, autotune=library != "torch-compile")
+            name, "torch", functools.partial(module.kernel_for, compiler, autotune=library != "torch-compile")
         )
     if name == "triton":
-        return Backend(name, "torch", _module(name, "triton_backend").kernel_for)
+        if not _module(name, "pytorch.eager").torch.cuda.is_available():
+            os.environ.setdefault("TRITON_INTERPRET", "1")  # Triton reads it on import.
+        return Backend(name, "torch", _module(name, "triton_matmul").kernel_for)
     if ".py" in name:
         from kernelproof.backends.user_file import load_function
 
         kernel = load_function(name)
-        return Backend(name, None, lambda problem: kernel)
+        return Backend(name, None, lambda problem, on_gpu: kernel)
     raise unknown("backend", name, [*_NAMES, "torch-compile:COMPILER", "FILE.py:FUNC"])
 
 

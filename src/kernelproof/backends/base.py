@@ -13,7 +13,7 @@ Kernel = Callable[..., object]
 class Backend:
     name: str  # As given to --backend.
     arrays: str | None  # The kind of arrays that it needs; None if the user says.
-    kernel_for: Callable[[Problem], Kernel]  # May raise Unsupported.
+    kernel_for: Callable[[Problem, bool], Kernel]  # Takes whether it is for a GPU. May raise Unsupported.
 
 
 @runtime_checkable

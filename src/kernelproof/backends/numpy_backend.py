@@ -1,37 +1,28 @@
-"""NumPy's matmul, and through it the BLAS that NumPy was built with."""
+"""NumPy, and through it the BLAS that NumPy was built with. Each operation has a plain kernel written in it."""
 
+from collections.abc import Callable
 from typing import Any
 
-import numpy as np
-from numpy.typing import NDArray
-
 from kernelproof.backends.base import Kernel
-from kernelproof.errors import Unsupported
-from kernelproof.numerics.formats import F64
+from kernelproof.ops.attention import plain as attention
+from kernelproof.ops.attention.problem import Attention
 from kernelproof.ops.base import Problem
+from kernelproof.ops.conv import plain as conv
+from kernelproof.ops.conv.problem import Conv
+from kernelproof.ops.matmul import plain as matmul
+from kernelproof.ops.matmul.grouped import GroupedMatmul
 from kernelproof.ops.matmul.problem import Matmul
+from kernelproof.ops.norm import plain as norm
+from kernelproof.ops.norm.problem import Norm
 
-Array = NDArray[Any]
+_KERNELS: dict[type, Callable[[Any], Kernel]] = {
+    Matmul: matmul.kernel,
+    GroupedMatmul: matmul.grouped_kernel,
+    Attention: attention.kernel,
+    Conv: conv.kernel,
+    Norm: norm.kernel,
+}
 
 
 def kernel_for(problem: Problem) -> Kernel:
-    if not isinstance(problem, Matmul):
-        raise Unsupported(f"NumPy has no {problem.op}")
-    arithmetic = problem.arithmetic
-    # BLAS has only f32 and f64. Sums of i8 products are exact in f64.
-    working = np.dtype(np.float64 if arithmetic.acc is F64 or arithmetic.dtype.is_integer else np.float32)
-
-    def matmul(a: Array, b: Array, *, out: Array, c: Array | None = None, alpha: float = 1, beta: float = 0) -> None:
-        with np.errstate(all="ignore"):
-            direct = out.dtype == working and c is None
-            result = np.matmul(
-                a.astype(working, copy=False), b.astype(working, copy=False), out=out if direct else None
-            )
-            if alpha != 1:
-                result *= alpha
-            if c is not None and beta:
-                result += beta * c.astype(working)
-            if not direct:
-                out[...] = arithmetic.out.round(result) if arithmetic.out.is_integer else result
-
-    return matmul
+    return next(make(problem) for kind, make in _KERNELS.items() if isinstance(problem, kind))

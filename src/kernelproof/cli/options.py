@@ -5,13 +5,15 @@ from typing import Annotated
 
 import typer
 
+BACKENDS = "numpy, torch[:ATTENTION], torch-compile[:NAME], torch-autotune, triton or FILE.py:FUNC."
 Inputs = Annotated[
     list[str] | None,
     typer.Argument(
         metavar="INPUT...",
         show_default=False,
-        help="A problem; a suite (smoke, edges); a file of problems, bench commands or logs; a YAML case list, "
-        "hipBLASLt suite or TensileLite config; or a folder of such YAML.",
+        help="A problem; a suite (smoke, edges, huge, or as in edges:conv); a file of problems, bench, BOO or "
+        "MIOpenDriver commands or logs; a profiler trace; a YAML case list, hipBLASLt suite or TensileLite "
+        "config; or a folder of such YAML.",
     ),
 ]
 Keyword = Annotated[str | None, typer.Option("-k", metavar="TEXT", help="Keep the tests whose id contains TEXT.")]

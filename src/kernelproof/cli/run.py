@@ -7,7 +7,7 @@ from typing import Annotated
 import typer
 from typer import Option
 
-from kernelproof.cli.options import ChipFiles, Includes, Inputs, Keyword, Rules, Seed, Versions
+from kernelproof.cli.options import BACKENDS, ChipFiles, Includes, Inputs, Keyword, Rules, Seed, Versions
 from kernelproof.errors import InputError, unknown
 from kernelproof.results.outcome import ALLOWABLE, Outcome
 
@@ -17,7 +17,7 @@ Texts = list[str] | None
 def run(
     inputs: Inputs = None,
     includes: Includes = None,
-    backend: Annotated[Texts, Option(metavar="NAME", help="numpy, torch or FILE.py:FUNC. Default: by device.")] = None,
+    backend: Annotated[Texts, Option(metavar="NAME", help=BACKENDS)] = None,
     device: Annotated[str | None, Option(metavar="cpu|cuda", help="ROCm is cuda too. Default: a GPU if any.")] = None,
     arrays: Annotated[str | None, Option(metavar="numpy|torch", help="What FILE.py:FUNC gets on the CPU.")] = None,
     repeat: Annotated[int, Option(metavar="N", help="Run a case's exact pass N times, to find races.")] = 1,
@@ -25,6 +25,9 @@ def run(
     compare: Annotated[str, Option(metavar="device|host", help="host copies all back to compare it.")] = "device",
     reference: Annotated[str, Option(metavar="expanded|full", help="full makes every row distinct.")] = "expanded",
     variant: Annotated[str, Option(metavar="NAME", help="Check only this config or implementation.")] = "",
+    declare: Annotated[Texts, Option(metavar="NAME", help="Allow cheaper arithmetic: partials, tf32, ...")] = None,
+    time: Annotated[bool, Option("--time", help="Also time each kernel that passes.")] = False,
+    csv: Annotated[Path | None, Option(metavar="FILE", help="Write the backends side by side there.")] = None,
     gtest: Annotated[Texts, Option(metavar="PROGRAM", help="A GoogleTest program to run.")] = None,
     gtest_filter: Annotated[str | None, Option(metavar="PATTERNS", help="As its own --gtest_filter.")] = None,
     gtest_args: Annotated[str, Option(metavar="ARGS", help="Further arguments for it, as one string.")] = "",
@@ -71,6 +74,7 @@ def run(
         shard=parse_shard(shard),
         rerun_failed=rerun_failed,
         out=out,
+        csv=csv,
         resume=resume,
         allowed=[_allowable(name) for name in allow or []],
         seed=seed,
@@ -89,7 +93,15 @@ def run(
         backends=backend or [],
         device=device,
         arrays=arrays,
-        options={"repeat": repeat, "seed": seed, "compare": compare, "reference": reference, "variant": variant},
+        options={
+            "repeat": repeat,
+            "seed": seed,
+            "compare": compare,
+            "reference": reference,
+            "variant": variant,
+            "time": time,
+        },
+        declare=declare or [],
         gtests=gtest or [],
         gtest_filter=gtest_filter,
         gtest_arguments=gtest_args,

@@ -19,5 +19,5 @@ def read_text(path: Path) -> str:
             f"{path} is larger than the limit of {MOST_BYTES >> 20} MiB; split it, or shrink a log with sort -u"
         )
     if "\0" in text[:1024]:
-        raise InputError(f"{path} is not UTF-8 text (it may be UTF-16, or binary); save it as UTF-8")
+        raise InputError(f"{path} is not UTF-8 text (it may be UTF-16, or compressed); unpack it, or save it as UTF-8")
     return text

@@ -1,6 +1,7 @@
 """What a device must be able to do. Everything else is written once, on top of this."""
 
 import abc
+import time
 from collections.abc import Callable, Sequence
 from typing import Any, TypeVar
 
@@ -96,6 +97,11 @@ class Device(abc.ABC):
     @abc.abstractmethod
     def synchronize(self) -> None:
         """Wait for all streams, and raise what went wrong on them."""
+
+    def seconds(self, work: Callable[[], object]) -> float:
+        started = time.perf_counter()
+        work()
+        return time.perf_counter() - started
 
     def is_usable(self) -> bool:
         """After an illegal access, a GPU stays unusable for the rest of the process."""

@@ -119,6 +119,16 @@ class TorchDevice(Device):
     def dirty_allocator(self, count: int, fmt: Format, bits: int) -> None:
         torch.full((count,), bits, dtype=_bits_dtype(fmt), device=self._device)
 
+    def seconds(self, work: Callable[[], object]) -> float:
+        if not self.is_gpu:
+            return super().seconds(work)
+        started, ended = (torch.Event(self._device, enable_timing=True) for _ in range(2))
+        started.record()
+        work()
+        ended.record()
+        self.synchronize()
+        return started.elapsed_time(ended) / 1e3
+
     def release_memory(self, *, keep_bytes: int) -> None:
         if self.is_gpu and torch.cuda.memory_reserved(self._device) > keep_bytes:
             with contextlib.suppress(RuntimeError):  # After a fault on the GPU, this process is about to be replaced.

@@ -15,6 +15,19 @@ from kernelproof.numerics.expansion import Table
 from kernelproof.numerics.formats import Bits, Floats, Format, Specials
 
 
+@dataclass(frozen=True, eq=False, slots=True)
+class Estimate:
+    """Values before they are rounded to an output's type, and how far a correct kernel may be from them."""
+
+    reference: Floats
+    bound: Floats
+    undefined: NDArray[np.bool_]
+
+    @property
+    def nbytes(self) -> int:
+        return 2 * self.reference.nbytes + self.undefined.nbytes
+
+
 @dataclass(frozen=True, eq=False)
 class Intervals:
     """A table of right answers. A value is wrong where `key - start > limit`, in wrapping signed arithmetic."""

@@ -3,10 +3,15 @@
 from collections.abc import Mapping
 
 from kernelproof.errors import InputError, unknown
+from kernelproof.ops.attention.problem import Attention
 from kernelproof.ops.base import Problem
+from kernelproof.ops.conv.problem import Conv
 from kernelproof.ops.matmul.problem import Matmul
+from kernelproof.ops.norm.problem import BatchNorm, GroupNorm, LayerNorm, RmsNorm
 
-OPERATIONS: dict[str, type[Problem]] = {Matmul.op: Matmul}
+OPERATIONS: dict[str, type[Problem]] = {
+    each.op: each for each in (Matmul, Attention, Conv, LayerNorm, RmsNorm, GroupNorm, BatchNorm)
+}
 _EXAMPLE = "matmul:m=128,n=128,k=128,dtype=bf16"
 
 

@@ -1,21 +1,24 @@
 """What the checker needs to know about an operation."""
 
 import abc
+import contextlib
 import enum
 import itertools
-from collections.abc import Callable, Collection, Iterator, Mapping
+from collections.abc import Callable, Collection, Iterable, Iterator, Mapping
 from dataclasses import dataclass
 from typing import ClassVar, Protocol
 
 import numpy as np
 from numpy.typing import NDArray
 
+from kernelproof.errors import InputError
 from kernelproof.numerics.expansion import Patch, Table
 from kernelproof.numerics.formats import Floats
 from kernelproof.numerics.intervals import Intervals
 from kernelproof.numerics.layout import Operand, Triple
 
 WHOLE = slice(None)
+Suite = Callable[[], Iterator[str]]  # Built-in cases, each without `op:`.
 GRAD = "grad"  # The input of a backward problem that holds the gradient of the output.
 
 
@@ -96,9 +99,13 @@ class Problem(abc.ABC):
     """One case of an operation. `str()` gives its id."""
 
     op: ClassVar[str]
-    keys: ClassVar[Collection[str]]  # Of an id.
     positional: ClassVar[tuple[str, ...]]  # The inputs that a kernel gets by position.
-    suites: ClassVar[Mapping[str, Callable[[], Iterator[str]]]]  # Built-in cases, each without `op:`.
+    suites: ClassVar[Mapping[str, Suite]]
+
+    @classmethod
+    @abc.abstractmethod
+    def key_names(cls) -> Collection[str]:
+        """Those of an id, in order."""
 
     @classmethod
     @abc.abstractmethod
@@ -138,12 +145,29 @@ class Problem(abc.ABC):
     def scalars(self) -> Mapping[str, object]:
         """Numbers and settings that a kernel may take by keyword."""
 
+    @property
+    def usual(self) -> Mapping[str, object]:
+        """A kernel need not take a scalar that has this value."""
+        return {}
+
     @abc.abstractmethod
     def may_be_zero(self, output: str) -> bool:
         """Whether its right value is empty, or within rounding of zero, whatever the data."""
 
     @abc.abstractmethod
     def trials(self, sampling: Sampling) -> Iterator[Trial]: ...
+
+    def declaring(self, names: Iterable[str]) -> "Problem":
+        """With those of these kinds of cheaper arithmetic that apply to it."""
+        problem = self
+        for name in names:
+            fields = problem.fields(defaults=True)
+            narrow = fields.get("out", fields["dtype"]) if name == "partials" else fields["dtype"]
+            value = {"tf32": "1", "fast_acc": "1", "subnormals": "flush"}.get(name, narrow)
+            if name in fields and (value != narrow or narrow in ("f16", "bf16")):
+                with contextlib.suppress(InputError):
+                    problem = self.from_fields(problem.fields() | {name: value})
+        return problem
 
     def explain(self, evidence: Evidence) -> str | None:
         """The likely cause of wrong values, if the data shows one."""
@@ -153,6 +177,10 @@ class Problem(abc.ABC):
         """Whether each key has one of the wanted values, which are spelled by `canonical`."""
         fields = self.fields(defaults=True)
         return all(fields.get(key) in values for key, values in wanted.items())
+
+    def is_asked_for(self, wanted: Mapping[str, Collection[str]]) -> bool:
+        """False if it has features that few kernels have, and that a selection does not mention."""
+        return True
 
     @property
     def batched(self) -> bool:

@@ -1,10 +1,12 @@
 """Read and spell the values in a problem's id. The text is already in lower case."""
 
+import functools
 import math
 import re
-from collections.abc import Collection
+from collections.abc import Callable, Collection, Sequence
 
 from kernelproof.errors import InputError, unknown
+from kernelproof.numerics.formats import Format, parse_format
 
 MOST_ELEMENTS = 2**48
 _SWITCHES = {"1": True, "true": True, "on": True, "yes": True, "0": False, "false": False, "off": False, "no": False}
@@ -43,7 +45,69 @@ def parse_choice(text: str, choices: Collection[str]) -> str:
     return text
 
 
+def choice(*choices: str) -> Callable[[str], str]:
+    return functools.partial(parse_choice, choices=choices)
+
+
+def parse_optional_format(text: str) -> Format | None:
+    return None if text == "none" else parse_format(text)
+
+
+class Sizes(tuple[int, ...]):
+    """One number for each axis, as in 3x3."""
+
+    def __str__(self) -> str:
+        return "x".join(map(str, self))
+
+
+class Groups(tuple[int, ...]):
+    def __str__(self) -> str:
+        return "+".join(map(str, self))
+
+
+class Bounds(tuple[float, float]):
+    def __str__(self) -> str:
+        return "..".join(map(spell, self))
+
+
+def parse_sizes(text: str) -> Sizes:
+    if text.count("x") > 2:
+        raise InputError("expected one to three numbers, such as 56x56")
+    return Sizes(map(parse_count, text.split("x")))
+
+
+def parse_image_layout(text: str) -> str:
+    """Spelled as for two dimensions, whatever the rank."""
+    if re.fullmatch(r"nc(w|hw|dhw)|channels_first", text):
+        return "nchw"
+    if re.fullmatch(r"n(w|hw|dhw)c|channels_last", text):
+        return "nhwc"
+    raise InputError("expected nchw, or nhwc for channels last")
+
+
+def image_axes(
+    n: int, c: int, size: Sequence[int], layout: str, names: tuple[str, str] = ("n", "c")
+) -> tuple[dict[str, int], list[str]]:
+    """The sizes by name, and their order in memory."""
+    spatial = dict(zip("dhw"[-len(size) :], size, strict=True))
+    order = [*names, *spatial] if layout == "nchw" else [names[0], *spatial, names[1]]
+    return {names[0]: n, names[1]: c, **spatial}, order
+
+
+def parse_groups(text: str) -> Groups:
+    return Groups(map(parse_count, text.split("+")))
+
+
+def parse_bounds(text: str) -> Bounds:
+    low, dots, high = text.partition("..")
+    if not dots or parse_scalar(low) >= parse_scalar(high):
+        raise InputError("expected a lower and a higher bound, such as 0..6")
+    return Bounds((parse_scalar(low), parse_scalar(high)))
+
+
 def spell(value: object) -> str:
+    if value is None:
+        return "none"
     if isinstance(value, bool):
         return str(int(value))
     return repr(value).removesuffix(".0") if isinstance(value, float) else str(value)

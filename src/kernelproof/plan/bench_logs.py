@@ -9,6 +9,7 @@ from kernelproof.ops import OPERATIONS, parse_problem
 from kernelproof.plan.bench_calls import BenchCall, to_case
 from kernelproof.plan.case import Case
 from kernelproof.plan.case_lists import is_problem_lines
+from kernelproof.plan.formats import shell_lines
 
 _COMMAND = re.compile(r"\b(rocblas|hipblaslt)-bench(?:\.exe)?[\"']?[ \t]+(?=-|\\$)", re.IGNORECASE | re.MULTILINE)
 _PROFILE = re.compile(r"^[ \t]*-[ \t]*\{[ \t]*(rocblas_)?function[ \t]*:", re.IGNORECASE | re.MULTILINE)
@@ -29,7 +30,7 @@ def read_bench_log(text: str, name: str) -> Iterator[Case]:
     """Lines that are none of the three kinds are passed over, as a log has many."""
     header: tuple[str, list[str]] | None = None
     known: dict[str, list[Case]] = {}  # A library logs every call, so most lines are repeats.
-    for number, line in _lines(text):
+    for number, line in shell_lines(text):
         source = f"{name}:{number}"
         try:
             if line in known or _COMMAND.search(line):
@@ -54,18 +55,6 @@ def read_bench_log(text: str, name: str) -> Iterator[Case]:
                     )
         except InputError as error:
             raise InputError(f"{source}: {error}") from None
-
-
-def _lines(text: str) -> Iterator[tuple[int, str]]:
-    """Without comments, and with a shell's continued lines joined."""
-    parts: list[str] = []
-    for number, raw in enumerate([*text.split("\n"), ""], 1):
-        line = "" if raw.lstrip().startswith("#") else raw.strip()
-        parts.append(line.removesuffix("\\"))
-        if not line.endswith("\\"):
-            if joined := " ".join(parts).strip():
-                yield number - len(parts) + 1, joined
-            parts = []
 
 
 def _commands(line: str) -> Iterator[BenchCall]:

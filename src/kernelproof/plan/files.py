@@ -12,6 +12,7 @@ from kernelproof.plan import bench_logs, case_lists
 from kernelproof.plan.formats import File, Format
 from kernelproof.plan.hipblaslt import lint as hipblaslt_lint
 from kernelproof.plan.hipblaslt import reader as hipblaslt
+from kernelproof.plan.shapes import commands, traces
 from kernelproof.plan.tensile import lint as tensile_lint
 from kernelproof.plan.tensile import reader as tensile
 
@@ -21,9 +22,11 @@ _CASE_LIST = Format(
     in_folders=True,
 )
 FORMATS = (  # The first that fits.
+    Format(traces.recognise, traces.read),
     Format(tensile.recognise, tensile.read, tensile_lint.lint, in_folders=True),
     Format(hipblaslt.recognise, hipblaslt.read, hipblaslt_lint.lint, in_folders=True),
     Format(bench_logs.is_bench_log, lambda file: bench_logs.read_bench_log(file.text, str(file.path))),
+    Format(commands.recognise, commands.read),
     Format(case_lists.is_problem_lines, lambda file: case_lists.read_problem_lines(file.text, str(file.path))),
     _CASE_LIST,
 )

@@ -11,7 +11,7 @@ from kernelproof.errors import InputError
 from kernelproof.ops import make_problem
 from kernelproof.ops.matmul.problem import Matmul, Overlap
 
-_RANKS = {key: rank for rank, key in enumerate(Matmul.keys)}
+_RANKS = {key: rank for rank, key in enumerate(Matmul.key_names())}
 
 
 @dataclass(frozen=True, slots=True)

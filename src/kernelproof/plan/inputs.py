@@ -61,7 +61,7 @@ def make_plan(inputs: Iterable[str], keyword: str | None = None, includes: Seque
 
 def is_file(name: str) -> bool:
     """A built-in suite comes before a file or a folder of its name."""
-    return name.lower() not in SUITES and os.path.exists(name)  # noqa: PTH110  Path.exists raises on a long problem.
+    return name.lower().partition(":")[0] not in SUITES and os.path.exists(name)  # noqa: PTH110  Path.exists raises on a long problem.
 
 
 def problems(source: str | os.PathLike[str] = "smoke", /, **fields: object) -> list[str]:
@@ -69,24 +69,32 @@ def problems(source: str | os.PathLike[str] = "smoke", /, **fields: object) -> l
 
     Each keyword keeps the problems whose key has that value, or one of a list of values. Defaults count, so
     `problems("edges", dtype="bf16", out="bf16", batch=1, alpha=1, c="none")` suits a kernel that does just `a @ b`.
+    Of a built-in suite it gives matmuls, unless `op` says otherwise; and those with scales, an epilogue or groups
+    only if a keyword names such a key, or a type that needs scales.
 
     Raises:
         InputError: Nothing is selected, or a selected file holds a case that cannot be checked.
     """
+    name = os.fspath(source).lower()
     wanted = {key: list(value) if isinstance(value, list | tuple | set) else [value] for key, value in fields.items()}
-    ops = [find_operation(str(name)) for name in wanted.pop("op", OPERATIONS)]
-    spelled = {
-        op: {
-            key: {op.canonical(key, str(getattr(value, "__name__", value)).lower()) for value in values}
-            for key, values in wanted.items()
-        }
-        for op in ops
-    }
+    ops = [find_operation(str(op)) for op in wanted.pop("op", ["matmul"] if name in SUITES else OPERATIONS)]
+    spelled, errors = {}, []
+    for op in ops:
+        try:
+            spelled[op.op] = {
+                key: {op.canonical(key, str(getattr(value, "__name__", value)).lower()) for value in values}
+                for key, values in wanted.items()
+            }
+        except InputError as error:  # Another operation may have such a key.
+            errors.append(error)
+    if errors and not spelled:
+        raise errors[0]
     selected = []
-    for case in make_plan([os.fspath(source)]).cases:
+    for case in make_plan([f"{name}:{op}" for op in spelled] if name in SUITES else [os.fspath(source)]).cases:
         if (problem := case.problem) is None:
             raise InputError(f"{case.source}: {case.unsupported}; remove the line, or use `kernelproof run`")
-        if (filters := spelled.get(type(problem))) is not None and problem.matches(filters):
+        filters = spelled.get(problem.op)
+        if filters is not None and problem.matches(filters) and (not case.built_in or problem.is_asked_for(filters)):
             selected.append(case.id)
     if not selected:
         conditions = ", ".join(f"{key}={value!r}" for key, value in fields.items())
@@ -95,10 +103,11 @@ def problems(source: str | os.PathLike[str] = "smoke", /, **fields: object) -> l
 
 
 def _cases(name: str, includes: Sequence[Path], notes: list[str]) -> Iterator[Case]:
-    if name.lower() in SUITES:
-        for op, operation in OPERATIONS.items():
-            for fields in operation.suites.get(name.lower(), tuple)():
-                yield Case.of(parse_problem(f"{op}:{fields}"), name.lower(), built_in=True)
+    suite, colon, only = name.lower().partition(":")
+    if suite in SUITES:
+        for operation in [find_operation(only)] if colon else OPERATIONS.values():
+            ids = dict.fromkeys(str(parse_problem(f"{operation.op}:{keys}")) for keys in operation.suites[suite]())
+            yield from (Case(each, name.lower(), built_in=True) for each in ids)
     elif is_file(name):
         case = None
         for kind, file in open_files(Path(name), includes, notes):

@@ -12,6 +12,8 @@ from rich.progress import BarColumn, MofNCompleteColumn, Progress, TextColumn, T
 from rich.table import Table
 from rich.text import Text
 
+from kernelproof.report import side_by_side
+from kernelproof.report.findings import describe_groups
 from kernelproof.results.journal import Run
 from kernelproof.results.outcome import ExitCode, Incident, Outcome, Result, idle_suites
 
@@ -49,6 +51,7 @@ class LiveReport:
         self._run = run
         self._counts: collections.Counter[Outcome] = collections.Counter()
         self._remarks: collections.Counter[tuple[Outcome, str]] = collections.Counter()
+        self._symptoms: set[tuple[str, str]] = set()
         self._shown = 0
         self._out = plain_console()
         errors = plain_console(stderr=True)
@@ -88,8 +91,9 @@ class LiveReport:
             return
         # Thousands of tests under one failed set-up, or that lack one feature, read as one finding.
         folds = result.outcome in (Outcome.NOT_RUN, Outcome.UNSUPPORTED)
-        if not (folds and self._remarks[remark]):
+        if not (folds and self._remarks[remark]) and (result.suite, result.symptom) not in self._symptoms:
             self._show(result)
+        self._symptoms |= {(result.suite, result.symptom)} if result.symptom else set()
         self._remarks[remark] += folds
 
     def add_incident(self, incident: Incident) -> None:
@@ -112,6 +116,11 @@ class LiveReport:
             self._out.print(
                 f"{self._shown - _MOST_SHOWN:,} more findings are not shown; results.jsonl of --out has them all"
             )
+        if compared := side_by_side.table(self._run):
+            print_tables([compared])
+        failures = (result for result in self._run.results if not result.is_good(self._run.header.allowed))
+        for line in describe_groups(failures, name_suite=len(self._run.plan) > 1):
+            self._out.print(line)
         for (outcome, reason), count in (remarks := +self._remarks).most_common(_MOST_REMARKS):
             self._out.print(f"{outcome} {count:,}: {reason}", style="dim")
         if len(remarks) > _MOST_REMARKS:
@@ -132,7 +141,8 @@ class LiveReport:
         if self._shown > _MOST_SHOWN:
             return
         title = result.id + (f" [{result.suite}]" if len(self._run.plan) > 1 else "")
-        if result.detail.startswith(f"{result.outcome.upper()} {result.id}\n"):  # A kernel's verdict, laid out already.
+        # A kernel's verdict is laid out already.
+        if result.detail.startswith(f"{result.outcome.upper()} {result.id.partition(':')[0]}:") and result.symptom:
             lines = result.detail.splitlines()[1:_MOST_LINES]
         else:
             lines = [f"  {result.reason}"] * bool(result.reason) + _excerpt(result.detail)

@@ -45,6 +45,8 @@ class Result(msgspec.Struct, frozen=True, omit_defaults=True, gc=False):
     triage: str = ""  # What reruns of a failure showed.
     expected: Outcome | None = None  # What a rule or a mark expects or allows.
     rule: str = ""  # Its file and line.
+    symptom: str = ""  # Of a kernel's failure. Those of one bug have the same.
+    kernel_us: float | None = None
 
     def is_good(self, allowed: Collection[Outcome]) -> bool:
         return self.outcome in HARMLESS or self.outcome is self.expected or self.outcome in allowed

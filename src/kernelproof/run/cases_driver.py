@@ -52,8 +52,11 @@ class CasesDriver(Driver):
     def at_base(self, base: str) -> Driver:
         return dataclasses.replace(self, lane=self.lane | {"backend": base, "arrays": self.arrays})
 
-    def varied(self, backend: str | None, repeat: int | None) -> Driver:
-        driver = dataclasses.replace(self, options={**self.options, "repeat": repeat}) if repeat else self
+    def varied(self, backend: str | None, options: Mapping[str, str | int | None]) -> Driver:
+        given = {name: value for name, value in options.items() if value}
+        if "declare" in given:
+            given["declare"] = f"{self.options.get('declare', '')} {given['declare']}".strip()
+        driver = dataclasses.replace(self, options={**self.options, **given}) if given else self
         return driver.at_base(backend) if backend else driver
 
     def _spawn(self, place: Place, pass_fds: Sequence[int] = (), **job: object) -> Child:

@@ -22,6 +22,8 @@ class _Message(msgspec.Struct):
     code: int = 0
     ran: bool = True
     clean: bool = False
+    symptom: str = ""
+    kernel_us: float | None = None
 
 
 class ChannelSession(Session):
@@ -70,6 +72,8 @@ class ChannelSession(Session):
                         message.duration_s,
                         message.ran,
                         message.clean,
+                        message.symptom,
+                        message.kernel_us,
                     ),
                 ]
             case "wait":

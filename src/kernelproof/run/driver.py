@@ -45,6 +45,8 @@ class Judged:
     duration_s: float | None = None
     ran: bool = True  # False if it failed without being called: its file or its signature is amiss.
     clean: bool = False  # It failed, and is known to have left its process and device sound.
+    symptom: str = ""
+    kernel_us: float | None = None
 
 
 @dataclass(frozen=True, slots=True)
@@ -133,7 +135,7 @@ class Driver(abc.ABC):
     def at_base(self, base: str) -> "Driver":
         """The same suite, in another build."""
 
-    def varied(self, backend: str | None, repeat: int | None) -> "Driver":
+    def varied(self, backend: str | None, options: Mapping[str, str | int | None]) -> "Driver":
         """The same suite, with a rule's settings. They mean something only to kernel cases."""
         return self
 

@@ -67,14 +67,20 @@ class Caller:
         further = [operand.name for operand in problem.inputs if operand.name not in (*problem.positional, GRAD)]
         keywords = [*further, *problem.in_place.values(), *problem.scalars]
         self._op, self._named = problem.op, {*keywords, *outputs, GRAD}
-        self.not_taken = [] if takes_any else [key for key in keywords if key not in parameters]
+        absent = [] if takes_any else [key for key in keywords if key not in parameters]
+        self._unnamed = [] if takes_any else [name for name in outputs[1:] if name not in parameters]
+        self.not_taken = [
+            key for key in absent if key not in problem.usual or problem.usual[key] != problem.scalars[key]
+        ]
         # A kernel that does not name a scalar may have it built in. If it has not, its values will be wrong.
-        self._scalars = {key: value for key, value in problem.scalars.items() if key not in self.not_taken}
+        self._scalars = {key: value for key, value in problem.scalars.items() if key not in absent}
 
     def unclaimed(self) -> str | None:
         """Why a built-in suite's case is not for this kernel, if its signature shows that."""
         if self.not_taken:
             return f"the kernel takes no {', '.join(self.not_taken)}"
+        if self._op == "matmul" and self._unnamed:
+            return f"the kernel takes no {', '.join(self._unnamed)}"
         kinds = [
             each.kind
             for name, each in self._parameters.items()
@@ -160,6 +166,8 @@ class Options:
     compare: str = "device"
     reference: str = "expanded"
     variant: str = ""  # The only one to check.
+    declare: str = ""  # What is added to each case of a run.
+    time: bool = False
 
     def __post_init__(self) -> None:
         for name, least in (("repeat", 1), ("seed", 0)):

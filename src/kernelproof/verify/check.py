@@ -8,6 +8,7 @@ from kernelproof.backends.base import Kernel
 from kernelproof.devices import open_device, sweeper_for
 from kernelproof.devices.base import Device
 from kernelproof.errors import SetupError, Unsupported
+from kernelproof.numerics.declarations import DECLARATIONS
 from kernelproof.numerics.formats import F32
 from kernelproof.ops import parse_problem
 from kernelproof.ops.base import Problem, Sampling
@@ -87,6 +88,26 @@ def check_problem(
     kernel: Kernel, problem: Problem, device: Device, options: Options, backend: str | None = None
 ) -> Verdict:
     """`backend` is the name that a command line knows the kernel by."""
+    verdict = _check(kernel, problem, device, options)
+    if verdict.outcome not in (Outcome.FAILED, Outcome.CRASHED):
+        return verdict
+    cause = verdict.cause
+    if verdict.wrong and not (cause or verdict._trespassed):
+        cause = _undeclared(kernel, problem, device, options)
+    options = dataclasses.replace(options, variant=verdict._variant)
+    return dataclasses.replace(verdict, cause=cause, reproducer=reproducer(kernel, backend, problem, device, options))
+
+
+def _undeclared(kernel: Kernel, problem: Problem, device: Device, options: Options) -> str | None:
+    """The cheaper arithmetic that would make the kernel right."""
+    for name, what in DECLARATIONS.items():
+        relaxed = problem.declaring([name])
+        if name != "subnormals" and relaxed != problem and _check(kernel, relaxed, device, options).passed:
+            return f"{what}: it passes with {name}={relaxed.fields()[name]} declared"
+    return None
+
+
+def _check(kernel: Kernel, problem: Problem, device: Device, options: Options) -> Verdict:
     caller = Caller(kernel, problem)
     if varied := with_variants(kernel):
         caller = caller.calling(varied)
@@ -101,18 +122,14 @@ def check_problem(
         return _out_of_memory(problem, device, "")
     try:
         rig = Rig(problem, caller, sweeper_for(device, compare_on_host=options.compare == "host"))
-        verdict, variant = run_passes(rig, _sampling(options, device), varied, options.variant)
+        return run_passes(rig, sampling_for(options, device), varied, options.variant, timed=options.time)
     except Unsupported as error:
         return Verdict(str(problem), Outcome.UNSUPPORTED, str(error) or "the kernel does not support this problem")
     except device.memory_errors as error:
         return _out_of_memory(problem, device, f", and an allocation failed ({str(error).split('. ')[0][:200]})")
-    if verdict.passed:
-        return verdict
-    options = dataclasses.replace(options, variant=variant)
-    return dataclasses.replace(verdict, reproducer=reproducer(kernel, backend, problem, device, options))
 
 
-def _sampling(options: Options, device: Device) -> Sampling:
+def sampling_for(options: Options, device: Device) -> Sampling:
     return Sampling(options.seed, options.repeat, options.reference == "full", device.is_gpu, _fp8_bits(device.target))
 
 

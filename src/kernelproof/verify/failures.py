@@ -3,6 +3,8 @@
 import dataclasses
 from collections.abc import Mapping
 
+import numpy as np
+
 from kernelproof.devices.base import Array
 from kernelproof.ops.base import Pass, Trial
 from kernelproof.results.outcome import Outcome
@@ -14,7 +16,7 @@ from kernelproof.verify.verdict import Verdict
 _REPLAYS = 2  # Of a failing call, to learn whether it fails the same way each time.
 _STALE = "stale: the output is the right one for the call before, so something is cached or not reset"
 _INTERMITTENT = "intermittent"
-_FEWEST_FOR_STALE = 8  # Fewer values may equal those of the call before by chance.
+_FEWEST_FOR_STALE = 8  # Fewer values, and zeros and NaN, may equal those of the call before by chance.
 
 
 def with_rate(failure: Verdict, failures: int, runs: int) -> Verdict:
@@ -42,7 +44,9 @@ def first_failure(rig: Rig, trial: Trial, previous: Trial | None) -> Verdict | N
         others = [("also", f"wrong values in {', '.join(wrong[1:])}")] * (len(wrong) > 1)
         details = (*places.describe(found, batched=problem.batched), *others, *guards)
         reason = f"{diagnosis.how_many(found)} in the {trial.kind} pass" + (f" ({trial.theme})" if trial.theme else "")
-        return Verdict(str(problem), Outcome.FAILED, reason, cause, found.count, _details=details)
+        return Verdict(
+            str(problem), Outcome.FAILED, reason, cause, found.count, _details=details, _call=(trial.kind, trial.theme)
+        )
     return Verdict(str(problem), Outcome.FAILED, trespasses[0], _details=tuple(guards[1:])) if trespasses else None
 
 
@@ -54,7 +58,8 @@ def _cause_from_values(
     rig: Rig, bits: Mapping[str, Array], found: Survey, trial: Trial, previous: Trial | None
 ) -> str | None:
     problem, output = rig.problem, found.output
-    if previous and found.count >= _FEWEST_FOR_STALE and output.name not in rig.wrong_outputs(bits, previous):
+    telling = np.count_nonzero(np.nan_to_num(found.sample.got, posinf=0, neginf=0))
+    if previous and telling >= _FEWEST_FOR_STALE and output.name not in rig.wrong_outputs(bits, previous):
         return _STALE
     buffers = rig.inputs
     arrays = {name: (buffer.operand, buffer.bits) for name, buffer in buffers.items()}

@@ -72,6 +72,7 @@ def assert_matmul(
         {key: str(value).lower() for key, value in (fields | declared).items() if value is not None}
     )
 
+    assert isinstance(problem, Matmul)
     given = {"a": left, "b": right, "out": result} | ({} if addend is None else {"c": addend})
     bits = {
         name: np.broadcast_to(array, (*batches, *array.shape[-2:])).reshape(problem.operands[name].shape)

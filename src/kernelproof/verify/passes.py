@@ -54,11 +54,11 @@ class _Course:
         return self.failure
 
 
-def run_passes(rig: Rig, sampling: Sampling, varied: Varied | None = None, only: str = "") -> tuple[Verdict, str]:
-    """Every variant gets the same calls. Returns the verdict, and the variant that it is about."""
+def run_passes(rig: Rig, sampling: Sampling, varied: Varied | None, only: str, *, timed: bool = False) -> Verdict:
+    """Every variant gets the same calls. With `timed`, the verdict has the time of the fastest."""
     problem = rig.problem
     courses = {"": _Course(rig.caller)}
-    previous, calls = None, 0
+    previous, calls, times = None, 0, []
     untested = {name for name in rig.outputs if not problem.may_be_zero(name)}
     for trial in problem.trials(sampling):
         if not any(course.goes_on(trial) for course in courses.values()):
@@ -67,6 +67,8 @@ def run_passes(rig: Rig, sampling: Sampling, varied: Varied | None = None, only:
             course.take(rig, trial, previous)
             if course.raised and not rig.sweeper.device.is_usable():
                 return _combined(courses)
+            if timed and trial.kind is Pass.ACCURACY and course.goes_on(trial):
+                times.append(rig.median_seconds(trial))
         if trial.kind is not Pass.SPECIAL:
             untested -= {name for name in untested if any(each.content.rejects_blanks for each in trial.answers(name))}
         previous, calls = trial, calls + 1
@@ -78,14 +80,15 @@ def run_passes(rig: Rig, sampling: Sampling, varied: Varied | None = None, only:
         reason = (
             f"inconclusive: zeros or a negated {min(untested)} would pass; give scalars that keep the results in range"
         )
-        return Verdict(str(problem), Outcome.FAILED, reason.replace("negated out", "negated result")), ""
+        return Verdict(str(problem), Outcome.FAILED, reason.replace("negated out", "negated result"))
     size = sum(output.size for output in problem.outputs)
     reason = f"all {size:,} values are right in each of {calls} calls: exact, accuracy and special values"
     note = None
     if rig.unguarded:
         note = f"the kernel takes no `{rig.unguarded[0]}`, so the output had no guards and no set layout"
     details = (("variants", f"{len(checked)} checked: {_listed(checked)}"),) * (checked != [""])
-    return Verdict(str(problem), Outcome.PASSED, reason, note=note, _details=details), ""
+    fastest = round(1e6 * min(times), 1) if times else None
+    return Verdict(str(problem), Outcome.PASSED, reason, note=note, _details=details, _kernel_us=fastest)
 
 
 def _due(courses: dict[str, _Course], trial: Trial, varied: Varied | None, only: str) -> Iterator[_Course]:
@@ -103,17 +106,17 @@ def _due(courses: dict[str, _Course], trial: Trial, varied: Varied | None, only:
         yield from (course for course in courses.values() if course.goes_on(trial))
 
 
-def _combined(courses: Mapping[str, _Course]) -> tuple[Verdict, str]:
+def _combined(courses: Mapping[str, _Course]) -> Verdict:
     failures = {name: verdict for name, course in courses.items() if (verdict := course.verdict()) is not None}
-    name, verdict = next(iter(failures.items()))
+    name, verdict = max(failures.items(), key=lambda pair: bool(pair[1].cause))
     if not name:
-        return verdict, name
+        return verdict
     right = [key for key, course in courses.items() if key not in failures and not course.refusal]
     lines = [f"wrong: {_listed(list(failures))}", *[f"right: {_listed(right)}"] * bool(right)]
     reason = f"with {name}{f' and {len(failures) - 1} more' if len(failures) > 1 else ''}, {verdict.reason}"
     return dataclasses.replace(
-        verdict, reason=reason, _details=(*verdict._details, ("variants", "\n".join(lines)))
-    ), name
+        verdict, reason=reason, _details=(*verdict._details, ("variants", "\n".join(lines))), _variant=name
+    )
 
 
 def _listed(names: list[str]) -> str:

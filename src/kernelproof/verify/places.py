@@ -38,7 +38,11 @@ def _unfolded(found: Survey, axes: Axes) -> list[str]:
         box = touched.reshape([axes.shape[axis] for axis in fold])
         for number, axis in enumerate(fold):
             name, along = axes.names[axis], np.asarray(box.any(axis=tuple(set(range(len(fold))) - {number})))
-            texts[axis] = f"every {name}" if along.all() else _axis(along, name, name)
+            texts[axis] = (
+                f"every {name}"
+                if along.all()
+                else _axis(along, name, f"{name} indexes" if len(name) == 1 else f"{name}{'e' * name.endswith('ch')}s")
+            )
     return [texts[axis] for axis in sorted(texts)]
 
 

@@ -2,6 +2,7 @@
 
 import enum
 import math
+import statistics
 from collections.abc import Iterable, Mapping
 from dataclasses import dataclass
 
@@ -15,6 +16,7 @@ from kernelproof.ops.base import Pass, Problem, Trial
 from kernelproof.verify.calling import BadCall, Caller, match_results, returned_bits
 
 _WORKING_BYTES = 256 << 20  # Blocks and tables, at most.
+_TIMED_CALLS, _TIMED_S = (3, 25), 0.2
 
 
 class Poison(enum.Enum):
@@ -85,6 +87,13 @@ class Rig:
                 raise
             raise BadCall.raised(error, self.caller.mismatch(arrays)) from error
         return self._results(result, arrays)
+
+    def median_seconds(self, trial: Trial) -> float:
+        """Of calls that follow one another on the same operands."""
+        arrays, times = self._arguments(trial, Poison.LARGE), list[float]()
+        while len(times) < _TIMED_CALLS[0] or (len(times) < _TIMED_CALLS[1] and sum(times) < _TIMED_S):
+            times.append(self._device.seconds(lambda: self.caller(arrays, self._device)))
+        return statistics.median(times)
 
     def wrong_outputs(self, bits: Mapping[str, Array], trial: Trial) -> list[str]:
         outputs = self.outputs.items()

@@ -2,6 +2,7 @@
 
 from dataclasses import dataclass
 
+from kernelproof.ops.base import Pass
 from kernelproof.results.outcome import Outcome
 
 _LABEL_WIDTH = 8
@@ -19,6 +20,9 @@ class Verdict:
     reproducer: str | None = None
     note: str | None = None  # What a pass did not cover.
     _details: tuple[tuple[str, str], ...] = ()  # Labelled parts of the diagnosis.
+    _call: tuple[Pass, str] | None = None  # The pass and the theme that gave wrong values.
+    _variant: str = ""
+    _kernel_us: float | None = None
 
     @property
     def passed(self) -> bool:

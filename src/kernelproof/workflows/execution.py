@@ -47,7 +47,8 @@ def execute(suites: Sequence[Listed], bases: Sequence[Listed], crew: Crew, ledge
         if flaky := [result.id for result in failed if result.expected is Outcome.FLAKY]:
             note(f"rerunning {len(flaky):,} known-flaky that failed in {name} alone, to learn their rate")
             _rate(suite, flaky, crew, ledger, reruns.budget_s)
-        if reruns.times and (others := [result.id for result in failed if result.expected is not Outcome.FLAKY]):
+        unexpected = [result for result in failed if result.expected is not Outcome.FLAKY]
+        if reruns.times and (others := [each.id for each in (unexpected if bases else _one_of_each(unexpected))]):
             note(
                 f"rerunning {len(others):,} failed in {name} alone, {reruns.times} times each; "
                 "--triage 0 turns this off"
@@ -57,6 +58,14 @@ def execute(suites: Sequence[Listed], bases: Sequence[Listed], crew: Crew, ledge
             for test, text in _at_base(suite, bases[number], others, crew, reruns) if bases else ():
                 notes[test] += f"; {text}"
             ledger.add_triage(name, notes)
+
+
+def _one_of_each(failures: Iterable[Result]) -> Iterable[Result]:
+    """The first with each symptom, and all that have none."""
+    firsts: dict[str, Result] = {}
+    for result in failures:
+        firsts.setdefault(result.symptom or result.id, result)
+    return firsts.values()
 
 
 def _rerun(suite: Listed, build: Listed, tests: Sequence[str], crew: Crew, reruns: Reruns) -> triage.Reruns:
@@ -95,7 +104,11 @@ def _run_suite(suite: Listed, crew: Crew, ledger: Ledger) -> set[str]:
     def found(finding: Finding) -> None:
         verdict = finding.verdict
         source = suite.listing.sources.get(verdict.id, "")
-        result = Result(name, verdict.id, verdict.outcome, verdict.reason, verdict.detail, verdict.duration_s, source)
+        result = Result(
+            *(name, verdict.id, verdict.outcome, verdict.reason, verdict.detail, verdict.duration_s, source),
+            symptom=verdict.symptom,
+            kernel_us=verdict.kernel_us,
+        )
         ledger.add(suite.expectations.apply(result, ran=verdict.ran), finding.followed)
         if finding.was_alone:
             alone.add(verdict.id)

@@ -20,6 +20,7 @@ from kernelproof.plan.reruns import select_failed
 from kernelproof.plan.rules.rule import Rule
 from kernelproof.plan.shards import select_shard
 from kernelproof.report.console import LiveReport
+from kernelproof.report.side_by_side import write_csv
 from kernelproof.results.journal import UNREACHED, Journal, Plan, Run, RunHeader, Suite, digest, holds_run, read_run
 from kernelproof.results.outcome import ExitCode, Outcome, exit_code
 from kernelproof.run.batch import Limits
@@ -44,6 +45,7 @@ class Request:
     shard: tuple[int, int]
     rerun_failed: Path | None
     out: Path | None
+    csv: Path | None
     resume: bool
     allowed: list[Outcome]
     seed: int
@@ -101,6 +103,8 @@ def run_suites(drivers: Sequence[Driver], request: Request) -> ExitCode:
         if signalled:  # Even if every test has passed, a process's end was not seen.
             code = ExitCode.FINDINGS
         report.finish(code, time.monotonic() - began)
+        if request.csv:
+            write_csv(run, request.csv)
         return code
 
 
@@ -113,6 +117,8 @@ def _validate(drivers: Sequence[Driver], request: Request) -> None:
         )
     if request.bases and not request.triage_runs:
         raise InputError("--base is used in triage, which --triage 0 turns off; leave one of them out")
+    if request.csv and (request.csv.is_dir() or not (request.csv.parent.is_dir() or request.csv.parent == request.out)):
+        raise InputError(f"--csv {request.csv}: give a file in a folder that exists")
     if request.out and not request.resume and holds_run(request.out):
         raise _occupied(request.out)
 
@@ -165,7 +171,10 @@ def _with_expectations(suite: Listed, slot: Slot, request: Request) -> Listed:
         note(f"rules and marks for {driver.name} see the target {target}")
     scene = setting.scene(target, driver.name, driver.name if listing.target else None, driver.python)
     expectations = Expectations.of(setting.rulebook.treat(scene, listing.tests, setting.marked(listing.marks)), fates)
-    variants = {each: driver.varied(each.backend, each.repeat) for each in expectations.overrides()}
+    variants = {
+        each: driver.varied(each.backend, {"repeat": each.repeat, "declare": each.declare})
+        for each in expectations.overrides()
+    }
     for override, variant in variants.items():
         if override.backend and variant is not driver:
             try:

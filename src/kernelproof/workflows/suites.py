@@ -8,6 +8,7 @@ from dataclasses import dataclass
 from pathlib import Path
 
 from kernelproof.errors import InputError, SetupError
+from kernelproof.numerics.declarations import parse_declarations
 from kernelproof.plan.case import Case, Effect, Fate, fates_on
 from kernelproof.run.driver import Driver
 from kernelproof.run.gtest import GtestDriver
@@ -23,6 +24,7 @@ class Suites:
     device: str | None
     arrays: str | None
     options: dict[str, str | int]
+    declare: Sequence[str]
     gtests: Sequence[str]
     gtest_filter: str | None
     gtest_arguments: str
@@ -93,20 +95,34 @@ def _cases_drivers(suites: Suites) -> list[Driver]:
     from kernelproof.run.cases_driver import CasesDriver
     from kernelproof.verify.calling import Options
 
-    checked = dataclasses.asdict(Options(**suites.options))  # type: ignore[arg-type]
-    options = {name: value for name, value in checked.items() if value != ""}  # So that older runs can be resumed.
+    checked = dataclasses.asdict(Options(**suites.options, declare=parse_declarations(suites.declare)))  # type: ignore[arg-type]
+    options = {
+        name: value for name, value in checked.items() if value or name == "seed"
+    }  # So that older runs can be resumed.
     cases = {case.id: case for case in select_cases(suites.inputs, suites.includes)}
     backends: list[str | None] = [*dict.fromkeys(suites.backends)] or [None]
     return [
         CasesDriver(
             backend or "the backend",
-            cases,
+            _for_one_kernel(backend, cases) if backend and ".py:" in backend else cases,
             {"backend": backend, "device": suites.device, "arrays": suites.arrays},
             options,
             suites.arrays,
         )
         for backend in backends
     ]
+
+
+def _for_one_kernel(backend: str, cases: dict[str, Case]) -> dict[str, Case]:
+    """A function is one operation, and its signature cannot say which."""
+    kept = {
+        name: case
+        for name, case in cases.items()
+        if not case.built_in or ":" in case.source or name.startswith("matmul:")
+    }
+    if suite := next((case.source for name, case in cases.items() if name not in kept), None):
+        note(f"{backend} gets the matmuls of {suite}; for another operation, give {suite}:attention or the like")
+    return kept
 
 
 def _words(flag: str, text: str) -> tuple[str, ...]:

@@ -48,6 +48,26 @@ def explain(operands: Mapping[str, Operand], arithmetic: Arithmetic, c_mode: str
         return "; ".join(filter(None, (inquiry.index_overflow(), cause))) or None
 
 
+def wrong_factor(evidence: Evidence) -> str | None:
+    """What the values alone show of scales and epilogues."""
+    got, reference = evidence.wrong.got, evidence.wrong.reference
+    usable = np.isfinite(got) & np.isfinite(reference) & (got != 0) & (reference != 0)
+    if np.count_nonzero(usable) < max(_FEWEST_SAMPLES, len(got) / 2):
+        return None
+    ratios, slack = got[usable] / reference[usable], 4 * evidence.output.format.roundoff
+    middle = float(np.median(ratios))
+    if (abs(ratios / middle - 1) < max(slack, 1e-3)).mean() > 0.9 and abs(middle - 1) > max(slack, 1e-3):
+        return f"the values are {middle:.3g} times the right ones, as when a scale is dropped or inverted"
+    powers = np.log2(abs(ratios))
+    if (
+        evidence.kind is Pass.EXACT
+        and slack < 0.1
+        and ((abs(powers - np.rint(powers)) < slack) & (abs(powers) > 0.5)).mean() > 0.9
+    ):
+        return "the values are off by various powers of two: another row's or column's scale is used"
+    return None
+
+
 @dataclass(frozen=True)
 class _Inquiry:
     operands: Mapping[str, Operand]
@@ -68,7 +88,8 @@ class _Inquiry:
         if not len(self.chosen) or self.arithmetic.dtype.is_integer or self.evidence.kind not in (Pass.SPECIAL, None):
             return None
         a, b = (
-            np.where(abs(factor) < self.arithmetic.dtype.smallest_normal, 0, factor) for factor in self._factors({})
+            np.where(abs(factor) < fmt.smallest_normal, 0, factor)
+            for factor, fmt in zip(self._factors({}), self.arithmetic.dtypes, strict=True)
         )
         without = self.arithmetic.alpha * (a * b).sum(axis=1) + self._addend
         tiny = abs(self.evidence.wrong.reference[self.chosen]) < self.arithmetic.out.smallest_normal
@@ -117,16 +138,16 @@ class _Inquiry:
     def rounding_mode(self) -> str | None:
         wrong, out = self.evidence.wrong, self.arithmetic.out
         one_step = abs(out.encode(wrong.got).astype(np.int64) - out.encode(wrong.reference)) == 1
-        if not one_step.all() or (
-            self.evidence.kind is Pass.EXACT and (wrong.reference == out.round(wrong.reference)).any()
-        ):
+        inexact = wrong.reference != out.round(wrong.reference)
+        # A value near zero may be several steps off by the error of its sum alone.
+        chosen = one_step & (abs(wrong.got - wrong.reference) <= abs(wrong.got - out.round(wrong.reference)))
+        if chosen.mean() < 0.98 or (self.evidence.kind is Pass.EXACT and not inexact.all()):
             return None
-        error = wrong.got - wrong.reference
-        if (abs(error) > abs(wrong.got - out.round(wrong.reference))).any():
-            return None  # Not even a neighbour of the true value.
-        if (error * wrong.reference < 0).all():
+        reference = wrong.reference[chosen]
+        error = wrong.got[chosen] - reference
+        if (error * reference < 0).all():
             return "the result is truncated towards zero, not rounded to nearest"
-        if (abs(error) == abs(wrong.reference - out.round(wrong.reference))).all():
+        if (abs(error) == abs(reference - out.round(reference))).all():
             return "ties are not rounded to even"
         return None
 

@@ -5,15 +5,17 @@ A codebook is a recipe, not data. Any block of K can be drawn from it again, so 
 
 import enum
 import math
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 import numpy as np
 from numpy.typing import NDArray
 
 from kernelproof.numerics.expansion import generator
 from kernelproof.numerics.formats import F64, Floats, Format
+from kernelproof.numerics.packing import element_bits
 from kernelproof.ops.base import Pass
 from kernelproof.ops.matmul.arithmetic import Arithmetic, quantum
+from kernelproof.ops.matmul.scaling import Scaling
 
 _BLOCK = 8192  # Of K.
 _SMALLEST_RANDOM = 2.0**-10  # Normal in every input type, so that only the special pass sees a flush.
@@ -39,13 +41,14 @@ class Recipe:
     kind: Pass
     seed: int
     k: int
-    dtype: Format
+    dtypes: tuple[Format, Format]
     amplitude: int = 0  # Values are whole numbers from ±1 to ±amplitude. Zero: they are normally distributed.
     pairs: int = 0  # Pairs of terms that cancel.
     density: float = 1.0  # The share of A's values that are not zero.
     specials: tuple[Special, ...] = ()
-    huge_exponent: int = 0
+    huge_exponents: tuple[int, ...] = (0, 0)
     tie: int = 0
+    probed: str = ""  # The side that holds any finite bits. Each code of the other picks one of its values.
 
     @property
     def blocks(self) -> int:
@@ -57,6 +60,8 @@ class Recipe:
 
     def start(self, block: int) -> int:
         """The index in K where a block begins."""
+        if not self.pairs:
+            return min(block * _BLOCK, self.k)
 
         def share(total: int, parts: int) -> int:
             return parts * (total // self.blocks) + min(parts, total % self.blocks)
@@ -65,30 +70,41 @@ class Recipe:
         return paired + share(self.k - 2 * self.pairs, block)
 
 
-def design(kind: Pass, seed: int, k: int, arithmetic: Arithmetic, *, flat_k: bool) -> Recipe:
-    """Choose the data of a pass. With `flat_k`, an operand is broadcast along K."""
-    dtype = arithmetic.dtype
-    if kind is Pass.EXACT:
-        return _design_exact(seed, k, arithmetic, flat_k)
-    if dtype.is_integer:
-        extremes = (Special.LOWEST, Special.HIGHEST) if kind is Pass.SPECIAL else ()
-        return Recipe(kind, seed, k, dtype, int(dtype.largest), specials=extremes if k else ())
-    if kind is Pass.ACCURACY:
-        return Recipe(kind, seed, k, dtype)
-    tie = 2**arithmetic.out.precision
+def designs(seed: int, k: int, arithmetic: Arithmetic, *, flat_k: bool) -> list[Recipe]:
+    """Choose the data of each pass. With `flat_k`, an operand is broadcast along K."""
+    dtypes, exact = arithmetic.dtypes, _design_exact(seed, k, arithmetic, flat_k)
+    if arithmetic.dtype.is_integer:
+        wide = Recipe(Pass.ACCURACY, seed, k, dtypes, int(arithmetic.dtype.largest))
+        return [exact, wide, replace(wide, kind=Pass.SPECIAL, specials=(Special.LOWEST, Special.HIGHEST) if k else ())]
+    probes = [
+        Recipe(Pass.SPECIAL, seed, k, dtypes, probed=side)
+        for side, fmt in zip("ab", dtypes, strict=True)
+        if fmt.itemsize == 1 and k and not flat_k and not arithmetic.may_flush
+    ]
+    return [exact, Recipe(Pass.ACCURACY, seed, k, dtypes), _design_special(seed, k, arithmetic, flat_k), *probes]
+
+
+def _design_special(seed: int, k: int, arithmetic: Arithmetic, flat_k: bool) -> Recipe:
+    dtypes, tie = arithmetic.dtypes, 2**arithmetic.out.precision
+    # A kernel may scale before or after it multiplies, which matters at the ends of a wide type's range.
+    ends = not any(each.scales for each in arithmetic.scalings) or all(fmt.itemsize == 1 for fmt in dtypes)
     wanted = {
-        Special.NAN: True,
-        Special.INF: True,
-        Special.HUGE: not flat_k,
-        Special.TIE: not flat_k and 16 * tie < 2**arithmetic.narrowest.precision and tie < dtype.largest,
-        Special.SUBNORMAL: not arithmetic.may_flush,
+        Special.NAN: any(fmt.has_nan for fmt in dtypes),
+        Special.INF: any(fmt.has_inf for fmt in dtypes),
+        Special.HUGE: ends and not flat_k,
+        Special.TIE: not flat_k
+        and 16 * tie < 2**arithmetic.narrowest.precision
+        and all(tie < fmt.largest for fmt in dtypes),
+        Special.SUBNORMAL: ends and not arithmetic.may_flush,
     }
     # BLAS need not read A and B when alpha is zero, so a NaN in them has no right answer.
     specials = tuple(special for special, use in wanted.items() if use and k and arithmetic.alpha)
-    # 3·2^huge_exponent stays finite in the input type, even if a kernel applies alpha first.
-    huge_exponent = math.frexp(dtype.largest / max(1, abs(arithmetic.alpha)) / 3)[1] - 1
-    lowest_normal = math.frexp(dtype.smallest_normal)[1]
-    return Recipe(kind, seed, k, dtype, 3, specials=specials, huge_exponent=max(huge_exponent, lowest_normal), tie=tie)
+    # 3·2^exponent stays finite in the input type, even if a kernel applies alpha first.
+    huge = tuple(
+        max(math.frexp(fmt.largest / max(1, abs(arithmetic.alpha)) / 3)[1] - 1, math.frexp(fmt.smallest_normal)[1])
+        for fmt in dtypes
+    )
+    return Recipe(Pass.SPECIAL, seed, k, dtypes, 3, specials=specials, huge_exponents=huge, tie=tie)
 
 
 def _design_exact(seed: int, k: int, arithmetic: Arithmetic, flat_k: bool) -> Recipe:
@@ -101,10 +117,11 @@ def _design_exact(seed: int, k: int, arithmetic: Arithmetic, flat_k: bool) -> Re
     amplitude = 2 if 6.25 * k <= most_terms else 1
     # Only so many terms may count towards the result, or rounding it would hide the loss of one.
     unpaired = max(2, int((output_room / 30) ** 2))
-    pairs = 0 if flat_k else max(0, k - unpaired) // 2
+    keeps_order = flat_k or any(each.block or each.packed for each in arithmetic.scalings)
+    pairs = 0 if keeps_order else max(0, k - unpaired) // 2
     counts_terms = not pairs and 0 < 2 * k * spread <= min(2.0**arithmetic.narrowest.precision, output_room)
     density = min(1.0, most_terms / max(k, 1))
-    return Recipe(Pass.EXACT, seed, k, arithmetic.dtype, amplitude, pairs, density, (Special.ONES,) * counts_terms)
+    return Recipe(Pass.EXACT, seed, k, arithmetic.dtypes, amplitude, pairs, density, (Special.ONES,) * counts_terms)
 
 
 def c_unit(arithmetic: Arithmetic) -> float:
@@ -121,7 +138,8 @@ def draw_values(rng: np.random.Generator, shape: tuple[int, int], amplitude: int
         whole += whole >= 0
         return whole.astype(np.float64)
     values = rng.standard_normal(shape, dtype=np.float64 if fmt is F64 else np.float32)
-    values += np.copysign(_SMALLEST_RANDOM, values)
+    if fmt.has_nan:
+        values += np.copysign(max(_SMALLEST_RANDOM, fmt.smallest_normal), values)
     return values.astype(fmt.dtype, copy=False).astype(np.float64, copy=False)
 
 
@@ -132,6 +150,11 @@ class Codebook:
     codes: int
     panel: tuple[int, int]  # Codebooks of different panels are independent.
     flat_k: bool  # Each code is one value, K times over.
+    scaling: Scaling
+
+    @property
+    def format(self) -> Format:
+        return self.recipe.dtypes[self.side == "b"]
 
     @property
     def exponents(self) -> NDArray[np.int32]:
@@ -139,9 +162,9 @@ class Codebook:
         exponents = np.zeros(self.codes, np.int32)
         for code, special in enumerate(self.recipe.specials):
             if special is Special.HUGE:
-                exponents[code] = self.recipe.huge_exponent
+                exponents[code] = self.recipe.huge_exponents[self.side == "b"]
             elif special is Special.SUBNORMAL:  # One of the largest, which TF32 keeps too.
-                exponents[code] = math.frexp(self.recipe.dtype.smallest_normal)[1] - 4
+                exponents[code] = math.frexp(max(self.format.smallest_normal / 8, self.format.smallest))[1] - 1
         return exponents
 
     @property
@@ -155,6 +178,8 @@ class Codebook:
         """Codes × this block of K."""
         recipe = self.recipe
         start, length = recipe.start(block), recipe.start(block + 1) - recipe.start(block)
+        if recipe.probed:
+            return self._probe(block, start, length)
         if self.flat_k:
             column = self._random("flat", 1)
             self._place_specials(column, 0, 1)
@@ -170,10 +195,18 @@ class Codebook:
         unpaired = self._random(block, length - first.shape[1] - second.shape[1])
         return np.hstack([first, second if self.side == "a" else -second, unpaired])
 
+    def _probe(self, block: int, start: int, length: int) -> Floats:
+        recipe, fmt = self.recipe, self.format
+        if self.side != recipe.probed:
+            places = generator(recipe.seed, "probe", self.panel).integers(recipe.k, size=(self.codes, 1))
+            return np.asarray(places == np.arange(start, start + length), np.float64)
+        every = fmt.decode(np.arange(2 ** element_bits(fmt)).astype(np.int8))
+        return generator(recipe.seed, "bits", self.panel, block).choice(every[np.isfinite(every)], (self.codes, length))
+
     def _random(self, part: object, length: int) -> Floats:
         recipe = self.recipe
         rng = generator(recipe.seed, recipe.kind, self.side, self.panel, part)
-        values = draw_values(rng, (self.codes, length), recipe.amplitude, recipe.dtype)
+        values = draw_values(rng, (self.codes, length), recipe.amplitude, self.format)
         if recipe.density < 1 and self.side == "a" and not self.flat_k:
             values[rng.random(values.shape, dtype=np.float32) >= recipe.density] = 0.0
         return values
@@ -184,8 +217,8 @@ class Codebook:
         near, far = (0, k - 1) if self.side == "a" else (k - 1, 0)
         anywhere = int(generator(recipe.seed, "place", self.side).integers(k))
         single = {
-            Special.NAN: {anywhere: math.nan},
-            Special.INF: {far: math.inf},
+            Special.NAN: {anywhere: math.nan} if self.format.has_nan else {},
+            Special.INF: {far: math.inf} if self.format.has_inf else {},
             Special.HUGE: {near: 3.0},
             Special.TIE: {near: 1.0, far: float(recipe.tie)},
             Special.SUBNORMAL: {anywhere: 1.0},
@@ -195,7 +228,7 @@ class Codebook:
                 row[:] = 1.0
             elif special in (Special.LOWEST, Special.HIGHEST):
                 if start == 0:  # One block of them fits i32; all of a long K would not.
-                    largest = recipe.dtype.largest
+                    largest = self.format.largest
                     row[:] = largest - abs(row) % 8 if special is Special.HIGHEST else -largest - 1
             elif special not in (Special.NAN, Special.INF):
                 row[:] = 0.0

@@ -11,7 +11,7 @@ from numpy.typing import NDArray
 from kernelproof.numerics.expansion import Patch
 from kernelproof.numerics.formats import Bits, Floats, Format
 from kernelproof.numerics.intervals import Intervals
-from kernelproof.ops.matmul.arithmetic import Arithmetic, Sums, right_answers
+from kernelproof.ops.matmul.arithmetic import Arithmetic, Sums, Units, right_answers
 
 _PANEL = 512
 _BLOCK = 4096  # Of K.
@@ -26,7 +26,7 @@ def own_answers(a: Bits, b: Bits, c: Bits | None, arithmetic: Arithmetic) -> Ite
         sums = _sums(a[batch, rows], b[batch, :, cols].T, arithmetic)
         addend = None if c is None else arithmetic.out.decode(c[batch, rows, cols])
         # The result may have come from a GPU, wherever it is now.
-        answers = right_answers(sums, addend, arithmetic, matrix_units=True)
+        answers = right_answers(sums, addend, arithmetic, Units(truncate=True, fp8_bits=14))
         down, across = (np.arange(length, dtype=np.int32)[None] for length in sums.total.shape)
         yield Patch((batch, row, col), down, across, answers)
 

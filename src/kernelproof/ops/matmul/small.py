@@ -10,11 +10,13 @@ import cachetools
 import numpy as np
 
 from kernelproof.numerics.expansion import Table, generator
-from kernelproof.numerics.formats import Floats
-from kernelproof.numerics.intervals import Intervals
+from kernelproof.numerics.formats import F32, F64, Floats, Format
+from kernelproof.numerics.intervals import Estimate, Intervals, allow
+from kernelproof.numerics.packing import pack, unpack
 from kernelproof.ops.base import Pass
-from kernelproof.ops.matmul.arithmetic import Arithmetic, Sums, right_answers
+from kernelproof.ops.matmul.arithmetic import Arithmetic, Sums, Units, estimate, rounded, summing_error
 from kernelproof.ops.matmul.codebooks import Codebook, c_unit, draw_values
+from kernelproof.ops.matmul.epilogue import Epilogue
 
 F = TypeVar("F", bound=Callable[..., Any])
 
@@ -43,23 +45,55 @@ class Small:
     b: Codebook
     arithmetic: Arithmetic
     signed: bool
-    matrix_units: bool
+    units: Units
     c_panel: tuple[int, int, int]
     c_flat: tuple[bool, bool]  # Whether C is broadcast along its rows, and along its columns.
+    epilogue: Epilogue
 
 
 @_cached
 def codes_table(book: Codebook, block: int, signed: bool) -> Table:
     """Laid out as the operand is: codes × K for A, K × codes for B."""
-    values = book.draw(block)
+    values, fmt = book.draw(block), book.format
     if book.exponents.any():
         values = np.ldexp(values, book.exponents[:, None])
-    fmt = book.recipe.dtype
     bits = fmt.encode(values)
     if signed:
-        negated = bits * book.flips[:, None].astype(bits.dtype) if fmt.is_integer else bits ^ np.iinfo(bits.dtype).min
+        negated = fmt.encode(values * book.flips[:, None]) if fmt.itemsize == 1 else bits ^ np.iinfo(bits.dtype).min
         bits = np.vstack([bits, negated])
+    bits = pack(bits, fmt) if book.scaling.packed else bits
     return Table(bits if book.side == "a" else bits.T)
+
+
+def _stored(book: Codebook, block: int, signed: bool) -> Floats:
+    """Codes × K, from the very bits that the kernel is given."""
+    bits = codes_table(book, block, signed).bits
+    bits = (bits if book.side == "a" else bits.T)[: book.codes]
+    return book.format.decode(unpack(bits, book.format) if book.scaling.packed else bits)
+
+
+@_cached
+def scales(book: Codebook) -> Floats:
+    recipe = book.recipe
+    rng = generator(recipe.seed, recipe.kind, "scale", book.side, None if book.scaling.mode == "tensor" else book.panel)
+    return book.scaling.draw(rng, book.codes, recipe.k, whole=recipe.amplitude > 0)
+
+
+def alphas(book: Codebook) -> Floats:
+    """One for each code. All batches share them."""
+    rng = generator(book.recipe.seed, book.recipe.kind, "alphas", book.panel[1])
+    return replace(book.scaling, mode="row").draw(rng, book.codes, 0, whole=book.recipe.amplitude > 0)[:, 0]
+
+
+def biases(book: Codebook, fmt: Format) -> Floats:
+    rng = generator(book.recipe.seed, book.recipe.kind, "bias", book.panel[1])
+    return _addends(rng, (1, book.codes), book, fmt, 1.0).ravel()
+
+
+def output_scale(book: Codebook, name: str) -> float:
+    """`scale_c` or `scale_d`."""
+    whole, other = {"scale_c": (2.0, 1.3), "scale_d": (0.5, 0.7)}[name]
+    return whole if book.recipe.amplitude else float(F32.round(other))
 
 
 @_cached
@@ -68,38 +102,104 @@ def c_table(small: Small) -> Table:
 
 
 @_cached
-def answers(small: Small) -> Intervals:
+def aux_table(small: Small) -> Table:
+    """Of a backward problem."""
+    fmt, copies = small.epilogue.aux, (1 + small.signed,) * 2
+    assert fmt is not None
+    rng = generator(small.a.recipe.seed, "aux", small.a.recipe.kind, small.a.panel, small.b.panel)
+    return Table(fmt.encode(np.tile(draw_values(rng, (small.a.codes, small.b.codes), 0, fmt), copies)))
+
+
+@_cached
+def answers(small: Small, output: str) -> Intervals:
+    arithmetic, epilogue = small.arithmetic, small.epilogue
+    if output == "aux" and epilogue.aux:
+        return rounded(_sum(small), epilogue.aux, arithmetic)
+    value = activated(small) if epilogue.amax or epilogue.dbias == "d" else _activated(small)
+    if epilogue.scale_d:
+        scale = output_scale(small.a, "scale_d")
+        error = 0.0 if small.a.recipe.amplitude else 2 * arithmetic.working.roundoff * abs(value.reference)
+        value = Estimate(scale * value.reference, scale * (value.bound + error), value.undefined)
+    return rounded(value, arithmetic.out, arithmetic)
+
+
+@_cached
+def code_sums(book: Codebook, signed: bool, fmt: Format) -> Intervals:
+    """The sum of each code along K, unscaled."""
+    total, squares, magnitude = np.zeros((3, 1, book.codes * (1 + signed)))
+    working = F64 if book.format is F64 else F32
+    with np.errstate(all="ignore"):
+        for block in range(book.recipe.blocks):
+            values = _stored(book, block, signed)
+            values = np.vstack([values, values * book.flips[:, None]]) if signed else values
+            total, squares = total + values.sum(axis=1), squares + (values * values).sum(axis=1)
+            magnitude = magnitude + abs(values).sum(axis=1)
+        norm = np.minimum(np.sqrt(squares), magnitude)
+        bound = summing_error(book.recipe.k, total, norm, magnitude, working)
+        exact = book.recipe.kind is Pass.EXACT and 2 * book.recipe.k < 2**working.precision
+    return allow(total, bound * (not exact), fmt, saturate=fmt.kind == "f8")
+
+
+def _activated(small: Small) -> Estimate:
+    epilogue = small.epilogue
+    aux = epilogue.aux.decode(aux_table(small).bits) if epilogue.aux and epilogue.backward else None
+    with np.errstate(all="ignore"):
+        return epilogue.activate(_sum(small), aux, small.arithmetic, on_gpu=small.units.truncate)
+
+
+activated = _cached(_activated)
+
+
+def _sum(small: Small) -> Estimate:
+    """What the activation is given."""
+    arithmetic, epilogue, copies = small.arithmetic, small.epilogue, (1 + small.signed,) * 2
     sums = _sums(small.a, small.b, small.signed)
     if small.signed:
         signs = np.outer(*(np.concatenate([np.ones(book.codes), book.flips]) for book in (small.a, small.b)))
         total, norm, magnitude, one_sided = (
-            np.tile(part, (2, 2)) for part in (sums.total, sums.norm, sums.magnitude, sums.one_sided)
+            np.tile(part, copies) for part in (sums.total, sums.norm, sums.magnitude, sums.one_sided)
         )
         sums = Sums(
-            sums.count, total * signs, norm, magnitude, one_sided, np.tile(sums.exponent, (2, 2)), sums.integers
+            sums.count, total * signs, norm, magnitude, one_sided, np.tile(sums.exponent, copies), sums.integers
         )
-    if 0 < abs(small.arithmetic.alpha) < 1:
+    if 0 < abs(arithmetic.alpha) < 1:
         # A kernel may apply alpha to an input first, and a subnormal one then loses bits.
-        units = np.ldexp(abs(small.arithmetic.alpha), np.minimum.outer(small.a.exponents, small.b.exponents))
-        loss = small.arithmetic.acc.smallest / np.maximum(units, small.arithmetic.acc.smallest)
-        sums = replace(sums, underflow=np.tile(loss, (1 + small.signed,) * 2) * np.nan_to_num(sums.magnitude, posinf=0))
-    c = _c_values(small) if small.arithmetic.beta else None
-    return right_answers(sums, c, small.arithmetic, matrix_units=small.matrix_units, c_unit=c_unit(small.arithmetic))
+        units = np.ldexp(abs(arithmetic.alpha), np.minimum.outer(small.a.exponents, small.b.exponents))
+        loss = arithmetic.acc.smallest / np.maximum(units, arithmetic.acc.smallest)
+        sums = replace(sums, underflow=np.tile(loss, copies) * np.nan_to_num(sums.magnitude, posinf=0))
+    c = _c_values(small) * (output_scale(small.a, "scale_c") if epilogue.scale_c else 1) if arithmetic.beta else None
+    bias = None
+    if epilogue.bias and epilogue.adds_bias:
+        along_m = epilogue.bias_axis == "m"
+        bias = np.tile(biases(small.a if along_m else small.b, epilogue.bias), copies[0])
+        bias = bias[:, None] if along_m else bias
+    return estimate(sums, c, arithmetic, small.units, c_unit=c_unit(arithmetic), bias=bias)
 
 
 @_cached
 def _sums(a: Codebook, b: Codebook, signed: bool) -> Sums:
+    whole = a.recipe.amplitude > 0
+
+    def row_scales(book: Codebook) -> Floats:
+        own = scales(book)[:, 0] if book.scaling.mode in ("tensor", "row") else np.ones(book.codes)
+        return own * alphas(book) if book.scaling.vector else own
+
     def values(book: Codebook, block: int) -> Floats:
-        # From the very bits that the kernel is given.
-        bits = codes_table(book, block, signed).bits
-        wide = book.recipe.dtype.decode((bits if book.side == "a" else bits.T)[: book.codes])
+        wide = _stored(book, block, signed)
+        if book.scaling.block:
+            k = np.arange(book.recipe.start(block), book.recipe.start(block + 1))
+            wide *= scales(book)[:, k // book.scaling.block]
+        if book.scaling.scales and not whole:
+            wide *= row_scales(book)[:, None]
         return np.ldexp(wide, -book.exponents[:, None]) if book.exponents.any() else wide
 
     def blocks() -> Iterator[tuple[Floats, Floats]]:
         for block in range(a.recipe.blocks):
             yield values(a, block), values(b, block)
 
-    return Sums.of(blocks(), a.exponents[:, None] + b.exponents, integers=a.recipe.amplitude > 0)
+    # Scales that are powers of two go into the exponents, so that the terms stay whole numbers.
+    down, across = (book.exponents + whole * (np.frexp(row_scales(book))[1] - 1) for book in (a, b))
+    return Sums.of(blocks(), down[:, None] + across, integers=whole)
 
 
 def _c_values(small: Small) -> Floats:
@@ -107,14 +207,20 @@ def _c_values(small: Small) -> Floats:
     recipe, arithmetic = small.a.recipe, small.arithmetic
     shape = (1 if small.c_flat[0] else small.a.codes, 1 if small.c_flat[1] else small.b.codes)
     rng = generator(recipe.seed, recipe.kind, "c", small.c_panel)
-    values = draw_values(rng, shape, recipe.amplitude, arithmetic.out) * c_unit(arithmetic)
-    if not recipe.amplitude:  # As large as the sums, so that it is held to the same accuracy.
-        values *= 2.0 ** min(round(math.log2(recipe.k or 1) / 2), 6)
+    values = _addends(rng, shape, small.a, arithmetic.out, c_unit(arithmetic))
     if not arithmetic.out.is_integer:
         if not arithmetic.beta:  # C must not be read.
             values[:] = math.nan
         elif recipe.kind is Pass.SPECIAL:
             chosen = rng.random(shape) < _NON_FINITE_SHARE
-            values[chosen] = rng.choice([math.nan, math.inf, -math.inf], np.count_nonzero(chosen))
+            values[chosen] = arithmetic.out.round(rng.choice([math.nan, math.inf, -math.inf], np.count_nonzero(chosen)))
     copies = 2 if small.signed else 1
     return np.tile(np.broadcast_to(values, (small.a.codes, small.b.codes)), (copies, copies))
+
+
+def _addends(rng: np.random.Generator, shape: tuple[int, int], book: Codebook, fmt: Format, unit: float) -> Floats:
+    recipe = book.recipe
+    values = draw_values(rng, shape, recipe.amplitude, fmt) * unit
+    if not recipe.amplitude:  # As large as the sums, so that it is held to the same accuracy.
+        values *= 2.0 ** min(round(math.log2(recipe.k or 1) / 2), 6)
+    return fmt.round(np.clip(values, -fmt.largest, fmt.largest))

@@ -9,10 +9,13 @@ import numpy as np
 from kernelproof.numerics.expansion import Codes, Patch, Table, draw_map, generator
 from kernelproof.numerics.intervals import Intervals
 from kernelproof.numerics.layout import Operand, Triple
+from kernelproof.numerics.packing import element_bits
 from kernelproof.ops.base import Pass, Sampling
-from kernelproof.ops.matmul import small
-from kernelproof.ops.matmul.arithmetic import Arithmetic
-from kernelproof.ops.matmul.codebooks import Codebook, Recipe, Special, design
+from kernelproof.ops.matmul import extras, small
+from kernelproof.ops.matmul.arithmetic import Arithmetic, Units
+from kernelproof.ops.matmul.codebooks import Codebook, Recipe, Special, designs
+from kernelproof.ops.matmul.epilogue import Epilogue
+from kernelproof.ops.matmul.scaling import CLASSES, TILE
 
 _CODES = 128
 _FEWEST_CODES = 8  # Room for the special ones and some others.
@@ -37,23 +40,38 @@ class Axis:
 
 
 def plan(
-    problem_id: str, operands: Mapping[str, Operand], arithmetic: Arithmetic, sampling: Sampling
+    problem_id: str,
+    operands: Mapping[str, Operand],
+    k: int,
+    arithmetic: Arithmetic,
+    epilogue: Epilogue,
+    sampling: Sampling,
 ) -> Iterator["MatmulTrial"]:
-    batch, _, k = operands["a"].shape
+    batch = operands["a"].shape[0]
+    vectors = {"m" if arithmetic.scalings[0].vector else "", epilogue.bias_axis if epilogue.adds_bias else ""}
     axes = []
     for side, along in (("a", 1), ("b", 2)):
         operand = operands[side]
         length, same_entries, same_batches = operand.shape[along], operand.broadcasts(along), operand.broadcasts(0)
-        # C is looked up by the codes, so a C that all batches share needs codes that all batches share.
-        same_codes = same_batches or sampling.full or operands["c"].broadcasts(0)
+        # C and vectors are looked up by the codes, so one that all batches share needs codes that all batches share.
+        same_codes = same_batches or sampling.full or operands["c"].broadcasts(0) or "mn"[along - 1] in vectors
         places = max(1, (1 if same_entries else length) * (1 if same_codes else batch))
         axes.append(Axis(side, length, same_entries, same_batches, same_codes, operand.broadcasts(3 - along), places))
-    for kind in Pass:
-        recipe = design(kind, sampling.seed, k, arithmetic, flat_k=any(axis.flat_k for axis in axes))
+    for recipe in designs(sampling.seed, k, arithmetic, flat_k=any(axis.flat_k for axis in axes)):
+        kind = recipe.kind
         repeats = {Pass.EXACT: sampling.repeat, Pass.ACCURACY: -(-_FEWEST_OUTPUTS // (axes[0].places * axes[1].places))}
         calls = _share_specials(recipe, *axes) * repeats.get(kind, 1)
         for call, (rows, cols) in enumerate(calls):
-            yield MatmulTrial(f"{problem_id} {kind} {call}", operands, arithmetic, sampling, recipe, rows, cols)
+            yield MatmulTrial(
+                f"{problem_id} {kind}{recipe.probed} {call}",
+                operands,
+                arithmetic,
+                epilogue,
+                sampling,
+                recipe,
+                rows,
+                cols,
+            )
 
 
 def _share_specials(recipe: Recipe, rows: Axis, cols: Axis) -> list[tuple[Axis, Axis]]:
@@ -76,6 +94,7 @@ class MatmulTrial:
     name: str  # Seeds the maps, so that no two calls share them.
     operands: Mapping[str, Operand]
     arithmetic: Arithmetic
+    epilogue: Epilogue
     sampling: Sampling
     recipe: Recipe
     rows: Axis
@@ -88,34 +107,60 @@ class MatmulTrial:
 
     @property
     def theme(self) -> str:
-        return ""
+        return self.recipe.probed and f"every code of {self.recipe.probed.upper()}"
 
     def data(self, operand: str) -> Iterator[Patch[Table]]:
-        if operand == "c":
-            for origin, rows, cols, problem in self._panels():
-                yield Patch(origin, rows, cols, small.c_table(problem))
-            return
-        axis = self.rows if operand == "a" else self.cols
         if self.operands[operand].size == 0:
             return
-        for batch, start in itertools.product(
-            self._batch_starts[: 1 if axis.same_batches else None], self._starts(axis)
-        ):
-            codes = self._map(axis, batch, start)
+        if operand in ("a", "b"):
+            yield from self._matrix(self.rows if operand == "a" else self.cols)
+        elif operand in ("c", "aux"):
+            table = small.c_table if operand == "c" else small.aux_table
+            yield from (Patch(origin, rows, cols, table(problem)) for origin, rows, cols, problem in self._panels())
+        elif operand in ("scale_c", "scale_d"):
+            yield extras.scalar(small.output_scale(self._codebook(self.rows, 0, 0), operand))
+        elif operand in ("scale_a", "scale_b"):
+            axis = self.rows if operand == "scale_a" else self.cols
+            shape = (self.operands["out"].shape[0], axis.length, self.recipe.k)
+            yield from extras.scale_patches(self.operands[operand], self._along(axis), shape)
+        else:
+            fmt, is_bias = self.operands[operand].format, operand == "bias"
+            axis = self.cols if is_bias and self.epilogue.bias_axis == "n" else self.rows
+            for _, start, codes, book in self._along(axis, batches=1):
+                yield extras.vector(small.biases(book, fmt) if is_bias else small.alphas(book), fmt, codes, start)
+
+    def answers(self, output: str = "out") -> Iterator[Patch[Intervals]]:
+        fmt, summed = self.operands[output].format, self.epilogue.dbias
+        if output in ("out", "aux"):
+            for origin, rows, cols, problem in self._panels():
+                yield Patch(origin, rows, cols, small.answers(problem, output))
+        elif output == "amax":
+            yield extras.amax(self._panels())
+        elif summed == "d":
+            yield from extras.summed_output(self._panels(), fmt, 2 if self.epilogue.bias_axis == "n" else 1)
+        else:
+            for _, start, codes, book in self._along(self.rows if summed == "a" else self.cols):
+                yield Patch((0, 0, start), extras.ONLY, codes, small.code_sums(book, self._signed, fmt))
+
+    def _along(self, axis: Axis, batches: int | None = None) -> Iterator[tuple[int, int, Codes, Codebook]]:
+        for batch, start in itertools.product(self._batch_starts[:batches], self._starts(axis)):
+            yield batch, start, self._map(axis, batch, start), self._codebook(axis, batch, start)
+
+    def _matrix(self, axis: Axis) -> Iterator[Patch[Table]]:
+        for batch, start, codes, book in self._along(axis, 1 if axis.same_batches else None):
             for block in range(self.recipe.blocks):
-                table = small.codes_table(self._codebook(axis, batch, start), block, self._signed)
-                order, k = (
-                    np.broadcast_to(self._order(block), (len(codes), self._length(block))),
+                table, order, k = (
+                    small.codes_table(book, block, self._signed),
+                    self._order(block),
                     self.recipe.start(block),
                 )
-                if operand == "a":
+                if book.scaling.packed:
+                    order, k = order[: len(order) * element_bits(book.format) // 8], k * element_bits(book.format) // 8
+                order = np.broadcast_to(order, (len(codes), len(order)))
+                if axis.side == "a":
                     yield Patch((batch, start, k), codes, order, table)
                 else:
                     yield Patch((batch, k, start), order, codes, table)
-
-    def answers(self, output: str = "out") -> Iterator[Patch[Intervals]]:
-        for origin, rows, cols, problem in self._panels():
-            yield Patch(origin, rows, cols, small.answers(problem))
 
     def counting_cell(self) -> tuple[Triple, float] | None:
         """An output whose terms are all 1 or all -1, and its right value."""
@@ -144,9 +189,10 @@ class MatmulTrial:
                 self._codebook(self.cols, batch, col),
                 self.arithmetic,
                 self._signed,
-                self.sampling.matrix_units,
+                Units(self.sampling.matrix_units, self.sampling.fp8_bits),
                 (first, second, third),
                 (c.broadcasts(1), c.broadcasts(2)),
+                self.epilogue,
             )
             yield origin, self._map(self.rows, batch, row), self._map(self.cols, batch, col), problem
 
@@ -165,11 +211,14 @@ class MatmulTrial:
     def _codes(self, axis: Axis) -> int:
         # A power of two, so that problems of similar size share their codebooks.
         wanted = 1 << (axis.places + len(self.recipe.specials) - 1).bit_length()
-        return max(_FEWEST_CODES, min(wanted, _FULL_PANEL + _FEWEST_CODES if self.sampling.full else _CODES))
+        fewest = _FEWEST_CODES * (2 if self.arithmetic.scalings[axis.side == "b"].mode == "128x128" else 1)
+        return max(fewest, min(wanted, _FULL_PANEL + _FEWEST_CODES if self.sampling.full else _CODES))
 
     def _codebook(self, axis: Axis, batch: int, start: int) -> Codebook:
         panel = _distinct(axis, batch, start) if self.sampling.full else (0, 0)
-        return Codebook(self.recipe, axis.side, self._codes(axis), panel, axis.flat_k)
+        return Codebook(
+            self.recipe, axis.side, self._codes(axis), panel, axis.flat_k, self.arithmetic.scalings[axis.side == "b"]
+        )
 
     def _length(self, block: int) -> int:
         return self.recipe.start(block + 1) - self.recipe.start(block)
@@ -202,12 +251,21 @@ class MatmulTrial:
             rng.shuffle(ordinary)
         usable = np.concatenate([axis.specials, ordinary]).astype(np.int32)
         codes = draw_map(rng, usable, width * (1 if axis.same_codes else shape[0])).reshape(-1, width)
+        if self.arithmetic.scalings[axis.side == "b"].mode == "128x128":
+            classes = rng.integers(CLASSES, size=(len(codes), -(-width // TILE)), dtype=np.int32)
+            codes = self._in_classes(codes, classes.repeat(TILE, axis=1)[:, :width], usable)
         if self._signed:
             signs = generator(seed, self.name, axis.side, "signs", panel) if axis.same_codes else rng
             codes = codes + count * signs.integers(
                 2, size=(1 if axis.same_batches else shape[0], width), dtype=np.int32
             )
         return np.broadcast_to(codes, shape)
+
+    @staticmethod
+    def _in_classes(codes: Codes, classes: Codes, usable: Codes) -> Codes:
+        """Move each code into its tile's class, but not onto a special code that this call is to leave out."""
+        moved = codes - codes % CLASSES + classes
+        return np.where(np.isin(moved, usable), moved, (usable.max() + 1 - CLASSES) + classes)
 
 
 def _distinct(axis: Axis, batch: int, start: int) -> tuple[int, int]:

@@ -127,7 +127,7 @@ class Subject:
                 return problem, problem.fields(defaults=True)
         given = dict(pair.partition("=")[::2] for pair in found[2].split(","))
         with contextlib.suppress(InputError):
-            keys = find_operation(found[1]).keys
+            keys = find_operation(found[1]).key_names()
             given = (
                 make_problem(found[1], {key: given[key] for key in given if key in keys}).fields(defaults=True) | given
             )

@@ -6,16 +6,21 @@ import math
 import re
 from collections.abc import Iterator, Sequence
 from pathlib import Path
+from typing import TYPE_CHECKING
 
 from packaging.specifiers import InvalidSpecifier, SpecifierSet
 
 from kernelproof.config.text import read_text
 from kernelproof.config.yaml_nodes import Node, load_yaml
 from kernelproof.errors import InputError, unknown
+from kernelproof.numerics.declarations import parse_declarations
 from kernelproof.plan.rules.conditions import COMPARISONS, Choice, Comparison, Where, Which
 from kernelproof.plan.rules.rule import Override, Rule, Verb
 from kernelproof.results.outcome import ALLOWABLE, Outcome
 from kernelproof.targets.chips import Chips
+
+if TYPE_CHECKING:
+    from kernelproof.ops.base import Problem
 
 recognise = re.compile(r"^expect[ \t]*:|^[ \t]*-[ \t]*\{?[ \t]*when[ \t]*:", re.MULTILINE | re.IGNORECASE).search
 _EXAMPLE = '- {when: {target: gfx120X, m: "<16"}, xfail: NaN from autotuned kernels}'
@@ -128,9 +133,10 @@ class _Reader:
         return tuple(map(Outcome, names))
 
     def _override(self, node: Node) -> Override:
-        given = self._mapping(node, "override", ("timeout", "backend", "repeat", "env"))
-        texts = {key: self._text(value, key) for key, value in given.items() if key != "env"}
+        given = self._mapping(node, "override", ("timeout", "backend", "repeat", "env", "declare"))
+        texts = {key: self._text(value, key) for key, value in given.items() if key not in ("env", "declare")}
         variables = self._texts(given["env"], "env, as in [NAME=VALUE],") if "env" in given else ()
+        declared = self._texts(given["declare"], "declare") if "declare" in given else ()
         with self._at(node):
             if not re.fullmatch(r"[1-9][0-9]{0,5}", texts.get("repeat", "1")):
                 raise InputError(f"repeat: {texts['repeat'][:80]}: expected a whole number from 1")
@@ -142,6 +148,7 @@ class _Reader:
                 texts.get("backend"),
                 int(texts["repeat"]) if "repeat" in texts else None,
                 tuple(text.partition("=")[::2] for text in variables) or None,
+                parse_declarations(declared) or None,
             )
 
     def _where(self, when: dict[str, Node]) -> Where:
@@ -183,23 +190,31 @@ class _Reader:
         return Which(ids, ops, fields)
 
 
+def _canonical(operations: "Sequence[type[Problem]]", key: str, text: str) -> str:
+    """One key may take other values in another operation."""
+    for operation in operations[:0:-1]:
+        with contextlib.suppress(InputError):
+            return operation.canonical(key, text)
+    return operations[0].canonical(key, text)
+
+
 def _choice(key: str, text: str, ops: Sequence[str]) -> Choice:
     from kernelproof.ops import OPERATIONS
     from kernelproof.ops.values import parse_count
 
     operations = [OPERATIONS[name] for name in ops or OPERATIONS]
-    if not (having := [operation for operation in operations if key in operation.keys]):
+    if not (having := [operation for operation in operations if key in operation.key_names()]):
         raise unknown(
-            "condition", key, dict.fromkeys([*_CONDITIONS, *(key for each in operations for key in each.keys)])
+            "condition", key, dict.fromkeys([*_CONDITIONS, *(key for each in operations for key in each.key_names())])
         )
     if text[0] not in "<>=!%":
-        return having[0].canonical(key, text)
+        return _canonical(having, key, text)
     comparisons = []
     for part in text.replace(" ", "").split(","):
         try:
             if not (match := _COMPARISON.fullmatch(part)):
                 raise ValueError
-            float(having[0].canonical(key, "1"))  # Only a key that takes numbers can be compared.
+            float(_canonical(having, key, "1"))  # Only a key that takes numbers can be compared.
             number = parse_count(match[3]) if "^" in match[3] else float(match[3])
             if not math.isfinite(number):
                 raise ValueError

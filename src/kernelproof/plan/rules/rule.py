@@ -10,7 +10,7 @@ from kernelproof.plan.case import Effect, Fate
 from kernelproof.plan.rules.conditions import Scene, Subject, Where, Which
 from kernelproof.results.outcome import Outcome
 
-_FOR_CASES = {"backend", "repeat"}  # These overrides mean nothing to a gtest or a pytest.
+_FOR_CASES = {"backend", "repeat", "declare"}  # These overrides mean nothing to a gtest or a pytest.
 
 
 class Verb(enum.StrEnum):
@@ -26,6 +26,7 @@ class Override:
     backend: str | None = None
     repeat: int | None = None
     env: tuple[tuple[str, str], ...] | None = None
+    declare: str | None = None  # Names, with blanks between them.
 
     def settings(self) -> dict[str, object]:
         values = {each.name: getattr(self, each.name) for each in dataclasses.fields(self)}
@@ -36,6 +37,7 @@ class Override:
             self.timeout_s and f"timeout={self.timeout_s:g}s",
             self.backend and f"backend={self.backend}",
             self.repeat and f"repeat={self.repeat}",
+            self.declare and f"{self.declare} declared",
             *(f"{name}={value}" for name, value in self.env or ()),
         )
         return " ".join(str(word) for word in words if word)

@@ -50,7 +50,7 @@ class Link:
         self.send("start", id=test)
         self._started = time.perf_counter()
 
-    def end(self, test: str, outcome: str, reason: str = "", detail: str = "", **facts: bool) -> None:
+    def end(self, test: str, outcome: str, reason: str = "", detail: str = "", **facts: object) -> None:
         duration_s = round(time.perf_counter() - self._started, 6)
         self._mark(b">", test)
         self.send("end", id=test, outcome=outcome, reason=reason, detail=detail, duration_s=duration_s, **facts)

@@ -1,0 +1,22 @@
+"""The kinds of cheaper arithmetic that a whole run, or a rule, can declare."""
+
+from collections.abc import Iterable
+
+from kernelproof.errors import unknown
+
+DECLARATIONS = {  # What a kernel does that needs each.
+    "partials": "intermediate results are rounded",
+    "logits": "logits are rounded",
+    "tf32": "inputs are cut to TF32",
+    "fast_acc": "the accumulator is narrow",
+    "subnormals": "subnormals are flushed",
+}
+
+
+def parse_declarations(names: Iterable[str]) -> str:
+    """With blanks between them."""
+    words = [word for name in names for word in name.lower().replace(",", " ").split()]
+    for word in words:
+        if word not in DECLARATIONS:
+            raise unknown("declaration", word, DECLARATIONS)
+    return " ".join(dict.fromkeys(words))

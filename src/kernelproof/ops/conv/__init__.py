@@ -1,0 +1,1 @@
+"""Convolution in one to three dimensions, plain and transposed."""

@@ -1,0 +1,1 @@
+"""The shapes that users' models run: BOO and MIOpenDriver commands, and PyTorch's profiler traces."""

@@ -1,0 +1,62 @@
+"""Find the commands in a file for IREE's BOO driver or for `MIOpenDriver`, or in MIOpen's log."""
+
+import ast
+import re
+import shlex
+from collections.abc import Iterator
+
+from kernelproof.errors import InputError
+from kernelproof.ops import OPERATIONS, parse_problem
+from kernelproof.plan.case import Case
+from kernelproof.plan.formats import File, shell_lines
+from kernelproof.plan.shapes import aten, driver_calls
+
+_DRIVER = re.compile(r"\bMIOpenDriver(?:\.exe)?[\"']?[ \t]+(?=[a-z])", re.IGNORECASE)
+_BOO = re.compile(
+    r"^[ \t]*(?:(?:conv|gemm|layernorm|bnorm)\w*(?:[ \t]+(?:-|\\)|[ \t]*$)|aten::\w+[ \t]+[\"'\[])",
+    re.IGNORECASE | re.MULTILINE,
+)
+_LOOKS_LIKE_ONE = re.compile(r"[\w:]+\s+--?[a-z]\w*[ =]", re.IGNORECASE)
+_END_OF_COMMAND = re.compile(r"\s(?:\d?>|[|;&]|#\s)")
+_LONGEST = 10_000
+
+
+def recognise(text: str) -> bool:
+    return bool(_DRIVER.search(re.sub(r"(?m)^[ \t]*#.*", "", text)) or _BOO.search(text))
+
+
+def read(file: File) -> Iterator[Case]:
+    """Other lines are passed over, as a log has many. A file of bare commands has none that look like one."""
+    known: dict[str, list[Case]] = {}  # MIOpen logs every call.
+    is_log = bool(_DRIVER.search(file.text))
+    for number, line in shell_lines(file.text):
+        source = f"{file.path}:{number}"
+        try:
+            if line not in known:
+                known[line] = _cases(line, source, file.notes, is_log=is_log)
+        except InputError as error:
+            raise InputError(f"{source}: {error}") from None
+        yield from known[line]
+
+
+def _cases(line: str, source: str, notes: list[str], *, is_log: bool) -> list[Case]:
+    if line.partition(":")[0].lower() in OPERATIONS and "=" in line:
+        return [Case.of(parse_problem(line), source)]
+    driver = _DRIVER.search(line)
+    if not (driver or _BOO.match(line) or (not is_log and _LOOKS_LIKE_ONE.match(line))):
+        return []
+    if len(line) > _LONGEST:
+        raise InputError(f"this command is longer than the limit of {_LONGEST:,} characters; put one on each line")
+    command = _END_OF_COMMAND.split(line[driver.end() if driver else 0 :], maxsplit=1)[0]
+    is_aten = command.lower().startswith("aten::")
+    try:
+        name, *words = command.split("\t") if is_aten and "\t[" in command else shlex.split(command)
+    except ValueError as error:
+        raise InputError(f"{str(error).lower()}; quote it as a shell would") from None
+    if not is_aten:
+        return driver_calls.to_cases(name.lower(), words, source, is_miopen=bool(driver))
+    try:
+        dims, types, strides, values = map(ast.literal_eval, words[:4])
+    except (ValueError, SyntaxError, TypeError, RecursionError, MemoryError):
+        raise InputError(f"{name} needs four quoted lists: dimensions, types, strides and values") from None
+    return [aten.to_case(name.lower(), dims, types, strides, values, source, notes)]

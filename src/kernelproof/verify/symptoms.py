@@ -1,0 +1,28 @@
+"""Say what a failure looks like without its sizes and places, so that failures of one bug say the same."""
+
+import re
+
+from kernelproof.ops.base import Problem
+from kernelproof.verify.verdict import Verdict
+
+_PARTICULARS = re.compile(r"\b(b?f16|f32|f64)\b|(?<![\w.])-?\d[\d,.^]*\w*")
+
+
+def symptom(problem: Problem, verdict: Verdict) -> str:
+    """Bugs that show alike share one. Where the data names no cause, the type tells them apart too."""
+    if verdict._call is None:
+        what = _general(verdict.reason.removeprefix(f"with {verdict._variant}, "))[:120]
+    else:
+        kind, theme = verdict._call
+        cause = verdict.cause or ""
+        when = f" with {theme}" if theme and theme not in cause and not cause.endswith("declared") else ""
+        if not cause and not theme:
+            when = f" in the {kind} pass of {problem.inputs[0].format}"
+        what = _general(re.split(r"[:;,] ", cause)[0] if cause else "wrong values") + when
+    return f"{problem.op}{f' ({verdict._variant})' if verdict._variant else ''}: {what}"
+
+
+def _general(text: str) -> str:
+    return _PARTICULARS.sub(
+        lambda found: "the input's type" if found[1] and "16" in found[1] else found[1] or "N", text
+    )
