@@ -19,6 +19,20 @@ def read(text):
     ("text", "keys"),
     [
         (HIPBLASLT, "dtype=f16,layout=ttt"),
+        (
+            f"{HIPBLASLT} --bias_vector --activation_type gelu",
+            "dtype=f16,layout=ttt,bias=f16,bias_axis=m,act=gelu_tanh",
+        ),
+        (f"{HIPBLASLT} --scaleA --scaleB v --amaxD", "dtype=f16,layout=ttt,scale=tensor,scale_b=row,amax=1"),
+        (
+            f"{HIPBLASLT} --a_type f8_fnuz_r --b_type bf8_fnuz_r",
+            "dtype=f8e4m3fnuz,dtype_b=f8e5m2fnuz,out=f16,layout=ttt",
+        ),
+        (f"{HIPBLASLT} --a_type f8_r --b_type f8_r", "dtype=f8e4m3,out=f16,layout=ttt"),
+        (
+            f"{HIPBLASLT} --gradient --bias_vector --bias_source a --bias_type f32_r",
+            "dtype=f16,layout=ttt,bias=f32,dbias=a",
+        ),
         (f"{HIPBLASLT} --transA T --lda 2 --ldd 9 -r bf16_r -v --iters 3", "dtype=bf16,layout=ntt,ldd=9"),
         (f"{HIPBLASLT} -r s --compute_type x --alpha -1.000000", "dtype=f32,layout=ttt,alpha=-1,tf32=1"),
         (f"{HIPBLASLT} --beta 2 --ldc 7 --scaleA 0 --activation_type none", "dtype=f16,layout=ttt,beta=2,ldc=7"),
@@ -59,10 +73,11 @@ def test_a_call_becomes_its_column_major_problem(text, keys):
 @pytest.mark.parametrize(
     ("text", "reason"),
     [
-        (f"{HIPBLASLT} --bias_vector --activation_type relu", "bias_vector=1, activation_type=relu"),
-        (f"{HIPBLASLT} --scaleA --scaleB v", "scalea=1, scaleb=v"),
-        (f"{HIPBLASLT} --a_type f8_r", "dtype=f8_r"),
-        (f"{HIPBLASLT} --b_type bf16_r", "b_type=bf16_r"),
+        (f"{HIPBLASLT} --bias_vector --activation_type tanh", "activation_type=tanh"),
+        (f"{HIPBLASLT} --scaleA 9", "scalea=9"),
+        (f"{HIPBLASLT} --amaxScaleA", "amaxscalea=1"),
+        (f"{HIPBLASLT} --use_e --lde 9", "lde=9"),
+        (f"{HIPBLASLT} --b_type f64_r", "b_type=f64_r"),
         (f"{HIPBLASLT} -r s --compute_type f32_bf16_r", "compute_type=f32_bf16_r"),
         (f"{HIPBLASLT} --brand_new 3", "brand_new=3"),
         (f"{ROCBLAS} -f gemm -r z", "dtype=f64_c"),
@@ -103,7 +118,7 @@ def test_a_broken_line_is_named(line, message):
     [
         ("rocblas-bench/gemm_commands.txt", 381, {"overlap": 16}),
         ("rocblas-bench/gemm_gfx90a.csv", 64, {"dtype=f32_c": 16, "dtype=f64_c": 16}),
-        ("rocm-libraries-2026/bench_gfx1250_excerpt.log", 2, {"bias_vector=1": 2}),
+        ("rocm-libraries-2026/bench_gfx1250_excerpt.log", 2, {}),
         ("rocm-libraries-2026/bench_readme_outputs.log", 3, {}),
     ],
 )

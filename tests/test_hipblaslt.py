@@ -97,7 +97,6 @@ def test_a_case_becomes_its_problem(plan, fields, problem):
         ("HMM: true", "hmm=1"),
         ("grouped_gemm: 2, M: [3, 4]", "grouped_gemm=2"),
         ("alpha: .NaN", "alpha=nan"),
-        ("b_type: bf16_r", "b_type=bf16"),
         ("function: matmul_bad_arg", "matmul_bad_arg is not a GEMM"),
         ("lda: 15", "lda=15 is less than 16"),
         ("M: -1", "no valid GEMM"),

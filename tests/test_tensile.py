@@ -44,6 +44,11 @@ def cases(tmp_path):
     ("parts", "keys"),
     [
         ({"size": "Exact: [4, 5, 2, 6]"}, "dtype=f32,batch=2,layout=ttt"),
+        (
+            {"problem": "UseBias: 1, Activation: True, ActivationType: relu"},
+            "dtype=f32,layout=ttt,bias=f32,bias_axis=m,act=relu",
+        ),
+        ({"problem": "UseBias: 2, UseScaleAB: Vector"}, "dtype=f32,layout=ttt,scale=row,bias=f32"),
         ({"size": "Exact: [4, 5, 6]", "problem": "Batched: 0, TransposeA: 1"}, "dtype=f32,layout=ntt"),
         (
             {"size": "Exact: [4, 5, 1, 6, 10, 11, 1, 13]", "settings": "DataInitTypeBeta: 2"},
@@ -83,7 +88,7 @@ def test_ranges(cases, text, sizes):
         ({"problem": "Sparse: 1"}, "sparse=1"),
         ({"problem": "BrandNew: True"}, "brandnew=1"),
         ({"problem": "StridedBatched: False"}, "stridedbatched=0"),
-        ({"problem": "Activation: True, ActivationType: tanh"}, "activation=tanh"),
+        ({"problem": "Activation: True, ActivationType: tanh"}, "activation_type=tanh"),
         ({"problem": "OperationType: TensorContraction"}, "is not a GEMM"),
         ({"problem": "DataType: z"}, "f64_c"),
         ({"settings": "DataInitTypeAlpha: 4"}, "alpha=nan"),
@@ -97,7 +102,7 @@ def test_what_we_cannot_run_is_unsupported_by_name(cases, parts, reason):
 
 def test_each_activation_is_a_case(cases):
     found = cases(problem="Activation: True", final="- ActivationArgs: [[Enum: none], [Enum: Tanh]]")
-    assert [case.unsupported for case in found] == ["", "kernelproof cannot check activation=tanh"]
+    assert [case.unsupported for case in found] == ["", "kernelproof cannot check activation_type=tanh"]
 
 
 @pytest.mark.parametrize(

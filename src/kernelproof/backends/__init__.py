@@ -8,6 +8,7 @@ from types import ModuleType
 
 from kernelproof.backends.base import Backend, Kernel, Varied
 from kernelproof.errors import SetupError, unknown
+from kernelproof.targets.detect import has_gpu_driver
 
 _ATTENTION = ("flash", "efficient", "cudnn", "math")
 _NAMES = ("numpy", "torch", *(f"torch:{name}" for name in _ATTENTION), "torch-compile", "torch-autotune", "triton")
@@ -27,8 +28,8 @@ def load_backend(name: str) -> Backend:
             name, "torch", functools.partial(module.kernel_for, compiler, autotune=library != "torch-compile")
         )
     if name == "triton":
-        if not _module(name, "pytorch.eager").torch.cuda.is_available():
-            os.environ.setdefault("TRITON_INTERPRET", "1")  # Triton reads it on import.
+        if not has_gpu_driver():
+            os.environ.setdefault("TRITON_INTERPRET", "1")  # Triton reads it on import, and torch may import it.
         return Backend(name, "torch", _module(name, "triton_matmul").kernel_for)
     if ".py" in name:
         from kernelproof.backends.user_file import load_function

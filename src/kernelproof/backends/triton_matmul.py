@@ -2,7 +2,6 @@
 
 from typing import Any
 
-import torch
 import triton
 import triton.language as tl
 from torch import Tensor
@@ -95,7 +94,7 @@ def kernel_for(problem: Problem, on_gpu: bool) -> Kernel:
 def _refuse(problem: Matmul, on_gpu: bool) -> None:
     arithmetic, epilogue = problem.arithmetic, problem.epilogue
     types = {*arithmetic.dtypes, arithmetic.out, epilogue.bias}
-    if not on_gpu and torch.cuda.is_available() and not triton.knobs.runtime.interpret:
+    if not on_gpu and not triton.knobs.runtime.interpret:
         raise Unsupported("on the CPU, Triton needs TRITON_INTERPRET=1")
     if not on_gpu and BF16 in types:
         raise Unsupported("Triton's interpreter gets bf16 wrong")

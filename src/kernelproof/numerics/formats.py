@@ -66,6 +66,10 @@ class Format:
         """The largest relative error of one rounding to nearest."""
         return 2.0**-self.precision
 
+    def holds(self, other: "Format") -> bool:
+        """Whether it has the other's precision and range."""
+        return self.precision >= other.precision and self.largest >= other.largest
+
     def encode(self, values: ArrayLike) -> Bits:
         """Round to nearest, ties to even. What overflows becomes Inf, or else NaN, or else the largest value."""
         wide = np.asarray(values, dtype=np.float64)

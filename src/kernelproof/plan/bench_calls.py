@@ -2,12 +2,14 @@
 
 from collections.abc import Mapping
 from dataclasses import dataclass
+from typing import Any
 
 from kernelproof.errors import InputError
-from kernelproof.numerics.formats import find_format
+from kernelproof.numerics.formats import Format, find_format
 from kernelproof.ops import make_problem
 from kernelproof.ops.base import format_id
 from kernelproof.ops.values import parse_count, parse_scalar
+from kernelproof.plan.bench_features import FEATURES, QUALIFIERS, feature_keys, features_on, is_on, unfit_shape
 from kernelproof.plan.case import Case
 from kernelproof.plan.gemm_ids import Part, arithmetic_part, join, shape_part
 
@@ -16,7 +18,15 @@ _SYNONYMS = {
     **{"f": "function", "rocblas_function": "function", "r": "precision", "batch": "batch_count"},
     **{"swizzle_a": "swizzlea", "swizzle_b": "swizzleb"},
 }
-_LETTERS = {"h": "f16_r", "s": "f32_r", "d": "f64_r", "c": "f32_c", "z": "f64_c", "x": "xf32_r", "i": "i32_r"}
+_FP8 = {"f8": "f8e4m3", "bf8": "f8e5m2"}
+_LETTERS = {
+    **{
+        f"{old}{kind}_r": new + kind.strip("_").replace("ocp", "")
+        for old, new in _FP8.items()
+        for kind in ("", "_ocp", "_fnuz")
+    },
+    **{"h": "f16_r", "s": "f32_r", "d": "f64_r", "c": "f32_c", "z": "f64_c", "x": "xf32_r", "i": "i32_r"},
+}
 _READ = """
     function precision m n k transa transb alpha beta batch_count a_type b_type c_type d_type compute_type lda ldb
     ldc ldd stride_a stride_b stride_c stride_d any_stride c_equal_d math_mode compute_input_typea
@@ -27,16 +37,9 @@ HARMLESS = """
     i iters j cold_iters v verify norm_check unit_check t timing initialization algo algo_method solution_index
     requested_solution api_method workspace workspace_size user_allocated_workspace rotating flush use_gpu_timer
     device splitk wgm function_filter print_kernel_info log_function_name log_datatype adaptive atomics_allowed
-    atomics_not_allowed outofplace c_noalias_d use_user_args hmm scale_type bias_type bias_source bias_stride
-    aux_type lde stride_e activation_arg1 activation_arg2 skip_slow_solution_ratio flush_batch_count
-    flush_memory_size
+    atomics_not_allowed outofplace c_noalias_d use_user_args hmm scale_type lde stride_e
+    skip_slow_solution_ratio flush_batch_count flush_memory_size
 """
-# These change the result unless they are off.
-FEATURES = """
-    bias_vector activation_type scalea scaleb scalec scaled scalealpha_vector amaxscalea amaxscaleb amaxd use_e
-    gradient swizzlea swizzleb grouped_gemm batch_mode alphai betai flags
-"""
-_OFF = ("0", "0.0", "0.000000", "none", "false")
 GEMMS = ("matmul", "gemm", "gemm_ex", "gemm_strided_batched", "gemm_strided_batched_ex")
 
 
@@ -59,7 +62,7 @@ def to_case(call: BenchCall, source: str) -> Case:
         named: dict[str, str] = {key: given[key] for key in ("m", "n", "k", "precision") if key in given}
         return Case(format_id(function, named), source, not_a_gemm(function))
     # An option that we do not know may change anything.
-    known = f"{_READ} {HARMLESS} {FEATURES}".split()
+    known = f"{_READ} {HARMLESS} {FEATURES} {QUALIFIERS}".split()
     unknown = {key: value for key, value in given.items() if call.is_command and key not in known}
     call = BenchCall(call.library, given | {"function": function}, call.is_command)
     name, unsupported = join(shape_of(call), arithmetic_of(call, unknown))
@@ -72,7 +75,9 @@ def not_a_gemm(function: str) -> str:
 
 def shape_of(call: BenchCall, lacking: Mapping[str, object] | None = None) -> Part:
     """The call's fields must have their usual names."""
-    return shape_part(_geometry(call, call.fields["function"], call.fields), lacking or {})
+    fields = _geometry(call, call.fields["function"], call.fields)
+    unfit = unfit_shape(call.fields, fields["m"], fields["n"], fields["batch"])
+    return shape_part(fields, {**(lacking or {}), **unfit})
 
 
 def arithmetic_of(call: BenchCall, lacking: dict[str, str]) -> Part:
@@ -80,8 +85,22 @@ def arithmetic_of(call: BenchCall, lacking: dict[str, str]) -> Part:
     non_finite = {key: given.pop(key) for key in ("alpha", "beta") if given.get(key, "").lstrip("-") in ("nan", "inf")}
     fields, types = _types(call, given)
     fields |= {key: given[key] for key in ("alpha", "beta") if key in given} | {"c": _c_mode(call.fields)}
-    features = {key: given[key] for key in FEATURES.split() if given.get(key, "0") not in _OFF}
+    features, dtype, out = features_on(given), fields["dtype"], fields["out"]
+    if features and isinstance(dtype, Format) and isinstance(out, Format):
+        keys, done = feature_keys(given, dtype, out, has_c=fields["c"] != "none")
+        if _is_valid(fields | keys):
+            fields, features = fields | keys, {key: value for key, value in features.items() if key not in done}
+        else:
+            features |= {key: given[key] for key in ("bias_type", "bias_axis") if key in given and "bias" in keys}
     return arithmetic_part(fields, types | non_finite | features | lacking)
+
+
+def _is_valid(fields: Mapping[str, object]) -> bool:
+    try:
+        make_problem("matmul", {"m": 1, "n": 1, "k": 1, **fields})
+    except InputError:
+        return False
+    return True
 
 
 def _c_mode(given: dict[str, str]) -> str:
@@ -92,7 +111,7 @@ def _c_mode(given: dict[str, str]) -> str:
 
 def _overwrites_c(given: dict[str, str]) -> bool:
     """Plain GEMM has no D."""
-    return given["function"] in ("gemm", "gemm_strided_batched") or given.get("c_equal_d", "0") not in _OFF
+    return given["function"] in ("gemm", "gemm_strided_batched") or is_on(given, "c_equal_d")
 
 
 def _function(call: BenchCall, given: dict[str, str]) -> tuple[str, str]:
@@ -114,35 +133,43 @@ def _types(call: BenchCall, given: dict[str, str]) -> tuple[dict[str, object], d
     compute = _LETTERS.get(compute, compute).replace("_fast", "").replace("_pedantic", "")
     dtype, out = find_format(a), find_format(d)
     fields: dict[str, object] = {"dtype": dtype or a, "out": out or d}
-    lacking = {"b_type": b} if b != a else {}
+    second = find_format(b)
+    mixes = b != a and dtype and second and _is_valid({"dtype": dtype, "dtype_b": second})
+    fields |= {"dtype_b": second} if mixes else {}
+    lacking = {"b_type": b} if b != a and not mixes else {}
+    # The library packs these, and counts its leading dimensions in a way of its own.
+    lacking |= {f"{x}_type": name for x, name in (("a", a), ("b", b)) if name.startswith(("f4", "f6e"))}
     if dtype is None or out is None:
         return fields, ({} if dtype else {"dtype": a}) | lacking | ({} if out or d == a else {"out": d})
     if c != d and _scalar(given, "beta", 0):
         lacking["c_type"] = c
-    for key in ("compute_input_typea", "compute_input_typeb"):
-        if given.get(key, a) not in (a, "non-supported type", "invalid"):
+    for key, stored in (("compute_input_typea", a), ("compute_input_typeb", b)):
+        if given.get(key, stored) not in (stored, "non-supported type", "invalid") and not _widens(given[key], stored):
             lacking[key] = given[key]
     if compute == "xf32_r" or (given.get("math_mode") == "1" and a == compute == "f32_r"):
         fields["tf32"] = int(a == "f32_r")
     elif acc := find_format(compute):
         fields["acc"] = acc
-    elif compute != f"f32_{a}":  # f32_f16_r narrows f32 inputs, and leaves f16 ones alone.
+    elif not all(_widens(compute.removeprefix("f32_"), each) for each in (a, b)):  # f32_f16_r narrows f32 inputs.
         lacking["compute_type"] = compute
-    try:
-        make_problem("matmul", {"m": 1, "n": 1, "k": 1} | fields)
-    except InputError:  # The library has this mix of types, and we do not.
+    if not _is_valid(fields):  # The library has this mix of types, and we do not.
         lacking["compute_type"] = compute
     return fields, lacking
 
 
-def _geometry(call: BenchCall, function: str, given: dict[str, str]) -> dict[str, object]:
+def _widens(to: str, stored: str) -> bool:
+    wide, narrow = find_format(_LETTERS.get(to, to)), find_format(stored)
+    return bool(wide and narrow and wide.holds(narrow))
+
+
+def _geometry(call: BenchCall, function: str, given: dict[str, str]) -> dict[str, Any]:
     m, n, k = (_count(given, key, 128) for key in "mnk")
     batch = _count(given, "batch_count", 1) if "batched" in function or call.library == "hipblaslt" else 1
     for key in ("transa", "transb"):
         if given.get(key, "n") not in ("n", "t", "c"):
             raise InputError(f"{key}={given[key][:80]}: expected N, T or C")
     by_column = [given.get(key, "n") == "n" for key in ("transa", "transb")]
-    fields: dict[str, object] = {"m": m, "n": n, "k": k, "batch": batch}
+    fields: dict[str, Any] = {"m": m, "n": n, "k": k, "batch": batch}
     fields["layout"] = "".join("nt"[flag] for flag in by_column) + "t"
     fields["c"], in_place = _c_mode(given), _overwrites_c(given)
     stored = {"a": (m, k) if by_column[0] else (k, m), "b": (k, n) if by_column[1] else (n, k), "d": (m, n)}

@@ -12,6 +12,8 @@ from kernelproof.verify.failures import first_failure, with_rate
 from kernelproof.verify.rig import Rig
 from kernelproof.verify.verdict import Verdict
 
+_MOST_RIGHT = 4  # Variants that a verdict lists.
+
 
 @dataclasses.dataclass
 class _Course:
@@ -86,7 +88,7 @@ def run_passes(rig: Rig, sampling: Sampling, varied: Varied | None, only: str, *
     note = None
     if rig.unguarded:
         note = f"the kernel takes no `{rig.unguarded[0]}`, so the output had no guards and no set layout"
-    details = (("variants", f"{len(checked)} checked: {_listed(checked)}"),) * (checked != [""])
+    details = (("variant", "\n".join(_listed("right", checked))),) * (checked != [""])
     fastest = round(1e6 * min(times), 1) if times else None
     return Verdict(str(problem), Outcome.PASSED, reason, note=note, _details=details, _kernel_us=fastest)
 
@@ -112,12 +114,15 @@ def _combined(courses: Mapping[str, _Course]) -> Verdict:
     if not name:
         return verdict
     right = [key for key, course in courses.items() if key not in failures and not course.refusal]
-    lines = [f"wrong: {_listed(list(failures))}", *[f"right: {_listed(right)}"] * bool(right)]
+    lines = [*_listed("wrong", list(failures)), *_listed("right", right)]
     reason = f"with {name}{f' and {len(failures) - 1} more' if len(failures) > 1 else ''}, {verdict.reason}"
     return dataclasses.replace(
-        verdict, reason=reason, _details=(*verdict._details, ("variants", "\n".join(lines))), _variant=name
+        verdict, reason=reason, _details=(*verdict._details, ("variant", "\n".join(lines))), _variant=name
     )
 
 
-def _listed(names: list[str]) -> str:
-    return "; ".join(names[:12]) + (f"; and {len(names) - 12:,} more" if len(names) > 12 else "")
+def _listed(label: str, names: list[str]) -> list[str]:
+    """Every wrong one is named."""
+    shown = names if label == "wrong" else names[:_MOST_RIGHT]
+    rest = [f"and {len(names) - len(shown):,} more"] * (shown != names)
+    return [f"{label}: {name}" for name in (*shown, *rest)]

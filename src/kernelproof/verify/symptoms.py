@@ -11,7 +11,7 @@ _PARTICULARS = re.compile(r"\b(b?f16|f32|f64)\b|(?<![\w.])-?\d[\d,.^]*\w*")
 def symptom(problem: Problem, verdict: Verdict) -> str:
     """Bugs that show alike share one. Where the data names no cause, the type tells them apart too."""
     if verdict._call is None:
-        what = _general(verdict.reason.removeprefix(f"with {verdict._variant}, "))[:120]
+        what = _general(re.sub(rf"^with {re.escape(verdict._variant)}( and \d+ more)?, ", "", verdict.reason))[:120]
     else:
         kind, theme = verdict._call
         cause = verdict.cause or ""

@@ -54,9 +54,7 @@ class Arithmetic:
             [I32]
             if dtype.is_integer
             else [
-                fmt
-                for fmt in dict.fromkeys((dtype, F32, F64))
-                if fmt.itemsize > 1 and all(_holds(fmt, each) for each in self.dtypes)
+                fmt for fmt in dict.fromkeys((dtype, F32, F64)) if fmt.itemsize > 1 and all(map(fmt.holds, self.dtypes))
             ]
         )
         if self.acc not in accs:
@@ -99,10 +97,6 @@ class Arithmetic:
 
 def default_accumulator(dtype: Format) -> Format:
     return I32 if dtype.is_integer else F64 if dtype is F64 else F32
-
-
-def _holds(wide: Format, narrow: Format) -> bool:
-    return wide.precision >= narrow.precision and wide.largest >= narrow.largest
 
 
 def quantum(value: float) -> float:

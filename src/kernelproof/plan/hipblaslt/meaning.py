@@ -5,7 +5,8 @@ from dataclasses import dataclass
 from typing import Any
 
 from kernelproof.errors import InputError
-from kernelproof.plan.bench_calls import FEATURES, GEMMS, HARMLESS, BenchCall, arithmetic_of, not_a_gemm, shape_of
+from kernelproof.plan.bench_calls import GEMMS, HARMLESS, BenchCall, arithmetic_of, not_a_gemm, shape_of
+from kernelproof.plan.bench_features import FEATURES, QUALIFIERS, is_on
 from kernelproof.plan.gemm_ids import Part, raw_part
 from kernelproof.plan.hipblaslt.schema import Field
 
@@ -21,7 +22,18 @@ SHAPE = (
     *(f"{kind}{x}" for kind in ("ld", "stride_") for x in "abcde"),
 )
 _TYPES = ("a_type", "b_type", "c_type", "d_type", "compute_input_typea", "compute_input_typeb")
-_ARITHMETIC = {*_TYPES, *FEATURES.split(), "function", "compute_type", "alpha", "beta", "c_equal_d", "math_mode"}
+_LABELLED = (*_TYPES, "bias_type", "aux_type")
+_ARITHMETIC = {
+    *_TYPES,
+    *FEATURES.split(),
+    *QUALIFIERS.split(),
+    "function",
+    "compute_type",
+    "alpha",
+    "beta",
+    "c_equal_d",
+    "math_mode",
+}
 # These say where a test runs, and how its own program judges it.
 _UNSAID = """
     name category gpu_arch gpu_arch_exclude known_bug_platforms scale_type unit_check norm_check allclose_check
@@ -108,7 +120,9 @@ def computation_of(values: Mapping[str, Any], changed: Spelled, fields: Mapping[
             {key: given[key] for key in ("a_type", "alpha", "beta") if key in given}, trouble=_invalid(error)
         )
     given["beta"] = "0" if given.get("beta", "0") in ("0", "inf", "-inf") else "1"
-    context = tuple((key, given[key]) for key in ("function", "beta", "c_mode", "c_equal_d") if key in given)
+    keys = ["function", "beta", "c_mode", "c_equal_d", *["use_e"] * is_on(given, "use_e")]
+    keys += ["gradient", "bias_vector"] * is_on(given, "gradient")
+    context = tuple((key, given[key]) for key in keys if key in given)
     return Computation("matmul", part, context, tuple(sorted(needs)))
 
 
@@ -139,7 +153,7 @@ def tag_of(changed: Spelled) -> str:
 
 def _spell(field: Field, value: object) -> str:
     label = field.spell(value)
-    if field.name.lower() not in _TYPES:
+    if field.name.lower() not in _LABELLED:
         return label
     if "f8" in label:
         return _FP8.get(int(str(field.store(value))), label) if field.labels else label

@@ -20,13 +20,18 @@ _MIXED = re.compile(r"([fb][864])n?([fb][864])(n?)")
 _READ = """
     OperationType DataType DataTypeA DataTypeB MacDataTypeA MacDataTypeB DestDataType ComputeDataType F32XdlMathOp
     HighPrecisionAccumulate TransposeA TransposeB UseBeta Batched StridedBatched Activation ActivationType
+    UseBias UseScaleAB UseScaleCD UseScaleAlphaVec UseE Gradient OutputAmaxD BiasSrc DataTypeE
 """
 # These choose how a kernel is built, or qualify a feature that has a switch of its own.
 _HARMLESS = """
-    SupportUserArgs ActivationHPA ActivationNoGuard ActivationComputeDataType BiasDataTypeList BiasTypeList BiasSrc
-    DataTypeE DataTypeAmaxD DataTypeMXSA DataTypeMXSB MetadataLayout SilentHighPrecisionAccumulate TileAwareSelection
+    SupportUserArgs ActivationHPA ActivationNoGuard ActivationComputeDataType BiasDataTypeList BiasTypeList
+    DataTypeAmaxD DataTypeMXSA DataTypeMXSB MetadataLayout SilentHighPrecisionAccumulate TileAwareSelection
     UseInitialStridesAB UseInitialStridesCD
 """
+_SWITCHES = {
+    **{"UseBias": "bias_vector", "UseScaleCD": "scalec scaled", "UseScaleAlphaVec": "scalealpha_vector"},
+    **{"UseE": "use_e", "Gradient": "gradient", "OutputAmaxD": "amaxd"},
+}
 # How the client fills alpha and beta. Every other way gives some finite number, for which 3 stands.
 _SCALARS = {
     "0": "0",
@@ -76,7 +81,7 @@ class ProblemType:
         return tuple(sorted(needs | ({"mx"} if self.given.get("MXBlockA") or self.given.get("MXBlockB") else set())))
 
     def variants(self, final: Mapping[str, Any]) -> list[dict[str, str]]:
-        """What each run of a size needs that we cannot check. `final` has a group's BenchmarkFinalParameters."""
+        """What each run of a size chooses, and what we cannot check. `final` has the BenchmarkFinalParameters."""
         known = f"{_READ} {_HARMLESS}".split()
         lacking = {key.lower(): _word(value) for key, value in self.given.items() if value and key not in known}
         if not self.given.get("StridedBatched", True):
@@ -98,10 +103,21 @@ class ProblemType:
         choices = (dict(zip(axes, map(_word, values), strict=True)) for values in itertools.product(*axes.values()))
         return [lacking | {key: value for key, value in choice.items() if value != "none"} for choice in choices]
 
-    def arithmetic(self, lacking: dict[str, str]) -> Part:
+    def arithmetic(self, variant: Mapping[str, str]) -> Part:
         if self.operation != "GEMM":
             return raw_part({}, trouble=f"{self.operation} is not a GEMM")
-        return arithmetic_of(self._call(self._types()), lacking)
+        lacking, given = dict(variant), self.given
+        act = lacking.pop("activation", "none")
+        fields = {"activation_type": act.removeprefix("d") if given.get("Gradient") else act}
+        fields |= (
+            {"bias_type": _type(lacking.pop("bias_type"))} if "bias_type" in lacking and given.get("UseBias") else {}
+        )
+        # These two are masks of the axes that a kernel can take them along, and factor_dim chooses one.
+        chosen = lacking.pop("factor_dim", "0") == "1"
+        along_n = [given.get(key) == 2 or (given.get(key) == 3 and chosen) for key in ("UseBias", "UseScaleAlphaVec")]
+        fields |= {"bias_axis": "n"} if along_n[0] else {}
+        lacking |= {"factor_dim": "1"} if along_n[1] else {}
+        return arithmetic_of(self._call(self._types() | fields), lacking)
 
     def shape(self, sizes: Mapping[str, int]) -> Part:
         transposes = {"transa": self.given.get("TransposeA", False), "transb": self.given.get("TransposeB", True)}
@@ -136,7 +152,18 @@ class ProblemType:
         )
         scalars = {"alpha": alpha, "beta": beta if self.given.get("UseBeta", True) else "0"}
         in_place = {"c_equal_d": "1", "c_mode": "inplace"} if self.settings.get("CEqualD") else {}
-        return BenchCall("hipblaslt", {"function": "matmul", **scalars, **in_place, **fields})
+        return BenchCall("hipblaslt", {"function": "matmul", **scalars, **in_place, **self._features(), **fields})
+
+    def _features(self) -> dict[str, str]:
+        """By hipBLASLt's names."""
+        given = self.given
+        fields = {name: "1" for key, names in _SWITCHES.items() if given.get(key) for name in names.split()}
+        if scales := given.get("UseScaleAB"):
+            fields |= dict.fromkeys(
+                ("scalea", "scaleb"), {"scalar": "1", "vector": "2"}.get(_word(scales), _word(scales))
+            )
+        fields |= {"aux_type": _type(given["DataTypeE"])} if given.get("DataTypeE") else {}
+        return fields | {"bias_source": _word(given.get("BiasSrc", "d"))}
 
 
 def _type(code: object) -> str:

@@ -1,0 +1,76 @@
+"""hipBLASLt's scales and epilogues as keys of a problem."""
+
+from collections.abc import Mapping
+
+from kernelproof.numerics.formats import BF16, F16, Format, find_format
+
+# These change the result unless they are off.
+FEATURES = """
+    bias_vector activation_type scalea scaleb scalec scaled scalealpha_vector amaxscalea amaxscaleb amaxd use_e
+    gradient swizzlea swizzleb grouped_gemm batch_mode alphai betai flags
+"""
+QUALIFIERS = "bias_type bias_source bias_stride aux_type activation_arg1 activation_arg2"  # Of one of those.
+_OFF = ("0", "0.0", "0.000000", "none", "false")
+_UNSET = ("", "default", "invalid", "non-supported type")
+_SCALES = {"1": "tensor", "s": "tensor", "true": "tensor", "2": "row", "v": "row", "3": "mx", "6": "nvfp4"}
+_SWITCHES = {"scaled": "scale_d", "scalealpha_vector": "alpha_vector", "amaxd": "amax"}
+_ACTIVATIONS = {"relu": "relu", "gelu": "gelu_tanh", "swish": "swish", "silu": "swish", "clamp": "clamp"}
+
+
+def is_on(given: Mapping[str, str], key: str) -> bool:
+    return given.get(key, "0") not in _OFF
+
+
+def features_on(given: Mapping[str, str]) -> dict[str, str]:
+    return {key: given[key] for key in FEATURES.split() if is_on(given, key)}
+
+
+def feature_keys(
+    given: Mapping[str, str], dtype: Format, out: Format, *, has_c: bool
+) -> tuple[dict[str, object], set[str]]:
+    """The keys, and the features that they stand for."""
+    on = features_on(given)
+    keys: dict[str, object] = {ours: 1 for theirs, ours in _SWITCHES.items() if theirs in on}
+    keys |= {"scale_c": 1} if "scalec" in on and has_c else {}
+    done = {*_SWITCHES, "scalec"}
+    if on.keys() & {"scalea", "scaleb"}:
+        keys |= {
+            "scale": _SCALES.get(on.get("scalea", ""), "none"),
+            "scale_b": _SCALES.get(on.get("scaleb", ""), "none"),
+        }
+        done |= {key for key in ("scalea", "scaleb") if on.get(key) in _SCALES}
+    if act := _ACTIVATIONS.get(on.get("activation_type", "")):
+        bounds = f"{given.get('activation_arg1', '0')}..{given.get('activation_arg2', 'inf')}"
+        keys |= {"act": act} | ({"clamp": bounds} if act == "clamp" else {})
+        done.add("activation_type")
+    if "use_e" in on:
+        keys["aux"] = _type(given, "aux_type", out)
+        done.add("use_e")
+    source = given.get("bias_source", "d")
+    if "bias_vector" in on and not is_on(given, "bias_stride") and (source != "b" or "gradient" in on):
+        usual = out if dtype.kind != "f8" else BF16 if out.itemsize > 2 or out is BF16 else F16
+        keys |= {"bias": _type(given, "bias_type", usual), "bias_axis": given.get("bias_axis", "m")}
+        keys |= {"dbias": source} if "gradient" in on else {}
+        done.add("bias_vector")
+    if "gradient" in on and keys.keys() & {"act", "aux", "dbias"}:
+        keys |= {"backward": 1} if keys.keys() & {"act", "aux"} else {}
+        done.add("gradient")
+    return keys, done
+
+
+def unfit_shape(given: Mapping[str, str], m: int, n: int, batch: int) -> dict[str, str]:
+    """Sizes that we cannot check with these features."""
+    lacking = {}
+    if is_on(given, "gradient") and is_on(given, "bias_vector") and not (batch == 1 and m and n):
+        lacking["dbias_of"] = f"{batch}x{m}x{n}"
+    if is_on(given, "use_e"):  # Our aux has no padding.
+        least = {"lde": max(m, 1), **({"stride_e": max(m, 1) * n} if batch > 1 else {})}
+        lacking |= {
+            key: given[key] for key, size in least.items() if given.get(key, "").isdecimal() and int(given[key]) > size
+        }
+    return lacking
+
+
+def _type(given: Mapping[str, str], key: str, default: Format) -> object:
+    name = given.get(key, "")
+    return default if name in _UNSET else find_format(name) or name
