@@ -19,6 +19,7 @@ from kernelproof.ops.base import GRAD, Problem
 
 MISMATCH = "the call is kernel"  # How the cause starts if a signature does not fit.
 _FRAMES = 4  # Of a kernel's traceback.
+_WRAPPER = "kernelproof/backends/autotune.py"
 
 
 class BadCall(Exception):
@@ -34,7 +35,7 @@ class BadCall(Exception):
         frames = [
             frame
             for frame in traceback.extract_tb(error.__traceback__)
-            if Path(frame.filename).parent != Path(__file__).parent
+            if Path(frame.filename).parent != Path(__file__).parent and not frame.filename.endswith(_WRAPPER)
         ]
         first, _, rest = str(error).strip().partition("\n")
         trace = "".join(traceback.format_list(frames[-_FRAMES:])) + rest[:2000]

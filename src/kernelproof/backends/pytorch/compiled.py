@@ -1,6 +1,7 @@
 """`torch.compile` on a problem's whole forward call, and each of inductor's candidates for it."""
 
 import contextlib
+import re
 from collections.abc import Callable, Iterator, Mapping
 from typing import Any
 
@@ -12,10 +13,11 @@ import torch._inductor.config
 from kernelproof.backends.base import Kernel
 from kernelproof.backends.pytorch.eager import TorchKernel, forward_for
 from kernelproof.backends.pytorch.layers import Forward
-from kernelproof.errors import Unsupported, unknown
+from kernelproof.errors import SetupError, Unsupported, unknown
 from kernelproof.ops.base import Problem
 
 _MOST_VARIANTS = 1024  # Dynamo counts each as a recompilation of one function.
+_EAGER = re.compile(r"aten::_?(\w*mm(_\w+)?|matmul|convolution\w*|\w*attention\w*|\w*(layer|group|batch|rms)_norm\w*)")
 
 
 class FellBack(Exception):
@@ -27,7 +29,14 @@ def find_compiler(name: str) -> Callable[..., Any]:
         compiler: Callable[..., Any] = torch._dynamo.lookup_backend(name)
     except torch._dynamo.exc.InvalidBackend:
         raise unknown("compiler", name, torch._dynamo.list_backends()) from None
+    except Exception as error:
+        raise SetupError(f"the compiler {name!r} does not load ({error}); install it again") from error
     return compiler
+
+
+def _torchs_own() -> list[Callable[..., Any]]:
+    """Inductor calls the vendor's library on purpose, and the others say by their names that they are eager."""
+    return list(map(find_compiler, ("inductor", "cudagraphs", "eager", "aot_eager", "aot_eager_decomp_partition")))
 
 
 def kernel_for(compiler: Callable[..., Any], problem: Problem, on_gpu: bool, *, autotune: bool) -> Kernel:
@@ -40,12 +49,17 @@ class _Compiled:
     def __init__(self, problem: Problem, compiler: Callable[..., Any]) -> None:
         self._problem, self._compiler, self._runs = problem, compiler, 0
         self._kernel = TorchKernel(problem, compile=self._compile)
+        self._is_foreign = compiler not in _torchs_own()
 
     def __call__(self, *operands: Any, grad: Any = None, **keywords: Any) -> object:
         before = self._runs
         try:
-            with torch._dynamo.config.patch(
-                suppress_errors=False, recompile_limit=_MOST_VARIANTS, accumulated_recompile_limit=_MOST_VARIANTS
+            with (
+                torch._dynamo.config.patch(
+                    suppress_errors=False, recompile_limit=_MOST_VARIANTS, accumulated_recompile_limit=_MOST_VARIANTS
+                ),
+                # On the second call, since the first also runs the graph to trace it.
+                torch.autograd.profiler.profile(enabled=self._is_foreign and before == 1) as profile,
             ):
                 found = self._kernel(*operands, grad=grad, **keywords)
         except Exception:
@@ -55,13 +69,14 @@ class _Compiled:
             raise
         if self._runs == before:
             raise FellBack("no compiled code ran; unset TORCHDYNAMO_DISABLE and TORCH_COMPILE_DISABLE")
+        for event in () if profile is None else profile.function_events:
+            if _EAGER.fullmatch(event.name):
+                raise Unsupported(f"the compiler leaves {event.name} to eager PyTorch")
         return found
 
     def _compile(self, forward: Forward) -> Forward:
         def compiler(graph: torch.fx.GraphModule, examples: list[Any]) -> Callable[..., Any]:
             compiled = self._compiler(graph, examples)
-            if compiled in (None, graph, graph.forward):
-                raise FellBack("the compiler returned the graph as it got it")
 
             def counted(*arguments: Any) -> Any:
                 self._runs += 1
