@@ -8,6 +8,7 @@ from types import ModuleType
 
 from kernelproof.backends.base import Backend, Kernel, Varied
 from kernelproof.errors import SetupError, unknown
+from kernelproof.ops.base import Problem
 from kernelproof.targets.detect import has_gpu_driver
 
 _ATTENTION = ("flash", "efficient", "cudnn", "math")
@@ -20,12 +21,23 @@ def load_backend(name: str) -> Backend:
         plain = _module(name, "numpy_backend").kernel_for
         return Backend(name, "numpy", lambda problem, on_gpu: plain(problem))
     if library == "torch" and name in _NAMES:
-        return Backend(name, "torch", functools.partial(_module(name, "pytorch.eager").kernel_for, attention=detail))
+        eager, source = _module(name, "pytorch.eager").kernel_for, _module(name, "pytorch.transcript").kernel_source
+        return Backend(
+            name,
+            "torch",
+            functools.partial(eager, attention=detail),
+            lambda problem, on_gpu, output, variant: source(problem, on_gpu, output, detail or variant),
+        )
     if library == "torch-compile" or name == "torch-autotune":
         module = _module(name, "pytorch.compiled")
         compiler = module.find_compiler(detail or "inductor")
+        autotune = library != "torch-compile"
+        settings = 'mode="max-autotune-no-cudagraphs"' if autotune else f"backend={detail or 'inductor'!r}"
         return Backend(
-            name, "torch", functools.partial(module.kernel_for, compiler, autotune=library != "torch-compile")
+            name,
+            "torch",
+            functools.partial(module.kernel_for, compiler, autotune=autotune),
+            functools.partial(_module(name, "pytorch.transcript").kernel_source, compile=settings),
         )
     if name == "triton":
         if not has_gpu_driver():
@@ -48,6 +60,11 @@ def with_variants(kernel: Kernel) -> Varied | None:
     from kernelproof.backends.autotune import Autotuned
 
     return Autotuned(kernel)
+
+
+def reference_source(problem: Problem, output: str) -> str:
+    """Python text that computes an output with plain torch calls, or nothing."""
+    return str(_module("torch", "pytorch.transcript").reference_source(problem, output))
 
 
 def _module(backend: str, name: str) -> ModuleType:

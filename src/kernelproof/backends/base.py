@@ -14,6 +14,8 @@ class Backend:
     name: str  # As given to --backend.
     arrays: str | None  # The kind of arrays that it needs; None if the user says.
     kernel_for: Callable[[Problem, bool], Kernel]  # Takes whether it is for a GPU. May raise Unsupported.
+    # Python text that defines its kernel without kernelproof. Also takes the output to return, and the variant.
+    source: Callable[[Problem, bool, str, str], str] | None = None
 
 
 @runtime_checkable

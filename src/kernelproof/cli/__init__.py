@@ -6,7 +6,7 @@ from typing import Annotated
 import typer
 
 import kernelproof
-from kernelproof.cli import doctor, listing, run, selftest
+from kernelproof.cli import doctor, listing, run, selftest, shrink
 from kernelproof.errors import InputError, KernelproofError
 from kernelproof.results.outcome import ExitCode
 
@@ -26,6 +26,9 @@ app.command("coverage", epilog="Example: kernelproof coverage tests/data --targe
 )
 app.command("lint", epilog="Example: kernelproof lint tests/data rules.yaml")(listing.lint)
 app.command("doctor", epilog="Example: kernelproof doctor --target gfx1250-strict --one-gpu")(doctor.doctor)
+app.command("shrink", epilog="Example: kernelproof shrink matmul:m=4095,n=4095,k=1000 --backend kernels.py:mine")(
+    shrink.shrink
+)
 app.command("selftest", epilog="Example: kernelproof selftest --json")(selftest.selftest)
 
 

@@ -18,6 +18,10 @@ Inputs = Annotated[
 ]
 Keyword = Annotated[str | None, typer.Option("-k", metavar="TEXT", help="Keep the tests whose id contains TEXT.")]
 Seed = Annotated[int, typer.Option(metavar="N", help="The same seed gives the same data.")]
+Device = Annotated[str | None, typer.Option(metavar="cpu|cuda", help="ROCm is cuda too. Default: a GPU if any.")]
+Arrays = Annotated[str | None, typer.Option(metavar="numpy|torch", help="What FILE.py:FUNC gets on the CPU.")]
+Repeat = Annotated[int, typer.Option(metavar="N", help="Run a case's exact pass N times, to find races.")]
+Variant = Annotated[str, typer.Option(metavar="NAME", help="Check only this config or implementation.")]
 Json = Annotated[bool, typer.Option("--json", help="Print one JSON object on each line.")]
 Includes = Annotated[list[Path] | None, typer.Option("-I", metavar="DIR", help="Look for included files there too.")]
 Rules = Annotated[

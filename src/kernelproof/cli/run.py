@@ -7,7 +7,20 @@ from typing import Annotated
 import typer
 from typer import Option
 
-from kernelproof.cli.options import BACKENDS, ChipFiles, Includes, Inputs, Keyword, Rules, Seed, Versions
+from kernelproof.cli.options import (
+    BACKENDS,
+    Arrays,
+    ChipFiles,
+    Device,
+    Includes,
+    Inputs,
+    Keyword,
+    Repeat,
+    Rules,
+    Seed,
+    Variant,
+    Versions,
+)
 from kernelproof.errors import InputError, unknown
 from kernelproof.results.outcome import ALLOWABLE, Outcome
 
@@ -18,13 +31,13 @@ def run(
     inputs: Inputs = None,
     includes: Includes = None,
     backend: Annotated[Texts, Option(metavar="NAME", help=BACKENDS)] = None,
-    device: Annotated[str | None, Option(metavar="cpu|cuda", help="ROCm is cuda too. Default: a GPU if any.")] = None,
-    arrays: Annotated[str | None, Option(metavar="numpy|torch", help="What FILE.py:FUNC gets on the CPU.")] = None,
-    repeat: Annotated[int, Option(metavar="N", help="Run a case's exact pass N times, to find races.")] = 1,
+    device: Device = None,
+    arrays: Arrays = None,
+    repeat: Repeat = 1,
     seed: Seed = 0,
     compare: Annotated[str, Option(metavar="device|host", help="host copies all back to compare it.")] = "device",
     reference: Annotated[str, Option(metavar="expanded|full", help="full makes every row distinct.")] = "expanded",
-    variant: Annotated[str, Option(metavar="NAME", help="Check only this config or implementation.")] = "",
+    variant: Variant = "",
     declare: Annotated[Texts, Option(metavar="NAME", help="Allow cheaper arithmetic: partials, tf32, ...")] = None,
     time: Annotated[bool, Option("--time", help="Also time each kernel that passes.")] = False,
     csv: Annotated[Path | None, Option(metavar="FILE", help="Write the backends side by side there.")] = None,

@@ -49,6 +49,10 @@ class CasesDriver(Driver):
         cases = [(id_, self.cases[id_].built_in) for id_ in batch]
         return ChannelSession(lambda fd: self._spawn(place, [fd], fd=fd, cases=cases))
 
+    def serve(self, place: Place) -> ChannelSession:
+        """A worker that checks what it is asked to."""
+        return ChannelSession(lambda fd: self._spawn(place, [fd], fd=fd))
+
     def at_base(self, base: str) -> Driver:
         return dataclasses.replace(self, lane=self.lane | {"backend": base, "arrays": self.arrays})
 

@@ -2,7 +2,7 @@
 
 import contextlib
 import socket
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Mapping, Sequence
 
 import msgspec
 
@@ -44,6 +44,11 @@ class ChannelSession(Session):
         with contextlib.suppress(OSError):  # It may have just died, which the next events show.
             self._socket.send(b"%d\n" % count)
         return True
+
+    def ask(self, question: Mapping[str, object]) -> None:
+        """Of a worker that has no batch."""
+        with contextlib.suppress(OSError):
+            self._socket.sendall(msgspec.json.encode(question) + b"\n")
 
     def last_words(self, test: str | None) -> str:
         return self.child.take_output(self.child.output.rfind(MARK) + 1).replace(MARK.decode(), "")

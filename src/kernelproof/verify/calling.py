@@ -108,6 +108,36 @@ class Caller:
                 return f"{MISMATCH}({call}); name the output `out`, and give other parameters defaults"
         return None
 
+    def source(self, problem: Problem, output: str) -> str:
+        """Defines `kernel`, which calls `function` as we do, and returns one output."""
+        given = [*(each.name for each in problem.inputs), *problem.in_place.values(), *self.takes]
+        unseen = (*self._positional, *[GRAD] * bool(self._differentiated))
+        keywords = {name: name for name in given if name not in unseen}
+        keywords |= {
+            name: repr(tuple(value) if isinstance(value, tuple) else value) for name, value in self._scalars.items()
+        }
+        call = f"function({', '.join([*self._positional, *map('='.join, keywords.items())])})"
+        returned = [each.name for each in problem.outputs if each.name not in self.takes]
+        if self._differentiated:
+            lines = [
+                f"inputs = [each.requires_grad_() for each in [{', '.join(self._differentiated)}]]",
+                f"return torch.autograd.grad({call}, inputs, grad)[{returned.index(output)}]",
+            ]
+        elif output in self.takes or problem.in_place.get(output) == output:
+            lines = [call, f"return {output}"]
+        elif len(problem.outputs) == 1:
+            lines = (
+                [f"result = {call}", "return c if result is None else result"]
+                if problem.in_place
+                else [f"return {call}"]
+            )
+        else:
+            key = f"{output!r} if isinstance(result, dict) else {returned.index(output)}"
+            lines = [f"result = {call}", f"return result[{key}] if isinstance(result, (dict, tuple, list)) else result"]
+        return f"def kernel({', '.join([*dict.fromkeys(given), '**_'])}):\n" + "".join(
+            f"    {line}\n" for line in lines
+        )
+
     def __call__(self, arrays: dict[str, Array], device: Device) -> object:
         keywords = dict(arrays)
         positional = [keywords.pop(name) for name in self._positional]

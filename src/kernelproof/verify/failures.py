@@ -44,10 +44,13 @@ def first_failure(rig: Rig, trial: Trial, previous: Trial | None) -> Verdict | N
         others = [("also", f"wrong values in {', '.join(wrong[1:])}")] * (len(wrong) > 1)
         details = (*places.describe(found, batched=problem.batched), *others, *guards)
         reason = f"{diagnosis.how_many(found)} in the {trial.kind} pass" + (f" ({trial.theme})" if trial.theme else "")
-        return Verdict(
-            str(problem), Outcome.FAILED, reason, cause, found.count, _details=details, _call=(trial.kind, trial.theme)
-        )
-    return Verdict(str(problem), Outcome.FAILED, trespasses[0], _details=tuple(guards[1:])) if trespasses else None
+        failure = Verdict(str(problem), Outcome.FAILED, reason, cause, found.count, _details=details)
+        return dataclasses.replace(failure, _call=(trial.kind, trial.theme), _output=wrong[0])
+    return (
+        Verdict(str(problem), Outcome.FAILED, trespasses[0], _details=(("guards", ""), *guards[1:]))
+        if trespasses
+        else None
+    )
 
 
 def _survey(rig: Rig, bits: Mapping[str, Array], name: str, trial: Trial) -> Survey | None:

@@ -25,13 +25,14 @@ class _Course:
     exact_runs: int = 0
     exact_failures: int = 0
     raised: bool = False
+    good_calls: int = 0
 
     def take(self, rig: Rig, trial: Trial, previous: Trial | None) -> None:
         rig.caller = self.caller
         try:
             if self.failure is None:
                 failed = (failure := first_failure(rig, trial, previous)) is not None
-                self.failure = failure
+                self.failure, self.good_calls = failure, self.good_calls + (not failed)
             else:
                 failed = bool(rig.wrong_outputs(rig.call(trial), trial) or rig.trespasses(trial))
         except Unsupported as error:
@@ -51,9 +52,11 @@ class _Course:
         return not (self.refusal or self.raised) and (self.failure is None or trial.kind is Pass.EXACT)
 
     def verdict(self) -> Verdict | None:
-        if self.failure is not None and self.exact_failures and self.exact_runs > 1 and not self.raised:
-            return with_rate(self.failure, self.exact_failures, self.exact_runs)
-        return self.failure
+        if self.failure is None:
+            return None
+        failure = dataclasses.replace(self.failure, _number=self.good_calls)
+        rated = self.exact_failures and self.exact_runs > 1 and not self.raised
+        return with_rate(failure, self.exact_failures, self.exact_runs) if rated else failure
 
 
 def run_passes(rig: Rig, sampling: Sampling, varied: Varied | None, only: str, *, timed: bool = False) -> Verdict:

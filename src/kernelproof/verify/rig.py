@@ -34,6 +34,10 @@ class Poison(enum.Enum):
         return int(fmt.encode([min(0.75 * fmt.largest, 3.0 * 2**40)])[0])
 
 
+def poison_for(trial: Trial) -> Poison:
+    return Poison.NAN if trial.kind is Pass.SPECIAL else Poison.LARGE
+
+
 def sentinel(fmt: Format) -> int:
     """The bits of an output that was never written: a NaN that no arithmetic makes, or an unlikely integer."""
     if fmt.specials is Specials.FNUZ:
@@ -42,7 +46,7 @@ def sentinel(fmt: Format) -> int:
     return pattern if fmt.is_integer else int(fmt.encode([math.nan])[0]) & ~(-1 << 8 * fmt.itemsize - 1) | pattern
 
 
-def _output_guard(fmt: Format) -> int:
+def output_guard(fmt: Format) -> int:
     """Small and finite, so that adding to it or scaling it shows too. A NaN would keep its bits."""
     return int(fmt.encode([-93 if fmt.is_integer else -0.0123])[0])
 
@@ -77,7 +81,7 @@ class Rig:
     def call(self, trial: Trial, poison: Poison | None = None) -> dict[str, Array]:
         """Set up the operands, call the kernel, and return the bits of each output."""
         device = self._device
-        arrays = self._arguments(trial, poison or (Poison.NAN if trial.kind is Pass.SPECIAL else Poison.LARGE))
+        arrays = self._arguments(trial, poison or poison_for(trial))
         device.synchronize()  # The kernel may use a stream of its own.
         try:
             result = self.caller(arrays, device)
@@ -122,7 +126,7 @@ class Rig:
             if (ours := self._buffers.get(name)) is None:
                 self._device.dirty_allocator(output.size, output.format, sentinel(output.format))
                 continue
-            ours.poison(_output_guard(output.format))
+            ours.poison(output_guard(output.format))
             target = ours.argument(batched=problem.batched)
             if source := problem.in_place.get(name):
                 self.sweeper.write(ours.bits, trial.data(source))

@@ -2,7 +2,8 @@
 
 import re
 
-from kernelproof.ops.base import Problem
+from kernelproof.numerics.declarations import DECLARATIONS
+from kernelproof.ops.base import Pass, Problem
 from kernelproof.verify.verdict import Verdict
 
 _PARTICULARS = re.compile(r"\b(b?f16|f32|f64)\b|(?<![\w.])-?\d[\d,.^]*\w*")
@@ -11,7 +12,7 @@ _PARTICULARS = re.compile(r"\b(b?f16|f32|f64)\b|(?<![\w.])-?\d[\d,.^]*\w*")
 def symptom(problem: Problem, verdict: Verdict) -> str:
     """Bugs that show alike share one. Where the data names no cause, the type tells them apart too."""
     if verdict._call is None:
-        what = _general(re.sub(rf"^with {re.escape(verdict._variant)}( and \d+ more)?, ", "", verdict.reason))[:120]
+        what = _general(_own_reason(verdict))[:120]
     else:
         kind, theme = verdict._call
         cause = verdict.cause or ""
@@ -20,6 +21,19 @@ def symptom(problem: Problem, verdict: Verdict) -> str:
             when = f" in the {kind} pass of {problem.inputs[0].format}"
         what = _general(re.split(r"[:;,] ", cause)[0] if cause else "wrong values") + when
     return f"{problem.op}{f' ({verdict._variant})' if verdict._variant else ''}: {what}"
+
+
+def likeness(verdict: Verdict) -> str:
+    """What stays of a symptom as a problem shrinks. Few values show no cause, and another pass may find them first."""
+    cause = (verdict.cause or "").partition(":")[0]
+    if verdict._call is None:
+        return "guards" if verdict._trespassed else _general(_own_reason(verdict))[:120]
+    kind, theme = verdict._call
+    return cause if cause in DECLARATIONS.values() else f"{theme} {kind is Pass.SPECIAL}"
+
+
+def _own_reason(verdict: Verdict) -> str:
+    return re.sub(rf"^with {re.escape(verdict._variant)}( and \d+ more)?, ", "", verdict.reason)
 
 
 def _general(text: str) -> str:

@@ -21,6 +21,8 @@ class Verdict:
     note: str | None = None  # What a pass did not cover.
     _details: tuple[tuple[str, str], ...] = ()  # Labelled parts of the diagnosis.
     _call: tuple[Pass, str] | None = None  # The pass and the theme that gave wrong values.
+    _number: int = 0  # Of the call that failed.
+    _output: str = ""  # The one that the diagnosis is about.
     _variant: str = ""
     _kernel_us: float | None = None
 
@@ -30,7 +32,7 @@ class Verdict:
 
     @property
     def _trespassed(self) -> bool:
-        """Whether the diagnosis has writes outside the output beside the wrong values."""
+        """Whether the kernel wrote outside its outputs."""
         return any(label == "guards" for label, _ in self._details)
 
     def __bool__(self) -> bool:

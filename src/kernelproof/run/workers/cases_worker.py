@@ -18,7 +18,9 @@ from kernelproof.run.workers.link import GPU_LOCK, Link
 from kernelproof.verify.calling import MISMATCH, Options
 from kernelproof.verify.lane import Lane
 from kernelproof.verify.rig import bytes_needed
-from kernelproof.verify.symptoms import symptom
+from kernelproof.verify.scripts import write_script
+from kernelproof.verify.symptoms import likeness, symptom
+from kernelproof.verify.verdict import Verdict
 
 
 def describe(lane: Lane) -> dict[str, Any]:
@@ -32,17 +34,21 @@ def describe(lane: Lane) -> dict[str, Any]:
     }
 
 
-def judge(lane: Lane, problem: Problem, options: Options, *, built_in: bool) -> dict[str, Any]:
-    """The fields of the test's last message."""
+def judge(lane: Lane, problem: Problem, options: Options, *, built_in: bool) -> tuple[Verdict, dict[str, Any]]:
+    """With the fields of the test's last message."""
     try:
         verdict = lane.check(problem.declaring(options.declare.split()), options, if_claimed=built_in)
     except SetupError as error:
-        return {"outcome": Outcome.NOT_RUN, "reason": str(error)}
+        verdict = Verdict(str(problem), Outcome.NOT_RUN, str(error))
+    return verdict, _message(lane, problem, verdict, built_in=built_in)
+
+
+def _message(lane: Lane, problem: Problem, verdict: Verdict, *, built_in: bool) -> dict[str, Any]:
     if verdict.passed:
         return {"outcome": verdict.outcome, "reason": verdict.note or "", "kernel_us": verdict._kernel_us}
     if verdict.outcome is Outcome.UNSUPPORTED and built_in:
         return {"outcome": Outcome.SKIPPED, "reason": verdict.reason}
-    if verdict.outcome in (Outcome.UNSUPPORTED, Outcome.OOM):
+    if verdict.outcome in (Outcome.UNSUPPORTED, Outcome.OOM, Outcome.NOT_RUN):
         return {"outcome": verdict.outcome, "reason": verdict.reason}
     return {
         "outcome": verdict.outcome,
@@ -80,14 +86,29 @@ def run_batch(lane: Lane, job: dict[str, Any]) -> None:
         problem = parse_problem(name)
         with room(bytes_needed(problem)), link.turn(os.environ.get(GPU_LOCK) if device.is_gpu else None):
             link.start(name)
-            link.end(name, **judge(lane, problem, options, built_in=built_in))
+            link.end(name, **judge(lane, problem, options, built_in=built_in)[1])
     link.send("done")
+
+
+def serve(lane: Lane, job: dict[str, Any]) -> None:
+    link, options = Link(job["fd"], 0), Options(**job["options"])
+    for question in link.questions():
+        problem, script = parse_problem(question["id"]), question["script"]
+        if script:  # In case the check never ends.
+            Path(script).write_text(write_script(lane, problem, options, None))
+        link.start(question["id"])
+        verdict, message = judge(lane, problem, options, built_in=False)
+        if script and not verdict.passed:
+            Path(script).write_text(write_script(lane, problem, options, verdict))
+        # A kernel that raises, or writes into our guard bands, has done the process no harm either.
+        message.update(symptom=likeness(verdict), clean=lane.device.is_usable())
+        link.end(question["id"], **message)
 
 
 def main() -> None:
     job = json.loads(Path(sys.argv[1]).read_text())
     if "answer" not in job:
-        run_batch(Lane.choose(**job["lane"]), job)
+        (run_batch if "cases" in job else serve)(Lane.choose(**job["lane"]), job)
         return
     try:
         answer = describe(Lane.choose(**job["lane"]))

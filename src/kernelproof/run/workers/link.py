@@ -45,6 +45,11 @@ class Link:
             self._count = min([self._count, *map(int, self._socket.recv(1 << 16, socket.MSG_DONTWAIT).split())])
         return self._count if os.getpid() == self._pid else 0
 
+    def questions(self) -> Iterator[Any]:
+        """In place of a batch."""
+        with self._socket.makefile() as lines:
+            yield from map(json.loads, lines)
+
     def start(self, test: str) -> None:
         self._mark(b"<", test)
         self.send("start", id=test)

@@ -1,0 +1,33 @@
+"""`kernelproof shrink`."""
+
+import dataclasses
+import json
+from pathlib import Path
+from typing import Annotated
+
+from typer import Argument, Option
+
+from kernelproof.cli.options import BACKENDS, Arrays, Device, Json, Repeat, Seed, Variant
+
+
+def shrink(
+    problem: Annotated[str, Argument(metavar="PROBLEM", help="One that fails.")],
+    backend: Annotated[str | None, Option(metavar="NAME", help=BACKENDS)] = None,
+    device: Device = None,
+    arrays: Arrays = None,
+    repeat: Repeat = 1,
+    seed: Seed = 0,
+    variant: Variant = "",
+    out: Annotated[Path, Option(metavar="FILE.py", help="Write the script there.")] = Path("repro.py"),
+    timeout: Annotated[float, Option(metavar="SECONDS", min=0.01, help="For each check.")] = 120,
+    budget: Annotated[float, Option(metavar="SECONDS", min=0, help="For starting further checks.")] = 600,
+    as_json: Json = False,
+) -> None:
+    """Reduce a failing problem, say which of its keys matter, and write a script for a bug report."""
+    from kernelproof.verify.calling import Options
+    from kernelproof.workflows import shrink as work
+
+    options = dataclasses.asdict(Options(repeat, seed, variant=variant))
+    lane = {"backend": backend, "device": device, "arrays": arrays}
+    shrunk = work.shrink(problem, lane, options, out, limit_s=timeout, budget_s=budget)
+    print(json.dumps(dataclasses.asdict(shrunk)) if as_json else shrunk)
