@@ -3,7 +3,7 @@ PYTHON ?= python3
 VENV ?= .venv
 BIN := $(VENV)/bin
 
-.PHONY: demo test lint torch
+.PHONY: demo test lint torch peers
 
 demo: $(VENV)/.has-core
 	$(BIN)/python examples/demo.py
@@ -19,6 +19,9 @@ lint: $(VENV)/.has-lint torch
 
 # torch and Triton are large, so `make test` does not install them. Tests that need them skip until they are there.
 torch: $(VENV)/.has-torch
+
+# Likewise mmasim, whose models of matrix units test the bounds, and IREE, which an example uses.
+peers: torch $(VENV)/.has-peers
 
 $(BIN)/python:
 	$(PYTHON) -m venv $(VENV)

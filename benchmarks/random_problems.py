@@ -1,5 +1,9 @@
-"""Random problems that combine every key. The tests draw from here too."""
+"""Random problems that combine every key. The tests draw from here too.
 
+python benchmarks/random_problems.py attention conv --count 1000 > problems.txt
+"""
+
+import argparse
 import contextlib
 import math
 import random
@@ -161,3 +165,20 @@ def random_of(kind, seed, scale=1):
             problem = make_problem("matmul" if kind.endswith("matmul") else kind, fields)
             if sum(each.size for each in (*problem.inputs, *problem.outputs)) < 2**21 * scale**3:
                 return problem
+
+
+def main():
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("kinds", nargs="+", choices=KINDS)
+    parser.add_argument("--count", type=int, default=1000, help="distinct problems of each kind")
+    parser.add_argument("--scale", type=int, default=1, help="4 suits a GPU")
+    args = parser.parse_args()
+    for kind in args.kinds:
+        found, seed = {}, 0
+        while len(found) < args.count:
+            found[str(random_of(kind, seed := seed + 1, args.scale))] = None
+        print("\n".join(found))
+
+
+if __name__ == "__main__":
+    main()

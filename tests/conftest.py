@@ -12,6 +12,7 @@ from support import why_no_gpu
 
 settings.register_profile("seeded", derandomize=True, deadline=None, database=None)
 settings.load_profile("seeded")
+os.environ.setdefault("OMP_WAIT_POLICY", "passive")  # Threads that spin would starve the tests beside them.
 if why_no_gpu():
     os.environ["TRITON_INTERPRET"] = "1"
 

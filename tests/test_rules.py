@@ -228,6 +228,14 @@ def test_an_xfail_does_not_excuse_a_test_that_was_never_called(run, tmp_path):
     assert [line["outcome"] for line in lines.values()] == ["failed", "failed"]
 
 
+def test_a_symptom_excuses_only_its_own_failures_and_lets_a_pass_be(run):
+    cases = ("matmul:m=128,n=4,k=65", "matmul:m=129,n=40,k=65")
+    arguments = (*cases, "--backend", f"{EXAMPLES}/kernels.py:tiled_with_bug", "--device", "cpu", "--triage", 0)
+    rules = [f"{{when: {{op: matmul}}, xfail: known, symptom: {text}}}" for text in ("never written", "Missing")]
+    assert [line["outcome"] for line in run(rules[:1], *arguments)[1].values()] == ["passed", "failed"]
+    assert [line["outcome"] for line in run(rules, *arguments)[1].values()] == ["passed", "xfailed"]
+
+
 def test_an_override_for_kernel_cases_does_not_hold_for_a_program(book):
     rules = book("{when: {id: '*'}, override: {repeat: 50}, reason: race}")
     assert not rules.treat(Scene(SCENE.target, "a-gtest"), ["Suite.Case"])

@@ -40,6 +40,9 @@ class Solved:
     def signed(self, codes: Codes, count: int) -> tuple[Codes, Floats]:
         """The map into a table that is followed by its negation, and the sign of each entry."""
         negative = self.rng.integers(2, size=len(codes), dtype=np.int32)
+        # The copies of a code must not cancel, or a sum over this axis would show nothing of it.
+        present, firsts = np.unique(codes[: 1 << 16], return_index=True)
+        negative[firsts[np.bincount(codes, 1 - 2 * negative, count)[present] == 0]] ^= 1
         return codes + np.int32(count) * negative, np.where(negative, -1.0, 1.0)
 
     def draw(self, shape: Sequence[int], fmt: Format, amplitude: int = 2) -> Floats:

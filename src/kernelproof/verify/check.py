@@ -122,15 +122,15 @@ def _check(kernel: Kernel, problem: Problem, device: Device, options: Options) -
         return _out_of_memory(problem, device, "")
     try:
         rig = Rig(problem, caller, sweeper_for(device, compare_on_host=options.compare == "host"))
-        return run_passes(rig, sampling_for(options, device), varied, options.variant, timed=options.time)
+        return run_passes(rig, sampling_on(device.target, options), varied, options.variant, timed=options.time)
     except Unsupported as error:
         return Verdict(str(problem), Outcome.UNSUPPORTED, str(error) or "the kernel does not support this problem")
     except device.memory_errors as error:
         return _out_of_memory(problem, device, f", and an allocation failed ({str(error).split('. ')[0][:200]})")
 
 
-def sampling_for(options: Options, device: Device) -> Sampling:
-    return Sampling(options.seed, options.repeat, options.reference == "full", device.is_gpu, _fp8_bits(device.target))
+def sampling_on(target: str, options: Options) -> Sampling:
+    return Sampling(options.seed, options.repeat, options.reference == "full", target != "cpu", _fp8_bits(target))
 
 
 @functools.cache

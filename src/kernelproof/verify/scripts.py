@@ -21,7 +21,7 @@ from kernelproof.numerics.layout import Operand
 from kernelproof.ops.base import Problem, Trial
 from kernelproof.results.outcome import Outcome
 from kernelproof.verify.calling import Caller, Options
-from kernelproof.verify.check import sampling_for
+from kernelproof.verify.check import sampling_on
 from kernelproof.verify.lane import Lane
 from kernelproof.verify.rig import output_guard, poison_for, sentinel
 from kernelproof.verify.verdict import Verdict
@@ -42,7 +42,7 @@ def write_script(lane: Lane, problem: Problem, options: Options, verdict: Verdic
     if verdict is None:
         verdict = Verdict(str(problem), Outcome.CRASHED, "the process ends, or hangs", _variant=options.variant)
     device, is_torch = lane.device, lane.device.arrays == "torch"
-    trial = next(itertools.islice(problem.trials(sampling_for(options, device)), verdict._number, None))
+    trial = next(itertools.islice(problem.trials(sampling_on(device.target, options)), verdict._number, None))
     output = next(each for each in problem.outputs if verdict._output in ("", each.name))
     caller = Caller(lane.backend.kernel_for(problem, device.is_gpu), problem)
     given = [*problem.inputs, *(each for each in problem.outputs if each.name in (*caller.takes, *problem.in_place))]

@@ -19,7 +19,9 @@ def symptom(problem: Problem, verdict: Verdict) -> str:
         when = f" with {theme}" if theme and theme not in cause and not cause.endswith("declared") else ""
         if not cause and not theme:
             when = f" in the {kind} pass of {problem.inputs[0].format}"
-        what = _general(re.split(r"[:;,] ", cause)[0] if cause else "wrong values") + when
+        what = (
+            _general(re.split(r"[:;,] ", cause)[0].replace("term is", "terms are") if cause else "wrong values") + when
+        )
     return f"{problem.op}{f' ({verdict._variant})' if verdict._variant else ''}: {what}"
 
 

@@ -59,6 +59,7 @@ class Expectations:
             overriding = next(each for each in treatment.rules if each.override != Override())
             remark = f"run with {treatment.override}: {overriding.reason}"
             result = replace(result, reason="; ".join(filter(None, (result.reason, remark))), rule=overriding.source)
+        rule = (outcome in TRIAGED and treatment.knowing(result.symptom)) or rule
         if rule is None or not ran:
             return result
         if rule.verb is Verb.FLAKY:  # A failure stays one until a rerun passes.

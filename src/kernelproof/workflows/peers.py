@@ -3,50 +3,84 @@
 The rules are written from their definitions, so that `selftest` needs nothing but NumPy.
 """
 
+from collections.abc import Mapping
+
 import numpy as np
 
+from kernelproof.backends import numpy_backend
 from kernelproof.backends.base import Kernel
 from kernelproof.devices import open_device
+from kernelproof.devices.base import Array
 from kernelproof.devices.buffer import Buffer
 from kernelproof.devices.sweep import Sweeper
-from kernelproof.numerics.formats import F32, F64, Floats
-from kernelproof.ops.matmul.problem import Matmul
-from kernelproof.verify.calling import Caller
+from kernelproof.numerics.formats import Floats
+from kernelproof.ops.base import Pass, Problem, Sampling
+from kernelproof.verify.calling import Caller, match_results
 
 PEERS = ("assert_close", "allclose 1e-2", "2x baseline", "calc_diff")
 _TORCH_TOLERANCES = {"f64": (1e-7, 1e-7), "f32": (1.3e-6, 1e-5), "f16": (1e-3, 1e-5), "bf16": (1.6e-2, 1e-5)}
 _CALC_DIFF_LIMIT = 1e-5  # DeepGEMM's, for bf16.
 
 
-def peers_accept(kernel: Kernel, problem: Matmul, repeat: int, seed: int) -> dict[str, bool]:
-    """Each rule's verdict. It gets the problem's own sizes, layouts and repeats, on memory that holds zeros."""
-    rng, arithmetic, caller = np.random.default_rng(seed), problem.arithmetic, Caller(kernel, problem)
-    arrays = {}
-    for operand in (*problem.inputs, *[problem.output] * len(caller.takes)):
-        buffer = Buffer(Sweeper(open_device()), operand)
-        buffer.poison(0)
-        buffer.fill(0)
-        if operand.name != "out":
-            buffer.bits[...] = operand.format.encode(rng.standard_normal(operand.shape))
-        arrays[operand.name] = buffer.argument(batched=problem.batched)
-
-    def plain_product(dtype: np.dtype[np.floating]) -> Floats:
-        result = arithmetic.alpha * (arrays["a"].astype(dtype) @ arrays["b"].astype(dtype))
-        return np.asarray(result + arithmetic.beta * arrays["c"].astype(dtype) if arithmetic.beta else result)
-
-    exact = plain_product(F64.dtype)
-    expected = arithmetic.out.round(exact)
-    baseline_error = abs(arithmetic.out.round(plain_product(F32.dtype)) - exact).max()
-    rtol, atol = _TORCH_TOLERANCES[arithmetic.out.name]
+def peers_accept(kernel: Kernel, problem: Problem, repeat: int, seed: int) -> dict[str, bool]:
+    """Each rule's verdict on every output. It gets the problem's sizes, layouts and repeats, on zeroed memory."""
+    inputs, wide = _inputs(problem, seed), _widened(problem)
+    formats = {each.name: each.format for each in wide.inputs} | dict.fromkeys(wide.in_place, wide.output.format)
+    widened = {name: array.astype(formats[name].dtype) for name, array in inputs.items()}
+    exact = _outputs(numpy_backend.kernel_for(wide), wide, widened)
+    baseline = _outputs(numpy_backend.kernel_for(problem), problem, inputs)
     accepted = np.ones(len(PEERS), np.bool_)
-    for _ in range(repeat):
-        result = caller(arrays, open_device())
-        got = np.asarray(arrays.get("out", result)).astype(np.float64)
-        error, energy = got - expected, np.vdot(got, got) + np.vdot(expected, expected)
-        accepted &= [
-            (abs(error) <= atol + rtol * abs(expected)).all(),
-            (abs(error) <= 1e-2 + 1e-2 * abs(expected)).all(),
-            abs(got - exact).max() <= 2 * baseline_error,
-            np.vdot(error, error) <= _CALC_DIFF_LIMIT * energy,
-        ]
+    for found in (_outputs(kernel, problem, inputs) for _ in range(repeat)):
+        for output in problem.outputs:
+            got, true, fmt = found[output.name], exact[output.name], output.format
+            expected = fmt.round(true.clip(-fmt.largest, fmt.largest))
+            rtol, atol = _TORCH_TOLERANCES.get(fmt.name, (0, 0))
+            error, energy = got - expected, np.vdot(got, got) + np.vdot(expected, expected)
+            accepted &= [
+                (abs(error) <= atol + rtol * abs(expected)).all(),
+                (abs(error) <= 1e-2 + 1e-2 * abs(expected)).all(),
+                abs(got - true).max() <= 2 * abs(baseline[output.name] - true).max(),
+                np.vdot(error, error) <= _CALC_DIFF_LIMIT * energy,
+            ]
     return dict(zip(PEERS, map(bool, accepted), strict=True))
+
+
+def _widened(problem: Problem) -> Problem:
+    fields = {
+        key: value
+        for key, value in problem.fields().items()
+        if key not in ("tf32", "partials", "logits", "fast_acc", "saturate")
+    }
+    keys = ("acc", "out") if "acc" in problem.fields(defaults=True) else ("dtype",)
+    return problem.from_fields(fields | dict.fromkeys(keys, "f64"))
+
+
+def _zeroed(problem: Problem, name: str) -> Buffer:
+    operand = next(each for each in (*problem.inputs, *problem.outputs) if each.name == name)
+    buffer = Buffer(Sweeper(open_device()), operand)
+    buffer.poison(0)
+    buffer.fill(0)
+    return buffer
+
+
+def _inputs(problem: Problem, seed: int) -> dict[str, Array]:
+    """Those of the accuracy pass, which are normal, with no row repeated. Our C may hold NaN, and theirs does not."""
+    trial = next(each for each in problem.trials(Sampling(seed, 1, True, False)) if each.kind is Pass.ACCURACY)
+    arrays = {}
+    for name in (*(each.name for each in problem.inputs), *problem.in_place):
+        buffer = _zeroed(problem, name)
+        Sweeper(open_device()).write(buffer.bits, trial.data(name))
+        if name == "c":
+            buffer.bits[...] = buffer.operand.format.encode(np.random.default_rng(seed).normal(size=buffer.bits.shape))
+        arrays[name] = buffer.argument(batched=problem.batched)
+    return arrays
+
+
+def _outputs(kernel: Kernel, problem: Problem, inputs: Mapping[str, Array]) -> dict[str, Floats]:
+    caller = Caller(kernel, problem)
+    given = {name: inputs[name].copy() for name in problem.in_place}
+    given |= {name: _zeroed(problem, name).argument(batched=problem.batched) for name in caller.takes}
+    result = caller({**inputs, **given}, open_device())
+    returned = [each.name for each in problem.outputs if each.name not in given]
+    found = given | (match_results(result, returned) if returned else {})
+    return {name: np.asarray(array).astype(np.float64) for name, array in found.items()}

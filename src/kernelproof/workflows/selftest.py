@@ -12,9 +12,11 @@ from rich.text import Text
 from kernelproof.backends import numpy_backend
 from kernelproof.backends.base import Kernel
 from kernelproof.ops import parse_problem
+from kernelproof.ops.attention import planted as attention
 from kernelproof.ops.base import Specimen
-from kernelproof.ops.matmul import planted
-from kernelproof.ops.matmul.problem import Matmul
+from kernelproof.ops.conv import planted as conv
+from kernelproof.ops.matmul import planted, planted_extras
+from kernelproof.ops.norm import planted as norm
 from kernelproof.verify.check import check
 from kernelproof.verify.verdict import Verdict
 from kernelproof.workflows.peers import PEERS, peers_accept
@@ -66,13 +68,17 @@ def selftest(seed: int) -> Iterator[Row]:
 
 def _judge(specimen: Specimen, for_peers: Kernel, seed: int) -> tuple[Verdict, dict[str, bool]]:
     problem = parse_problem(specimen.problem)
-    assert isinstance(problem, Matmul)
     verdict = check(specimen.kernel, specimen.problem, repeat=specimen.repeat, seed=seed)
     return verdict, {OURS: verdict.passed} | peers_accept(for_peers, problem, specimen.repeat, seed)
 
 
 def _specimens() -> list[Specimen]:
-    return [*planted.faulty(), *planted.correct()]
+    others = [
+        Specimen(each.fault, each.what, each.problem, each.plant(parse_problem(each.problem)))
+        for module in (planted_extras, attention, conv, norm)
+        for each in (*module.faulty(), *module.correct())
+    ]
+    return sorted([*planted.faulty(), *planted.correct(), *others], key=lambda each: not each.fault)
 
 
 def tables(rows: Sequence[Row]) -> Iterator[Table]:

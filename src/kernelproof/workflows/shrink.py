@@ -11,6 +11,7 @@ from dataclasses import dataclass, field
 from pathlib import Path
 
 from kernelproof.errors import InputError, SetupError
+from kernelproof.numerics.declarations import DECLARATIONS
 from kernelproof.ops import parse_problem
 from kernelproof.ops.base import Problem
 from kernelproof.plan import simpler
@@ -24,6 +25,7 @@ from kernelproof.run.triage import TRIAGED
 from kernelproof.workflows.suites import note
 
 _TILE, _CHEAP = 256, 1 << 16  # Each size is also tried as whole tiles, if that gives few elements.
+_DECLARED = {*DECLARATIONS, "acc"}
 _TYPES = ("f32", "f16", "bf16")
 
 
@@ -173,7 +175,7 @@ class _Search:
                     yield simpler.changed(best, {key: None})
                 whole = simpler.resized(best, key, axis, -(-size // _TILE) * _TILE)
                 yield whole if whole and _elements(whole) <= max(_elements(best) * 2, _CHEAP) else None
-        else:
+        elif key not in _DECLARED:
             yield simpler.changed(best, {key: None})
 
     def _effect(self, verdict: Judged) -> str:
@@ -182,8 +184,8 @@ class _Search:
         return "passes" if verdict.outcome is Outcome.PASSED else f"is {verdict.outcome}"
 
     def _is_optional(self, key: str) -> bool:
-        """Leaving out a size could make it larger."""
-        simple = simpler.changed(self.best, {key: None})
+        """Leaving out a size could make it larger, and without a declaration a kernel may fail for that alone."""
+        simple = None if key in _DECLARED else simpler.changed(self.best, {key: None})
         return simple is not None and _elements(simple) <= _elements(self.best)
 
     def _reduce(self, key: str, axis: int) -> None:

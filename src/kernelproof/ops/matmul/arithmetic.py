@@ -242,7 +242,8 @@ def _rounding_error(sums: Sums, addend: Floats, arithmetic: Arithmetic, units: U
     if arithmetic.fast_acc:
         bound += adding(_FAST, count, 1 / 64)
     elif arithmetic.is_fp8 and units.fp8_bits < F32.precision:
-        bound += adding(replace(F32, precision=units.fp8_bits), min(count, _PROMOTION), 1 / 64)
+        # Half, since a unit rounds once for 16 or 32 terms. More would let a long, unpromoted sum pass.
+        bound += adding(replace(F32, precision=units.fp8_bits), min(count, _PROMOTION), 1 / 64) / 2
     if arithmetic.partials is not arithmetic.acc:
         bound += adding(arithmetic.partials, min(count, _MOST_SPLITS))
     if arithmetic.tf32:

@@ -23,11 +23,11 @@ def _f32(a: Array, b: Array) -> Array:
     return np.asarray(a.astype(np.float32) @ b.astype(np.float32))
 
 
-def _in_parts(a: Array, b: Array, step: int) -> list[Array]:
+def in_parts(a: Array, b: Array, step: int) -> list[Array]:
     return [_f32(a[:, k : k + step], b[k : k + step]) for k in range(0, a.shape[1], step)]
 
 
-def _cut(values: Array, bits: int) -> Array:
+def cut(values: Array, bits: int) -> Array:
     """Truncate f32 values to so many significant bits."""
     return np.asarray((values.view(np.int32) & (-1 << 24 - bits)).view(np.float32))
 
@@ -127,13 +127,13 @@ def drops_beta(a: Array, b: Array, c: Array, alpha: float, beta: float) -> Array
 
 def narrow_accumulator(a: Array, b: Array) -> Array:
     total = np.zeros((len(a), b.shape[1]), np.float16)
-    for part in _in_parts(a, b, 32):
+    for part in in_parts(a, b, 32):
         total = (total + part).astype(np.float16)
     return total
 
 
 def narrow_partials(a: Array, b: Array) -> Array:
-    parts = [part.astype(a.dtype) for part in _in_parts(a, b, a.shape[1] // 8)]
+    parts = [part.astype(a.dtype) for part in in_parts(a, b, a.shape[1] // 8)]
     return np.asarray(np.sum(parts, axis=0, dtype=np.float32).astype(a.dtype))
 
 
@@ -164,7 +164,7 @@ def sequential(a: Array, b: Array) -> Array:
 
 
 def pairwise(a: Array, b: Array) -> Array:
-    parts = _in_parts(a, b, 8)
+    parts = in_parts(a, b, 8)
     while len(parts) > 1:
         parts = [sum(parts[i + 1 : i + 2], parts[i]) for i in range(0, len(parts), 2)]
     return parts[0].astype(a.dtype)
@@ -176,11 +176,11 @@ def lanes(a: Array, b: Array) -> Array:
 
 def atomics() -> Callable[[Array, Array], Array]:
     rng = np.random.default_rng(0)
-    return lambda a, b: rng.permutation(np.array(_in_parts(a, b, 256))).sum(axis=0).astype(a.dtype)
+    return lambda a, b: rng.permutation(np.array(in_parts(a, b, 256))).sum(axis=0).astype(a.dtype)
 
 
 def tf32(a: Array, b: Array) -> Array:
-    return product(_cut(a, 11), _cut(b, 11))
+    return product(cut(a, 11), cut(b, 11))
 
 
 def faulty() -> Iterator[Specimen]:
@@ -214,7 +214,7 @@ def faulty() -> Iterator[Specimen]:
         ("F19", "large sums that cancel", f32, shifted_sums),
         ("F20", "k = 0 leaves the output alone", "m=33,n=17,k=0,dtype=f32", nothing_to_add),
         ("F21", "a base address rounded down", f16 + ",offset_a=1", aligns_down),
-        ("F23", "output truncated", bf16, lambda a, b: _cut(_f32(a, b), BF16.precision).astype(a.dtype)),
+        ("F23", "output truncated", bf16, lambda a, b: cut(_f32(a, b), BF16.precision).astype(a.dtype)),
         ("F23", "overflow saturates", f16, lambda a, b: np.clip(_f32(a, b), -65504, 65504).astype(a.dtype)),
         ("F23", "subnormals flushed", f16, flushes),
         ("F24", "all zeros", bf16, _then(lambda d: d.fill(0))),

@@ -16,7 +16,7 @@ from kernelproof.numerics.packing import pack, unpack
 from kernelproof.ops.base import Pass
 from kernelproof.ops.matmul.arithmetic import Arithmetic, Sums, Units, estimate, rounded, summing_error
 from kernelproof.ops.matmul.codebooks import Codebook, c_unit, draw_values
-from kernelproof.ops.matmul.epilogue import Epilogue
+from kernelproof.ops.matmul.epilogue import PLAIN, Epilogue
 
 F = TypeVar("F", bound=Callable[..., Any])
 
@@ -173,7 +173,11 @@ def _sum(small: Small) -> Estimate:
         along_m = epilogue.bias_axis == "m"
         bias = np.tile(biases(small.a if along_m else small.b, epilogue.bias), copies[0])
         bias = bias[:, None] if along_m else bias
-    return estimate(sums, c, arithmetic, small.units, c_unit=c_unit(arithmetic), bias=bias)
+    value = estimate(sums, c, arithmetic, small.units, c_unit=c_unit(arithmetic), bias=bias)
+    if epilogue == PLAIN or arithmetic.narrowest.itemsize != 2:
+        return value
+    # The epilogue is given Inf or the sum itself, as the kernel chooses.
+    return replace(value, undefined=value.undefined | (abs(value.reference) > arithmetic.narrowest.largest))
 
 
 @_cached

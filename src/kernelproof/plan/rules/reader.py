@@ -25,7 +25,7 @@ if TYPE_CHECKING:
 recognise = re.compile(r"^expect[ \t]*:|^[ \t]*-[ \t]*\{?[ \t]*when[ \t]*:", re.MULTILINE | re.IGNORECASE).search
 _EXAMPLE = '- {when: {target: gfx120X, m: "<16"}, xfail: NaN from autotuned kernels}'
 _VERBS = (Verb.SKIP, Verb.XFAIL, Verb.FLAKY)
-_KEYS = ("when", *_VERBS, "allow", "override", "reason", "until")
+_KEYS = ("when", *_VERBS, "symptom", "allow", "override", "reason", "until")
 _CONDITIONS = ("target", "simulator", "suite", "backend", "version", "id", "op")
 _SWITCHES = {"true": True, "yes": True, "1": True, "false": False, "no": False, "0": False}
 _COMPARISON = re.compile(rf"(?:%([0-9]{{1,18}}))?({'|'.join(COMPARISONS)})(.+)")
@@ -106,6 +106,8 @@ class _Reader:
         with self._at(node):
             if len(verbs) > 1 or not (verbs or given.keys() & {"allow", "override"}):
                 raise InputError("a rule says one of skip, xfail and flaky, or has allow or override; give one")
+            if "symptom" in given and verbs != [Verb.XFAIL]:
+                raise InputError("symptom narrows an xfail; give that too, or leave it out")
             reasons = [self._text(given[key], key) for key in ("reason", *verbs) if key in given]
             if any(text.lower() in ("false", "no") for text in reasons):
                 raise InputError(f"{verbs[0] if verbs else 'reason'} takes a reason; to turn the rule off, remove it")
@@ -114,10 +116,12 @@ class _Reader:
         with self._at(node.get("until")):
             until = parse_date(self._text(given["until"], "until")) if "until" in given else None
         when = self._mapping(node.get("when"), "when")
+        symptoms = self._texts(given["symptom"], "symptom") if "symptom" in given else ()
         return Rule(
             source=f"{self._name}:{node.line}",
             reason=reasons[0],
-            verb=verbs[0] if verbs else None,
+            verb=verbs[0] if verbs and not symptoms else None,
+            symptoms=tuple(map(str.lower, symptoms)),
             allows=self._allows(given["allow"]) if "allow" in given else (),
             override=self._override(given["override"]) if "override" in given else Override(),
             until=until,

@@ -48,6 +48,7 @@ class Rule:
     source: str
     reason: str
     verb: Verb | None = None
+    symptoms: tuple[str, ...] = ()  # It excuses the failures that show one of these, and has no verb.
     allows: tuple[Outcome, ...] = ()
     override: Override = Override()
     until: datetime.date | None = None  # The last day on which it holds.
@@ -63,7 +64,7 @@ class Rule:
     @property
     def decides(self) -> set[str]:
         """Each of these is decided by the first rule that has it."""
-        return {*["outcome"] * bool(self.verb), *self.allows, *self.override.settings()}
+        return {*["outcome"] * bool(self.verb), *self.symptoms, *self.allows, *self.override.settings()}
 
     def meaning(self) -> str:
         """The same in every process, wherever the rule stands."""
@@ -75,7 +76,7 @@ class Rule:
             where.backends,
             [f"{a}{b}" for a, b in where.versions],
         )
-        return repr((self.verb, self.allows, self.override, places, self.which))
+        return repr((self.verb, self.allows, self.override, places, self.which, *self.symptoms))
 
     def has_expired(self, today: datetime.date) -> bool:
         return self.until is not None and self.until < today
@@ -101,6 +102,9 @@ class Treatment:
         settings = {name: value for rule in reversed(self.rules) for name, value in rule.override.settings().items()}
         settings = {name: value for name, value in settings.items() if self.kernel_case or name not in _FOR_CASES}
         return dataclasses.replace(Override(), **settings)  # type: ignore[arg-type]
+
+    def knowing(self, symptom: str) -> Rule | None:
+        return next((rule for rule in self.rules if any(text in symptom.lower() for text in rule.symptoms)), None)
 
     def allowing(self, outcome: Outcome) -> Rule | None:
         return next((rule for rule in self.rules if outcome in rule.allows), None)
@@ -132,7 +136,7 @@ class Rulebook:
         for rule in self.rules:
             if rule.where.holds_but_for_versions(scene):
                 self._unknown_versions |= {name: rule for name, _ in rule.where.versions if name not in scene.versions}
-        rules = [rule for rule in rules if kernel_cases or rule.decides - _FOR_CASES]
+        rules = [rule for rule in rules if kernel_cases or rule.decides - _FOR_CASES - set(rule.symptoms)]
         treatments = {}
         for test in map(Subject, tests if rules else ()):
             if holding := tuple(rule for rule in rules if rule.which.holds(test)):

@@ -1,0 +1,121 @@
+"""Compilers, autotuned kernels, several backends side by side, and what stock PyTorch gets wrong."""
+
+import csv
+import importlib.util
+import shlex
+
+import pytest
+from support import EXAMPLES, by_id, journal
+
+from kernelproof.ops import parse_problem
+from kernelproof.verify.calling import Options
+from kernelproof.verify.lane import Lane
+
+SMALL = "matmul:m=33,n=48,k=64,dtype=f32"
+CPU = ("--device", "cpu", "--triage", 0)
+compiles = pytest.mark.filterwarnings("ignore::DeprecationWarning", "ignore::UserWarning", "ignore::FutureWarning")
+
+
+def check(backend, line):
+    return Lane.choose(backend, "cpu", None).check(parse_problem(line), Options())
+
+
+@pytest.fixture
+def register():
+    import torch._dynamo
+
+    def named(compiler):
+        torch._dynamo.register_backend(compiler, name=f"test_{id(compiler)}")
+        return f"torch-compile:test_{id(compiler)}"
+
+    return named
+
+
+@pytest.mark.triton
+def test_the_one_config_that_is_wrong_below_16_rows_is_named(cli, tmp_path):
+    cases = [f"matmul:m={m},n=40,k=40,dtype=f16" for m in (3, 17)]
+    flags = ("--backend", f"{EXAMPLES}/triton_autotune.py:matmul", "--arrays", "torch", "--triage", 0)
+    done = cli("run", *cases, *flags, "--out", "run")
+    assert [by_id(tmp_path / "run")[case]["outcome"] for case in cases] == ["failed", "passed"]
+    assert (done.stdout.count("wrong: matmul_kernel(TILE=16,"), done.stdout.count("right: matmul_kernel(")) == (1, 2)
+    rerun = shlex.split(done.stdout.partition("rerun   kernelproof ")[2].splitlines()[0])
+    assert cli(*rerun[:-1], rerun[-1].replace("TILE=16", "TILE=32")).returncode == 0
+
+
+@pytest.mark.triton
+def test_our_triton_matmul_passes_with_every_config(cli):
+    cases = [
+        f"{SMALL},batch=2,layout=tnt,beta=2,lda=+1",
+        "matmul:m=3,n=32,k=80,dtype=f8e4m3,out=f16,scale=row,bias=f16,act=relu",
+    ]
+    assert cli("run", *cases, "--backend", "triton").stdout.startswith("2 passed")
+
+
+@pytest.mark.torch
+@compiles
+def test_a_compiler_is_checked_and_a_fall_back_to_eager_is_no_pass(register):
+    def with_sums(graph, examples):
+        return lambda a, b: [(a[:, :, None] * b).sum(1)]
+
+    def loses_a_term(graph, examples):
+        return lambda a, b: [(a[:, :, None] * b)[:, 1:].sum(1)]
+
+    def gives_up(graph, examples):
+        raise NotImplementedError("no such kernel")
+
+    assert check(register(with_sums), SMALL).passed
+    assert "1 term is missing" in check(register(loses_a_term), SMALL).cause
+    assert (
+        check(register(lambda graph, examples: graph.forward), SMALL).reason
+        == "the compiler leaves aten::mm to eager PyTorch"
+    )
+    with importlib.import_module("torch._dynamo").config.patch(suppress_errors=True):
+        assert check(register(gives_up), SMALL).outcome == "failed"
+
+
+@pytest.mark.torch
+@compiles
+def test_each_of_inductors_candidates_is_checked():
+    verdict = check("torch-autotune", f"{SMALL},batch=3")
+    assert verdict.passed, verdict
+    assert "right: bmm" in str(verdict)
+    assert "right: cpp_" in str(verdict)
+
+
+@pytest.mark.torch
+def test_backends_stand_side_by_side_with_reasons_and_times(cli, tmp_path):
+    cases = (SMALL, "matmul:m=4,n=4,k=32,dtype=f6e2m3,scale=mx")
+    flags = ("--backend", "numpy", "--backend", "torch", "--allow", "unsupported", "--time", "--csv", "t.csv")
+    done = cli("run", *cases, *flags, *CPU)
+    assert (done.returncode, "N.A." in done.stdout) == (0, True)
+    first, second = csv.DictReader((tmp_path / "t.csv").read_text().splitlines())
+    assert (first["numpy"], first["torch"], second["numpy"], second["torch"]) == ("passed", "passed", "passed", "N.A.")
+    assert "_scaled_mm takes" in second["torch reason"]
+    assert (float(first["torch us"]) > 0, second["torch us"]) == (True, "")
+
+
+@pytest.mark.torch
+def test_edges_find_pytorchs_faults_as_few_findings_and_the_rules_excuse_them(cli, tmp_path):
+    import torch
+
+    if not torch.__version__.startswith("2.13."):
+        pytest.skip("these faults are known for torch 2.13")
+    arguments = ("run", "edges:attention", "edges:group_norm", "-k", "dtype=f32", "--backend", "torch", *CPU)
+    done = cli(*arguments, "--out", "run")
+    symptoms = {line["symptom"] for line in journal(tmp_path / "run") if line["outcome"] == "failed"}
+    assert symptoms >= {"attention (flash): NaN where a number is due", "group_norm: wrong values with a large mean"}
+    assert done.stdout.count("FAILED ") == len(symptoms) <= 4
+    assert "layout=nhwc\n" in done.stdout.partition("one symptom: group_norm")[2].partition("all have")[2]
+    assert cli(*arguments, "--rules", EXAMPLES.parent / "rules/torch.yaml").returncode == 0
+
+
+def test_a_run_can_declare_cheaper_arithmetic(cli, tmp_path):
+    (tmp_path / "k.py").write_text("from kernelproof.ops.matmul.planted import narrow_partials")
+    arguments = ("run", "matmul:m=64,n=64,k=4096,dtype=bf16", "--backend", "k.py:narrow_partials", *CPU)
+    assert (cli(*arguments).returncode, cli(*arguments, "--declare", "partials").returncode) == (1, 0)
+
+
+@pytest.mark.skipif(not importlib.util.find_spec("iree"), reason="IREE is not installed; `make peers` installs it")
+def test_the_iree_example(cli):
+    command = (EXAMPLES / "iree_matmul.py").read_text().partition("\nkernelproof ")[2].splitlines()[0]
+    assert cli(*shlex.split(command.replace("examples", str(EXAMPLES)))).returncode == 0

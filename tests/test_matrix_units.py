@@ -1,0 +1,78 @@
+"""The bounds against mmasim's bit-exact models of NVIDIA's and AMD's matrix units."""
+
+import importlib.util
+import os
+import sysconfig
+
+import pytest
+
+from kernelproof.devices import open_device
+from kernelproof.devices.sweep import Sweeper
+from kernelproof.ops import parse_problem
+from kernelproof.verify.calling import Caller, Options
+from kernelproof.verify.check import sampling_on
+from kernelproof.verify.passes import run_passes
+from kernelproof.verify.rig import Rig
+
+pytestmark = [
+    pytest.mark.torch,
+    pytest.mark.skipif(
+        not importlib.util.find_spec("mmasim"), reason="mmasim is not installed; `make peers` installs it"
+    ),
+]
+UNITS = {  # A chip, and a type: mmasim's architecture and instruction.
+    ("sm_70", "f16"): ("Volta", "m8n8k4.f32.f16.f16.f32"),
+    ("sm_80", "bf16"): ("Ampere", "m16n8k16.f32.bf16.bf16.f32"),
+    ("sm_80", "tf32"): ("Ampere", "m16n8k8.f32.tf32.tf32.f32"),
+    ("sm_89", "f8e4m3"): ("Ada Lovelace", "m16n8k32.f32.e4m3.e4m3.f32"),
+    ("sm_90", "f16"): ("Hopper", "m64n8k16.f32.f16.f16"),
+    ("sm_90", "f8e4m3"): ("Hopper", "m64n8k32.f32.e4m3.e4m3"),
+    ("sm_90", "f8e5m2"): ("Hopper", "m64n8k32.f32.e5m2.e5m2"),
+    ("sm_100", "bf16"): ("Blackwell", "m16n8k16.f32.bf16.bf16.f32"),
+    ("gfx908", "f16"): ("CDNA1", "f32_16x16x16f16"),
+    ("gfx90a", "f16"): ("CDNA2", "f32_16x16x16f16"),
+    ("gfx942", "bf16"): ("CDNA3", "f32_16x16x16_bf16"),
+    ("gfx942", "tf32"): ("CDNA3", "f32_16x16x8_xf32"),
+    ("gfx942", "f8e4m3fnuz"): ("CDNA3", "f32_16x16x32_fp8_fp8"),
+}
+
+
+@pytest.fixture(autouse=True)
+def ninja_on_path(monkeypatch):
+    """mmasim compiles a little C++ when it is first imported."""
+    monkeypatch.setenv("PATH", sysconfig.get_path("scripts"), prepend=os.pathsep)
+
+
+def check(chip, dtype, k, keys="", *, promotion=None):
+    """With `promotion`, the unit's sum moves to f32 after so many terms."""
+    import torch
+    from mmasim.amd.sim import MFMA
+    from mmasim.nv_ptx.sim import MMA, WGMMA
+
+    architecture, instruction = UNITS[chip, dtype]
+    unit = (MFMA if chip.startswith("gfx") else WGMMA if chip == "sm_90" else MMA)(architecture, instruction)
+
+    def kernel(a, b):
+        zero, step = torch.zeros(len(a), b.shape[1]), promotion or k
+        return sum(unit(a[:, at : at + step], b[at : at + step], zero) for at in range(0, k, step))
+
+    problem = parse_problem(f"matmul:m=32,n=32,k={k},dtype={dtype},out=f32,{keys}")
+    rig = Rig(problem, Caller(kernel, problem), Sweeper(open_device("cpu", "torch")))
+    return run_passes(rig, sampling_on(chip, Options()), None, "")
+
+
+@pytest.mark.parametrize("k", [32, 1024])
+@pytest.mark.parametrize(("chip", "dtype"), UNITS)
+def test_each_unit_is_within_the_bound(chip, dtype, k):
+    verdict = check(chip, dtype, k, "subnormals=flush" * (chip == "gfx90a"), promotion=128 * dtype.startswith("f8"))
+    assert verdict.passed, verdict
+
+
+@pytest.mark.parametrize("chip", ["sm_89", "sm_90"])
+def test_fast_accumulation_fails_until_it_is_declared(chip):
+    assert not check(chip, "f8e4m3", 8192)
+    assert check(chip, "f8e4m3", 8192, "fast_acc=1")
+
+
+def test_cdna2s_flush_fails_until_it_is_declared():
+    assert "subnormals=flush" in check("gfx90a", "f16", 64).cause
