@@ -15,6 +15,7 @@ from kernelproof.ops.base import Problem, Sampling
 from kernelproof.results.outcome import Outcome
 from kernelproof.targets.chips import Chips
 from kernelproof.verify.calling import Caller, Options, reproducer
+from kernelproof.verify.diagnosis import SEEMS_UNWRITTEN
 from kernelproof.verify.passes import run_passes
 from kernelproof.verify.rig import Rig, bytes_needed
 from kernelproof.verify.verdict import Verdict
@@ -92,8 +93,8 @@ def check_problem(
     if verdict.outcome not in (Outcome.FAILED, Outcome.CRASHED):
         return verdict
     cause = verdict.cause
-    if verdict.wrong and not (cause or verdict._trespassed):
-        cause = _undeclared(kernel, problem, device, options)
+    if verdict.wrong and cause in (None, SEEMS_UNWRITTEN) and not verdict._trespassed:
+        cause = _undeclared(kernel, problem, device, options) or cause
     options = dataclasses.replace(options, variant=verdict._variant)
     return dataclasses.replace(verdict, cause=cause, reproducer=reproducer(kernel, backend, problem, device, options))
 

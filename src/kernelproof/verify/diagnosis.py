@@ -12,6 +12,7 @@ from kernelproof.verify.rig import Trespass, sentinel
 from kernelproof.verify.survey import Survey
 
 NEVER_WRITTEN = "never written: these outputs still hold what was there before the call, or were computed from it"
+SEEMS_UNWRITTEN = "never written, it seems: the wrong values are zero, as fresh memory is"
 _FEWEST_ZEROS = 8  # Fewer may be zero by chance.
 _MOST = 0.9  # Of the wrong values, for a cause to be named after them.
 
@@ -73,7 +74,7 @@ def _zeros(found: Survey) -> str | None:
         return None
     if (found.sample.reference < 0).all():
         return "negative results are zero, as after a ReLU"
-    return "never written, it seems: the wrong values are zero, as fresh memory is"
+    return SEEMS_UNWRITTEN
 
 
 def trespass_text(trespass: Trespass) -> str:

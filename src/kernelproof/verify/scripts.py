@@ -26,6 +26,7 @@ from kernelproof.verify.lane import Lane
 from kernelproof.verify.rig import output_guard, poison_for, sentinel
 from kernelproof.verify.verdict import Verdict
 
+_ATTEMPTS = 50  # For a fault that comes and goes.
 _LARGE = 1 << 24  # Elements, from which the script's fp64 reference is of one slice alone.
 _FREE = {
     "batch_norm": "c",
@@ -79,7 +80,7 @@ def write_script(lane: Lane, problem: Problem, options: Options, verdict: Verdic
         shape=output.shape,
         free=free,
         written=[each.name for each in problem.outputs],
-        attempts=options.repeat,
+        attempts=max(options.repeat, _ATTEMPTS * ("intermittent" in (verdict.cause or ""))),
         data=_data(problem, trial, output),
     )
 

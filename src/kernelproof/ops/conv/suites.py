@@ -52,7 +52,8 @@ def _shapes() -> Iterator[str]:
     yield "n=1,c=16,k=8,size=4x7x9,filter=1x3x2,stride=2x1x2,transposed=1"
     for memory in ("layout_w=nchw", "layout_out=nchw", "pad=3", "offset=1"):  # F9, F10 and F21.
         yield f"{shape},filter=3,padding=1,{memory}"
-    yield "n=0,c=8,k=8,size=9x9,filter=3,bias=1"  # F20
+    yield "n=0,c=8,k=8,size=9x9,filter=3,bias=1"  # F20, and below it taps that meet only padding.
+    yield "n=3,c=32,k=48,size=14x2,filter=2,stride=3,padding=1"
 
 
 def huge() -> Iterator[str]:
