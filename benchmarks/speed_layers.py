@@ -2,8 +2,8 @@
 
 python benchmarks/speed_layers.py BOO_COMMAND_FILE [--device cuda] [--count 20]
 
-Our side is the whole check but the kernel: data, reference, all passes and all guards. The other is PyTorch's fp64
-result for one call on all CPU threads, with nothing for making data or comparing.
+Our side is the whole check but the kernel: data, reference, all passes and all guards. The usual way is one call on
+normal data: making that, PyTorch's fp64 result on all CPU threads, and `assert_close`. The result alone is timed too.
 """
 
 import argparse
@@ -21,9 +21,10 @@ from kernelproof.ops import parse_problem
 from kernelproof.targets.host import usable_cpus
 
 ATTENTION = [
-    f"attention:batch=4,heads=16,len=4096,dim=128,dtype=bf16,{keys}" for keys in ("", "causal=1", "backward=1")
+    f"attention:batch=2,heads=16,len=8192,dim=128,dtype=bf16,{keys}"
+    for keys in ("", "causal=1", "backward=1,partials=bf16")
 ]
-LONG = [f"attention:heads=2,len=32768,dim=128,dtype=bf16,{keys}" for keys in ("", "causal=1", "causal=1,backward=1")]
+LONG = [f"attention:heads=2,len=32768,dim=128,dtype=bf16,{keys}" for keys in ("", "causal=1", "causal=1,backward=q")]
 
 
 def check_seconds(line, device):
@@ -44,23 +45,34 @@ def check_seconds(line, device):
     return time.perf_counter() - started - sum(spent)
 
 
-def reference_seconds(line):
-    """A convolution goes image by image, since fp64 unfolds its whole batch at once."""
+def usual_seconds(line, device):
+    """All of it but the kernel, and the fp64 result alone."""
     problem = parse_problem(line)
-    steps, fields = (problem.n, {"n": "1"}) if problem.op == "conv" else (1, {})
-    problem = problem.from_fields(problem.fields() | {"dtype": "f64"} | fields)
-    given = {each.name: torch.randn(each.seen(batched=True)[0], dtype=torch.float64) for each in problem.inputs}
-    operands, kernel = [given.pop(name) for name in problem.positional], TorchKernel(problem)
-    started = time.perf_counter()
-    for _ in range(steps):
-        kernel(*operands, **given)
-    return time.perf_counter() - started
+    wide = problem.from_fields(
+        {key: value for key, value in problem.fields().items() if key != "partials"} | {"dtype": "f64"}
+    )
+
+    def results(problem, tensors):
+        started = time.perf_counter()
+        found = TorchKernel(problem)(*[tensors.pop(name) for name in problem.positional], **tensors)
+        open_device(device).synchronize()
+        return found, time.perf_counter() - started
+
+    started, dtype = time.perf_counter(), getattr(torch, problem.dtype.array_name)
+    given = {
+        each.name: torch.empty_strided(*each.seen(batched=True), dtype=dtype, device=device).normal_()
+        for each in problem.inputs
+    }
+    reference, reference_s = results(wide, {name: tensor.cpu().double() for name, tensor in given.items()})
+    got, kernel_s = results(problem, given)
+    for name, tensor in got.items():  # Wide enough to pass, so that no time goes into a message.
+        torch.testing.assert_close(tensor.cpu().double(), reference[name], rtol=1.0, atol=1e3)
+    return time.perf_counter() - started - kernel_s, reference_s
 
 
-def compare(line, device):
-    ours, theirs = check_seconds(line, device), reference_seconds(line)
-    print(f"{ours:8.2f} s {theirs:8.2f} s {theirs / ours:7.1f}×  {line}", flush=True)
-    return ours, theirs
+def show(ours, usual, alone, what):
+    print(f"{ours:7.2f} s {usual:7.2f} s {usual / ours:6.1f}× {alone:7.2f} s {alone / ours:6.1f}×  {what}", flush=True)
+    return ours, usual, alone
 
 
 def peak_bytes(device):
@@ -80,12 +92,12 @@ def main():
     for line in LONG:
         check_seconds(line, args.device)
         print(f"{(peak_bytes(args.device) - before) / 1e9:.2f} GB at most, with operands and kernel, for {line}")
-    print("    ours       fp64")
+    print("     ours   the usual way        fp64 alone")
     for line in ATTENTION:
-        compare(line, args.device)
+        show(check_seconds(line, args.device), *usual_seconds(line, args.device), line)
     sample = random.Random(0).sample(kernelproof.problems(args.commands, op="conv"), args.count)
-    ours, theirs = map(sum, zip(*(compare(line, args.device) for line in sample), strict=True))
-    print(f"{ours:8.2f} s {theirs:8.2f} s {theirs / ours:7.1f}×  all {args.count} convolutions")
+    rows = [show(check_seconds(line, args.device), *usual_seconds(line, args.device), line) for line in sample]
+    show(*map(sum, zip(*rows, strict=True)), f"all {args.count} convolutions")
 
 
 if __name__ == "__main__":
