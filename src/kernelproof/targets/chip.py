@@ -9,6 +9,7 @@ from msgspec import Meta
 
 CHIPS_VARIABLE = "KERNELPROOF_CHIPS"
 Name = Annotated[str, Meta(pattern=r"^[a-z][a-z0-9_]*(-[a-z0-9]+)*$")]
+Machine = Annotated[str, Meta(pattern=r"^(0x[0-9a-fA-F]{1,2})?$")]
 InputType = Literal["f64", "f32", "tf32", "f16", "bf16", "f8", "f6", "f4", "i8", "i4"]
 Shapes = dict[InputType, tuple[Annotated[str, Meta(pattern=r"^\d+x(\d+|N)x\d+$")], ...]]
 NEEDS = "f64 f32 tf32 f16 bf16 f8 f8e4m3 f8e5m2 f8e4m3fnuz f8e5m2fnuz f6e2m3 f6e3m2 f4e2m1 i8 mx".split()  # noqa: SIM905
@@ -36,6 +37,7 @@ class Chip(msgspec.Struct, frozen=True, forbid_unknown_fields=True):
     old_names: tuple[Name, ...] = ()
     stepping: Stepping | None = None
     pci_ids: Annotated[str, Meta(pattern=r"^([0-9a-f]{4}-[0-9a-f]{4})?$")] = ""  # For kernels that name no target.
+    machine: Machine = ""  # Its number in the header of an AMD code object.
     kind: Literal["dcgpu", "dgpu", "igpu", "cpu"] | None = None
     architecture: str | None = None
     features: tuple[Literal["sramecc", "xnack"], ...] = ()

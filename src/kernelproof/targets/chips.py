@@ -13,7 +13,7 @@ from kernelproof.errors import InputError, unknown
 from kernelproof.targets.chip import Chip, Target
 
 _BUILT_IN = Path(__file__).with_name("chips.yaml")
-_NOT_INHERITED = ("name", "main", "old_names", "stepping", "pci_ids")
+_NOT_INHERITED = ("name", "main", "old_names", "stepping", "pci_ids", "machine")
 # A stepping's suffix has no sign, and a feature's has. File names put a dash before features, and target IDs a colon.
 _FEATURES = re.compile(r"(?:[:-](?:sramecc|xnack)[+-])+$")
 _NVIDIA_VARIANT = re.compile(r"(sm_\d+)[af]")
@@ -24,6 +24,7 @@ class Chips:
     def __init__(self, files: Sequence[Path] = ()) -> None:
         self._chips: dict[str, Chip] = {}
         self._generic: dict[str, list[str]] = {}
+        self.machines: dict[int, str] = {}  # The target that each number in an ELF header stands for.
         for path in (_BUILT_IN, *files):
             self._read(path)
         self._names = {old: chip for chip in self for old in chip.old_names} | self._chips
@@ -34,6 +35,10 @@ class Chips:
     def find(self, text: str) -> Chip | None:
         """By its name or an old one, whatever the features."""
         return self._names.get(_split(text)[0])
+
+    def members(self, generic: str) -> list[str]:
+        """The chips that code for a generic target runs on; none for any other name."""
+        return self._generic.get(generic, [])
 
     def steppings_of(self, chip: Chip) -> list[Chip]:
         return [other for other in self if other.stepping and other.stepping.of == chip.name]
@@ -89,8 +94,14 @@ class Chips:
             except (InputError, msgspec.ValidationError) as error:
                 raise InputError(f"{path}:{row.line}: {error}; docs/targets.md lists a chip's keys") from None
             self._chips[chip.name] = chip
+            self.machines |= {int(chip.machine, 16): chip.name} if chip.machine else {}
         generic = root.get("generic").value
-        for name, members in generic.items() if isinstance(generic, dict) else ():
+        for name, row in generic.items() if isinstance(generic, dict) else ():
+            members = row.get("chips") if isinstance(row.value, dict) else row
+            if isinstance(row.value, dict) and "machine" in row.value:
+                if not re.fullmatch(r"0x[0-9a-fA-F]{1,2}", number := str(row.get("machine").value)):
+                    raise InputError(f"{path}:{row.line}: machine: {number[:80]} is no byte; write it as in 0x4c")
+                self.machines[int(number, 16)] = name
             self._generic[name] = [self._row(member.value, f"{path}:{member.line}: ").name for member in members.items]
 
     def _chip(self, row: Node) -> Chip:

@@ -5,27 +5,28 @@ chips:
   - {name: cpu, kind: cpu, architecture: CPU}
 
   # AMD, without a matrix unit.
-  - {name: gfx803, kind: dgpu, architecture: GCN3, wave: 64, unit: none, shapes: {}, sparse: {}, fp8: none, mx: []}
-  - {name: gfx900, like: gfx803, architecture: GCN5, features: [xnack], pci_ids: 6860-687f}
-  - {name: gfx902, like: gfx900, kind: igpu}
-  - {name: gfx904, like: gfx900}
-  - {name: gfx906, like: gfx900, features: [sramecc, xnack], pci_ids: 66a0-66af}
-  - {name: gfx909, like: gfx902}
-  - {name: gfx90c, like: gfx902}
-  - {name: gfx1010, like: gfx900, architecture: RDNA1, wave: 32}
-  - {name: gfx1011, like: gfx1010}
-  - {name: gfx1012, like: gfx1010}
-  - {name: gfx1013, like: gfx1010, kind: igpu}
-  - {name: gfx1030, like: gfx1010, architecture: RDNA2, features: []}
-  - {name: gfx1031, like: gfx1030}
-  - {name: gfx1032, like: gfx1030}
-  - {name: gfx1033, like: gfx1030, kind: igpu}
-  - {name: gfx1034, like: gfx1030}
-  - {name: gfx1035, like: gfx1033}
-  - {name: gfx1036, like: gfx1033}
+  - {name: gfx803, machine: 0x2a, kind: dgpu, architecture: GCN3, wave: 64, unit: none, shapes: {}, sparse: {}, fp8: none, mx: []}
+  - {name: gfx900, machine: 0x2c, like: gfx803, architecture: GCN5, features: [xnack], pci_ids: 6860-687f}
+  - {name: gfx902, machine: 0x2d, like: gfx900, kind: igpu}
+  - {name: gfx904, machine: 0x2e, like: gfx900}
+  - {name: gfx906, machine: 0x2f, like: gfx900, features: [sramecc, xnack], pci_ids: 66a0-66af}
+  - {name: gfx909, machine: 0x31, like: gfx902}
+  - {name: gfx90c, machine: 0x32, like: gfx902}
+  - {name: gfx1010, machine: 0x33, like: gfx900, architecture: RDNA1, wave: 32}
+  - {name: gfx1011, machine: 0x34, like: gfx1010}
+  - {name: gfx1012, machine: 0x35, like: gfx1010}
+  - {name: gfx1013, machine: 0x42, like: gfx1010, kind: igpu}
+  - {name: gfx1030, machine: 0x36, like: gfx1010, architecture: RDNA2, features: []}
+  - {name: gfx1031, machine: 0x37, like: gfx1030}
+  - {name: gfx1032, machine: 0x38, like: gfx1030}
+  - {name: gfx1033, machine: 0x39, like: gfx1030, kind: igpu}
+  - {name: gfx1034, machine: 0x3e, like: gfx1030}
+  - {name: gfx1035, machine: 0x3d, like: gfx1033}
+  - {name: gfx1036, machine: 0x45, like: gfx1033}
 
   # AMD, with MFMA.
   - name: gfx908
+    machine: 0x30
     like: gfx906
     kind: dcgpu
     architecture: CDNA1
@@ -37,6 +38,7 @@ chips:
       bf16: [16x16x8, 32x32x4, 4x4x2, 16x16x2, 32x32x2]
       i8: *k16
   - name: gfx90a
+    machine: 0x3f
     like: gfx908
     main: true
     architecture: CDNA2
@@ -50,6 +52,7 @@ chips:
       f16: &cdna2 {products: 4, rounding: nearest, flushes: true}
       bf16: *cdna2
   - name: gfx942
+    machine: 0x4c
     like: gfx90a
     main: true
     architecture: CDNA3
@@ -68,9 +71,10 @@ chips:
       f16: &cdna3 {products: 8, fraction_bits: 24, rounding: down}
       bf16: *cdna3
       f8: {products: 16, fraction_bits: 24, rounding: down}
-  - {name: gfx940, like: gfx942}
-  - {name: gfx941, like: gfx942}
+  - {name: gfx940, machine: 0x40, like: gfx942}
+  - {name: gfx941, machine: 0x4b, like: gfx942}
   - name: gfx950
+    machine: 0x4f
     like: gfx942
     main: true
     architecture: CDNA4
@@ -95,30 +99,33 @@ chips:
 
   # AMD, with WMMA.
   - name: gfx1100
+    machine: 0x41
     like: gfx1030
     main: true
     architecture: RDNA3
     unit: WMMA
     shapes: {f16: &w16 [16x16x16], bf16: *w16, i8: *w16, i4: *w16}
-  - {name: gfx1101, like: gfx1100}
-  - {name: gfx1102, like: gfx1100}
-  - {name: gfx1103, like: gfx1100, kind: igpu}
-  - {name: gfx1150, like: gfx1103, architecture: RDNA3.5}
-  - {name: gfx1151, like: gfx1150}
-  - {name: gfx1152, like: gfx1150}
-  - {name: gfx1153, like: gfx1150}
-  - {name: gfx1154}
-  - {name: gfx1170}
-  - {name: gfx1171}
-  - {name: gfx1172}
+  - {name: gfx1101, machine: 0x46, like: gfx1100}
+  - {name: gfx1102, machine: 0x47, like: gfx1100}
+  - {name: gfx1103, machine: 0x44, like: gfx1100, kind: igpu}
+  - {name: gfx1150, machine: 0x43, like: gfx1103, architecture: RDNA3.5}
+  - {name: gfx1151, machine: 0x4a, like: gfx1150}
+  - {name: gfx1152, machine: 0x55, like: gfx1150}
+  - {name: gfx1153, machine: 0x58, like: gfx1150}
+  - {name: gfx1154, machine: 0x57}
+  - {name: gfx1170, machine: 0x5d}
+  - {name: gfx1171, machine: 0x5e}
+  - {name: gfx1172, machine: 0x5c}
   - name: gfx1200
+    machine: 0x48
     like: gfx1100
     architecture: RDNA4
     shapes: {f16: *w16, bf16: *w16, f8: *w16, i8: *w16, i4: [16x16x32, 16x16x16]}
     sparse: {f16: &w32 [16x16x32], bf16: *w32, f8: *w32, i8: *w32, i4: [16x16x64, 16x16x32]}
     fp8: ocp
-  - {name: gfx1201, like: gfx1200, main: true}
+  - {name: gfx1201, machine: 0x4e, like: gfx1200, main: true}
   - name: gfx1250
+    machine: 0x49
     main: true
     kind: dcgpu
     architecture: GFX12.5
@@ -137,6 +144,7 @@ chips:
     fp8: ocp
     mx: [8, 6, 4]
   - name: gfx1250-strict
+    machine: 0xeb
     like: gfx1250
     main: true
     old_names: [gfx1250v0]
@@ -145,8 +153,8 @@ chips:
     shapes: unknown
     sparse: unknown
     mx: unknown
-  - {name: gfx1251, like: gfx1250, shapes: {<<: *gfx1250, f64: [16x16x4]}}
-  - {name: gfx1310}
+  - {name: gfx1251, machine: 0x5a, like: gfx1250, shapes: {<<: *gfx1250, f64: [16x16x4]}}
+  - {name: gfx1310, machine: 0x50}
 
   # NVIDIA. N stands for any multiple of 8 up to 256.
   - name: sm_70
@@ -226,10 +234,10 @@ chips:
 
 # Code built for one of these runs on each of its chips.
 generic:
-  gfx9-generic: [gfx900, gfx902, gfx904, gfx906, gfx909, gfx90c]
-  gfx9-4-generic: [gfx942, gfx950]
-  gfx10-1-generic: [gfx1010, gfx1011, gfx1012, gfx1013]
-  gfx10-3-generic: [gfx1030, gfx1031, gfx1032, gfx1033, gfx1034, gfx1035, gfx1036]
-  gfx11-generic: [gfx1100, gfx1101, gfx1102, gfx1103, gfx1150, gfx1151, gfx1152, gfx1153]
-  gfx12-generic: [gfx1200, gfx1201]
-  gfx12-5-generic: [gfx1250, gfx1251]
+  gfx9-generic: {machine: 0x51, chips: [gfx900, gfx902, gfx904, gfx906, gfx909, gfx90c]}
+  gfx9-4-generic: {machine: 0x5f, chips: [gfx942, gfx950]}
+  gfx10-1-generic: {machine: 0x52, chips: [gfx1010, gfx1011, gfx1012, gfx1013]}
+  gfx10-3-generic: {machine: 0x53, chips: [gfx1030, gfx1031, gfx1032, gfx1033, gfx1034, gfx1035, gfx1036]}
+  gfx11-generic: {machine: 0x54, chips: [gfx1100, gfx1101, gfx1102, gfx1103, gfx1150, gfx1151, gfx1152, gfx1153]}
+  gfx12-generic: {machine: 0x59, chips: [gfx1200, gfx1201]}
+  gfx12-5-generic: {machine: 0x5b, chips: [gfx1250, gfx1251]}

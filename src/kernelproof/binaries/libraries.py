@@ -1,0 +1,109 @@
+"""A library of Tensile kernels: which files are its own, whose library it is, and what it serves."""
+
+import collections
+import functools
+from collections.abc import Iterable, Iterator, Mapping
+from dataclasses import dataclass
+from pathlib import Path
+
+from kernelproof.binaries import indexes
+from kernelproof.binaries.files import INDEX_PREFIXES, File
+from kernelproof.binaries.names import named_target, processor
+from kernelproof.binaries.problem_types import ProblemType
+from kernelproof.targets.chips import Chips
+
+OWNERS = {"hipblaslt": "hipBLASLt", "hipsparselt": "hipSPARSELt", "rocblas": "rocBLAS"}
+HIPBLASLT = OWNERS["hipblaslt"]
+_HIPBLASLTS = ("hipblasltTransform", "hipblasltExtOp", "extop_")
+_TELLING = (*INDEX_PREFIXES, *_HIPBLASLTS, "Kernels.so-000-")
+_SUFFIXES = (".dat", ".zlib", ".co", ".hsaco", ".yaml")
+
+
+@dataclass(frozen=True)
+class Library:
+    root: Path
+    owner: str
+    folders: Mapping[str, Mapping[str, File]]  # By name, and then by file name. The root's own files are under "".
+    chips: Chips
+
+    @property
+    def is_flat(self) -> bool:
+        return set(self.folders) <= {""}
+
+    def target_of(self, folder: str, name: str) -> str | None:
+        return named_target(name, self.chips, folder)
+
+    @functools.cached_property
+    def served(self) -> dict[str, str]:
+        """Each target, and its folder. A folder that holds nothing of its own serves none."""
+        targets: dict[str, str] = {}
+        for folder, files in self.folders.items():
+            named = {
+                processor(target)
+                for name in files
+                if is_library_file(name) and (target := self.target_of(folder, name))
+            }
+            if self.is_flat:
+                targets |= dict.fromkeys(sorted(named), "")
+            elif folder in named and not self.is_outdated(folder):
+                targets[folder] = folder
+        return targets
+
+    def is_outdated(self, folder: str) -> bool:
+        chip = self.chips.find(folder)
+        return bool(chip and folder in chip.old_names)
+
+    def index(self, folder: str, stem: str) -> File | None:
+        """A shard that serves several targets may lie in the root."""
+        places = (
+            self.folders.get(place, {}).get(stem + suffix) for place in (folder, "") for suffix in indexes.SUFFIXES
+        )
+        return next(filter(None, places), None)
+
+    def master(self, target: str) -> File | None:
+        files = self.folders[self.served[target]]
+        names = (
+            f"TensileLibrary_{lazy}{target}{end}" for end in (*indexes.SUFFIXES, ".yaml") for lazy in ("lazy_", "")
+        )
+        return next(
+            (
+                files[name]
+                for name in (*names, *["TensileLibrary.dat", "TensileLibrary.yaml"] * self.is_flat)
+                if name in files
+            ),
+            None,
+        )
+
+    def indexes_for(self, target: str) -> Iterator[tuple[File, indexes.Index]]:
+        """Its master and the shards that this refers to, as far as they could be read."""
+        if (master := self.master(target)) and master.index:
+            shards = (self.index(self.served[target], stem) for stem in sorted(master.index.shards))
+            yield from ((file, file.index) for file in (master, *shards) if file and file.index)
+
+    def problem_types(self, target: str) -> set[ProblemType]:
+        return {each for _, index in self.indexes_for(target) for each in index.types}
+
+
+def is_library_file(name: str) -> bool:
+    return name.endswith(_SUFFIXES)
+
+
+def find_libraries(files: Iterable[File], chips: Chips) -> list[Library]:
+    by_folder = collections.defaultdict[Path, dict[str, File]](dict)
+    for file in files:
+        by_folder[file.path.parent][file.path.name] = file
+    roots = collections.defaultdict[Path, dict[str, dict[str, File]]](dict)
+    for folder, names in by_folder.items():
+        is_targets = folder.name.startswith("gfx")
+        root = folder.parent if is_targets else folder
+        roots[root][folder.name * is_targets] = names
+    libraries = []
+    for root, folders in roots.items():
+        every = [name for names in folders.values() for name in names]
+        # Its own folder is one level up, or two where a version stands between.
+        above = [part.lower() for part in root.absolute().parts[-3:]][::-1] if root.absolute().name == "library" else []
+        owner = next((OWNERS[part] for part in above if part in OWNERS), "")
+        if owner or any(name.startswith(_TELLING) for name in every):
+            owner = owner or (HIPBLASLT if any(name.startswith(_HIPBLASLTS) for name in every) else "Tensile")
+            libraries.append(Library(root, owner, folders, chips))
+    return libraries

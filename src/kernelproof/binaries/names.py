@@ -1,0 +1,46 @@
+"""The targets that file names, folders and labels stand for, and whether code for one runs on another."""
+
+import re
+
+from kernelproof.targets.chips import Chips
+
+_FEATURE = r"[:-](sramecc|xnack)([+-])"
+_TOKEN = re.compile(r"(?:^|[._-])(gfx\d[a-z0-9]*(?:-(?!xnack|sramecc)[a-z0-9]+)*|sm_\d+(?=[af]?(?:[._-]|$)))")
+FOLDER = re.compile(r"gfx[a-z0-9]+(-(?!xnack|sramecc)[a-z0-9]+)*")
+_FEATURELESS = "gfx125"  # The runtime ignores their feature bits, and compilers set them differently.
+
+
+def processor(target: str) -> str:
+    return target.partition(":")[0]
+
+
+def features(target: str) -> dict[str, str]:
+    return dict(re.findall(_FEATURE, target))
+
+
+def named_target(name: str, chips: Chips, folder: str = "") -> str | None:
+    """As a target ID. What follows a chip after a dash belongs to it only if that makes a known name, or `folder`."""
+    if not (found := [*_TOKEN.finditer(name)]):
+        return None
+    words = found[-1][1].split("-")
+    longest = ("-".join(words[:count]) for count in range(len(words), 1, -1))
+    chip = next((each for each in longest if each == folder or chips.find(each) or chips.members(each)), words[0])
+    settings = re.match(f"(?:{_FEATURE})*", name[found[-1].start(1) + len(chip) :])
+    return chip + "".join(f":{key}{sign}" for key, sign in sorted(features(settings[0] if settings else "").items()))
+
+
+def agree(first: str, second: str, chips: Chips) -> bool:
+    """One processor, and no feature that both state differs."""
+    one, other = (chip.name if (chip := chips.find(each)) else processor(each) for each in (first, second))
+    settings = features(second)
+    return one == other and (
+        one.startswith(_FEATURELESS) or all(settings.get(key, sign) == sign for key, sign in features(first).items())
+    )
+
+
+def runs_on(built: str, target: str, chips: Chips) -> bool:
+    name, wanted = processor(built), processor(target)
+    if (ours := re.fullmatch(r"(sm|compute)_(\d+)", name)) and (theirs := re.fullmatch(r"sm_(\d+)", wanted)):
+        # The driver compiles PTX for any later chip, and a cubin runs on later ones of its generation.
+        return int(ours[2]) <= int(theirs[1]) and (ours[1] == "compute" or int(ours[2]) // 10 == int(theirs[1]) // 10)
+    return agree(built.replace(name, wanted) if wanted in chips.members(name) else built, target, chips)

@@ -1,0 +1,50 @@
+"""`kernelproof audit` and `kernelproof diff`."""
+
+import sys
+from pathlib import Path
+from typing import Annotated
+
+import typer
+from typer import Argument, Option
+
+from kernelproof.cli.options import ChipFiles, Json
+from kernelproof.results.outcome import ExitCode
+
+
+def audit(
+    path: Annotated[Path, Argument(metavar="PATH", help="A code object, a host library, a folder or a prefix.")],
+    targets: Annotated[
+        list[str] | None,
+        Option("--target", metavar="NAME", help="It must serve this chip. Also a;b, or all that it has."),
+    ] = None,
+    types: Annotated[bool, Option("--types", help="List the problem types that have kernels.")] = False,
+    chips: ChipFiles = None,
+    as_json: Json = False,
+) -> None:
+    """Open every code object, and show that names, labels, indexes and machine code agree."""
+    from kernelproof.binaries import audit as work
+    from kernelproof.report import binaries as report
+    from kernelproof.workflows.setting import Setting
+
+    table = Setting(chips or []).chips
+    found = work.audit(path, table, work.wanted_targets(targets or [], table))
+    for text in found.notes:
+        print(text, file=sys.stderr)
+    print(report.audit_json(found) if as_json else "\n".join(report.audit_lines(found, types=types)))
+    raise typer.Exit(ExitCode.FINDINGS if found.findings else ExitCode.GOOD)
+
+
+def diff(
+    old: Annotated[Path, Argument(metavar="OLD", help="A file, a folder or a prefix.")],
+    new: Annotated[Path, Argument(metavar="NEW", help="Its counterpart in another build.")],
+    chips: ChipFiles = None,
+    as_json: Json = False,
+) -> None:
+    """Compare two builds kernel by kernel. The exit code is 0 only if nothing real differs."""
+    from kernelproof.binaries import diff as work
+    from kernelproof.report import binaries as report
+    from kernelproof.workflows.setting import Setting
+
+    found = work.diff(old, new, Setting(chips or []).chips.machines)
+    print(report.diff_json(found) if as_json else "\n".join(report.diff_lines(found)))
+    raise typer.Exit(ExitCode.FINDINGS if found.differences else ExitCode.GOOD)
