@@ -9,6 +9,8 @@ from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any, NamedTuple, TypeVar
 
+from msgspec.structs import replace
+
 from kernelproof.binaries import indexes
 from kernelproof.binaries.containers import may_hold_code, pieces
 from kernelproof.binaries.files import INDEX_PREFIXES, head_of, in_parallel, is_code, is_index, walk
@@ -132,7 +134,7 @@ def _entries(path: Path, machines: Machines) -> dict[tuple[str, str, int], _Entr
         )
         for kernel in described.kernels:
             key = described.target, plain_name(kernel.name)
-            entries[*key, seen[key]] = _Entry(kernel.__replace__(name=key[1]), found.get(kernel.name, {}), whole)
+            entries[*key, seen[key]] = _Entry(replace(kernel, name=key[1]), found.get(kernel.name, {}), whole)
             seen[key] += 1
     return entries | {
         (target, REST, 0): _Entry(Kernel(REST), {REST: digest(*sorted(each))}, b"") for target, each in rests.items()

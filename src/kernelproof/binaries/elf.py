@@ -42,6 +42,8 @@ class Elf:
         self.os_abi, self.abi_version, self.kind, self.machine, start, self.flags, count, names = fields(
             "<7xBB7xHH20xQI8xHH", data, 0, "the ELF header"
         )
+        segments, size, number = fields("<32xQ14xHH", data, 0, "the ELF header")
+        part(data, segments, size * number, "the table of segments")  # In a cubin it comes last.
         if start and (not count or names == _MANY_SECTIONS):  # The first section then has the real numbers.
             *_, size, link, _, _, _ = fields(_SECTION.format, data, start, "the table of sections")
             count, names = count or size, link if names == _MANY_SECTIONS else names

@@ -6,7 +6,7 @@ from typing import Annotated
 import typer
 
 import kernelproof
-from kernelproof.cli import binaries, doctor, listing, run, selftest, shrink
+from kernelproof.cli import binaries, build, doctor, listing, run, selftest, shrink
 from kernelproof.errors import InputError, KernelproofError
 from kernelproof.results.outcome import ExitCode
 
@@ -27,6 +27,7 @@ app.command("coverage", epilog="Example: kernelproof coverage tests/data --targe
 app.command("lint", epilog="Example: kernelproof lint tests/data rules.yaml")(listing.lint)
 app.command("audit", epilog="Example: kernelproof audit install/ --target 'gfx942;gfx1250-strict'")(binaries.audit)
 app.command("diff", epilog="Example: kernelproof diff before/lib after/lib")(binaries.diff)
+app.command("build", epilog="Example: kernelproof build gemm.hip --target 'gfx942;gfx950' --require fp8")(build.build)
 app.command("doctor", epilog="Example: kernelproof doctor --target gfx1250-strict --one-gpu")(doctor.doctor)
 app.command("shrink", epilog="Example: kernelproof shrink matmul:m=4095,n=4095,k=1000 --backend kernels.py:mine")(
     shrink.shrink

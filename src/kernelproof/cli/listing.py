@@ -3,6 +3,7 @@
 import itertools
 import sys
 from collections.abc import Iterable
+from pathlib import Path
 from typing import Annotated
 
 import msgspec
@@ -54,6 +55,7 @@ def coverage(
     against: Annotated[
         str | None, Option(metavar="NAME", help="Only what this chip runs and another does not.")
     ] = None,
+    library: Annotated[Path | None, Option(metavar="PATH", help="Hold the cases against this build's kernels.")] = None,
     keyword: Keyword = None,
     rules: Rules = None,
     backend: RuleBackend = None,
@@ -64,11 +66,17 @@ def coverage(
     """Show how many cases of each entry run on each chip, and the reason for each hole."""
     from kernelproof.workflows import coverage as work
     from kernelproof.workflows.setting import Setting
+    from kernelproof.workflows.shipped import Shipped
     from kernelproof.workflows.suites import note, select_cases
 
     setting = Setting(chips or [], rules or [], versions or [])
     columns, model = setting.chips.targets(targets or []), setting.chips.target(against) if against else None
-    rows = work.coverage(select_cases(inputs or [], includes or [], keyword), columns, setting, backend, model)
+    shipped = Shipped(library, setting.chips) if library else None
+    columns = list(shipped.targets) if shipped and not targets else columns
+    cases = select_cases(inputs or [], includes or [], keyword)
+    if shipped and (unknown := sum(shipped.has_kernel(case, columns[0]) is None for case in cases)):
+        note(f"{unknown:,} cases are no matmul that kernelproof can state, so their kernels were not looked for")
+    rows = work.coverage(cases, columns, setting, backend, model, shipped)
     if not keyword:
         setting.report_unused_rules()
     if rows:

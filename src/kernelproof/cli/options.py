@@ -5,7 +5,11 @@ from typing import Annotated
 
 import typer
 
+from kernelproof.errors import unknown
+from kernelproof.results.outcome import ALLOWABLE, Outcome
+
 BACKENDS = "numpy, torch[:ATTENTION], torch-compile[:NAME], torch-autotune, triton or FILE.py:FUNC."
+Texts = list[str] | None
 Inputs = Annotated[
     list[str] | None,
     typer.Argument(
@@ -22,6 +26,8 @@ Device = Annotated[str | None, typer.Option(metavar="cpu|cuda", help="ROCm is cu
 Arrays = Annotated[str | None, typer.Option(metavar="numpy|torch", help="What FILE.py:FUNC gets on the CPU.")]
 Repeat = Annotated[int, typer.Option(metavar="N", help="Run a case's exact pass N times, to find races.")]
 Variant = Annotated[str, typer.Option(metavar="NAME", help="Check only this config or implementation.")]
+Timeout = Annotated[float, typer.Option(metavar="SECONDS", min=0.01, help="For each test.")]
+Allow = Annotated[Texts, typer.Option(metavar="unsupported|oom", help="An outcome that does not fail the run.")]
 Json = Annotated[bool, typer.Option("--json", help="Print one JSON object on each line.")]
 Includes = Annotated[list[Path] | None, typer.Option("-I", metavar="DIR", help="Look for included files there too.")]
 Rules = Annotated[
@@ -35,3 +41,9 @@ Targets = Annotated[
     list[str] | None, typer.Option("--target", metavar="NAME", help="A chip or a family. Default: the main AMD chips.")
 ]
 RuleBackend = Annotated[str | None, typer.Option("--backend", metavar="NAME", help="The backend that rules see.")]
+
+
+def allowed_outcomes(names: Texts) -> list[Outcome]:
+    for name in set(names or ()) - ALLOWABLE:
+        raise unknown("outcome for --allow", name, sorted(ALLOWABLE))
+    return list(map(Outcome, names or ()))

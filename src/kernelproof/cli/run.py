@@ -9,6 +9,7 @@ from typer import Option
 
 from kernelproof.cli.options import (
     BACKENDS,
+    Allow,
     Arrays,
     ChipFiles,
     Device,
@@ -18,13 +19,13 @@ from kernelproof.cli.options import (
     Repeat,
     Rules,
     Seed,
+    Texts,
+    Timeout,
     Variant,
     Versions,
+    allowed_outcomes,
 )
-from kernelproof.errors import InputError, unknown
-from kernelproof.results.outcome import ALLOWABLE, Outcome
-
-Texts = list[str] | None
+from kernelproof.errors import InputError
 
 
 def run(
@@ -50,6 +51,9 @@ def run(
     python: Annotated[str | None, Option(metavar="PATH", help="The interpreter for pytest. Default: ours.")] = None,
     cwd: Annotated[Path | None, Option(metavar="DIR", help="The folder that gtest and pytest run in.")] = None,
     env: Annotated[Texts, Option(metavar="NAME=VALUE", help="A variable for the workers.")] = None,
+    loads: Annotated[
+        Path | None, Option(metavar="PREFIX", help="Fail unless they load its libraries from there.")
+    ] = None,
     keyword: Keyword = None,
     rules: Rules = None,
     versions: Versions = None,
@@ -63,12 +67,12 @@ def run(
     no_pin: Annotated[bool, Option("--no-pin", help="Let every worker see every visible GPU.")] = False,
     no_takeover: Annotated[bool, Option("--no-takeover", help="Let each process finish its own batch.")] = False,
     gpu_lock: Annotated[Path | None, Option(metavar="DIR", help="Take turns on each GPU, by locks there.")] = None,
-    timeout: Annotated[float, Option(metavar="SECONDS", min=0.01, help="For each test.")] = 600,
+    timeout: Timeout = 600,
     startup_timeout: Annotated[float, Option(metavar="SECONDS", min=0.01, help="Until a first test.")] = 600,
     triage: Annotated[int, Option(metavar="N", min=0, max=1000, help="Rerun each failure alone N times.")] = 3,
     triage_budget: Annotated[float, Option(metavar="SECONDS", min=0, help="For starting a suite's reruns.")] = 120,
     base: Annotated[Texts, Option(metavar="BUILD", help="The base's program, folder or backend, to compare.")] = None,
-    allow: Annotated[Texts, Option(metavar="unsupported|oom", help="An outcome that does not fail the run.")] = None,
+    allow: Allow = None,
     harmless_exit: Annotated[
         list[int] | None, Option(metavar="CODE", help="An exit code outside any test that is no failure.")
     ] = None,
@@ -88,8 +92,9 @@ def run(
         rerun_failed=rerun_failed,
         out=out,
         csv=csv,
+        loads=loads,
         resume=resume,
-        allowed=[_allowable(name) for name in allow or []],
+        allowed=allowed_outcomes(allow),
         seed=seed,
         environment=variables,
         sharing=Sharing(jobs, runners, not no_pin, gpu_lock),
@@ -133,12 +138,6 @@ def merge(
     from kernelproof.workflows.merge_runs import merge_runs
 
     raise typer.Exit(merge_runs(folders, out))
-
-
-def _allowable(name: str) -> Outcome:
-    if name not in ALLOWABLE:
-        raise unknown("outcome for --allow", name, sorted(ALLOWABLE))
-    return Outcome(name)
 
 
 def _variable(text: str) -> tuple[str, str]:

@@ -28,6 +28,14 @@ class Suite(msgspec.Struct, frozen=True):
     settings: dict[str, str | int] = {}
 
 
+class Loaded(msgspec.Struct, frozen=True):
+    """What a suite was seen to load, under `--loads`."""
+
+    suite: str
+    libraries: list[str]  # Those that have the name of one in the prefix.
+    kernel_folders: list[str]
+
+
 class _Version(msgspec.Struct):
     format_version: int
 
@@ -43,6 +51,7 @@ class RunHeader(msgspec.Struct, frozen=True, kw_only=True):
     shard: tuple[int, int] = (1, 1)
     allowed: list[Outcome] = []
     build_digest: str = ""  # Of what must not change before a resume, though shards may differ in it.
+    loaded: list[Loaded] = []
 
 
 @dataclass(frozen=True, slots=True)

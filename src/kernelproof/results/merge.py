@@ -46,6 +46,7 @@ def merge(runs: Mapping[str, Run]) -> Run:
         msgspec.structs.replace(
             header,
             shard=(1, 1),
+            loaded=[each for run in ordered for each in run.header.loaded],
             started=min(run.header.started for run in ordered),
             allowed=[outcome for outcome in header.allowed if all(outcome in run.header.allowed for run in ordered)],
         ),

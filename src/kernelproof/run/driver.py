@@ -86,6 +86,7 @@ class Listing:
     remark: str = ""
     build: str = ""  # Tells this host's program from another, or from a rebuilt one.
     target: str = ""  # With its features, where the suite itself says which chip it runs on.
+    targets: Mapping[str, str] = field(default_factory=dict)  # Where each test is for a chip of its own.
     cases: Sequence[Case] = ()  # Of a suite of kernel cases, whose files may say where they run.
     marks: Mapping[str, Sequence[Sequence[Any]]] = field(default_factory=dict)  # Each as in `plan.rules.marks.Mark`.
 
@@ -123,6 +124,7 @@ class Session(abc.ABC):
 class Driver(abc.ABC):
     name: str  # The suite's.
     python = sys.executable  # Its libraries' versions are those that this interpreter sees.
+    is_foreign = False  # It runs the user's own programs, in the folder `cwd`.
     locks_gpu = True  # Its workers take the GPU's lock themselves. Otherwise it is held while one lives.
 
     @abc.abstractmethod

@@ -36,6 +36,7 @@ class GtestDriver(Driver):
     filter: str | None = None
     cwd: Path | None = None
     locks_gpu = False
+    is_foreign = True
 
     def __post_init__(self) -> None:
         for argument in filter(_OURS.match, self.arguments):

@@ -22,6 +22,7 @@ class PytestDriver(Driver):
     arguments: tuple[str, ...]
     python: str = sys.executable
     cwd: Path | None = None
+    is_foreign = True
 
     def list_tests(self, place: Place, limit_s: float) -> Listing:
         path = place.folder / "list.json"

@@ -3,12 +3,18 @@
 import collections
 from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass, field
+from typing import TYPE_CHECKING
 
 from kernelproof.plan.case import Case, Effect, Fate, fates_on
 from kernelproof.plan.holes import Hole, explain_hole
 from kernelproof.plan.rules.rule import Verb
 from kernelproof.targets.chip import Target
 from kernelproof.workflows.setting import Setting
+
+if TYPE_CHECKING:
+    from kernelproof.workflows.shipped import Shipped
+
+_SKIPS = ("known-bug", "rule")  # These cases exist, and are skipped for what their kernel does.
 
 
 @dataclass(slots=True)
@@ -46,11 +52,18 @@ def holes_on(target: Target, cases: Sequence[Case], setting: Setting, backend: s
 
 
 def coverage(
-    cases: Sequence[Case], targets: Sequence[Target], setting: Setting, backend: str | None, against: Target | None
+    cases: Sequence[Case],
+    targets: Sequence[Target],
+    setting: Setting,
+    backend: str | None,
+    against: Target | None,
+    shipped: "Shipped | None" = None,
 ) -> list[Row]:
     """With `against`, only the cases which that chip runs and one of the others does not."""
     targets = [against, *(target for target in targets if target != against)] if against else targets
     holes = {str(target): holes_on(target, cases, setting, backend) for target in targets}
+    for target in targets:
+        holes[str(target)] |= _by_kernels(target, cases, holes[str(target)], shipped) if shipped else {}
     rows: dict[tuple[str, str], Row] = {}
     for case in cases:
         if against and (case.id in holes[str(against)] or not any(case.id in each for each in holes.values())):
@@ -63,6 +76,21 @@ def coverage(
             else:
                 cell.runs += 1
     return list(rows.values())
+
+
+def _by_kernels(
+    target: Target, cases: Sequence[Case], holes: Mapping[str, Hole], shipped: "Shipped"
+) -> dict[str, Hole]:
+    """Where what is enabled and what ships disagree."""
+    found, lacking = {}, Hole("no-kernel", "it is enabled, and the library has no kernel for its problem type", "")
+    for case in cases:
+        hole, has_kernel = holes.get(case.id), shipped.has_kernel(case, target)
+        if hole is None and has_kernel is False:
+            found[case.id] = lacking
+        elif hole and has_kernel and hole.why not in _SKIPS:
+            reason = hole.reason.removesuffix(", though the chip has its types")
+            found[case.id] = Hole("has-kernel", f"{reason}, though the library has a kernel for it", hole.source)
+    return found
 
 
 def as_objects(rows: Sequence[Row]) -> Iterator[Mapping[str, object]]:

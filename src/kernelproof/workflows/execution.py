@@ -2,7 +2,9 @@
 
 import dataclasses
 from collections.abc import Iterable, Mapping, Sequence
+from contextlib import AbstractContextManager, nullcontext
 from dataclasses import dataclass
+from typing import TYPE_CHECKING
 
 from kernelproof.plan.rules.rule import Override
 from kernelproof.results.outcome import Incident, Outcome, Result
@@ -12,6 +14,9 @@ from kernelproof.run.supervisor import Crew, Finding, Supervisor
 from kernelproof.workflows.expectations import Expectations
 from kernelproof.workflows.ledger import Ledger
 from kernelproof.workflows.suites import note
+
+if TYPE_CHECKING:
+    from kernelproof.workflows.loads import Prefix
 
 
 class Interrupted(Exception):
@@ -29,7 +34,7 @@ class Listed:
     def under(self, override: Override, crew: Crew) -> tuple[Driver, Crew]:
         limits = dataclasses.replace(crew.limits, test_s=override.timeout_s or crew.limits.test_s)
         return self.variants.get(override, self.driver), dataclasses.replace(
-            crew, limits=limits, environment=dict(override.env or ())
+            crew, limits=limits, environment={**crew.environment, **dict(override.env or ())}
         )
 
 
@@ -39,8 +44,18 @@ class Reruns:
     budget_s: float
 
 
-def execute(suites: Sequence[Listed], bases: Sequence[Listed], crew: Crew, ledger: Ledger, reruns: Reruns) -> None:
-    alone = [_run_suite(suite, crew, ledger) for suite in suites]
+def execute(
+    suites: Sequence[Listed],
+    bases: Sequence[Listed],
+    crew: Crew,
+    ledger: Ledger,
+    reruns: Reruns,
+    prefix: "Prefix | None",
+) -> None:
+    alone = []
+    for suite in suites:
+        with _watching(prefix, suite.driver, crew, ledger) as watched:
+            alone.append(_run_suite(suite, watched, ledger))
     for number, suite in enumerate(suites):
         name = suite.driver.name
         failed = [r for r in ledger.run.results if r.suite == name and r.outcome in triage.TRIAGED and not r.triage]
@@ -58,6 +73,13 @@ def execute(suites: Sequence[Listed], bases: Sequence[Listed], crew: Crew, ledge
             for test, text in _at_base(suite, bases[number], others, crew, reruns) if bases else ():
                 notes[test] += f"; {text}"
             ledger.add_triage(name, notes)
+
+
+def _watching(prefix: "Prefix | None", driver: Driver, crew: Crew, ledger: Ledger) -> AbstractContextManager[Crew]:
+    if not (prefix and driver.is_foreign and ledger.run.plan[driver.name]):
+        return nullcontext(crew)
+    has_work = sum(result.suite == driver.name for result in ledger.run.results) < len(ledger.run.plan[driver.name])
+    return prefix.watching(driver.name, getattr(driver, "cwd", None), crew, ledger, has_work=has_work)
 
 
 def _one_of_each(failures: Iterable[Result]) -> Iterable[Result]:

@@ -5,7 +5,7 @@ from collections.abc import Collection
 import msgspec
 
 from kernelproof.report.console import LiveReport
-from kernelproof.results.journal import Journal, Run
+from kernelproof.results.journal import Journal, Loaded, Run
 from kernelproof.results.outcome import Incident, Outcome, Result
 from kernelproof.run.driver import Judged
 from kernelproof.run.triage import TRIAGED
@@ -41,6 +41,12 @@ class Ledger:
             self._report.add_incident(incident)
             if self._journal:
                 self._journal.append([incident])
+
+    def add_loaded(self, loaded: Loaded) -> None:
+        self.run.header.loaded.append(loaded)
+        if self._journal:
+            self._journal.write(self.run)
+        self._written = len(self.run.results)
 
     def add_triage(self, suite: str, notes: dict[str, str], flaky: Collection[str] = ()) -> None:
         for number, result in enumerate(self.run.results):

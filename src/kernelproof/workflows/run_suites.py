@@ -7,7 +7,7 @@ import platform
 import signal
 import tempfile
 import time
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from pathlib import Path
 
@@ -17,7 +17,7 @@ import kernelproof
 from kernelproof.errors import InputError, KernelproofError, SetupError
 from kernelproof.plan.case import Fate
 from kernelproof.plan.reruns import select_failed
-from kernelproof.plan.rules.rule import Rule
+from kernelproof.plan.rules.rule import Rule, Treatment
 from kernelproof.plan.shards import select_shard
 from kernelproof.report.console import LiveReport
 from kernelproof.report.side_by_side import write_csv
@@ -41,28 +41,34 @@ _SIGNALS = (signal.SIGINT, signal.SIGTERM, signal.SIGHUP)
 
 @dataclass(frozen=True, slots=True, kw_only=True)
 class Request:
-    keyword: str | None
-    shard: tuple[int, int]
-    rerun_failed: Path | None
-    out: Path | None
-    csv: Path | None
-    resume: bool
-    allowed: list[Outcome]
-    seed: int
-    environment: dict[str, str]  # On top of our own.
     sharing: Sharing
     limits: Limits
-    takeover: bool
-    triage_runs: int
-    triage_budget_s: float
-    bases: Sequence[str]
     setting: Setting
+    keyword: str | None = None
+    shard: tuple[int, int] = (1, 1)
+    rerun_failed: Path | None = None
+    out: Path | None = None
+    csv: Path | None = None
+    loads: Path | None = None
+    resume: bool = False
+    allowed: Sequence[Outcome] = ()
+    seed: int = 0
+    environment: Mapping[str, str] = dataclasses.field(default_factory=dict)  # On top of our own.
+    takeover: bool = True
+    triage_runs: int = 0
+    triage_budget_s: float = 120
+    bases: Sequence[str] = ()
 
 
 def run_suites(drivers: Sequence[Driver], request: Request) -> ExitCode:
     began = time.monotonic()
     _validate(drivers, request)
     rules = request.setting.rulebook.rules  # A mistake in them shows before any suite is listed.
+    prefix = None
+    if request.loads:
+        from kernelproof.workflows.loads import Prefix  # Other runs should not wait for the readers of binaries.
+
+        prefix = Prefix(request.loads, request.setting)
     earlier = read_run(request.rerun_failed) if request.rerun_failed else None
     with contextlib.ExitStack() as stack:
         with disk_errors():
@@ -95,7 +101,7 @@ def run_suites(drivers: Sequence[Driver], request: Request) -> ExitCode:
 
         try:
             crew = Crew(slots, request.limits, tick, request.takeover)
-            execute(suites, bases, crew, ledger, Reruns(request.triage_runs, request.triage_budget_s))
+            execute(suites, bases, crew, ledger, Reruns(request.triage_runs, request.triage_budget_s), prefix)
         except Interrupted:
             note("interrupted" + ("; the same command with --resume runs what is left" if journal else ""))
         ledger.close()
@@ -109,6 +115,8 @@ def run_suites(drivers: Sequence[Driver], request: Request) -> ExitCode:
 
 
 def _validate(drivers: Sequence[Driver], request: Request) -> None:
+    if request.loads and not any(driver.is_foreign for driver in drivers):
+        raise InputError("--loads is for gtest programs and pytest suites; give one, or leave it out")
     if request.resume and not request.out:
         raise InputError("--resume needs the run's folder; give it with --out")
     if request.bases and len(request.bases) != len(drivers):
@@ -161,6 +169,12 @@ def _with_expectations(suite: Listed, slot: Slot, request: Request) -> Listed:
         note(listing.remark)
     if not (listing.target or listing.marks or setting.rules):
         return suite
+    if listing.targets:
+        treatments: dict[str, Treatment] = {}
+        for name in dict.fromkeys(listing.targets.values()):
+            tests = [test for test in listing.tests if listing.targets[test] == name]
+            treatments |= setting.rulebook.treat(setting.scene(setting.chips.detected(name), driver.name), tests)
+        return dataclasses.replace(suite, expectations=Expectations(treatments))
     fates: dict[str, Fate] = {}
     if listing.target:
         target = setting.chips.detected(listing.target, simulator=bool(simulator_variables(setting.environment)))
@@ -228,12 +242,13 @@ def _plan(suites: Sequence[Listed], request: Request, earlier: Run | None, rules
         plan_digest=digest(f"{suite.name} {suite.plan_digest}" for suite in described),
         suites=described,
         shard=request.shard,
-        allowed=request.allowed,
+        allowed=list(request.allowed),
         build_digest=digest(
             [
                 *(suite.listing.build for suite in suites),
                 *map(str, request.environment.items()),
                 *map(Rule.meaning, rules),
+                *([f"loads {request.loads.resolve()}"] if request.loads else []),
             ]
         ),
     )
@@ -251,7 +266,9 @@ def _resumed(run: Run, folder: Path, *, resume: bool) -> Run:
             f"{folder} holds a run of other tests, settings or shard; give the same command, or another folder"
         )
     if old.header.build_digest != run.header.build_digest:
-        raise InputError(f"{folder} holds a run of another program, interpreter, --env or --rules; give another folder")
+        raise InputError(
+            f"{folder} holds a run of another program, interpreter, --env, --rules or --loads; give another folder"
+        )
     results = [result for result in old.results if result.reason != UNREACHED]
     note(f"resuming: {len(results):,} tests already have an outcome")
     return Run(replace(old.header, allowed=run.header.allowed), run.plan, results, old.incidents)

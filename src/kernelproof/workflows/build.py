@@ -1,0 +1,45 @@
+"""`kernelproof build`: a run whose tests are builds."""
+
+import os
+import shutil
+from collections.abc import Sequence
+from pathlib import Path
+
+from kernelproof.errors import InputError, SetupError
+from kernelproof.plan.recipes import Asked, plan_builds
+from kernelproof.results.journal import HEADER_FILE, RESULTS_FILE, holds_run, read_run
+from kernelproof.results.outcome import ExitCode
+from kernelproof.run.build_driver import KIND, BuildDriver
+from kernelproof.workflows.run_suites import Request, run_suites
+from kernelproof.workflows.suites import note
+
+OBJECTS = "objects"
+
+
+def default_cache() -> Path:
+    return Path(os.environ.get("XDG_CACHE_HOME") or Path.home() / ".cache") / "kernelproof/build"
+
+
+def build(sources: Sequence[Path], asked: Asked, cache: Path | None, request: Request) -> ExitCode:
+    notes: list[str] = []
+    recipes = plan_builds(sources, asked, request.setting.chips, notes)
+    for text in dict.fromkeys(notes):
+        note(text)
+    if request.out:
+        _clear(request.out)
+    return run_suites([BuildDriver(recipes, request.out and request.out / OBJECTS, cache)], request)
+
+
+def _clear(out: Path) -> None:
+    """An earlier build's objects would be stale beside this one's. Anything else is not ours to remove."""
+    if not holds_run(out) or any(suite.settings.get("kind") != KIND for suite in read_run(out).header.suites):
+        if holds_run(out) or (out / OBJECTS).exists():
+            raise InputError(f"{out} holds a run or objects that are not a build's; give another folder")
+        return
+    try:
+        if (out / OBJECTS).exists():
+            shutil.rmtree(out / OBJECTS)
+        for name in (RESULTS_FILE, HEADER_FILE):
+            (out / name).unlink(missing_ok=True)
+    except OSError as error:
+        raise SetupError(f"cannot clear {out}: {error}; give another folder") from error

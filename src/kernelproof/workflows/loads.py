@@ -1,0 +1,122 @@
+"""`--loads PREFIX`: hold what a suite loaded against a prefix, and audit the kernels that it read."""
+
+import collections
+import contextlib
+import dataclasses
+import sys
+import tempfile
+from collections.abc import Iterator, Mapping
+from pathlib import Path
+
+from kernelproof.binaries.audit import audit
+from kernelproof.binaries.files import walk
+from kernelproof.binaries.libraries import OWNERS
+from kernelproof.errors import InputError, KernelproofError, SetupError
+from kernelproof.report.binaries import finding_lines
+from kernelproof.results.journal import Loaded
+from kernelproof.results.outcome import Incident
+from kernelproof.run.loads import Watch
+from kernelproof.run.supervisor import Crew
+from kernelproof.workflows.ledger import Ledger
+from kernelproof.workflows.setting import Setting
+from kernelproof.workflows.suites import note
+
+# Each of these points a library away from the kernels beside it.
+_OVERRIDES = {
+    "libhipblaslt": ("HIPBLASLT_TENSILE_LIBPATH", "HIPBLASLT_EXT_OP_LIBRARY_PATH"),
+    "libhipsparselt": ("HIPSPARSELT_TENSILE_LIBPATH",),
+    "librocblas": ("ROCBLAS_TENSILE_LIBPATH",),
+}
+
+
+class Prefix:
+    def __init__(self, path: Path, setting: Setting) -> None:
+        if sys.platform != "linux":
+            raise SetupError("--loads needs Linux; leave it out")
+        if not path.is_dir():
+            raise InputError(f"--loads {path}: there is no such folder; give the prefix that the build is installed in")
+        self.path, self._setting, files = path.resolve(), setting, walk(path.resolve())
+        self._libraries = collections.defaultdict[str, set[Path]](set)
+        for file in files:
+            if (name := _library_name(file)) and file.is_file():
+                self._libraries[name].add(file.resolve())
+        if not self._libraries:
+            raise InputError(
+                f"--loads {path}: it holds no shared library; give the prefix that the build is installed in"
+            )
+        self._folders = {file.parent for file in files if _holds_kernels(file.parent)}
+
+    @contextlib.contextmanager
+    def watching(self, suite: str, cwd: Path | None, crew: Crew, ledger: Ledger, *, has_work: bool) -> Iterator[Crew]:
+        """The crew to run the suite with. A resumed suite that has no work left keeps what was seen before."""
+        if not has_work and any(each.suite == suite for each in ledger.run.header.loaded):
+            yield crew
+            return
+        with (
+            tempfile.TemporaryDirectory(prefix="kp-", ignore_cleanup_errors=True) as logs,
+            contextlib.closing(Watch(Path(logs), self._folders, (cwd or Path()).absolute())) as watch,
+        ):
+            judged: set[Path] = set()
+            ours: set[Path] = set()
+
+            def judge(*, now: bool) -> None:
+                watch.poll(now=now)
+                for library in sorted(watch.libraries - judged) if len(watch.libraries) > len(judged) else ():
+                    judged.add(library)
+                    if not (own := self._libraries.get(_library_name(library) or "")):
+                        continue
+                    ours.add(library.resolve())
+                    for reason in self._faults(library, own):
+                        ledger.add_incident(Incident(suite, reason))
+
+            def tick() -> None:
+                judge(now=False)
+                crew.tick()
+
+            try:
+                yield dataclasses.replace(crew, tick=tick, environment={**crew.environment, **watch.environment})
+            finally:
+                judge(now=True)
+        if not ours:
+            names = ", ".join(sorted(self._libraries)[:5])
+            ledger.add_incident(
+                Incident(suite, f"none of the libraries of {self.path} was seen to be loaded ({names})")
+            )
+        for folder in sorted(watch.read):
+            self._audit(suite, folder, ledger)
+        ledger.add_loaded(Loaded(suite, sorted(map(str, ours)), sorted(map(str, watch.read))))
+        if ours:
+            kernels = ", ".join(map(str, sorted(watch.read))) or f"no folder of {self.path}"
+            note(f"{suite} loaded {', '.join(sorted(map(str, ours)))}, and read kernels from {kernels}")
+
+    def _faults(self, library: Path, own: set[Path]) -> Iterator[str]:
+        if library.resolve() not in own:
+            yield f"it loaded {library.resolve()}, and not {min(own)}; put {min(own).parent} first in its search path"
+        environment: Mapping[str, str] = self._setting.environment
+        for name in _OVERRIDES.get(_library_name(library) or "", ()):
+            if environment.get(name) and not Path(environment[name]).resolve().is_relative_to(self.path):
+                yield f"{name} points its kernels at {environment[name]}, outside {self.path}; unset it"
+
+    def _audit(self, suite: str, folder: Path, ledger: Ledger) -> None:
+        try:
+            for finding in audit(folder, self._setting.chips, {}).findings:
+                first, *rest = finding_lines(finding)
+                ledger.add_incident(Incident(suite, f"it read kernels that fail their audit: {first}", "\n".join(rest)))
+        except KernelproofError as error:
+            ledger.add_incident(Incident(suite, f"the kernels that it read cannot be audited: {error}"))
+
+
+def _library_name(path: Path) -> str | None:
+    """Without its version. Many Python packages have a module of one name, so that goes with its folder's."""
+    stem, dot, version = path.name.partition(".so")
+    if not dot or version[:1] not in ("", "."):
+        return None
+    return stem if stem.startswith("lib") else f"{path.parent.name}/{stem.partition('.')[0]}"
+
+
+def _holds_kernels(folder: Path) -> bool:
+    """It is `library`, or a target's folder in it."""
+    root = folder.parent if folder.name.startswith("gfx") else folder
+    return root.name == "library" and (
+        root != folder or bool(OWNERS.keys() & set(root.parts[-3:])) or any(root.glob("TensileLibrary*"))
+    )

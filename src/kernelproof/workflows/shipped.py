@@ -1,0 +1,44 @@
+"""Which cases have a kernel in a built library, by their problem types."""
+
+import collections
+from collections.abc import Sequence
+from pathlib import Path
+
+from kernelproof.binaries.files import File, in_parallel, is_index, read_file, walk
+from kernelproof.binaries.libraries import find_libraries
+from kernelproof.binaries.problem_types import ProblemType
+from kernelproof.errors import InputError
+from kernelproof.ops import make_problem
+from kernelproof.ops.matmul.keys import KEYS
+from kernelproof.plan.case import Case
+from kernelproof.targets.chip import Target
+from kernelproof.targets.chips import Chips
+
+_TYPE_KEYS = set(list(KEYS)[list(KEYS).index("dtype") : list(KEYS).index("subnormals")]) - {"batch"}
+
+
+class Shipped:
+    def __init__(self, path: Path, chips: Chips) -> None:
+        files = list(in_parallel(lambda each: read_file(each, {}) if is_index(each) else File(each), walk(path)))
+        for file in (file for file in files if file.damage):
+            raise InputError(f"{file.path}: {file.damage}; `kernelproof audit` says what else is amiss")
+        self._types = collections.defaultdict[str, set[ProblemType]](set)
+        for library in find_libraries(files, chips):
+            for target in library.served:
+                self._types[target] |= library.problem_types(target)
+        if not any(self._types.values()):
+            raise InputError(f"{path} holds no Tensile index with solutions; give a library's folder, or its prefix")
+        self.targets: Sequence[Target] = [chips.detected(name) for name in self._types]
+        self._known: dict[tuple[str, tuple[str, ...]], bool] = {}
+
+    def has_kernel(self, case: Case, target: Target) -> bool | None:
+        """None for a case that is no plain matmul of ours."""
+        op, _, rest = case.id.partition("#")[0].partition(":")
+        if case.unsupported or op != "matmul" or "groups=" in rest:
+            return None
+        pairs = tuple(pair for pair in rest.split(",") if pair.partition("=")[0] in _TYPE_KEYS)
+        if (key := (target.chip.name, pairs)) not in self._known:
+            fields = {"m": 1, "n": 1, "k": 4, **dict(pair.partition("=")[::2] for pair in pairs)}
+            keys, fnuz = make_problem(op, fields).fields(defaults=True), target.chip.fp8 == "fnuz"
+            self._known[key] = any(each.serves(keys, fnuz=fnuz) for each in self._types.get(target.chip.name, ()))
+        return self._known[key]

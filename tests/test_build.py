@@ -1,0 +1,157 @@
+"""`build`, with real compilers."""
+
+import json
+import shutil
+
+import pytest
+from code_objects import CUDA, needs_clang, needs_nvcc
+from support import EXAMPLES, by_id, why_no_gpu
+
+from kernelproof.binaries.objects import read_objects
+from kernelproof.targets.chips import Chips
+
+pytestmark = needs_clang
+CLANGS = ["gfx942", "gfx950", "gfx1201", "gfx1250"]
+HIP = '#include "gain.h"\nextern "C" __global__ void scale(float *x) { *x *= GAIN; }'
+
+
+@pytest.fixture
+def build(cli, tmp_path):
+    shutil.copytree(EXAMPLES / "build", tmp_path, dirs_exist_ok=True)
+    (tmp_path / "k.hip").write_text(HIP)
+    (tmp_path / "gain.h").write_text("#define GAIN 3")
+    (tmp_path / "k.cl").write_text("kernel void scale(global float *x) { *x *= 3; }")
+
+    def run(*arguments):
+        done = cli("build", *arguments, "--out", "o", XDG_CACHE_HOME=str(tmp_path / "cache"))
+        done.lines = by_id(tmp_path / "o") if done.returncode < 2 else {}
+        objects = sorted((tmp_path / "o/objects").glob("*/*"))
+        done.targets = [each.target for path in objects for each in read_objects(path, Chips().machines)]
+        return done
+
+    return run
+
+
+def outcomes(done):
+    return {name.partition("@")[2]: line["outcome"] for name, line in done.lines.items()}
+
+
+def test_clang_builds_for_each_target_and_never_for_another(build, cli):
+    done = build("k.hip", "k.cl", "--target", ";".join(CLANGS))
+    assert (done.returncode, done.targets) == (0, sorted(CLANGS * 2))
+    assert cli("audit", "o", "--target", ";".join(CLANGS)).returncode == 0
+    done = build("k.hip", "--target", "gfx1250-strict")
+    assert (done.returncode, outcomes(done), done.targets) == (1, {"gfx1250-strict": "unsupported"}, [])
+
+
+@pytest.mark.parametrize(
+    "arguments",
+    [
+        "mfma.hip --target gfx1250-strict",
+        "--target gfx1250-strict mfma.hip",
+        "--target=gfx950 mfma.hip --target gfx1250-strict",
+    ],
+)
+def test_a_pin_beats_the_flag_wherever_that_stands(build, arguments):
+    done = build(*arguments.split())
+    assert (done.returncode, done.targets) == (0, ["gfx942"])
+    assert "mfma.hip:2 pins mfma.hip to gfx942, which overrides --target" in done.stderr
+
+
+def test_a_compilers_flag_cannot_choose_the_target(build):
+    done = build("mfma.hip", "--flags=--offload-arch=gfx1250")
+    assert (done.returncode, "behind a pin's back" in done.stderr) == (2, True)
+
+
+def test_a_shape_that_the_chip_lacks_is_explained_and_a_rule_can_expect_that(build, tmp_path):
+    (tmp_path / "b.yaml").write_text("builds:\n- {source: mfma.hip, target: [gfx950, gfx1201]}")
+    line = build("b.yaml").lines["mfma.hip@gfx1201"]
+    assert line["reason"].startswith(
+        "gfx1201 has no MFMA 16x16x4 for f32: its unit is WMMA, with no shape for f32. It is on"
+    )
+    assert line["source"] == "b.yaml:2"
+    (tmp_path / "r.yaml").write_text("expect:\n- {when: {target: gfx120X}, xfail: no MFMA}")
+    assert outcomes(build("b.yaml", "--rules", "r.yaml")) == {"gfx950": "passed", "gfx1201": "xfailed"}
+
+
+def test_the_cache_is_keyed_on_headers_flags_and_target_and_heals(build, tmp_path):
+    def is_cached(*arguments):
+        (line,) = build("k.hip", *(arguments or ("--target", "gfx942"))).lines.values()
+        assert line["outcome"] == "passed"
+        return "reason" in line
+
+    assert [is_cached(), is_cached()] == [False, True]
+    assert not is_cached("--target", "gfx942:xnack-")
+    assert not is_cached("--target", "gfx942", "--flags=-O1")
+    (tmp_path / "gain.h").write_text("#define GAIN 4")
+    assert not is_cached()
+    for path in (tmp_path / "cache").rglob("*.bin"):
+        path.write_bytes(path.read_bytes()[:-1])
+    assert not is_cached()
+
+
+def test_what_a_compiler_gives_is_audited(build, tmp_path):
+    (wrapper := tmp_path / "old-clang").write_text('#!/bin/bash\nexec clang-22 "${@/gfx1250-strict/gfx1250}"\n')
+    wrapper.chmod(0o755)
+    done = build("k.hip", "--target", "gfx1250-strict", "--clang", wrapper)
+    assert (done.returncode, done.targets) == (1, [])
+    assert "the code is for gfx1250, but the name says gfx1250-strict" in done.stdout
+
+
+@pytest.mark.parametrize(("source", "reason"), [("void f( {", "k.cl:1:9: error"), ("", "to no kernel")])
+def test_a_source_that_gives_no_kernel_fails(build, tmp_path, source, reason):
+    (tmp_path / "k.cl").write_text(source)
+    assert reason in build("k.cl", "--target", "gfx942").lines["k.cl@gfx942"]["reason"]
+
+
+@pytest.mark.parametrize(
+    ("comment", "message"),
+    [
+        ("// kernelproof: target gfx9422", "k.cl:1: unknown chip"),
+        ("/* Kernelproof: traget=gfx942 */", "did you mean 'target'"),
+        ("// kernelproof: target", "needs a value"),
+    ],
+)
+def test_a_broken_pin_is_an_error_and_not_ignored(build, tmp_path, comment, message):
+    (tmp_path / "k.cl").write_bytes(f"\ufeff{comment}\r\n".encode())
+    done = build("k.cl", "--target", "gfx950")
+    assert (done.returncode, message in done.stderr) == (2, True)
+
+
+@pytest.mark.skipif(not why_no_gpu(), reason="this machine's GPU would be the target")
+def test_with_no_pin_flag_or_gpu_there_is_no_target(build):
+    assert "no GPU was found; give --target" in build("k.cl").stderr
+
+
+def test_objects_that_are_not_an_earlier_builds_are_never_removed(build, tmp_path):
+    (tmp_path / "o/objects").mkdir(parents=True)
+    assert build("mfma.hip").returncode == 2
+
+
+@pytest.mark.triton
+def test_triton_builds_for_every_chip_and_fp8_is_native_only_on_some(build):
+    targets = [*CLANGS, "gfx1250-strict", "sm_90"]
+    done = build("fp8_dot.py", "--target", ";".join(targets))
+    assert (done.returncode, sorted(done.targets)) == (0, sorted(targets))
+    done = build("fp8_dot.py", "--target", ";".join(targets), "--require", "fp8")
+    assert {name for name, outcome in outcomes(done).items() if outcome != "passed"} == {"gfx942", "gfx1250-strict"}
+    assert "gfx942 has only FNUZ FP8" in done.stdout
+    assert "passed 4: from the cache" in done.stdout
+
+
+@pytest.mark.triton
+def test_two_triton_builds_from_two_folders_are_equivalent(build, cli, tmp_path):
+    for name in "ab":
+        shutil.copytree(EXAMPLES / "build", tmp_path / name)
+        cli("build", f"{name}/fp8_dot.py", "--target", "gfx950;sm_90", "--no-cache", "--out", f"{name}/o")
+    assert json.loads(cli("diff", "a/o", "b/o", "--json").stdout)["kernels"]["equivalent"] == 2
+
+
+@needs_nvcc
+def test_each_source_takes_its_own_vendors_chips(build, tmp_path):
+    (tmp_path / "k.cu").write_text(CUDA)
+    done = build("k.cu", "k.cl", "--target", "gfx942;sm_90a")
+    assert (list(done.lines), done.targets) in [
+        (ids, ["gfx942", "sm_90"]) for ids in (["k.cu@sm_90a", "k.cl@gfx942"], ["k.cl@gfx942", "k.cu@sm_90a"])
+    ]
+    assert "it uses no matrix unit" in build("k.cu", "--target", "sm_90", "--require", "matrix").stdout

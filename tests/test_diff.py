@@ -1,0 +1,119 @@
+"""`diff`, on pairs of real builds."""
+
+import json
+import zlib
+
+import pytest
+from code_objects import CUDA, SHARD, bundle, compile_cuda, compile_hip, library, needs_clang, needs_nvcc, plain, shard
+
+from kernelproof.binaries.diff import diff
+from kernelproof.targets.chips import Chips
+
+pytestmark = needs_clang
+MACHINES = Chips().machines
+SOURCE = """
+#define KERNEL extern "C" __attribute__((global)) void
+__attribute__((device)) static const float table[5] = {1, 2, 3, 4, 5};
+__attribute__((device)) float gain = 2;
+__attribute__((device, used)) float unused = 7;
+__attribute__((device, noinline)) static float helper(float x) { return x * x + 11; }
+KERNEL first(float *x) { x[0] *= 3.5f; /* more */ }
+KERNEL looks_up(float *x, int i) { *x = table[i]; }
+KERNEL calls(float *x) { *x = helper(*x); }
+KERNEL last(float *x) { *x *= gain; }
+"""
+LONGER = '__attribute__((shared)) volatile float t[9]; _Pragma("unroll") for (int i = 0; i < 300; i++) t[i % 9] = x[i];'
+TARGETS = ["gfx942", "gfx1030", "gfx1201", "gfx1250"]
+
+
+@pytest.fixture
+def compare(tmp_path):
+    def run(old, new):
+        (tmp_path / "old").write_bytes(old)
+        (tmp_path / "new").write_bytes(new)
+        return diff(tmp_path / "old", tmp_path / "new", MACHINES)
+
+    return run
+
+
+def changes(found):
+    return [(each.status, each.kernel) for each in found.differences]
+
+
+@pytest.mark.parametrize("flags", [(), ("-g", "-Xoffload-linker", "--build-id=uuid")], ids=["plain", "debug"])
+@pytest.mark.parametrize("target", TARGETS)
+def test_two_builds_of_one_source_are_equivalent(compare, target, flags):
+    old, new = (compile_hip(SOURCE, target, flags=("--cuda-device-only", *flags)) for _ in range(2))
+    assert old != new
+    assert (compare(old, new).kernels, compare(old, new).differences) == ({"equivalent": 4}, [])
+    assert compare(old, old).kernels == {"identical": 4}
+
+
+@pytest.mark.parametrize(
+    ("old", "new", "kernel"),
+    [
+        ("3.5f", "3.25f", "first"),
+        ("/* more */", LONGER, "first"),
+        ("4, 5}", "4, 6}", "looks_up"),
+        ("+ 11", "+ 12", "calls"),
+        ("gain = 2", "gain = 3", "last"),
+        ("unused = 7", "unused = 8", ""),
+    ],
+    ids=["literal", "longer", "table", "callee", "variable", "unused"],
+)
+@pytest.mark.parametrize("target", TARGETS)
+def test_only_the_kernel_that_a_change_reaches_is_named(compare, target, old, new, kernel):
+    found = compare(*(compile_hip(source, target) for source in (SOURCE, SOURCE.replace(old, new))))
+    assert changes(found) == [("changed", kernel)]
+    assert found.kernels["identical"] == 4 - bool(kernel)
+
+
+def test_the_command_gives_resources_and_what_was_added_or_removed(cli, tmp_path):
+    (tmp_path / "old.co").write_bytes(compile_hip(SOURCE, "gfx942"))
+    (tmp_path / "new.co").write_bytes(
+        compile_hip(SOURCE.replace("/* more */", LONGER).replace("last", "final"), "gfx942")
+    )
+    done = cli("diff", "old.co", "new.co")
+    assert done.returncode == 1
+    for text in ("lds_bytes 0 → 36", "registers", "removed new.co [gfx942]: last", "added new.co [gfx942]: final"):
+        assert text in done.stdout
+    assert json.loads(cli("diff", "old.co", "new.co", "--json").stdout)["kernels"]["identical"] == 2
+    assert cli("diff", "old.co", "old.co").returncode == 0
+
+
+def test_another_target_or_label_is_a_real_difference(compare):
+    assert {status for status, _ in changes(compare(plain("gfx942"), plain("gfx942:xnack-")))} == {"added", "removed"}
+    assert changes(compare(bundle({"gfx942": plain("gfx942")}), bundle({"gfx950": plain("gfx942")}))) == [
+        ("changed", "")
+    ]
+
+
+def test_libraries_differ_by_their_indexes_and_not_by_compression(tmp_path, cli):
+    old, new = (library(tmp_path / name, "gfx942") for name in ("old", "new"))
+    index = new / f"gfx942/{SHARD}_gfx942.dat"
+    index.unlink()
+    index.with_suffix(".dat.zlib").write_bytes(zlib.compress(shard("gemm")))
+    index.with_suffix(".co").write_bytes(bundle({"gfx942": plain("gfx942")}))
+    assert cli("diff", old, new).stdout == "kernels: 3 identical; indexes: 4; nothing real differs\n"
+    index.with_suffix(".dat.zlib").write_bytes(zlib.compress(shard("other")))
+    assert [each.parts for each in diff(old, new, MACHINES).differences] == [["the index's solutions"]]
+    index.with_suffix(".co").write_bytes(b"CCOB")
+    done = cli("diff", old, new)
+    assert (done.returncode, "cut short" in done.stderr) == (2, True)
+
+
+def test_nothing_to_compare_is_no_pass(cli):
+    assert cli("diff", ".", ".").returncode == 3
+
+
+@needs_nvcc
+def test_cuda(compare):
+    old, again, new = (
+        compile_cuda("-fatbin", "-arch=sm_90", "-lineinfo", source=each)
+        for each in (CUDA, CUDA, CUDA.replace("3;", "5;"))
+    )
+    assert compare(old, again).kernels == {"equivalent": 4}
+    assert sorted((each.target, each.kernel) for each in compare(old, new).differences) == [
+        ("compute_90", "scale"),
+        ("sm_90", "scale"),
+    ]

@@ -1,0 +1,103 @@
+"""`run --loads`, with a real library that reads kernels from beside itself."""
+
+import json
+import subprocess
+import sys
+
+import pytest
+from code_objects import SHARD, library, needs_clang, plain
+
+pytestmark = needs_clang
+LIBRARY = r"""
+#define _GNU_SOURCE
+#include <dlfcn.h>
+#include <libgen.h>
+#include <stdio.h>
+#include <string.h>
+int gemm(void) {
+  Dl_info self;
+  char path[4096];
+  dladdr(gemm, &self);
+  sprintf(path, "%s/hipblaslt/library/gfx942/extop_gfx942.co", dirname(strdup(self.dli_fname)));
+  FILE *file = fopen(path, "r");
+  return file ? fclose(file) : 1;
+}
+"""
+CALL = "import ctypes, time; assert ctypes.CDLL({!r}).gemm() == 0"
+
+
+@pytest.fixture
+def prefixes(tmp_path):
+    """The SDK has an older copy of the library."""
+    (tmp_path / "lib.c").write_text(LIBRARY)
+    for name, version in (("install", 1), ("sdk", 0)):
+        folder = library(tmp_path / name, "gfx942", "gfx950").parents[1]
+        subprocess.run(
+            ["gcc", "-shared", "-fPIC", "lib.c", "-o", folder / f"libhipblaslt.so.{version}"], cwd=tmp_path, check=True
+        )
+        (folder / "libhipblaslt.so").symlink_to(f"libhipblaslt.so.{version}")
+    return {name: str(tmp_path / name / "lib/libhipblaslt.so") for name in ("install", "sdk")}
+
+
+@pytest.fixture
+def run_pytest(cli, tmp_path):
+    def run(*lines, flags=()):
+        (tmp_path / "test_it.py").write_text(
+            "import subprocess\ndef test():\n" + "".join(f"    {line}\n" for line in lines)
+        )
+        return cli("run", "--pytest", "test_it.py", "--loads", "install", "--out", "run", *flags)
+
+    return run
+
+
+def test_a_gtest_program_that_finds_the_sdks_library_first(prefixes, gtest_build, cli, tmp_path):
+    (tmp_path / "t.cc").write_text(
+        '#include <gtest/gtest.h>\nextern "C" int gemm();\nTEST(Gemm, Runs) { EXPECT_EQ(gemm(), 0); }\n'
+        "int main(int n, char **v) { testing::InitGoogleTest(&n, v); return RUN_ALL_TESTS(); }"
+    )
+    program = gtest_build.compile("loads", tmp_path / "t.cc", f"-L{tmp_path}/install/lib", "-lhipblaslt")
+    arguments = ("run", "--gtest", program, "--loads", "install/lib")
+    assert cli(*arguments, "--out", "run", LD_LIBRARY_PATH="install/lib:sdk/lib").returncode == 0
+    (loaded,) = json.loads((tmp_path / "run/run.json").read_text())["loaded"]
+    assert loaded["libraries"] == [f"{prefixes['install']}.1"]
+    assert loaded["kernel_folders"] == [str(tmp_path / "install/lib/hipblaslt/library/gfx942")]
+    assert cli(*arguments, "--out", "run", "--resume", LD_LIBRARY_PATH="install/lib").returncode == 0
+
+    done = cli(*arguments, LD_LIBRARY_PATH="sdk/lib:install/lib")
+    assert (done.returncode, f"it loaded {prefixes['sdk']}.0, and not" in done.stdout) == (1, True)
+    assert "1 passed, 1 error outside tests" in done.stdout
+
+
+@pytest.mark.parametrize("how", ["late", "closed again", "child", "child with no environment"])
+def test_another_copy_is_seen_however_it_comes(prefixes, run_pytest, how):
+    stray = CALL.format(prefixes["sdk"])
+    line = {
+        "late": stray,
+        "closed again": f"import _ctypes; _ctypes.dlclose(_ctypes.dlopen({prefixes['sdk']!r}))",
+        "child": f"subprocess.run({[sys.executable, '-c', stray]})",
+        "child with no environment": f"subprocess.run({[sys.executable, '-c', stray + '; time.sleep(3)']}, env={{}})",
+    }[how]
+    done = run_pytest(CALL.format(prefixes["install"]), line)
+    assert (done.returncode, f"it loaded {prefixes['sdk']}.0" in done.stdout) == (1, True)
+
+
+def test_loading_nothing_is_no_pass(prefixes, run_pytest):
+    done = run_pytest("pass")
+    assert (done.returncode, "none of the libraries" in done.stdout) == (1, True)
+
+
+@pytest.mark.parametrize(("folder", "code"), [("gfx942", 1), ("gfx950", 0)])
+def test_the_folder_that_it_read_is_audited(prefixes, run_pytest, tmp_path, folder, code):
+    (tmp_path / f"install/lib/hipblaslt/library/{folder}/{SHARD}_{folder}.co").write_bytes(plain("gfx1201"))
+    done = run_pytest(CALL.format(prefixes["install"]))
+    assert (done.returncode, "the code is for gfx1201" in done.stdout) == (code, bool(code))
+
+
+def test_a_variable_that_points_at_other_kernels_fails_the_run(prefixes, run_pytest):
+    done = run_pytest(CALL.format(prefixes["install"]), flags=("--env", "HIPBLASLT_TENSILE_LIBPATH=sdk/lib"))
+    assert (done.returncode, "HIPBLASLT_TENSILE_LIBPATH points" in done.stdout) == (1, True)
+
+
+@pytest.mark.parametrize("arguments", ["smoke --loads .", "--pytest . --loads .", "--pytest . --loads absent"])
+def test_it_needs_a_suite_and_a_prefix_with_libraries(cli, arguments):
+    assert cli("run", *arguments.split()).returncode == 2
