@@ -15,6 +15,27 @@ SMALL = "matmul:m=33,n=48,k=64,dtype=f32"
 CPU = ("--device", "cpu", "--triage", 0)
 compiles = pytest.mark.filterwarnings("ignore::DeprecationWarning", "ignore::UserWarning", "ignore::FutureWarning")
 
+TWO_LAUNCHES = """
+import torch, triton, triton.language as tl
+
+def wide_enough(configs, given, **_):
+    return [config for config in configs if config.kwargs["TILE"] >= given["n"]]
+
+configs = [triton.Config({"TILE": tile}) for tile in (32, 128)]
+
+@triton.autotune(configs, ["n"], {"early_config_prune": wide_enough})
+@triton.jit
+def copy_row(x, y, n, TILE: tl.constexpr):
+    at, inside = tl.program_id(0) * n + tl.arange(0, TILE), tl.arange(0, TILE) < n
+    tl.store(y + at, tl.load(x + at, inside), inside)
+
+def matmul(a, b):
+    copies = torch.zeros_like(a), torch.zeros_like(b)
+    for x, y in zip((a, b), copies):
+        copy_row[(len(x),)](x, y, x.shape[1])
+    return copies[0] @ copies[1]
+"""
+
 
 def check(backend, line):
     return Lane.choose(backend, "cpu", None).check(parse_problem(line), Options())
@@ -40,6 +61,16 @@ def test_the_one_config_that_is_wrong_below_16_rows_is_named(cli, tmp_path):
     assert (done.stdout.count("wrong: matmul_kernel(TILE=16,"), done.stdout.count("right: matmul_kernel(")) == (1, 2)
     rerun = shlex.split(done.stdout.partition("rerun   kernelproof ")[2].splitlines()[0])
     assert cli(*rerun[:-1], rerun[-1].replace("TILE=16", "TILE=32")).returncode == 0
+
+
+@pytest.mark.triton
+def test_configs_are_checked_if_triton_is_imported_late_and_pruned_for_each_launch(cli, tmp_path):
+    (tmp_path / "tuned.py").write_text(TWO_LAUNCHES)
+    late = "def matmul(a, b, out):\n    import triton_autotune\n    triton_autotune.matmul(a, b, out)"
+    (tmp_path / "late.py").write_text(late)
+    flags = ("matmul:m=3,n=100,k=16", "--arrays", "torch", "--triage", 0)
+    assert "TILE=16" in cli("run", *flags, "--backend", "late.py:matmul", PYTHONPATH=str(EXAMPLES)).stdout
+    assert cli("run", *flags, "--backend", "tuned.py:matmul").returncode == 0
 
 
 @pytest.mark.triton

@@ -10,7 +10,11 @@ import kernelproof
 from kernelproof import InputError, check
 from kernelproof.backends import load_backend, numpy_backend
 from kernelproof.ops import OPERATIONS, parse_problem
+from kernelproof.ops.attention import plain as attention
 from kernelproof.ops.base import Pass, Sampling
+from kernelproof.ops.conv import plain as conv
+from kernelproof.ops.matmul import plain as matmul
+from kernelproof.ops.planting import misreading
 from kernelproof.plan.inputs import make_plan
 
 SEVERAL_OUTPUTS = [
@@ -137,3 +141,70 @@ def test_a_forward_kernel_is_differentiated_by_autograd():
     kernelproof.assert_correct(lambda x: torch.layer_norm(x, [40]), line, arrays="torch")
     verdict = check(lambda x: (x - x.mean(1, True).detach()) / x.std(1, False, True), line, arrays="torch")
     assert "of dx" in verdict.reason
+
+
+@pytest.mark.parametrize(
+    "amax",
+    [lambda d: d.max(), lambda d: abs(d[..., :-1, :]).max(), lambda d: abs(d[..., :-1]).max()],
+    ids=["sign", "row", "column"],
+)
+@pytest.mark.parametrize("keys", ["", "batch=3", "batch=3,view_b=broadcast_batch,alpha=-2"])
+def test_an_amax_that_misses_part_of_the_output_is_caught(amax, keys):
+    line = f"matmul:m=600,n=500,k=64,amax=1,{keys}"
+
+    @functools.wraps(right := plain(line))
+    def kernel(a, b, out, **given):
+        right(a, b, out=out, **given)
+        return {"amax": np.asarray(amax(out))}
+
+    assert check(right, line)
+    assert "of amax" in check(kernel, line).reason
+
+
+@pytest.mark.parametrize(
+    ("line", "plant"),
+    [
+        (
+            "attention:len=100,dim=64,dtype=bf16,logits=bf16",
+            functools.partial(attention.kernel, weigh=lambda x: np.exp(x - np.maximum(x.max(-1, keepdims=True), 0))),
+        ),
+        (
+            "attention:len=100,dim=64,dtype=bf16,partials=bf16",
+            misreading(attention.kernel, v=lambda v: v.astype("f4") * 1.05),
+        ),
+        ("conv:c=8,k=8,size=9x9,filter=3", misreading(conv.kernel, x=lambda x: x.clip(-1000, 1000))),
+        (
+            "conv:c=8,k=8,size=9x9,filter=3,dtype=f16,algo=direct",
+            misreading(conv.kernel, x=lambda x: x * (abs(x) >= 2**-14)),
+        ),
+        (
+            "matmul:m=64,n=64,k=256,dtype=f8e4m3,out=bf16,scale=mx",
+            misreading(matmul.kernel, scale_a=lambda s: s.astype("f4").clip(0, 2**15)),
+        ),
+    ],
+    ids=["maximum from 0", "5% too large", "clamped", "flushed", "scales in f16"],
+)
+def test_faults_at_the_ends_of_a_range_are_caught_whatever_is_declared(line, plant, quiet_numpy):
+    assert check(plain(line), line)
+    assert check(plant(parse_problem(line)), line).wrong
+
+
+@pytest.mark.torch
+def test_declared_rounding_does_not_hide_a_gradient_that_ignores_the_statistics():
+    def kernel(x):
+        wide = x.float()
+        return ((wide - wide.mean((0, 2), True).detach()) / (wide.var((0, 2), False, True).detach() + 1e-5).sqrt()).to(
+            x.dtype
+        )
+
+    assert check(
+        kernel, "batch_norm:n=16,c=4,size=3136,weight=0,backward=1,dtype=bf16,partials=bf16", arrays="torch"
+    ).wrong
+
+
+def test_a_keyword_that_the_kernel_lacks_is_the_cause():
+    right = plain("attention:len=20,dim=16")
+    assert (
+        "no parameter causal"
+        in check(lambda q, k, v: right(q, k, v, 0.25, False), "attention:len=20,dim=16,causal=1").cause
+    )

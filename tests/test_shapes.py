@@ -47,6 +47,14 @@ def test_a_command_becomes_its_problems(cases, line, ids):
     assert [(case.id, case.unsupported) for case in cases(line)] == [(each, "") for each in ids]
 
 
+def test_no_command_of_a_mixed_file_or_line_is_lost(cases):
+    driver = f"MIOpenDriver convbfp16 {CONV}"
+    found = cases(f"hipblaslt-bench -m 4 -n 5 -k 6\n{driver} -F 1 && {driver} -F 2; {driver} -F 4 > log")
+    assert [case.id for case in found[1:]] == [SIZES, f"{SIZES},backward=x", f"{SIZES},backward=w"]
+    with pytest.raises(InputError, match=":2: this looks like a case"):
+        cases(f"{driver}\n$DRIVER conv {CONV}")
+
+
 def test_a_case_keeps_its_line_however_the_file_was_saved(cases):
     found = cases(f"\ufeff# Shapes\r\n\r\nconvbfp16 {CONV}\r\nCONVBFP16 {CONV} -F 2\r\n")
     assert [(case.id, case.source[-2:]) for case in found] == [(SIZES, ":3"), (f"{SIZES},backward=x", ":4")]

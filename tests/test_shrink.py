@@ -34,6 +34,9 @@ def raises(a, b, out):
     assert len(b) < 9, f"k is {len(b)}"
     right(a, b, out)
 
+def too_small(a, b):
+    return (a @ b)[:1]
+
 def overruns(a, b, out):
     right(a, b, out)
     as_strided(out[-1], (out.shape[1] + 1,))[-1] = 0
@@ -75,6 +78,7 @@ def test_it_finds_the_smallest_problem_and_what_matters(shrink, tmp_path):
     [
         ("crashes", "m=4,n=1,k=1", "m=3,n=1,k=1", ""),
         ("raises", "m=5,n=5,k=99", "m=1,n=1,k=9", "AssertionError: k is 9"),
+        ("too_small", "m=5,n=1,k=1", "m=2,n=1,k=1", "should have ((2, 1), 'float32')"),
         ("overruns", "m=5,n=5,k=5", "m=1,n=1,k=1", "1 elements in or around out were overwritten"),
     ],
 )

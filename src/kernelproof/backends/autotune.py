@@ -46,8 +46,9 @@ class Autotuned:
         def run(tuner: Any, *arguments: Any, **keywords: Any) -> object:
             if len(everything := tuner.configs) > 1:  # A user's pruning keeps out configs that cannot do these sizes.
                 tuner.nargs = dict(zip(tuner.arg_names, arguments, strict=False))
-                configs = self._configs.setdefault(tuner, list(tuner.prune_configs(keywords)))
-                tuner.configs = [chosen.get(tuner, configs[0])]
+                configs, known = list(tuner.prune_configs(keywords)), self._configs.setdefault(tuner, [])
+                known += [config for config in configs if config not in known]
+                tuner.configs = [chosen[tuner] if tuner in chosen and chosen[tuner] in configs else configs[0]]
             try:
                 return original(tuner, *arguments, **keywords)
             except OutOfResources as error:

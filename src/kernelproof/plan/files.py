@@ -9,6 +9,7 @@ from kernelproof.config.includes import INCLUDE, find_include
 from kernelproof.config.text import read_text
 from kernelproof.errors import InputError
 from kernelproof.plan import bench_logs, case_lists
+from kernelproof.plan.case import Case
 from kernelproof.plan.formats import File, Format
 from kernelproof.plan.hipblaslt import lint as hipblaslt_lint
 from kernelproof.plan.hipblaslt import reader as hipblaslt
@@ -21,11 +22,19 @@ _CASE_LIST = Format(
     lambda file: case_lists.read_yaml_cases(file.text, str(file.path)),
     in_folders=True,
 )
+
+
+def _bench_and_other_commands(file: File) -> Iterator[Case]:
+    """One model's log has the calls of several libraries."""
+    yield from bench_logs.read_bench_log(file.text, str(file.path))
+    yield from commands.read(file) if commands.recognise(file.text) else ()
+
+
 FORMATS = (  # The first that fits.
     Format(traces.recognise, traces.read),
     Format(tensile.recognise, tensile.read, tensile_lint.lint, in_folders=True),
     Format(hipblaslt.recognise, hipblaslt.read, hipblaslt_lint.lint, in_folders=True),
-    Format(bench_logs.is_bench_log, lambda file: bench_logs.read_bench_log(file.text, str(file.path))),
+    Format(bench_logs.is_bench_log, _bench_and_other_commands),
     Format(commands.recognise, commands.read),
     Format(case_lists.is_problem_lines, lambda file: case_lists.read_problem_lines(file.text, str(file.path))),
     _CASE_LIST,

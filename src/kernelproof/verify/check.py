@@ -11,7 +11,7 @@ from kernelproof.errors import SetupError, Unsupported
 from kernelproof.numerics.declarations import DECLARATIONS
 from kernelproof.numerics.formats import F32
 from kernelproof.ops import parse_problem
-from kernelproof.ops.base import Problem, Sampling
+from kernelproof.ops.base import Pass, Problem, Sampling
 from kernelproof.results.outcome import Outcome
 from kernelproof.targets.chips import Chips
 from kernelproof.verify.calling import Caller, Options, reproducer
@@ -94,7 +94,10 @@ def check_problem(
         return verdict
     cause = verdict.cause
     if verdict.wrong and cause in (None, SEEMS_UNWRITTEN) and not verdict._trespassed:
-        cause = _undeclared(kernel, problem, device, options) or cause
+        if not_taken := Caller(kernel, problem).not_taken:
+            cause = f"the kernel has no parameter {' or '.join(not_taken)}, so it was not told; add that, by this name"
+        elif verdict._call and verdict._call[0] is not Pass.SPECIAL:  # Cheaper arithmetic shows on ordinary data.
+            cause = _undeclared(kernel, problem, device, options) or cause
     options = dataclasses.replace(options, variant=verdict._variant)
     return dataclasses.replace(verdict, cause=cause, reproducer=reproducer(kernel, backend, problem, device, options))
 
@@ -123,11 +126,14 @@ def _check(kernel: Kernel, problem: Problem, device: Device, options: Options) -
         return _out_of_memory(problem, device, "")
     try:
         rig = Rig(problem, caller, sweeper_for(device, compare_on_host=options.compare == "host"))
-        return run_passes(rig, sampling_on(device.target, options), varied, options.variant, timed=options.time)
+        verdict = run_passes(rig, sampling_on(device.target, options), varied, options.variant, timed=options.time)
     except Unsupported as error:
         return Verdict(str(problem), Outcome.UNSUPPORTED, str(error) or "the kernel does not support this problem")
     except device.memory_errors as error:
         return _out_of_memory(problem, device, f", and an allocation failed ({str(error).split('. ')[0][:200]})")
+    del rig
+    # A kernel may import Triton only when it is called, and its configs then went unseen.
+    return _check(kernel, problem, device, options) if varied is None and with_variants(kernel) else verdict
 
 
 def sampling_on(target: str, options: Options) -> Sampling:

@@ -1,6 +1,6 @@
 """A backend on a device."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 from kernelproof.backends import load_backend
 from kernelproof.backends.base import Backend
@@ -49,4 +49,6 @@ class Lane:
                 raise Unsupported(reason)
         except Unsupported as error:
             return Verdict(str(problem), Outcome.UNSUPPORTED, str(error))
-        return check_problem(kernel, problem, self.device, options, self.backend.name)
+        verdict = check_problem(kernel, problem, self.device, options, self.backend.name)
+        # Only a kernel's author can do something about a note.
+        return verdict if self.backend.arrays is None else replace(verdict, note=None)

@@ -78,6 +78,7 @@ def write_script(lane: Lane, problem: Problem, options: Options, verdict: Verdic
         output=output.name,
         order=output.axes.order if output.axes else list(range(2 + problem.batched)),
         shape=output.shape,
+        due=(output.seen(batched=problem.batched)[0], output.format.array_name),
         free=free,
         written=[each.name for each in problem.outputs],
         attempts=max(options.repeat, _ATTEMPTS * ("intermittent" in (verdict.cause or ""))),

@@ -1,6 +1,8 @@
 """Which cases have a kernel in a built library, by their problem types."""
 
 import collections
+import functools
+import sys
 from collections.abc import Sequence
 from pathlib import Path
 
@@ -33,12 +35,17 @@ class Shipped:
 
     def has_kernel(self, case: Case, target: Target) -> bool | None:
         """None for a case that is no plain matmul of ours."""
-        op, _, rest = case.id.partition("#")[0].partition(":")
-        if case.unsupported or op != "matmul" or "groups=" in rest:
+        if case.unsupported or (pairs := _type_pairs(case.id)) is None:
             return None
-        pairs = tuple(pair for pair in rest.split(",") if pair.partition("=")[0] in _TYPE_KEYS)
         if (key := (target.chip.name, pairs)) not in self._known:
             fields = {"m": 1, "n": 1, "k": 4, **dict(pair.partition("=")[::2] for pair in pairs)}
-            keys, fnuz = make_problem(op, fields).fields(defaults=True), target.chip.fp8 == "fnuz"
+            keys, fnuz = make_problem("matmul", fields).fields(defaults=True), target.chip.fp8 == "fnuz"
             self._known[key] = any(each.serves(keys, fnuz=fnuz) for each in self._types.get(target.chip.name, ()))
         return self._known[key]
+
+
+@functools.cache
+def _type_pairs(name: str) -> tuple[str, ...] | None:
+    op, _, rest = name.partition("#")[0].partition(":")
+    pairs = (pair for pair in rest.split(",") if pair.partition("=")[0] in _TYPE_KEYS)
+    return tuple(map(sys.intern, pairs)) if op == "matmul" and "groups=" not in rest else None

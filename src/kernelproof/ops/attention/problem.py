@@ -60,7 +60,7 @@ class Attention(Keyed):
 
     def validate(self) -> None:
         if not (self.heads and self.kv_heads and self.kv_len and self.dim and self.v_dim):
-            raise InputError("only batch and len may be 0; give the other sizes from 1")
+            raise InputError("only batch and len may be 0; give the other sizes from 1, kv_len too")
         if self.heads % self.kv_heads:
             raise InputError(f"kv_heads={self.kv_heads} does not divide heads={self.heads}; give a number that does")
         if self.broadcast and self.kv_heads != 1:

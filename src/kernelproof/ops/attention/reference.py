@@ -45,9 +45,9 @@ class Precision:
             max(dtype.smallest, F32.smallest_normal * (dtype is not F64)),
         )
 
-    def adding(self, steps: int) -> float:
+    def adding(self, steps: int, partial_sums: float) -> float:
         """As a share of the root of the terms' squares, before SIGMAS."""
-        return 3 * self.working * (math.sqrt(steps + 4) + self.drift * steps) + 4 * self.partial
+        return 3 * self.working * (math.sqrt(steps + 4) + self.drift * steps) + partial_sums * self.partial
 
 
 class Softmax:
@@ -60,7 +60,12 @@ class Softmax:
         norm = abs(scale) * np.sqrt(_largest((q * q) @ (k * k).swapaxes(-1, -2)))
         steps = math.sqrt(q.shape[-1]) + precision.drift * q.shape[-1]
         # One figure for all the logits of a code.
-        self.error = precision.working * (4 + 4 * size + steps * (norm + size / 2)) + precision.logit * (size + norm)
+        self.error = precision.working * (4 + 4 * size + steps * (norm + size / 2))
+        if precision.logit:  # Logits that are equal, with one term each, are rounded alike.
+            alike = ((logits == _largest(logits)) | ~seen).all(-1, keepdims=True) & (
+                (q != 0).sum(-1, keepdims=True) <= 1
+            )
+            self.error += precision.logit * (size + norm) * ~alike
         self.weights = np.exp(logits - np.where(seen.any(-1, keepdims=True), _largest(logits), 0))
         self.squares = self.weights**2
         ones = np.ones((k.shape[-2], 1))
@@ -73,7 +78,7 @@ class Softmax:
         precision, rows, keys = self.precision, self.rows, v.shape[-2]
         value, error = rows.over_keys(self.weights, v), self.error[..., rows.code, :]
         value *= self.inverse
-        adding = precision.adding(keys)
+        adding = precision.adding(keys, 0.5)
         bound = np.sqrt(rows.over_keys(self.squares, v * v))
         bound *= SIGMAS * (precision.operand * (not equal_weights) + error + adding) * self.inverse
         bound += abs(value) * (2 * precision.operand + (1 + SIGMAS * self.peak) * error + 2 * adding)
@@ -96,7 +101,7 @@ class Softmax:
         mean_error = np.sqrt(np.square(own * (out_error + 2 * precision.operand * abs(out))).sum(-1, keepdims=True))
         mean_error += SIGMAS * slope_error[..., rows.code, :]
         del out, out_error, own
-        relative = 2 * precision.operand + 2 * self.error + precision.adding(max(keys, queries))
+        relative = 2 * precision.operand + 2 * self.error + precision.adding(max(keys, queries), 4)
         tiny = SIGMAS * precision.underflow * (1 + abs(scale))
         found = {}
         if "q" in names:

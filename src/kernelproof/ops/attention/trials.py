@@ -141,10 +141,16 @@ def _queries_and_keys(
     elif trial.theme == EXTREME and scale:
         kinds = (number + np.arange(c)) % 3
         q[..., kinds == 2, :] *= 4
+        if _rounds_logits(problem):  # At this size, that would leave nothing to check of unequal ones.
+            q[..., kinds != 2, :] = 0
         # One feature shifts all the logits of a query.
         k[..., 0] = 8
         q[..., 0] = np.clip(np.array([-_FAR, _FAR, 0])[kinds] / (8 * scale), -(2**12), 2**12)
     return fmt.round(q), k
+
+
+def _rounds_logits(problem: "Attention") -> bool:
+    return problem.logits.itemsize == 2
 
 
 def _mask(problem: "Attention", trial: Solved, codes: tuple[int, ...]) -> Floats:
@@ -155,7 +161,8 @@ def _mask(problem: "Attention", trial: Solved, codes: tuple[int, ...]) -> Floats
         *(count if letter in problem.mask_axes else 1 for letter, count in zip("bhhq", codes, strict=True)),
         problem.kv_len,
     )
-    mask = trial.draw(shape, problem.dtype) * (problem.mask == "add" and trial.kind is not Pass.EXACT)
+    is_plain = trial.kind is Pass.EXACT or (trial.theme == EXTREME and _rounds_logits(problem))
+    mask = trial.draw(shape, problem.dtype) * (problem.mask == "add" and not is_plain)
     share = trial.rng.choice([0, 0.1, 0.5, 0.9] if math.prod(shape[:-1]) > 4 else [0.3], (*shape[:-1], 1))
     hidden = trial.rng.random(shape) < share
     # Each query keeps a key. Where that need not be the first, whole tiles of keys may come before it.

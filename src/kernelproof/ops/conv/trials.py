@@ -26,6 +26,7 @@ _IMAGE_CODES, _GROUP_CODES, _CHANNEL_CODES = 4, 8, 16
 _BUDGET = 1 << 16  # Elements of a small image, unless the shortest runs have more.
 _RUNS = (5, 61)
 _TRANSFORM_ROUNDOFFS = 2**10  # Of Winograd's and Fourier's transforms, as a share of the largest sums nearby.
+NAN, LARGE, SUBNORMAL = "NaN", "large values", "subnormal values"
 
 
 @dataclass(frozen=True, slots=True)
@@ -43,7 +44,10 @@ class _Side:
 
 
 def trials(problem: "Conv", sampling: Sampling) -> Iterator[Solved]:
-    for trial in calls(problem, problem.operands, sampling, ["NaN"]):
+    # A transform's own values may pass through f16, so only a direct kernel is taken to the ends of its range.
+    ends = problem.dtype is F16 and problem.algo == "direct"
+    themes = [NAN] if problem.backward else [NAN, LARGE, *[SUBNORMAL] * ends]
+    for trial in calls(problem, problem.operands, sampling, themes):
         with np.errstate(all="ignore"), reference_threads(None if sampling.full else 1):
             _Small(problem, trial).fill()
         yield trial
@@ -92,7 +96,12 @@ class _Small:
         if problem.backward:
             self._backward(x, w)
         else:
-            value, positions = self._slide(self._with_nan(x), w, to_wide=problem.transposed, bias=bias * problem.bias)
+            large = 40 if problem.dtype is not F16 else 12 if problem.algo == "direct" else 4
+            exponent = {LARGE: large, SUBNORMAL: -18}.get(trial.theme, 0)
+            x = problem.dtype.round(np.ldexp(x, exponent)) if exponent else self._with_nan(x)
+            value, positions = self._slide(
+                np.ldexp(x, -exponent), w, to_wide=problem.transposed, exponent=exponent, bias=bias * problem.bias
+            )
             trial.expect("out", [self.images, self.out.channels, *positions], *map(_as_image, _tables(value)))
         trial.put("x", [self.images, self.x.channels, *self.x.positions], _as_image(x))
 
@@ -183,7 +192,7 @@ class _Small:
         return self.trial.draw((self.g, self.n, *side.lengths, side.count), self.problem.dtype)
 
     def _with_nan(self, image: Floats) -> Floats:
-        if self.trial.kind is Pass.SPECIAL and image.size:
+        if self.trial.theme == NAN and image.size:
             image[tuple(self.trial.rng.integers(image.shape))] = np.nan
         return image
 

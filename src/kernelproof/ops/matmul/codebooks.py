@@ -49,6 +49,7 @@ class Recipe:
     huge_exponents: tuple[int, ...] = (0, 0)
     tie: int = 0
     probed: str = ""  # The side that holds any finite bits. Each code of the other picks one of its values.
+    tilt: int = 0  # A's scales are 2^tilt times larger, and B's as much smaller, so that they use E8M0's range.
 
     @property
     def blocks(self) -> int:
@@ -81,7 +82,15 @@ def designs(seed: int, k: int, arithmetic: Arithmetic, *, flat_k: bool) -> list[
         for side, fmt in zip("ab", dtypes, strict=True)
         if fmt.itemsize == 1 and k and not flat_k and not arithmetic.may_flush
     ]
-    return [exact, Recipe(Pass.ACCURACY, seed, k, dtypes), _design_special(seed, k, arithmetic, flat_k), *probes]
+    tilt = 40 * all(
+        each.mode == "mx" and fmt.itemsize == 1 for each, fmt in zip(arithmetic.scalings, dtypes, strict=True)
+    )
+    return [
+        exact,
+        Recipe(Pass.ACCURACY, seed, k, dtypes, tilt=tilt),
+        _design_special(seed, k, arithmetic, flat_k),
+        *probes,
+    ]
 
 
 def _design_special(seed: int, k: int, arithmetic: Arithmetic, flat_k: bool) -> Recipe:

@@ -76,7 +76,8 @@ def _stored(book: Codebook, block: int, signed: bool) -> Floats:
 def scales(book: Codebook) -> Floats:
     recipe = book.recipe
     rng = generator(recipe.seed, recipe.kind, "scale", book.side, None if book.scaling.mode == "tensor" else book.panel)
-    return book.scaling.draw(rng, book.codes, recipe.k, whole=recipe.amplitude > 0)
+    drawn = book.scaling.draw(rng, book.codes, recipe.k, whole=recipe.amplitude > 0)
+    return np.ldexp(drawn, recipe.tilt if book.side == "a" else -recipe.tilt)
 
 
 def alphas(book: Codebook) -> Floats:

@@ -72,6 +72,10 @@ def plan(
                 rows,
                 cols,
             )
+        if kind is Pass.ACCURACY and epilogue.amax and operands["out"].size and not sampling.full:
+            for peak in ("last", "anywhere"):
+                name = f"{problem_id} peak {peak}"
+                yield MatmulTrial(name, operands, arithmetic, epilogue, sampling, recipe, axes[0], axes[1], peak)
 
 
 def _share_specials(recipe: Recipe, rows: Axis, cols: Axis) -> list[tuple[Axis, Axis]]:
@@ -99,6 +103,7 @@ class MatmulTrial:
     recipe: Recipe
     rows: Axis
     cols: Axis
+    peak: str = ""  # Where the one largest magnitude lies. Otherwise its codes recur all over, and amax is easy.
     _latest: dict[str, tuple[object, Codes]] = field(default_factory=dict)
 
     @property
@@ -107,7 +112,7 @@ class MatmulTrial:
 
     @property
     def theme(self) -> str:
-        return self.recipe.probed and f"every code of {self.recipe.probed.upper()}"
+        return f"every code of {self.recipe.probed.upper()}" if self.recipe.probed else self.peak and "a lone peak"
 
     def data(self, operand: str) -> Iterator[Patch[Table]]:
         if self.operands[operand].size == 0:
@@ -176,25 +181,25 @@ class MatmulTrial:
         return None
 
     def _panels(self) -> Iterator[tuple[Triple, Codes, Codes, small.Small]]:
-        c = self.operands["c"]
-        if c.size == 0:
+        if self.operands["c"].size == 0:
             return
-        for batch, row, col in itertools.product(self._batch_starts, self._starts(self.rows), self._starts(self.cols)):
-            origin = (batch, row, col)
-            first, second, third = (
-                at if self.sampling.full and not c.broadcasts(i) else 0 for i, at in enumerate(origin)
-            )
-            problem = small.Small(
-                self._codebook(self.rows, batch, row),
-                self._codebook(self.cols, batch, col),
-                self.arithmetic,
-                self._signed,
-                Units(self.sampling.matrix_units, self.sampling.fp8_bits),
-                (first, second, third),
-                (c.broadcasts(1), c.broadcasts(2)),
-                self.epilogue,
-            )
-            yield origin, self._map(self.rows, batch, row), self._map(self.cols, batch, col), problem
+        for origin in itertools.product(self._batch_starts, self._starts(self.rows), self._starts(self.cols)):
+            batch, row, col = origin
+            yield origin, self._map(self.rows, batch, row), self._map(self.cols, batch, col), self._small(origin)
+
+    def _small(self, origin: Triple) -> small.Small:
+        (batch, row, col), c = origin, self.operands["c"]
+        first, second, third = (at if self.sampling.full and not c.broadcasts(i) else 0 for i, at in enumerate(origin))
+        return small.Small(
+            self._codebook(self.rows, batch, row),
+            self._codebook(self.cols, batch, col),
+            self.arithmetic,
+            self._signed,
+            Units(self.sampling.matrix_units, self.sampling.fp8_bits),
+            (first, second, third),
+            (c.broadcasts(1), c.broadcasts(2)),
+            self.epilogue,
+        )
 
     @property
     def _signed(self) -> bool:
@@ -259,7 +264,23 @@ class MatmulTrial:
             codes = codes + count * signs.integers(
                 2, size=(1 if axis.same_batches else shape[0], width), dtype=np.int32
             )
+        if self.peak and not axis.same_entries and self.arithmetic.scalings[axis.side == "b"].mode != "128x128":
+            codes = self._with_lone_peak(codes, axis, batch, start)
         return np.broadcast_to(codes, shape)
+
+    def _with_lone_peak(self, codes: Codes, axis: Axis, batch: int, start: int) -> Codes:
+        side, count, batches = int(axis.side == "b"), self._codes(axis), self.operands["out"].shape[0]
+        with np.errstate(all="ignore"):
+            values = np.nan_to_num(small.activated(self._small((0, 0, 0))).reference)
+        # Of two that differ only in their sign, the negative one.
+        loudest = int(np.unravel_index((abs(values) * (1 + 2.0**-40 * (values < 0))).argmax(), values.shape)[side])
+        codes = np.where(codes % count == loudest % count, codes - codes % count + (loudest + 1) % count, codes)
+        lengths = np.array([batches, self.rows.length, self.cols.length])
+        place = lengths - 1 if self.peak == "last" else generator(self.sampling.seed, self.name).integers(lengths)
+        here = range(len(codes)) if axis.same_codes else [each for each in [place[0] - batch] if 0 <= each < len(codes)]
+        if 0 <= place[1 + side] - start < codes.shape[1]:
+            codes[here, place[1 + side] - start] = loudest
+        return codes
 
     @staticmethod
     def _in_classes(codes: Codes, classes: Codes, usable: Codes) -> Codes:

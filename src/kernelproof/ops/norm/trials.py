@@ -19,6 +19,7 @@ if TYPE_CHECKING:
 _BUDGET = 1 << 17  # Elements of the small problem, unless the fewest codes have more.
 _CODES = (3, 64)
 LARGE_MEAN, ODD_SCALES, NAN = "a large mean", "constant, tiny and large values", "NaN"
+FOLLOWING = "a gradient that follows the output"
 
 
 @dataclass(frozen=True, slots=True)
@@ -40,6 +41,7 @@ def trials(problem: "Norm", sampling: Sampling) -> Iterator[Solved]:
     shape = problem.shape
     # With few statistics, the three odd scales take turns.
     themes = [LARGE_MEAN, *[ODD_SCALES] * (1 if shape.r * shape.g >= 3 else 3), *[NAN] * (not problem.backward)]
+    themes += [FOLLOWING] * ("x" in problem.differentiated and not shape.given_statistics)
     for number, trial in enumerate(calls(problem, problem.operands, sampling, themes)):
         with np.errstate(all="ignore"):
             _fill(problem, shape, trial, number)
@@ -84,6 +86,12 @@ def _fill(problem: "Norm", shape: Shape, trial: Solved, number: int) -> None:
         return
     signed, signs = trial.signed(rows, r) if not shape.batch_in_s else (rows, np.ones(1))
     grad = trial.draw(x.shape, problem.dtype)
+    if trial.theme == FOLLOWING:
+        # With a random gradient, the terms for the mean and the variance shrink with the root of the count.
+        strength = min(
+            1.0, min(problem.dtype.largest, problem.params.largest) / 8 / max(shape.r * math.prod(shape.s), 1)
+        )
+        grad = problem.dtype.round(strength * (grad + np.sign(weight) * (solved.value + 1)))
     trial.put(GRAD, maps(signed), as_x(with_negation(grad, 0)))
     if "x" in problem.differentiated:
         value, bound = solved.input_gradient(grad, weight)

@@ -144,7 +144,9 @@ _SDPA = "aten::_scaled_dot_product"
 # The names of each call's arguments. `out` is a type, which only some overloads have.
 SIGNATURES: dict[str, tuple[Callable[[Arguments], tuple[str, Fields, Arguments]], str]] = {
     **dict.fromkeys(("aten::mm", "aten::bmm", "aten::_int_mm"), (_matmul, "a b out")),
-    **dict.fromkeys(("aten::addmm", "aten::baddbmm"), (_matmul, "c a b out beta alpha")),
+    **dict.fromkeys(
+        ("aten::addmm", "aten::addmm_", "aten::baddbmm", "aten::baddbmm_"), (_matmul, "c a b out beta alpha")
+    ),
     "aten::_addmm_activation": (_matmul, "c a b beta alpha gelu"),
     "aten::_scaled_mm": (_matmul, "a b scale_a scale_b bias scale_d out fast"),
     "aten::convolution": (_conv, f"x w bias {_WINDOW}"),

@@ -17,7 +17,8 @@ _BOO = re.compile(
     re.IGNORECASE | re.MULTILINE,
 )
 _LOOKS_LIKE_ONE = re.compile(r"[\w:]+\s+--?[a-z]\w*[ =]", re.IGNORECASE)
-_END_OF_COMMAND = re.compile(r"\s(?:\d?>|[|;&]|#\s)")
+_SIZES = re.compile(r"(?:\s-[a-zA-Z]\s+\d+\b){4}")
+_END_OF_COMMAND = re.compile(r"\s(?:\d?>|#\s)|[|;&]")
 _LONGEST = 10_000
 
 
@@ -42,19 +43,26 @@ def read(file: File) -> Iterator[Case]:
 def _cases(line: str, source: str, notes: list[str], *, is_log: bool) -> list[Case]:
     if line.partition(":")[0].lower() in OPERATIONS and "=" in line:
         return [Case.of(parse_problem(line), source)]
-    driver = _DRIVER.search(line)
-    if not (driver or _BOO.match(line) or (not is_log and _LOOKS_LIKE_ONE.match(line))):
+    drivers = [*_DRIVER.finditer(re.split(r"\s#\s", line)[0])]
+    if not (drivers or _BOO.match(line) or (not is_log and _LOOKS_LIKE_ONE.match(line))):
+        if _SIZES.search(line) and "-bench" not in line.lower():
+            raise InputError("this looks like a case, but is no known command; name the program, or make it a comment")
         return []
     if len(line) > _LONGEST:
         raise InputError(f"this command is longer than the limit of {_LONGEST:,} characters; put one on each line")
-    command = _END_OF_COMMAND.split(line[driver.end() if driver else 0 :], maxsplit=1)[0]
+    texts = [line[driver.end() :] for driver in drivers] or line.replace("&&", ";").split(";")
+    commands = filter(None, (_END_OF_COMMAND.split(text, maxsplit=1)[0].strip(" ") for text in texts))
+    return [case for command in commands for case in _of_command(command, source, notes, is_miopen=bool(drivers))]
+
+
+def _of_command(command: str, source: str, notes: list[str], *, is_miopen: bool) -> list[Case]:
     is_aten = command.lower().startswith("aten::")
     try:
         name, *words = command.split("\t") if is_aten and "\t[" in command else shlex.split(command)
     except ValueError as error:
         raise InputError(f"{str(error).lower()}; quote it as a shell would") from None
     if not is_aten:
-        return driver_calls.to_cases(name.lower(), words, source, is_miopen=bool(driver))
+        return driver_calls.to_cases(name.lower(), words, source, is_miopen=is_miopen)
     try:
         dims, types, strides, values = map(ast.literal_eval, words[:4])
     except (ValueError, SyntaxError, TypeError, RecursionError, MemoryError):

@@ -11,12 +11,12 @@ from kernelproof.plan.case import Case
 from kernelproof.plan.formats import File
 from kernelproof.plan.shapes import aten
 
-_EVENTS = re.compile(r'"traceEvents"\s*:\s*\[')
+_EVENTS = re.compile(r'"traceEvents"\s*:\s*\[|\A\s*\[(?=\s*\{[^{}]*"ph"\s*:)')  # Or the bare list.
 _BETWEEN = re.compile(r"[\s,]*")
 _ARGUMENTS = ("Input Dims", "Input type", "Input Strides", "Concrete Inputs")
 _RECORD = "record it with torch.profiler.profile(record_shapes=True), in torch 2.3 or later"
 # Kernels of our operations that have no meaning here yet. Leaving them out in silence would look like a check.
-_KINDRED = re.compile(r"aten::_?(\w*(_mm|_mm_v2|_attention|_attention_backward)|mv|addmv|dot|addbmm)")
+_KINDRED = re.compile(r"aten::_?(\w*(_mm|_mm_v2|_attention|_attention_backward)|\w*_rnn\w*|mv|addmv_?|dot|addbmm_?)")
 
 
 @dataclass(frozen=True, slots=True)
@@ -30,7 +30,7 @@ class _Call:
 
 
 def recognise(text: str) -> bool:
-    return text.lstrip()[:1] == "{" and bool(_EVENTS.search(text))
+    return text.lstrip()[:1] in "{[" and bool(_EVENTS.search(text))
 
 
 def read(file: File) -> Iterator[Case]:
