@@ -24,7 +24,7 @@ ATTENTION = [
     f"attention:batch=2,heads=16,len=8192,dim=128,dtype=bf16,{keys}"
     for keys in ("", "causal=1", "backward=1,partials=bf16")
 ]
-LONG = [f"attention:heads=2,len=32768,dim=128,dtype=bf16,{keys}" for keys in ("", "causal=1", "causal=1,backward=q")]
+LONG = [f"attention:heads=2,len=32768,dim=128,dtype=bf16,{keys}" for keys in ("", "causal=1", "causal=1,backward=1")]
 
 
 def check_seconds(line, device):
