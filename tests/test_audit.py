@@ -57,6 +57,10 @@ def test_a_whole_library_is_clean_from_any_folder_above_or_in_it(root, cli, tmp_
         ),
         (f"{OURS}.co", lambda: files_for("gfx942")[f"{SHARD}_gfx942.co"][:-9], "damaged", "cut short"),
         (f"{OURS}.dat", lambda: b"", "damaged", "index"),
+        (f"{OURS}.dat", shard, "missing-kernel", "no solution"),
+        (f"{OURS}.dat", lambda: shard("gemm").replace(b"Alik", b"Ailk"), "missing-kernel", "other transposes"),
+        ("gfx942/Kernels.so-000-gfx942.hsaco", lambda: plain("gfx942"), "missing-file", "Kernels.so-000-gfx950"),
+        ("../../libhipblaslt.so.1", lambda: b"", "damaged", "empty"),
         ("gfx942/extop_gfx942.co", lambda: plain("gfx942", "other"), "missing-kernel", "extop_gfx942.co: gemm"),
         ("gfx942/TensileLibrary_old_gfx942.dat", lambda: shard("gemm"), "orphan", "_old_"),
         ("gfx942/TensileLibrary_old_gfx942.co", lambda: plain("gfx942"), "orphan", "_old_"),
@@ -76,12 +80,12 @@ def test_a_whole_library_is_clean_from_any_folder_above_or_in_it(root, cli, tmp_
         ("gfx942/rr_custom_kernels_gfx942.co", lambda: plain("gfx942"), "misplaced", "only gfx950"),
         ("gfx942/notes.txt", lambda: b"", "misplaced", "no target"),
         ("extop_gfx942.co", lambda: plain("gfx942"), "misplaced", "in the root"),
-        ("gfx942/Kernels.so-000-gfx942-xnack+.hsaco", lambda: plain("gfx942:xnack-"), "wrong-target", "gfx942:xnack+"),
+        ("gfx942/extra_gfx942-xnack+.hsaco", lambda: plain("gfx942:xnack-"), "wrong-target", "gfx942:xnack+"),
     ],
 )
 def test_one_fault_is_one_finding(root, name, content, code, text):
     (root / name).write_bytes(content()) if content else (root / name).unlink()
-    (found,) = findings(root)
+    (found,) = findings(root.parents[1])
     assert (found.code, text in f"{found.text} {found.items}") == (code, True), found
 
 
@@ -130,6 +134,9 @@ def test_a_flat_library_whose_shared_file_lacks_a_target(tmp_path):
     (root / "hipblasltTransform.hsaco").write_bytes(bundle({"gfx942": plain("gfx942")}))
     assert [(each.code, each.items) for each in findings(root)] == [("missing-target", ["gfx1201"])]
     assert codes(root, "gfx942") == []
+    assert codes(root, "all;gfx950") == ["missing-target"] * 2
+    install(root / "gfx1250v0", {"extop_gfx1250.co": plain("gfx1250")})
+    assert codes(root, "gfx942") == ["stale-folder"]
 
 
 @pytest.mark.parametrize(("owner", "lacking"), [("hipsparselt", 0), ("rocblas", 0), ("hipblaslt", 3)])
@@ -150,6 +157,13 @@ def test_rocblas_has_shards_for_all_targets_and_code_for_each_setting(tmp_path):
     assert codes(tmp_path) == []
     (root / f"{stem}_gfx90a-xnack+.hsaco").unlink()
     assert "gfx90a:xnack+ lacks" in findings(tmp_path)[0].text
+    (root / "Kernels.so-000-gfx90a-xnack+.hsaco").unlink()
+    assert (codes(tmp_path, "gfx90a:xnack-"), codes(tmp_path, "gfx90a:xnack+")) == ([], ["missing-target"])
+
+
+def test_a_folder_that_was_moved_aside_serves_no_target(root):
+    (root / "gfx942").rename(root / "old")
+    assert (codes(root), codes(root, "gfx942")) == ([], ["missing-target"])
 
 
 def test_a_folder_that_links_to_another_targets_is_audited(root):

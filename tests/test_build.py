@@ -130,7 +130,7 @@ def test_objects_that_are_not_an_earlier_builds_are_never_removed(build, tmp_pat
 
 @pytest.mark.triton
 def test_triton_builds_for_every_chip_and_fp8_is_native_only_on_some(build):
-    targets = [*CLANGS, "gfx1250-strict", "sm_90"]
+    targets = [*CLANGS, "gfx1250-strict", "sm_90a"]
     done = build("fp8_dot.py", "--target", ";".join(targets))
     assert (done.returncode, sorted(done.targets)) == (0, sorted(targets))
     done = build("fp8_dot.py", "--target", ";".join(targets), "--require", "fp8")
@@ -152,6 +152,36 @@ def test_each_source_takes_its_own_vendors_chips(build, tmp_path):
     (tmp_path / "k.cu").write_text(CUDA)
     done = build("k.cu", "k.cl", "--target", "gfx942;sm_90a")
     assert (list(done.lines), done.targets) in [
-        (ids, ["gfx942", "sm_90"]) for ids in (["k.cu@sm_90a", "k.cl@gfx942"], ["k.cl@gfx942", "k.cu@sm_90a"])
+        (ids, ["gfx942", "sm_90a"]) for ids in (["k.cu@sm_90a", "k.cl@gfx942"], ["k.cl@gfx942", "k.cu@sm_90a"])
     ]
     assert "it uses no matrix unit" in build("k.cu", "--target", "sm_90", "--require", "matrix").stdout
+
+
+def test_a_pin_may_end_a_line_of_code(build, tmp_path):
+    (tmp_path / "k.cl").write_text("kernel void k(global int *x) { *x = 1; } // kernelproof: target gfx942")
+    assert build("k.cl", "--target", "gfx950").targets == ["gfx942"]
+
+
+def test_files_that_only_a_flag_or_the_assembler_reads_are_not_cached_over(build, tmp_path):
+    (tmp_path / "asm.cl").write_text('kernel void k() { __asm__ volatile(".include \\"body.s\\""); }')
+    for level in "12":
+        (tmp_path / "options").write_text(f"-O{level}")
+        (tmp_path / "body.s").write_text(f"s_nop {level}")
+        for arguments in (("k.cl", "--flags=@options"), ("asm.cl",)):
+            done = build(*arguments, "--target", "gfx942")
+            assert (done.returncode, "cache" in done.stdout) == (0, False)
+
+
+@pytest.mark.triton
+def test_each_triton_source_gets_the_modules_beside_it_and_only_real_options(build, tmp_path, cli):
+    head = "import triton, triton.language as tl\n"
+    for name, step in (("a", 1), ("b", 2)):
+        (tmp_path / name).mkdir()
+        (tmp_path / name / "helper.py").write_text(f"{head}@triton.jit\ndef step(x):\n    return x + {step}\n")
+        kernel = f"{head}from helper import step\n@triton.jit\ndef k(x):\n    tl.store(x, step(tl.load(x)))\n"
+        (tmp_path / name / f"{name}.py").write_text(kernel)
+    build("a/a.py", "b/b.py", "--kernel", "k(*i32)", "--target", "gfx942", "-j", 1)
+    assert "1 changed" in cli("diff", *sorted((tmp_path / "o/objects/gfx942").iterdir())).stdout
+    assert (
+        "did you mean 'num_warps'" in build("a/a.py", "--kernel", "k(*i32, num_wraps=8)", "--target", "gfx942").stdout
+    )

@@ -6,7 +6,7 @@ import sys
 from pathlib import Path
 
 import pytest
-from support import COMMAND, journal, why_no_gpu
+from support import COMMAND, EXAMPLES, journal, why_no_gpu
 
 from kernelproof.numerics.formats import FORMATS
 from kernelproof.ops import OPERATIONS, parse_problem
@@ -222,3 +222,18 @@ def test_selftest_catches_every_kind_and_passes_every_correct_kernel(cli):
     assert all(row["verdicts"]["kernelproof"] == ("caught" if row["fault"] else "passes") for row in rows)
     for peer in ("assert_close", "allclose 1e-2", "2x baseline", "calc_diff"):
         assert {"caught", "MISSED", "passes"} <= {row["verdicts"][peer] for row in rows}
+
+
+def test_text_that_the_locale_lacks_is_no_crash(cli):
+    done = cli(
+        "run",
+        "matmul:m=129,n=40,k=65",
+        "--backend",
+        f"{EXAMPLES}/kernels.py:tiled_with_bug",
+        "--device",
+        "cpu",
+        "--triage",
+        0,
+        PYTHONIOENCODING="ascii",
+    )
+    assert (done.returncode, "129 \\xd7 40" in done.stdout) == (1, True)

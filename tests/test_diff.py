@@ -1,6 +1,7 @@
 """`diff`, on pairs of real builds."""
 
 import json
+import os
 import zlib
 
 import pytest
@@ -117,3 +118,32 @@ def test_cuda(compare):
         ("compute_90", "scale"),
         ("sm_90", "scale"),
     ]
+
+
+def test_reading_another_variable_that_starts_alike_is_a_change(compare):
+    source = """__attribute__((device)) int low[64], high[64];
+    extern "C" __attribute__((global)) void put(int *p) { low[*p] = 1, high[*p] = 2; }
+    extern "C" __attribute__((global)) void get(int *p) { *p = WHICH[*p]; }"""
+    old, new = (compile_hip(source.replace("WHICH", name), "gfx942") for name in ("low", "high"))
+    assert changes(compare(old, new)) == [("changed", "get")]
+
+
+@needs_nvcc
+def test_a_cubins_pointers_and_its_a_suffix_count(compare):
+    source = "__device__ int x = 1, y = 1; __device__ int *p = &x; __global__ void k() { *p = x + y; }"
+    old, new = (compile_cuda("-cubin", "-arch=sm_90", source=each) for each in (source, source.replace("&x", "&y")))
+    assert compare(old, new).differences
+    assert {
+        each.target for each in compare(old, compile_cuda("-cubin", "-arch=sm_90a", source=source)).differences
+    } == {"sm_90", "sm_90a"}
+
+
+def test_bitcode_that_differs_is_a_difference(compare):
+    flags = ("--cuda-device-only", "-fgpu-rdc", "--gpu-bundle-output", "-c")
+    old, new = (compile_hip(each, "gfx942", "gfx950", flags=flags) for each in (SOURCE, SOURCE.replace("3.5f", "2.f")))
+    assert changes(compare(old, new)) == [("changed", "")]
+
+
+def test_a_pipe_is_refused(cli, tmp_path):
+    os.mkfifo(tmp_path / "k.co")
+    assert cli("diff", "k.co", "k.co").returncode == 2

@@ -64,7 +64,7 @@ def test_a_gtest_program_that_finds_the_sdks_library_first(prefixes, gtest_build
     assert cli(*arguments, "--out", "run", "--resume", LD_LIBRARY_PATH="install/lib").returncode == 0
 
     done = cli(*arguments, LD_LIBRARY_PATH="sdk/lib:install/lib")
-    assert (done.returncode, f"it loaded {prefixes['sdk']}.0, and not" in done.stdout) == (1, True)
+    assert (done.returncode, "it loaded sdk/lib/libhipblaslt.so, and not" in done.stdout) == (1, True)
     assert "1 passed, 1 error outside tests" in done.stdout
 
 
@@ -101,3 +101,15 @@ def test_a_variable_that_points_at_other_kernels_fails_the_run(prefixes, run_pyt
 @pytest.mark.parametrize("arguments", ["smoke --loads .", "--pytest . --loads .", "--pytest . --loads absent"])
 def test_it_needs_a_suite_and_a_prefix_with_libraries(cli, arguments):
     assert cli("run", *arguments.split()).returncode == 2
+
+
+@pytest.mark.parametrize(("folder", "code"), [("install", 0), ("sdk", 1)])
+def test_a_relative_path_is_from_the_processs_own_folder(prefixes, run_pytest, folder, code):
+    command = [sys.executable, "-c", CALL.format("lib/libhipblaslt.so")]
+    assert run_pytest(f"subprocess.run({command}, cwd={folder!r}, check=True)").returncode == code
+
+
+def test_a_link_to_the_sdks_library_is_not_the_prefixs(prefixes, run_pytest, tmp_path):
+    (link := tmp_path / "install/lib/libhipblaslt.so").unlink()
+    link.symlink_to(prefixes["sdk"])
+    assert run_pytest(CALL.format(str(link))).returncode == 1

@@ -17,6 +17,7 @@ from kernelproof.errors import SetupError
 from kernelproof.targets.chips import Chips
 
 Wanted = Mapping[str, Sequence[str]]  # Each name that the user gave, and the targets of which one must be served.
+_ALL = "all"
 _RIGHT_TARGET = "build them again with a compiler and a bundler that know the target"
 
 
@@ -41,8 +42,7 @@ class Audit:
 def wanted_targets(texts: Iterable[str], chips: Chips) -> Wanted:
     """`all` asks for nothing but what is there."""
     names = [name for text in texts for name in re.split(r"[;,\s]+", text) if name]
-    wanted = {name: list(map(str, chips.targets([name]))) for name in names if name.lower() != "all"}
-    return {} if "all" in map(str.lower, names) else wanted
+    return {name.lower(): [] if name.lower() == _ALL else list(map(str, chips.targets([name]))) for name in names}
 
 
 def audit(path: Path, chips: Chips, wanted: Wanted) -> Audit:
@@ -51,16 +51,21 @@ def audit(path: Path, chips: Chips, wanted: Wanted) -> Audit:
         path = path.resolve()
     files = list(in_parallel(read, walk(path)))
     libraries = find_libraries(files, chips) if path.is_dir() else []
+    # The runtime opens no other folder of `library` than a target's.
+    unopened = [each for each in libraries if each.root.parent.name == "library" and each.root != path]
+    libraries = [each for each in libraries if each not in unopened]
     opened = [file for file in files if file.objects or file.index or file.damage]
     if not opened:
         raise SetupError(f"{path} holds no GPU code, which is not a pass; give a code object, a library or a prefix")
     stale = {each.root / name for each in libraries for name in each.folders if name and name not in each.served}
+    stale |= {each.root / name for each in unopened for name in each.folders}
     owned = {each.root / name for each in libraries for name in each.folders}
     violations: list[Violation] = []
     for library in libraries:
         violations += layout.check_places(library)
         violations += layout.check_required(
-            library, lambda name: not wanted or any(_serves([name], each, chips) for each in wanted.values())
+            library,
+            lambda name: not wanted or _ALL in wanted or any(_serves([name], each, chips) for each in wanted.values()),
         )
         violations += check_references(library)
     current = [file for file in opened if file.path.parent not in stale]
@@ -75,6 +80,7 @@ def audit(path: Path, chips: Chips, wanted: Wanted) -> Audit:
         for file in masters
         if file and file.path.suffix == ".yaml"
     ]
+    notes += [f"{each.root} is no target's folder, so it serves none and was not checked" for each in unopened]
     return Audit(libraries, _tallies(opened, libraries), len(opened), fold(violations), list(dict.fromkeys(notes)))
 
 
@@ -121,11 +127,13 @@ def _check_wanted(
     path: Path, libraries: Sequence[Library], loose: Sequence[File], wanted: Wanted, chips: Chips
 ) -> Iterator[Violation]:
     """Each library and each host file must serve them. Other objects are one for each target, so any may."""
-    holders = {each.root: set(each.served) for each in libraries}
+    holders = {
+        each.root: {setting for target in each.served for setting in each.settings(target)} for each in libraries
+    }
     for file in loose:
         if file.objects:
             holders.setdefault(file.path if file.is_host else path, set()).update(each.target for each in file.objects)
-    for name, targets in wanted.items():
+    for name, targets in (pair for pair in wanted.items() if pair[1]):
         alike = {
             place: built
             for place, built in holders.items()

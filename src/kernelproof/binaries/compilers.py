@@ -57,7 +57,13 @@ def compile_source(recipe: Recipe, cache: Path | None) -> Compiled:
     command = [compiler, *_flags(recipe), *recipe.flags, str(Path(recipe.source).absolute())]
     binary, assembly = (["-cubin"], ["-ptx"]) if recipe.language == "CUDA" else ([], ["-S"])
     facts = [_identity(compiler), *command, *(os.environ.get(name, "") for name in _FLAG_VARIABLES)]
-    key = hashlib.sha256(repr(facts).encode() + _run([*command, "-E"], recipe)).hexdigest() if cache else ""
+    # A flag may name a file, as @options does.
+    named = (Path(flag.rpartition("=")[2].removeprefix("@")) for flag in recipe.flags)
+    facts += [hashlib.sha256(path.read_bytes()).hexdigest() for path in named if os.path.isfile(path)]  # noqa: PTH113
+    text = _run([*command, "-E"], recipe) if cache else b""
+    if re.search(rb'\.inc(lude|bin)\s*\\"', text):  # The assembler reads files that the preprocessor does not.
+        cache = None
+    key = hashlib.sha256(repr(facts).encode() + text).hexdigest()
 
     def made(stage: list[str], suffix: str) -> tuple[bytes, bool]:
         if cache and (kept := _load(cache / f"{key}{suffix}")) is not None:

@@ -12,10 +12,10 @@ from typing import Any, NamedTuple, TypeVar
 from msgspec.structs import replace
 
 from kernelproof.binaries import indexes
-from kernelproof.binaries.containers import may_hold_code, pieces
+from kernelproof.binaries.containers import is_host, may_hold_code, pieces
 from kernelproof.binaries.files import INDEX_PREFIXES, head_of, in_parallel, is_code, is_index, walk
-from kernelproof.binaries.fingerprints import REST, Parts, fingerprints, plain_name
-from kernelproof.binaries.linkage import digest
+from kernelproof.binaries.fingerprints import REST, Parts, fingerprints
+from kernelproof.binaries.linkage import digest, plain_name
 from kernelproof.binaries.objects import Kernel, Machines, decode, describe, read_objects
 from kernelproof.binaries.raw import Damaged, mapped
 from kernelproof.errors import InputError, SetupError
@@ -95,7 +95,12 @@ def _compare(pair: tuple[str, Path | None, Path | None], machines: Machines) -> 
         count = sum(len(each.kernels) for each in _read(old, lambda path: read_objects(path, machines)))
         return Comparison(collections.Counter({Status.IDENTICAL: count}))
     before, after = (_read(path, lambda path: _entries(path, machines)) if path else {} for path in (old, new))
-    found = Comparison(other_files=[name] * (not before and not after))
+    if not (before or after):
+        if all(is_host(memoryview(head_of(path))) for path in there):
+            return Comparison(other_files=[name])
+        status = Status.CHANGED if old and new else Status.REMOVED if old else Status.ADDED
+        return Comparison(differences=[Difference(status, name, parts=["bitcode or SPIR-V, compared byte by byte"])])
+    found = Comparison()
     found.differences = [
         each for key in {**before, **after} if (each := _difference(name, key, before.get(key), after.get(key)))
     ]

@@ -9,9 +9,9 @@ from kernelproof.binaries.raw import Damaged, fields, part
 MAGIC = b"\x7fELF\x02\x01"
 AMDGPU, CUDA = 224, 190
 RELOCATABLE = 1
-PROGBITS, SYMTAB, RELA, NOTE, NOBITS, DYNSYM = 1, 2, 4, 7, 8, 11
+PROGBITS, SYMTAB, RELA, NOTE, NOBITS, REL, DYNSYM = 1, 2, 4, 7, 8, 9, 11
 OBJECT, FUNC = 1, 2
-_ALLOC, _MANY_SECTIONS = 2, 0xFFFF
+_WRITE, _ALLOC, _MANY_SECTIONS = 1, 2, 0xFFFF
 _SECTION, _SYMBOL = struct.Struct("<IIQQQQIIQQ"), struct.Struct("<IBBHQQ")
 _LONGEST_NAME = 1 << 16
 
@@ -20,6 +20,7 @@ class Section(NamedTuple):
     name: str
     kind: int
     is_loaded: bool
+    is_writable: bool
     address: int
     size: int
     link: int
@@ -53,7 +54,7 @@ class Elf:
         text = bytes(part(data, rows[names][4], rows[names][5], "the names of the sections")) if rows else b""
         self.sections = [
             Section(
-                *(_string(text, name), kind, bool(flags & _ALLOC), address, size, link, info),
+                *(_string(text, name), kind, bool(flags & _ALLOC), bool(flags & _WRITE), address, size, link, info),
                 # NVIDIA has further kinds of section that take no room.
                 data[:0]
                 if kind == NOBITS or not kind or (kind > DYNSYM and self.machine == CUDA and at + size > len(data))

@@ -1,6 +1,7 @@
 """Find the files of a folder that hold kernels or index them, and read them in parallel."""
 
 import os
+import re
 from collections.abc import Callable, Iterable, Iterator
 from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass, field
@@ -71,7 +72,8 @@ def head_of(path: Path) -> bytes:
 
 def is_code(path: Path) -> bool:
     """A library's further names are left out."""
-    if path.suffix in CODE_SUFFIXES:
+    is_emptied = re.fullmatch(r"lib.*\.so[.\d]*", path.name) and path.is_file() and not path.stat().st_size
+    if path.suffix in CODE_SUFFIXES or is_emptied:
         return True
     return not (path.is_symlink() and path.resolve().parent == path.parent.resolve()) and may_hold_code(head_of(path))
 
@@ -80,21 +82,15 @@ def read_file(path: Path, machines: Machines, *, alone: bool = False) -> File:
     """With `alone`, the user has named it, so it is taken for what it seems whatever its name."""
     try:
         if is_index(path) or (alone and path.name.endswith(indexes.SUFFIXES) and not may_hold_code(head_of(path))):
-            return File(path, index=indexes.read_index(_regular(path)))
+            return File(path, index=indexes.read_index(path))
         if not (is_code(path) or (alone and may_hold_code(head_of(path)))):
             return File(path)
-        objects = read_objects(_regular(path), machines, checksums=True)
+        objects = read_objects(path, machines, checksums=True)
         if not objects and path.suffix in CODE_SUFFIXES:
             raise Damaged("it is no code object: it holds code for no GPU")
         return File(path, objects, is_host=is_host(memoryview(head_of(path))))
     except Damaged as error:
         return File(path, damage=str(error))
-
-
-def _regular(path: Path) -> Path:
-    if not path.is_file():
-        raise Damaged("it cannot be read: it is a dead link, or no regular file")
-    return path
 
 
 def in_parallel(work: Callable[[T], R], items: Iterable[T]) -> Iterator[R]:

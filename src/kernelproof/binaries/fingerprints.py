@@ -1,5 +1,6 @@
 """A digest of what each kernel of an object does, which leaves out labels, build ids, debug data and addresses."""
 
+import collections
 import hashlib
 import re
 from collections.abc import Iterator
@@ -7,24 +8,16 @@ from typing import Any
 
 from kernelproof.binaries import elf
 from kernelproof.binaries.containers import Piece
-from kernelproof.binaries.linkage import Linkage, digest
+from kernelproof.binaries.linkage import Linkage, digest, plain_name, relocations
 from kernelproof.binaries.objects import METADATA, PTX_ENTRY, CodeObject, cuda_attributes, decode, device_elf
 
 REST = "(code and data outside the kernels)"
 Parts = dict[str, bytes]  # A digest for each part of a kernel.
-# Compilers keep private names apart by a hash of the source's path or command line.
-_HASHED = re.compile(
-    r"(?<=\.intern\.)[0-9a-f]+|(?<=\.static\.)[0-9a-f]+|\d+_(?:GLOBAL__N_|INTERNAL)_[0-9a-f]{8}_\w*?_[0-9a-f]{8}"
-)
 _PTX_NOISE = re.compile(
     rb"//.*|^\s*\.(?:loc|file)\b.*|^\s*\$L__(?:tmp|func_begin|func_end)\d+:|\0+|\.section\s+\.debug[^}]*\}",
     re.MULTILINE,
 )
 _SYMBOL_NUMBERS = (0x0A, 0x0F)  # Attributes of a CUDA kernel that start with one.
-
-
-def plain_name(name: str) -> str:
-    return _HASHED.sub("*", name)
 
 
 def fingerprints(piece: Piece, described: CodeObject) -> dict[str, Parts]:
@@ -59,6 +52,12 @@ def _canonical(value: object) -> bytes:
 
 def _cuda(file: elf.Elf, names: list[str]) -> Iterator[tuple[str, Parts]]:
     left = {each.name: each for each in file.sections if each.is_loaded or each.name.startswith(".nv.info.")}
+    links = collections.defaultdict[str, list[bytes]](list)
+    for table in (each for each in file.sections if each.kind in (elf.REL, elf.RELA) and each.size):
+        for place, kind, symbol, addend in relocations(file, table) if file.section(table.info).is_loaded else ():
+            links[file.section(table.info).name].append(
+                plain_name(f"{place} {kind} {symbol and symbol.name} {addend}").encode()
+            )
     for name in names:
         parts = {}
         for part, prefix in {
@@ -68,7 +67,7 @@ def _cuda(file: elf.Elf, names: list[str]) -> Iterator[tuple[str, Parts]]:
             "shared": ".nv.shared",
         }.items():
             if section := left.pop(f"{prefix}.{name}", None):
-                parts[part] = digest(section.data, b"%d" % section.size)
+                parts[part] = digest(section.data, b"%d" % section.size, *sorted(links[section.name]))
         if section := left.pop(f".nv.info.{name}", None):
             attributes = cuda_attributes(section.data)
             parts["metadata"] = digest(
@@ -76,7 +75,9 @@ def _cuda(file: elf.Elf, names: list[str]) -> Iterator[tuple[str, Parts]]:
             )
         yield name, parts
     rest = (
-        digest(plain_name(name).encode(), each.data, b"%d" % each.size) for name, each in left.items() if each.is_loaded
+        digest(plain_name(name).encode(), each.data, b"%d" % each.size, *sorted(links[name]))
+        for name, each in left.items()
+        if each.is_loaded
     )
     yield REST, {"content": digest(*sorted(rest))}
 

@@ -8,6 +8,7 @@ from kernelproof.binaries.names import FOLDER, processor, runs_on
 from kernelproof.binaries.violations import Violation
 
 _CUSTOM, _CUSTOM_TARGET = "rr_custom_kernels_", "gfx950"
+_HELPERS = "Kernels.so-000-"
 _CLEAN = "install into an empty prefix"
 _REBUILD = "build the library for these targets, and install all of it"
 
@@ -56,11 +57,19 @@ def _why_misplaced(library: Library, folder: str, name: str) -> str:
 
 
 def check_required(library: Library, is_wanted: Callable[[str], bool]) -> Iterator[Violation]:
+    helped = {
+        processor(library.target_of(folder, name) or "")
+        for folder in set(library.served.values())
+        for name in library.folders[folder]
+        if name.startswith(_HELPERS)
+    }
     for target, folder in library.served.items():
         if not is_wanted(target):
             continue
         files = library.folders[folder]
         lacking = ["TensileLibrary_lazy_TARGET.dat"] * (library.master(target) is None)
+        # Not every build has helper kernels, but one that has them needs them for each target.
+        lacking += [f"{_HELPERS}TARGET.hsaco"] * (bool(helped) and target not in helped)
         for stem, suffixes in _hipblaslts(library, target):
             shared = (
                 next(filter(None, (files.get(stem + each) for each in suffixes)), None) if library.is_flat else None

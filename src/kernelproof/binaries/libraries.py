@@ -8,7 +8,7 @@ from pathlib import Path
 
 from kernelproof.binaries import indexes
 from kernelproof.binaries.files import INDEX_PREFIXES, File
-from kernelproof.binaries.names import named_target, processor
+from kernelproof.binaries.names import features, named_target, processor
 from kernelproof.binaries.problem_types import ProblemType
 from kernelproof.targets.chips import Chips
 
@@ -26,9 +26,10 @@ class Library:
     folders: Mapping[str, Mapping[str, File]]  # By name, and then by file name. The root's own files are under "".
     chips: Chips
 
-    @property
+    @functools.cached_property
     def is_flat(self) -> bool:
-        return set(self.folders) <= {""}
+        """A stale folder beside a flat library does not make it another."""
+        return not self._live and (set(self.folders) == {""} or bool(self._named("")))
 
     def target_of(self, folder: str, name: str) -> str | None:
         return named_target(name, self.chips, folder)
@@ -36,18 +37,20 @@ class Library:
     @functools.cached_property
     def served(self) -> dict[str, str]:
         """Each target, and its folder. A folder that holds nothing of its own serves none."""
-        targets: dict[str, str] = {}
-        for folder, files in self.folders.items():
-            named = {
-                processor(target)
-                for name in files
-                if is_library_file(name) and (target := self.target_of(folder, name))
-            }
-            if self.is_flat:
-                targets |= dict.fromkeys(sorted(named), "")
-            elif folder in named and not self.is_outdated(folder):
-                targets[folder] = folder
-        return targets
+        return dict.fromkeys(sorted(self._named("")), "") if self.is_flat else {each: each for each in self._live}
+
+    def settings(self, target: str) -> set[str]:
+        """The target IDs that it serves a chip under. Objects may be built once for each setting of a feature."""
+        named = (self.target_of(self.served[target], name) or "" for name in self.folders[self.served[target]])
+        return {each for each in named if processor(each) == target and features(each)} or {target}
+
+    @functools.cached_property
+    def _live(self) -> list[str]:
+        return [folder for folder in self.folders if folder in self._named(folder) and not self.is_outdated(folder)]
+
+    def _named(self, folder: str) -> set[str]:
+        targets = (self.target_of(folder, name) for name in self.folders.get(folder, ()) if is_library_file(name))
+        return set(map(processor, filter(None, targets)))
 
     def is_outdated(self, folder: str) -> bool:
         chip = self.chips.find(folder)

@@ -14,13 +14,28 @@ from dataclasses import dataclass, field
 
 from kernelproof.binaries import elf
 
-_RELOCATION = struct.Struct("<QIIq")
+_RELOCATIONS = {elf.RELA: struct.Struct("<QIIq"), elf.REL: struct.Struct("<QII")}
 # s_getpc_b64 of gfx9, gfx10 and later chips; up to three other words; and a scalar addition of a literal.
 _PC_RELATIVE = re.compile(rb"\x00[\x1c\x1f\x47][\x80-\xff]\xbe(?:....){0,3}?.(?:(\xff).\x80|\xfe.\xa9)", re.DOTALL)
 _CARRY = re.compile(rb"(?:....){0,2}?.\xff.\x82", re.DOTALL)  # Then the upper half is added.
 _PADDING = (b"\x00\x00\x80\xbf", b"\x00\x00\x9f\xbf", b"\x00\x00\x00\x00")  # s_nop, s_code_end.
 _ENTRY_OFFSET = slice(16, 24)  # Of a kernel's descriptor.
 _UNIT_ID = "__hip_cuid_"
+# Compilers keep private names apart by a hash of the source's path or command line.
+_HASHED = re.compile(
+    r"(?<=\.intern\.)[0-9a-f]+|(?<=\.static\.)[0-9a-f]+|\d+_(?:GLOBAL__N_|INTERNAL)_[0-9a-f]{8}_\w*?_[0-9a-f]{8}"
+)
+
+
+def plain_name(name: str) -> str:
+    return _HASHED.sub("*", name)
+
+
+def relocations(file: elf.Elf, section: elf.Section) -> Iterator[tuple[int, int, elf.Symbol | None, int]]:
+    """The place, kind, symbol and addend of each."""
+    symbols = dict(enumerate(file.symbols(file.section(section.link), every=True)))
+    for place, kind, number, *addend in elf.rows(_RELOCATIONS[section.kind], section):
+        yield place, kind, symbols.get(number) if number else None, sum(addend)
 
 
 def digest(*parts: bytes | bytearray | memoryview) -> bytes:
@@ -39,6 +54,7 @@ class _Chunk:
     name: str = ""  # A gap between symbols has none.
     is_code: bool = False
     is_compiled: bool = False  # Hand-written kernels have symbols of no size, and refer only to themselves.
+    is_variable: bool = False  # Two that start alike are still two, so its name counts.
     links: list[tuple[int, "_Chunk | None", bytes]] = field(default_factory=list)  # Where, to what, and how.
     own: bytes = b""
     is_reached: bool = False
@@ -94,6 +110,7 @@ class Linkage:
                 yield _Chunk(
                     *(self._bases[number] + start, end - start, section.data[start:end]),
                     *(found.name if found else "", is_code, is_code and (not found or found.size > 0)),
+                    section.is_writable,
                 )
 
     def _at(self, address: int) -> tuple[_Chunk | None, int]:
@@ -106,10 +123,8 @@ class Linkage:
             is_linked = file.kind != elf.RELOCATABLE
             if not (section if is_linked else file.section(section.info)).is_loaded:
                 continue
-            symbols = dict(enumerate(file.symbols(file.section(section.link), every=True)))
-            for place, kind, number, addend in elf.rows(_RELOCATION, section):
+            for place, kind, symbol, addend in relocations(file, section):
                 source, where = self._at(place + (0 if is_linked else self._bases[section.info]))
-                symbol = symbols.get(number) if number else None
                 if symbol is None:
                     target, offset = self._at(addend)
                 elif 0 < symbol.section < len(self._bases):
@@ -152,7 +167,8 @@ class Linkage:
                     upper = slice(carry.end(), carry.end() + 4)
                     if content[upper] == b"\xff" * 4 and distance < 0:
                         content[upper] = bytes(4)
-            chunk.own = digest(content, b"%d" % chunk.size * bool(chunk.name and not chunk.is_code))
+            size = b"%d" % chunk.size * bool(chunk.name and not chunk.is_code)
+            chunk.own = digest(content, size, plain_name(chunk.name).encode() * chunk.is_variable)
         return chunk.own
 
 

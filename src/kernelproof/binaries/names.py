@@ -7,6 +7,7 @@ from kernelproof.targets.chips import Chips
 _FEATURE = r"[:-](sramecc|xnack)([+-])"
 _TOKEN = re.compile(r"(?:^|[._-])(gfx\d[a-z0-9]*(?:-(?!xnack|sramecc)[a-z0-9]+)*|sm_\d+(?=[af]?(?:[._-]|$)))")
 FOLDER = re.compile(r"gfx[a-z0-9]+(-(?!xnack|sramecc)[a-z0-9]+)*")
+_SPECIFIC = re.compile(r"(?<=_\d\d)a$|(?<=_\d\d\d)a$")
 _FEATURELESS = "gfx125"  # The runtime ignores their feature bits, and compilers set them differently.
 
 
@@ -31,7 +32,9 @@ def named_target(name: str, chips: Chips, folder: str = "") -> str | None:
 
 def agree(first: str, second: str, chips: Chips) -> bool:
     """One processor, and no feature that both state differs."""
-    one, other = (chip.name if (chip := chips.find(each)) else processor(each) for each in (first, second))
+    one, other = (
+        chip.name if (chip := chips.find(each)) else _SPECIFIC.sub("", processor(each)) for each in (first, second)
+    )
     settings = features(second)
     return one == other and (
         one.startswith(_FEATURELESS) or all(settings.get(key, sign) == sign for key, sign in features(first).items())
@@ -40,7 +43,9 @@ def agree(first: str, second: str, chips: Chips) -> bool:
 
 def runs_on(built: str, target: str, chips: Chips) -> bool:
     name, wanted = processor(built), processor(target)
-    if (ours := re.fullmatch(r"(sm|compute)_(\d+)", name)) and (theirs := re.fullmatch(r"sm_(\d+)", wanted)):
+    if (ours := re.fullmatch(r"(sm|compute)_(\d+)(a?)", name)) and (theirs := re.fullmatch(r"sm_(\d+)", wanted)):
+        if ours[3]:
+            return ours[2] == theirs[1]
         # The driver compiles PTX for any later chip, and a cubin runs on later ones of its generation.
         return int(ours[2]) <= int(theirs[1]) and (ours[1] == "compute" or int(ours[2]) // 10 == int(theirs[1]) // 10)
     return agree(built.replace(name, wanted) if wanted in chips.members(name) else built, target, chips)

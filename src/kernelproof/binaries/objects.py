@@ -19,6 +19,7 @@ METADATA = (b"AMDGPU", 32)
 PTX_ENTRY = re.compile(rb"^(?:\.\w+ )*\.entry\s+([\w$]+)", re.MULTILINE)
 _CUDA_ENTRY = 0x10  # In a symbol's `other`.
 _REGISTERS, _STACK, _SIZED = 0x2F, 0x12, 4  # Of the attributes in .nv.info.
+_SPECIFIC = 0x09  # Of those in .nv.compat.
 _NOTE_NAMES = {
     "name": ".name",
     "registers": ".vgpr_count",
@@ -63,11 +64,12 @@ def read_objects(path: Path, machines: Machines, *, checksums: bool = False) -> 
 def describe(piece: Piece, machines: Machines) -> CodeObject:
     if piece.is_ptx:
         names = (found[1].decode() for found in PTX_ENTRY.finditer(piece.data))
-        return CodeObject(piece.label or "", list(map(Kernel, names)), piece.label)
+        specific = bool(re.search(rb"\.target\s+sm_\d+a", piece.data[:4096]))
+        return CodeObject(f"{piece.label}{'a' * specific}", list(map(Kernel, names)), piece.label)
     file = device_elf(piece)
     if file.machine == elf.CUDA:
         sm = file.flags >> 8 * (file.abi_version >= 8) & 0xFF
-        return CodeObject(f"sm_{sm}", list(_cuda_kernels(file)), piece.label)
+        return CodeObject(f"sm_{sm}{'a' * _is_specific(file)}", list(_cuda_kernels(file)), piece.label)
     # Tensile writes a note for each kernel.
     notes = [decode(note, _Note, "metadata") for note in file.notes(*METADATA)]
     if not notes and any(each.name.endswith(".kd") for each in file.symbols(file.symbol_table())):
@@ -109,6 +111,12 @@ def cuda_attributes(data: memoryview) -> Iterator[tuple[int, memoryview]]:
         end = at + 4 + size * (form == _SIZED)
         yield attribute, data[at + 2 + 2 * (form == _SIZED) : end]
         at = end
+
+
+def _is_specific(file: elf.Elf) -> bool:
+    """Built for one chip alone, as sm_90a is."""
+    tables = (section.data for section in file.sections if section.name == ".nv.compat")
+    return any(key == _SPECIFIC and any(value) for data in tables for key, value in cuda_attributes(data))
 
 
 def _cuda_kernels(file: elf.Elf) -> Iterator[Kernel]:

@@ -20,6 +20,8 @@ class Damaged(InputError):
 
 def mapped(path: Path) -> memoryview:
     """Only what is looked at gets read, which matters for a library of gigabytes."""
+    if not path.is_file():
+        raise Damaged("it cannot be read: it is a dead link, or no regular file")
     try:
         with path.open("rb") as file:
             return memoryview(mmap.mmap(file.fileno(), 0, access=mmap.ACCESS_READ) if path.stat().st_size else b"")

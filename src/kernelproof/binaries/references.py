@@ -7,7 +7,7 @@ from collections.abc import Iterator, Sequence
 from kernelproof.binaries import indexes
 from kernelproof.binaries.files import File
 from kernelproof.binaries.libraries import Library
-from kernelproof.binaries.names import features, processor, runs_on
+from kernelproof.binaries.names import processor, runs_on
 from kernelproof.binaries.violations import Violation
 
 _REBUILD = "build the library again, and install it into an empty prefix"
@@ -54,9 +54,7 @@ def _of_target(library: Library, target: str, used: set[str]) -> Iterator[Violat
     for name, file in library.folders[folder].items():
         if (found := _CODE.fullmatch(name)) and processor(library.target_of(folder, name) or "") == target:
             code[found[1].removesuffix(target)[:-1]].append(file)
-    # Where objects are built for each setting of a feature, each setting needs every kernel.
-    settings = {library.target_of(folder, file.path.name) or "" for files in code.values() for file in files}
-    settings = set(filter(features, settings)) or {target}
+    settings = library.settings(target)
     for stem in (indexes.stem_of(master.path.name), *sorted(master.index.shards)):
         shard, own = library.index(folder, stem), code.get(stem.removesuffix(f"_{target}"), [])
         if shard is master and master.index.solutions:  # It is not lazy, and all objects are loaded with it.
@@ -66,6 +64,8 @@ def _of_target(library: Library, target: str, used: set[str]) -> Iterator[Violat
             yield Violation(
                 "missing-shard", place, "a master index refers to shards that are not there", _REBUILD, stem + ".dat"
             )
+        elif shard.index and shard is not master and (text := _why_unfit(stem, shard.index)):
+            yield Violation("missing-kernel", place, text, _REBUILD, shard.path.name)
         elif shard.index and shard.index.kernels and not own:
             yield Violation("missing-kernel", place, "shards have no code object", _REBUILD, shard.path.name)
         elif shard.index and shard.index.kernels:
@@ -81,6 +81,14 @@ def _of_target(library: Library, target: str, used: set[str]) -> Iterator[Violat
                         Violation("missing-kernel", place, text, _REBUILD, f"{shard.path.name}: {name}")
                         for name in missing
                     )
+
+
+def _why_unfit(stem: str, shard: indexes.Index) -> str:
+    if not (shard.solutions or shard.shards):
+        return "shards have no solution"
+    named = re.search(r"Contraction_l_\w+?_Dijk", stem)
+    others = named and any(each.operation_identifier not in ("", named[0]) for each in shard.types)
+    return "shards have solutions for other transposes than their names say" * bool(others)
 
 
 def _of_side_index(library: Library, folder: str, file: File, index: indexes.Index) -> Iterator[Violation]:

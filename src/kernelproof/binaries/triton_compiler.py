@@ -1,13 +1,16 @@
 """Compile a Triton kernel ahead of time. Triton's own cache is keyed on the kernel, what it calls, and the compiler."""
 
 import ast
-import functools
+import contextlib
+import inspect
 import os
 import re
 import runpy
 import sys
+import sysconfig
 import tempfile
 import traceback
+from collections.abc import Iterator
 from pathlib import Path
 from typing import Any
 
@@ -27,10 +30,13 @@ def compile_kernel(recipe: Recipe, chip: Chip, cache: Path | None) -> Compiled:
     is_amd, hits = chip.vendor == "amd", []
     target = GPUTarget("hip", chip.name, chip.wave or 32) if is_amd else GPUTarget("cuda", int(chip.name[3:]), 32)
     triton.knobs.compilation.listener = lambda cache_hit, **others: hits.append(cache_hit)
-    with tempfile.TemporaryDirectory() as empty:
+    with tempfile.TemporaryDirectory() as empty, _own_imports(Path(recipe.source).absolute().parent):
         os.environ["TRITON_CACHE_DIR"] = str(cache / "triton") if cache else empty
         try:
             source, options = _source(recipe)
+            known = vars(triton.compiler.make_backend(target).parse_options({}))
+            for name in options.keys() - known.keys():  # Triton would pass over it.
+                raise CompileError(f"error: {unknown('option', name, known)}")
             kernel = triton.compile(source, target=target, options=options)
             return Compiled(
                 kernel.asm["hsaco" if is_amd else "cubin"], kernel.asm["amdgcn" if is_amd else "ptx"], all(hits)
@@ -42,10 +48,20 @@ def compile_kernel(recipe: Recipe, chip: Chip, cache: Path | None) -> Compiled:
             raise CompileError(f"error: {type(error).__name__}: {words[-1]}\n{traceback.format_exc(-2)}") from error
 
 
-@functools.cache
-def _names(path: Path) -> dict[str, Any]:
-    sys.path.insert(0, str(path.parent))
-    return runpy.run_path(str(path))
+@contextlib.contextmanager
+def _own_imports(folder: Path) -> Iterator[None]:
+    """The next source may have other modules of the same names beside it."""
+    path, modules = list(sys.path), set(sys.modules)
+    installed = [Path(sysconfig.get_path(each)) for each in ("stdlib", "purelib", "platlib")]
+    sys.path.insert(0, str(folder))
+    try:
+        yield
+    finally:
+        sys.path[:] = path
+        for name in set(sys.modules) - modules:
+            file = inspect.getattr_static(sys.modules[name], "__file__", None)
+            if isinstance(file, str) and not any(map(Path(file).is_relative_to, installed)) and "-packages" not in file:
+                del sys.modules[name]
 
 
 def _source(recipe: Recipe) -> tuple[Any, dict[str, Any]]:
@@ -55,7 +71,7 @@ def _source(recipe: Recipe) -> tuple[Any, dict[str, Any]]:
 
     name, _, rest = recipe.kernel.partition("(")
     kernels: dict[str, Any] = {}
-    for key, value in _names(Path(recipe.source).absolute()).items():
+    for key, value in runpy.run_path(str(Path(recipe.source).absolute())).items():
         while (
             not isinstance(value, JITFunction) and type(value).__module__.startswith("triton") and hasattr(value, "fn")
         ):

@@ -1,5 +1,6 @@
 """Arguments in, exit code out. Commands import their work late, so that `--help` needs no NumPy."""
 
+import io
 import sys
 from typing import Annotated
 
@@ -54,6 +55,8 @@ def _root(
 
 
 def main() -> None:
+    if isinstance(sys.stdout, io.TextIOWrapper):  # Names may hold what the locale cannot.
+        sys.stdout.reconfigure(errors="backslashreplace")
     try:
         app(prog_name="kernelproof")
     except KernelproofError as error:

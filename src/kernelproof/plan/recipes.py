@@ -15,7 +15,7 @@ from kernelproof.errors import InputError, unknown
 from kernelproof.targets.chips import Chips
 
 _KEYS = ("target", "require", "flags", "kernel")
-_DIRECTIVE = re.compile(r"\s*(?://+|#+|/\*+|\*)\s*kernelproof\s*:\s*(\w*)\s*[=:]?\s*(.*?)\s*(?:\*/\s*)?", re.IGNORECASE)
+_DIRECTIVE = re.compile(r"(?://|#|\*)\s*kernelproof\s*:\s*(\w*)\s*[=:]?\s*(.*?)\s*(?:\*/.*)?$", re.IGNORECASE)
 _CHOOSES_TARGET = re.compile(
     r"--?(offload-arch|cuda-gpu-arch|amdgpu-target|mcpu|march|target|arch|gencode|generate-code|gpu-architecture|gpu-code|code)(=|$)"
 )
@@ -134,7 +134,7 @@ def _listed(path: Path, chips: Chips) -> Iterator[tuple[Path, _Wishes, str]]:
 def _directives(source: Path, chips: Chips) -> _Wishes:
     wishes = _Wishes()
     for number, line in enumerate(read_text(source).split("\n"), 1):
-        if "kernelproof" in line.lower() and (found := _DIRECTIVE.fullmatch(line.strip()[:2000])):
+        if "kernelproof" in line.lower() and (found := _DIRECTIVE.search(line.strip()[:2000])):
             wishes.add(found[1].lower(), found[2], f"{source}:{number}", chips)
     return wishes
 
@@ -167,6 +167,10 @@ def _recipes(
         )
     if (case.flags or own.flags) if language == "Triton" else (case.kernels or own.kernels):
         raise InputError(f"{place}: `kernel` is only for Triton, and `flags` only for the others; remove the one")
+    if language == "Triton" and common.kernels and kernels != common.kernels:
+        notes.append(f"{place} names its own kernels, which override --kernel")
+    if language == "Triton" and common.flags:
+        notes.append(f"{place} is Triton, which takes no --flags; give options such as num_warps=8 in its kernel")
     flags = () if language == "Triton" else (*own.flags, *case.flags, *common.flags)
     for kernel in kernels if language == "Triton" else [""]:
         for target in targets:

@@ -23,24 +23,23 @@ _EVENT = struct.Struct("iIII")
 
 
 class Watch:
-    def __init__(self, logs: Path, folders: Iterable[Path], cwd: Path) -> None:
-        """`logs` is an empty folder. `cwd` is where relative library paths start."""
-        self.libraries: set[Path] = set()  # As they were named.
-        self.read: set[Path] = set()
+    def __init__(self, logs: Path, watched: Iterable[Path]) -> None:
+        """`logs` is an empty folder. `watched` are files, and folders of files."""
+        self.libraries: set[Path] = set()  # As the loader was given them, which may be from any folder.
+        self.opened: set[Path] = set()  # Among those watched.
         self.environment = {"LD_DEBUG": "files", "LD_DEBUG_OUTPUT": str(logs / "ld")}
-        self._logs, self._cwd, self._due = logs, cwd, 0.0
+        self._logs, self._due = logs, 0.0
         self._positions: dict[str, int] = {}
         self._others = set(psutil.Process().children(recursive=True))
         self._libc = ctypes.CDLL(None)
         self._inotify = self._libc.inotify_init1(os.O_NONBLOCK | os.O_CLOEXEC)
         self._watched: dict[int, Path] = {}
-        for folder in folders:
-            if (number := self._libc.inotify_add_watch(self._inotify, os.fsencode(folder), _IN_OPEN)) < 0:
-                self.read.add(folder)  # The host is out of watches, so it may have been.
-            self._watched[number] = folder
+        for path in watched:
+            if (number := self._libc.inotify_add_watch(self._inotify, os.fsencode(path), _IN_OPEN)) < 0:
+                self.opened.add(path)  # The host is out of watches, so it may have been.
+            self._watched[number] = path
 
     def poll(self, *, now: bool = False) -> None:
-        self._read_events()
         if not now and time.monotonic() < self._due:
             return
         began = time.monotonic()
@@ -48,7 +47,8 @@ class Watch:
         for process in set(psutil.Process().children(recursive=True)) - self._others:
             with contextlib.suppress(OSError):
                 names.update(_MAPPED.findall(Path(f"/proc/{process.pid}/maps").read_bytes()))
-        self.libraries.update(self._cwd / os.fsdecode(name) for name in names)
+        self.libraries.update(Path(os.fsdecode(name)) for name in names)
+        self._read_events()  # Last, since a library is opened before it is logged.
         self._due = time.monotonic() + max(_PERIOD_S, 10 * (time.monotonic() - began))
 
     def close(self) -> None:
@@ -74,7 +74,7 @@ class Watch:
                     number, mask, _, length = _EVENT.unpack_from(events, at)
                     at += _EVENT.size + length
                     if number < 0:  # Events were lost.
-                        self.read.update(self._watched.values())
+                        self.opened.update(self._watched.values())
                     elif mask & _IN_OPEN and not mask & _IN_ISDIR:
-                        self.read.add(self._watched[number])
+                        self.opened.add(self._watched[number])
                         self._libc.inotify_rm_watch(self._inotify, number)

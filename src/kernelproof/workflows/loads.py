@@ -36,10 +36,10 @@ class Prefix:
         if not path.is_dir():
             raise InputError(f"--loads {path}: there is no such folder; give the prefix that the build is installed in")
         self.path, self._setting, files = path.resolve(), setting, walk(path.resolve())
-        self._libraries = collections.defaultdict[str, set[Path]](set)
+        self._libraries = collections.defaultdict[str, set[Path]](set)  # By name: each file or link that has it.
         for file in files:
             if (name := _library_name(file)) and file.is_file():
-                self._libraries[name].add(file.resolve())
+                self._libraries[name].add(file)
         if not self._libraries:
             raise InputError(
                 f"--loads {path}: it holds no shared library; give the prefix that the build is installed in"
@@ -54,7 +54,7 @@ class Prefix:
             return
         with (
             tempfile.TemporaryDirectory(prefix="kp-", ignore_cleanup_errors=True) as logs,
-            contextlib.closing(Watch(Path(logs), self._folders, (cwd or Path()).absolute())) as watch,
+            contextlib.closing(Watch(Path(logs), [*self._folders, *self._real(*self._libraries)])) as watch,
         ):
             judged: set[Path] = set()
             ours: set[Path] = set()
@@ -63,11 +63,10 @@ class Prefix:
                 watch.poll(now=now)
                 for library in sorted(watch.libraries - judged) if len(watch.libraries) > len(judged) else ():
                     judged.add(library)
-                    if not (own := self._libraries.get(_library_name(library) or "")):
-                        continue
-                    ours.add(library.resolve())
-                    for reason in self._faults(library, own):
-                        ledger.add_incident(Incident(suite, reason))
+                    if (name := _library_name(library) or "") in self._libraries:
+                        ours.add(real := self._locate(library, name, cwd or Path(), watch))
+                        for reason in self._faults(real, name):
+                            ledger.add_incident(Incident(suite, reason))
 
             def tick() -> None:
                 judge(now=False)
@@ -82,18 +81,33 @@ class Prefix:
             ledger.add_incident(
                 Incident(suite, f"none of the libraries of {self.path} was seen to be loaded ({names})")
             )
-        for folder in sorted(watch.read):
+        read = sorted(watch.opened & self._folders)
+        for folder in read:
             self._audit(suite, folder, ledger)
-        ledger.add_loaded(Loaded(suite, sorted(map(str, ours)), sorted(map(str, watch.read))))
+        ledger.add_loaded(Loaded(suite, sorted(map(str, ours)), list(map(str, read))))
         if ours:
-            kernels = ", ".join(map(str, sorted(watch.read))) or f"no folder of {self.path}"
+            kernels = ", ".join(map(str, read)) or f"no folder of {self.path}"
             note(f"{suite} loaded {', '.join(sorted(map(str, ours)))}, and read kernels from {kernels}")
 
-    def _faults(self, library: Path, own: set[Path]) -> Iterator[str]:
-        if library.resolve() not in own:
-            yield f"it loaded {library.resolve()}, and not {min(own)}; put {min(own).parent} first in its search path"
+    def _real(self, *names: str) -> set[Path]:
+        return {file.resolve() for name in names for file in self._libraries[name]}
+
+    def _locate(self, library: Path, name: str, cwd: Path, watch: Watch) -> Path:
+        """A relative path is from a folder that is not known. It is ours if it can be, and ours was opened."""
+        if library.is_absolute():
+            return library.resolve()
+        tail = tuple(part for part in library.parts if part != "..")
+        fitting = [cwd / library, *(file for file in self._libraries[name] if file.parts[-len(tail) :] == tail)]
+        return next((file.resolve() for file in fitting if file.resolve() in watch.opened), library)
+
+    def _faults(self, real: Path, library: str) -> Iterator[str]:
+        own = min(self._libraries[library])
+        if real not in self._real(library):
+            yield f"it loaded {real}, and not {own}; put {own.parent} first in its search path"
+        elif not real.is_relative_to(self.path):
+            yield f"it loaded {real}, since {own} only links to that; install the build itself there"
         environment: Mapping[str, str] = self._setting.environment
-        for name in _OVERRIDES.get(_library_name(library) or "", ()):
+        for name in _OVERRIDES.get(library, ()):
             if environment.get(name) and not Path(environment[name]).resolve().is_relative_to(self.path):
                 yield f"{name} points its kernels at {environment[name]}, outside {self.path}; unset it"
 

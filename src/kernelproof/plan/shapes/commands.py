@@ -11,13 +11,13 @@ from kernelproof.plan.case import Case
 from kernelproof.plan.formats import File, shell_lines
 from kernelproof.plan.shapes import aten, driver_calls
 
-_DRIVER = re.compile(r"\bMIOpenDriver(?:\.exe)?[\"']?[ \t]+(?=[a-z])", re.IGNORECASE)
+_DRIVER = re.compile(r"\bMIOpenDriver(?:\.exe)?[\"']?[^\S\n]+(?=[a-z])", re.IGNORECASE)
 _BOO = re.compile(
     r"^[ \t]*(?:(?:conv|gemm|layernorm|bnorm)\w*(?:[ \t]+(?:-|\\)|[ \t]*$)|aten::\w+[ \t]+[\"'\[])",
     re.IGNORECASE | re.MULTILINE,
 )
 _LOOKS_LIKE_ONE = re.compile(r"[\w:]+\s+--?[a-z]\w*[ =]", re.IGNORECASE)
-_SIZES = re.compile(r"(?:\s-[a-zA-Z]\s+\d+\b){4}")
+_SIZES = re.compile(r"(?:\s--?[a-zA-Z]\w*\s+\d+\b){4}")
 _END_OF_COMMAND = re.compile(r"\s(?:\d?>|#\s)|[|;&]")
 _LONGEST = 10_000
 
