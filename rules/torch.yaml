@@ -22,6 +22,9 @@ expect:
   - when: {<<: *cpu, op: matmul, dtype: i8, layout: [nt, tn, tt]}
     xfail: _int_mm writes nothing if a column-major operand has one row
     symptom: never written
+  - when: {<<: *cpu, op: matmul, dtype: i8, layout: [nt, tt], k: 1}
+    xfail: the same, seen through an epilogue
+    symptom: wrong values in the exact pass
   - when: {<<: *cpu, op: matmul, act: gelu}
     xfail: GELU gives Inf above half the largest f32
     symptom: overflow

@@ -2,7 +2,10 @@
 
 import csv
 import importlib.util
+import os
 import shlex
+import subprocess
+import sys
 
 import pytest
 from support import EXAMPLES, by_id, journal
@@ -15,6 +18,23 @@ SMALL = "matmul:m=33,n=48,k=64,dtype=f32"
 CPU = ("--device", "cpu", "--triage", 0)
 compiles = pytest.mark.filterwarnings("ignore::DeprecationWarning", "ignore::UserWarning", "ignore::FutureWarning")
 
+AHEAD_OF_TIME = """
+import triton, triton.language as tl
+from triton.backends.compiler import GPUTarget
+from kernelproof.backends.triton_matmul import matmul_kernel
+
+for target, dtype, out in [
+    (("cuda", 90, 32), "fp8e4nv", "bf16"), (("cuda", 90, 32), "i8", "i32"), (("cuda", 80, 32), "fp32", "fp32"),
+    (("cuda", 90, 32), "fp16", "fp16"), (("hip", "gfx942", 64), "bf16", "bf16"),
+]:
+    tensors = {"a": dtype, "b": dtype, "c": out, "out": out} | ({"scale_a": "fp32"} if "8e" in dtype else {})
+    given = {name: f"*{kind}" for name, kind in tensors.items()} | {f"{name}_strides": ("i32",) * 3 for name in tensors}
+    given |= dict.fromkeys("mnk", "i32") | dict.fromkeys(("alpha", "beta"), "i32" if out == "i32" else "fp32")
+    signature = {name: given.get(name, "constexpr") for name in matmul_kernel.arg_names}
+    constants = dict.fromkeys(signature.keys() - given.keys()) | matmul_kernel.configs[0].kwargs
+    constants |= {"ACC": tl.int32 if out == "i32" else tl.float32, "PRECISION": "ieee", "RELU": True}
+    triton.compile(triton.compiler.ASTSource(matmul_kernel.fn, signature, constants), target=GPUTarget(*target))
+"""
 TWO_LAUNCHES = """
 import torch, triton, triton.language as tl
 
@@ -71,6 +91,13 @@ def test_configs_are_checked_if_triton_is_imported_late_and_pruned_for_each_laun
     flags = ("matmul:m=3,n=100,k=16", "--arrays", "torch", "--triage", 0)
     assert "TILE=16" in cli("run", *flags, "--backend", "late.py:matmul", PYTHONPATH=str(EXAMPLES)).stdout
     assert cli("run", *flags, "--backend", "tuned.py:matmul").returncode == 0
+
+
+@pytest.mark.triton
+def test_our_triton_matmul_compiles_for_gpus():
+    """The interpreter accepts much that the compiler does not."""
+    environment = {name: value for name, value in os.environ.items() if name != "TRITON_INTERPRET"}
+    subprocess.run([sys.executable, "-c", AHEAD_OF_TIME], env=environment, check=True)
 
 
 @pytest.mark.triton

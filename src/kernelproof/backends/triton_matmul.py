@@ -16,8 +16,8 @@ _TILES = [(64, 64, 32, 4), (16, 64, 64, 4), (128, 128, 32, 8)]  # M, N, K and wa
 _OPERANDS = {"a", "b", "c", "out", "scale_a", "scale_b", "bias"}
 
 
-@triton.jit  # type: ignore[untyped-decorator]
-def _tile(pointer: Any, batch: Any, rows: Any, cols: Any, strides: Any) -> Any:
+@triton.jit
+def _tile(pointer, batch, rows, cols, strides):  # type: ignore[no-untyped-def]  # Triton evaluates annotations.
     """Offsets have 64 bits, since an operand may have more than 2^31 elements."""
     return pointer + batch * strides[0] + rows[:, None] * strides[1] + cols[None, :] * strides[2]
 
