@@ -233,7 +233,7 @@ def test_a_symptom_excuses_only_its_own_failures_and_lets_a_pass_be(run):
     arguments = (*cases, "--backend", f"{EXAMPLES}/kernels.py:tiled_with_bug", "--device", "cpu", "--triage", 0)
     rules = [f"{{when: {{op: matmul}}, xfail: known, symptom: {text}}}" for text in ("never written", "Missing")]
     assert [line["outcome"] for line in run(rules[:1], *arguments)[1].values()] == ["passed", "failed"]
-    assert [line["outcome"] for line in run(rules, *arguments)[1].values()] == ["passed", "xfailed"]
+    assert [line["outcome"] for line in run(rules, *arguments, out="s")[1].values()] == ["passed", "xfailed"]
 
 
 def test_an_override_for_kernel_cases_does_not_hold_for_a_program(book):
