@@ -7,7 +7,7 @@ from typing import Annotated
 import typer
 
 import kernelproof
-from kernelproof.cli import binaries, build, doctor, listing, run, selftest, shrink
+from kernelproof.cli import binaries, build, doctor, listing, run, scrub, selftest, shrink
 from kernelproof.errors import InputError, KernelproofError
 from kernelproof.results.outcome import ExitCode
 
@@ -33,6 +33,7 @@ app.command("doctor", epilog="Example: kernelproof doctor --target gfx1250-stric
 app.command("shrink", epilog="Example: kernelproof shrink matmul:m=4095,n=4095,k=1000 --backend kernels.py:mine")(
     shrink.shrink
 )
+app.command("scrub", epilog="Example: ./hipblaslt-test 2>&1 | kernelproof scrub --pattern 'project-\\w+'")(scrub.scrub)
 app.command("selftest", epilog="Example: kernelproof selftest --json")(selftest.selftest)
 
 

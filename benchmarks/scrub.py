@@ -1,0 +1,60 @@
+"""`kernelproof scrub` on four kinds of log, beside a sed script that does a small part of its work.
+
+python benchmarks/scrub.py
+"""
+
+import os
+import random
+import subprocess
+import sys
+import tempfile
+import time
+
+MEGABYTES = 60
+SED = r"/Device ID|GB memory|Marketing Name|Serial Number|firmware/Id; s/MI[0-9]{3}[A-Z]*/-/gI; s/ \([0-9]+ ms\)//"
+COLUMNS = "transA,transB,batch_count,m,n,k,alpha,lda,stride_a,beta,ldb,stride_b,ldc,stride_c,ldd,stride_d"
+draw = random.Random(0)
+
+
+def sizes(count, between):
+    return between.join(str(draw.randrange(1, 9000)) for _ in range(count))
+
+
+def gtest():
+    name = f"_/matmul_test.matmul/pre_checkin_matmul_bias_relu_f16_rf16_rf16_rf16_rf32_r_NT_{sizes(9, '_')}"
+    return f"[ RUN      ] {name}\n[       OK ] {name} ({draw.randrange(900)} ms)\n"
+
+
+def pytest():
+    return f"[gw1] [ 42%] PASSED Tensile/Tests/common/test_config.py::test_config[gemm/fp8_{sizes(3, 'x')}.yaml] \n"
+
+
+def bench():
+    return (
+        f"Is supported 1 / Total solutions: 1\n[0]:{COLUMNS},a_type,b_type,c_type,d_type,hipblaslt-Gflops,us\n"
+        f"    T,N,{sizes(14, ',')},bf16_r,bf16_r,bf16_r,bf16_r,{sizes(2, '.')},{sizes(2, '.')}\n"
+    )
+
+
+def build():
+    return f"[{sizes(2, '/')}] Building CXX object library/src/CMakeFiles/blas.dir/kernels/gemm_{sizes(2, '_')}.cpp.o\n"
+
+
+def measured(command, log):
+    """Seconds and peak MB."""
+    log.seek(0)
+    began = time.perf_counter()
+    with subprocess.Popen(command, stdin=log, stdout=subprocess.DEVNULL) as process:
+        usage = os.wait4(process.pid, 0)[2]
+    return time.perf_counter() - began, usage.ru_maxrss / 1e3
+
+
+for kind in (gtest, pytest, bench, build):
+    with tempfile.TemporaryFile(buffering=0) as log:
+        block = "".join(kind() for _ in range(5000)).encode()
+        while log.tell() < MEGABYTES * 1e6:
+            log.write(block)
+        size = log.tell() / 1e6
+        ours, memory = measured([sys.executable, "-m", "kernelproof", "scrub"], log)
+        theirs, _ = measured(["sed", "-E", SED], log)
+    print(f"{kind.__name__:7} {size / ours:4.0f} MB/s in {memory:.0f} MB; sed {size / theirs:.0f} MB/s")

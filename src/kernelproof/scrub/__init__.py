@@ -1,0 +1,1 @@
+"""The filter that makes a log fit to publish."""

@@ -1,0 +1,37 @@
+"""Numbers that show by their form what they are: amounts with a unit, clock times and IP addresses."""
+
+import re
+import string
+
+from kernelproof.scrub.words import MARK
+
+_UNITS = rb"""
+    [nmu]?s | [mu]?secs? | (?:nano|micro|milli)?seconds? | min(?:ute)?s? | hours? | \xc2\xb5s | it/s
+    | [gtp]?flops? | tops | [kmgt]i?b | gbps | [kmg]?hz | watts | \xc2\xb0c
+"""
+_MEASURE = re.compile(
+    rb"""(?<!\w\[) (?:  # test_wait[5s] is a name.
+        \d[\d.,]{0,24}+ (?:e[-+]?\d++)? [ ]? (?:%s) (?![\w-])
+        | \d++[hm] [ ]? (?:\d++m[ ]?)? [\d.]++s\b | \d++h [ ]? \d++m\b
+        | (?:\d{4}[-/]\d\d[-/]\d\d[T ])? \d{1,3}:\d\d:\d\d (?:[.,]\d++)? (?:Z|[-+]\d\d:?\d\d)?
+        | (?<=[\[<]) \d\d:\d\d (?=[<,\]])  # In a progress bar.
+        | \d{1,3} (?:\.\d{1,3}){3} (?!\w|\.\d)
+    )"""
+    % _UNITS,
+    re.VERBOSE | re.IGNORECASE,
+)
+
+# Python finds a pattern quickly only by a fixed start. So the places to try are found in an outline of the text, where
+# each sign that may come before a measure is a blank, each digit 0 and each letter a. `_` is none: test_wait_5s stays.
+_BEFORE, _LETTERS = b"\t\r\n([<=:\"'~@/|", string.ascii_letters.encode() + b"\xc2"
+_OUTLINE = bytes.maketrans(_BEFORE + _LETTERS + b"123456789", b" " * len(_BEFORE) + b"a" * len(_LETTERS) + b"0" * 9)
+_PLACE = re.compile(rb" 0(?=[0.,]{0,24}+(?: ?a|-00-| 00[ ,\]])|0{0,2}\.0++\.)")
+
+
+def scrub_measures(text: bytes) -> bytes:
+    kept, end = [], 0
+    for place in _PLACE.finditer((b" " + text).translate(_OUTLINE)):
+        if place.start() >= end and (measure := _MEASURE.match(text, place.start())):
+            kept.append(text[end : measure.start()])
+            end = measure.end()
+    return MARK.join([*kept, text[end:]])
