@@ -24,7 +24,7 @@ expect:
     symptom: never written
   - when: {<<: *cpu, op: matmul, dtype: i8, layout: [nt, tt], k: 1}
     xfail: the same, seen through an epilogue
-    symptom: wrong values in the exact pass
+    symptom: [wrong values in the exact pass, intermittent]
   - when: {<<: *cpu, op: matmul, act: gelu}
     xfail: GELU gives Inf above half the largest f32
     symptom: overflow

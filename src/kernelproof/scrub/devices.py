@@ -13,8 +13,9 @@ _ROCMINFO = """marketing name, compute unit, compute units, max clock, chip id, 
 _KFD = """simd count, simd per cu, array count, simd arrays, num xcc, unique id, location id, hive id, gpu id,
     max engine clk, fw version, local mem size, lds size, max waves, num sdma, num cp queues, cpu cores count,
     mem banks count, caches count, links count, gds size, wave front size, simd array, slots scratch, num gws"""
-_MANAGEMENT_TOOLS = """product name, market name, card series, card model, card sku, board id, part number, serial number,
-    serial no, asic serial, product serial, vbios, firmware, guid, device name, model name, machine name, runner name"""
+_MANAGEMENT_TOOLS = """product name, market name, card series, card model, card sku, board id, part number,
+    serial number, serial no, asic serial, product serial, vbios, firmware, guid, device name, model name,
+    machine name, runner name"""
 _BRANDS = "radeon, instinct, geforce, quadro, tesla, rtx, epyc, ryzen, xeon, threadripper, Core(TM)"
 _PHRASES = {
     b" %s " % folded: frozenset(folded.split())

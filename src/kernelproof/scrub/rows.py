@@ -27,7 +27,7 @@ _NOT_A_ROW = re.compile(
 )
 _SIGN_OF_A_ROW = re.compile(
     rb",\S|^\S++(?<=,)$"  # Prose has a blank after a comma.
-    rb"|(?:^|,) *+[-+.e]{0,2}\d[-+.e\d]*+ *+(?:,|$)|, \d++\.\d++(?! [a-z])"  # So has rocblas-bench, before its measurements.
+    rb"|(?:^|,) *+[-+.e]{0,2}\d[-+.e\d]*+ *+(?:,|$)|, \d++\.\d++(?! [a-z])"  # So has rocblas-bench.
 )
 _FIELD = re.compile(rb"%s|[^,]++" % SIZES)
 _EVIDENT = re.compile(rb"%s|%s" % (SIZES, VERDICT))
