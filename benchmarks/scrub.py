@@ -12,7 +12,11 @@ import time
 
 MEGABYTES = 60
 SED = r"/Device ID|GB memory|Marketing Name|Serial Number|firmware/Id; s/MI[0-9]{3}[A-Z]*/-/gI; s/ \([0-9]+ ms\)//"
-COLUMNS = "transA,transB,batch_count,m,n,k,alpha,lda,stride_a,beta,ldb,stride_b,ldc,stride_c,ldd,stride_d"
+COLUMNS = (  # Those of hipblaslt-bench in 2026.
+    "transA,transB,grouped_gemm,batch_count,m,n,k,alpha,lda,stride_a,beta,ldb,stride_b,ldc,stride_c,ldd,stride_d,"
+    "a_type,b_type,c_type,d_type,compute_type,scaleA,scaleB,scaleC,scaleD,amaxD,swizzle_a,swizzle_b,activation_type,"
+    "bias_vector,bias_type,aux_type,rotating_buffer,flush,use_gpu_timer,hipblaslt-Gflops,hipblaslt-GB/s,us"
+)
 draw = random.Random(0)
 
 
@@ -30,10 +34,8 @@ def pytest():
 
 
 def bench():
-    return (
-        f"Is supported 1 / Total solutions: 1\n[0]:{COLUMNS},a_type,b_type,c_type,d_type,hipblaslt-Gflops,us\n"
-        f"    T,N,{sizes(14, ',')},bf16_r,bf16_r,bf16_r,bf16_r,{sizes(2, '.')},{sizes(2, '.')}\n"
-    )
+    row = f"T,N,0,{sizes(14, ',')},bf16_r,bf16_r,bf16_r,bf16_r,f32_r,0,0,0,0,0,0,0,none,1,f32_r,bf16_r,512,0,0"
+    return f"Is supported 1 / Total solutions: 1\n[0]:{COLUMNS}\n    {row},{sizes(2, '.')},{sizes(2, '.')},1.5\n"
 
 
 def build():

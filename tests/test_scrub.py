@@ -10,6 +10,7 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
+import kernelproof
 from kernelproof.scrub.stream import LONGEST_LINE, Scrubber
 
 COMMAND = [sys.executable, "-m", "kernelproof", "scrub"]
@@ -21,7 +22,7 @@ MEASURED = re.compile(r"flops|GB/s|us$|freq|MCLK|_cu$|gran|mem_|efficiency|time$
 
 
 def scrubbed(text, *patterns, **options):
-    scrubber = Scrubber(patterns, **options)
+    scrubber = Scrubber(map(re.compile, patterns), **options)
     return (scrubber.feed(text.encode()) + scrubber.close()).decode()
 
 
@@ -61,6 +62,18 @@ def scrubbed(text, *patterns, **options):
         ("a.py::test_b SKIPPED (needs VBIOS 113)", "a.py::test_b SKIPPED#"),
         ("T,N,1,28[ RUN      ] Gemm.one", "#,#,#,#[ RUN      ] Gemm.one"),
         ("13.25", "#"),
+        ("[2026-08-01T12:00:01.123Z] 13.18", "#"),
+        ("\ufeff12.5 ms, **12.3 ms**, <td>1 s</td>, 10-12ms", "#, **#**, <td>#</td>, 10-#"),
+        (
+            "K=4096 TFLOPS=1234.5 k=64 ms=0.12 latency_us=3 GFLOPS 12.5",
+            "K=4096 TFLOPS=# k=64 ms=# latency_us=# GFLOPS #",
+        ),
+        ("K: 4096 GFLOPS: 98765.4", "K: #: #"),
+        ('"serialNumber": "6922"', "#"),
+        ("TYPE: HBM3e", "#"),
+        ("a GB10 and an H100_SXM", "a # and an #_SXM"),
+        ("3/3 Test #3: firmware_load ....***Timeout 1500.02 sec", "3/3 Test #3: firmware_load ....***Timeout #"),
+        ("a.py::test_g[16MB] PASSED in 3 s", "a.py::test_g[16MB] PASSED in #"),
     ],
 )
 def test_secrets_go(line, left):
@@ -74,6 +87,12 @@ def test_secrets_go(line, left):
         "[  FAILED  ] Sizes/Gemm.runs/3, where GetParam() = (128, 64, 1)",
         "tests/test_a.py::test_wait[5s] PASSED                      [ 50%]",
         "tests/test_a.py::test_conv[N1_H100_W100-b200-1,2] FAILED",
+        "[       OK ] Gemm/Size.Run/4GB",
+        "tests/test_a.py::test_g[serial=True-size=16MB-a[0]-128,256] PASSED",
+        "tests/test_firmware.py ..F.   [ 50%]",
+        "\t  2 - serial_number (Failed)",
+        "test_uuid (mod.Case.test_uuid) ... FAIL",
+        "n=4 s=3 r=3 with version: 1.2.0.4",
         "FAILED matmul:m=4095,n=4095,k=1000,dtype=f32",
         "  506,435 of 16,769,025 values are wrong (3.02%) in the exact pass",
         "  worst   out[4087, 822] = 66, allowed: exactly 128",
@@ -98,6 +117,15 @@ def test_verdicts_names_and_sizes_stay(line):
 def test_a_row_keeps_its_known_columns(prefix, header, row, left):
     lines = [prefix + each for each in (header, "other output\n", row)]
     assert scrubbed("".join(lines)).replace("<redacted>", "#") == "".join([*lines[:2], prefix + left])
+
+
+def test_our_own_problems_stay():
+    listed = "".join(f"FAILED {problem}\n" for problem in kernelproof.problems("edges"))
+    assert scrubbed(listed) == listed
+
+
+def test_a_verdict_after_a_rows_last_value_stays():
+    assert scrubbed(TENSILE + TENSILE_ROW.strip() + "[  FAILED  ] A.b (1 ms)").endswith(",<redacted>[  FAILED  ] A.b")
 
 
 def test_a_new_column_shows_nothing():
@@ -197,7 +225,7 @@ PIECES = [
 
 @given(st.lists(st.sampled_from(PIECES), max_size=30))
 def test_bytes_one_at_a_time_give_the_same(pieces):
-    scrubber = Scrubber([r"pass\s+word"], host="box")
+    scrubber = Scrubber([re.compile(r"pass\s+word")], host="box")
     given_out = b"".join(scrubber.feed(bytes([byte])) for byte in "".join(pieces).encode()) + scrubber.close()
     assert given_out.decode() == scrubbed("".join(pieces), r"pass\s+word", host="box")
 
@@ -215,9 +243,10 @@ def test_utf_16_does_not_slip_through():
 
 def test_each_line_comes_out_before_the_next_goes_in(tmp_path):
     (tmp_path / "mine").write_bytes("\ufeffÉtoile-\\d+\r\n\r\n".encode())
-    command = [*COMMAND, "--pattern", "lab [a-z]", "--patterns", tmp_path / "mine"]
+    (tmp_path / "ours").write_text("venice")
+    command = [*COMMAND, "--pattern", "lab [a-z]", "--patterns", tmp_path / "mine", "--patterns", tmp_path / "ours"]
     with subprocess.Popen(command, stdin=subprocess.PIPE, stdout=subprocess.PIPE, bufsize=0) as process:
-        for secret in ("étoile-9", "LAB B", socket.gethostname()):
+        for secret in ("étoile-9", "LAB B", "Venice", socket.gethostname()):
             process.stdin.write(f"in {secret} ".encode() + b"\xff\n")
             assert process.stdout.readline() == b"in <redacted> \xff\n"
     assert process.returncode == 0
@@ -228,6 +257,20 @@ def test_a_bad_pattern_lets_nothing_through(pattern, cause):
     done = subprocess.run([*COMMAND, "--pattern", pattern], input="a\n", capture_output=True, text=True, check=False)
     assert (done.returncode, done.stdout) == (2, "")
     assert cause in done.stderr
+
+
+@pytest.mark.parametrize(("text", "cause"), [("a\n\nsecret(", "mine:3 is no regular"), ("\n", "holds no pattern")])
+def test_a_bad_file_of_patterns_is_named_and_not_shown(text, cause, cli, tmp_path):
+    (tmp_path / "mine").write_text(text)
+    done = cli("scrub", "--patterns", "mine")
+    assert (done.returncode, cause in done.stderr, "secret" in done.stderr) == (2, True, False)
+
+
+@pytest.mark.parametrize("redirection", ["<&-", ">&-", ">/dev/full"])
+def test_a_log_that_cannot_be_copied_is_an_error(redirection):
+    command = ["bash", "-c", f'"$@" {redirection}', "-", *COMMAND]
+    done = subprocess.run(command, input="a\n", capture_output=True, text=True, check=False)
+    assert (done.returncode, "is not whole" in done.stderr) == (3, True), done.stderr
 
 
 def test_it_starts_without_numpy():

@@ -2,7 +2,6 @@
 
 import os
 import socket
-import sys
 from pathlib import Path
 from typing import Annotated
 
@@ -10,6 +9,7 @@ import typer
 
 from kernelproof.cli.options import Texts
 from kernelproof.config.text import read_text
+from kernelproof.errors import SetupError
 
 _PIECE_BYTES = 256 << 10
 
@@ -17,15 +17,23 @@ _PIECE_BYTES = 256 << 10
 def scrub(
     pattern: Annotated[Texts, typer.Option(metavar="REGEX", help="Remove this too, in any letter case.")] = None,
     patterns: Annotated[
-        Path | None, typer.Option(metavar="FILE", help="One REGEX on each line, so that no command shows them.")
+        list[Path] | None, typer.Option(metavar="FILE", help="One REGEX on each line, so that no command shows them.")
     ] = None,
 ) -> None:
     """Copy stdin to stdout, without device details, product names, hosts, times and performance."""
+    from kernelproof.scrub.patterns import compile_pattern, patterns_in
     from kernelproof.scrub.stream import Scrubber
 
-    listed = filter(None, map(str.strip, read_text(patterns).splitlines())) if patterns else ()
-    scrubber = Scrubber([*(pattern or ()), *listed], host=socket.gethostname())
-    while piece := os.read(sys.stdin.fileno(), _PIECE_BYTES):
-        sys.stdout.buffer.write(scrubber.feed(piece))
-        sys.stdout.buffer.flush()
-    sys.stdout.buffer.write(scrubber.close())
+    own = [compile_pattern(text, f"--pattern number {number}") for number, text in enumerate(pattern or (), 1)]
+    own += [each for file in patterns or () for each in patterns_in(read_text(file), str(file))]
+    scrubber = Scrubber(own, host=socket.gethostname())
+    try:
+        with open(1, "wb", closefd=False) as out:
+            while piece := os.read(0, _PIECE_BYTES):
+                out.write(scrubber.feed(piece))
+                out.flush()
+            out.write(scrubber.close())
+    except BrokenPipeError:
+        raise  # Typer ends quietly on it.
+    except OSError as error:
+        raise SetupError(f"cannot copy stdin to stdout: {error.strerror}; the scrubbed log is not whole") from error

@@ -1,15 +1,15 @@
 """The result columns that are known to be safe, each with the form of its values."""
 
 _WHOLE = rb"-?\d++"
-_NUMBER = rb"[-+]?(?:\d+\.?\d*(?:e[-+]?\d+)?|nan|inf)"
-VERDICT = rb"PASSED|FAILED(?:_CONV)?|NO_CHECK|INVALID|DID_NOT_SATISFY_ASSERTS|WRONG_HARDWARE"
+_NUMBER = rb"[-+]?(?:\d++\.?+\d*+(?:e[-+]?\d++)?|nan|inf)"
+VERDICT = rb"PASS(?:ED)?|FAIL(?:ED|ED_CONV)?|NO_CHECK|INVALID|DID_NOT_SATISFY_ASSERTS|WRONG_HARDWARE"
 SIZES = rb'"\(\d+(?:, ?\d+)*\)"'
 
 # No measurement has one of these forms, so a row that has them in the right places is not shifted.
 _WORDS = {
     "transa transb": rb"[NTCntc]",
     "a_type b_type c_type d_type compute_type bias_type aux_type scale_type": rb"[a-z]\w*_[rc]|non-supported type",
-    "function operation solution bias-type activation_type activation-type": rb"[A-Za-z][\w.+-]*",
+    "function operation solution bias-type activation_type activation-type": rb"[A-Za-z][\w.+-]*+",
     "problem-progress solution-progress": rb"\d+/\d+",
     "problem-sizes": SIZES,
     "validation": VERDICT,

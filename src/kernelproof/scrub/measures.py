@@ -3,19 +3,20 @@
 import re
 import string
 
+from kernelproof.scrub.names import is_in_a_name
 from kernelproof.scrub.words import MARK
 
 _UNITS = rb"""
     [nmu]?s | [mu]?secs? | (?:nano|micro|milli)?seconds? | min(?:ute)?s? | hours? | \xc2\xb5s | it/s
-    | [gtp]?flops? | tops | [kmgt]i?b | gbps | [kmg]?hz | watts | \xc2\xb0c
+    | [gtp]?flops? | tops | [kmgt]i?b | gbps | [kmg]?hz | watts | cus | \xc2\xb0c
 """
 _MEASURE = re.compile(
-    rb"""(?<!\w\[) (?:  # test_wait[5s] is a name.
-        \d[\d.,]{0,24}+ (?:e[-+]?\d++)? [ ]? (?:%s) (?![\w-])
+    rb"""(?:
+        \d[\d.,]{0,24}+ (?:e[-+]?\d++)? [ ]? (?:%s) (?![\w=-])
         | \d++[hm] [ ]? (?:\d++m[ ]?)? [\d.]++s\b | \d++h [ ]? \d++m\b
         | (?:\d{4}[-/]\d\d[-/]\d\d[T ])? \d{1,3}:\d\d:\d\d (?:[.,]\d++)? (?:Z|[-+]\d\d:?\d\d)?
         | (?<=[\[<]) \d\d:\d\d (?=[<,\]])  # In a progress bar.
-        | \d{1,3} (?:\.\d{1,3}){3} (?!\w|\.\d)
+        | (?<!version:[ ])(?<!version[ ]) \d{1,3} (?:\.\d{1,3}){3} (?!\w|\.\d)
     )"""
     % _UNITS,
     re.VERBOSE | re.IGNORECASE,
@@ -23,15 +24,16 @@ _MEASURE = re.compile(
 
 # Python finds a pattern quickly only by a fixed start. So the places to try are found in an outline of the text, where
 # each sign that may come before a measure is a blank, each digit 0 and each letter a. `_` is none: test_wait_5s stays.
-_BEFORE, _LETTERS = b"\t\r\n([<=:\"'~@/|", string.ascii_letters.encode() + b"\xc2"
+_BEFORE, _LETTERS = b"\t\r\n([<=:\"'~@/|*>`-", string.ascii_letters.encode() + b"\xc2"
 _OUTLINE = bytes.maketrans(_BEFORE + _LETTERS + b"123456789", b" " * len(_BEFORE) + b"a" * len(_LETTERS) + b"0" * 9)
-_PLACE = re.compile(rb" 0(?=[0.,]{0,24}+(?: ?a|-00-| 00[ ,\]])|0{0,2}\.0++\.)")
+_PLACE = re.compile(rb" 0(?=[0.,]{0,24}+(?: ?a| 00[ ,\]])|0{0,2}\.0++\.)")
 
 
 def scrub_measures(text: bytes) -> bytes:
     kept, end = [], 0
     for place in _PLACE.finditer((b" " + text).translate(_OUTLINE)):
-        if place.start() >= end and (measure := _MEASURE.match(text, place.start())):
-            kept.append(text[end : measure.start()])
+        start = place.start()
+        if start >= end and (measure := _MEASURE.match(text, start)) and not is_in_a_name(text, start):
+            kept.append(text[end:start])
             end = measure.end()
     return MARK.join([*kept, text[end:]])

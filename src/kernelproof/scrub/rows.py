@@ -12,17 +12,17 @@ from kernelproof.scrub.words import MARK
 MOST_COLUMNS = 200
 
 # What a CI service, ctest or a launcher puts before a line, and a bench's own `[0]:`.
-_PREFIX = rb"[ \t]*+(?:\d{4}-\d\d-\d\dT[\d:.]++Z |\d{1,4}: |\[\w{1,16}\][: ]){0,3}[ \t]*+"
+_PREFIX = rb"[ \t]*+(?:\[?\d{4}-\d\d-\d\dT[\d:.]++Z\]? |\d{1,4}: |\[\w{1,16}\][: ]){0,3}[ \t]*+"
 _START = re.compile(_PREFIX)
 _HEADER = re.compile(rb"(?:[A-Za-z][\w/()%-]*+, ?)++[A-Za-z][\w/()%-]*+ *")
-_DIGITS_AT_A_NAMES_END = re.compile(rb"\d++(?=,| *$)")  # They may be a row's, after a header that was cut.
-_UNKNOWN_VALUE = rb'(?:"[^"]*+"|[^,"]*+)'
+_DIGITS_AT_A_NAMES_END = re.compile(rb"(?<!\d)\d++(?=,| *+$)")  # They may be a row's, after a header that was cut.
+_UNKNOWN_VALUE = rb'(?:"[^"]*+"|[^,"[]*+)'  # A bracket starts a gtest's line.
 
 STARTS_WITH_A_NUMBER = re.compile(_PREFIX + rb"[-+.:e]{0,2}\d")
 _LONE_NUMBER = re.compile(STARTS_WITH_A_NUMBER.pattern + rb"[-+.:e\d ]*+")
 _NOT_A_ROW = re.compile(
     rb"\[[^][]*+\]|\([^()]*+\)|\{[^{}]*+\}"  # Shapes, parameters and arguments.
-    rb"|,(?=[A-Za-z_]++=)|-W[lap],\S*+"  # Our own problems, and a compiler's flags.
+    rb"|,(?=[A-Za-z_]\w*+=)|-W[lap],\S*+"  # Our own problems, and a compiler's flags.
     rb"|(?<![\d,.])\d{1,3}(?:,\d{3})++(?= (?:of|passed|failed|skipped|xfailed|tests|cases|values|kernels)\b)"
 )
 _SIGN_OF_A_ROW = re.compile(

@@ -1,11 +1,13 @@
 """Takes a log in pieces of any size, and gives it back scrubbed, line by line."""
 
+import codecs
 import re
 from collections.abc import Iterable
 
-from kernelproof.errors import InputError
 from kernelproof.scrub.devices import DeviceLines
 from kernelproof.scrub.measures import scrub_measures
+from kernelproof.scrub.names import TEST
+from kernelproof.scrub.patterns import scrub_patterns
 from kernelproof.scrub.rows import STARTS_WITH_A_NUMBER, Rows, without_header
 from kernelproof.scrub.values import scrub_values
 from kernelproof.scrub.words import MARK, words_of
@@ -16,29 +18,15 @@ _TOO_LONG = b"<redacted: too long a line>"
 _COMMA = ord(",")  # `in` finds a number several times faster than it does bytes.
 _ESCAPE = re.compile(rb"\x1b\[[0-9;?]*+[A-Za-z]")  # A colour could split a secret.
 _GTEST_TIME = re.compile(rb" \(\d++ ms(?: total)?\)")  # Without it, a line is as under GTEST_PRINT_TIME=0.
-_GTEST = re.compile(rb"\[(?: RUN      |       OK |  FAILED  |  SKIPPED | DISABLED )\] [\w/.-]++(?=$| |, where)")
-_PYTEST = re.compile(
-    rb"(?<![A-Za-z_])[A-Za-z_][\w/.-]{0,200}::[\w:]++(?:\[[^\]]*+\])?(?: (?:PASSED|FAILED|ERROR|SKIPPED|XFAIL|XPASS))?"
-)
-
-
-def _compiled(pattern: str) -> re.Pattern[str]:
-    try:
-        compiled = re.compile(pattern, re.IGNORECASE)
-    except (re.error, OverflowError, RecursionError) as error:
-        raise InputError(f"the pattern {pattern!r} is no regular expression: {error}; put \\ before a sign") from error
-    if compiled.match(""):
-        raise InputError(f"the pattern {pattern!r} matches an empty text; give one that needs at least one character")
-    return compiled
 
 
 class Scrubber:
     """For one stream. What it gives does not depend on where the stream was cut into pieces."""
 
-    def __init__(self, patterns: Iterable[str] = (), *, host: str = "") -> None:
-        self._patterns = [_compiled(pattern) for pattern in patterns]
+    def __init__(self, patterns: Iterable[re.Pattern[str]] = (), *, host: str = "") -> None:
+        self._patterns = list(patterns)
         self._host = host.partition(".")[0].lower().encode()
-        self._host_name = re.compile(rb"(?<![\w-])%s(?![\w-])(?:\.[\w-]++)*+" % re.escape(self._host), re.IGNORECASE)
+        self._host_name = re.compile(rb"(?<!\w)%s(?!\w)(?:\.[\w-]++)*+" % re.escape(self._host), re.IGNORECASE)
         self._rows = Rows()
         self._unfinished = b""
 
@@ -57,7 +45,7 @@ class Scrubber:
     def _scrubbed(self, block: bytes) -> bytes:
         if max(map(len, block.splitlines())) > LONGEST_LINE:
             block = b"".join(map(_bounded, block.splitlines(keepends=True)))
-        block = _GTEST_TIME.sub(b"", _ESCAPE.sub(b"", block))
+        block = _GTEST_TIME.sub(b"", _ESCAPE.sub(b"", block.replace(codecs.BOM_UTF8, b"")))
         words = words_of(block)
         devices = DeviceLines(block, words)
         has_devices = bool(devices)
@@ -66,24 +54,17 @@ class Scrubber:
             if _COMMA in line or STARTS_WITH_A_NUMBER.match(line) or (has_devices and devices.includes(line)):
                 text = line.rstrip(b"\r\n")
                 lines[place] = self._line(text, devices) + line[len(text) :]
-        block = b"".join(map(self._without_patterns, lines) if self._patterns else lines)
-        block = scrub_values(scrub_measures(block), words)
+        block = b"".join([scrub_patterns(line, self._patterns) for line in lines] if self._patterns else lines)
+        block = scrub_measures(scrub_values(block, words))  # In this order, or `K: 64 GFLOPS: 9` would keep its 9.
         return self._host_name.sub(MARK, block) if self._host and self._host in block.lower() else block
 
     def _line(self, line: bytes, devices: DeviceLines) -> bytes:
         if _COMMA in line and (row := self._rows.scrubbed(line)):
             return row
         # A test's name may hold any word, and another process's output may stand on either side of it.
-        if test := (b"] " in line and _GTEST.search(line)) or (b".py::" in line and _PYTEST.search(line)):
+        if test := TEST.search(line):
             return _text(line[: test.start()], devices) + test[0] + _text(line[test.end() :], devices)
         return _text(line, devices)
-
-    def _without_patterns(self, line: bytes) -> bytes:
-        text = line.rstrip(b"\r\n")
-        decoded = text.decode(errors="surrogateescape")
-        for pattern in self._patterns:
-            decoded = pattern.sub(MARK.decode(), decoded)
-        return decoded.encode(errors="surrogateescape") + line[len(text) :]
 
 
 def _bounded(line: bytes) -> bytes:

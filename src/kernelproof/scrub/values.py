@@ -1,12 +1,14 @@
 """Secrets that a name gives away: labelled values, product codes, hosts and PCI addresses."""
 
 import re
+from collections.abc import Callable
 from dataclasses import dataclass
 
+from kernelproof.scrub.names import is_in_a_name
 from kernelproof.scrub.words import MARK, fold
 
 _LABELS = """time timestamp duration duration_s elapsed latency throughput bandwidth efficiency speedup gflops tflops
-    kernel_us time_us time_ms host hostname serial"""
+    ns us ms host hostname host_name serial"""
 
 
 @dataclass(frozen=True, slots=True)
@@ -14,23 +16,28 @@ class _Rule:
     """Python finds a pattern quickly only by its first character, so each begins with a rare one or has a gate."""
 
     pattern: re.Pattern[bytes]
-    leaves: bytes = MARK
+    leaves: bytes | Callable[[re.Match[bytes]], bytes] = MARK
     word: bytes = b""  # It cannot match a text that lacks this word,
     hint: re.Pattern[bytes] | None = None  # or, in lower case, this quicker pattern.
+
+
+def _label_alone(found: re.Match[bytes]) -> bytes:
+    return found[0] if is_in_a_name(found.string, found.start()) else found[1] + MARK
 
 
 def _labelled(label: bytes) -> _Rule:
     """`time="0.1"`, `"time": 0.1` and `Time: 0.1`."""
     name = rb"[%s%s](?<![A-Za-z\d].)(?i:%s)" % (label[:1], label[:1].upper(), label[1:])
     pattern = rb"""(%s["']?(?: ?\([\w/]++\))? ?[:=](?![:=])[ \t]*+["']?)[^]\s"',;)}]++""" % name
-    return _Rule(re.compile(pattern), rb"\1" + MARK, fold(label).split()[-1], re.compile(rb"%s[\"' (:=]" % label))
+    return _Rule(re.compile(pattern), _label_alone, fold(label).split()[-1], re.compile(rb"%s[\"' (:=]" % label))
 
 
 _PCI_TAIL = rb":[0-9A-Fa-f]{2}\.[0-7](?!\d)"
-_DOMAIN = rb"\.(?:com|net|org|lan|corp|local|internal)(?![\w-])"
+_DOMAIN = rb"\.(?:com|net|org|lan|corp|local|internal|io|edu|gov|cloud)(?![\w-])"
 _RULES = (
     _Rule(re.compile(rb"(?:[0-9A-Fa-f]{4,8}:)?[0-9A-Fa-f]{2}" + _PCI_TAIL), hint=re.compile(_PCI_TAIL)),
     *map(_labelled, _LABELS.encode().split()),
+    _Rule(re.compile(rb"((?i:flops) ++)\d[\d.]*+"), _label_alone, hint=re.compile(rb"flops +\d")),
     _Rule(re.compile(rb"(_Final\b[^\r\n\d]{0,80}+)[\d.]++"), rb"\1" + MARK),  # TensileLite's stages.
     _Rule(re.compile(rb"(End - [^\r\n]{0,80}?)\d++\.\d++"), rb"\1" + MARK),
     # MI128x16 is the shape of a matrix instruction, and N1_H100 that of an image.
@@ -38,7 +45,10 @@ _RULES = (
         re.compile(rb"[Mm][Ii](?<![A-Za-z]..)[ -]?\d{3}(?!x?\d)[A-Za-z]{0,2}+(?![A-Za-z])"),
         hint=re.compile(rb"mi[ -]?\d{3}(?!x?\d)"),
     ),
-    _Rule(re.compile(rb"[ABGHLV](?<!\w.)[BH]?(?:[1-38]00|40S)\b"), hint=re.compile(rb"0(?:0(?<=[abhlv].00)|s)\b")),
+    _Rule(
+        re.compile(rb"[ABGHLV](?<!\w.)[BH]?(?:[1-38]00|40S|(?<=GB)10)(?:\b|(?=_[SPN][XCV]))"),
+        hint=re.compile(rb"0(?:0(?<=[abhlv].00)|s|(?<=gb10))(?![^\W_])"),
+    ),
     _Rule(
         re.compile(rb"(?<![\w-])[\w-]{1,63}+(?:(?:\.[\w-]{1,63}+){1,8}%s|\.com(?![\w-]))" % _DOMAIN),
         hint=re.compile(_DOMAIN),
