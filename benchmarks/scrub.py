@@ -57,6 +57,6 @@ for kind in (gtest, pytest, bench, build):
         while log.tell() < MEGABYTES * 1e6:
             log.write(block)
         size = log.tell() / 1e6
-        ours, memory = measured([sys.executable, "-m", "kernelproof", "scrub"], log)
-        theirs, _ = measured(["sed", "-E", SED], log)
+        ours, memory = min(measured([sys.executable, "-m", "kernelproof", "scrub"], log) for _ in range(3))
+        theirs, _ = min(measured(["sed", "-E", SED], log) for _ in range(3))
     print(f"{kind.__name__:7} {size / ours:4.0f} MB/s in {memory:.0f} MB; sed {size / theirs:.0f} MB/s")
