@@ -2,7 +2,6 @@
 
 import collections
 import functools
-import re
 from collections.abc import Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field
 from pathlib import Path
@@ -14,7 +13,7 @@ from kernelproof.binaries.names import FOLDER, agree, named_target, processor, r
 from kernelproof.binaries.references import check_references
 from kernelproof.binaries.violations import Finding, Violation, fold
 from kernelproof.errors import SetupError
-from kernelproof.targets.chips import Chips
+from kernelproof.targets.chips import Chips, split_names
 
 Wanted = Mapping[str, Sequence[str]]  # Each name that the user gave, and the targets of which one must be served.
 _ALL = "all"
@@ -41,7 +40,7 @@ class Audit:
 
 def wanted_targets(texts: Iterable[str], chips: Chips) -> Wanted:
     """`all` asks for nothing but what is there."""
-    names = [name for text in texts for name in re.split(r"[;,\s]+", text) if name]
+    names = split_names(texts)
     return {name.lower(): [] if name.lower() == _ALL else list(map(str, chips.targets([name]))) for name in names}
 
 

@@ -2,6 +2,7 @@
 
 import hashlib
 import re
+import struct
 from collections.abc import Iterator
 from typing import NamedTuple
 
@@ -11,7 +12,6 @@ from kernelproof.binaries.raw import Damaged, expand, fields, part
 _BUNDLE, _COMPRESSED, _FATBIN = b"__CLANG_OFFLOAD_BUNDLE__", b"CCOB", b"\x50\xed\x55\xba"
 _EMBEDDING = (".hip_fatbin", ".nv_fatbin", "__nv_relfatbin")
 _COMPRESSED_HEADERS = {1: "<8xI8s", 2: "<8xII8s", 3: "<8xQQ8s"}  # The whole size but in 1, the expanded size, a hash.
-_HEADER_BYTES = {1: 20, 2: 24, 3: 32}
 _PTX, _CUBIN = 1, 2
 _LZ4, _ZSTD = 0x2000, 0x8000
 _NOT_PADDING = re.compile(rb"[^\0]")
@@ -69,10 +69,10 @@ def _sequence(data: memoryview, checksums: bool) -> Iterator[Piece]:
 
 def _expanded(data: memoryview) -> tuple[memoryview, bytes, int]:
     version, method = fields("<4xHH", data, 0, "a compressed bundle's header")
-    if version not in _HEADER_BYTES or method > 1:
+    if version not in _COMPRESSED_HEADERS or method > 1:
         raise Damaged(f"its format is not known: a compressed bundle of version {version}, by method {method}")
     *whole, size, checksum = fields(_COMPRESSED_HEADERS[version], data, 0, "a compressed bundle's header")
-    end, start = whole[0] if whole else len(data), _HEADER_BYTES[version]
+    end, start = whole[0] if whole else len(data), struct.calcsize(_COMPRESSED_HEADERS[version])
     return (
         expand("zstd" if method else "zlib", part(data, start, end - start, "a compressed bundle"), size),
         checksum,

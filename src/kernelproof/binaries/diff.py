@@ -16,6 +16,7 @@ from kernelproof.binaries.containers import is_host, may_hold_code, pieces
 from kernelproof.binaries.files import INDEX_PREFIXES, head_of, in_parallel, is_code, is_index, walk
 from kernelproof.binaries.fingerprints import REST, Parts, fingerprints
 from kernelproof.binaries.linkage import digest, plain_name
+from kernelproof.binaries.names import processor
 from kernelproof.binaries.objects import Kernel, Machines, decode, describe, read_objects
 from kernelproof.binaries.raw import Damaged, mapped
 from kernelproof.errors import InputError, SetupError
@@ -134,9 +135,7 @@ def _entries(path: Path, machines: Machines) -> dict[tuple[str, str, int], _Entr
         described, whole = describe(piece, machines), digest(piece.data)
         found = fingerprints(piece, described)
         # A wrong label keeps the runtime from finding the code.
-        rests[described.target].append(
-            found[REST]["content"] + (piece.label or described.target).partition(":")[0].encode()
-        )
+        rests[described.target].append(found[REST]["content"] + processor(piece.label or described.target).encode())
         for kernel in described.kernels:
             key = described.target, plain_name(kernel.name)
             entries[*key, seen[key]] = _Entry(replace(kernel, name=key[1]), found.get(kernel.name, {}), whole)

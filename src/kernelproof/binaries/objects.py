@@ -11,6 +11,7 @@ import msgspec
 
 from kernelproof.binaries import elf
 from kernelproof.binaries.containers import Piece, pieces, target_in
+from kernelproof.binaries.names import processor
 from kernelproof.binaries.raw import Damaged, fields, mapped
 
 T = TypeVar("T")
@@ -95,7 +96,7 @@ def decode(data: memoryview | msgspec.Raw, kind: type[T], what: str) -> T:
 
 
 def _amd_target(file: elf.Elf, noted: str, machines: Machines) -> str:
-    name, named = machines.get(file.flags & 0xFF), noted.partition(":")[0]
+    name, named = machines.get(file.flags & 0xFF), processor(noted)
     if name is None:  # A chip that has no row may name itself.
         name = named if named and named not in machines.values() else f"machine-{file.flags & 0xFF:02x}"
     if file.abi_version < 2:  # Before version 4, the bits cannot say "any".

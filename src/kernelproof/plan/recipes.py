@@ -12,7 +12,7 @@ from kernelproof.binaries.recipe import LANGUAGES, VENDORS, Recipe
 from kernelproof.config.text import read_text
 from kernelproof.config.yaml_nodes import load_yaml
 from kernelproof.errors import InputError, unknown
-from kernelproof.targets.chips import Chips
+from kernelproof.targets.chips import Chips, split_names
 
 _KEYS = ("target", "require", "flags", "kernel")
 _DIRECTIVE = re.compile(r"(?://|#|\*)\s*kernelproof\s*:\s*(\w*)\s*[=:]?\s*(.*?)\s*(?:\*/.*)?$", re.IGNORECASE)
@@ -78,7 +78,7 @@ def plan_builds(inputs: Sequence[Path], asked: Asked, chips: Chips, notes: list[
 
 
 def _targets(text: str, chips: Chips) -> Iterator[str]:
-    for name in filter(None, re.split(r"[;,\s]+", text.lower())):
+    for name in split_names([text.lower()]):
         if chips.members(name) or (name.startswith("sm_") and chips.find(name)):  # sm_90a is not sm_90.
             yield name
         else:

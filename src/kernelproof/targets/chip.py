@@ -1,7 +1,10 @@
 """What is known of one chip. None stands for a fact that is not known."""
 
+import os
 import re
+from collections.abc import Mapping
 from dataclasses import dataclass
+from pathlib import Path
 from typing import Annotated, Literal
 
 import msgspec
@@ -102,3 +105,7 @@ class Target:
 
     def __str__(self) -> str:
         return self.chip.name + self.features
+
+
+def chip_files_in(environment: Mapping[str, str]) -> list[Path]:
+    return [*map(Path, filter(None, environment.get(CHIPS_VARIABLE, "").split(os.pathsep)))]

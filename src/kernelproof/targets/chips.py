@@ -1,7 +1,7 @@
 """The table of chips, ours and the user's, and the names that select from it."""
 
 import re
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterable, Iterator, Sequence
 from pathlib import Path
 from typing import Any
 
@@ -18,6 +18,11 @@ _NOT_INHERITED = ("name", "main", "old_names", "stepping", "pci_ids", "machine")
 _FEATURES = re.compile(r"(?:[:-](?:sramecc|xnack)[+-])+$")
 _NVIDIA_VARIANT = re.compile(r"(sm_\d+)[af]")
 _ADD_IT = "For a chip that is not released, give --chips FILE"
+
+
+def split_names(texts: Iterable[str]) -> list[str]:
+    """Each text may be a list, as in `gfx942;gfx950`."""
+    return [name for text in texts for name in re.split(r"[;,\s]+", text) if name]
 
 
 class Chips:
@@ -64,7 +69,7 @@ class Chips:
 
     def targets(self, texts: Sequence[str]) -> list[Target]:
         """Each text is chips and families, with `;` or `,` between them. With none, the main chips."""
-        names = [name for text in texts for name in re.split(r"[;,\s]+", text) if name]
+        names = split_names(texts)
         if not names:
             return [Target(chip) for chip in self if chip.main]
         found = (Target(chip, _split(name)[1]) for name in names for chip in self.select(name))

@@ -44,7 +44,7 @@ class Prefix:
             raise InputError(
                 f"--loads {path}: it holds no shared library; give the prefix that the build is installed in"
             )
-        self._folders = {file.parent for file in files if _holds_kernels(file.parent)}
+        self._folders = set(filter(_holds_kernels, {file.parent for file in files}))
 
     @contextlib.contextmanager
     def watching(self, suite: str, cwd: Path | None, crew: Crew, ledger: Ledger, *, has_work: bool) -> Iterator[Crew]:

@@ -12,7 +12,7 @@ from typing import TYPE_CHECKING, Any
 from kernelproof.errors import InputError
 from kernelproof.plan.rules.conditions import Scene
 from kernelproof.plan.rules.rule import Rule, Rulebook
-from kernelproof.targets.chip import CHIPS_VARIABLE, Target
+from kernelproof.targets.chip import CHIPS_VARIABLE, Target, chip_files_in
 from kernelproof.workflows.suites import note
 
 if TYPE_CHECKING:
@@ -69,7 +69,7 @@ class Setting:
         return {**self.environment, **({CHIPS_VARIABLE: os.pathsep.join(files)} if files else {})}
 
     def _all_chip_files(self) -> list[Path]:
-        return [*map(Path, filter(None, self.environment.get(CHIPS_VARIABLE, "").split(os.pathsep))), *self.chip_files]
+        return [*chip_files_in(self.environment), *self.chip_files]
 
     def report_unused_rules(self) -> None:
         for text in self.rulebook.complaints("--version-of"):

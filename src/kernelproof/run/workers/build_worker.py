@@ -10,7 +10,7 @@ from kernelproof.binaries.build import build
 from kernelproof.binaries.recipe import Recipe
 from kernelproof.results.outcome import Outcome
 from kernelproof.run.workers.link import Link
-from kernelproof.targets.chip import CHIPS_VARIABLE
+from kernelproof.targets.chip import chip_files_in
 from kernelproof.targets.chips import Chips
 
 
@@ -22,7 +22,7 @@ class _Job(msgspec.Struct):
 
 def main() -> None:
     job = msgspec.json.decode(Path(sys.argv[1]).read_bytes(), type=_Job)
-    chips = Chips([*map(Path, filter(None, os.environ.get(CHIPS_VARIABLE, "").split(os.pathsep)))])
+    chips = Chips(chip_files_in(os.environ))
     link = Link(job.fd, len(job.cases))
     link.send("ready")
     for number, (recipe, out) in enumerate(job.cases):
