@@ -208,3 +208,11 @@ def test_a_keyword_that_the_kernel_lacks_is_the_cause():
         "no parameter causal"
         in check(lambda q, k, v: right(q, k, v, 0.25, False), "attention:len=20,dim=16,causal=1").cause
     )
+
+
+@pytest.mark.parametrize("op", sorted(OPERATIONS.keys() - {"matmul"}))
+def test_the_maps_of_a_huge_case_are_far_smaller_than_its_operands(op):
+    for line in kernelproof.problems("huge", op=op):
+        problem = parse_problem(line)
+        for operand in (*problem.inputs, *problem.outputs):
+            assert max(operand.shape) <= max(2**20, operand.size // 64), (line, operand.name)

@@ -8,6 +8,7 @@ from kernelproof.numerics.formats import Format
 
 Triple = tuple[int, int, int]  # Batch, row, column.
 _ROW_ELEMENTS = 512  # Rows of about this length are gathered fastest.
+_LONG_ROW_ELEMENTS = 1 << 20
 
 
 @dataclass(frozen=True, slots=True)
@@ -107,11 +108,7 @@ def tensor(
     for axis in reversed(stored):
         strides[axis], step = step, step * max(shape[axis], 1) + pad * (axis == stored[-1])
     long = [axis for axis in stored if shape[axis] != 1]
-    if pad:
-        inner = int(stored[-1] in long)
-    else:
-        lengths = [math.prod(shape[axis] for axis in long[-count:]) for count in range(1, len(long))]
-        inner = min(1 + sum(length < _ROW_ELEMENTS for length in lengths), max(len(long) - 1, 1), len(long))
+    inner = int(stored[-1] in long) if pad else _axes_in_a_row([shape[axis] for axis in long])
     folds = ((), tuple(long[: len(long) - inner]), tuple(long[len(long) - inner :]))
     rows, cols = (math.prod(shape[axis] for axis in fold) for fold in folds[1:])
     row_step = strides[folds[1][-1]] if folds[1] else max(cols, 1)
@@ -123,3 +120,13 @@ def tensor(
         offset,
         Axes(names, shape, tuple(strides), folds),
     )
+
+
+def _axes_in_a_row(lengths: Sequence[int]) -> int:
+    """How many of the last axes to fold into columns. A map has an entry for each row and for each column."""
+    count = min(len(lengths), 1)
+    while count < len(lengths) - 1 and math.prod(lengths[-count:]) < _ROW_ELEMENTS:
+        if math.prod(lengths[-count - 1 :]) > max(_LONG_ROW_ELEMENTS, math.prod(lengths[:-count])):
+            break
+        count += 1
+    return count

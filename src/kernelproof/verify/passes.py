@@ -71,7 +71,7 @@ def run_passes(rig: Rig, sampling: Sampling, varied: Varied | None, only: str, *
         for course in _due(courses, trial, varied if previous is None else None, only):
             course.take(rig, trial, previous)
             if course.raised and not rig.sweeper.device.is_usable():
-                return _combined(courses)
+                return _combined({varied.variants()[0]: course} if varied and "" in courses else courses)
             if timed and trial.kind is Pass.ACCURACY and course.goes_on(trial):
                 times.append(rig.median_seconds(trial))
         if trial.kind is not Pass.SPECIAL:

@@ -23,7 +23,9 @@ from kernelproof.ops.matmul.problem import Matmul
 from kernelproof.ops.norm.problem import Norm
 
 _MOST_LOGITS = 2**29  # The math implementation holds them all, several times over.
-_NO_KERNEL = re.compile(r"No available kernel|No viable backend|STATUS_NOT_SUPPORTED|not implemented for '")
+_NO_KERNEL = re.compile(
+    r"No available kernel|No viable backend|no kernel found|STATUS_NOT_SUPPORTED|not implemented for '"
+)
 # _scaled_mm and _grouped_mm take few layouts and types, and check their arguments.
 _BAD_ARGUMENT = re.compile(
     r"must be|must have|should be|only supported|not supported|only support|requires|Invalid scaling|[Ee]xpected"
@@ -36,7 +38,7 @@ def forward_for(problem: Problem, *, on_gpu: bool) -> tuple[Forward, bool]:
     if isinstance(problem, Matmul):
         return matmul.matmul(problem, on_gpu=on_gpu)
     if isinstance(problem, GroupedMatmul):
-        return matmul.grouped(problem), False
+        return matmul.grouped(problem, on_gpu=on_gpu), False
     if isinstance(problem, Attention):
         return layers.attention(problem), False
     if isinstance(problem, Conv):

@@ -11,7 +11,7 @@ from kernelproof.backends.pytorch.epilogue import finisher, steps_of
 from kernelproof.backends.pytorch.layers import Forward, Tensors
 from kernelproof.devices.torch_device import torch_dtype
 from kernelproof.errors import Unsupported
-from kernelproof.numerics.formats import BF16, E4M3, F16, F32, F64, I32, Format
+from kernelproof.numerics.formats import BF16, E4M3, F16, F32, F64, I32, Format, Specials
 from kernelproof.ops.matmul.grouped import GroupedMatmul
 from kernelproof.ops.matmul.problem import Matmul
 
@@ -102,6 +102,8 @@ def _scaled(problem: Matmul, steps: set[str], on_gpu: bool) -> _Call:
     )
     if not (arithmetic.is_fp8 or packed) or problem.batched or arithmetic.acc is F64 or out is F64:
         raise Unsupported("torch's _scaled_mm takes two FP8 or two packed FP4 matrices, with no batch and no f64")
+    if on_gpu and not torch.version.hip and any(fmt.specials is Specials.FNUZ for fmt in (*arithmetic.dtypes, out)):
+        raise Unsupported("cuBLAS has no FNUZ types")
     if on_gpu and (problem.k % 16 or problem.n % 16):
         raise Unsupported("on a GPU, torch's _scaled_mm needs k and n to be multiples of 16")
     done = {"scale_a", "scale_b"}
@@ -128,7 +130,11 @@ def _scaled(problem: Matmul, steps: set[str], on_gpu: bool) -> _Call:
     return _Call(scaled, out, steps - done)
 
 
-def grouped(problem: GroupedMatmul) -> Forward:
+def grouped(problem: GroupedMatmul, *, on_gpu: bool) -> Forward:
     if problem.out is not problem.dtype:
         raise Unsupported("torch's _grouped_mm keeps the type of its inputs")
+    along_memory = problem.layout[0] == "t" if problem.group_axis == "m" else problem.layout != "tn"
+    if on_gpu and problem.dtype is BF16 and along_memory and any(size % 8 for size in problem.groups[:-1]):
+        # It asserts this in the kernel, which costs the process its GPU.
+        raise Unsupported("on a GPU, torch's _grouped_mm needs each group to start at a multiple of 16 bytes")
     return lambda t: {"out": torch._grouped_mm(t["a"], t["b"], t["offsets"])}
