@@ -74,6 +74,12 @@ def test_a_declared_narrow_sum_may_overflow_before_its_activation(quiet_numpy):
     kernelproof.assert_correct(kernel, "matmul:m=64,n=64,k=64,dtype=f16,act=swish,partials=f16")
 
 
+@pytest.mark.parametrize("keys", ["m=1,n=16,k=16", "m=40,n=40,k=1", "m=1,n=16,k=16,dtype=bf16,act=relu"])
+def test_a_sum_may_overflow_before_its_output_scale(keys):
+    line = f"matmul:{keys},scale_d=1"
+    kernelproof.assert_correct(plain(line), line)
+
+
 @pytest.mark.parametrize("op", OPERATIONS)
 def test_each_operations_smoke_cases_pass_and_its_other_suites_parse(op):
     for line in kernelproof.problems("smoke", op=op):

@@ -10,7 +10,7 @@ from kernelproof.ops.base import Pass, Trial
 from kernelproof.results.outcome import Outcome
 from kernelproof.verify import diagnosis, places
 from kernelproof.verify.rig import Poison, Rig
-from kernelproof.verify.survey import Survey, survey
+from kernelproof.verify.survey import Survey, count_wrong, survey
 from kernelproof.verify.verdict import Verdict
 
 _REPLAYS = 2  # Of a failing call, to learn whether it fails the same way each time.
@@ -34,7 +34,7 @@ def first_failure(rig: Rig, trial: Trial, previous: Trial | None) -> Verdict | N
     problem = rig.problem
     bits = rig.call(trial)
     wrong = rig.wrong_outputs(bits, trial)
-    found = _survey(rig, bits, wrong[0], trial) if wrong else None
+    found = survey(rig.sweeper, bits[wrong[0]], rig.outputs[wrong[0]], trial.answers(wrong[0])) if wrong else None
     cause = _cause_from_values(rig, bits, found, trial, previous) if found else None
     del bits
     trespasses = [diagnosis.trespass_text(each) for each in rig.trespasses(trial)]
@@ -51,10 +51,6 @@ def first_failure(rig: Rig, trial: Trial, previous: Trial | None) -> Verdict | N
         if trespasses
         else None
     )
-
-
-def _survey(rig: Rig, bits: Mapping[str, Array], name: str, trial: Trial) -> Survey | None:
-    return survey(rig.sweeper, bits[name], rig.outputs[name], trial.answers(name))
 
 
 def _cause_from_values(
@@ -81,8 +77,8 @@ def _cause_from_replays(rig: Rig, trial: Trial, first: Survey, cause: str | None
     """Call again on the same data: a race gives something else, and so does a read of the padding once that is zero."""
 
     def wrong(poison: Poison | None = None) -> int:
-        found = _survey(rig, rig.call(trial, poison), first.output.name, trial)
-        return found.count if found else 0
+        name = first.output.name
+        return count_wrong(rig.sweeper, rig.call(trial, poison)[name], first.output, trial.answers(name))
 
     if cause == _STALE:
         return cause

@@ -57,6 +57,7 @@ def write_script(lane: Lane, problem: Problem, options: Options, verdict: Verdic
     template = _sections(
         importlib.resources.files("kernelproof.verify").joinpath("script.template").read_text(),
         torch=is_torch,
+        gpu=device.is_gpu,
         numpy=not is_torch,
         narrow=not is_torch and not all(hasattr(np, each.format.array_name) for each in (*given, output)),
         file="runpy." in kernel,

@@ -1,8 +1,11 @@
 """Count and locate the wrong values of an output, in bounded memory."""
 
 import dataclasses
-from collections.abc import Iterable
+import itertools
+import math
+from collections.abc import Iterable, Iterator
 from dataclasses import dataclass
+from typing import Any
 
 import numpy as np
 from numpy.typing import NDArray
@@ -17,7 +20,7 @@ from kernelproof.ops.base import WrongValues
 
 _GRID = (8, 48)
 _EXAMINED = 1 << 21  # Wrong values that are looked at one by one, give or take a few for each block.
-_FEWEST_EXAMINED = 1024  # In each block.
+_FEWEST_EXAMINED, _FEWEST_LINES = 1024, 64  # In each block.
 _KEPT = 1 << 14  # As evidence.
 
 
@@ -35,18 +38,28 @@ class Survey:
 
 def survey(sweeper: Sweeper, bits: Array, output: Operand, answers: Iterable[Patch[Intervals]]) -> Survey | None:
     """None if every value is right."""
-    tally = _Tally(output)
-    for answer in answers:
-        for blocks in sweeper.answer_strips(bits, answer):
-            for block in blocks:
-                wrong = sweeper.wrong(block, output.format)
-                if wrong.any():
-                    tally.add(answer, block, sweeper.judge.download(wrong), sweeper.device.download(block.bits))
+    tally = _Tally(sweeper, output)
+    for answer, block, wrong in _wrong_blocks(sweeper, bits, output, answers):
+        tally.add(answer, block, wrong)
     return tally.result() if tally.count else None
 
 
+def count_wrong(sweeper: Sweeper, bits: Array, output: Operand, answers: Iterable[Patch[Intervals]]) -> int:
+    return sum(int(wrong.sum()) for *_, wrong in _wrong_blocks(sweeper, bits, output, answers))
+
+
+def _wrong_blocks(
+    sweeper: Sweeper, bits: Array, output: Operand, answers: Iterable[Patch[Intervals]]
+) -> Iterator[tuple[Patch[Intervals], Block, Array]]:
+    for answer in answers:
+        for block in itertools.chain.from_iterable(sweeper.answer_strips(bits, answer)):
+            if (wrong := sweeper.wrong(block, output.format)).any():
+                yield answer, block, wrong
+
+
 class _Tally:
-    def __init__(self, output: Operand) -> None:
+    def __init__(self, sweeper: Sweeper, output: Operand) -> None:
+        self.sweeper = sweeper
         self.output = output
         self.count = self.examined = 0
         self.touched = tuple(np.zeros(length, np.bool_) for length in output.shape)
@@ -56,45 +69,50 @@ class _Tally:
         self.kept: list[tuple[WrongValues, Bits]] = []
         self.worst: tuple[float, WrongValues] | None = None
 
-    def add(self, answer: Patch[Intervals], block: Block, wrong: NDArray[np.bool_], bits: Bits) -> None:
-        wrong = wrong.reshape(-1, *wrong.shape[-2:])
-        bits = bits.reshape(wrong.shape)
-        count = int(np.count_nonzero(wrong))
-        self.count += count
+    def add(self, answer: Patch[Intervals], block: Block, wrong: Array) -> None:
+        """Only sums and a few lines of the block leave the device."""
+        wrong, bits = (wrong, block.bits) if wrong.ndim == 3 else (wrong[None], block.bits[None])
+        by_line = self.sweeper.judge.download(wrong.sum(axis=2))
+        self.count += (count := int(by_line.sum()))
         order = [0, 2, 1] if block.turned else [0, 1, 2]
-        self._locate(block, wrong.transpose(order))
+        self._locate(block, wrong, by_line, order)
 
-        budget = max(_FEWEST_EXAMINED, _EXAMINED * wrong.size // self.output.size)
-        places = np.flatnonzero(wrong)
-        if count > budget:
-            places = places[_spread(count, budget)]
-        self.examined += len(places)
-        index = np.unravel_index(places, wrong.shape)
-        positions = np.stack(index, axis=1)[:, order] + block.origin
+        share = math.prod(wrong.shape) / self.output.size
+        budget, lines = max(_FEWEST_EXAMINED, int(_EXAMINED * share)), np.argwhere(by_line)
+        lines = lines[_spread(len(lines), max(_FEWEST_LINES, -(-len(lines) * budget // count)))]
+        places = np.argwhere(self.sweeper.judge.download(wrong[lines[:, 0], lines[:, 1]]))
+        line, inner = places[_spread(len(places), budget)].T
+        bits = self.sweeper.device.download(bits[lines[:, 0], lines[:, 1]])[line, inner]
+        self.examined += len(bits)
+        positions = np.column_stack([lines[line], inner])[:, order] + block.origin
         batch, row, col = (positions - answer.origin).T
         cell, table = (answer.rows[batch, row], answer.cols[batch, col]), answer.content
-        got = self.output.format.decode(bits[index])
+        got = self.output.format.decode(bits)
         values = WrongValues(positions, got, table.reference[cell], table.low[cell], table.high[cell])
 
         with np.errstate(all="ignore"):
             distance = np.nan_to_num(np.maximum(values.low - got, got - values.high), nan=np.inf, posinf=np.inf)
         if self.worst is None or distance.max() > self.worst[0]:
             self.worst = distance.max(), _select(values, np.array([distance.argmax()]))
-        keep = _spread(len(places), max(64, _KEPT * wrong.size // self.output.size))
-        self.kept.append((_select(values, keep), bits[index][keep]))
+        keep = _spread(len(bits), max(64, int(_KEPT * share)))
+        self.kept.append((_select(values, keep), bits[keep]))
 
-    def _locate(self, block: Block, wrong: NDArray[np.bool_]) -> None:
-        self.touched[0][block.origin[0] : block.origin[0] + len(wrong)] |= wrong.any(axis=(1, 2))
-        counts = wrong.sum(axis=0) if len(wrong) > 1 else wrong[0]
-        spans = []
-        for axis, (start, edges) in enumerate(zip(block.origin[1:], self.edges, strict=True)):
-            length = wrong.shape[1 + axis]
-            self.touched[1 + axis][start : start + length] |= wrong.any(axis=(0, 2 - axis))
-            first, last = np.searchsorted(edges, [start, start + length - 1], side="right") - 1
-            spans.append(slice(first, last + 1))
-            cuts = np.maximum(edges[first : last + 1] - start, 0)[1:]
-            counts = np.stack([part.sum(axis=axis) for part in np.split(counts, cuts, axis=axis)], axis=axis)
-        self.grid[spans[0], spans[1]] += counts
+    def _locate(self, block: Block, wrong: Array, by_line: NDArray[Any], order: list[int]) -> None:
+        _, outer, inner = order
+        batches, outers, inners = (
+            self.touched[axis][block.origin[axis] :][:length] for axis, length in zip(order, wrong.shape, strict=True)
+        )
+        batches |= by_line.any(axis=1)
+        outers |= by_line.any(axis=0)
+        grid = self.grid.T if block.turned else self.grid
+        down, across = (
+            np.clip(self.edges[axis - 1] - block.origin[axis], 0, len(part))
+            for axis, part in ((outer, outers), (inner, inners))
+        )
+        for cell in np.flatnonzero(np.diff(down)):
+            counts = self.sweeper.judge.download(wrong[:, down[cell] : down[cell + 1]].sum(axis=(0, 1)))
+            inners |= counts > 0
+            grid[cell] += np.diff(np.append(0, counts.cumsum())[across])
 
     def result(self) -> Survey:
         assert self.worst is not None

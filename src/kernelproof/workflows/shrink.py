@@ -122,7 +122,9 @@ def _run_script(script: Path, place: Place, outcome: Outcome, limit_s: float) ->
         child.read()
         output = child.take_output()
     # An exception in the script's own lines is no sign of the fault.
-    raised_elsewhere = "Traceback" in output and not re.search(r"got = kernel\(|got\.shape\), str", output)
+    raised_elsewhere = "Traceback" in output and not re.search(
+        r"got = kernel\(|\.synchronize\(|got\.shape\), str", output
+    )
     return (code is None) if outcome is Outcome.TIMEOUT else bool(code) and not raised_elsewhere, output
 
 

@@ -25,6 +25,7 @@ from kernelproof.ops.norm.problem import Norm
 _MOST_LOGITS = 2**29  # The math implementation holds them all, several times over.
 _NO_KERNEL = re.compile(
     r"No available kernel|No viable backend|no kernel found|STATUS_NOT_SUPPORTED|not implemented for '"
+    r"|stride\(\d\) overflows"
 )
 # _scaled_mm and _grouped_mm take few layouts and types, and check their arguments.
 _BAD_ARGUMENT = re.compile(

@@ -216,7 +216,8 @@ def _depends_on_order(sums: Sums, addend: Floats, arithmetic: Arithmetic) -> NDA
     peak = sums.times(max(1, alpha) if alpha else 0, sums.reach) + np.nan_to_num(abs(addend), posinf=0)
     # Terms of one sign give Inf in any order.
     certain = (sums.magnitude == abs(sums.total)) & np.isfinite(addend) & (alpha >= 1)
-    certain &= np.isinf(arithmetic.out.round(sums.times(1, sums.total)))
+    for value in (sums.times(1, sums.total), sums.times(arithmetic.alpha, sums.total) + addend):
+        certain &= np.isinf(arithmetic.out.round(value))
     return np.asarray(np.isfinite(sums.total) & (peak > ceiling) & ~certain)
 
 

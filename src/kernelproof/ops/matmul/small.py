@@ -120,7 +120,10 @@ def answers(small: Small, output: str) -> Intervals:
     if epilogue.scale_d:
         scale = output_scale(small.a, "scale_d")
         error = 0.0 if small.a.recipe.amplitude else 2 * arithmetic.working.roundoff * abs(value.reference)
-        value = Estimate(scale * value.reference, scale * (value.bound + error), value.undefined)
+        # A result that has overflowed on the way does not come back into range.
+        ceiling = (arithmetic.working if arithmetic.dtype.is_integer else arithmetic.narrowest).largest
+        lost = np.isfinite(value.reference) & (abs(value.reference) + value.bound > ceiling)
+        value = Estimate(scale * value.reference, scale * (value.bound + error), value.undefined | lost)
     return rounded(value, arithmetic.out, arithmetic)
 
 
