@@ -1,6 +1,7 @@
 # What stock PyTorch is known to get wrong. docs/findings.md describes each entry.
 #   kernelproof run edges --backend torch --rules rules/torch.yaml
 expect:
+  # On a CPU.
   - when: {<<: &cpu {version: {torch: 2.13}, target: cpu, backend: [torch, "torch:*"]}, op: attention, causal: 1, scale: "<=0"}
     xfail: flash attention gives NaN when it is causal and its scale is not positive
     symptom: ["(flash): NaN where a number is due", "(flash): never written"]
@@ -35,3 +36,66 @@ expect:
   - when: {<<: *cpu, op: [attention, conv], dtype: [f16, bf16]}
     xfail: partial sums are rounded to the input's type
     symptom: intermediate results are rounded
+
+  # On Hopper.
+  - when: {<<: &hopper {version: {torch: 2.11}, target: sm_90, backend: [torch, "torch:*"]}, op: matmul, dtype: [f16, bf16], k: ">8192"}
+    xfail: cuBLAS loses the last terms of some long sums
+    symptom: terms are missing
+  - when: {<<: *hopper, op: matmul, dtype: f8e4m3, scale_d: 1}
+    xfail: _scaled_mm ignores scale_result
+    symptom: times the right ones
+  - when: {<<: *hopper, backend: "torch*", op: matmul, scale_b: 128x128, k: "%512!=0"}
+    xfail: _scaled_mm takes 128x128 scales unpadded, and cuBLASLt reads them as padded
+    symptom: [wrong values in the exact pass, memory around an input is read]
+  - when: {<<: *hopper, op: matmul, m: 1, layout: [nnt, ntt, tnt, ttt]}
+    xfail: addmm gives cuBLAS a bad leading dimension for a column-major output of one row
+    symptom: CUBLAS_STATUS_INVALID_VALUE
+  - when: {<<: *hopper, op: attention, dtype: [f16, bf16], scale: "<=0"}
+    xfail: flash and cuDNN attention give NaN when the scale is not positive
+    symptom: ["(flash): NaN where a number is due", "(cudnn): NaN where a number is due"]
+  - when: {<<: *hopper, op: attention, masked_rows: 1}
+    xfail: cuDNN attention does not give zeros for a query that sees no key
+    symptom: "(cudnn): wrong values"
+  - when: {<<: *hopper, op: attention, batch: 0}
+    xfail: cuDNN attention returns None for an empty batch
+    symptom: None
+  - when: {<<: *hopper, op: attention, pad: "%8!=0"}
+    xfail: flash and cuDNN attention accept rows that are not aligned
+    symptom: [misaligned address, "(cudnn): wrong values", mha_graph.execute]
+  - when: {<<: *hopper, op: attention, batch: ">65535"}
+    xfail: &grid attention kernels are launched with too large a grid
+    symptom: [invalid argument, mha_graph.execute]
+  - when: {<<: *hopper, op: attention, heads: ">65535"}
+    xfail: *grid
+    symptom: [invalid argument, mha_graph.execute]
+  - when: {<<: *hopper, op: attention, backward: 1, batch: ">4096"}
+    xfail: flash attention's backward pass leaves its buffers beyond 2^31 elements
+    symptom: "(flash): the kernel raised AcceleratorError: CUDA error: an illegal memory access"
+  - when: {<<: *hopper, op: attention, kv_len: "%64==0"}
+    xfail: cuDNN attention's dQ is NaN if every logit is near -120
+    symptom: "(cudnn): NaN where a number is due with logits near"
+  - when: {<<: *hopper, op: [conv, batch_norm], layout: nhwc, offset: ">0"}
+    xfail: cuDNN is given a channels-last tensor that is not aligned
+    symptom: [misaligned address, CUDNN_STATUS_INTERNAL_ERROR]
+  - when: {<<: *hopper, op: conv, dtype: bf16, size: 571x1031x517}
+    xfail: cuDNN's conv3d is wrong everywhere if one image has over 2^32 elements
+    symptom: wrong values in the exact pass
+  - when: {<<: *hopper, op: conv, dtype: [f16, bf16]}
+    xfail: some cuDNN convolutions turn NaN into -Inf
+    symptom: wrong values with NaN
+  - when: {<<: *hopper, op: [layer_norm, rms_norm], rows: ">1048576"}
+    xfail: rows beyond 2^32 elements are never written
+    symptom: [never written, the wrong values begin]
+
+  - when: {<<: *hopper, op: [group_norm, batch_norm], dtype: [f16, bf16]}
+    override: {declare: partials}
+    reason: statistics and partial sums are kept in the input's type
+  - when: {<<: *hopper, op: conv, dtype: [f16, bf16], n: ">4096", backward: [1, w]}
+    override: {declare: partials}
+    reason: a large batch is split, and each part of the weight's gradient is rounded
+  - when: {<<: *hopper, op: [layer_norm, rms_norm], dtype: [f16, bf16], rows: ">65536", backward: [1, weight, bias]}
+    override: {declare: partials}
+    reason: with many rows, parts of the parameters' gradients are kept in the input's type
+  - when: {<<: *hopper, op: [matmul, conv], dtype: [f16, bf16]}
+    xfail: some kernels round partial sums, or the product before they add C or a bias
+    symptom: [before C is added, intermediate results are rounded]

@@ -1,6 +1,7 @@
 """Compilers, autotuned kernels, several backends side by side, and what stock PyTorch gets wrong."""
 
 import csv
+import gc
 import importlib.util
 import os
 import shlex
@@ -10,6 +11,7 @@ import sys
 import pytest
 from support import EXAMPLES, by_id, journal
 
+from kernelproof.devices.buffer import Buffer
 from kernelproof.ops import parse_problem
 from kernelproof.verify.calling import Options
 from kernelproof.verify.lane import Lane
@@ -177,3 +179,23 @@ def test_a_run_can_declare_cheaper_arithmetic(cli, tmp_path):
 def test_the_iree_example(cli):
     command = (EXAMPLES / "iree_matmul.py").read_text().partition("\nkernelproof ")[2].splitlines()[0]
     assert cli(*shlex.split(command.replace("examples", str(EXAMPLES)))).returncode == 0
+
+
+@pytest.mark.torch
+@pytest.mark.parametrize(
+    "line",
+    [
+        "attention:len=40,dim=64",  # Some variants refuse it.
+        "attention:len=40,dim=64,causal=1,scale=0",
+        "matmul:m=8,n=8,k=8,dtype=f64,view_a=flip_rows",
+    ],
+)
+def test_a_checks_operands_are_freed_without_the_cycle_collector(line):
+    lane = Lane.choose("torch", "cpu", None)
+    gc.collect()
+    gc.disable()
+    try:
+        lane.check(parse_problem(line), Options())
+        assert not [each for each in gc.get_objects() if type(each) is Buffer]
+    finally:
+        gc.enable()

@@ -21,7 +21,7 @@ class _Course:
 
     caller: Caller
     failure: Verdict | None = None
-    refusal: Unsupported | None = None
+    refusal: str = ""  # Not the exception, whose frames would keep the operands alive.
     exact_runs: int = 0
     exact_failures: int = 0
     raised: bool = False
@@ -36,7 +36,7 @@ class _Course:
             else:
                 failed = bool(rig.wrong_outputs(rig.call(trial), trial) or rig.trespasses(trial))
         except Unsupported as error:
-            self.refusal = error
+            self.refusal = str(error) or "the kernel does not support this problem"
         except BadCall as error:
             outcome = Outcome.CRASHED if isinstance(error.__cause__, SystemExit) else Outcome.FAILED
             self.failure = Verdict(
@@ -80,7 +80,7 @@ def run_passes(rig: Rig, sampling: Sampling, varied: Varied | None, only: str, *
     if any(course.failure is not None for course in courses.values()):
         return _combined(courses)
     if not (checked := [name for name, course in courses.items() if not course.refusal]):
-        raise next(course.refusal for course in courses.values() if course.refusal)
+        raise Unsupported(next(iter(courses.values())).refusal)
     if untested:
         reason = (
             f"inconclusive: zeros or a negated {min(untested)} would pass; give scalars that keep the results in range"
