@@ -1,6 +1,6 @@
 """What a check of attention or a convolution costs against a full fp64 reference on the CPU, in one run.
 
-python benchmarks/speed_layers.py BOO_COMMAND_FILE [--device cuda] [--count 20]
+python benchmarks/speed_layers.py BOO_COMMAND_FILE [--device cuda] [--count 100]
 
 Our side is the whole check but the kernel: data, reference, all passes and all guards. The usual way is one call on
 normal data: making that, PyTorch's fp64 result on all CPU threads, and `assert_close`. The result alone is timed too.
@@ -21,7 +21,8 @@ from kernelproof.ops import parse_problem
 from kernelproof.targets.host import usable_cpus
 
 ATTENTION = [
-    f"attention:batch=2,heads=16,len=8192,dim=128,dtype=bf16,{keys}"
+    f"attention:{heads},len=8192,dim=128,dtype=bf16,{keys}"
+    for heads in ("batch=2,heads=16", "batch=8,heads=32")
     for keys in ("", "causal=1", "backward=1,partials=bf16")
 ]
 LONG = [f"attention:heads=2,len=32768,dim=128,dtype=bf16,{keys}" for keys in ("", "causal=1", "causal=1,backward=1")]
@@ -84,7 +85,7 @@ def main():
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("commands")
     parser.add_argument("--device", default="cpu")
-    parser.add_argument("--count", type=int, default=20)
+    parser.add_argument("--count", type=int, default=100)
     args = parser.parse_args()
     print(f"{open_device(args.device).target}, {usable_cpus()} CPUs")
     check_seconds("attention:len=64,dim=64,dtype=bf16", args.device)  # Libraries load on first use.
@@ -96,7 +97,7 @@ def main():
     for line in ATTENTION:
         show(check_seconds(line, args.device), *usual_seconds(line, args.device), line)
     sample = random.Random(0).sample(kernelproof.problems(args.commands, op="conv"), args.count)
-    rows = [show(check_seconds(line, args.device), *usual_seconds(line, args.device), line) for line in sample]
+    rows = [(check_seconds(line, args.device), *usual_seconds(line, args.device)) for line in sample]
     show(*map(sum, zip(*rows, strict=True)), f"all {args.count} convolutions")
 
 

@@ -83,6 +83,9 @@ expect:
   - when: {<<: *hopper, op: conv, dtype: [f16, bf16]}
     xfail: some cuDNN convolutions turn NaN into -Inf
     symptom: wrong values with NaN
+  - when: {<<: *hopper, op: batch_norm, dtype: f16, backward: [1, x]}
+    xfail: batch_norm's gradient overflows on large inputs
+    symptom: ["overflow with constant", "NaN where a number is due with constant"]
   - when: {<<: *hopper, op: [layer_norm, rms_norm], rows: ">1048576"}
     xfail: rows beyond 2^32 elements are never written
     symptom: [never written, the wrong values begin]
@@ -90,9 +93,9 @@ expect:
   - when: {<<: *hopper, op: [group_norm, batch_norm], dtype: [f16, bf16]}
     override: {declare: partials}
     reason: statistics and partial sums are kept in the input's type
-  - when: {<<: *hopper, op: conv, dtype: [f16, bf16], n: ">4096", backward: [1, w]}
-    override: {declare: partials}
-    reason: a large batch is split, and each part of the weight's gradient is rounded
+  - when: {<<: *hopper, op: conv, dtype: bf16, n: ">4096", backward: w}
+    xfail: a large batch is split, and each part of the weight's gradient is rounded
+    symptom: wrong values in the exact pass
   - when: {<<: *hopper, op: [layer_norm, rms_norm], dtype: [f16, bf16], rows: ">65536", backward: [1, weight, bias]}
     override: {declare: partials}
     reason: with many rows, parts of the parameters' gradients are kept in the input's type

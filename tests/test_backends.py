@@ -192,10 +192,12 @@ def test_the_iree_example(cli):
 )
 def test_a_checks_operands_are_freed_without_the_cycle_collector(line):
     lane = Lane.choose("torch", "cpu", None)
+    lane.check(parse_problem(line), Options())  # A first import may leave cycles.
     gc.collect()
     gc.disable()
     try:
+        before = sum(type(each) is Buffer for each in gc.get_objects())
         lane.check(parse_problem(line), Options())
-        assert not [each for each in gc.get_objects() if type(each) is Buffer]
+        assert sum(type(each) is Buffer for each in gc.get_objects()) == before
     finally:
         gc.enable()

@@ -128,8 +128,16 @@ def test_an_illegal_memory_access_is_the_only_failure_of_its_run(cli, tmp_path):
     )
     assert not_passed(tmp_path / "run") == {problems[2]: "failed"}
     assert "illegal memory access" in done.stdout
-    assert "always fails" in done.stdout
+    assert "always fails" in done.stdout, done.stdout
     assert [path.name[:4] for path in (tmp_path / "locks").iterdir()] == ["GPU-"]
+
+
+def test_an_expected_illegal_access_leaves_the_run_green(cli, tmp_path):
+    (tmp_path / "illegal.py").write_text(ILLEGAL)
+    (tmp_path / "rules.yaml").write_text("expect: [{when: {n: 64}, xfail: a fault, symptom: illegal memory}]")
+    problems = [f"matmul:m={m},n=64,k=64" for m in (3, 4)]
+    done = cli("run", *problems, "--backend", "illegal.py:kernel", "--rules", "rules.yaml")
+    assert (done.returncode, done.stdout.splitlines()[-1][:19]) == (0, "1 passed, 1 xfailed"), done.stdout
 
 
 def test_cases_that_fit_only_one_at_a_time_take_turns(cli, tmp_path, room):

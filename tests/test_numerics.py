@@ -27,6 +27,14 @@ def test_rounding_agrees_with_gfloat_at_and_beside_every_midpoint(fmt, oracle):
     np.testing.assert_array_equal(fmt.round(probes), gfloat.round_ndarray(oracle, probes))
 
 
+def test_a_large_table_has_the_intervals_of_its_rows():
+    reference, bound, chance = generator(0).standard_normal((3, 300, 700))
+    whole = allow(reference, abs(bound), BF16, undefined=chance > 2)
+    for row in (0, 92, 93, 299):
+        alone = allow(reference[[row]], abs(bound[[row]]), BF16, undefined=chance[[row]] > 2)
+        np.testing.assert_array_equal([whole.low[row], whole.high[row]], [alone.low[0], alone.high[0]])
+
+
 def test_integers_round_to_even_and_saturate():
     assert I8.round([0.5, 1.5, -2.5, 127.5, 1e9, -1e9]).tolist() == [0, 2, -2, 127, 127, -128]
 

@@ -76,7 +76,13 @@ class Format:
         if self.is_integer:
             wide = np.clip(np.rint(wide), -self.largest - 1, self.largest)
         with np.errstate(all="ignore"):
-            return wide.astype(self.dtype).view(self.bits_dtype)
+            if self is not BF16 or not wide.ndim:
+                return wide.astype(self.dtype).view(self.bits_dtype)
+            # By way of f32 is five times faster, and rounds twice only what lands on a tie.
+            single = wide.astype(np.float32)
+            rounded, ties = single.astype(self.dtype), single.view(np.uint32).astype(np.uint16) == 0x8000
+            rounded[ties] = wide[ties].astype(self.dtype)
+            return rounded.view(self.bits_dtype)
 
     def decode(self, bits: Bits) -> Floats:
         with np.errstate(invalid="ignore"):  # Widening a signalling NaN sets the flag.

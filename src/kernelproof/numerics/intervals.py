@@ -14,6 +14,8 @@ from numpy.typing import NDArray
 from kernelproof.numerics.expansion import Table
 from kernelproof.numerics.formats import Bits, Floats, Format, Specials
 
+_CACHED = 1 << 16  # Elements whose temporaries stay in the CPU's cache.
+
 
 @dataclass(frozen=True, eq=False, slots=True)
 class Estimate:
@@ -81,10 +83,22 @@ def allow(
     saturate: bool = False,
 ) -> Intervals:
     """Allow `reference ± bound`, each end rounded to `fmt`, and anything at all where `undefined`."""
-    with np.errstate(all="ignore"):
-        if not (finite := np.isfinite(reference)).all():
-            bound = np.where(finite, bound, 0.0)
-        return between(reference, reference - bound, reference + bound, fmt, undefined, may_flush, saturate)
+
+    def part(rows: slice) -> Intervals:
+        middle, reach = reference[rows], np.broadcast_to(bound, reference.shape)[rows]
+        anything = None if undefined is None else np.broadcast_to(undefined, reference.shape)[rows]
+        with np.errstate(all="ignore"):
+            if not (finite := np.isfinite(middle)).all():
+                reach = np.where(finite, reach, 0.0)
+            return between(middle, middle - reach, middle + reach, fmt, anything, may_flush, saturate)
+
+    step = max(_CACHED * len(reference) // max(reference.size, 1), 1)
+    if len(reference) <= step:
+        return part(slice(None))
+    parts = [part(slice(start, start + step)) for start in range(0, len(reference), step)]
+    start, limit = (Table(np.concatenate([getattr(each, name).bits for each in parts])) for name in ("start", "limit"))
+    middle = np.clip(reference, -fmt.largest, fmt.largest) if saturate else reference
+    return Intervals(fmt, middle, start, limit, any(each.rejects_blanks for each in parts))
 
 
 def between(

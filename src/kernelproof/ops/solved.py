@@ -1,5 +1,6 @@
 """A trial that is solved in one go: small tables, and a map for each axis of each operand."""
 
+import functools
 from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import Any
@@ -50,9 +51,9 @@ class Solved:
         if self.kind is Pass.EXACT:
             whole = self.rng.integers(-amplitude, amplitude, shape, dtype=np.int8)
             return (whole + (whole >= 0)).astype(np.float64)
-        values = self.rng.standard_normal(shape, dtype=np.float64 if fmt is F64 else np.float32)
-        values += np.copysign(2.0**-10, values)  # No subnormals.
-        return values.astype(fmt.dtype, copy=False).astype(np.float64, copy=False)
+        if fmt.itemsize <= 2:  # It has few values anyway, and a look-up costs a fifth of a draw.
+            return _some_normals(fmt).take(self.rng.integers(1 << 16, size=shape, dtype=np.uint16))
+        return _normals(self.rng, shape, fmt)
 
     def put(self, name: str, maps: Maps, values: NDArray[Any]) -> None:
         """An operand that the problem does not have is passed over."""
@@ -69,6 +70,18 @@ class Solved:
 
             tables = (reference, bound) if undefined is None else (reference, bound, undefined)
             self._answers[name] = spread(operand, maps, intervals, *tables)
+
+
+def _normals(rng: np.random.Generator, shape: Sequence[int], fmt: Format) -> Floats:
+    values = rng.standard_normal(shape, dtype=np.float64 if fmt is F64 else np.float32)
+    values += np.copysign(2.0**-10, values)  # No subnormals.
+    return values.astype(fmt.dtype, copy=False).astype(np.float64, copy=False)
+
+
+@functools.cache
+def _some_normals(fmt: Format) -> Floats:
+    """With a mean of exactly zero."""
+    return with_negation(_normals(generator(0, "normals"), [1 << 15], fmt), 0)
 
 
 def calls(

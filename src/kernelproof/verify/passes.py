@@ -12,6 +12,7 @@ from kernelproof.verify.failures import first_failure, with_rate
 from kernelproof.verify.rig import Rig
 from kernelproof.verify.verdict import Verdict
 
+_WAY_OUT = "give scalars that keep the results in range, or declare less"
 _MOST_RIGHT = 4  # Variants that a verdict lists.
 
 
@@ -82,9 +83,7 @@ def run_passes(rig: Rig, sampling: Sampling, varied: Varied | None, only: str, *
     if not (checked := [name for name, course in courses.items() if not course.refusal]):
         raise Unsupported(next(iter(courses.values())).refusal)
     if untested:
-        reason = (
-            f"inconclusive: zeros or a negated {min(untested)} would pass; give scalars that keep the results in range"
-        )
+        reason = f"inconclusive: zeros or a negated {min(untested)} would pass; {_WAY_OUT}"
         return Verdict(str(problem), Outcome.FAILED, reason.replace("negated out", "negated result"))
     size = sum(output.size for output in problem.outputs)
     reason = f"all {size:,} values are right in each of {calls} calls: exact, accuracy and special values"

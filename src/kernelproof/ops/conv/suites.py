@@ -61,7 +61,8 @@ def huge() -> Iterator[str]:
         yield f"n={past(limit, 32 * 129 * 127)},c=32,k=32,size=129x127,filter=3,padding=1,dtype=f16,{layout}"
         # One image that is too large cannot be split along the batch.
         yield f"n=1,c=16,k=16,size={past(limit, 16 * 1031 * 517)}x1031x517,filter=1x3x3,dtype=bf16,{layout}"
-    yield f"n={past(2**31, 32 * 129 * 127)},c=32,k=32,size=129x127,filter=3,dtype=bf16,layout=nhwc,backward=1"
+    large = f"n={past(2**31, 32 * 129 * 127)},c=32,k=32,size=129x127,filter=3,dtype=bf16,layout=nhwc"
+    yield from every([large], ("backward=x", "backward=w"))
     yield f"n={past(2**31, 64 * 129 * 127)},c=64,k=64,size=129x127,filter=3,padding=1,groups=64,dtype=f16"
     yield from every([f"n={GRID_LIMIT + 2},c=8,k=8,size=5x5,filter=3,dtype=f16"], ("groups=1", "groups=8"), DIRECTIONS)
 

@@ -86,7 +86,11 @@ def run_batch(lane: Lane, job: dict[str, Any]) -> None:
         problem = parse_problem(name)
         with room(bytes_needed(problem)), link.turn(os.environ.get(GPU_LOCK) if device.is_gpu else None):
             link.start(name)
-            link.end(name, **judge(lane, problem, options, built_in=built_in)[1])
+            verdict, message = judge(lane, problem, options, built_in=built_in)
+            link.end(name, **message)
+        if verdict.outcome is Outcome.FAILED and not device.is_usable():
+            link.send("done")  # A fresh process takes the rest.
+            os._exit(0)  # Destructors may abort on a lost GPU.
     link.send("done")
 
 
