@@ -5,8 +5,8 @@ and `no` is a word, none of which plain PyYAML gives. Other projects' files mean
 `to_python` gives.
 """
 
-from collections.abc import Callable, Iterator
-from dataclasses import dataclass
+from collections.abc import Callable, Iterator, Mapping
+from dataclasses import dataclass, field
 from typing import Any
 
 import yaml
@@ -30,6 +30,9 @@ class Node:
     size: int = 1  # Nodes, with every alias counted in full, as for the depth.
     depth: int = 0
     last_line: int = 0  # Of a collection: where the next thing starts.
+    keys: "Mapping[str, Node]" = field(
+        default_factory=dict
+    )  # Of a mapping in our own files: each key as it is written.
 
     @property
     def items(self) -> "list[Node]":
@@ -145,7 +148,16 @@ class _Builder:
         below = max((child.depth for child in (value.values() if isinstance(value, dict) else value)), default=0)
         if below >= MOST_DEPTH:
             raise self._error(line, too_deep)
-        return Node(line, value, False, size, below + 1, event.start_mark.line + 1 if event.start_mark else line)
+        end = event.start_mark.line + 1 if event.start_mark else line
+        return Node(line, value, False, size, below + 1, end, self._keys(children) if isinstance(value, dict) else {})
+
+    def _keys(self, children: list[Node]) -> dict[str, Node]:
+        keys: dict[str, Node] = {}
+        for key, value in zip(children[::2], children[1::2], strict=True) if self._ours else ():
+            for source in value.items if key.value == _MERGE else ():
+                keys = {**source.keys, **keys}
+            keys[str(key.value).lower()] = key
+        return keys
 
     def _mapping(self, children: list[Node]) -> dict[str, Node]:
         mapping: dict[str, Node] = {}

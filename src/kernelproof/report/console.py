@@ -14,6 +14,7 @@ from rich.text import Text
 
 from kernelproof.report import side_by_side
 from kernelproof.report.findings import describe_groups
+from kernelproof.report.inert import in_a_log
 from kernelproof.results.journal import Run
 from kernelproof.results.outcome import ExitCode, Incident, Outcome, Result, idle_suites
 
@@ -120,9 +121,9 @@ class LiveReport:
             print_tables([compared])
         failures = (result for result in self._run.results if not result.is_good(self._run.header.allowed))
         for line in describe_groups(failures, name_suite=len(self._run.plan) > 1):
-            self._out.print(line)
+            self._out.print(in_a_log(line))
         for (outcome, reason), count in (remarks := +self._remarks).most_common(_MOST_REMARKS):
-            self._out.print(f"{outcome} {count:,}: {reason}", style="dim")
+            self._out.print(in_a_log(f"{outcome} {count:,}: {reason}"), style="dim")
         if len(remarks) > _MOST_REMARKS:
             self._out.print(f"and {len(remarks) - _MOST_REMARKS:,} more such reasons", style="dim")
         for line in _flaky_rates(self._run.results):
@@ -155,7 +156,11 @@ class LiveReport:
 
     def _print(self, label: str, title: str, lines: list[str]) -> None:
         self._bar.live.stop()
-        self._out.print(Text.assemble((label, "bold red"), f" {title}"), *map(Text, lines), sep="\n")
+        self._out.print(
+            Text.assemble((label, "bold red"), f" {in_a_log(title)}"),
+            *(Text(in_a_log(line)) for line in lines),
+            sep="\n",
+        )
         self._bar.start()
 
 

@@ -8,6 +8,7 @@ from rich.table import Table
 from rich.text import Text
 
 from kernelproof.errors import SetupError
+from kernelproof.report.inert import in_a_cell
 from kernelproof.results.journal import Run
 from kernelproof.results.outcome import ALLOWABLE, Outcome, Result
 
@@ -67,11 +68,6 @@ def write_csv(run: Run, path: Path) -> None:
         lines.append(line)
     try:
         with path.open("w", newline="", encoding="utf-8") as file:
-            csv.writer(file).writerows(map(_as_text, line) for line in lines)
+            csv.writer(file).writerows(map(in_a_cell, line) for line in lines)
     except OSError as error:
         raise SetupError(f"--csv {path}: {error.strerror}; give another file") from error
-
-
-def _as_text(cell: str) -> str:
-    """A spreadsheet would take these for formulas."""
-    return f"'{cell}" if cell.lstrip().startswith(("=", "+", "-", "@")) else cell

@@ -13,6 +13,7 @@ import msgspec
 
 from kernelproof.errors import InputError, SetupError
 from kernelproof.results.outcome import Incident, Outcome, Result
+from kernelproof.results.steps import JobRecord
 
 FORMAT_VERSION = 1
 HEADER_FILE, PLAN_FILE, RESULTS_FILE, INCIDENTS_FILE = "run.json", "plan.json", "results.jsonl", "incidents.jsonl"
@@ -52,6 +53,7 @@ class RunHeader(msgspec.Struct, frozen=True, kw_only=True):
     allowed: list[Outcome] = []
     build_digest: str = ""  # Of what must not change before a resume, though shards may differ in it.
     loaded: list[Loaded] = []
+    job: JobRecord | None = None
 
 
 @dataclass(frozen=True, slots=True)

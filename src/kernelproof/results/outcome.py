@@ -32,6 +32,14 @@ class ExitCode(enum.IntEnum):
     NOTHING_RUN = 3  # Also a failed set-up.
 
 
+class Picture(msgspec.Struct, frozen=True):
+    """Where an output's wrong values lie."""
+
+    rows: list[str]  # A character for each cell: `.` is right, `x` has some wrong values, `#` mostly such.
+    down: str  # The axes along each side, with their lengths.
+    across: str
+
+
 class Result(msgspec.Struct, frozen=True, omit_defaults=True, gc=False):
     """One line of `results.jsonl`."""
 
@@ -47,6 +55,7 @@ class Result(msgspec.Struct, frozen=True, omit_defaults=True, gc=False):
     rule: str = ""  # Its file and line.
     symptom: str = ""  # Of a kernel's failure. Those of one bug have the same.
     kernel_us: float | None = None
+    picture: Picture | None = None
 
     def is_good(self, allowed: Collection[Outcome]) -> bool:
         return self.outcome in HARMLESS or self.outcome is self.expected or self.outcome in allowed

@@ -6,7 +6,7 @@ from collections.abc import Callable, Mapping, Sequence
 
 import msgspec
 
-from kernelproof.results.outcome import Outcome
+from kernelproof.results.outcome import Outcome, Picture
 from kernelproof.run.child import Child, read_available, shorten
 from kernelproof.run.driver import Event, Judged, Ready, Session, Started, Stopped, Waiting
 from kernelproof.run.workers.link import MARK
@@ -24,6 +24,7 @@ class _Message(msgspec.Struct):
     clean: bool = False
     symptom: str = ""
     kernel_us: float | None = None
+    picture: Picture | None = None
 
 
 class ChannelSession(Session):
@@ -79,6 +80,7 @@ class ChannelSession(Session):
                         message.clean,
                         message.symptom,
                         message.kernel_us,
+                        message.picture,
                     ),
                 ]
             case "wait":

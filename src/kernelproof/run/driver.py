@@ -10,7 +10,7 @@ from typing import Any
 
 from kernelproof.errors import SetupError
 from kernelproof.plan.case import Case
-from kernelproof.results.outcome import Outcome
+from kernelproof.results.outcome import Outcome, Picture
 from kernelproof.run.child import Child, describe_exit
 
 TICK_S = 0.005  # Events are read in bulk, since waking for each would cost more than an empty test does.
@@ -47,6 +47,7 @@ class Judged:
     clean: bool = False  # It failed, and is known to have left its process and device sound.
     symptom: str = ""
     kernel_us: float | None = None
+    picture: Picture | None = None
 
 
 @dataclass(frozen=True, slots=True)

@@ -42,6 +42,11 @@ class Scrubber:
         """The last line, if it had no end."""
         return self.feed(b"\n")[:-1]
 
+    def without_names(self, block: bytes) -> bytes:
+        """Whole lines, with only product codes, hosts and the user's patterns removed."""
+        lines = _ESCAPE.sub(b"", block.replace(b"\0", b"")).splitlines(keepends=True)
+        return self._without_host(scrub_values(self._without_patterns(lines), set(), labelled=False))
+
     def _scrubbed(self, block: bytes) -> bytes:
         if max(map(len, block.splitlines())) > LONGEST_LINE:
             block = b"".join(map(_bounded, block.splitlines(keepends=True)))
@@ -54,8 +59,13 @@ class Scrubber:
             if _COMMA in line or STARTS_WITH_A_NUMBER.match(line) or (has_devices and devices.includes(line)):
                 text = line.rstrip(b"\r\n")
                 lines[place] = self._line(text, devices) + line[len(text) :]
-        block = b"".join([scrub_patterns(line, self._patterns) for line in lines] if self._patterns else lines)
-        block = scrub_measures(scrub_values(block, words))  # In this order, or `K: 64 GFLOPS: 9` would keep its 9.
+        # In this order, or `K: 64 GFLOPS: 9` would keep its 9.
+        return self._without_host(scrub_measures(scrub_values(self._without_patterns(lines), words)))
+
+    def _without_patterns(self, lines: list[bytes]) -> bytes:
+        return b"".join([scrub_patterns(line, self._patterns) for line in lines] if self._patterns else lines)
+
+    def _without_host(self, block: bytes) -> bytes:
         return self._host_name.sub(MARK, block) if self._host and self._host in block.lower() else block
 
     def _line(self, line: bytes, devices: DeviceLines) -> bytes:

@@ -34,12 +34,14 @@ def _labelled(label: bytes) -> _Rule:
 
 _PCI_TAIL = rb":[0-9A-Fa-f]{2}\.[0-7](?!\d)"
 _DOMAIN = rb"\.(?:com|net|org|lan|corp|local|internal|io|edu|gov|cloud)(?![\w-])"
-_RULES = (
-    _Rule(re.compile(rb"(?:[0-9A-Fa-f]{4,8}:)?[0-9A-Fa-f]{2}" + _PCI_TAIL), hint=re.compile(_PCI_TAIL)),
+_PCI = _Rule(re.compile(rb"(?:[0-9A-Fa-f]{4,8}:)?[0-9A-Fa-f]{2}" + _PCI_TAIL), hint=re.compile(_PCI_TAIL))
+_LABELLED = (
     *map(_labelled, _LABELS.encode().split()),
     _Rule(re.compile(rb"((?i:flops) ++)\d[\d.]*+"), _label_alone, hint=re.compile(rb"flops +\d")),
     _Rule(re.compile(rb"(_Final\b[^\r\n\d]{0,80}+)[\d.]++"), rb"\1" + MARK),  # TensileLite's stages.
     _Rule(re.compile(rb"(End - [^\r\n]{0,80}?)\d++\.\d++"), rb"\1" + MARK),
+)
+_NAMES = (
     # MI128x16 is the shape of a matrix instruction, and N1_H100 that of an image.
     _Rule(
         re.compile(rb"[Mm][Ii](?<![A-Za-z]..)[ -]?\d{3}(?!x?\d)[A-Za-z]{0,2}+(?![A-Za-z])"),
@@ -56,9 +58,9 @@ _RULES = (
 )
 
 
-def scrub_values(text: bytes, words: set[bytes]) -> bytes:
+def scrub_values(text: bytes, words: set[bytes], *, labelled: bool = True) -> bytes:
     lower_case = text.lower()
-    for rule in _RULES:
+    for rule in (_PCI, *_LABELLED * labelled, *_NAMES):
         if (not rule.word or rule.word in words) and (not rule.hint or rule.hint.search(lower_case)):
             text = rule.pattern.sub(rule.leaves, text)
     return text

@@ -45,7 +45,9 @@ def first_failure(rig: Rig, trial: Trial, previous: Trial | None) -> Verdict | N
         details = (*places.describe(found, batched=problem.batched), *others, *guards)
         reason = f"{diagnosis.how_many(found)} in the {trial.kind} pass" + (f" ({trial.theme})" if trial.theme else "")
         failure = Verdict(str(problem), Outcome.FAILED, reason, cause, found.count, _details=details)
-        return dataclasses.replace(failure, _call=(trial.kind, trial.theme), _output=wrong[0])
+        return dataclasses.replace(
+            failure, _call=(trial.kind, trial.theme), _output=wrong[0], _picture=places.picture(found)
+        )
     return (
         Verdict(str(problem), Outcome.FAILED, trespasses[0], _details=(("guards", ""), *guards[1:]))
         if trespasses

@@ -7,6 +7,7 @@ from numpy.typing import NDArray
 
 from kernelproof.numerics.formats import Format
 from kernelproof.numerics.layout import Axes
+from kernelproof.results.outcome import Picture
 from kernelproof.verify.survey import Survey
 
 _TILES = (8, 16, 32, 64, 128, 256)
@@ -106,8 +107,16 @@ def _number(value: float, fmt: Format) -> str:
     return f"{value:.{math.ceil(fmt.precision * math.log10(2)) + 1}g}".replace("inf", "Inf")
 
 
+def picture(found: Survey) -> Picture:
+    rows = ["".join("." if not share else "#" if share >= 0.5 else "x" for share in row) for row in found.grid]
+    if (axes := found.output.axes) is None:
+        return Picture(rows, f"{found.output.shape[1]} rows", f"{found.output.shape[2]} columns")
+    down, across = (" × ".join(f"{axes.shape[axis]} {axes.names[axis]}" for axis in fold) for fold in axes.folds[1:])
+    return Picture(rows, down, across)
+
+
 def _map(found: Survey) -> str:
-    lines = ["".join("." if not share else "#" if share >= 0.5 else "x" for share in row) for row in found.grid]
+    lines = picture(found).rows
     _, m, n = found.output.shape
     legend = [f"{m} × {n}", "# mostly wrong, x some wrong"]
     if len(lines) == 1:

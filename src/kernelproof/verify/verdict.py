@@ -3,7 +3,7 @@
 from dataclasses import dataclass
 
 from kernelproof.ops.base import Pass
-from kernelproof.results.outcome import Outcome
+from kernelproof.results.outcome import Outcome, Picture
 
 _LABEL_WIDTH = 8
 
@@ -25,6 +25,7 @@ class Verdict:
     _output: str = ""  # The one that the diagnosis is about.
     _variant: str = ""
     _kernel_us: float | None = None
+    _picture: Picture | None = None
 
     @property
     def passed(self) -> bool:

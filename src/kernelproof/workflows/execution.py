@@ -130,6 +130,7 @@ def _run_suite(suite: Listed, crew: Crew, ledger: Ledger) -> set[str]:
             *(name, verdict.id, verdict.outcome, verdict.reason, verdict.detail, verdict.duration_s, source),
             symptom=verdict.symptom,
             kernel_us=verdict.kernel_us,
+            picture=verdict.picture,
         )
         ledger.add(suite.expectations.apply(result, ran=verdict.ran), finding.followed)
         if finding.was_alone:

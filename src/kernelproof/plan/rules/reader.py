@@ -10,6 +10,7 @@ from typing import TYPE_CHECKING
 
 from packaging.specifiers import InvalidSpecifier, SpecifierSet
 
+from kernelproof.config.keys import SWITCHES, parse_duration
 from kernelproof.config.text import read_text
 from kernelproof.config.yaml_nodes import Node, load_yaml
 from kernelproof.errors import InputError, unknown
@@ -27,9 +28,7 @@ _EXAMPLE = '- {when: {target: gfx120X, m: "<16"}, xfail: NaN from autotuned kern
 _VERBS = (Verb.SKIP, Verb.XFAIL, Verb.FLAKY)
 _KEYS = ("when", *_VERBS, "symptom", "allow", "override", "reason", "until")
 _CONDITIONS = ("target", "simulator", "suite", "backend", "version", "id", "op")
-_SWITCHES = {"true": True, "yes": True, "1": True, "false": False, "no": False, "0": False}
 _COMPARISON = re.compile(rf"(?:%([0-9]{{1,18}}))?({'|'.join(COMPARISONS)})(.+)")
-_SECONDS = {"": 1, "s": 1, "m": 60, "h": 3600}
 
 
 def read_rules(paths: Sequence[Path], chips: Chips) -> list[Rule]:
@@ -42,16 +41,12 @@ def read_rules(paths: Sequence[Path], chips: Chips) -> list[Rule]:
             raise InputError(
                 f"{path}:{root.line if root else 1}: expected only a list under `expect:`, such as: {_EXAMPLE}"
             )
-        reader = _Reader(str(path), chips)
-        rules += map(reader.rule, (root.get("expect") if isinstance(root.value, dict) else root).items)
+        rules += rules_in(root.get("expect") if isinstance(root.value, dict) else root, str(path), chips)
     return rules
 
 
-def parse_duration(text: str) -> float:
-    match = re.fullmatch(r"([0-9]{1,9}(?:\.[0-9]*)?) ?([smh]?)", text.lower())
-    if not match or not float(match[1]):
-        raise InputError(f"{text[:80]!r} is not a time; give seconds, or a number with s, m or h, such as 20m")
-    return float(match[1]) * _SECONDS[match[2]]
+def rules_in(node: Node, file: str, chips: Chips) -> list[Rule]:
+    return list(map(_Reader(file, chips).rule, node.items))
 
 
 def parse_date(text: str) -> datetime.date:
@@ -111,7 +106,7 @@ class _Reader:
             reasons = [self._text(given[key], key) for key in ("reason", *verbs) if key in given]
             if any(text.lower() in ("false", "no") for text in reasons):
                 raise InputError(f"{verbs[0] if verbs else 'reason'} takes a reason; to turn the rule off, remove it")
-            if not (reasons := [text for text in reasons if text.lower() not in _SWITCHES]):
+            if not (reasons := [text for text in reasons if text.lower() not in SWITCHES]):
                 raise InputError(f"this rule has no reason; say why, as in {verbs[0] if verbs else 'reason'}: TEXT")
         with self._at(node.get("until")):
             until = parse_date(self._text(given["until"], "until")) if "until" in given else None
@@ -163,7 +158,7 @@ class _Reader:
                 chips = frozenset(chip.name for name in names for chip in self._chips.select(name))
         if node := when.get("simulator"):
             with self._at(node):
-                if (simulator := _SWITCHES.get(self._text(node, "simulator").lower())) is None:
+                if (simulator := SWITCHES.get(self._text(node, "simulator").lower())) is None:
                     raise InputError("simulator is true, or false for hardware")
         libraries = self._mapping(when["version"], 'version, as in {torch: "<2.12"},') if "version" in when else {}
         suites, backends = (self._texts(when[key], key) if key in when else () for key in ("suite", "backend"))

@@ -9,6 +9,8 @@ from collections.abc import Iterator
 from pathlib import Path
 from typing import Any
 
+import msgspec
+
 from kernelproof.errors import InputError, KernelproofError, SetupError
 from kernelproof.ops import parse_problem
 from kernelproof.ops.base import Problem
@@ -55,6 +57,7 @@ def _message(lane: Lane, problem: Problem, verdict: Verdict, *, built_in: bool) 
         "reason": "; ".join(filter(None, (verdict.reason, verdict.cause))),
         "detail": str(verdict),
         "symptom": symptom(problem, verdict),
+        "picture": msgspec.to_builtins(verdict._picture),
         "ran": not (verdict.cause or "").startswith(MISMATCH),
         # A new process takes seconds to start, and wrong values alone do the next case no harm.
         "clean": bool(verdict.wrong) and not verdict._trespassed and lane.device.is_usable(),

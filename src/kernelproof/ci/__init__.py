@@ -1,0 +1,1 @@
+"""What a job needs of the CI system around it."""

@@ -1,0 +1,258 @@
+"""The job file. docs/jobs.md describes it."""
+
+import dataclasses
+import re
+from dataclasses import dataclass
+from pathlib import Path
+
+from kernelproof.config.keys import (
+    DURATION,
+    LATER,
+    SWITCH,
+    TEXT,
+    TEXTS,
+    VARIABLE,
+    VARIABLES,
+    WORDS,
+    Kind,
+    Misplaced,
+    Schema,
+    choice,
+    key,
+    matching,
+    record,
+    several,
+    whole,
+)
+from kernelproof.config.text import read_text
+from kernelproof.config.yaml_nodes import Node, load_yaml
+from kernelproof.errors import InputError, unknown
+
+DEFAULT_FILE = "kernelproof.yaml"
+VERSION = 1
+MOST_STEPS = 1000
+SDK, COMPILER, MACHINE = OUR_STEPS = ("sdk", "compiler", "machine")
+Variables = tuple[tuple[str, str], ...]
+recognise = re.compile(r"^steps[ \t]*:", re.MULTILINE | re.IGNORECASE).search
+
+# A name is also that of a log file.
+_NAME = matching(r"[A-Za-z0-9_][A-Za-z0-9_ .+-]{0,79}", "use up to 80 letters, digits, blanks and . _ + -")
+_ALLOW = several(choice("unsupported", "oom"))
+
+
+@dataclass(frozen=True, kw_only=True)
+class Step:
+    line: int = 0
+    name: str = key(_NAME, "What the step is called in needs, logs and reports.")
+    needs: tuple[str, ...] = key(TEXTS, "Earlier steps that must have passed.", ())
+    cwd: str = key(TEXT, "The folder that it runs in, and that its paths start from.", ".")
+    env: Variables = key(VARIABLES, "Variables for this step.", ())
+    total_timeout: float | None = key(DURATION, "The time limit of the whole step.", None)
+
+
+@dataclass(frozen=True, kw_only=True)
+class Command(Step):
+    run: str = key(TEXT, "A bash script. It may append NAME=VALUE lines to $KERNELPROOF_ENV, for later steps.")
+    results: tuple[str, ...] = key(TEXTS, "JUnit or gtest XML files that it must write; * and ** are wildcards.", ())
+    timeout: float | None = key(DURATION, "Its time limit.", None)
+
+
+@dataclass(frozen=True, kw_only=True)
+class Audit(Step):
+    audit: str = key(TEXT, "A code object, a host library, a folder or a prefix.")
+    target: tuple[str, ...] = key(TEXTS, "The chips that it must serve. Default: the job's.", ())
+
+
+@dataclass(frozen=True, kw_only=True)
+class Tests(Step):
+    timeout: float = key(DURATION, "The time limit of each test.", 600.0)
+    workers: int = key(whole(1, 1024), "Worker processes.", 1)
+    keyword: str | None = key(TEXT, "Keep the tests whose id contains this.", None)
+    allow: tuple[str, ...] = key(_ALLOW, "Outcomes that do not fail the step.", ())
+    triage: int = key(whole(0, 1000), "How often each failure is rerun alone.", 3)
+
+
+@dataclass(frozen=True, kw_only=True)
+class Build(Tests):
+    build: tuple[str, ...] = key(TEXTS, "Kernel sources, folders of them, or YAML lists.")
+    target: tuple[str, ...] = key(TEXTS, "For sources with no pin. Default: the job's.", ())
+    require: tuple[str, ...] = key(TEXTS, "Instructions that the code must have.", ())
+    flags: tuple[str, ...] = key(TEXTS, "For clang or nvcc.", ())
+    objects: str | None = key(TEXT, "A folder to put the code objects in, for later steps.", None)
+
+
+@dataclass(frozen=True, kw_only=True)
+class Foreign(Tests):
+    loads: str | None = key(TEXT, "The prefix that it must load its libraries from.", None)
+    startup_timeout: float = key(DURATION, "The time limit until a process's first test.", 600.0)
+    harmless_exit: tuple[int, ...] = key(several(whole(0, 255)), "Exit codes outside tests that are no failure.", ())
+
+
+@dataclass(frozen=True, kw_only=True)
+class Gtest(Foreign):
+    gtest: str = key(TEXT, "A GoogleTest program.")
+    filter: str | None = key(TEXT, "As its own --gtest_filter.", None)
+    args: tuple[str, ...] = key(WORDS, "Further arguments, as one string.", ())
+
+
+@dataclass(frozen=True, kw_only=True)
+class Pytest(Foreign):
+    pytest: tuple[str, ...] = key(WORDS, "pytest's arguments, as one string.")
+    python: str | None = key(TEXT, "The interpreter. Default: that of the job's venv, or else kernelproof's.", None)
+
+
+@dataclass(frozen=True, kw_only=True)
+class Cases(Tests):
+    cases: Node = key(
+        Kind(LATER.read, {"anyOf": [{"type": "string"}, LATER.schema]}),
+        "Problems, suites, files, and mappings in which lists multiply out.",
+    )
+    backend: tuple[str, ...] = key(TEXTS, "Default: torch on a GPU if there is one, else numpy.", ())
+    device: str | None = key(TEXT, "cpu or cuda. Default: cuda if the job's target is a GPU.", None)
+    arrays: str | None = key(choice("numpy", "torch"), "What FILE.py:FUNC gets on the CPU.", None)
+    include: tuple[str, ...] = key(TEXTS, "Folders where include: lines look too.", ())
+    declare: tuple[str, ...] = key(TEXTS, "Cheaper arithmetic to allow.", ())
+    repeat: int = key(whole(1, 10**6), "How often each case's exact pass runs.", 1)
+    seed: int = key(whole(0, 10**17), "The same seed gives the same data.", 0)
+
+
+KINDS: dict[str, type[Step]] = {
+    "run": Command,
+    "audit": Audit,
+    "build": Build,
+    "gtest": Gtest,
+    "pytest": Pytest,
+    "cases": Cases,
+}
+
+
+def _read_step(node: Node, name: str) -> Step:
+    given = node.value if isinstance(node.value, dict) else {}
+    if len(kinds := [each for each in KINDS if each in given]) != 1:
+        known = {field.name for cls in KINDS.values() for field in dataclasses.fields(cls)}
+        for mistyped in given.keys() - known:
+            raise Misplaced(node.keys[mistyped].line, unknown("kind of step", mistyped, KINDS))
+        raise Misplaced(node.line, f"a step has exactly one of {', '.join(KINDS)}, as in: - {{name: build, run: make}}")
+    step: Step = record(KINDS[kinds[0]]).read(node, f"this {kinds[0]} step")
+    return step
+
+
+_STEPS = several(Kind(_read_step, {"oneOf": [record(cls).schema for cls in KINDS.values()]}))
+_COMMANDS = several(record(Command))
+
+
+@dataclass(frozen=True, kw_only=True)
+class Host:
+    runners: int = key(whole(1, 1024), "Jobs that share this host's CPUs.", 1)
+    one_gpu: bool = key(SWITCH, "Stop early unless exactly one GPU is selected.", False)
+    gpu_lock: str | None = key(TEXT, "A folder of locks, by which tests take turns on each GPU.", None)
+    hand_back: bool = key(SWITCH, "At the end, give all in the workspace to the owner of its folder.", False)
+
+
+@dataclass(frozen=True, kw_only=True)
+class Sdk:
+    install: tuple[str, ...] = key(
+        several(matching(r"[A-Za-z0-9][^=<>~;@]*==[^=*,]+", "pin one version, as in rocm[devel]==7.1.1")),
+        "Packages for a fresh venv, each pinned.",
+    )
+    index: str | None = key(TEXT, "A package index beside pip's own.", None)
+    cache: str | None = key(TEXT, "A folder of wheels that every job reads, and only the nightly writes.", None)
+
+
+@dataclass(frozen=True, kw_only=True)
+class Compiler:
+    found: str = key(TEXT, "A command that prints the version of the SDK's compiler.")
+    expected: str = key(TEXT, "A command that prints what that must contain. A mismatch only warns.")
+
+
+@dataclass(frozen=True, kw_only=True)
+class Gate:
+    label: str | None = key(TEXT, "The label that a pull request needs.", None)
+    paths: tuple[str, ...] = key(TEXTS, "It must change one of these. They are also what is checked out.", ())
+
+
+@dataclass(frozen=True, kw_only=True)
+class Scrub:
+    line: int = 0
+    patterns: tuple[str, ...] = key(TEXTS, "Regular expressions to remove too.", ())
+    files: tuple[str, ...] = key(TEXTS, "Files with one on each line.", ())
+
+
+@dataclass(frozen=True, kw_only=True)
+class Report:
+    history: str = key(TEXT, "The folder that keeps the earlier nightly runs.", ".kernelproof/history")
+    webhook: str = key(
+        matching(VARIABLE.pattern, "name the variable that holds the URL"), "The variable with its URL.", "WEBHOOK_URL"
+    )
+
+
+def _read_scrub(node: Node, name: str) -> Scrub | None:
+    scrub: Scrub = Scrub() if isinstance(node.value, str) else record(Scrub).read(node, name)
+    return None if isinstance(node.value, str) and not SWITCH.read(node, name) else scrub
+
+
+@dataclass(frozen=True, kw_only=True)
+class Job:
+    path: Path = Path(DEFAULT_FILE)
+    version: int = key(whole(1, VERSION), "The version of this format.", 1)
+    name: str = key(TEXT, "The title of its reports.", "kernelproof")
+    target: tuple[str, ...] = key(TEXTS, "The job stops early on any other chip. A family will do.", ())
+    chips: tuple[str, ...] = key(TEXTS, "Files with chips of your own.", ())
+    env: Variables = key(VARIABLES, "Variables for every step. ${NAME} stands for another's value.", ())
+    host: Host = key(record(Host), "How the job shares its machine.", Host())
+    sdk: Sdk | None = key(record(Sdk), "A fresh venv for the job.", None)
+    compiler: Compiler | None = key(record(Compiler), "Warn if the compiler is not the expected one.", None)
+    gate: Gate = key(record(Gate), "Which pull requests the job runs for.", Gate())
+    scrub: Scrub | None = key(
+        Kind(_read_scrub, {"anyOf": [SWITCH.schema, record(Scrub).schema]}), "Scrub all that the job gives out.", None
+    )
+    report: Report = key(record(Report), "What it is compared with, and where it is sent.", Report())
+    setup: tuple[Command, ...] = key(_COMMANDS, "Commands before the chip is checked. Every step needs them.", ())
+    steps: tuple[Step, ...] = key(_STEPS, "They run in this order.")
+    cleanup: tuple[Command, ...] = key(_COMMANDS, "Commands at the end, whatever has happened.", ())
+    rules: tuple[str, ...] = key(TEXTS, "Files of rules, which come after those of expect.", ())
+    versions: Variables = key(VARIABLES, "Versions of libraries, for rules.", ())
+    expect: Node | None = key(LATER, "Skips, xfails, flaky tests and overrides.", None)
+
+
+def read_job(path: Path) -> Job:
+    root = load_yaml(read_text(path), str(path)) or Node(1, {})
+    try:
+        version = str(root.get("version").value)[:20]
+        if version.isdigit() and version != str(VERSION):
+            raise Misplaced(
+                root.get("version").line, f"this is version {version}, and kernelproof reads {VERSION}; upgrade it"
+            )
+        if len(root.get("steps").items) > MOST_STEPS:
+            raise Misplaced(
+                root.get("steps").line, f"there are more steps than the limit of {MOST_STEPS:,}; split the job"
+            )
+        job: Job = record(Job).read(root, "the job")
+        _validate(job, root)
+    except Misplaced as error:
+        raise InputError(f"{path}:{error.line}: {error}") from None
+    return dataclasses.replace(job, path=path)
+
+
+def job_schema() -> Schema:
+    return {
+        "$schema": "https://json-schema.org/draft/2020-12/schema",
+        "title": "A kernelproof job",
+        **record(Job).schema,
+    }
+
+
+def _validate(job: Job, root: Node) -> None:
+    if not job.steps:
+        raise Misplaced(root.get("steps").line, "there are no steps; add one, as in: - {name: build, run: make}")
+    steps, earlier = (*job.setup, *job.steps, *job.cleanup), dict[str, Step]()
+    ours = {name for name, used in zip(OUR_STEPS, (job.sdk, job.compiler, True), strict=True) if used}
+    for step in steps:
+        if step.name.lower() in ours | {name.lower() for name in earlier}:
+            whose = "one of kernelproof's own" if step.name.lower() in ours else "an earlier step"
+            raise Misplaced(step.line, f"{step.name} is the name of {whose}; give another")
+        for need in (each for each in step.needs if each not in earlier):
+            if any(need == each.name for each in steps):
+                raise Misplaced(step.line, f"{step.name} needs {need}, which does not come before it; reorder them")
+            raise Misplaced(step.line, unknown("step in needs", need, earlier or ["none, for the first step"]))
+        earlier[step.name] = step

@@ -1,0 +1,78 @@
+"""Scrub a run field by field, since its files would not survive the filter for logs."""
+
+import collections
+
+from msgspec.structs import replace
+
+from kernelproof.results.journal import Loaded, Run, Suite, digest
+from kernelproof.results.outcome import Incident, Result
+from kernelproof.results.steps import JobRecord, StepRecord
+from kernelproof.scrub.fields import Secrets
+
+
+def scrubbed(run: Run, secrets: Secrets) -> Run:
+    """Each value is built anew from the fields that are known to be safe, so a new field is left out."""
+    text, header = secrets.text, run.header
+    suites = _distinct([*run.plan, *(each.suite for each in run.incidents)], secrets)
+    tests = {suite: _distinct(names, secrets) for suite, names in run.plan.items()}
+    plan = {suites[suite]: list(names.values()) for suite, names in tests.items()}
+    results = [
+        Result(
+            *(suites[each.suite], tests[each.suite][each.id], each.outcome, text(each.reason), text(each.detail)),
+            source=text(each.source),
+            triage=text(each.triage),
+            expected=each.expected,
+            rule=text(each.rule),
+            symptom=text(each.symptom),
+            picture=each.picture,
+        )
+        for each in run.results
+    ]
+    described = [Suite(name, len(names), digest(names)) for name, names in plan.items()]
+    return Run(
+        replace(
+            header,
+            target=header.target and secrets.name(header.target),
+            versions={secrets.name(name): secrets.name(version) for name, version in header.versions.items()},
+            plan_digest=digest(f"{suite.name} {suite.plan_digest}" for suite in described),
+            suites=described,
+            build_digest="",
+            loaded=[
+                Loaded(suites[each.suite], *(secrets.names(paths) for paths in (each.libraries, each.kernel_folders)))
+                for each in header.loaded
+            ],
+            job=header.job and _job(header.job, suites, secrets),
+        ),
+        plan,
+        results,
+        [Incident(suites[each.suite], text(each.reason), text(each.detail)) for each in run.incidents],
+    )
+
+
+def _job(job: JobRecord, suites: dict[str, str], secrets: Secrets) -> JobRecord:
+    steps = [
+        StepRecord(
+            secrets.name(each.name), each.conclusion, secrets.text(each.reason), [suites[s] for s in each.suites]
+        )
+        for each in job.steps
+    ]
+    return JobRecord(
+        name=secrets.name(job.name),
+        steps=steps,
+        cancelled=job.cancelled,
+        scrubbed=True,
+        commit=job.commit,
+        branch=secrets.name(job.branch),
+        run_url=job.run_url if secrets.allows_link(job.run_url) else "",
+        warnings=list(map(secrets.text, job.warnings)),
+    )
+
+
+def _distinct(names: list[str], secrets: Secrets) -> dict[str, str]:
+    """Two names that differ only in a secret stay two."""
+    names, seen = list(dict.fromkeys(names)), collections.Counter[str]()
+    found = {}
+    for name, safe in zip(names, secrets.names(names), strict=True):
+        seen[safe] += 1
+        found[name] = safe if seen[safe] == 1 else f"{safe}~{seen[safe]}"
+    return found
