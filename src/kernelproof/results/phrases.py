@@ -1,0 +1,79 @@
+"""What GoogleTest's and pytest's messages mean, in their logs and their XML alike."""
+
+import re
+from collections.abc import Iterable
+
+from msgspec.structs import replace
+
+from kernelproof.results.outcome import Outcome, Result
+
+ALARM = "Aborting tests due to an alarm timeout"
+_MOST_DETAIL, _MOST_REASON = 16_000, 200
+# ROCm's test programs report these skips as successes, and turn a signal into a failure and carry on.
+_SKIP_AS_SUCCESS = re.compile(
+    r"^(?:Skipped (?:test due to|known bug).*"
+    r"|(?<=Succeeded\n).*(?:Attempting to allocate more .*memory|Too many devices|HMM not supported|Known bug for).*)",
+    re.MULTILINE,
+)
+_CAUGHT_SIGNAL = re.compile(r"^Failed\nReceived .* signal", re.MULTILINE)
+_PYTEST_TIMEOUT = re.compile(r"(?:Failed: )?Timeout (?:\(?>|.*from pytest-timeout)")
+_LOST_WORKER = re.compile(r"worker '.*' crashed while running")
+
+
+def one_line(text: str) -> str:
+    return " ".join(text[: 10 * _MOST_REASON].split())[:_MOST_REASON]
+
+
+def shorten(text: str) -> str:
+    """The start and the end, which hold the first error and the last words."""
+    text, half = text.strip("\n"), _MOST_DETAIL // 2
+    return text if len(text) <= _MOST_DETAIL + 64 else f"{text[:half]}\n[... left out ...]\n{text[-half:]}"
+
+
+def hidden_skip(output: str) -> str:
+    """Why a gtest that is said to have passed checked nothing; empty if it did."""
+    found = _SKIP_AS_SUCCESS.search(output)
+    return one_line(found[0]) if found else ""
+
+
+def gtest_failure(messages: list[str]) -> tuple[Outcome, str]:
+    """The outcome and the reason, from messages that have lost their file and line."""
+    for message in messages:
+        if _CAUGHT_SIGNAL.match(message):
+            return Outcome.CRASHED, one_line(message)
+    return Outcome.FAILED, one_line(messages[0]) if messages else ""
+
+
+def pytest_failure(message: str, phase: str = "call") -> tuple[Outcome, str]:
+    """The outcome and the reason. `phase` is collection, setup, call or teardown."""
+    reason = one_line(message.strip().partition("\n")[0])
+    if _LOST_WORKER.match(reason):
+        return Outcome.CRASHED, "its xdist worker died"
+    if _PYTEST_TIMEOUT.match(reason):
+        return Outcome.TIMEOUT, reason.removeprefix("Failed: ")
+    if reason.startswith("[XPASS(strict)]"):
+        return Outcome.XPASSED, reason
+    if phase == "setup":
+        return Outcome.NOT_RUN, f"its set-up failed: {reason}"
+    return Outcome.FAILED, {"teardown": "its tear-down failed: ", "collection": "not collected: "}.get(
+        phase, ""
+    ) + reason
+
+
+def pytest_headline(traceback: str) -> str:
+    """The first line of the last exception."""
+    found = re.findall(r"^E {3,}(\S.*)(?:\nE(?: .*)?$)*", traceback, re.MULTILINE)
+    return str(found[-1]) if found else ""
+
+
+def numbered(results: Iterable[Result]) -> list[Result]:
+    """A test that ran again keeps each verdict, as `name #2` and so on."""
+    found: dict[str, Result] = {}
+    times: dict[str, int] = {}
+    for result in results:
+        name = result.id
+        while name in found:
+            times[result.id] = times.get(result.id, 1) + 1
+            name = f"{result.id} #{times[result.id]}"
+        found[name] = result if name == result.id else replace(result, id=name)
+    return list(found.values())
