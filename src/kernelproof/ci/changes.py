@@ -1,0 +1,59 @@
+"""The files of a repository, and those that a pull request changes. Names are bytes from the root, as git has them."""
+
+import os
+import subprocess
+from pathlib import Path
+
+from kernelproof.errors import InputError, KernelproofError
+
+
+class Unknown(KernelproofError):
+    """The files cannot be found out. The message says why."""
+
+
+def repository_root(file: Path) -> Path:
+    """Of the repository that holds the file; with none, the current folder."""
+    folder = file.parent.resolve()
+    return next((each for each in (folder, *folder.parents) if os.path.lexists(each / ".git")), Path.cwd())
+
+
+def tracked_files(root: Path) -> list[bytes]:
+    return _git(root, "ls-tree", "-r", "-z", "--name-only", "HEAD").split(b"\0")[:-1]
+
+
+def merged_files(root: Path, head: str) -> list[bytes]:
+    """What HEAD, as the merge of the commit `head`, changes in the base. It reads two commits' trees, and no blob."""
+    parents = _git(root, "rev-parse", "HEAD^@").decode().split()
+    # A branch may itself end in a merge, whose first parent is not the base.
+    if parents[1:] != [head]:
+        raise Unknown("HEAD is not the pull request's merge commit with its parents; check out with fetch-depth: 2")
+    # With no search for renames, a renamed file is there under both names.
+    flags = ("-r", "-z", "--name-only", "--no-renames", "--ignore-submodules=none")
+    return _git(root, "diff-tree", *flags, parents[0], "HEAD", "--").split(b"\0")[:-1]
+
+
+def listed_files(listing: bytes, place: str) -> list[bytes]:
+    """One name on each line, or NUL bytes between them."""
+    names = listing.split(b"\0") if b"\0" in listing else listing.splitlines()
+    for name in names:
+        if name.startswith(b"/") or (name.startswith(b'"') and b"\0" not in listing):
+            raise InputError(
+                f"{place}: {os.fsdecode(name[:80])!r} is quoted or absolute; "
+                "give the output of git diff -z --name-only --no-renames"
+            )
+    if not any(names):  # Which is also what a failed command leaves in a pipe.
+        raise Unknown("the list of --changed is empty")
+    return [name.removeprefix(b"./") for name in names if name]
+
+
+def _git(root: Path, *arguments: str) -> bytes:
+    # A partial clone would fetch what it lacks.
+    environment = os.environ | {"GIT_ALLOW_PROTOCOL": "", "GIT_NO_LAZY_FETCH": "1"}
+    try:
+        done = subprocess.run(["git", *arguments], cwd=root, env=environment, capture_output=True, check=False)
+    except OSError as error:
+        raise Unknown(f"git does not start: {error.strerror}") from error
+    if done.returncode:
+        said = os.fsdecode(done.stderr).partition("\n")[0]
+        raise Unknown(f"git {arguments[0]} says {said[:200]!r}")
+    return done.stdout

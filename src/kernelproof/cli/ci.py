@@ -1,0 +1,79 @@
+"""`kernelproof gate` and `kernelproof init`."""
+
+import dataclasses
+import json
+import os
+import sys
+from functools import partial
+from pathlib import Path
+from typing import Annotated
+
+import typer
+
+from kernelproof.cli.options import ChipFiles, Json, Texts
+from kernelproof.errors import InputError
+from kernelproof.report.inert import in_a_log
+
+JobFile = Annotated[Path | None, typer.Argument(metavar="JOB_FILE", help="Default: kernelproof.yaml.")]
+
+
+def gate(
+    job_file: JobFile = None,
+    changed: Annotated[
+        typer.FileBinaryRead | None,
+        typer.Option(metavar="FILE", help="The changed files, in lines or with NULs; - is stdin. Default: ask git."),
+    ] = None,
+    as_json: Json = False,
+) -> None:
+    """Say whether the job runs for this CI event, and why. Yes and no both exit with 0."""
+    from kernelproof.ci.changes import listed_files
+    from kernelproof.ci.event import read_event
+    from kernelproof.ci.gate import append_outputs, decide
+    from kernelproof.config.job import DEFAULT_FILE, read_job
+
+    changes = partial(listed_files, changed.read(), "--changed") if changed else None
+    try:
+        decision = decide(read_job(job_file or Path(DEFAULT_FILE)), read_event(os.environ), changes)
+    except InputError as error:  # It may quote the pull request's own job file.
+        raise InputError(in_a_log(str(error))) from None
+    if outputs := os.environ.get("GITHUB_OUTPUT"):
+        append_outputs(decision, Path(outputs))
+    for path in decision.idle_paths:
+        print(in_a_log(f"warning: {path!r} of gate.paths matches no file in the repository"), file=sys.stderr)
+    if as_json:  # The escape keeps the value, where in_a_log would change it.
+        print(json.dumps(dataclasses.asdict(decision)).replace("##[", "##\\u005b"))
+    else:
+        print(in_a_log(f"{'run' if decision.run else 'skip'}: {decision.reason}"))
+
+
+def init(
+    job_file: JobFile = None,
+    target: Annotated[Texts, typer.Option(metavar="NAME", help="The runner's chip or family.")] = None,
+    chips: ChipFiles = None,
+    runs_on: Annotated[
+        Texts, typer.Option(metavar="LABEL", help="A label of the GPU runner. Default: self-hosted and gpu.")
+    ] = None,
+    image: Annotated[
+        str | None, typer.Option(metavar="NAME", help="The container. Default: the variable KERNELPROOF_IMAGE.")
+    ] = None,
+    install: Annotated[
+        str | None,
+        typer.Option(metavar="URL", help="Where pip gets kernelproof. Default: the variable KERNELPROOF_INSTALL."),
+    ] = None,
+    schema: Annotated[bool, typer.Option("--schema", help="Only print the job file's JSON Schema.")] = False,
+) -> None:
+    """Write a job file and a GitHub workflow for it. Files that are there already stay as they are."""
+    from kernelproof.ci.starter import WORKFLOW, Runner, schema_text, starter_files, write_new
+    from kernelproof.config.job import DEFAULT_FILE
+
+    if schema:
+        print(schema_text(), end="")
+        return
+    runner = Runner(labels=runs_on or ("self-hosted", "gpu"), image=image, install=install)
+    files = starter_files(job_file or Path(DEFAULT_FILE), runner, targets=target or (), chips=chips or ())
+    for path, text in files.items():
+        new = write_new(path, text)
+        print(f"wrote {os.path.relpath(path)}" if new else f"kept {os.path.relpath(path)}, which was there already")
+        for name, given in (("INSTALL", install), ("IMAGE", image)) if new and path.match(WORKFLOW) else ():
+            if given is None:
+                print(f"set the repository variable KERNELPROOF_{name} before the first run", file=sys.stderr)
