@@ -8,6 +8,7 @@ from msgspec.structs import replace
 from kernelproof.results.outcome import Outcome, Result
 
 ALARM = "Aborting tests due to an alarm timeout"
+UNNAMED = "(unnamed, "  # How the id starts of a test that a log only counts.
 _MOST_DETAIL, _MOST_REASON = 16_000, 200
 # ROCm's test programs report these skips as successes, and turn a signal into a failure and carry on.
 _SKIP_AS_SUCCESS = re.compile(
@@ -77,3 +78,12 @@ def numbered(results: Iterable[Result]) -> list[Result]:
             name = f"{result.id} #{times[result.id]}"
         found[name] = result if name == result.id else replace(result, id=name)
     return list(found.values())
+
+
+def unnamed(suite: str, outcome: Outcome, count: int) -> list[Result]:
+    """Tests that a quiet log counts and does not name."""
+    return [Result(suite, f"{UNNAMED}{outcome})", outcome, "the log does not name it")] * count
+
+
+def never_reached(count: int, planned: int) -> str:
+    return f"{count:,} of its {planned:,} tests {'was' if count == 1 else 'were'} never reached"

@@ -1,0 +1,71 @@
+"""What changed since an earlier run."""
+
+import enum
+from collections.abc import Collection, Iterable, Iterator
+from dataclasses import dataclass
+
+from kernelproof.results.history import Past
+from kernelproof.results.outcome import ALLOWABLE, Outcome, Result
+from kernelproof.results.phrases import UNNAMED
+
+_DID_NOT_RUN = frozenset({Outcome.SKIPPED, Outcome.NOT_RUN})
+
+
+class Change(enum.StrEnum):
+    NEW = "new"
+    EXISTING = "existing"
+    FIXED = "fixed"
+    SKIPPED = "skipped"  # It ran, and now is skipped, excused, or in a step that did not run.
+    REMOVED = "removed"
+    UNKNOWN = "unknown"  # It failed, and a quiet log does not tell whether it now passes or is skipped.
+
+
+@dataclass(frozen=True, slots=True)
+class Entry:
+    """A test that needs a reader's attention."""
+
+    suite: str
+    id: str
+    result: Result | None  # None if this run has no such test.
+    change: Change | None  # None with nothing to compare with.
+
+    @property
+    def reason(self) -> str:
+        return self.result.reason if self.result else ""
+
+
+def absent(tests: Iterable[Result], past: Past) -> Iterator[tuple[str, str, Outcome]]:
+    """The suite, the id and the old outcome of each test that only the earlier run has."""
+    present = {(test.suite, test.id) for test in tests}
+    for suite, outcomes in past.outcomes.items():
+        yield from ((suite, test, outcome) for test, outcome in outcomes.items() if (suite, test) not in present)
+
+
+def change_of(test: Result, past: Past, allowed: Collection[Outcome]) -> Change | None:
+    failed = (test.suite, test.id) in past.failed
+    if test.outcome is Outcome.PASSED:
+        return Change.FIXED if failed and not test.id.startswith(UNNAMED) else None
+    if test.id.startswith(UNNAMED):
+        return None
+    before = past.outcomes.get(test.suite, {}).get(test.id)
+    if not test.is_good(allowed):
+        return Change.EXISTING if failed or before is test.outcome is Outcome.NOT_RUN else Change.NEW
+    if failed or (before is Outcome.PASSED and test.outcome is not Outcome.FLAKY):
+        return Change.SKIPPED
+    return Change.SKIPPED if test.outcome is Outcome.SKIPPED and before in (Outcome.XFAILED, Outcome.FLAKY) else None
+
+
+def departed(
+    gone: Iterable[tuple[str, str, Outcome]], past: Past, *, blocked: Collection[str], quiet: Collection[str]
+) -> Iterator[Entry]:
+    """`blocked` are the suites whose step did not come to its tests, and `quiet` those with unnamed tests."""
+    for suite, test, before in gone:
+        failed = (suite, test) in past.failed
+        if not failed and (before in _DID_NOT_RUN or before in ALLOWABLE):
+            continue
+        if suite in blocked:
+            yield Entry(suite, test, Result(suite, test, Outcome.NOT_RUN, "its step did not run it"), Change.SKIPPED)
+        elif suite not in quiet:
+            yield Entry(suite, test, None, Change.REMOVED)
+        elif failed:
+            yield Entry(suite, test, None, Change.UNKNOWN)

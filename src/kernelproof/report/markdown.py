@@ -1,0 +1,76 @@
+"""The report for GitHub's step summary."""
+
+from collections.abc import Iterator
+
+from kernelproof.report import wording
+from kernelproof.report.inert import in_a_code_block, in_a_code_span, in_a_log, in_a_table_cell, is_link, on_one_line
+from kernelproof.report.model import JobOutcome, Report
+from kernelproof.results.outcome import Outcome
+from kernelproof.results.steps import Conclusion
+
+MOST_BYTES = 900_000  # GitHub drops a summary above 1 MiB, and the step may add to it.
+_MOST_LISTED, _MOST_OUTPUTS, _MOST_LINES = 100, 10, 30
+_SIGNS = {Conclusion.SUCCESS: "✅", Conclusion.FAILURE: "❌", Conclusion.SKIPPED: "⏭️"}
+
+
+def as_markdown(report: Report) -> str:
+    kept, size = [], 0
+    for piece in map(in_a_log, _pieces(report)):
+        if (size := size + len(piece.encode()) + 1) > MOST_BYTES:
+            kept.append("\nThe rest does not fit in a step summary; `--format html` has it.")
+            break
+        kept.append(piece)
+    return "\n".join(kept) + "\n"
+
+
+def _pieces(report: Report) -> Iterator[str]:
+    """The text may end after any of them."""
+    name = f"{_span(report.job.name)}: " if report.job.name else ""
+    yield f"## {'✅' if report.outcome is JobOutcome.PASSED else '❌'} {name}{wording.HEADLINES[report.outcome]}\n"
+    facts = [f"{label} {_span(value)}" for label, value in wording.facts(report).items()]
+    facts += [f"[the run](<{report.job.run_url}>)"] * is_link(report.job.run_url)
+    yield f"**{wording.tally(wording.totals(report))}.** {wording.compared_with(report)}\n\n{' · '.join(facts)}"
+    yield from (f"\n⚠️ {_span(warning)}" for warning in wording.all_warnings(report)[:_MOST_LISTED])
+    yield "\n| Step | Conclusion | Reason |\n|---|---|---|"
+    for step in report.steps:
+        yield f"| {_cell(step.name)} | {_SIGNS.get(step.conclusion, '⏹️')} {step.conclusion} | {_cell(step.reason)} |"
+    if columns := [outcome for outcome in Outcome if wording.totals(report)[outcome]]:
+        yield f"\n| Suite | {' | '.join(columns)} |\n|---|{'--:|' * len(columns)}"
+        for suite, counts in report.counts.items():
+            yield f"| {_cell(suite)} | {' | '.join(f'{counts[each]:,}' if counts[each] else '' for each in columns)} |"
+    for step in report.steps:
+        if step.detail and step.conclusion is not Conclusion.SUCCESS:
+            yield f"\n### Step {_span(step.name)}\n\n{_block(step.detail)}"
+    if report.incidents:
+        yield f"\n### Errors outside tests ({len(report.incidents):,})"
+    for incident in report.incidents[:_MOST_LISTED]:
+        yield f"\nIn {_span(incident.suite)}: {_span(incident.reason)}\n\n{_block(incident.detail)}"
+    for listing in wording.listings(report):
+        yield from _listing(listing)
+
+
+def _listing(listing: wording.Listing) -> Iterator[str]:
+    yield f"\n### {listing.title} ({len(listing.entries):,})\n\n| Suite | Test | Outcome | Reason |\n|---|---|---|---|"
+    for entry in listing.entries[:_MOST_LISTED]:
+        outcome = entry.result.outcome if entry.result else ""
+        yield f"| {_cell(entry.suite)} | {_cell(entry.id)} | {outcome} | {_cell(entry.reason)} |"
+    if len(listing.entries) > _MOST_LISTED:
+        yield f"\nAnd {len(listing.entries) - _MOST_LISTED:,} more."
+    # One output for each kind of failure.
+    results = [entry.result for entry in reversed(listing.entries[:_MOST_LISTED]) if entry.result]
+    kinds = {each.symptom or each.reason: each for each in results if each.detail and listing.tone == "bad"}
+    if shown := list(kinds.values())[::-1][:_MOST_OUTPUTS]:
+        outputs = "\n\n".join(f"Of {_span(each.id)}:\n\n{_block(each.detail)}" for each in shown)
+        yield f"\n<details><summary>Output</summary>\n\n{outputs}\n\n</details>"
+
+
+def _span(text: str) -> str:
+    return in_a_code_span(on_one_line(text, 300))
+
+
+def _cell(text: str) -> str:
+    return in_a_table_cell(on_one_line(text, 300))
+
+
+def _block(output: str) -> str:
+    return in_a_code_block(wording.excerpt(output, _MOST_LINES)) if output else ""

@@ -1,0 +1,157 @@
+"""All that a report says, whatever its format. docs/reports.md has the rules."""
+
+import collections
+import datetime
+import enum
+from collections.abc import Sequence
+from dataclasses import dataclass
+
+from kernelproof.report.comparison import Change, Entry, absent, change_of, departed
+from kernelproof.results.history import Past, start_time
+from kernelproof.results.journal import Run, RunHeader
+from kernelproof.results.outcome import ExitCode, Incident, Outcome, Result, exit_code, idle_suites
+from kernelproof.results.phrases import UNNAMED
+from kernelproof.results.steps import STEP, Conclusion, JobRecord
+
+_INCOMPLETE = frozenset({Outcome.TIMEOUT, Outcome.CRASHED, Outcome.NOT_RUN})
+_STOPPED = (Conclusion.FAILURE, Conclusion.CANCELLED, Conclusion.PENDING)
+_RECALLED = "never reached; its name is from the previous run"
+_IDLE = "nothing was checked, which is not a pass"
+
+
+class JobOutcome(enum.StrEnum):
+    PASSED = "passed"
+    CANCELLED = "cancelled"
+    TESTS_INCOMPLETE = "tests_incomplete"
+    TESTS_FAILED = "tests_failed"
+    SETUP_FAILED = "setup_failed"
+
+    @property
+    def exit_code(self) -> ExitCode:
+        others = ExitCode.NOTHING_RUN if self is JobOutcome.SETUP_FAILED else ExitCode.FINDINGS
+        return ExitCode.GOOD if self is JobOutcome.PASSED else others
+
+
+@dataclass(frozen=True, slots=True)
+class Step:
+    name: str
+    conclusion: Conclusion
+    reason: str
+    detail: str
+    suites: list[str]
+    duration_s: float | None = None
+
+
+@dataclass(frozen=True, slots=True, kw_only=True)
+class Report:
+    header: RunHeader
+    job: JobRecord  # One with no name and no steps, if the run was no job.
+    started: datetime.datetime
+    outcome: JobOutcome
+    failed_step: str | None
+    steps: list[Step]  # Without a job, each suite is one.
+    counts: dict[str, collections.Counter[Outcome]]  # By suite.
+    tests: list[Result]
+    incidents: list[Incident]
+    failures: list[Entry]  # The tests that fail the run.
+    changes: list[Entry]  # The others that differ from the baseline.
+    baseline: Past | None
+    history: Sequence[Past]  # The oldest first.
+    warnings: list[str]
+
+
+def describe(run: Run, baseline: Past | None, history: Sequence[Past] = (), warnings: Sequence[str] = ()) -> Report:
+    header, allowed = run.header, run.header.allowed
+    job = header.job or JobRecord(name="", steps=[])
+    lines = [*run.results, *run.unreached()]
+    tests = [line for line in lines if line.id != STEP]
+    steps = _steps(run, job, lines)
+    outcome = _outcome(run, job, lines)
+    quiet = {test.suite for test in tests if test.id.startswith(UNNAMED)}
+    left: list[Entry] = []
+    if baseline:
+        gone = list(absent(tests, baseline))
+        blocked = _blocked(steps, lines, baseline)
+        cut = {incident.suite for incident in run.incidents} - quiet - blocked
+        tests += [Result(suite, test, Outcome.NOT_RUN, _RECALLED) for suite, test, _ in gone if suite in cut]
+        left = list(departed((each for each in gone if each[0] not in cut), baseline, blocked=blocked, quiet=quiet))
+    failures, changes = [], []
+    counts: dict[str, collections.Counter[Outcome]] = collections.defaultdict(collections.Counter)
+    for test in tests:
+        counts[test.suite][test.outcome] += 1
+        change = change_of(test, baseline, allowed) if baseline else None
+        if not test.is_good(allowed):
+            failures.append(Entry(test.suite, test.id, test, change))
+        elif change:
+            changes.append(Entry(test.suite, test.id, test, change))
+    return Report(
+        header=header,
+        job=job,
+        started=start_time(header.started, "run.json"),
+        outcome=outcome,
+        failed_step=next((step.name for step in steps if step.conclusion in _STOPPED), None),
+        steps=steps,
+        counts={suite: counts[suite] for suite in (*run.plan, *counts) if suite in counts},
+        tests=tests,
+        incidents=run.incidents,
+        failures=failures,
+        changes=changes + left,
+        baseline=baseline,
+        history=history,
+        warnings=[*warnings, *_doubts(run, baseline, left)],
+    )
+
+
+def _outcome(run: Run, job: JobRecord, lines: list[Result]) -> JobOutcome:
+    conclusions = {step.conclusion for step in job.steps}
+    good = exit_code(lines, run.incidents, run.header.allowed) is ExitCode.GOOD
+    if good and not job.cancelled and conclusions <= {Conclusion.SUCCESS}:
+        return JobOutcome.PASSED
+    if job.cancelled:
+        return JobOutcome.CANCELLED
+    bad = {line.outcome for line in lines if line.id != STEP and not line.is_good(run.header.allowed)}
+    if bad & _INCOMPLETE or run.incidents or Conclusion.PENDING in conclusions:
+        return JobOutcome.TESTS_INCOMPLETE
+    return JobOutcome.TESTS_FAILED if bad else JobOutcome.SETUP_FAILED
+
+
+def _steps(run: Run, job: JobRecord, lines: list[Result]) -> list[Step]:
+    own = {line.suite: line for line in lines if line.id == STEP}
+    steps = []
+    for step in job.steps:
+        told = [own[suite] for suite in dict.fromkeys([*step.suites, step.name]) if suite in own]
+        reasons = dict.fromkeys(filter(None, [step.reason, *(line.reason for line in told)]))
+        detail = "\n".join(filter(None, (line.detail for line in told)))
+        steps.append(Step(step.name, step.conclusion, "; ".join(reasons), detail, step.suites, step.duration_s))
+    taken = {suite for step in job.steps for suite in (*step.suites, step.name)}
+    suites = dict.fromkeys([*run.plan, *(each.suite for each in lines), *(each.suite for each in run.incidents)])
+    bad = {line.suite for line in lines if not line.is_good(run.header.allowed)} | {e.suite for e in run.incidents}
+    idle = idle_suites(lines)
+    for suite in (suite for suite in suites if suite not in taken):
+        conclusion = Conclusion.FAILURE if suite in bad or suite in idle else Conclusion.SUCCESS
+        reason = _IDLE if suite in idle and suite not in bad else ""
+        line = own.get(suite)
+        steps.append(Step(suite, conclusion, line.reason if line else reason, line.detail if line else "", [suite]))
+    return steps
+
+
+def _blocked(steps: list[Step], lines: list[Result], baseline: Past) -> set[str]:
+    """The earlier run's suites whose step did not come to list all its tests this time."""
+    suites = {line.suite for line in lines if line.id == STEP and line.outcome is not Outcome.PASSED}
+    names = {
+        step.name
+        for step in steps
+        if step.conclusion not in (Conclusion.SUCCESS, Conclusion.FAILURE) or suites.intersection(step.suites)
+    }
+    return {suite for suite in baseline.outcomes if suite in suites or baseline.step_of.get(suite, suite) in names}
+
+
+def _doubts(run: Run, baseline: Past | None, left: list[Entry]) -> list[str]:
+    doubts = []
+    if (shard := run.header.shard)[1] > 1:
+        doubts.append(f"this is only shard {shard[0]} of {shard[1]}; give all shards' folders for the whole run")
+    if baseline and baseline.outcomes.keys().isdisjoint(run.plan):
+        doubts.append("the previous run has none of this run's suites; give both the same labels")
+    if any(entry.change is Change.UNKNOWN for entry in left):
+        doubts.append("a quiet log cannot tell a fix from a skip; give pytest -v or -rA, or read the XML")
+    return doubts

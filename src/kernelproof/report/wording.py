@@ -1,0 +1,103 @@
+"""The sentences and lists that the formats for people share."""
+
+import collections
+import datetime
+from collections.abc import Mapping
+from dataclasses import dataclass
+
+from kernelproof.report.comparison import Change, Entry
+from kernelproof.report.inert import on_one_line
+from kernelproof.report.model import JobOutcome, Report
+from kernelproof.results.outcome import Outcome
+
+HEADLINES = {
+    JobOutcome.PASSED: "Passed",
+    JobOutcome.CANCELLED: "Cancelled",
+    JobOutcome.TESTS_INCOMPLETE: "Tests incomplete",
+    JobOutcome.TESTS_FAILED: "Tests failed",
+    JobOutcome.SETUP_FAILED: "Set-up failed",
+}
+_LISTS = {  # The title and the tone of each.
+    "new": ("New failures", "bad"),
+    "existing": ("Existing failures", "bad"),
+    "failures": ("Failures", "bad"),
+    "not-run": ("Not run", "bad"),
+    "fixed": ("Fixed", "good"),
+    "skipped": ("No longer checked", "plain"),
+    "removed": ("Removed", "plain"),
+    "unknown": ("Failed before, not named now", "plain"),
+}
+
+
+@dataclass(frozen=True, slots=True)
+class Listing:
+    key: str
+    title: str
+    tone: str
+    entries: list[Entry]
+
+
+def listings(report: Report) -> list[Listing]:
+    """Those that are not empty, with the most urgent first."""
+    found: dict[str | None, list[Entry]] = collections.defaultdict(list)
+    for entry in report.failures:
+        not_run = entry.result and entry.result.outcome is Outcome.NOT_RUN
+        found["not-run" if not_run else entry.change or "failures"].append(entry)
+    for entry in report.changes:
+        found[entry.change].append(entry)
+    return [Listing(key, title, tone, found[key]) for key, (title, tone) in _LISTS.items() if key in found]
+
+
+def totals(report: Report) -> collections.Counter[Outcome]:
+    return sum(report.counts.values(), collections.Counter())
+
+
+def tally(counts: Mapping[Outcome, int]) -> str:
+    return ", ".join(f"{counts[outcome]:,} {outcome}" for outcome in Outcome if counts.get(outcome)) or "no tests"
+
+
+def subject(report: Report) -> str:
+    outcomes = [(entry.result.outcome, entry.change) for entry in report.failures if entry.result]
+    failing = [change for outcome, change in outcomes if outcome is not Outcome.NOT_RUN]
+    fixed = sum(entry.change is Change.FIXED for entry in report.changes)
+    new = f" ({failing.count(Change.NEW):,} new)" if report.baseline else ""
+    parts = [f"{len(failing):,} failing{new}"] if failing else []
+    parts += [f"{len(outcomes) - len(failing):,} not run"] * (len(outcomes) > len(failing))
+    if report.outcome is JobOutcome.PASSED:
+        parts.append(tally(totals(report)))
+    parts += [f"{fixed:,} fixed"] * bool(fixed)
+    where = f" in {report.failed_step}" if report.failed_step and not report.failures else ""
+    title = f"[{report.job.name or 'kernelproof'}] {HEADLINES[report.outcome]}{where}"
+    return on_one_line(f"{title}: {', '.join(parts)}" if parts else title, 300)
+
+
+def when(time: datetime.datetime) -> str:
+    return f"{time:%Y-%m-%d %H:%M} UTC"
+
+
+def duration(seconds: float) -> str:
+    return f"{seconds:.1f} s" if seconds < 60 else f"{seconds // 60:.0f} min {seconds % 60 // 1:.0f} s"
+
+
+def compared_with(report: Report) -> str:
+    if report.baseline is None:
+        return "There is no previous run to compare with."
+    return f"Compared with the run of {when(report.baseline.started)}."
+
+
+def facts(report: Report) -> dict[str, str]:
+    job = report.job
+    named = {"failed step": report.failed_step, "target": report.header.target, "branch": job.branch}
+    named |= {"commit": job.commit[:12], "started": when(report.started)}
+    return {name: on_one_line(value, 200) for name, value in named.items() if value}
+
+
+def all_warnings(report: Report) -> list[str]:
+    return list(dict.fromkeys([*report.job.warnings, *report.warnings]))
+
+
+def excerpt(output: str, most_lines: int) -> str:
+    lines = output.strip("\n").split("\n")
+    if len(lines) > most_lines:
+        lines = [*lines[: most_lines // 2], "[...]", *lines[-most_lines // 2 :]]
+    return "\n".join(line[:300] for line in lines)

@@ -1,0 +1,107 @@
+"""Earlier runs, of which only the verdicts are kept."""
+
+import datetime
+from dataclasses import dataclass
+from pathlib import Path
+
+import msgspec
+from msgspec.structs import replace
+
+from kernelproof.errors import InputError
+from kernelproof.results.journal import HEADER_FILE, Run, holds_run, read_run
+from kernelproof.results.outcome import Outcome, Result
+from kernelproof.results.phrases import UNNAMED
+from kernelproof.results.scrubbed import scrubbed
+from kernelproof.results.steps import STEP
+from kernelproof.scrub.fields import Secrets
+
+WINDOW = datetime.timedelta(days=7)
+
+
+@dataclass(frozen=True, slots=True)
+class Past:
+    started: datetime.datetime
+    commit: str
+    run_url: str
+    outcomes: dict[str, dict[str, Outcome]]  # By suite and test.
+    failed: set[tuple[str, str]]  # Those that ran and were not good.
+    step_of: dict[str, str]  # By suite.
+    has_verdicts: bool
+
+
+class _Start(msgspec.Struct):
+    started: str
+
+
+def start_time(text: str, place: object) -> datetime.datetime:
+    try:
+        time = datetime.datetime.fromisoformat(text)
+        return time.astimezone(datetime.UTC) if time.tzinfo else time.replace(tzinfo=datetime.UTC)
+    except (ValueError, OverflowError) as error:
+        raise InputError(f"{place}: started is {text[:40]!r}; expected a time such as 2026-01-31T02:00:00Z") from error
+
+
+def with_whole_plan(run: Run) -> Run:
+    """Its plan names every suite and test that it speaks of, even after an edit by hand."""
+    plan = {suite: dict.fromkeys(tests) for suite, tests in run.plan.items()}
+    for result in run.results:
+        plan.setdefault(result.suite, {})[result.id] = None
+    of_steps = [suite for step in (run.header.job.steps if run.header.job else ()) for suite in step.suites]
+    for suite in (*of_steps, *(each.suite for each in run.header.loaded)):
+        plan.setdefault(suite, {})
+    return Run(run.header, {suite: list(tests) for suite, tests in plan.items()}, run.results, run.incidents)
+
+
+def remembered(run: Run, place: object, secrets: Secrets | None) -> Past:
+    if secrets:  # Scrubbing is slow, and no old output is shown.
+        bare = [Result(each.suite, each.id, each.outcome, expected=each.expected) for each in run.results]
+        run = scrubbed(with_whole_plan(Run(replace(run.header, loaded=[]), run.plan, bare, [])), secrets)
+    outcomes = {suite: dict.fromkeys(tests, Outcome.NOT_RUN) for suite, tests in run.plan.items()}
+    failed, has_verdicts = set(), False
+    for each in run.results:
+        if each.id != STEP and each.outcome is not Outcome.NOT_RUN:
+            outcomes.setdefault(each.suite, {})[each.id], has_verdicts = each.outcome, True
+            if each.outcome is not Outcome.PASSED and not each.is_good(run.header.allowed):
+                failed.add((each.suite, each.id))
+    for tests in outcomes.values():
+        for test in [test for test in tests if test == STEP or test.startswith(UNNAMED)]:
+            del tests[test]
+    job = run.header.job
+    step_of = {suite: step.name for step in job.steps for suite in step.suites} if job else {}
+    commit, run_url = (job.commit, job.run_url) if job else ("", "")
+    return Past(start_time(run.header.started, place), commit, run_url, outcomes, failed, step_of, has_verdicts)
+
+
+def read_history(
+    folder: Path, before: datetime.datetime, *, most: int, secrets: Secrets | None
+) -> tuple[Past | None, list[Past], list[str]]:
+    """The baseline, the `most` latest runs with the oldest first, and warnings."""
+    starts, warnings = [], []
+    try:
+        children = sorted(folder.iterdir())
+    except OSError as error:
+        return None, [], [f"no history: {folder}: {error.strerror}"]
+    if holds_run(folder):
+        warnings.append(f"{folder} is one run, not a history; give the folder above it, or use --previous")
+    for child in children:
+        try:
+            if child.is_dir():
+                text = msgspec.json.decode((child / HEADER_FILE).read_bytes(), type=_Start).started
+                starts.append((start_time(text, HEADER_FILE), child))
+        except (OSError, ValueError, msgspec.DecodeError) as error:
+            why = f"{HEADER_FILE}: {error.strerror}" if isinstance(error, OSError) else error
+            warnings.append(f"left out of the history: {child} is damaged ({why})")
+    baseline: Past | None = None
+    latest: list[Past] = []
+    for started, child in sorted((each for each in starts if each[0] < before), reverse=True):
+        may_be_baseline = baseline is None and before - started <= WINDOW
+        if len(latest) >= most and not may_be_baseline:
+            break
+        try:
+            past = remembered(read_run(child), child, secrets)
+        except InputError as error:
+            warnings.append(f"left out of the history: {str(error).rpartition('; ')[0]}")
+            continue
+        latest.append(past)
+        baseline = past if may_be_baseline and past.has_verdicts else baseline
+    return baseline, latest[:most][::-1], warnings
