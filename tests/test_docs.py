@@ -9,6 +9,7 @@ from pathlib import Path
 
 import pytest
 
+from kernelproof.config.job import read_job
 from kernelproof.plan.rules.reader import read_rules
 from kernelproof.targets.chips import Chips
 
@@ -42,11 +43,13 @@ def test_the_commands_for_the_example_suite(line, cli, tmp_path):
 
 
 def test_the_yaml_examples_load(tmp_path):
-    for page in ("targets", "rules"):
+    for page in ("targets", "rules", "jobs"):
         (tmp_path / page).write_text(blocks("yaml", [ROOT / f"docs/{page}.md"])[0])
     chips = Chips([tmp_path / "targets"])
     assert len(chips.select("gfx1260-all")) == 2
     assert len(read_rules([tmp_path / "rules", ROOT / "examples/rules.yaml"], chips)) == 7
+    assert len(read_job(tmp_path / "jobs").steps) == 5
+    assert len(read_rules([tmp_path / "jobs"], chips)) == 1
 
 
 def test_the_readme_shows_the_real_diagnosis_of_the_demo():

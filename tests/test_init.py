@@ -98,7 +98,7 @@ def test_the_workflow_is_pinned_and_holds_no_logic():
     assert workflow["permissions"] == {"contents": "read"}
     assert len(re.findall(r"uses: actions/[a-z/-]+@[0-9a-f]{40} # v\d+\.\d+\.\d+\n", text)) == text.count("uses:") == 5
     commands = [step["run"] for step in steps_of(workflow) if "run" in step]
-    assert len(commands) == 4
+    assert len(commands) == 5
     assert not [command for command in commands if re.search(r"[\n|&;<>`]|\$\(|\$\{\{", command)]
     checkouts = [step["with"] for step in steps_of(workflow) if "checkout" in step.get("uses", "")]
     assert [(each["persist-credentials"], each["sparse-checkout-cone-mode"]) for each in checkouts] == [

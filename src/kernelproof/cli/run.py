@@ -25,10 +25,14 @@ from kernelproof.cli.options import (
     Versions,
     allowed_outcomes,
 )
+from kernelproof.config.text import read_text
 from kernelproof.errors import InputError
+
+_FOR_JOBS = {"inputs", "out", "step", "dry_run", "cancel"}
 
 
 def run(
+    context: typer.Context,
     inputs: Inputs = None,
     includes: Includes = None,
     backend: Annotated[Texts, Option(metavar="NAME", help=BACKENDS)] = None,
@@ -76,8 +80,33 @@ def run(
     harmless_exit: Annotated[
         list[int] | None, Option(metavar="CODE", help="An exit code outside any test that is no failure.")
     ] = None,
+    step: Annotated[Texts, Option(metavar="NAME", help="Of a job, run only this step and what it needs.")] = None,
+    dry_run: Annotated[bool, Option("--dry-run", help="Show a job's plan, and run nothing.")] = False,
+    cancel: Annotated[bool, Option("--cancel", help="Cancel the running job, and wait for its report.")] = False,
 ) -> None:
-    """Check kernel cases, and run gtest programs and pytest suites, so that every test gets one outcome."""
+    """Check kernel cases, and run gtest programs and pytest suites, so that every test gets one outcome.
+
+    With a job file, or with no input where kernelproof.yaml is, run that job.
+    """
+    if job := None if gtest or pytest else _job_file(inputs or []):
+        from kernelproof.workflows.job.runner import cancel_job, run_job
+
+        for flag in context.command.params:
+            if (
+                flag.name not in _FOR_JOBS
+                and getattr(context.get_parameter_source(flag.name or ""), "name", "") != "DEFAULT"
+            ):
+                raise InputError(
+                    f"{flag.opts[0]} does not go with the job {job}; say that in the file, or give an input"
+                )
+        if cancel:
+            cancel_job(job, out)
+            raise typer.Exit
+        raise typer.Exit(run_job(job, out=out, only=step or [], dry_run=dry_run))
+    if step or dry_run or cancel:
+        raise InputError(
+            "--step, --dry-run and --cancel are for a job; give its file, or write one with `kernelproof init`"
+        )
     from kernelproof.plan.shards import parse_shard
     from kernelproof.run.batch import Limits
     from kernelproof.run.sharing import Sharing
@@ -138,6 +167,16 @@ def merge(
     from kernelproof.workflows.merge_runs import merge_runs
 
     raise typer.Exit(merge_runs(folders, out))
+
+
+def _job_file(inputs: list[str]) -> Path | None:
+    from kernelproof.config import job
+
+    path = Path(inputs[0] if inputs else job.DEFAULT_FILE)
+    # Reading a pipe would use it up.
+    if len(inputs) > 1 or not os.path.isfile(path):  # noqa: PTH113  Path.is_file raises on a long problem.
+        return None
+    return path if not inputs or path.name == job.DEFAULT_FILE or job.recognise(read_text(path)) else None
 
 
 def _variable(text: str) -> tuple[str, str]:

@@ -194,6 +194,7 @@ def _read_scrub(node: Node, name: str) -> Scrub | None:
 @dataclass(frozen=True, kw_only=True)
 class Job:
     path: Path = Path(DEFAULT_FILE)
+    target_line: int = 0
     version: int = key(whole(1, VERSION), "The version of this format.", 1)
     name: str = key(TEXT, "The title of its reports.", "kernelproof")
     target: tuple[str, ...] = key(TEXTS, "The job stops early on any other chip. A family will do.", ())
@@ -231,7 +232,10 @@ def read_job(path: Path) -> Job:
         _validate(job, root)
     except Misplaced as error:
         raise InputError(f"{path}:{error.line}: {error}") from None
-    return dataclasses.replace(job, path=path)
+    report = job.report
+    if path.name != DEFAULT_FILE and not root.get("report").get("history").value:  # Two jobs may share a folder.
+        report = dataclasses.replace(report, history=f"{report.history}-{path.stem}")
+    return dataclasses.replace(job, path=path, target_line=root.get("target").line, report=report)
 
 
 def job_schema() -> Schema:

@@ -83,7 +83,9 @@ def choice(*words: str) -> Kind:
 def matching(pattern: str, way_out: str) -> Kind:
     def parse(text: str) -> str:
         if not re.fullmatch(pattern, text):
-            raise InputError(f"{text[:80]!r} will not do; {way_out}")
+            raise InputError(
+                f"{text[:80]!r} will not do; {way_out}" if "://" not in text else f"a URL will not do; {way_out}"
+            )
         return text
 
     return scalar(parse, {"type": "string", "pattern": f"^(?:{pattern})$"})

@@ -3,7 +3,7 @@
 import itertools
 import math
 import re
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 
 from kernelproof.config.yaml_nodes import Node, load_yaml
 from kernelproof.errors import InputError, unknown
@@ -28,6 +28,10 @@ def read_problem_lines(text: str, name: str) -> Iterator[Case]:
 def read_yaml_cases(text: str, name: str) -> Iterator[Case]:
     root = load_yaml(text, name)
     if root is not None and isinstance(root.value, dict):
+        if "steps" in root.value:
+            raise InputError(
+                f"{name} is a job file; give it to `kernelproof run` alone, with --dry-run to see its plan"
+            )
         for key, node in root.value.items():
             if key != "cases":
                 raise InputError(f"{name}:{node.line}: {unknown('key', key, ['cases'])}")
@@ -37,15 +41,19 @@ def read_yaml_cases(text: str, name: str) -> Iterator[Case]:
             f"{name}:{root.line if root else 1}: found no cases; give problems one on each line, bench commands or "
             f"logs, or a YAML list such as: {_EXAMPLE}"
         )
+    yield from cases_of_entries(root.value, name)
+
+
+def cases_of_entries(entries: Sequence[Node], name: str) -> Iterator[Case]:
     total = 0
-    for entry in root.value:
+    for entry in entries:
         fields = entry.value.values() if isinstance(entry.value, dict) else ()
         total += math.prod(len(node.value) for node in fields if isinstance(node.value, list))
         if total > MOST_CASES:
             raise InputError(
                 f"{name}:{entry.line}: this makes {total:,} cases, and the limit is {MOST_CASES:,}; shorten the lists"
             )
-    for entry in root.value:
+    for entry in entries:
         yield from _expand(entry, name)
 
 

@@ -34,11 +34,12 @@ def _no_collection() -> Iterator[None]:
 
 
 @_no_collection()
-def make_plan(inputs: Iterable[str], keyword: str | None = None, includes: Sequence[Path] = ()) -> Plan:
+def make_plan(inputs: Iterable[str | list[Case]], keyword: str | None = None, includes: Sequence[Path] = ()) -> Plan:
     """With `keyword`, only the cases whose id contains it."""
     cases: dict[str, Case] = {}
     repeats, notes = 0, list[str]()
-    for case in itertools.chain.from_iterable(_cases(name, includes, notes) for name in inputs):
+    groups = (_cases(each, includes, notes) if isinstance(each, str) else each for each in inputs)
+    for case in itertools.chain.from_iterable(groups):
         if keyword and keyword not in case.id:
             continue
         # Two files may use one name for tests that run on different chips.

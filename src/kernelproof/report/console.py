@@ -17,6 +17,7 @@ from kernelproof.report.findings import describe_groups
 from kernelproof.report.inert import in_a_log
 from kernelproof.results.journal import Run
 from kernelproof.results.outcome import ExitCode, Incident, Outcome, Result, idle_suites
+from kernelproof.scrub.words import clipped
 
 T = TypeVar("T")
 _ANY_WIDTH = 1000
@@ -86,7 +87,7 @@ class LiveReport:
         self._counts[result.outcome] += 1
         if result.outcome is Outcome.PASSED and not result.reason:
             return
-        remark = (result.outcome, result.reason if len(result.reason) < 200 else result.reason[:200] + "...")
+        remark = (result.outcome, clipped(result.reason, 200))
         if result.is_good(self._run.header.allowed):
             self._remarks[remark] += bool(result.reason) and result.outcome is not Outcome.FLAKY
             return
@@ -178,4 +179,4 @@ def _excerpt(output: str) -> list[str]:
     lines = output.splitlines()
     if len(lines) > _MOST_LINES:
         lines = [*lines[: _MOST_LINES // 2], "[...]", *lines[-_MOST_LINES // 2 :]]
-    return [f"  | {line[:500]}".rstrip() for line in lines]
+    return [f"  | {clipped(line, 500)}".rstrip() for line in lines]

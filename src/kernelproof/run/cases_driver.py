@@ -21,6 +21,7 @@ class CasesDriver(Driver):
     lane: dict[str, str | None]  # backend, device and arrays. Listing fills in what the user left open.
     options: Mapping[str, str | int]
     arrays: str | None = None  # As the user asked. Another backend may need others than this one chose.
+    label: str = ""  # The suite's name, if that is not the backend's.
 
     def list_tests(self, place: Place, limit_s: float) -> Listing:
         path = place.folder / "lane.json"
@@ -28,7 +29,7 @@ class CasesDriver(Driver):
         if "error" in answer:
             raise (InputError if answer["bad_input"] else SetupError)(answer["error"])
         self.lane = answer["lane"]
-        self.name = answer["lane"]["backend"]
+        self.name = self.label or answer["lane"]["backend"]
         settled = [
             Judged(id_, Outcome.UNSUPPORTED, case.unsupported) for id_, case in self.cases.items() if case.unsupported
         ]

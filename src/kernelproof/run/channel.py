@@ -10,6 +10,7 @@ from kernelproof.results.outcome import Outcome, Picture
 from kernelproof.run.child import Child, read_available, shorten
 from kernelproof.run.driver import Event, Judged, Ready, Session, Started, Stopped, Waiting
 from kernelproof.run.workers.link import MARK
+from kernelproof.scrub.words import clipped
 
 
 class _Message(msgspec.Struct):
@@ -73,7 +74,7 @@ class ChannelSession(Session):
                     Judged(
                         message.id,
                         message.outcome,
-                        message.reason[:500],
+                        clipped(message.reason, 500),
                         detail,
                         message.duration_s,
                         message.ran,

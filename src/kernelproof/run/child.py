@@ -14,6 +14,7 @@ from pathlib import Path
 import psutil
 
 from kernelproof.errors import SetupError
+from kernelproof.scrub.words import clipped
 
 MOST_OUTPUT_BYTES = 32 << 10  # Kept for one test.
 _BUFFER_BYTES = 4 << 20
@@ -28,9 +29,11 @@ def describe_exit(code: int) -> str:
 
 
 def shorten(text: str) -> str:
-    """The start and the end, which hold the first error and the last words."""
+    """The start and the end, which hold the first error and the last words. Half a line could not be scrubbed."""
     half = MOST_OUTPUT_BYTES // 2
-    return text if len(text) <= 2 * half + 64 else f"{text[:half]}\n[... left out ...]\n{text[-half:]}"
+    if len(text) <= 2 * half + 64:
+        return text
+    return "\n".join([clipped(text, half), "[... left out ...]", text[-half:].partition("\n")[2]])
 
 
 def read_available(fd: int) -> bytes:
@@ -93,7 +96,8 @@ class Child:
         return self._process.poll()
 
     def read(self) -> None:
-        del self.output[:-_BUFFER_BYTES]
+        if (excess := len(self.output) - _BUFFER_BYTES) > 0:
+            del self.output[: self.output.find(b"\n", excess) + 1 or excess]
         self.output += read_available(self._pipe.fileno())
 
     def take_output(self, start: int = 0, end: int | None = None) -> str:
@@ -101,6 +105,10 @@ class Child:
         text = shorten(self.output[start:end].decode(errors="replace"))
         del self.output[:end]
         return text.strip("\n")
+
+    def terminate(self) -> None:
+        with contextlib.suppress(ProcessLookupError, PermissionError):
+            os.killpg(self._process.pid, signal.SIGTERM)
 
     def kill(self) -> None:
         """It, its process group, and descendants that have left the group."""

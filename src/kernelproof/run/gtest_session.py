@@ -17,6 +17,7 @@ import msgspec
 from kernelproof.results.outcome import Outcome
 from kernelproof.run.child import Child, read_available, shorten
 from kernelproof.run.driver import Event, Judged, Ready, Session, Started, Stopped, Trouble, Undecided
+from kernelproof.scrub.words import clipped
 
 _MOST_PARTS = 100  # Of one test's messages.
 # ROCm's test programs report these skips as successes, and turn a signal into a failure and carry on.
@@ -77,11 +78,11 @@ class _Ended:
 
     def judged(self, outcome: Outcome) -> Judged:
         told = [part.message for part in self.parts if not part.message.startswith("Succeeded")]
-        reason = " ".join(told[0].split())[:200] if told else ""
+        reason = clipped(" ".join(told[0].split()), 200) if told else ""
         if outcome is Outcome.SKIPPED:
             return Judged(self.id, outcome, reason, "", self.duration_s)
         caught = next((message for message in told if _CAUGHT_SIGNAL.search(message)), None)
-        reason = " ".join(caught.split())[:200] if caught else reason
+        reason = clipped(" ".join(caught.split()), 200) if caught else reason
         return Judged(self.id, Outcome.CRASHED if caught else outcome, reason, self.detail, self.duration_s)
 
     @property

@@ -29,7 +29,14 @@ _OUTLINE = bytes.maketrans(_BEFORE + _LETTERS + b"123456789", b" " * len(_BEFORE
 _PLACE = re.compile(rb" 0(?=[0.,]{0,24}+(?: ?a| 00[ ,\]])|0{0,2}\.0++\.)")
 
 
+_CUT = re.compile(rb"\.\.\.(?<=\w\.\.\.)")
+_NUMBER_AT_THE_END = re.compile(rb"(?<![\w.])[\w.]*?\d[\d.]*+ ?[A-Za-z]*+\Z")
+_REACH = 64
+
+
 def scrub_measures(text: bytes) -> bytes:
+    *cut, rest = _CUT.split(text)  # Where pytest shortens a line, a number may have lost its unit.
+    text = b"...".join([*(each[:-_REACH] + _NUMBER_AT_THE_END.sub(MARK, each[-_REACH:]) for each in cut), rest])
     kept, end = [], 0
     for place in _PLACE.finditer((b" " + text).translate(_OUTLINE)):
         start = place.start()

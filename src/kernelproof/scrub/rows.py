@@ -11,8 +11,8 @@ from kernelproof.scrub.words import MARK
 
 MOST_COLUMNS = 200
 
-# What a CI service, ctest or a launcher puts before a line, and a bench's own `[0]:`.
-_PREFIX = rb"[ \t]*+(?:\[?\d{4}-\d\d-\d\dT[\d:.]++Z\]? |\d{1,4}: |\[\w{1,16}\][: ]){0,3}[ \t]*+"
+# What a CI service, ctest, pytest, a launcher or our own console puts before a line, and a bench's own `[0]:`.
+_PREFIX = rb"[ \t]*+(?:\[?\d{4}-\d\d-\d\dT[\d:.]++Z\]? |\d{1,4}: |\[\w{1,16}\][: ]|[|>E] ++){0,4}[ \t]*+"
 _START = re.compile(_PREFIX)
 _HEADER = re.compile(rb"(?:[A-Za-z][\w/()%-]*+, ?)++[A-Za-z][\w/()%-]*+ *")
 _DIGITS_AT_A_NAMES_END = re.compile(rb"(?<!\d)\d++(?=,| *+$)")  # They may be a row's, after a header that was cut.

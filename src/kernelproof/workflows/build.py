@@ -10,6 +10,7 @@ from kernelproof.plan.recipes import Asked, plan_builds
 from kernelproof.results.journal import HEADER_FILE, RESULTS_FILE, holds_run, read_run
 from kernelproof.results.outcome import ExitCode
 from kernelproof.run.build_driver import KIND, BuildDriver
+from kernelproof.targets.chips import Chips
 from kernelproof.workflows.run_suites import Request, run_suites
 from kernelproof.workflows.suites import note
 
@@ -21,13 +22,20 @@ def default_cache() -> Path:
 
 
 def build(sources: Sequence[Path], asked: Asked, cache: Path | None, request: Request) -> ExitCode:
-    notes: list[str] = []
-    recipes = plan_builds(sources, asked, request.setting.chips, notes)
-    for text in dict.fromkeys(notes):
-        note(text)
+    driver = build_driver(sources, asked, request.out and request.out / OBJECTS, cache, request.setting.chips)
     if request.out:
         _clear(request.out)
-    return run_suites([BuildDriver(recipes, request.out and request.out / OBJECTS, cache)], request)
+    return run_suites([driver], request)
+
+
+def build_driver(
+    sources: Sequence[Path], asked: Asked, objects: Path | None, cache: Path | None, chips: Chips
+) -> BuildDriver:
+    notes: list[str] = []
+    recipes = plan_builds(sources, asked, chips, notes)
+    for text in dict.fromkeys(notes):
+        note(text)
+    return BuildDriver(recipes, objects, cache)
 
 
 def _clear(out: Path) -> None:

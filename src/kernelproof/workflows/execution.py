@@ -10,6 +10,7 @@ from kernelproof.plan.rules.rule import Override
 from kernelproof.results.outcome import Incident, Outcome, Result
 from kernelproof.run import triage
 from kernelproof.run.driver import Driver, Judged, Listing
+from kernelproof.run.signals import Interrupted
 from kernelproof.run.supervisor import Crew, Finding, Supervisor
 from kernelproof.workflows.expectations import Expectations
 from kernelproof.workflows.ledger import Ledger
@@ -17,10 +18,6 @@ from kernelproof.workflows.suites import note
 
 if TYPE_CHECKING:
     from kernelproof.workflows.loads import Prefix
-
-
-class Interrupted(Exception):
-    pass
 
 
 @dataclass(frozen=True, slots=True)

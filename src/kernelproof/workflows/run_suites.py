@@ -4,10 +4,9 @@ import contextlib
 import dataclasses
 import datetime
 import platform
-import signal
 import tempfile
 import time
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from pathlib import Path
 
@@ -27,16 +26,15 @@ from kernelproof.run.batch import Limits
 from kernelproof.run.child import no_strays
 from kernelproof.run.driver import Driver
 from kernelproof.run.sharing import Sharing, worker_environments
+from kernelproof.run.signals import Interrupted, on_signal
 from kernelproof.run.slots import Slot, disk_errors
 from kernelproof.run.supervisor import Crew
 from kernelproof.targets.detect import simulator_variables
-from kernelproof.workflows.execution import Interrupted, Listed, Reruns, execute
+from kernelproof.workflows.execution import Listed, Reruns, execute
 from kernelproof.workflows.expectations import Expectations
 from kernelproof.workflows.ledger import Ledger
 from kernelproof.workflows.setting import Setting
 from kernelproof.workflows.suites import cases_on, note
-
-_SIGNALS = (signal.SIGINT, signal.SIGTERM, signal.SIGHUP)
 
 
 @dataclass(frozen=True, slots=True, kw_only=True)
@@ -58,6 +56,7 @@ class Request:
     triage_runs: int = 0
     triage_budget_s: float = 120
     bases: Sequence[str] = ()
+    is_a_step: bool = False  # Of a job, which cannot be resumed, and whose rules are for its other steps too.
 
 
 def run_suites(drivers: Sequence[Driver], request: Request) -> ExitCode:
@@ -75,7 +74,7 @@ def run_suites(drivers: Sequence[Driver], request: Request) -> ExitCode:
             folder = Path(stack.enter_context(tempfile.TemporaryDirectory(prefix="kp-", ignore_cleanup_errors=True)))
         stack.enter_context(no_strays())
         slots = [Slot(each, folder) for each in worker_environments(request.sharing, request.setting.for_workers())]
-        with _on_signal(at_once=True):
+        with on_signal(at_once=True):
             try:
                 suites = [_list(driver, slots[0], request.limits) for driver in drivers]
                 suites = [_with_expectations(suite, slots[0], request) for suite in suites]
@@ -84,13 +83,14 @@ def run_suites(drivers: Sequence[Driver], request: Request) -> ExitCode:
                 ]
             except Interrupted:
                 raise SetupError("interrupted before any test had run") from None
-        request.setting.report_unused_rules()
+        if not request.is_a_step:
+            request.setting.report_unused_rules()
         run = _plan(suites, request, earlier, rules)
         journal = stack.enter_context(contextlib.closing(Journal(request.out))) if request.out else None
         if journal and request.out:
             run = _resumed(run, request.out, resume=request.resume)
             journal.write(run)
-        signalled = stack.enter_context(_on_signal(at_once=False))
+        signalled = stack.enter_context(on_signal(at_once=False))
         report = stack.enter_context(LiveReport(run))
         ledger = Ledger(run, journal, report)
 
@@ -103,7 +103,8 @@ def run_suites(drivers: Sequence[Driver], request: Request) -> ExitCode:
             crew = Crew(slots, request.limits, tick, request.takeover)
             execute(suites, bases, crew, ledger, Reruns(request.triage_runs, request.triage_budget_s), prefix)
         except Interrupted:
-            note("interrupted" + ("; the same command with --resume runs what is left" if journal else ""))
+            resumable = journal and not request.is_a_step
+            note("interrupted" + ("; the same command with --resume runs what is left" if resumable else ""))
         ledger.close()
         code = exit_code(run.results, run.incidents, run.header.allowed)
         if signalled:  # Even if every test has passed, a process's end was not seen.
@@ -133,23 +134,6 @@ def _validate(drivers: Sequence[Driver], request: Request) -> None:
 
 def _occupied(folder: Path) -> InputError:
     return InputError(f"{folder} already holds a run; add --resume, give another folder, or remove that one")
-
-
-@contextlib.contextmanager
-def _on_signal(*, at_once: bool) -> Iterator[list[int]]:
-    """Note a signal. Raising in mid-round could lose a result, so that happens only where there are none."""
-    seen: list[int] = []
-
-    def handler(number: int, frame: object) -> None:
-        seen.append(number)
-        if at_once and len(seen) == 1:
-            raise Interrupted
-
-    with contextlib.ExitStack() as restore:
-        for number in _SIGNALS:
-            if number != signal.SIGHUP or signal.getsignal(number) != signal.SIG_IGN:  # nohup.
-                restore.callback(signal.signal, number, signal.signal(number, handler))
-        yield seen
 
 
 def _list(driver: Driver, slot: Slot, limits: Limits) -> Listed:
@@ -183,7 +167,9 @@ def _with_expectations(suite: Listed, slot: Slot, request: Request) -> Listed:
     else:
         target = setting.host_target
         note(f"rules and marks for {driver.name} see the target {target}")
-    scene = setting.scene(target, driver.name, driver.name if listing.target else None, driver.python)
+    scene = setting.scene(
+        target, driver.name, str(listing.settings["backend"]) if listing.target else None, driver.python
+    )
     expectations = Expectations.of(setting.rulebook.treat(scene, listing.tests, setting.marked(listing.marks)), fates)
     variants = {
         each: driver.varied(each.backend, {"repeat": each.repeat, "declare": each.declare})

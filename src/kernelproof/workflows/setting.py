@@ -16,6 +16,7 @@ from kernelproof.targets.chip import CHIPS_VARIABLE, Target, chip_files_in
 from kernelproof.workflows.suites import note
 
 if TYPE_CHECKING:
+    from kernelproof.config.yaml_nodes import Node
     from kernelproof.targets.chips import Chips
 
 
@@ -27,6 +28,7 @@ class Setting:
     rule_files: Sequence[Path] = ()
     stated_versions: Sequence[str] = ()  # NAME=VERSION.
     environment: Mapping[str, str] = field(default_factory=lambda: os.environ)
+    own_rules: "tuple[Node, str] | None" = None  # Those of a job, and its file.
 
     @cached_property
     def chips(self) -> "Chips":
@@ -36,11 +38,12 @@ class Setting:
 
     @cached_property
     def rules(self) -> list[Rule]:
-        if not self.rule_files:
+        if not (self.rule_files or self.own_rules):
             return []
-        from kernelproof.plan.rules.reader import read_rules
+        from kernelproof.plan.rules.reader import read_rules, rules_in
 
-        return read_rules(self.rule_files, self.chips)
+        own = rules_in(*self.own_rules, self.chips) if self.own_rules else []
+        return own + read_rules(self.rule_files, self.chips)
 
     @cached_property
     def rulebook(self) -> Rulebook:

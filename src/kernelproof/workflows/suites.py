@@ -3,9 +3,10 @@
 import dataclasses
 import shlex
 import sys
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from pathlib import Path
+from typing import TYPE_CHECKING
 
 from kernelproof.errors import InputError, SetupError
 from kernelproof.numerics.declarations import parse_declarations
@@ -14,6 +15,9 @@ from kernelproof.run.driver import Driver
 from kernelproof.run.gtest import GtestDriver
 from kernelproof.run.pytest_driver import PytestDriver
 from kernelproof.targets.chip import Target
+
+if TYPE_CHECKING:
+    from kernelproof.run.cases_driver import CasesDriver
 
 
 @dataclass(frozen=True, slots=True, kw_only=True)
@@ -37,7 +41,9 @@ def note(text: str) -> None:
     print(text, file=sys.stderr)
 
 
-def select_cases(inputs: Sequence[str], includes: Sequence[Path], keyword: str | None = None) -> list[Case]:
+def select_cases(
+    inputs: Sequence[str | list[Case]], includes: Sequence[Path], keyword: str | None = None
+) -> list[Case]:
     from kernelproof.plan.inputs import make_plan  # Brings NumPy, which a gtest or pytest run should not wait for.
 
     if not inputs:
@@ -76,7 +82,14 @@ def make_drivers(suites: Suites) -> list[Driver]:
         raise InputError(f"--cwd {suites.cwd}: there is no such folder")
     drivers: list[Driver] = []
     if suites.inputs or suites.backends or not (suites.gtests or suites.pytests):
-        drivers += _cases_drivers(suites)
+        drivers += cases_drivers(
+            select_cases(suites.inputs, suites.includes),
+            backends=suites.backends,
+            device=suites.device,
+            arrays=suites.arrays,
+            options=suites.options,
+            declare=suites.declare,
+        )
     arguments = _words("--gtest-args", suites.gtest_arguments)
     programs = list(dict.fromkeys(suites.gtests))
     for program in programs:
@@ -91,25 +104,32 @@ def make_drivers(suites: Suites) -> list[Driver]:
     return drivers
 
 
-def _cases_drivers(suites: Suites) -> list[Driver]:
+def cases_drivers(
+    cases: Sequence[Case],
+    *,
+    backends: Sequence[str],
+    device: str | None,
+    arrays: str | None,
+    options: Mapping[str, str | int],
+    declare: Sequence[str],
+) -> "list[CasesDriver]":
     from kernelproof.run.cases_driver import CasesDriver
     from kernelproof.verify.calling import Options
 
-    checked = dataclasses.asdict(Options(**suites.options, declare=parse_declarations(suites.declare)))  # type: ignore[arg-type]
-    options = {
-        name: value for name, value in checked.items() if value or name == "seed"
-    }  # So that older runs can be resumed.
-    cases = {case.id: case for case in select_cases(suites.inputs, suites.includes)}
-    backends: list[str | None] = [*dict.fromkeys(suites.backends)] or [None]
+    checked = dataclasses.asdict(Options(**options, declare=parse_declarations(declare)))  # type: ignore[arg-type]
+    # Without the empty ones, so that older runs can be resumed.
+    given = {name: value for name, value in checked.items() if value or name == "seed"}
+    by_id = {case.id: case for case in cases}
+    names: list[str | None] = [*dict.fromkeys(backends)] or [None]
     return [
         CasesDriver(
             backend or "the backend",
-            _for_one_kernel(backend, cases) if backend and ".py:" in backend else cases,
-            {"backend": backend, "device": suites.device, "arrays": suites.arrays},
-            options,
-            suites.arrays,
+            _for_one_kernel(backend, by_id) if backend and ".py:" in backend else by_id,
+            {"backend": backend, "device": device, "arrays": arrays},
+            given,
+            arrays,
         )
-        for backend in backends
+        for backend in names
     ]
 
 

@@ -36,7 +36,7 @@ def read_rules(paths: Sequence[Path], chips: Chips) -> list[Rule]:
     for path in paths:
         root = load_yaml(read_text(path), str(path))
         if root is None or not (
-            isinstance(root.value, list) or (isinstance(root.value, dict) and list(root.value) == ["expect"])
+            isinstance(root.value, list) or list(root.value) == ["expect"] or root.get("steps").value
         ):
             raise InputError(
                 f"{path}:{root.line if root else 1}: expected only a list under `expect:`, such as: {_EXAMPLE}"

@@ -148,10 +148,17 @@ class Rulebook:
                 treatments[name] = Treatment(treatments.get(name, Treatment()).rules + holding, kernel_cases)
         return treatments
 
-    def complaints(self, version_flag: str) -> list[str]:
-        lines = [
+    def usage(self) -> dict[str, bool]:
+        """The rules that were in force, by their place, and whether each has matched a test."""
+        return {rule.source: rule in self._used for rule in self._in_force}
+
+    def expired(self) -> list[str]:
+        return [
             f"{rule.source}: this rule expired on {rule.until}, and no longer holds" for rule in self._expired.values()
         ]
+
+    def complaints(self, version_flag: str) -> list[str]:
+        lines = self.expired()
         lines += [
             f"{rule.source}: this rule matches no test" for rule in self.rules if rule in self._in_force - self._used
         ]

@@ -1,0 +1,191 @@
+"""Take a job through its steps."""
+
+import contextlib
+import os
+import shutil
+import socket
+import tempfile
+import time
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass
+from pathlib import Path
+
+from kernelproof.ci.event import Trigger, read_event
+from kernelproof.ci.hygiene import hand_back
+from kernelproof.config.job import Job, Step, read_job
+from kernelproof.config.text import read_text
+from kernelproof.errors import InputError, KernelproofError, SetupError
+from kernelproof.results.journal import Journal, holds_run
+from kernelproof.results.outcome import ExitCode, Outcome
+from kernelproof.results.steps import Conclusion
+from kernelproof.run.child import no_strays
+from kernelproof.run.signals import on_signal
+from kernelproof.run.slots import disk_errors
+from kernelproof.scrub.fields import Secrets
+from kernelproof.scrub.patterns import compile_pattern, patterns_in
+from kernelproof.workflows.job import ending, planning
+from kernelproof.workflows.job.cancelling import cancel, cancellable
+from kernelproof.workflows.job.inner import Order
+from kernelproof.workflows.job.output import Output
+from kernelproof.workflows.job.record import Record
+from kernelproof.workflows.job.steps import Bench, Done, perform
+from kernelproof.workflows.job.variables import extended
+
+PATTERNS = "KERNELPROOF_SCRUB_PATTERNS"
+_EXIT_CODES = {"passed": ExitCode.GOOD, "setup_failed": ExitCode.NOTHING_RUN}
+
+
+def run_job(path: Path, *, out: Path | None, only: Sequence[str], dry_run: bool) -> ExitCode:
+    job = read_job(path)
+    secrets = _secrets(job)
+    try:
+        setting = planning.setting_of(job, path.parent)
+        planning.validate(job, setting)
+        plan = planning.schedule(job, only)
+        if dry_run:
+            text = "\n".join(planning.preview(job, plan))
+            print(secrets.text(text) if secrets else text)
+            return ExitCode.GOOD
+        return _run(job, plan, out, secrets, setting.rulebook.expired(), is_whole=not only)
+    except KernelproofError as error:
+        raise type(error)(secrets.text(str(error)) if secrets else str(error)) from None
+
+
+def cancel_job(path: Path, out: Path | None) -> None:
+    folder = out or _own_folder(path)
+    print(f"the job in {folder} is cancelled" if cancel(folder) else f"no job is running in {folder}")
+
+
+def _own_folder(path: Path) -> Path:
+    return path.parent / ".kernelproof" / path.stem
+
+
+def _secrets(job: Job) -> Secrets | None:
+    if job.scrub is None:
+        return None
+    place = f"{job.path}:{job.scrub.line}: pattern number"
+    patterns = [compile_pattern(text, f"{place} {number}") for number, text in enumerate(job.scrub.patterns, 1)]
+    for name in job.scrub.files:
+        patterns += patterns_in(read_text(job.path.parent / name), name)
+    if (given := os.environ.get(PATTERNS, "")).strip():
+        patterns += patterns_in(given, PATTERNS)
+    return Secrets(patterns, host=socket.gethostname())
+
+
+def _run(
+    job: Job,
+    plan: planning.Schedule,
+    out: Path | None,
+    secrets: Secrets | None,
+    warnings: Sequence[str],
+    *,
+    is_whole: bool,
+) -> ExitCode:
+    root, event, output = job.path.absolute().parent, read_event(os.environ), Output(secrets)
+
+    def warn(text: str) -> None:
+        output.say(f"warning: {text}")
+
+    with contextlib.ExitStack() as stack:
+        signalled = stack.enter_context(on_signal(at_once=False))
+        if job.host.hand_back:
+            stack.callback(_handing_back(Path(os.environ.get("GITHUB_WORKSPACE") or root), warn))
+        journal, out = _open_journal(job, out)
+        stack.enter_context(contextlib.closing(journal))
+        stack.enter_context(cancellable(out))
+        with disk_errors():
+            scratch = Path(stack.enter_context(tempfile.TemporaryDirectory(prefix="kp-", ignore_cleanup_errors=True)))
+        record = Record(job, [*plan.steps, *plan.cleanup], event, journal, secrets)
+        record.write()
+        # A step could print these, or write around the scrubber.
+        withheld = {job.report.webhook, *((PATTERNS, ending.STEP_SUMMARY) if secrets else ())}
+        environment = extended({name: value for name, value in os.environ.items() if name not in withheld}, job.env)
+
+        def order(step: Step) -> Order:
+            return Order(job, step, root, scratch / "venv", event.trigger is Trigger.NIGHTLY)
+
+        walk = _Walk(job, record, output, out, environment)
+        walk.warn(warnings)
+        with no_strays():
+            for step in plan.steps:
+                walk.take(step, Bench(environment, root, scratch, order, lambda: bool(signalled)))
+            record.cancelled = bool(signalled)
+            for step in plan.cleanup:
+                walk.take(step, Bench(environment, root, scratch, order, lambda: False))
+        if is_whole and all(each.conclusion is not Conclusion.SKIPPED for each in record.steps.values()):
+            walk.warn([f"{place}: this rule matches no test" for place in record.idle_rules()])
+        run, history = record.write(), root / job.report.history
+        outcome, text = ending.publish(
+            run, job, out=out, history=history, event=event, environment=os.environ, secrets=secrets, warn=warn
+        )
+        # A desk has a history of its own, and leaves a shared one alone.
+        own = event.trigger is Trigger.DESK and history.resolve().is_relative_to(root.resolve())
+        if (own or event.trigger is Trigger.NIGHTLY) and is_whole and not record.cancelled:
+            ending.keep(run, history, warn)
+        output.say(f"--- the results are in {out}")
+    print(text, end="" if text.endswith("\n") else "\n")
+    return _EXIT_CODES.get(outcome, ExitCode.FINDINGS)
+
+
+@dataclass(frozen=True, slots=True)
+class _Walk:
+    job: Job
+    record: Record
+    output: Output
+    out: Path
+    environment: dict[str, str]  # It grows with what the steps export.
+
+    def take(self, step: Step, bench: Bench) -> None:
+        unmet = [name for name in step.needs if self.record.steps[name].conclusion is not Conclusion.SUCCESS]
+        if bench.is_cancelled() or unmet:
+            reason = "the job was cancelled" if bench.is_cancelled() else f"it needs {unmet[0]}, which did not pass"
+            ended = self.record.add(step, Done.as_a_whole(step, Outcome.NOT_RUN, reason), None)
+        else:
+            self.output.say(f"--- {step.name}: {planning.describe(step, self.job)}")
+            began = time.monotonic()
+            with self.output.log(self.out / "logs" / f"{self.output.name(step.name)}.log") as log:
+                done = perform(step, bench, log)
+            self.environment.update(done.exports)
+            self.warn(
+                [*done.answer.warnings, *[f"the log of {step.name} is cut short: {log.trouble}"] * bool(log.trouble)]
+            )
+            ended = self.record.add(step, done, round(time.monotonic() - began, 1))
+        self.output.say(f"--- {step.name}: {ended.conclusion}" + (f": {ended.reason}" if ended.reason else ""))
+        with contextlib.suppress(SetupError):  # The last write says so, after the clean-up.
+            self.record.write()
+
+    def warn(self, texts: Sequence[str]) -> None:
+        for text in texts:
+            self.output.say(f"warning: {text}")
+            self.record.warnings.append(text)
+
+
+def _open_journal(job: Job, out: Path | None) -> tuple[Journal, Path]:
+    """Our own folder is used again and again. One that the user names is not."""
+    if out and holds_run(out):
+        raise InputError(f"{out} already holds a run; give another folder, or remove that one")
+    folder = out or _own_folder(job.path)
+    journal = Journal(folder)
+    if not out:
+        with contextlib.suppress(OSError):
+            (folder.parent / ".gitignore").write_text("*\n")
+            for name in ending.REPORTS.values():
+                (folder / name).unlink(missing_ok=True)
+        shutil.rmtree(folder / "logs", ignore_errors=True)
+    return journal, folder
+
+
+def _handing_back(workspace: Path, warn: Callable[[str], None]) -> Callable[[], None]:
+    """Its owner is noted before any step can change that."""
+    try:
+        status = workspace.stat()
+    except OSError as error:
+        raise SetupError(f"{workspace}: {error.strerror}; correct GITHUB_WORKSPACE") from error
+
+    def finish() -> None:
+        try:
+            hand_back(workspace, (status.st_uid, status.st_gid))
+        except OSError as error:
+            warn(f"cannot hand {workspace} back to its owner: {error.strerror}")
+
+    return finish

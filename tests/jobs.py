@@ -1,0 +1,89 @@
+"""What the tests of jobs share."""
+
+import contextlib
+import http.server
+import json
+import os
+import subprocess
+import sys
+import threading
+import time
+from pathlib import Path
+
+from support import COMMAND, journal
+
+
+def environment(**variables):
+    """Not in CI, even where the tests themselves are."""
+    kept = {
+        name: value for name, value in os.environ.items() if not name.startswith(("GITHUB_", "WEBHOOK_", "RUNNER_"))
+    }
+    return kept | {"PATH": f"{Path(sys.executable).parent}{os.pathsep}{kept['PATH']}"} | variables
+
+
+class Job:
+    def __init__(self, folder):
+        self.folder = folder
+        self.out = folder / ".kernelproof/kernelproof"
+
+    def start(self, text, *arguments, **variables):
+        if text:
+            (self.folder / "kernelproof.yaml").write_text(text)
+        pipes = {"stdout": subprocess.PIPE, "stderr": subprocess.PIPE, "text": True}
+        return subprocess.Popen([*COMMAND, "run", *arguments], cwd=self.folder, env=environment(**variables), **pipes)
+
+    def finish(self, process):
+        self.stdout, self.stderr = process.communicate(timeout=300)
+        assert "Traceback" not in self.stderr, self.stderr
+        return process.returncode
+
+    def run(self, text, *arguments, **variables):
+        return self.finish(self.start(text, *arguments, **variables))
+
+    def wait_for(self, name):
+        deadline = time.monotonic() + 60
+        while not (self.folder / name).exists():
+            assert time.monotonic() < deadline
+            time.sleep(0.02)
+
+    @property
+    def report(self):
+        return json.loads((self.out / "report.json").read_text())
+
+    @property
+    def verdict(self):
+        return self.report["outcome"], self.report["failed_step"]
+
+    @property
+    def steps(self):
+        return {step["name"]: step["conclusion"] for step in self.report["steps"]}
+
+    def outcomes(self, suite):
+        return {line["id"]: line["outcome"] for line in journal(self.out) if line["suite"] == suite}
+
+    def everything(self):
+        """All that it gave out, names of files too."""
+        files = [path for path in (self.folder / ".kernelproof").rglob("*") if path.is_file()]
+        return "\n".join([self.stdout, self.stderr, *(f"{path.name}\n{path.read_text()}" for path in files)])
+
+
+@contextlib.contextmanager
+def webhook():
+    """Gives its URL, and the list of what it is sent."""
+    received = []
+
+    class Handler(http.server.BaseHTTPRequestHandler):
+        def do_POST(self):
+            received.append(json.loads(self.rfile.read(int(self.headers["Content-Length"]))))
+            self.send_response(204)
+            self.end_headers()
+
+        def log_message(self, *arguments):
+            pass
+
+    with http.server.HTTPServer(("127.0.0.1", 0), Handler) as server:
+        threading.Thread(target=server.serve_forever, args=[0.02], daemon=True).start()
+        try:
+            yield f"http://127.0.0.1:{server.server_port}/hook-token", received
+        finally:
+            server.shutdown()

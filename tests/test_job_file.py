@@ -1,0 +1,96 @@
+"""Reading a job file, and what can be said of it before anything runs."""
+
+import jsonschema
+import pytest
+import yaml
+from support import EXAMPLES
+
+from kernelproof import InputError
+from kernelproof.config.job import job_schema, read_job
+from kernelproof.workflows.job import planning
+
+FILES = [EXAMPLES / "gfx1250.yaml", EXAMPLES / "lane/kernelproof.yaml"]
+STEP = "steps:\n- {name: a, run: x}\n"
+
+
+def planned(path, only=()):
+    job = read_job(path)
+    planning.validate(job, planning.setting_of(job, path.parent))
+    return job, planning.schedule(job, only)
+
+
+@pytest.mark.parametrize(
+    ("text", "message"),
+    [
+        ("", ":1: the job has no steps; add it"),
+        ("steps: []", ":1: there are no steps"),
+        (f"{STEP}version: 2\nnovelty: 1", ":3: this is version 2, .* upgrade"),
+        (f"{STEP}taget:\n  - cpu", ":3: unknown key of the job 'taget'; did you mean 'target'"),
+        (f"{STEP}target: gfx9999", ":3: .*gfx9999"),
+        (f"{STEP}- {{name: b, gtst: x}}", ":3: unknown kind of step 'gtst'; did you mean 'gtest'"),
+        (f"{STEP}- {{name: b, gtest: x, pytest: y}}", ":3: a step has exactly one of"),
+        (f"{STEP}- {{run: x}}", ":3: this run step has no name"),
+        (f"{STEP}- {{name: A, run: x}}", ":3: A is the name of an earlier step"),
+        (f"{STEP}- {{name: ../b, run: x}}", ":3: name: '../b' will not do"),
+        (f"{STEP}- {{name: b, run: x, needs: aa}}", ":3: unknown step in needs 'aa'; did you mean 'a'"),
+        (f"{STEP}- {{name: b, run: x, needs: b}}", ":3: b needs b, which does not come before it"),
+        (f"{STEP}- name: b\n  run: x\n  workers: 2", ":5: unknown key of this run step 'workers'"),
+        (f"{STEP}- name: b\n  gtest: x\n  workers: many", ":5: workers: 'many' is not a whole number"),
+        (f"{STEP}- name: b\n  gtest: x\n  timeout: soon", ":5: timeout: 'soon' is not a time"),
+        (f"{STEP}- name: b\n  pytest: -k 'x", ":4: pytest: No closing quotation"),
+        (f"{STEP}- name: b\n  cases:\n  - {{op: matmul, m: 1, n: 1, k: x}}", ":5: .*k"),
+        (f"{STEP}- {{name: b, cases: []}}", ":3: there are no cases"),
+        (f"{STEP}env:\n  A: 1\n  B C: 2", ":5: env: 'B C' must be a name"),
+        (f"{STEP}sdk: {{install: rocm}}", ":3: install: 'rocm' will not do; pin one version"),
+        (f"{STEP}report: {{webhook: 'https://example.com/token'}}", ":3: webhook: .* name the variable"),
+        (f"{STEP}expect:\n- {{when: {{m: 1}}}}", ":4: a rule says one of"),
+    ],
+)
+def test_a_mistake_is_named_with_its_line_and_fix(text, message, tmp_path):
+    (path := tmp_path / "job.yaml").write_text(text)
+    with pytest.raises(InputError, match=f"job.yaml{message}") as error:
+        planned(path)
+    assert "token" not in str(error.value)
+
+
+@pytest.mark.parametrize("path", FILES, ids=lambda path: path.name)
+def test_the_schema_takes_the_examples_and_no_mistyped_key(path):
+    data = yaml.load(path.read_text(), yaml.SafeLoader)
+    jsonschema.validate(data, job_schema())
+    data["steps"][-1]["neds"] = "build"
+    with pytest.raises(jsonschema.ValidationError):
+        jsonschema.validate(data, job_schema())
+
+
+def test_a_file_as_windows_saves_it_has_the_same_plan(tmp_path):
+    text = FILES[0].read_text().replace("steps:", "Steps:").replace("one_gpu: true", "One_GPU: True")
+    (tmp_path / "job.yaml").write_text(text, encoding="utf-8-sig", newline="\r\n")
+    assert planned(tmp_path / "job.yaml")[1] == planned(FILES[0])[1]
+
+
+def test_the_gfx1250_lane_checks_its_chip_after_the_sdk_and_before_the_build(cli):
+    assert len(FILES[0].read_text().splitlines()) < 60
+    done = cli("run", FILES[0], "--dry-run")
+    names = [line.split()[0] for line in done.stdout.splitlines()]
+    assert names == ["sdk", "rocm", "compiler", "machine", "build", "layout", "hipblaslt", "huge-memory", "tensilelite"]
+    needs = {step.name: step.needs for step in planned(FILES[0])[1].steps}
+    assert needs["machine"] == needs["compiler"] == ("sdk", "rocm")
+    assert needs["tensilelite"] == ("sdk", "rocm", "machine")
+
+
+def test_one_step_brings_what_it_needs():
+    assert [step.name for step in planned(FILES[1], ["layout"])[1].steps] == ["machine", "kernels", "layout"]
+
+
+@pytest.mark.parametrize(
+    ("arguments", "message"),
+    [
+        ([FILES[1], "-j", 2], "-j does not go with the job"),
+        ([FILES[1], "smoke"], "is a job file"),
+        (["smoke", "--dry-run"], "are for a job"),
+        ([FILES[1], "--step", "gem"], "did you mean 'gemm'"),
+    ],
+)
+def test_flags_that_would_be_ignored_are_refused(arguments, message, cli):
+    done = cli("run", *arguments)
+    assert (done.returncode, message in done.stderr) == (2, True), done.stderr

@@ -1,0 +1,229 @@
+"""Whole jobs: their outcome, their failed step and each test's status."""
+
+import json
+import os
+import shutil
+import signal
+
+import pytest
+from code_objects import needs_clang
+from jobs import Job, webhook
+from support import EXAMPLES, journal, program, rocminfo, why_no_gpu
+
+PYTEST = """
+import os, pathlib, time
+
+def test_first(): pass
+
+def test_second():
+    pathlib.Path("reached").touch()
+    exec(os.environ.get("SECOND", "pass"))
+
+def test_third(): pass
+"""
+XML = 'echo \'<testsuite><testcase classname="a" name="b"/></testsuite>\' > '
+
+
+@pytest.fixture
+def job(tmp_path):
+    (tmp_path / "test_it.py").write_text(PYTEST)
+    return Job(tmp_path)
+
+
+@needs_clang
+def test_the_example_lane(gtest_build, tmp_path):
+    shutil.copytree(EXAMPLES / "lane", tmp_path, dirs_exist_ok=True, ignore=shutil.ignore_patterns("build", ".*"))
+    if (compiled := gtest_build.folder / "gtest.o").exists():
+        (tmp_path / "build").mkdir()
+        shutil.copy(compiled, tmp_path / "build/gtest-all.o")
+    job, hidden = Job(tmp_path), {"CUDA_VISIBLE_DEVICES": "", "XDG_CACHE_HOME": str(tmp_path / "cache")}
+    with webhook() as (url, received):
+        assert job.run("", WEBHOOK_URL=url, KERNELPROOF_EVENT="nightly", **hidden) == 0, job.stderr
+        counts = {name: len(job.outcomes(name)) for name in job.steps}
+        assert counts == dict(machine=1, host=1, kernels=2, layout=1, axpy=6, bindings=2, generator=4, gemm=8)  # noqa: C408
+        (tmp_path / "axpy.cc").write_text((tmp_path / "axpy.cc").read_text().replace("i < n", "i < n && i < 64"))
+        assert job.run("", WEBHOOK_URL=url, KERNELPROOF_EVENT="nightly", **hidden) == 1
+    first, second = received
+    assert (first["ok"], first["tests"], second["outcome"], second["failed_step"]) == (True, [], "tests_failed", "axpy")
+    assert [(each["test"], each["status"], each["new"]) for each in second["tests"]] == [
+        ("Axpy/Lengths.AddsEveryElement/4", "failing", True)
+    ]
+    for secret in ("MI999X", "falcon-b0", "512 GB", "hook-token", "duration_s"):
+        assert secret not in job.everything() + json.dumps(received).replace('"duration_s": null', "")
+
+
+@pytest.mark.parametrize(("fault", "status"), [("alarm", "timeout"), ("segv", "crashed")])
+def test_a_gtest_that_dies_loses_no_other(fault, status, faulty, job):
+    steps = f"steps:\n- {{name: g, gtest: {faulty}, triage: 0, env: {{FAULTS: {fault}@3}}}}\n- {{name: z, run: 'true'}}"
+    assert job.run(steps) == 1
+    assert (job.verdict, job.steps) == (("tests_incomplete", "g"), {"g": "failure", "z": "success"})
+    assert job.outcomes("g") == {f"Many.Case{number}": "passed" for number in range(10)} | {"Many.Case3": status}
+    # With no previous run, nothing is known to be new.
+    assert [(each["status"], bool(each["new"])) for each in job.report["tests"]] == [(status, False)]
+
+
+def test_a_pytest_that_hangs(job):
+    assert job.run("steps: [{name: p, pytest: test_it.py, timeout: 2s, triage: 0}]", SECOND="time.sleep(99)") == 1
+    assert job.verdict == ("tests_incomplete", "p")
+    assert list(job.outcomes("p").values()) == ["passed", "timeout", "passed"]
+
+
+def test_a_pytest_run_that_dies_before_its_summary(job):
+    run = "pytest -k first --junitxml=one.xml; pytest --junitxml=two.xml"
+    assert job.run(f"steps: [{{name: t, run: '{run}', results: [one.xml, two.xml]}}]", SECOND="os._exit(0)") == 1
+    assert job.verdict == ("tests_incomplete", "t")
+    assert list(job.outcomes("t").values()) == ["passed"]
+    assert "it wrote no two.xml" in job.stdout
+
+
+@pytest.mark.parametrize(
+    ("command", "reason"),
+    [
+        ("true", "old.xml is stale"),
+        ("rm old.xml", "it wrote no *.xml"),
+        ("echo '<testsuite/>' > old.xml", "old.xml holds no tests"),
+        (": > old.xml", "old.xml"),
+        (f"{XML}old.xml; exit 4", "exit code 4, and no test explains that"),
+        (f"{XML}old.xml; sleep 99", "no end within its time limit"),
+    ],
+)
+def test_results_that_prove_nothing_fail_their_step(command, reason, job):
+    (job.folder / "old.xml").write_text('<testsuite><testcase classname="a" name="b"/></testsuite>')
+    assert job.run(f"steps:\n- name: t\n  results: '*.xml'\n  timeout: 1s\n  run: |\n    {command}") == 1
+    assert job.verdict == ("tests_incomplete", "t")
+    assert reason in job.stdout
+
+
+@pytest.mark.skipif(not why_no_gpu(), reason="there is a GPU")
+def test_with_no_gpu_nothing_is_built(job):
+    assert job.run("target: gfx942\nsteps: [{name: b, run: touch built}]\ncleanup: [{name: c, run: touch tidy}]") == 3
+    assert job.verdict == ("setup_failed", "machine")
+    assert job.steps == {"machine": "failure", "b": "skipped", "c": "success"}
+    assert job.outcomes("b") == {"(step)": "not-run"}
+    assert "no GPU is visible" in job.stdout
+    assert not (job.folder / "built").exists()
+
+
+@pytest.mark.skipif(not why_no_gpu(), reason="there is a GPU")
+def test_the_chip_is_checked_in_the_jobs_own_environment(job):
+    program(job.folder / "sdk", "rocminfo", rocminfo(("gfx942", 1)))
+    text = """
+target: gfx942
+host: {one_gpu: true}
+setup: [{name: rocm, run: 'echo "PATH=$PWD/sdk:$PATH" >> $KERNELPROOF_ENV'}]
+compiler: {found: echo clang abc, expected: "${LOOKUP}"}
+steps: [{name: b, run: 'test "$ROCR_VISIBLE_DEVICES" = 0'}]
+"""
+    assert job.run(text, RUNNER_NAME="box-gpu0", LOOKUP="echo def") == 0, job.stderr
+    assert "compiler is not the expected one" in job.stderr
+    assert job.run(text, LOOKUP="false") == 3
+    assert job.verdict == ("setup_failed", "machine")
+    assert "could not be looked up" in job.stderr
+
+
+def test_a_step_runs_if_what_it_needs_has_passed(job):
+    (job.folder / "sub").mkdir()
+    text = """
+env: {Greeting: hello}
+steps:
+- {name: a, run: 'echo "WHERE=sub" >> $KERNELPROOF_ENV'}
+- {name: b, run: false | cat}
+- {name: c, run: touch c, needs: [a, b]}
+- {name: d, run: touch d, needs: c}
+- {name: e, run: echo $TEXT > e, needs: a, cwd: "${WHERE}", env: ["TEXT=${Greeting} there"]}
+- {name: f, gtest: "${UNSET}/tests"}
+"""
+    assert job.run(text) == 3
+    assert list(job.steps.values()) == ["success", "failure", "skipped", "skipped", "success", "failure"]
+    assert job.verdict == ("setup_failed", "b")
+    assert (job.folder / "sub/e").read_text() == "hello there\n"
+    assert "${UNSET} is not set" in job.stdout
+
+
+@pytest.mark.parametrize("stop", [signal.SIGINT, "--cancel"])
+def test_after_cancellation_only_the_clean_up_and_the_report_happen(stop, job):
+    text = "steps: [{name: p, pytest: test_it.py}, {name: q, run: touch q}]\ncleanup: [{name: c, run: touch tidy}]"
+    process = job.start(text, SECOND="time.sleep(99)")
+    job.wait_for("reached")
+    if stop == "--cancel":
+        assert (job.run("", stop), process.poll()) == (0, 1)
+    else:
+        process.send_signal(stop)
+    assert job.finish(process) == 1
+    assert (job.verdict, job.steps) == (("cancelled", "p"), {"p": "cancelled", "q": "skipped", "c": "success"})
+    assert list(job.outcomes("p").values()) == ["passed", "not-run", "not-run"]
+    assert not (job.folder / "q").exists()
+    assert not (job.folder / ".kernelproof/history").exists()
+
+
+def test_a_killed_job_is_not_green(job, cli):
+    process = job.start("steps: [{name: a, run: 'true'}, {name: b, run: touch reached; exec sleep 99}]")
+    job.wait_for("reached")
+    process.kill()
+    job.finish(process)
+    report = json.loads(cli("report", job.out, "--format", "json").stdout)
+    assert (report["outcome"], report["failed_step"]) == ("tests_incomplete", "b")
+
+
+def test_a_step_past_its_total_limit_keeps_what_it_found(job):
+    text = "steps: [{name: p, pytest: test_it.py, total_timeout: 8s}, {name: q, run: 'true'}]"
+    assert job.run(text, SECOND="time.sleep(99)") == 1
+    assert (job.verdict, job.steps["q"]) == (("tests_incomplete", "p"), "success")
+    assert list(job.outcomes("p").values()) == ["passed", "not-run", "not-run"]
+
+
+def test_kernel_cases_have_their_rules_lines_and_pictures(job):
+    text = f"""
+scrub: true
+steps:
+- name: k
+  backend: [numpy, "{EXAMPLES}/kernels.py:tiled_with_bug"]
+  device: cpu
+  triage: 0
+  cases:
+  - {{op: matmul, m: [128, 300], n: 300, k: 1000}}
+- {{name: u, backend: "{EXAMPLES}/kernels.py:tiled", allow: unsupported, cases: [../{job.folder.name}/some.txt]}}
+expect:
+- {{when: {{backend: numpy, m: 128}}, skip: slow}}
+- {{when: {{suite: u, m: 5}}, skip: nowhere}}
+"""
+    (job.folder / "some.txt").write_text("matmul:m=8,n=8,k=8")
+    assert job.run(text) == 1
+    assert (job.verdict, job.steps["u"]) == (("tests_failed", "k"), "success")
+    assert list(job.outcomes("k/numpy").values()) == ["skipped", "passed"]
+    (failed,) = (line for line in journal(job.out) if line["outcome"] == "failed")
+    assert (failed["source"], failed["picture"]["rows"][-1][0] != ".") == ("kernelproof.yaml:9", True)
+    assert "40 terms are missing" in failed["detail"]
+    assert "values are wrong" in failed["reason"]
+    assert "kernelproof.yaml:13: this rule matches no test" in job.stderr
+
+
+@pytest.mark.parametrize(
+    ("event", "asked", "sent"),
+    [("nightly", "", 1), ("manual", "", 0), ("manual", "true", 1), ("pull_request", "true", 0)],
+)
+def test_the_report_is_sent_nightly_or_on_request_and_never_for_a_pull_request(event, asked, sent, job):
+    summary = job.folder / "summary.md"
+    with webhook() as (url, received):
+        variables = {"KERNELPROOF_EVENT": event, "KERNELPROOF_SEND": asked, "GITHUB_STEP_SUMMARY": str(summary)}
+        assert job.run("steps: [{name: leak, run: env; echo ::error::x}]", WEBHOOK_URL=url, **variables) == 0
+    assert len(received) == sent
+    assert "hook-token" not in job.everything()
+    assert "\n::error" not in job.stderr
+    assert "leak" in summary.read_text()
+    assert (job.folder / ".kernelproof/history").exists() == (event == "nightly")
+
+
+def test_a_failed_send_only_warns(job):
+    with webhook() as (url, _):
+        pass
+    assert job.run("steps: [{name: a, run: 'true'}]", WEBHOOK_URL=url, KERNELPROOF_EVENT="nightly") == 0
+    assert "warning" in job.stderr
+    assert "127.0.0.1" not in job.everything()
+
+
+@pytest.mark.skipif(os.geteuid(), reason="only root can change an owner")
+def test_the_workspace_is_handed_back_after_a_failure(job):
+    os.chown(job.folder, 1234, 1234)
+    assert job.run("host: {hand_back: true}\nsteps: [{name: a, run: mkdir d; touch d/f; false}]") == 3
+    assert {path.lstat().st_uid for path in job.folder.rglob("*")} == {1234}
