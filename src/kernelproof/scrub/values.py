@@ -32,13 +32,23 @@ def _labelled(label: bytes) -> _Rule:
     return _Rule(re.compile(pattern), _label_alone, fold(label).split()[-1], re.compile(rb"%s[\"' (:=]" % label))
 
 
+_BARE_NUMBER = rb"[-+.:e]{0,2}\d[-+.:e\d ]{0,40}+(?=[\r\n])"
+_NO_CLOCK = rb"(?<![ T]\d\d:)"  # 12:34:56.7 ends as an address does.
 _PCI_TAIL = rb":[0-9A-Fa-f]{2}\.[0-7](?!\d)"
 _DOMAIN = rb"\.(?:com|net|org|lan|corp|local|internal|io|edu|gov|cloud)(?![\w-])"
-_PCI = _Rule(re.compile(rb"(?:[0-9A-Fa-f]{4,8}:)?[0-9A-Fa-f]{2}" + _PCI_TAIL), hint=re.compile(_PCI_TAIL))
+_PCI = _Rule(re.compile(_NO_CLOCK + rb"(?:[0-9A-Fa-f]{4,8}:)?[0-9A-Fa-f]{2}" + _PCI_TAIL), hint=re.compile(_PCI_TAIL))
 _LABELLED = (
     *map(_labelled, _LABELS.encode().split()),
     _Rule(re.compile(rb"((?i:flops) ++)\d[\d.]*+"), _label_alone, hint=re.compile(rb"flops +\d")),
     _Rule(re.compile(rb"(_Final\b[^\r\n\d]{0,80}+)[\d.]++"), rb"\1" + MARK),  # TensileLite's stages.
+    # A test's message that is only a number may be a row's last field.
+    _Rule(
+        re.compile(
+            rb"((?:ailed|kipped|Error): |(?:FAIL|FAILED|SKIPPED) [^\r\n]{1,300}?(?: -|:\d++:) )%s" % _BARE_NUMBER
+        ),
+        rb"\1" + MARK,
+        hint=re.compile(rb"[-:] " + _BARE_NUMBER),
+    ),
     _Rule(re.compile(rb"(End - [^\r\n]{0,80}?)\d++\.\d++"), rb"\1" + MARK),
 )
 _NAMES = (
