@@ -7,7 +7,7 @@ from typing import Annotated
 import typer
 
 import kernelproof
-from kernelproof.cli import binaries, build, ci, doctor, listing, run, scrub, selftest, shrink
+from kernelproof.cli import binaries, build, ci, doctor, listing, report, run, scrub, selftest, shrink
 from kernelproof.errors import InputError, KernelproofError
 from kernelproof.results.outcome import ExitCode
 
@@ -36,6 +36,7 @@ app.command("shrink", epilog="Example: kernelproof shrink matmul:m=4095,n=4095,k
 app.command("scrub", epilog="Example: ./hipblaslt-test 2>&1 | kernelproof scrub --pattern 'project-\\w+'")(scrub.scrub)
 app.command("gate", epilog="Example: KERNELPROOF_EVENT=pull_request kernelproof gate --changed files.txt")(ci.gate)
 app.command("init", epilog="Example: kernelproof init --target gfx942 --runs-on linux-gfx942")(ci.init)
+app.command("report", epilog="Example: kernelproof report 'blas=shard-*.log' --history nightlies")(report.report)
 app.command("selftest", epilog="Example: kernelproof selftest --json")(selftest.selftest)
 
 

@@ -10,7 +10,7 @@ from kernelproof.report.comparison import Change, Entry, absent, change_of, depa
 from kernelproof.results.history import Past, start_time
 from kernelproof.results.journal import Run, RunHeader
 from kernelproof.results.outcome import ExitCode, Incident, Outcome, Result, exit_code, idle_suites
-from kernelproof.results.phrases import UNNAMED
+from kernelproof.results.phrases import UNCOLLECTED, UNNAMED
 from kernelproof.results.steps import STEP, Conclusion, JobRecord
 
 _INCOMPLETE = frozenset({Outcome.TIMEOUT, Outcome.CRASHED, Outcome.NOT_RUN})
@@ -72,7 +72,8 @@ def describe(run: Run, baseline: Past | None, history: Sequence[Past] = (), warn
     if baseline:
         gone = list(absent(tests, baseline))
         blocked = _blocked(steps, lines, baseline)
-        cut = {incident.suite for incident in run.incidents} - quiet - blocked
+        uncollected = {test.suite for test in tests if test.reason.startswith(UNCOLLECTED)}
+        cut = ({incident.suite for incident in run.incidents} | uncollected) - quiet - blocked
         tests += [Result(suite, test, Outcome.NOT_RUN, _RECALLED) for suite, test, _ in gone if suite in cut]
         left = list(departed((each for each in gone if each[0] not in cut), baseline, blocked=blocked, quiet=quiet))
     failures, changes = [], []

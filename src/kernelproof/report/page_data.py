@@ -37,7 +37,7 @@ def page_data(report: Report) -> dict[str, object]:
         "suites": list(map(on_one_line, suites)),
         "reason": [reasons[each.reason if each else ""] for each in results],
         "reasons": list(map(on_one_line, reasons)),
-        "outcome": "".join(_LETTERS[each and each.outcome] for each in results),
+        "outcome": "".join(_LETTERS[each.outcome if each else None] for each in results),
         "outcomes": {letter: outcome for outcome, letter in _LETTERS.items()},
         "seconds": [each and each.duration_s and round(each.duration_s, 3) for each in results],
         "change": [entry.change for entry in entries],

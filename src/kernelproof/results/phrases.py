@@ -8,11 +8,12 @@ from msgspec.structs import replace
 from kernelproof.results.outcome import Outcome, Result
 
 ALARM = "Aborting tests due to an alarm timeout"
+LOST_WORKER, UNCOLLECTED = "its xdist worker died", "not collected: "
 UNNAMED = "(unnamed, "  # How the id starts of a test that a log only counts.
 _MOST_DETAIL, _MOST_REASON = 16_000, 200
 # ROCm's test programs report these skips as successes, and turn a signal into a failure and carry on.
 _SKIP_AS_SUCCESS = re.compile(
-    r"^(?:Skipped (?:test due to|known bug).*"
+    r"^(?:Skipped (?:test due to|known bug for).*"
     r"|(?<=Succeeded\n).*(?:Attempting to allocate more .*memory|Too many devices|HMM not supported|Known bug for).*)",
     re.MULTILINE,
 )
@@ -49,16 +50,14 @@ def pytest_failure(message: str, phase: str = "call") -> tuple[Outcome, str]:
     """The outcome and the reason. `phase` is collection, setup, call or teardown."""
     reason = one_line(message.strip().partition("\n")[0])
     if _LOST_WORKER.match(reason):
-        return Outcome.CRASHED, "its xdist worker died"
+        return Outcome.CRASHED, LOST_WORKER
     if _PYTEST_TIMEOUT.match(reason):
         return Outcome.TIMEOUT, reason.removeprefix("Failed: ")
     if reason.startswith("[XPASS(strict)]"):
         return Outcome.XPASSED, reason
     if phase == "setup":
         return Outcome.NOT_RUN, f"its set-up failed: {reason}"
-    return Outcome.FAILED, {"teardown": "its tear-down failed: ", "collection": "not collected: "}.get(
-        phase, ""
-    ) + reason
+    return Outcome.FAILED, {"teardown": "its tear-down failed: ", "collection": UNCOLLECTED}.get(phase, "") + reason
 
 
 def pytest_headline(traceback: str) -> str:

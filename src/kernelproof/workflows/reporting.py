@@ -1,7 +1,10 @@
 """`kernelproof report`, and the report at the end of a job."""
 
+import contextlib
+from collections.abc import Mapping, Sequence
 from pathlib import Path
 
+from kernelproof.ci.event import read_event
 from kernelproof.errors import InputError, unknown
 from kernelproof.report.exports import as_csv, as_json, as_junit
 from kernelproof.report.markdown import as_markdown
@@ -9,13 +12,16 @@ from kernelproof.report.model import Report, describe
 from kernelproof.report.pages import as_mail, as_page
 from kernelproof.report.text import as_text
 from kernelproof.report.webhook import post
-from kernelproof.results.history import Past, read_history, remembered, start_time
-from kernelproof.results.journal import HEADER_FILE, Run, read_run
+from kernelproof.results.history import Past, read_history, remembered, start_time, with_whole_plan
+from kernelproof.results.journal import HEADER_FILE, Journal, Run, holds_run, read_run
+from kernelproof.results.scrubbed import scrubbed
+from kernelproof.results.sources import read_sources
+from kernelproof.results.steps import JobRecord
 from kernelproof.scrub.fields import Secrets
 
-__all__ = ["FORMATS", "MOST_RUNS_SHOWN", "Report", "build_report", "compared", "render", "send"]
+__all__ = ["FORMATS", "Report", "build_report", "render", "report_on", "send"]
 
-MOST_RUNS_SHOWN = 20  # In each test's history on the page.
+_MOST_RUNS_SHOWN = 20  # In each test's history on the page.
 FORMATS = {
     "text": as_text,
     "json": as_json,
@@ -29,14 +35,49 @@ FORMATS = {
 
 def build_report(run: Run, *, previous: Path | None, history: Path | None, secrets: Secrets | None = None) -> Report:
     """`run` is scrubbed already. An earlier run that cannot be read only warns, so a job never loses its report."""
+    earlier, warnings = None, []
     try:
-        earlier, warnings = previous and remembered(read_run(previous), previous, secrets), []
+        earlier = remembered(read_run(previous), previous, secrets) if previous else None
     except InputError as error:
-        earlier, warnings = None, [f"cannot compare with the previous run: {error}"]
-    return compared(run, earlier, history, secrets=secrets, runs_shown=MOST_RUNS_SHOWN, warnings=warnings)
+        warnings.append(f"cannot compare with the previous run: {error}")
+    return _compared(run, earlier, history, secrets=secrets, runs_shown=_MOST_RUNS_SHOWN, warnings=warnings)
 
 
-def compared(
+def report_on(
+    inputs: Sequence[str],
+    *,
+    previous: Sequence[str],
+    history: Path | None,
+    out: Path | None,
+    secrets: Secrets | None,
+    environment: Mapping[str, str],
+    with_timeline: bool,
+) -> Report:
+    if out and holds_run(out):
+        raise InputError(f"{out} already holds a run; give another folder, or remove that one")
+    run = read_sources(inputs, _origin(environment))
+    if secrets:
+        run = scrubbed(with_whole_plan(run), secrets)
+    earlier = remembered(read_sources(previous), previous[0], secrets) if previous else None
+    report = _compared(run, earlier, history, secrets=secrets, runs_shown=_MOST_RUNS_SHOWN * with_timeline, warnings=[])
+    if out:
+        # With the names of the tests that were never reached, or the next run would not miss them.
+        known, cut = {(each.suite, each.id) for each in run.results}, {each.suite for each in run.incidents}
+        added = [test for test in report.tests if test.suite in cut and (test.suite, test.id) not in known]
+        with contextlib.closing(Journal(out)) as journal:
+            journal.write(with_whole_plan(Run(run.header, run.plan, [*run.results, *added], run.incidents)))
+    return report
+
+
+def _origin(environment: Mapping[str, str]) -> JobRecord | None:
+    event = read_event({name: value for name, value in environment.items() if name != "GITHUB_EVENT_PATH"})
+    if not (event.commit or event.branch or event.run_url):
+        return None
+    name = environment.get("GITHUB_WORKFLOW", "")
+    return JobRecord(name=name, steps=[], commit=event.commit, branch=event.branch, run_url=event.run_url)
+
+
+def _compared(
     run: Run,
     previous: Past | None,
     history: Path | None,

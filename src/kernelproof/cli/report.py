@@ -1,0 +1,70 @@
+"""`kernelproof report`."""
+
+import gc
+import os
+import socket
+import sys
+from pathlib import Path
+from typing import Annotated
+
+import typer
+
+from kernelproof.cli.options import Texts
+from kernelproof.config.text import read_text
+from kernelproof.errors import unknown
+
+
+def report(
+    inputs: Annotated[
+        list[str],
+        typer.Argument(
+            metavar="INPUT...",
+            show_default=False,
+            help="A run folder, or a gtest or pytest log or XML file. LABEL=PATH names its suite; PATH may be a "
+            "quoted glob, and may end in #N for a log's Nth pytest run.",
+        ),
+    ],
+    previous: Annotated[Texts, typer.Option(metavar="INPUT", help="Compare with this run; may be repeated.")] = None,
+    history: Annotated[
+        Path | None, typer.Option(metavar="DIR", help="A folder of run folders. Compare with the latest within 7 days.")
+    ] = None,
+    format: Annotated[
+        str, typer.Option(metavar="NAME", help="text, json, markdown, html, junit, csv or mail.")
+    ] = "text",
+    out: Annotated[Path | None, typer.Option(metavar="DIR", help="Save what was read as a run folder.")] = None,
+    send: Annotated[bool, typer.Option("--send", help="POST the JSON to the URL in WEBHOOK_URL.")] = False,
+    scrub: Annotated[bool, typer.Option("--scrub", help="Remove what `kernelproof scrub` does.")] = False,
+    pattern: Annotated[Texts, typer.Option(metavar="REGEX", help="Scrub, and remove this too.")] = None,
+    patterns: Annotated[list[Path] | None, typer.Option(metavar="FILE", help="One REGEX on each line.")] = None,
+) -> None:
+    """Say how a run ended, and what changed since the one before."""
+    from kernelproof.report.inert import in_a_log, on_one_line
+    from kernelproof.scrub.fields import Secrets
+    from kernelproof.scrub.patterns import compile_pattern, patterns_in
+    from kernelproof.workflows import reporting
+
+    if format not in reporting.FORMATS:
+        raise unknown("format", format, reporting.FORMATS)
+    own = [compile_pattern(text, f"--pattern number {number}") for number, text in enumerate(pattern or (), 1)]
+    own += [each for file in patterns or () for each in patterns_in(read_text(file), str(file))]
+    gc.disable()  # It would walk every test again and again, and nothing here is a cycle.
+    made = reporting.report_on(
+        inputs,
+        previous=previous or [],
+        history=history,
+        out=out,
+        secrets=Secrets(own, host=socket.gethostname()) if scrub or own else None,
+        environment=os.environ,
+        with_timeline=format == "html",
+    )
+    warnings = list(made.warnings) if format != "text" else []
+    if send:  # Before the output, whose reader may go away.
+        url = os.environ.get("WEBHOOK_URL", "")
+        warnings += filter(None, [reporting.send(made, url) if url else "the report was not sent: set WEBHOOK_URL"])
+    for warning in warnings:
+        print(in_a_log(f"kernelproof: warning: {on_one_line(warning)}"), file=sys.stderr)
+    # A file says that it is UTF-8, whatever the locale.
+    encoding = sys.stdout.encoding if format == "text" else "utf-8"
+    sys.stdout.buffer.write(reporting.render(made, format).encode(encoding, "backslashreplace"))
+    sys.stdout.flush()
+    raise typer.Exit(made.outcome.exit_code)

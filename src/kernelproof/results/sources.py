@@ -1,0 +1,176 @@
+"""Make one run of run folders, plain logs and XML files."""
+
+import collections
+import datetime
+import glob
+import re
+from collections.abc import Sequence
+from dataclasses import dataclass
+from pathlib import Path
+
+from msgspec.structs import replace
+
+from kernelproof.config.text import read_text
+from kernelproof.errors import InputError
+from kernelproof.results import phrases
+from kernelproof.results.gtest_logs import read_gtest_log, shards_in
+from kernelproof.results.history import start_time
+from kernelproof.results.journal import HEADER_FILE, Plan, Run, RunHeader, Suite, digest, read_run
+from kernelproof.results.merge import merge
+from kernelproof.results.outcome import Incident, Outcome, Result
+from kernelproof.results.pytest_logs import read_pytest_run
+from kernelproof.results.pytest_runs import split_runs
+from kernelproof.results.steps import STEP, JobRecord
+from kernelproof.results.xml_reports import read_xml
+
+_COLOUR = re.compile(r"\x1b\[[0-?]*[ -/]*[@-~]")
+_TIME = r"\ufeff?(?:\d{4}-\d\d-\d\dT[\d:.]+Z|<redacted>)(?: |$)"
+_PREFIX = re.compile(rf"^(?:[^\t\n]*\t[^\t\n]*\t)?{_TIME}", re.MULTILINE)  # `gh run view --log` adds job and step.
+_XML = re.compile(r"\s*<(?:\?xml|!|testsuite)")
+_SPEC = re.compile(r"(?:([^=/]+)=)?(.*?)(?:#(-?\d{1,6}))?", re.DOTALL)
+_Part = tuple[str, list[Result], list[Incident]]  # A suite's name, and what one file holds of it.
+
+
+@dataclass(frozen=True, slots=True)
+class _Source:
+    label: str | None
+    pattern: str
+    number: int | None  # Of the pytest run, from 1, or from the end if negative.
+    paths: list[Path]
+
+
+def read_sources(specs: Sequence[str], origin: JobRecord | None = None) -> Run:
+    """`origin` says where plain files come from. A run folder speaks for itself."""
+    sources = list(map(_resolve, specs))
+    folders = {str(path): read_run(path) for each in sources if not each.label for path in each.paths if path.is_dir()}
+    runs = [merge(folders)] if len(folders) > 1 and _are_shards(folders) else list(folders.values())
+    if plain := [each for each in sources if not each.paths or not all(map(Path.is_dir, each.paths)) or each.label]:
+        runs.append(_of_files(plain, origin))
+    return runs[0] if len(runs) == 1 else _joined(runs)
+
+
+def _are_shards(folders: dict[str, Run]) -> bool:
+    return any(run.header.shard[1] > 1 for run in folders.values())
+
+
+def _resolve(spec: str) -> _Source:
+    if spec and _exists(spec):
+        return _Source(None, spec, None, [Path(spec)])
+    parts = _SPEC.fullmatch(spec)
+    assert parts
+    label, pattern, number = parts[1], parts[2], int(parts[3]) if parts[3] else None
+    if number == 0 or not pattern:
+        raise InputError(f"{spec!r} is no input; write PATH or LABEL=PATH, with #1 after it for the first pytest run")
+    matches = glob.glob(str(Path(pattern).expanduser()), recursive=True)  # noqa: PTH207
+    paths = [Path(pattern)] if _exists(pattern) else sorted(map(Path, matches))
+    if not paths and not label:
+        raise InputError(f"{pattern}: no such file or folder; as LABEL={pattern} it is a suite that did not run")
+    return _Source(label, pattern, number, paths)
+
+
+def _exists(name: str) -> bool:
+    try:
+        return Path(name).exists()
+    except OSError as error:
+        raise InputError(f"{name[:200]}: {error.strerror}; give a readable file or folder") from error
+
+
+def _of_files(sources: list[_Source], origin: JobRecord | None) -> Run:
+    results: dict[str, list[Result]] = collections.defaultdict(list)
+    incidents: list[Incident] = []
+    shards: dict[str, set[tuple[int, int]]] = collections.defaultdict(set)
+    empty: list[Incident] = []
+    read: dict[tuple[str | None, Path, int | None], float] = {}
+    for source in sources:
+        if source.label and not source.paths:
+            empty.append(Incident(source.label, f"no file matches {source.pattern}"))
+        for path in source.paths:
+            if path.is_dir() and source.label:
+                raise InputError(f"{path} is a folder; give a run folder with no label, or files as {path}/*.log")
+            if path.is_dir() or (key := (source.label, path.resolve(), source.number)) in read:
+                continue
+            text, read[key] = read_text(path), path.stat().st_mtime
+            parts = _of_xml(path, text, source) if _XML.match(text) else _of_log(text := _plain(text), source)
+            for suite, found, errors in parts or [(source.label or path.name, [], [])]:
+                results[suite] += found
+                incidents += [replace(each, reason=f"{path.name}: {each.reason}") for each in errors]
+                if not found and not errors:
+                    what = "no tests" if source.number is None or parts else f"no pytest run number {source.number}"
+                    empty.append(Incident(suite, f"{path} holds {what}", phrases.shorten(text[-4000:])))
+            if parts and (len(sources) > 1 or source.paths != [Path(source.pattern)]):
+                shards[parts[0][0]] |= shards_in(text)
+    for suite, seen in shards.items():
+        for count in sorted({count for _, count in seen}):
+            if missing := [str(index) for index in range(1, count + 1) if (index, count) not in seen]:
+                incidents.append(Incident(suite, f"there is no log of shard {', '.join(missing[:20])} of {count}"))
+    for each in empty:
+        if results[each.suite]:
+            incidents.append(each)
+        else:
+            results[each.suite].append(Result(each.suite, STEP, Outcome.NOT_RUN, each.reason, each.detail))
+    unique = {suite: phrases.numbered(found) for suite, found in results.items()}
+    plan = {suite: [each.id for each in found] for suite, found in unique.items()}
+    now = datetime.datetime.now(datetime.UTC)
+    # So that the same files, read again, are not a later run.
+    started = datetime.datetime.fromtimestamp(min([*read.values(), now.timestamp()]), datetime.UTC)
+    header = RunHeader(started=started.isoformat(), target=None, versions={}, seed=0, plan_digest="", suites=[])
+    lines = [result for found in unique.values() for result in found]
+    return Run(_describing(replace(header, job=origin), plan), plan, lines, incidents)
+
+
+def _plain(log: str) -> str:
+    log = _COLOUR.sub("", log)
+    return _PREFIX.sub("", log) if "Z " in log or "<redacted> " in log else log
+
+
+def _of_xml(path: Path, text: str, source: _Source) -> list[_Part]:
+    if source.number is not None:
+        raise InputError(f"{path} is XML, and #{source.number} picks a pytest run of a log; leave it out")
+    start = text[:2000]
+    kind = "gtest" if 'name="AllTests"' in start else "pytest" if 'name="pytest' in start else "junit"
+    return [(source.label or kind, *read_xml(path, source.label or kind))]
+
+
+def _of_log(log: str, source: _Source) -> list[_Part]:
+    """Without a label a suite is named for its kind, so that logs of any name can be compared."""
+    runs, rest = split_runs(log)
+    name = source.label or "pytest"
+    if source.number is not None:
+        if abs(source.number) > len(runs):
+            return []
+        at = source.number - 1 if source.number > 0 else len(runs) + source.number
+        name = source.label or f"pytest{f'-{at + 1}' * bool(at)}"
+        return [(name, *read_pytest_run(runs[at], name))]
+    gtest = read_gtest_log(rest, source.label or "gtest")
+    parts = [(source.label or "gtest", *gtest)] if gtest else []
+    for number, run in enumerate(runs, 2 if parts and source.label else 1):
+        suite = name if number == 1 else f"{name}-{number}"
+        parts.append((suite, *read_pytest_run(run, suite)))
+    return parts
+
+
+def _joined(runs: list[Run]) -> Run:
+    for suite, count in collections.Counter(suite for run in runs for suite in run.plan).items():
+        if count > 1:
+            raise InputError(f"two inputs hold the suite {suite!r}; give one as --previous, or a file another label")
+    plan = {suite: tests for run in runs for suite, tests in run.plan.items()}
+    jobs = [run.header.job for run in runs if run.header.job]
+    job = None
+    if jobs:
+        steps = [step for each in jobs for step in each.steps]
+        warnings = [warning for each in jobs for warning in each.warnings]
+        job = replace(jobs[0], steps=steps, warnings=warnings, cancelled=any(each.cancelled for each in jobs))
+    # What one run allowed must not excuse another's tests.
+    results = [
+        replace(each, expected=each.outcome) if each.outcome in run.header.allowed else each
+        for run in runs
+        for each in run.results
+    ]
+    started = min(start_time(run.header.started, HEADER_FILE) for run in runs).isoformat()
+    header = replace(runs[0].header, started=started, allowed=[], job=job)
+    return Run(_describing(header, plan), plan, results, [each for run in runs for each in run.incidents])
+
+
+def _describing(header: RunHeader, plan: Plan) -> RunHeader:
+    suites = [Suite(name, len(tests), digest(tests)) for name, tests in plan.items()]
+    return replace(header, suites=suites, plan_digest=digest(f"{suite.name} {suite.plan_digest}" for suite in suites))

@@ -1,0 +1,313 @@
+"""Logs and XML of real GoogleTest, pytest and CTest runs."""
+
+import collections
+import os
+import shutil
+import subprocess
+import sys
+
+import pytest
+
+from kernelproof.errors import InputError
+from kernelproof.results.sources import read_sources
+from kernelproof.results.xml_reports import read_xml
+from kernelproof.scrub.fields import Secrets
+from kernelproof.workflows.reporting import build_report
+
+SUITE = """
+import os, time, pytest
+@pytest.fixture
+def broken(): raise RuntimeError("no handle")
+@pytest.fixture
+def leaky():
+    yield
+    raise RuntimeError("leak")
+def test_ok(): print("FAILED\\n1 passed in 0.1s")
+def test_bad():
+    print("=== test session starts ===\\nother.py::test_inner PASSED\\n=== 1 passed in 0.1s ===\\n1 passed in 0.1s")
+    assert 1 == 2, "one is - not two"
+@pytest.mark.skip(reason="no gpu")
+def test_skip(): pass
+@pytest.mark.xfail(reason="known")
+def test_xfail(): assert 0
+@pytest.mark.xfail(reason="known", strict=True)
+def test_strict(): pass
+def test_setup(broken): pass
+def test_down(leaky): pass
+def test_both(leaky): assert 0
+class TestK:
+    @pytest.mark.parametrize("x", ["a.b - c", "d::e PASSED"])
+    def test_p(self, x):
+        print("PASSED")
+        assert x[0] == "d"
+@pytest.mark.timeout(0.05)
+def test_slow(): time.sleep(9)
+def test_die():
+    if "DIE" in os.environ: os._exit(3)
+def test_last(): pass
+"""
+VERDICTS = {
+    f"tests/test_a.py::{name}": outcome
+    for outcome, names in {
+        "passed": ["test_ok", "TestK::test_p[d::e PASSED]", "test_die", "test_last"],
+        "failed": ["test_bad", "test_down", "test_both", "TestK::test_p[a.b - c]"],
+        "skipped": ["test_skip"],
+        "xfailed": ["test_xfail"],
+        "xpassed": ["test_strict"],
+        "not-run": ["test_setup"],
+        "timeout": ["test_slow"],
+    }.items()
+    for name in names
+}
+AS_SHIPPED = {
+    "plain": lambda log: log,
+    "crlf": lambda log: log.replace("\n", "\r\n"),
+    "github": lambda log: "\ufeff" + "".join(f"2026-01-02T03:04:05.1234567Z {line}\n" for line in log.split("\n")),
+    "gh": lambda log: "".join(f"job\tRun it\t2026-01-02T03:04:05.1234567Z {line}\n" for line in log.split("\n")),
+    "scrubbed": lambda log: Secrets().text(log),
+    "github, scrubbed": lambda log: Secrets().text(AS_SHIPPED["github"](log)),
+}
+
+
+def output(command, folder, **environment):
+    variables = {name: value for name, value in os.environ.items() if not name.startswith("PYTEST_")} | environment
+    pipes = {"stdout": subprocess.PIPE, "stderr": subprocess.STDOUT, "text": True, "errors": "replace"}
+    return subprocess.run(command, cwd=folder, env=variables, check=False, timeout=60, **pipes).stdout
+
+
+def verdicts(run):
+    return {result.id: result.outcome for result in run.results}
+
+
+def not_passed(run):
+    return {name: outcome for name, outcome in verdicts(run).items() if outcome != "passed"}
+
+
+def outcome_of(run):
+    return build_report(run, previous=None, history=None).outcome
+
+
+@pytest.fixture
+def read(tmp_path):
+    def read(log, spec="{}"):
+        (tmp_path / "test.log").write_bytes(log.encode())
+        return read_sources([spec.format(tmp_path / "test.log")])
+
+    return read
+
+
+@pytest.fixture
+def gtest(faulty, tmp_path):
+    return lambda *flags, **environment: output([faulty, *flags], tmp_path, **environment)
+
+
+@pytest.fixture(scope="module")
+def project(tmp_path_factory):
+    folder = tmp_path_factory.mktemp("project")
+    (folder / "tests").mkdir()
+    (folder / "tests/test_a.py").write_text(SUITE)
+    (folder / "test_broken.py").write_text("import no_such_module")
+    return folder
+
+
+@pytest.fixture(scope="module")
+def run_pytest(project):
+    logs = {}
+
+    def run(flags, **environment):
+        if (key := (flags, *environment)) not in logs:
+            plugins = ["-p", "pytest_timeout", "-p", "no:cacheprovider", *["-p", "xdist.plugin"] * ("-n2" in flags)]
+            command = [sys.executable, "-m", "pytest", *plugins, *flags.split()]
+            logs[key] = output(command, project, PYTEST_DISABLE_PLUGIN_AUTOLOAD="1", **environment)
+        return logs[key]
+
+    return run
+
+
+@pytest.mark.parametrize("form", AS_SHIPPED)
+def test_a_gtest_log_gives_each_verdict(gtest, read, form):
+    log = gtest("--gtest_color=yes", FAULTS="fail@1,skip@2,liar@3,liarpass@4,liarskip@5,caught@9")
+    run = read(AS_SHIPPED[form](log))
+    wrong = {1: "failed", 2: "skipped", 3: "failed", 5: "skipped", 9: "crashed"}
+    assert verdicts(run) == {f"Many.Case{number}": wrong.get(number, "passed") for number in range(10)}
+    assert [each.reason for each in run.results[1:3]] == ["Failed planted: 100% = a&b", "no such device"]
+    assert not run.incidents
+
+
+@pytest.mark.parametrize(("fault", "outcome"), [("alarm", "timeout"), ("segv", "crashed"), ("exit0", "crashed")])
+def test_a_gtest_with_no_verdict_says_how_many_were_never_reached(gtest, read, fault, outcome):
+    run = read(gtest(FAULTS=f"{fault}@3") + gtest(CASES="1", SUFFIX="b"))
+    assert not_passed(run) == {"Many.Case3": outcome}
+    assert ["6 of its 10 tests were never reached" in each.reason for each in run.incidents] == [True]
+    assert (len(run.results), outcome_of(run)) == (5, "tests_incomplete")
+
+
+@pytest.mark.parametrize(
+    ("trouble", "said"),
+    [
+        ("GlobalSkips", "the global set-up skipped"),
+        ("GlobalFails", "the global set-up failed"),
+        ("SetUpFails", "the set-up of SetUpFails failed"),
+        ("SetUpCrashes", "12 of its 12|no verdict for its 12"),
+        ("TearDownFails", "the tear-down of TearDownFails failed"),
+        ("TearDownCrashes", "10 of its 12 tests were never reached"),
+        ("CrashAtEnd", "before its summary"),
+    ],
+)
+def test_trouble_outside_gtests_is_never_a_pass(gtest, read, trouble, said):
+    run = read(gtest(WITH=trouble))
+    reasons = " ".join(each.reason for each in (*run.results, *run.incidents))
+    assert any(words in reasons for words in said.split("|")), reasons
+    assert outcome_of(run) == "tests_incomplete"
+
+
+def test_no_start_of_a_log_passes(gtest, run_pytest, read):
+    for log, end in ((gtest(CASES="2"), " ran."), (run_pytest("tests -v -k last"), "1 passed")):
+        assert outcome_of(read(log)) == "passed"
+        assert "passed" not in {outcome_of(read(log[:cut])) for cut in range(0, log.index(end), 7)}
+
+
+def test_rocms_listener_is_understood(gtest, read):
+    log = gtest(CASES="3", FAULTS="lowmem@1").replace("[ RUN ", "[Test #1/3] [ RUN ")
+    run = read(log.replace("output of Many.Case1", "Skipped test due to limited memory environment."))
+    assert (not_passed(run), len(run.results)) == ({"Many.Case1": "skipped"}, 3)
+
+
+@pytest.mark.parametrize("quiet", ["brief", "listener"])
+def test_a_quiet_gtest_log_counts_what_it_does_not_name(gtest, read, quiet):
+    log = gtest(*["--gtest_brief=1"] * (quiet == "brief"), FAULTS="fail@1,skip@2")
+    if quiet == "listener":
+        log = "".join(line for line in log.splitlines(True) if not line.startswith("[ RUN") and " ms)" not in line)
+    run = read(log)
+    assert collections.Counter(verdicts(run).values()) == {"passed": 8, "failed": 1, "skipped": 1}
+    assert (verdicts(run)["Many.Case1"], run.incidents) == ("failed", [])
+
+
+def test_a_missing_or_empty_shard_is_noticed(gtest, tmp_path):
+    for index in range(3):
+        (tmp_path / f"shard{index}.log").write_text(gtest(GTEST_TOTAL_SHARDS="3", GTEST_SHARD_INDEX=str(index)))
+    whole = read_sources([f"blas={tmp_path}/shard*.log"])
+    assert (len(whole.plan["blas"]), outcome_of(whole)) == (10, "passed")
+    (tmp_path / "shard1.log").write_text("no GPU\n")
+    reasons = [each.reason for each in read_sources([f"blas={tmp_path}/shard*.log"]).incidents]
+    assert reasons == ["there is no log of shard 2 of 3", f"{tmp_path}/shard1.log holds no tests"]
+
+
+def test_gtest_xml(gtest, tmp_path):
+    gtest("--gtest_output=xml:a.xml", CASES="4", FAULTS="fail@1,skip@2,caught@3", WITH="Names")
+    found = {each.id: each.outcome for each in read_xml(tmp_path / "a.xml", "s")[0]}
+    assert [found[f"Many.Case{number}"] for number in range(4)] == ["passed", "failed", "skipped", "crashed"]
+    assert (found["Names.x/DISABLED_y"], found["Names.gfx90a:xnack-"]) == ("skipped", "failed")
+
+
+@pytest.mark.parametrize("trouble", ["GlobalSkips", "GlobalFails", "SetUpFails"])
+def test_gtest_xml_of_a_bad_set_up_is_never_a_pass(gtest, tmp_path, trouble):
+    gtest("--gtest_output=xml:a.xml", WITH=trouble)
+    assert outcome_of(read_sources([str(tmp_path / "a.xml")])) == "tests_incomplete"
+
+
+@pytest.mark.parametrize("form", AS_SHIPPED)
+@pytest.mark.parametrize("flags", ["-v --color=yes", "-vv -rA", "-v -rN"])
+def test_a_verbose_pytest_log_gives_each_verdict(run_pytest, read, flags, form):
+    run = read(AS_SHIPPED[form](run_pytest(f"tests {flags}")))
+    assert (verdicts(run), run.incidents) == (VERDICTS, [])
+    bad = next(each for each in run.results if each.id.endswith("test_bad"))
+    assert (bad.reason, "assert 1 == 2" in bad.detail) == ("AssertionError: one is - not two", True)
+
+
+def test_a_verdict_may_follow_a_tests_output(run_pytest, read):
+    run = read(run_pytest("tests -sv --deselect tests/test_a.py::test_bad"))
+    assert (verdicts(run) | {"tests/test_a.py::test_bad": "failed"}, run.incidents) == (VERDICTS, [])
+
+
+@pytest.mark.parametrize("flags", ["-q", "--tb=short"])
+def test_a_quiet_pytest_log_names_its_failures_and_counts_the_rest(run_pytest, read, flags):
+    run = read(run_pytest(f"tests {flags}"))
+    named = {name: outcome for name, outcome in VERDICTS.items() if outcome not in ("passed", "skipped", "xfailed")}
+    assert {name for name in verdicts(run) if "unnamed" not in name} == set(named)
+    counts = collections.Counter(verdicts(run).values())
+    assert (counts["passed"], counts["skipped"], counts["xfailed"], run.incidents) == (4, 1, 1, [])
+
+
+def test_a_dead_xdist_worker_is_a_crash_in_the_log_and_the_xml(run_pytest, read, project):
+    expected = VERDICTS | {"tests/test_a.py::test_die": "crashed"}
+    run = read(run_pytest("tests -v -n2 --junitxml=xdist.xml", DIE="1"))
+    assert (verdicts(run), run.incidents) == (expected, [])
+    results, incidents = read_xml(project / "xdist.xml", "s")
+    assert ({each.id: each.outcome for each in results}, len(results), incidents) == (expected, len(expected), [])
+
+
+def test_a_collection_error_fails(run_pytest, read, project):
+    for run in (read(run_pytest("-v --junitxml=all.xml")), read_sources([str(project / "all.xml")])):
+        assert verdicts(run) == {"test_broken.py": "failed"}
+        assert run.results[0].reason == "not collected: ModuleNotFoundError: No module named 'no_such_module'"
+
+
+def test_a_pytest_run_that_dies_is_incomplete(run_pytest, read):
+    run = read(run_pytest("tests -v", DIE="1"))
+    assert verdicts(run)["tests/test_a.py::test_die"] == "crashed"
+    assert run.incidents[0].reason.endswith("before its summary; 1 of its 13 tests was never reached")
+    run = read(run_pytest("tests -v -k slow -o timeout_method=thread"))
+    assert (verdicts(run), outcome_of(run)) == ({"tests/test_a.py::test_slow": "timeout"}, "tests_incomplete")
+    assert "11 of its 13 tests were never reached" in read(run_pytest("tests -v -x")).incidents[0].reason
+
+
+@pytest.mark.parametrize("flags", ["-q", "-v"])
+@pytest.mark.parametrize("between", ["", "\npy3: commands[1]> pytest tests\n"])
+def test_a_good_pytest_run_does_not_hide_a_dead_one(run_pytest, read, flags, between):
+    dead, good = run_pytest(f"tests {flags}", DIE="1"), run_pytest(f"tests {flags} -k last")
+    assert outcome_of(read(good + between + good)) == "passed"
+    assert outcome_of(read(dead + between + good)) == outcome_of(read(good + between + dead)) == "tests_incomplete"
+
+
+def test_each_pytest_run_of_a_log_is_a_suite(run_pytest, gtest, read):
+    log = gtest() + run_pytest("tests -v -rN") + run_pytest("tests -q -k last")
+    assert {suite: len(tests) for suite, tests in read(log).plan.items()} == {"gtest": 10, "pytest": 13, "pytest-2": 1}
+    outcomes = [outcome_of(read(log, f"unit={{}}#{number}")) for number in (1, 2, -1, 3)]
+    assert outcomes == ["tests_incomplete", "passed", "passed", "setup_failed"]
+
+
+def test_a_crash_after_the_summary_shows_in_toxs_line(run_pytest, read):
+    log = f"py3: commands[0]> pytest\n{run_pytest('tests -v -k last')}py3: exit -11 (0.50 seconds) /src> pytest pid=7\n"
+    assert [each.reason for each in read(log).incidents] == [
+        "test.log: no test failed, but pytest ended with exit code -11"
+    ]
+
+
+@pytest.mark.skipif(shutil.which("ctest") is None, reason="needs CTest (Debian: apt-get install cmake)")
+def test_ctest_xml(tmp_path):
+    (tmp_path / "CTestTestfile.cmake").write_text(
+        "add_test(ok /bin/true)\nadd_test(bad /bin/false)\nadd_test(gone /no/such)\nadd_test(off /bin/true)\n"
+        "add_test(skip /bin/false)\nset_tests_properties(skip PROPERTIES SKIP_RETURN_CODE 1)\n"
+        "set_tests_properties(off PROPERTIES DISABLED TRUE)\n"
+    )
+    output(["ctest", "--output-junit", "c.xml"], tmp_path)
+    expected = {"ok": "passed", "bad": "failed", "gone": "not-run", "off": "skipped", "skip": "skipped"}
+    assert verdicts(read_sources([str(tmp_path / "c.xml")])) == expected
+
+
+@pytest.mark.parametrize(
+    ("text", "said"),
+    [
+        ("", "cut short"),
+        ('<testsuite><testcase name="a"/>', "cut short"),
+        ('<?xml version="1.0" encoding="nonsense"?><testsuite/>', "not XML"),
+        ("<coverage/>", "no test report"),
+        ('<!DOCTYPE a [<!ENTITY b "c">]><testsuite name="&b;"/>', "has a DTD"),
+        (None, "limit of 256 MiB"),
+    ],
+)
+def test_bad_xml_is_refused(tmp_path, text, said):
+    (path := tmp_path / "a.xml").write_text(text or "")
+    if text is None:
+        os.truncate(path, 257 << 20)
+    with pytest.raises(InputError, match=f"a.xml.*{said}"):
+        read_xml(path, "s")
+
+
+def test_xml_ids_are_unique_and_its_totals_are_believed(tmp_path):
+    (path := tmp_path / "a.xml").write_text("<testsuites/>")
+    assert read_xml(path, "s") == ([], [])
+    path.write_text('<testsuite errors="1"><testcase name="a" time="nan"/><testcase name="a"/></testsuite>')
+    results, incidents = read_xml(path, "s")
+    assert ([(each.id, each.duration_s) for each in results], len(incidents)) == ([("a", None), ("a #2", None)], 1)
