@@ -2,6 +2,7 @@
 
 import collections
 import os
+import re
 import shutil
 import subprocess
 import sys
@@ -62,6 +63,7 @@ VERDICTS = {
 AS_SHIPPED = {
     "plain": lambda log: log,
     "crlf": lambda log: log.replace("\n", "\r\n"),
+    "pasted": lambda log: log.replace("  ", "\xa0 "),
     "github": lambda log: "\ufeff" + "".join(f"2026-01-02T03:04:05.1234567Z {line}\n" for line in log.split("\n")),
     "gh": lambda log: "".join(f"job\tRun it\t2026-01-02T03:04:05.1234567Z {line}\n" for line in log.split("\n")),
     "scrubbed": lambda log: Secrets().text(log),
@@ -303,6 +305,15 @@ def test_bad_xml_is_refused(tmp_path, text, said):
         os.truncate(path, 257 << 20)
     with pytest.raises(InputError, match=f"a.xml.*{said}"):
         read_xml(path, "s")
+
+
+def test_a_long_output_is_never_cut_within_a_secret(read):
+    for shift in range(0, 14, 3):
+        lines = f"{'.' * shift}\n" + "project-zeus\n" * 2000
+        [result] = read(f"[ RUN      ] A.b\na.cc:1: Failure\n{lines}{'.' * shift}\n[  FAILED  ] A.b\n").results
+        assert "left out" in result.detail
+        left = Secrets([re.compile("project-zeus")]).text(f"{result.reason}\n{result.detail}")
+        assert not re.search(r"pro|us\b", left)
 
 
 def test_xml_ids_are_unique_and_its_totals_are_believed(tmp_path):

@@ -11,7 +11,7 @@ import typer
 
 from kernelproof.cli.options import Texts
 from kernelproof.config.text import read_text
-from kernelproof.errors import unknown
+from kernelproof.errors import SetupError, unknown
 
 
 def report(
@@ -65,6 +65,12 @@ def report(
         print(in_a_log(f"kernelproof: warning: {on_one_line(warning)}"), file=sys.stderr)
     # A file says that it is UTF-8, whatever the locale.
     encoding = sys.stdout.encoding if format == "text" else "utf-8"
-    sys.stdout.buffer.write(reporting.render(made, format).encode(encoding, "backslashreplace"))
-    sys.stdout.flush()
+    content = reporting.render(made, format).encode(encoding, "backslashreplace")
+    try:
+        with open(1, "wb", closefd=False) as stdout:
+            stdout.write(content)
+    except BrokenPipeError:
+        raise  # Typer ends quietly on it.
+    except OSError as error:
+        raise SetupError(f"cannot write the report to stdout: {error.strerror}; send it elsewhere") from error
     raise typer.Exit(made.outcome.exit_code)

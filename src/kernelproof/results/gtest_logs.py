@@ -153,9 +153,9 @@ class _Process:
         if self.ran is not None:
             self._settle(self.ran, self.log[self.start : self.position])
             return
-        last_words = phrases.shorten(self.log[self.position : end][-4000:])
+        last_words = phrases.last_words(self.log[self.position : end])
         if self.planned and self.started_any and (left := self.planned - len(self.results)) > 0:
-            place = f"died in {self.results[-1].id}" if died_in_a_test else "ended early"
+            place = "died in a test" if died_in_a_test else "ended early"
             reason = f"the program {place}; {phrases.never_reached(left, self.planned)}"
             self.incidents.append(Incident(self.suite, reason, last_words))
         elif self.planned and not self.started_any:

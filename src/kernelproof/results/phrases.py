@@ -23,13 +23,23 @@ _LOST_WORKER = re.compile(r"worker '.*' crashed while running")
 
 
 def one_line(text: str) -> str:
-    return " ".join(text[: 10 * _MOST_REASON].split())[:_MOST_REASON]
+    """Its first lines, joined. Here and below no line is cut, since a scrubber would not know half a secret."""
+    end = text.find("\n", _MOST_REASON)
+    return " ".join(_head(text if end < 0 else text[:end], 10 * _MOST_REASON).split())
 
 
 def shorten(text: str) -> str:
     """The start and the end, which hold the first error and the last words."""
     text, half = text.strip("\n"), _MOST_DETAIL // 2
-    return text if len(text) <= _MOST_DETAIL + 64 else f"{text[:half]}\n[... left out ...]\n{text[-half:]}"
+    return text if len(text) <= _MOST_DETAIL else f"{_head(text, half)}\n[... left out ...]\n{last_words(text, half)}"
+
+
+def last_words(text: str, most: int = 4000) -> str:
+    return (text if len(text) <= most else text[-most:].partition("\n")[2]).strip("\n")
+
+
+def _head(text: str, most: int) -> str:
+    return text if len(text) <= most else text[:most].rpartition("\n")[0]
 
 
 def hidden_skip(output: str) -> str:

@@ -120,7 +120,7 @@ def _scan(lines: list[str]) -> _Seen:
         elif line.startswith("!") and line.endswith("!") and " " in line and section not in ("FAILURES", "PASSES"):
             seen.stops.append(line.strip("! "))
         elif section in ("FAILURES", "ERRORS"):
-            if line.startswith("_") and (found := _TITLE.match(line)):
+            if line.endswith("_") and (found := _TITLE.match(line)):
                 seen.tracebacks.append(_Traceback(found[2], _PHASES[found[1]]))
             elif lost := _LOST_WORKER.match(line):
                 seen.lost.add(lost[1])

@@ -96,7 +96,7 @@ def _of_files(sources: list[_Source], origin: JobRecord | None) -> Run:
                 incidents += [replace(each, reason=f"{path.name}: {each.reason}") for each in errors]
                 if not found and not errors:
                     what = "no tests" if source.number is None or parts else f"no pytest run number {source.number}"
-                    empty.append(Incident(suite, f"{path} holds {what}", phrases.shorten(text[-4000:])))
+                    empty.append(Incident(suite, f"{path} holds {what}", phrases.last_words(text)))
             if parts and (len(sources) > 1 or source.paths != [Path(source.pattern)]):
                 shards[parts[0][0]] |= shards_in(text)
     for suite, seen in shards.items():
@@ -119,7 +119,7 @@ def _of_files(sources: list[_Source], origin: JobRecord | None) -> Run:
 
 
 def _plain(log: str) -> str:
-    log = _COLOUR.sub("", log)
+    log = _COLOUR.sub("", log).replace("\xa0", " ")  # A log that was copied from a web page has these.
     return _PREFIX.sub("", log) if "Z " in log or "<redacted> " in log else log
 
 

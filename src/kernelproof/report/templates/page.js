@@ -100,8 +100,10 @@ function body(row) {
   const facts = Object.entries({ suite: suiteOf(row), took: seconds === null ? "" : `${seconds} s`, ...notes, history: story(row) })
     .filter(([, text]) => text)
     .map(([name, text]) => make("div", "", make("dt", "", name), make("dd", "", text)));
-  const reason = reasonOf(row) && make("p", "", reasonOf(row));
-  return make("div", "body", reason, picture && figure(picture), detail && make("pre", "", detail), make("dl", "facts", ...facts));
+  // A kernel's diagnosis has the same picture in characters.
+  const text = picture ? detail?.replace(/^ {2}map {5}.*\n( {10}.*\n)*/m, "") : detail;
+  const evidence = text || picture ? make("div", "evidence", picture && figure(picture), text && make("pre", "", text)) : null;
+  return make("div", "body", evidence, make("dl", "facts", ...facts));
 }
 
 function test(row) {
@@ -161,10 +163,15 @@ for (const tile of document.querySelectorAll("[data-show]")) {
   };
   tile.disabled = ![...show.options].some((option) => option.value === tile.dataset.show);
 }
+function find() {
+  document.getElementById("all").scrollIntoView();
+  search.focus();
+}
+document.getElementById("find").onclick = find;
 document.onkeydown = (event) => {
   if (event.key !== "/" || event.target === search) return;
   event.preventDefault();
-  search.focus();
+  find();
 };
 document.getElementById("theme").onclick = () => {
   const style = document.documentElement.style;
