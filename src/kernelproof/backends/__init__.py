@@ -12,7 +12,15 @@ from kernelproof.ops.base import Problem
 from kernelproof.targets.detect import has_gpu_driver
 
 _ATTENTION = ("flash", "efficient", "cudnn", "math")
-_NAMES = ("numpy", "torch", *(f"torch:{name}" for name in _ATTENTION), "torch-compile", "torch-autotune", "triton")
+_NAMES = (
+    "numpy",
+    "torch",
+    *(f"torch:{name}" for name in _ATTENTION),
+    "torch-compile",
+    "torch-autotune",
+    "triton",
+    "cublaslt",
+)
 
 
 def load_backend(name: str) -> Backend:
@@ -43,6 +51,11 @@ def load_backend(name: str) -> Backend:
         if not has_gpu_driver():
             os.environ.setdefault("TRITON_INTERPRET", "1")  # Triton reads it on import, and torch may import it.
         return Backend(name, "torch", _module(name, "triton_matmul").kernel_for)
+    if library == "cublaslt":
+        module, vendor = _module(name, "blaslt.kernel"), _module(name, "blaslt.cublas").CUBLAS
+        settings = module.Settings.parse(detail)
+        module.open_library(vendor)
+        return Backend(name, "torch", functools.partial(module.kernel_for, vendor, settings), lacks_fnuz=True)
     if ".py" in name:
         from kernelproof.backends.user_file import load_function
 

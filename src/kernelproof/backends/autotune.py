@@ -22,7 +22,7 @@ class Autotuned:
     def __call__(self, *arguments: Any, **keywords: Any) -> object:
         return self._run({}, *arguments, **keywords)
 
-    def variants(self) -> tuple[str, Mapping[str, Kernel]]:
+    def variants(self, most: int | None) -> tuple[str, Mapping[str, Kernel]]:
         def name(tuner: Any, config: Any) -> str:
             settings = {**config.kwargs, "num_warps": config.num_warps, "num_stages": config.num_stages}
             settings |= {key: value for key in ("num_ctas", "maxnreg") if (value := getattr(config, key, 1) or 1) != 1}

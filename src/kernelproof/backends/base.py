@@ -16,6 +16,7 @@ class Backend:
     kernel_for: Callable[[Problem, bool], Kernel]  # Takes whether it is for a GPU. May raise Unsupported.
     # Python text that defines its kernel without kernelproof. Also takes the output to return, and the variant.
     source: Callable[[Problem, bool, str, str], str] | None = None
+    lacks_fnuz: bool = False  # Another project's FNUZ tests run as their OCP twins.
 
 
 @runtime_checkable
@@ -24,5 +25,9 @@ class Varied(Protocol):
 
     def __call__(self, *arguments: Any, **keywords: Any) -> object: ...
 
-    def variants(self) -> tuple[str, Mapping[str, Kernel]]:
-        """After a call: the name of the one that ran, and the others by theirs."""
+    def variants(self, most: int | None) -> tuple[str, Mapping[str, Kernel]]:
+        """After a call: the name of the one that ran, and the others by theirs.
+
+        No more than `most` are needed, and None asks for the usual ones. A variant may have `declares`: the names of
+        cheaper arithmetic that it is allowed. A kernel that works only on the current stream may say `is_ordered`.
+        """

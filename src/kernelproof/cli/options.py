@@ -8,7 +8,7 @@ import typer
 from kernelproof.errors import unknown
 from kernelproof.results.outcome import ALLOWABLE, Outcome
 
-BACKENDS = "numpy, torch[:ATTENTION], torch-compile[:NAME], torch-autotune, triton or FILE.py:FUNC."
+BACKENDS = "numpy, torch[:ATTENTION], torch-compile[:NAME], torch-autotune, triton, cublaslt or FILE.py:FUNC."
 Texts = list[str] | None
 Inputs = Annotated[
     list[str] | None,

@@ -113,6 +113,9 @@ class Cases(Tests):
     include: tuple[str, ...] = key(TEXTS, "Folders where include: lines look too.", ())
     declare: tuple[str, ...] = key(TEXTS, "Cheaper arithmetic to allow.", ())
     repeat: int = key(whole(1, 10**6), "How often each case's exact pass runs.", 1)
+    solutions: str = key(
+        matching("all|[1-9][0-9]*", "give all, or a number"), "How many of a library's kernels to check.", ""
+    )
     seed: int = key(whole(0, 10**17), "The same seed gives the same data.", 0)
 
 

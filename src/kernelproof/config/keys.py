@@ -88,7 +88,7 @@ def matching(pattern: str, way_out: str) -> Kind:
             )
         return text
 
-    return scalar(parse, {"type": "string", "pattern": f"^(?:{pattern})$"})
+    return scalar(parse, {"type": ["string", "integer"], "pattern": f"^(?:{pattern})$"})
 
 
 def record(cls: type[Any]) -> Kind:

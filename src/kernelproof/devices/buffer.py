@@ -1,6 +1,7 @@
 """An operand in a device's memory, between guard bands."""
 
 from dataclasses import dataclass
+from typing import NamedTuple
 
 import numpy as np
 
@@ -10,7 +11,7 @@ from kernelproof.numerics.layout import Operand, Triple
 
 _GUARD_LINES = 128  # An overrun is usually by part of a tile.
 _GUARD_BYTES = (4 << 10, 1 << 20)  # The least and the most.
-_SCAN_ELEMENTS = 1 << 22
+_SCAN_ELEMENTS, _REGION_ELEMENTS = 1 << 22, 1 << 30
 
 
 def _guard_elements(operand: Operand) -> int:
@@ -31,6 +32,26 @@ class Damage:
     first: int  # In elements from the operand's lowest; negative before it.
 
 
+class Region(NamedTuple):
+    """A batch of matrices at an address on a device."""
+
+    address: int
+    itemsize: int
+    shape: Triple
+    strides: Triple
+
+    @property
+    def is_turned(self) -> bool:
+        """Whether it is the rows' axis that runs along memory."""
+        return self.shape[1] > 1 and (self.shape[2] == 1 or abs(self.strides[1]) < abs(self.strides[2]))
+
+    def part(self, origin: Triple, shape: Triple) -> "Region":
+        """A broadcast axis has one element in memory."""
+        start = sum(at * stride for at, stride in zip(origin, self.strides, strict=True))
+        batch, rows, cols = (n if stride else min(n, 1) for n, stride in zip(shape, self.strides, strict=True))
+        return Region(self.address + start * self.itemsize, self.itemsize, (batch, rows, cols), self.strides)
+
+
 class Buffer:
     def __init__(self, sweeper: Sweeper, operand: Operand) -> None:
         self.operand = operand
@@ -47,6 +68,24 @@ class Buffer:
         else:  # Both bands as one view, since each call to a GPU costs more than a band does.
             bands = device.strided(self._flat, (2, guard), (len(self._flat) - guard, 1), 0)
             self._surroundings = [bands, self._flat[guard : self._lowest]] if operand.offset else [bands]
+
+    @property
+    def region(self) -> Region:
+        """Of a torch tensor, as is the next."""
+        operand = self.operand
+        return Region(self.bits.data_ptr(), operand.format.itemsize, operand.shape, operand.strides).part(
+            (0, 0, 0), operand.shape
+        )
+
+    @property
+    def surrounding_regions(self) -> list[Region]:
+        """Where there is padding, that is all of the buffer."""
+        address, size = self._flat.data_ptr(), self.operand.format.itemsize
+        return [
+            Region(address + start * size, size, (1, 1, min(end - start, _REGION_ELEMENTS)), (1, 1, 1))
+            for begin, end in self._extents()
+            for start in range(begin, end, _REGION_ELEMENTS)
+        ]
 
     def argument(self, *, batched: bool) -> Array:
         """A fresh view for the kernel, so that nothing it does to the view's shape reaches ours."""

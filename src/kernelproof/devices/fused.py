@@ -50,6 +50,7 @@ def _sweep(  # type: ignore[no-untyped-def]
 
 
 class FusedSweeper(Sweeper):
+    is_fused = True
     fewest_elements = 1 << 22  # Smaller patches are not worth compiling for.
     # Triton may lack a C compiler, or not know a new chip. The plain path needs neither.
     failure: Exception | None = None

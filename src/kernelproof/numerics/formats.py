@@ -13,6 +13,8 @@ from kernelproof.errors import unknown
 Floats = NDArray[np.float64]
 Bits = NDArray[np.signedinteger[Any]]  # Elements of any format, seen as integers of the same width.
 
+_FEW = 256  # Values, for which a short cut costs more than it saves.
+
 
 class Specials(enum.Enum):
     """The codes that are not numbers."""
@@ -76,11 +78,11 @@ class Format:
         if self.is_integer:
             wide = np.clip(np.rint(wide), -self.largest - 1, self.largest)
         with np.errstate(all="ignore"):
-            if self is not BF16 or not wide.ndim:
+            if self.is_integer or self.precision > BF16.precision or wide.size < _FEW:
                 return wide.astype(self.dtype).view(self.bits_dtype)
-            # By way of f32 is five times faster, and rounds twice only what lands on a tie.
+            # By way of f32 is several times faster, and rounds twice only what lands on a tie.
             single = wide.astype(np.float32)
-            rounded, ties = single.astype(self.dtype), single.view(np.uint32).astype(np.uint16) == 0x8000
+            rounded, ties = single.astype(self.dtype), (single.view(np.uint32) << 17 == 0) & (single != wide)
             rounded[ties] = wide[ties].astype(self.dtype)
             return rounded.view(self.bits_dtype)
 

@@ -6,18 +6,19 @@ from collections.abc import Iterable
 from msgspec.structs import replace
 
 from kernelproof.results.outcome import Outcome, Result
+from kernelproof.scrub.words import clipped
 
 ALARM = "Aborting tests due to an alarm timeout"
 LOST_WORKER, UNCOLLECTED = "its xdist worker died", "not collected: "
 UNNAMED = "(unnamed, "  # How the id starts of a test that a log only counts.
-_MOST_DETAIL, _MOST_REASON = 16_000, 200
+MOST_DETAIL, _MOST_REASON = 32 << 10, 200  # Kept for one test.
 # ROCm's test programs report these skips as successes, and turn a signal into a failure and carry on.
 _SKIP_AS_SUCCESS = re.compile(
     r"^(?:Skipped (?:test due to|known bug for).*"
     r"|(?<=Succeeded\n).*(?:Attempting to allocate more .*memory|Too many devices|HMM not supported|Known bug for).*)",
     re.MULTILINE,
 )
-_CAUGHT_SIGNAL = re.compile(r"^Failed\nReceived .* signal", re.MULTILINE)
+CAUGHT_SIGNAL = re.compile(r"^Failed\nReceived .* signal", re.MULTILINE)
 _PYTEST_TIMEOUT = re.compile(r"(?:Failed: )?Timeout (?:\(?>|.*from pytest-timeout)")
 _LOST_WORKER = re.compile(r"worker '.*' crashed while running")
 
@@ -30,8 +31,10 @@ def one_line(text: str) -> str:
 
 def shorten(text: str) -> str:
     """The start and the end, which hold the first error and the last words."""
-    text, half = text.strip("\n"), _MOST_DETAIL // 2
-    return text if len(text) <= _MOST_DETAIL else f"{_head(text, half)}\n[... left out ...]\n{last_words(text, half)}"
+    text, half = text.strip("\n"), MOST_DETAIL // 2
+    if len(text) <= MOST_DETAIL + 64:
+        return text
+    return f"{_head(text, half) or clipped(text, half)}\n[... left out ...]\n{last_words(text, half)}"
 
 
 def last_words(text: str, most: int = 4000) -> str:
@@ -51,7 +54,7 @@ def hidden_skip(output: str) -> str:
 def gtest_failure(messages: list[str]) -> tuple[Outcome, str]:
     """The outcome and the reason, from messages that have lost their file and line."""
     for message in messages:
-        if _CAUGHT_SIGNAL.match(message):
+        if CAUGHT_SIGNAL.match(message):
             return Outcome.CRASHED, one_line(message)
     return Outcome.FAILED, one_line(messages[0]) if messages else ""
 

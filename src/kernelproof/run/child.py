@@ -14,9 +14,8 @@ from pathlib import Path
 import psutil
 
 from kernelproof.errors import SetupError
-from kernelproof.scrub.words import clipped
+from kernelproof.results.phrases import shorten
 
-MOST_OUTPUT_BYTES = 32 << 10  # Kept for one test.
 _BUFFER_BYTES = 4 << 20
 _PIPE_BYTES = 1 << 20
 _PR_SET_PDEATHSIG, _PR_SET_CHILD_SUBREAPER = 1, 36
@@ -26,14 +25,6 @@ def describe_exit(code: int) -> str:
     if code >= 0:
         return f"exit code {code}"
     return f"signal {signal.Signals(-code).name}" if -code in list(signal.Signals) else f"signal {-code}"
-
-
-def shorten(text: str) -> str:
-    """The start and the end, which hold the first error and the last words. Half a line could not be scrubbed."""
-    half = MOST_OUTPUT_BYTES // 2
-    if len(text) <= 2 * half + 64:
-        return text
-    return "\n".join([clipped(text, half), "[... left out ...]", text[-half:].partition("\n")[2]])
 
 
 def read_available(fd: int) -> bytes:

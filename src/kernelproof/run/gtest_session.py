@@ -15,7 +15,8 @@ from urllib.parse import unquote
 import msgspec
 
 from kernelproof.results.outcome import Outcome
-from kernelproof.run.child import Child, read_available, shorten
+from kernelproof.results.phrases import ALARM, CAUGHT_SIGNAL, shorten
+from kernelproof.run.child import Child, read_available
 from kernelproof.run.driver import Event, Judged, Ready, Session, Started, Stopped, Trouble, Undecided
 from kernelproof.scrub.words import clipped
 
@@ -28,8 +29,6 @@ _SKIP_AS_SUCCESS = re.compile(
 _ASSERTION = re.compile(
     r"^(Failed|Expected|Value of: |The difference between|(Unknown )?C\+\+ exception)|evaluates to false"
 )
-_CAUGHT_SIGNAL = re.compile(r"^Failed\nReceived .* signal")
-_ALARM = "Aborting tests due to an alarm timeout"
 
 
 class _ReportedTest(msgspec.Struct, gc=False):
@@ -81,7 +80,7 @@ class _Ended:
         reason = clipped(" ".join(told[0].split()), 200) if told else ""
         if outcome is Outcome.SKIPPED:
             return Judged(self.id, outcome, reason, "", self.duration_s)
-        caught = next((message for message in told if _CAUGHT_SIGNAL.search(message)), None)
+        caught = next((message for message in told if CAUGHT_SIGNAL.search(message)), None)
         reason = clipped(" ".join(caught.split()), 200) if caught else reason
         return Judged(self.id, Outcome.CRASHED if caught else outcome, reason, self.detail, self.duration_s)
 
@@ -154,7 +153,7 @@ class GtestSession(Session):
         return [test for test in remaining if test.startswith(f"{self._suite}.")]
 
     def timed_itself_out(self, output: str) -> bool:
-        return _ALARM in output
+        return ALARM in output
 
     def close(self) -> None:
         super().close()

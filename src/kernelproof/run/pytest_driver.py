@@ -9,8 +9,9 @@ from pathlib import Path
 
 from kernelproof.errors import InputError
 from kernelproof.results.outcome import Outcome
+from kernelproof.results.phrases import shorten
 from kernelproof.run.channel import ChannelSession
-from kernelproof.run.child import Child, shorten
+from kernelproof.run.child import Child
 from kernelproof.run.driver import Driver, Judged, Listing, Place, Session, finish_listing
 
 _WORKER = Path(__file__).parent / "workers" / "pytest_worker.py"

@@ -125,8 +125,9 @@ def _check(kernel: Kernel, problem: Problem, device: Device, options: Options) -
     if needed > _ALWAYS_FITS_BYTES and needed > device.free_bytes(needed):
         return _out_of_memory(problem, device, "")
     try:
-        rig = Rig(problem, caller, sweeper_for(device, compare_on_host=options.compare == "host"))
-        verdict = run_passes(rig, sampling_on(device.target, options), varied, options.variant, timed=options.time)
+        sweeper = sweeper_for(device, compare_on_host=options.compare == "host")
+        rig = Rig(problem, caller, sweeper, may_screen=sweeper.is_fused and getattr(kernel, "is_ordered", False))
+        verdict = run_passes(rig, sampling_on(device.target, options), varied, options)
     except Unsupported as error:
         return Verdict(str(problem), Outcome.UNSUPPORTED, str(error) or "the kernel does not support this problem")
     except device.memory_errors as error:

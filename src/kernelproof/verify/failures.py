@@ -1,7 +1,7 @@
 """Make one call, and look into it if it fails."""
 
 import dataclasses
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 
 import numpy as np
 
@@ -14,18 +14,28 @@ from kernelproof.verify.survey import Survey, count_wrong, survey
 from kernelproof.verify.verdict import Verdict
 
 _REPLAYS = 2  # Of a failing call, to learn whether it fails the same way each time.
+_MOST_REPEATS = 20  # That a verdict lists.
 _STALE = "stale: the output is the right one for the call before, so something is cached or not reset"
 _INTERMITTENT = "intermittent"
 _FEWEST_FOR_STALE = 8  # Fewer values, and zeros and NaN, may equal those of the call before by chance.
 
 
-def with_rate(failure: Verdict, failures: int, runs: int) -> Verdict:
+def with_rate(failure: Verdict, failed: Sequence[bool]) -> Verdict:
+    """`failed` is for each repeat of the exact pass."""
+    failures, runs = sum(failed), len(failed)
+    numbers = [str(number) for number, each in enumerate(failed, 1) if each]
+    which = (("repeats", ", ".join(numbers[:_MOST_REPEATS]) + ", ..." * (failures > _MOST_REPEATS)),) * (
+        failures < runs
+    )
     rate = f"{failures} of {runs} runs"
     cause = failure.cause
     if failures < runs and cause != _STALE and _INTERMITTENT not in (cause or ""):
         cause = "; ".join(filter(None, (f"{_INTERMITTENT}, or dependent on the data", cause)))
     return dataclasses.replace(
-        failure, reason=f"{failure.reason}; it fails in {rate} ({failures / runs:.0%})", cause=cause
+        failure,
+        reason=f"{failure.reason}; it fails in {rate} ({failures / runs:.0%})",
+        cause=cause,
+        _details=(*failure._details, *which),
     )
 
 

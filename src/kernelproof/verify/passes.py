@@ -1,116 +1,163 @@
 """Take a kernel through the calls of one problem, and each of its variants too."""
 
 import dataclasses
-from collections.abc import Iterator, Mapping
+import itertools
+from collections.abc import Callable, Iterator, Mapping
 
 from kernelproof.backends.base import Varied
 from kernelproof.errors import Unsupported, unknown
-from kernelproof.ops.base import Pass, Sampling, Trial
+from kernelproof.ops.base import Pass, Problem, Sampling, Trial
 from kernelproof.results.outcome import Outcome
-from kernelproof.verify.calling import BadCall, Caller
-from kernelproof.verify.failures import first_failure, with_rate
+from kernelproof.verify.calling import BadCall, Options
+from kernelproof.verify.course import Course
 from kernelproof.verify.rig import Rig
 from kernelproof.verify.verdict import Verdict
 
 _WAY_OUT = "give scalars that keep the results in range, or declare less"
 _MOST_RIGHT = 4  # Variants that a verdict lists.
+Step = Callable[[Course, Trial, Trial | None], None]
 
 
-@dataclasses.dataclass
-class _Course:
-    """One variant's way through the calls."""
-
-    caller: Caller
-    failure: Verdict | None = None
-    refusal: str = ""  # Not the exception, whose frames would keep the operands alive.
-    exact_runs: int = 0
-    exact_failures: int = 0
-    raised: bool = False
-    good_calls: int = 0
-
-    def take(self, rig: Rig, trial: Trial, previous: Trial | None) -> None:
-        rig.caller = self.caller
-        try:
-            if self.failure is None:
-                failed = (failure := first_failure(rig, trial, previous)) is not None
-                self.failure, self.good_calls = failure, self.good_calls + (not failed)
-            else:
-                failed = bool(rig.wrong_outputs(rig.call(trial), trial) or rig.trespasses(trial))
-        except Unsupported as error:
-            self.refusal = str(error) or "the kernel does not support this problem"
-        except BadCall as error:
-            outcome = Outcome.CRASHED if isinstance(error.__cause__, SystemExit) else Outcome.FAILED
-            self.failure = Verdict(
-                str(rig.problem), outcome, str(error), error.hint, _details=(("trace", error.trace),)
-            )
-            self.raised = True
-        else:
-            self.exact_runs += trial.kind is Pass.EXACT
-            self.exact_failures += trial.kind is Pass.EXACT and failed
-
-    def goes_on(self, trial: Trial) -> bool:
-        """After a failure, only to learn its rate."""
-        return not (self.refusal or self.raised) and (self.failure is None or trial.kind is Pass.EXACT)
-
-    def verdict(self) -> Verdict | None:
-        if self.failure is None:
-            return None
-        failure = dataclasses.replace(self.failure, _number=self.good_calls)
-        rated = self.exact_failures and self.exact_runs > 1 and not self.raised
-        return with_rate(failure, self.exact_failures, self.exact_runs) if rated else failure
+class _DeviceLost(Exception):
+    pass
 
 
-def run_passes(rig: Rig, sampling: Sampling, varied: Varied | None, only: str, *, timed: bool = False) -> Verdict:
-    """Every variant gets the same calls. With `timed`, the verdict has the time of the fastest."""
-    problem = rig.problem
-    courses = {"": _Course(rig.caller)}
-    previous, calls, times = None, 0, []
-    untested = {name for name in rig.outputs if not problem.may_be_zero(name)}
-    for trial in problem.trials(sampling):
-        if not any(course.goes_on(trial) for course in courses.values()):
-            break
-        for course in _due(courses, trial, varied if previous is None else None, only):
-            course.take(rig, trial, previous)
-            if course.raised and not rig.sweeper.device.is_usable():
-                return _combined({varied.variants()[0]: course} if varied and "" in courses else courses)
-            if timed and trial.kind is Pass.ACCURACY and course.goes_on(trial):
-                times.append(rig.median_seconds(trial))
-        if trial.kind is not Pass.SPECIAL:
-            untested -= {name for name in untested if any(each.content.rejects_blanks for each in trial.answers(name))}
-        previous, calls = trial, calls + 1
-    if any(course.failure is not None for course in courses.values()):
-        return _combined(courses)
-    if not (checked := [name for name, course in courses.items() if not course.refusal]):
-        raise Unsupported(next(iter(courses.values())).refusal)
-    if untested:
-        reason = f"inconclusive: zeros or a negated {min(untested)} would pass; {_WAY_OUT}"
-        return Verdict(str(problem), Outcome.FAILED, reason.replace("negated out", "negated result"))
-    size = sum(output.size for output in problem.outputs)
-    reason = f"all {size:,} values are right in each of {calls} calls: exact, accuracy and special values"
-    note = None
-    if rig.unguarded:
-        note = f"the kernel takes no `{rig.unguarded[0]}`, so the output had no guards and no set layout"
-    details = (("variant", "\n".join(_listed("right", checked))),) * (checked != [""])
-    fastest = round(1e6 * min(times), 1) if times else None
-    return Verdict(str(problem), Outcome.PASSED, reason, note=note, _details=details, _kernel_us=fastest)
+def run_passes(rig: Rig, sampling: Sampling, varied: Varied | None, options: Options) -> Verdict:
+    """Variants with the same arithmetic get the same calls. A timed verdict has the time of the fastest."""
+    passes = _Passes(rig, sampling, varied, options)
+    try:
+        passes.run()
+    except _DeviceLost:
+        passes.discover(most=1)
+    return passes.verdict()
 
 
-def _due(courses: dict[str, _Course], trial: Trial, varied: Varied | None, only: str) -> Iterator[_Course]:
-    """A kernel knows its variants only once it has been called."""
-    if varied or (only and "" in courses):
-        yield (first := courses[""])
-        name, others = varied.variants() if varied else ("", {})
-        found = {name: first} | {key: _Course(first.caller.calling(kernel)) for key, kernel in others.items()}
+class _Passes:
+    def __init__(self, rig: Rig, sampling: Sampling, varied: Varied | None, options: Options) -> None:
+        self._rig, self._sampling, self._varied, self._options = rig, sampling, varied, options
+        self._problem = rig.problem
+        self._courses = {"": Course(rig.caller)}
+        self._discovered = False
+        self._untested: set[str] = set()
+        self._calls = 0
+        self._times: list[float] = []
+
+    def run(self) -> None:
+        self._check(())
+        for declares in dict.fromkeys(course.declares for course in self._courses.values() if course.declares):
+            self._check(declares)
+
+    def discover(self, most: int | None) -> None:
+        """A kernel knows its variants only once it has been called."""
+        if self._discovered:
+            return
+        self._discovered, first, only = True, self._courses[""], self._options.variant
+        if only and self._varied and self._varied.variants(1)[0] == only:  # Listing the others may take seconds.
+            most = 1
+        name, others = self._varied.variants(most) if self._varied else ("", {})
+        found = {name: first} | {
+            key: Course(first.caller.calling(kernel), getattr(kernel, "declares", ()))
+            for key, kernel in itertools.islice(others.items(), most and most - 1)
+        }
         if only and only not in found and not first.raised:
             raise Unsupported(str(unknown("variant", only, filter(None, found))) if others else "it has no variants")
-        courses.clear()
-        courses |= {only: found[only]} if only in found else found
-        yield from (course for course in courses.values() if course is not first)
-    else:
-        yield from (course for course in courses.values() if course.goes_on(trial))
+        self._courses = {only: found[only]} if only in found else found
+
+    def verdict(self) -> Verdict:
+        problem, courses = self._problem, self._courses
+        if any(course.has_failed for course in courses.values()):
+            return dataclasses.replace(_combined(courses), problem=str(problem))
+        if not (checked := [name for name, course in courses.items() if not course.refusal]):
+            raise Unsupported(next(iter(courses.values())).refusal)
+        if self._untested:
+            reason = f"inconclusive: zeros or a negated {min(self._untested)} would pass; {_WAY_OUT}"
+            return Verdict(str(problem), Outcome.FAILED, reason.replace("negated out", "negated result"))
+        size = sum(output.size for output in problem.outputs)
+        reason = f"all {size:,} values are right in each of {self._calls} calls: exact, accuracy and special values"
+        note = None
+        if self._rig.unguarded:
+            note = f"the kernel takes no `{self._rig.unguarded[0]}`, so the output had no guards and no set layout"
+        details = (("variant", "\n".join(_listed("right", checked))),) * (checked != [""])
+        fastest = round(1e6 * min(self._times), 1) if self._times else None
+        return Verdict(
+            str(problem),
+            Outcome.PASSED,
+            reason,
+            note=note,
+            _details=details,
+            _kernel_us=fastest,
+            _variants=len(checked),
+        )
+
+    def _check(self, declares: tuple[str, ...]) -> None:
+        problem = self._rig.problem = self._problem.declaring(declares)
+        if self._rig.may_screen and not self._options.time and self._screen(problem, declares):
+            return
+        self._walk(problem, declares, self._look_closely)
+
+    def _look_closely(self, course: Course, trial: Trial, previous: Trial | None) -> None:
+        course.take(self._rig, trial, previous)
+        if self._options.time and trial.kind is Pass.ACCURACY and course.goes_on(trial):
+            self._times.append(self._rig.median_seconds(trial))
+
+    def _screen(self, problem: Problem, declares: tuple[str, ...]) -> bool:
+        """Whether that has settled all. The others are left for a closer look."""
+        from kernelproof.verify.screening import Screen, can_screen
+
+        if not can_screen(self._rig):
+            return False
+        screen, calls = Screen(self._rig), list[tuple[int, Course, Pass]]()
+
+        def step(course: Course, trial: Trial, previous: Trial | None) -> None:
+            with course.calling(self._rig):
+                wait = len(self._courses) > 1 or not getattr(self._varied, "is_ordered", False)
+                calls.append((screen.call(course.caller, trial, wait=wait), course, trial.kind))
+
+        try:
+            self._walk(problem, declares, step)
+            failed = screen.failed()
+        except RuntimeError as error:
+            if self._rig.sweeper.device.is_usable() or not calls:
+                raise
+            calls[-1][1].raised_in(self._rig, BadCall.raised(error, None))
+            raise _DeviceLost from None
+        for number, course, kind in calls:
+            course.screened.append((kind, bool(failed[number])))
+        for course in self._courses.values():
+            course.is_done |= bool(course.screened) and not any(wrong for _, wrong in course.screened)
+        return all(course.is_done or course.raised for course in self._courses.values() if course.screened)
+
+    def _walk(self, problem: Problem, declares: tuple[str, ...], step: Step) -> None:
+        previous, calls = None, 0
+        untested = {name for name in self._rig.outputs if not problem.may_be_zero(name)}
+        for trial in problem.trials(self._sampling):
+            taken = False
+            for course in self._due(trial, declares):
+                step(course, trial, previous)
+                taken = True
+                if course.raised and not self._rig.sweeper.device.is_usable():
+                    raise _DeviceLost
+            if not taken:
+                return
+            if trial.kind is not Pass.SPECIAL:
+                untested -= {
+                    name for name in untested if any(each.content.rejects_blanks for each in trial.answers(name))
+                }
+            previous, calls = trial, calls + 1
+        self._untested |= untested
+        self._calls = max(self._calls, calls)
+
+    def _due(self, trial: Trial, declares: tuple[str, ...]) -> Iterator[Course]:
+        first = None
+        if not self._discovered:
+            yield (first := self._courses[""])
+            self.discover(self._options.most_variants)
+        for course in self._courses.values():
+            if course is not first and course.declares == declares and course.goes_on(trial):
+                yield course
 
 
-def _combined(courses: Mapping[str, _Course]) -> Verdict:
+def _combined(courses: Mapping[str, Course]) -> Verdict:
     failures = {name: verdict for name, course in courses.items() if (verdict := course.verdict()) is not None}
     name, verdict = max(failures.items(), key=lambda pair: bool(pair[1].cause))
     if not name:

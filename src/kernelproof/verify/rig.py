@@ -1,6 +1,7 @@
 """The guarded operands of one problem, and one call of the kernel on them."""
 
 import enum
+import functools
 import math
 import statistics
 from collections.abc import Iterable, Mapping
@@ -26,6 +27,7 @@ class Poison(enum.Enum):
     NAN = enum.auto()  # Shows even when multiplied by zero.
     ZERO = enum.auto()  # Harmless: tells whether a fault comes from reading the others.
 
+    @functools.cache
     def bits(self, fmt: Format) -> int:
         if self is Poison.ZERO:
             return 0
@@ -38,6 +40,7 @@ def poison_for(trial: Trial) -> Poison:
     return Poison.NAN if trial.kind is Pass.SPECIAL else Poison.LARGE
 
 
+@functools.cache
 def sentinel(fmt: Format) -> int:
     """The bits of an output that was never written: a NaN that no arithmetic makes, or an unlikely integer."""
     if fmt.specials is Specials.FNUZ:
@@ -46,6 +49,7 @@ def sentinel(fmt: Format) -> int:
     return pattern if fmt.is_integer else int(fmt.encode([math.nan])[0]) & ~(-1 << 8 * fmt.itemsize - 1) | pattern
 
 
+@functools.cache
 def output_guard(fmt: Format) -> int:
     """Small and finite, so that adding to it or scaling it shows too. A NaN would keep its bits."""
     return int(fmt.encode([-93 if fmt.is_integer else -0.0123])[0])
@@ -66,7 +70,8 @@ class Trespass:
 
 
 class Rig:
-    def __init__(self, problem: Problem, caller: Caller, sweeper: Sweeper) -> None:
+    def __init__(self, problem: Problem, caller: Caller, sweeper: Sweeper, *, may_screen: bool = False) -> None:
+        self.may_screen = may_screen
         self.problem = problem
         self.sweeper = sweeper
         self.caller = caller
@@ -74,23 +79,38 @@ class Rig:
         self.inputs = {operand.name: Buffer(sweeper, operand) for operand in problem.inputs}
         self.outputs = {operand.name: operand for operand in problem.outputs}
         ours = (*caller.takes, *problem.in_place)
-        self._buffers = {name: Buffer(sweeper, operand) for name, operand in self.outputs.items() if name in ours}
+        self.given = {name: Buffer(sweeper, operand) for name, operand in self.outputs.items() if name in ours}
         self.returned_another = False  # The kernel was given `out`, and returned other memory.
         self.unguarded: list[str] = []  # The outputs that were not in our buffers.
 
     def call(self, trial: Trial, poison: Poison | None = None) -> dict[str, Array]:
         """Set up the operands, call the kernel, and return the bits of each output."""
-        device = self._device
         arrays = self._arguments(trial, poison or poison_for(trial))
-        device.synchronize()  # The kernel may use a stream of its own.
-        try:
-            result = self.caller(arrays, device)
+        return self._results(self.invoke(self.caller, arrays, wait=True), arrays)
+
+    def invoke(self, caller: Caller, arrays: dict[str, Array], *, wait: bool) -> object:
+        """Without `wait`, the kernel must work on the current stream."""
+        device = self._device
+        if wait:
             device.synchronize()
+        try:
+            result = caller(arrays, device)
+            if wait:
+                device.synchronize()
         except (Exception, SystemExit) as error:
             if isinstance(error, (Unsupported, *device.memory_errors)):
                 raise
-            raise BadCall.raised(error, self.caller.mismatch(arrays)) from error
-        return self._results(result, arrays)
+            raise BadCall.raised(error, caller.mismatch(arrays)) from error
+        return result
+
+    def views(self) -> dict[str, Array]:
+        """What the kernel is given."""
+        problem = self.problem
+        arrays = {name: buffer.argument(batched=problem.batched) for name, buffer in self.inputs.items()}
+        for name, buffer in self.given.items():
+            names = (problem.in_place.get(name), name if name in self.caller.takes else None)
+            arrays |= dict.fromkeys(filter(None, names), buffer.argument(batched=problem.batched))
+        return arrays
 
     def median_seconds(self, trial: Trial) -> float:
         """Of calls that follow one another on the same operands."""
@@ -106,7 +126,7 @@ class Rig:
     def trespasses(self, trial: Trial) -> list[Trespass]:
         """Check the inputs and all guards. This uses up the operands, the outputs included."""
         changed = {name: self.sweeper.differs(buffer.bits, trial.data(name)) for name, buffer in self.inputs.items()}
-        buffers = self.inputs | self._buffers
+        buffers = self.inputs | self.given
         damaged = {name: buffer.damaged() for name, buffer in buffers.items()}
         if not self._any([*changed.values(), *damaged.values()]):
             return []
@@ -121,24 +141,19 @@ class Rig:
         for name, buffer in self.inputs.items():
             buffer.poison(poison.bits(buffer.operand.format))
             self.sweeper.write(buffer.bits, trial.data(name))
-        arrays = {name: buffer.argument(batched=problem.batched) for name, buffer in self.inputs.items()}
         for name, output in self.outputs.items():
-            if (ours := self._buffers.get(name)) is None:
+            if (ours := self.given.get(name)) is None:
                 self._device.dirty_allocator(output.size, output.format, sentinel(output.format))
                 continue
             ours.poison(output_guard(output.format))
-            target = ours.argument(batched=problem.batched)
             if source := problem.in_place.get(name):
                 self.sweeper.write(ours.bits, trial.data(source))
-                arrays[source] = target
             else:
                 ours.fill(sentinel(output.format))
-            if name in self.caller.takes:
-                arrays[name] = target
-        return arrays
+        return self.views()
 
     def _results(self, result: object, arrays: Mapping[str, Array]) -> dict[str, Array]:
-        device, bits = self._device, {name: buffer.bits for name, buffer in self._buffers.items()}
+        device, bits = self._device, {name: buffer.bits for name, buffer in self.given.items()}
         returned = [name for name in self.outputs if name not in bits]
         if not returned and device.describe(result) and not any(result is array for array in arrays.values()):
             # A kernel may leave an in-place operand alone, and return the result.

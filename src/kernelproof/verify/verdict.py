@@ -24,6 +24,7 @@ class Verdict:
     _number: int = 0  # Of the call that failed.
     _output: str = ""  # The one that the diagnosis is about.
     _variant: str = ""
+    _variants: int = 1  # That passed.
     _kernel_us: float | None = None
     _picture: Picture | None = None
 

@@ -21,7 +21,7 @@ from kernelproof.scrub.fields import Secrets
 
 __all__ = ["FORMATS", "Report", "build_report", "render", "report_on", "send"]
 
-_MOST_RUNS_SHOWN = 20  # In each test's history on the page.
+_MOST_RUNS_SHOWN = 14  # In each test's history on the page.
 FORMATS = {
     "text": as_text,
     "json": as_json,

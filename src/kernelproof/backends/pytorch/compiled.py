@@ -107,7 +107,7 @@ class _Candidates(_Compiled):
             raise FellBack(f"inductor did not offer {self._chosen} again")
         return found
 
-    def variants(self) -> tuple[str, Mapping[str, Kernel]]:
+    def variants(self, most: int | None) -> tuple[str, Mapping[str, Kernel]]:
         others = {
             name: _Candidates(self._problem, self._compiler, name) for names in self._offered for name in names[1:]
         }

@@ -108,7 +108,7 @@ class _WithOut(TorchKernel):
 
 
 class _EveryAttention(TorchKernel):
-    def variants(self) -> tuple[str, Mapping[str, Kernel]]:
+    def variants(self, most: int | None) -> tuple[str, Mapping[str, Kernel]]:
         return self.attention, {name: replace(self, attention=name) for name in ATTENTION if name != self.attention}
 
 

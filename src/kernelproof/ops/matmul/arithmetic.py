@@ -214,11 +214,13 @@ def _depends_on_order(sums: Sums, addend: Floats, arithmetic: Arithmetic) -> NDA
     if arithmetic.dtype.is_integer:
         return (max(1, alpha) * sums.reach + abs(addend) if arithmetic.out is I32 else sums.reach) > ceiling
     peak = sums.times(max(1, alpha) if alpha else 0, sums.reach) + np.nan_to_num(abs(addend), posinf=0)
+    if not (overflows := np.isfinite(sums.total) & (peak > ceiling)).any():
+        return overflows
     # Terms of one sign give Inf in any order.
-    certain = (sums.magnitude == abs(sums.total)) & np.isfinite(addend) & (alpha >= 1)
+    certain = overflows & (sums.magnitude == abs(sums.total)) & np.isfinite(addend) & (alpha >= 1)
     for value in (sums.times(1, sums.total), sums.times(arithmetic.alpha, sums.total) + addend):
-        certain &= np.isinf(arithmetic.out.round(value))
-    return np.asarray(np.isfinite(sums.total) & (peak > ceiling) & ~certain)
+        certain[certain] = np.isinf(arithmetic.out.round(value[certain]))
+    return np.asarray(overflows & ~certain)
 
 
 def _rounding_error(sums: Sums, addend: Floats, arithmetic: Arithmetic, units: Units) -> Floats:

@@ -52,7 +52,7 @@ class _Tuned:
     def __call__(self, a: Array, b: Array) -> Array:
         return planted.product(a, b)
 
-    def variants(self) -> tuple[str, Mapping[str, Kernel]]:
+    def variants(self, most: int | None) -> tuple[str, Mapping[str, Kernel]]:
         return "tile 64", {"tile 32": planted.pairwise, "tile 16": planted.tiny_m}
 
 

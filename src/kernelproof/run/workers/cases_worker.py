@@ -24,6 +24,8 @@ from kernelproof.verify.scripts import write_script
 from kernelproof.verify.symptoms import likeness, symptom
 from kernelproof.verify.verdict import Verdict
 
+TWIN = "FNUZ, run as its OCP twin"
+
 
 def describe(lane: Lane) -> dict[str, Any]:
     device = lane.device
@@ -42,7 +44,10 @@ def judge(lane: Lane, problem: Problem, options: Options, *, built_in: bool) -> 
         verdict = lane.check(problem.declaring(options.declare.split()), options, if_claimed=built_in)
     except SetupError as error:
         verdict = Verdict(str(problem), Outcome.NOT_RUN, str(error))
-    return verdict, _message(lane, problem, verdict, built_in=built_in)
+    message = _message(lane, problem, verdict, built_in=built_in)
+    if verdict.passed and options.solutions:
+        message["reason"] = "; ".join(filter(None, (f"variants checked: {verdict._variants:,}", message["reason"])))
+    return verdict, message
 
 
 def _message(lane: Lane, problem: Problem, verdict: Verdict, *, built_in: bool) -> dict[str, Any]:
@@ -62,6 +67,10 @@ def _message(lane: Lane, problem: Problem, verdict: Verdict, *, built_in: bool) 
         # A new process takes seconds to start, and wrong values alone do the next case no harm.
         "clean": bool(verdict.wrong) and not verdict._trespassed and lane.device.is_usable(),
     }
+
+
+def _ocp_twin(problem: Problem) -> Problem:
+    return parse_problem(name.replace("fnuz", "")) if "fnuz" in (name := str(problem)) else problem
 
 
 def run_batch(lane: Lane, job: dict[str, Any]) -> None:
@@ -89,7 +98,10 @@ def run_batch(lane: Lane, job: dict[str, Any]) -> None:
         problem = parse_problem(name)
         with room(bytes_needed(problem)), link.turn(os.environ.get(GPU_LOCK) if device.is_gpu else None):
             link.start(name)
-            verdict, message = judge(lane, problem, options, built_in=built_in)
+            twin = _ocp_twin(problem) if lane.backend.lacks_fnuz and "#" in name else problem
+            verdict, message = judge(lane, twin, options, built_in=built_in)
+            if twin != problem:
+                message["reason"] = "; ".join(filter(None, (TWIN, message["reason"])))
             link.end(name, **message)
         if verdict.outcome is Outcome.FAILED and not device.is_usable():
             link.send("done")  # A fresh process takes the rest.

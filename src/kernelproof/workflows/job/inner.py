@@ -143,7 +143,7 @@ def _cases_drivers(step: Cases, job: Job) -> list[Driver]:
         backends=step.backend,
         device=step.device or ("cuda" if on_gpu else None),
         arrays=step.arrays,
-        options={"repeat": step.repeat, "seed": step.seed},
+        options={"repeat": step.repeat, "seed": step.seed, "solutions": step.solutions},
         declare=step.declare,
     )
     several = len(drivers) > 1

@@ -8,7 +8,7 @@ from typing import BinaryIO
 
 from kernelproof.errors import SetupError
 from kernelproof.report.inert import in_a_log
-from kernelproof.run.child import MOST_OUTPUT_BYTES
+from kernelproof.results.phrases import MOST_DETAIL
 from kernelproof.scrub.fields import Secrets
 from kernelproof.scrub.stream import LONGEST_LINE
 
@@ -61,7 +61,7 @@ class Log:
             self._file.write(piece)
         except OSError as error:  # A full disk must not cost the clean-up.
             self.trouble = error.strerror or ""
-        self._tail = (self._tail + piece)[-MOST_OUTPUT_BYTES:]
+        self._tail = (self._tail + piece)[-MOST_DETAIL:]
         # Whole lines, or a workflow command could arrive in two pieces.
         text = self._unshown + piece
         text += b"\n" * (len(text) - text.rfind(b"\n") > 2 * LONGEST_LINE)

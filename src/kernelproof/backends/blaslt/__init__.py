@@ -1,0 +1,1 @@
+"""Libraries with the API of cuBLASLt, called directly. Only `cublas.py` is particular to one vendor."""

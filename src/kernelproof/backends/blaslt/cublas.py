@@ -1,0 +1,123 @@
+"""NVIDIA's cuBLASLt: the numbers of its header, and its way to list kernels."""
+
+import ctypes
+import itertools
+from collections.abc import Iterator, Mapping
+from ctypes import byref, c_int, c_size_t, c_uint16, c_uint32, c_uint64
+from typing import Any
+
+from kernelproof.backends.blaslt.api import Plan, Solution, Vendor
+
+_Algo = c_uint64 * 8
+_CONFIG: dict[str, tuple[int, Any]] = {
+    **{"algo": (0, c_uint32), "tile": (1, c_uint32), "stages": (6, c_uint32), "inner": (7, c_uint16)},
+    **{"cluster": (8, c_uint16), "option": (5, c_uint32), "swizzle": (4, c_uint32)},
+    **{"split": (2, ctypes.c_int32), "reduce": (3, c_uint32)},
+}
+_CAPS = {"split": 0, "reduce": 1, "swizzle": 2, "tile": 6, "option": 7, "stages": 13, "alignment": 16}
+_REDUCTIONS = {1: "inplace", 2: "compute", 4: "output"}
+_CLUSTERS = (0, *range(2, 52))
+_SPLITS = (2, 3, 4, 5, 8, 16, 32)
+_MOST_IDS = 1024
+
+
+class _Result(ctypes.Structure):
+    _fields_ = (("algo", _Algo), ("workspace", c_size_t), ("state", c_int), ("rest", c_int * 5))
+
+
+def _solution(plan: Plan, result: Any) -> Solution:
+    algo, settings = _Algo.from_buffer_copy(result.algo), {}
+    for name, (attribute, kind) in _CONFIG.items():
+        value = kind()
+        size = c_size_t(ctypes.sizeof(value))
+        plan.library.function("MatmulAlgoConfigGetAttribute")(algo, attribute, byref(value), size, byref(c_size_t()))
+        settings[name] = value.value
+    settings["reduce"] = _REDUCTIONS.get(settings["reduce"], 0)
+    shown = (f"{key}={value}" for key, value in settings.items() if key == "algo" or value not in (0, key == "split"))
+    return Solution(",".join(shown), algo, result.workspace, settings["reduce"] in ("inplace", "output"))
+
+
+def _further_solutions(plan: Plan) -> Iterator[Solution]:
+    """The algorithms take turns, so that the first few of them differ."""
+    library, gemm = plan.library, plan.gemm
+    types = [*plan.types, *(library.type_of(matrix.format) for matrix in (gemm.a, gemm.b, gemm.c, gemm.d))]
+    ids, found = (c_int * _MOST_IDS)(), c_int()
+    library.call("MatmulAlgoGetIds", library.handle, *types, _MOST_IDS, ids, byref(found))
+    families = []
+    for number in ids[: found.value]:
+        if not library.function("MatmulAlgoInit")(library.handle, *types, number, algo := _Algo()):
+            families.append(_configurations(plan, algo))
+    return filter(None, itertools.chain.from_iterable(itertools.zip_longest(*families)))
+
+
+def _configurations(plan: Plan, algo: Any) -> Iterator[Solution]:
+    library, gemm = plan.library, plan.gemm
+    configure, check = library.function("MatmulAlgoConfigSetAttribute"), library.function("MatmulAlgoCheck")
+
+    def capability(attribute: int) -> list[int]:
+        values, written = (c_uint32 * 4096)(), c_size_t()
+        ask = library.function("MatmulAlgoCapGetAttribute")
+        ask(algo, attribute, None, c_size_t(0), byref(written))
+        ask(algo, attribute, values, c_size_t(min(written.value, ctypes.sizeof(values))), byref(written))
+        return list(values[: written.value // 4]) or [0]
+
+    def checked(settings: Mapping[str, int]) -> Solution | None:
+        for name, value in settings.items():
+            attribute, kind = _CONFIG[name]
+            if configure(algo, attribute, byref(kind(value)), c_size_t(ctypes.sizeof(kind))):
+                return None
+        result = _Result()
+        if check(library.handle, plan.operation, *plan.layouts, algo, byref(result)):
+            return None
+        result.algo = algo
+        return _solution(plan, result) if result.workspace <= plan.workspace_bytes else None
+
+    # The library's own check does not see the operands' addresses.
+    for number, matrix in enumerate((gemm.a, gemm.b, gemm.c, gemm.d)):
+        if capability(_CAPS["alignment"] + number)[0] > matrix.alignment_bytes:
+            return
+    can = {name: capability(attribute) for name, attribute in _CAPS.items()}
+    schemes = [scheme for scheme in _REDUCTIONS if can["split"][0] and can["reduce"][0] & scheme]
+    splits = [(1, 0), *itertools.product(_SPLITS, schemes)]
+    variations = list(itertools.product(range(can["option"][0] + 1), range(can["swizzle"][0] + 1), splits))
+    for tile, stages, cluster in itertools.product(can["tile"], can["stages"], _CLUSTERS):
+        for number, (option, swizzle, (split, scheme)) in enumerate(variations):
+            base = {"tile": tile, "stages": stages, "cluster": cluster}
+            if solution := checked(base | {"option": option, "swizzle": swizzle, "split": split, "reduce": scheme}):
+                yield solution
+            elif not number:
+                break
+
+
+CUBLAS = Vendor(
+    name="cuBLASLt",
+    prefix="cublasLt",
+    files=("libcublasLt.so.13", "libcublasLt.so.12"),
+    types={"f32": 0, "f64": 1, "f16": 2, "i8": 3, "i32": 10, "bf16": 14, "f8e4m3": 28, "f8e5m2": 29, "f4e2m1": 33},
+    computes={"f16": 64, "f32": 68, "f64": 70, "i32": 72, "tf32": 77},
+    epilogues={"relu": 2, "bias": 4, "bgrad": 16, "gelu": 32, "dgelu": 64, "aux": 128, "bgrada": 256, "bgradb": 512},
+    scale_modes={"nvfp4": 1, "mx": 2, "row": 3, "1x128": 4, "128x128": 5},
+    attributes={
+        **{"order": 1, "batch": 5, "batch_stride": 6},
+        **{"pointer_mode": 2, "transpose_first": 3, "transpose_second": 4, "epilogue": 7, "bias": 8, "aux": 11},
+        **{"aux_ld": 12, "aux_stride": 13, "scale_first": 17, "scale_second": 18, "scale_c": 19, "scale_d": 20},
+        **{
+            "amax": 21,
+            "aux_type": 22,
+            "fast_acc": 25,
+            "bias_type": 26,
+            "scale_mode_first": 31,
+            "scale_mode_second": 32,
+        },
+        **{"workspace": 1, "reductions": 3, "alignment_a": 5, "alignment_b": 6, "alignment_c": 7, "alignment_d": 8},
+    },
+    constants={"plain": 0, "transposed": 1, "row_major": 1, "alpha_vector": 4, "wide_reduction": 2},
+    statuses={
+        **{1: "NOT_INITIALIZED", 3: "ALLOC_FAILED", 7: "INVALID_VALUE", 8: "ARCH_MISMATCH"},
+        **{13: "EXECUTION_FAILED", 14: "INTERNAL_ERROR", 15: "NOT_SUPPORTED"},
+    },
+    refusals=frozenset({7, 8, 15}),
+    result=_Result,
+    solution=_solution,
+    further_solutions=_further_solutions,
+)

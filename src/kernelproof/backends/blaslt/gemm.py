@@ -1,0 +1,137 @@
+"""A matmul problem in the library's terms: column-major matrices, and vectors that run down the output's rows."""
+
+from dataclasses import dataclass
+
+from kernelproof.errors import Unsupported
+from kernelproof.numerics.formats import BF16, F16, F32, F64, I32, Format
+from kernelproof.numerics.layout import Operand
+from kernelproof.ops.base import Problem
+from kernelproof.ops.matmul.placement import Placement
+from kernelproof.ops.matmul.problem import Matmul
+
+_MOST_ALIGNMENT_BYTES = 256
+_VIEWS = {"broadcast_batch", "batch_middle"}
+
+
+@dataclass(frozen=True, slots=True)
+class Matrix:
+    name: str  # Our operand's.
+    format: Format
+    rows: int  # As it is stored.
+    cols: int
+    ld: int
+    batch_stride: int
+    transposed: bool  # For C: it is row-major.
+    alignment_bytes: int
+    scale_mode: str = "none"
+
+    @property
+    def scale(self) -> str:
+        return f"scale_{self.name}"
+
+
+@dataclass(frozen=True, slots=True)
+class Gemm:
+    a: Matrix
+    b: Matrix
+    c: Matrix
+    d: Matrix
+    batch: int
+    compute: str  # f64, f32, tf32, f16 or i32.
+    scalar_format: Format
+    alpha: float
+    beta: float
+    fast_acc: bool
+    epilogue: frozenset[str]  # Of bias, relu, gelu, aux, dgelu, bgrad, bgrada and bgradb.
+    bias: Format | None
+    aux: Format | None
+    extras: frozenset[str]  # The problem's further operands.
+    rounds_parts: bool  # The problem allows sums of parts of K in the output's type.
+
+
+def gemm_of(problem: Problem) -> Gemm:
+    """A row-major output is computed as its transpose, from the operands in the other order."""
+    if not isinstance(problem, Matmul):
+        raise Unsupported("the library has only matmuls without groups")
+    arithmetic, epilogue, operands = problem.arithmetic, problem.epilogue, problem.operands
+    placed = dict(zip(("a", "b", "c", "out"), problem.placements, strict=True))
+    swapped, out = not placed["out"].transposed, arithmetic.out
+    _refuse(problem, swapped)
+    sizes = {"a": (problem.m, problem.k), "b": (problem.k, problem.n), "c": (problem.m, problem.n)}
+
+    def matrix(name: str, fmt: Format, mode: str = "none") -> Matrix:
+        return _matrix(operands[name], placed[name], sizes.get(name, sizes["c"]), fmt, mode, swapped)
+
+    first, second = map(matrix, "ab", arithmetic.dtypes, (each.mode for each in arithmetic.scalings))
+    # Beside an FP8 output, even a C that is not there has a wider type.
+    widens = problem.c_mode == "none" and out.kind == "f8"
+    c = matrix(
+        "c" if problem.c_mode == "separate" else "out", (F16 if epilogue.bias is F16 else BF16) if widens else out
+    )
+    summed = {"d": "bgrad", "a": "bgrada", "b": "bgradb"} | ({"a": "bgradb", "b": "bgrada"} if swapped else {})
+    steps = {
+        "bias": epilogue.adds_bias,
+        "relu": epilogue.act == "relu",
+        "dgelu" if epilogue.backward else "gelu": epilogue.act == "gelu_tanh",
+        "aux": bool(epilogue.aux),
+        summed.get(epilogue.dbias, ""): epilogue.dbias != "none",
+    }
+    compute = (
+        "tf32" if arithmetic.tf32 else "f32" if arithmetic.dtype.is_integer and out is F32 else arithmetic.acc.name
+    )
+    return Gemm(
+        *((second, first) if swapped else (first, second)),
+        c,
+        matrix("out", out),
+        batch=problem.batch,
+        compute=compute,
+        scalar_format=I32 if out is I32 else F32 if arithmetic.dtype.is_integer else arithmetic.acc,
+        alpha=arithmetic.alpha,
+        beta=arithmetic.beta,
+        fast_acc=arithmetic.fast_acc,
+        epilogue=frozenset(name for name, used in steps.items() if used),
+        bias=epilogue.bias,
+        aux=epilogue.aux,
+        extras=frozenset(operands.keys() - placed.keys()),
+        rounds_parts=arithmetic.narrowest.precision <= out.precision,
+    )
+
+
+def _matrix(
+    operand: Operand, placement: Placement, size: tuple[int, int], fmt: Format, mode: str, swapped: bool
+) -> Matrix:
+    rows, cols = size if placement.transposed else size[::-1]
+    _, ld, _ = placement.steps(operand.shape)
+    packing = 2 if operand.format is not fmt and fmt.kind == "f4" else 1  # We count its bytes, the library its values.
+    start_bytes = operand.offset * operand.format.itemsize | _MOST_ALIGNMENT_BYTES
+    return Matrix(
+        *(operand.name, fmt, rows, cols, ld * packing, operand.strides[0] * packing),
+        transposed=placement.transposed == swapped,
+        alignment_bytes=start_bytes & -start_bytes,
+        scale_mode=mode,
+    )
+
+
+def _refuse(problem: Matmul, swapped: bool) -> None:
+    arithmetic, epilogue, down = problem.arithmetic, problem.epilogue, "n" if swapped else "m"
+    pairs = list(zip(arithmetic.dtypes, arithmetic.scalings, strict=True))
+    has_vector = epilogue.adds_bias or epilogue.dbias == "d"
+    refusals = {
+        "takes only matrices with a leading dimension": any(set(each.views) - _VIEWS for each in problem.placements),
+        f"does not add in {arithmetic.acc}": arithmetic.acc is BF16
+        or (arithmetic.acc is F64) != (arithmetic.dtype is F64),
+        "takes FP4 packed, and no FP6": any(
+            fmt.kind == "f6" or (fmt.kind == "f4" and not each.packed) for fmt, each in pairs
+        ),
+        "takes MX and NVFP4 scales in the order 128x4": any(
+            each.mode in ("mx", "nvfp4") and each.swizzle != "128x4" for _, each in pairs
+        ),
+        "saturates FP8 outputs, and no others": arithmetic.saturate != (arithmetic.out.kind == "f8"),
+        f"has no {epilogue.act}": epilogue.act not in ("none", "relu", "gelu_tanh"),
+        "has an aux of values only for GELU": bool(epilogue.aux) and epilogue.act != "gelu_tanh",
+        "sums the output only after GELU's gradient": epilogue.dbias == "d" and not epilogue.backward,
+        "has a bias only along the output's contiguous axis": has_vector and epilogue.bias_axis != down,
+        "has a vector of alphas only for a column-major output": arithmetic.scalings[0].vector and swapped,
+    }
+    for what in (text for text, holds in refusals.items() if holds):
+        raise Unsupported(f"the library {what}")
