@@ -8,6 +8,7 @@ from support import EXAMPLES
 from kernelproof import InputError
 from kernelproof.config.job import job_schema, read_job
 from kernelproof.workflows.job import planning
+from kernelproof.workflows.job.validation import validate
 
 FILES = [EXAMPLES / "gfx1250.yaml", EXAMPLES / "lane/kernelproof.yaml"]
 STEP = "steps:\n- {name: a, run: x}\n"
@@ -15,7 +16,7 @@ STEP = "steps:\n- {name: a, run: x}\n"
 
 def planned(path, only=()):
     job = read_job(path)
-    planning.validate(job, planning.setting_of(job, path.parent))
+    validate(job, planning.setting_of(job, path.parent))
     return job, planning.schedule(job, only)
 
 
@@ -39,6 +40,12 @@ def planned(path, only=()):
         (f"{STEP}- name: b\n  gtest: x\n  timeout: soon", ":5: timeout: 'soon' is not a time"),
         (f"{STEP}- name: b\n  pytest: -k 'x", ":4: pytest: No closing quotation"),
         (f"{STEP}- name: b\n  cases:\n  - {{op: matmul, m: 1, n: 1, k: x}}", ":5: .*k"),
+        (f"{STEP}- {{name: b, cases: smoek}}", ":3: unknown suite 'smoek'; did you mean 'smoke'"),
+        (f"{STEP}- {{name: b, cases: smoke, backend: nump}}", ":3: unknown backend 'nump'"),
+        (f"{STEP}- {{name: b, run: x, env: {{PATH: '/opt:$PATH'}}}}", r":3: .* write \${PATH}"),
+        (f"{STEP}- {{name: b, gtest: x, env: {{GTEST_FILTER: a}}}}", ":3: GTEST_FILTER has no effect"),
+        (f"{STEP}- {{name: b, run: echo ${{HOME}}}}", ":3: this is not valid YAML: .* in quotes"),
+        (f"{STEP}gate: {{paths: 'src/[ab]'}}", ": gate.paths: "),
         (f"{STEP}- {{name: b, cases: []}}", ":3: there are no cases"),
         (f"{STEP}env:\n  A: 1\n  B C: 2", ":5: env: 'B C' must be a name"),
         (f"{STEP}sdk: {{install: rocm}}", ":3: install: 'rocm' will not do; pin one version"),

@@ -4,10 +4,11 @@ import json
 import os
 import shutil
 import signal
+import subprocess
 
 import pytest
 from code_objects import needs_clang
-from jobs import Job, webhook
+from jobs import Job, environment, webhook
 from support import EXAMPLES, journal, program, rocminfo, why_no_gpu
 
 PYTEST = """
@@ -212,6 +213,60 @@ def test_the_report_is_sent_nightly_or_on_request_and_never_for_a_pull_request(e
     assert "\n::error" not in job.stderr
     assert "leak" in summary.read_text()
     assert (job.folder / ".kernelproof/history").exists() == (event == "nightly")
+
+
+def test_a_night_with_a_broken_build_does_not_make_old_failures_new(job):
+    text = f"""
+steps:
+- {{name: build, run: 'test -z "$BROKEN"'}}
+- {{name: p, pytest: test_it.py, triage: 0, needs: build}}
+- name: x
+  results: x.xml
+  run: {XML}x.xml
+expect: [{{when: {{suite: x}}, skip: no effect}}]
+"""
+    for broken, status in (("", 1), ("1", 3), ("", 1)):
+        assert job.run(text, SECOND="assert 0", BROKEN=broken) == status
+    assert [each["change"] for each in job.report["tests"]] == ["existing"]
+    assert "no step that obeys rules is the suite x" in job.stderr
+    assert job.run(text, "--step", "x") == 0
+    assert (job.report["tests"], "only part of the job, without build, p" in job.stdout) == ([], True)
+
+
+def test_a_second_interrupt_stops_the_clean_up(job):
+    process = job.start("steps: [{name: a, run: touch a; sleep 99}]\ncleanup: [{name: c, run: touch c; sleep 99}]")
+    for name in "ac":
+        job.wait_for(name)
+        process.send_signal(signal.SIGINT)
+    assert (job.finish(process), job.steps) == (1, {"a": "cancelled", "c": "cancelled"})
+
+
+def test_a_closed_stdout_changes_no_outcome(job):
+    process = job.start("steps: [{name: a, run: 'true'}]")
+    process.stdout.close()
+    with process:
+        assert process.wait() == 0
+
+
+@pytest.mark.parametrize(
+    ("command", "second"),
+    [
+        ("pytest -q test_it.py", "raise KeyboardInterrupt"),
+        ("pytest -q test_it.py", "import pytest; pytest.exit('no GPU')"),
+        ("pytest -q test_it.py; true", "import atexit; atexit.register(os.kill, os.getpid(), 11)"),
+        ("tox -q", "pass"),
+    ],
+)
+def test_a_log_whose_tests_passed_and_whose_run_did_not_is_red(command, second, job, cli):
+    commands = "pytest -q test_it.py\n  pytest --no-such-flag"
+    (job.folder / "tox.ini").write_text(
+        f"[testenv]\nskip_install = true\nallowlist_externals = pytest\ncommands = {commands}"
+    )
+    with (job.folder / "log").open("w") as log:
+        variables = environment(SECOND=second)
+        subprocess.run(["bash", "-c", command], cwd=job.folder, env=variables, stdout=log, stderr=log, check=False)
+    done = cli("report", "log", "--format", "json")
+    assert json.loads(done.stdout)["outcome"] == "tests_incomplete", (job.folder / "log").read_text()
 
 
 def test_a_failed_send_only_warns(job):

@@ -19,7 +19,8 @@ import pytest
 from markdown_it import MarkdownIt
 
 from kernelproof.report import webhook
-from kernelproof.results.journal import Journal, Run, RunHeader
+from kernelproof.results.history import remembered
+from kernelproof.results.journal import Journal, Run, RunHeader, read_run
 from kernelproof.results.outcome import Incident, Outcome, Picture, Result
 from kernelproof.results.steps import STEP, Conclusion, JobRecord, StepRecord
 from kernelproof.scrub.fields import Secrets
@@ -58,6 +59,7 @@ def saved(run, folder):
 
 
 def report_of(run, previous=None, history=None, **options):
+    previous = previous and remembered(read_run(previous), previous, options.get("secrets"))
     return build_report(run, previous=previous, history=history, **options)
 
 
@@ -123,9 +125,9 @@ def test_the_comparison(tmp_path):
 
 
 def test_with_no_previous_run_nothing_is_new_or_existing(tmp_path):
-    report = report_of(a_run({"a": "failed"}), tmp_path / "none", tmp_path / "none")
+    report = report_of(a_run({"a": "failed"}), None, tmp_path / "none")
     assert json.loads(render(report, "json"))["tests"][0]["new"] is None
-    assert len(report.warnings) == 2
+    assert len(report.warnings) == 1
     for format in ("text", "markdown", "mail"):
         assert "no previous run" in render(report, format)
         assert not re.search(r"\b(new|existing)\b", render(report, format).replace(str(tmp_path), ""), re.IGNORECASE)

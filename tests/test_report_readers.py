@@ -309,7 +309,7 @@ def test_bad_xml_is_refused(tmp_path, text, said):
 
 def test_a_long_output_is_never_cut_within_a_secret(read):
     for shift in range(0, 14, 3):
-        lines = f"{'.' * shift}\n" + "project-zeus\n" * 2000
+        lines = f"{'.' * shift}\n" + "project-zeus\n" * 4000
         [result] = read(f"[ RUN      ] A.b\na.cc:1: Failure\n{lines}{'.' * shift}\n[  FAILED  ] A.b\n").results
         assert "left out" in result.detail
         left = Secrets([re.compile("project-zeus")]).text(f"{result.reason}\n{result.detail}")

@@ -23,7 +23,13 @@ _NAMES = (
 )
 
 
+def check_backend_name(name: str) -> None:
+    if name not in _NAMES and name.partition(":")[0] not in ("torch-compile", "cublaslt") and ".py" not in name:
+        raise unknown("backend", name, [*_NAMES, "torch-compile:COMPILER", "FILE.py:FUNC"])
+
+
 def load_backend(name: str) -> Backend:
+    check_backend_name(name)
     library, _, detail = name.partition(":")
     if name == "numpy":
         plain = _module(name, "numpy_backend").kernel_for
@@ -56,12 +62,10 @@ def load_backend(name: str) -> Backend:
         settings = module.Settings.parse(detail)
         module.open_library(vendor)
         return Backend(name, "torch", functools.partial(module.kernel_for, vendor, settings), lacks_fnuz=True)
-    if ".py" in name:
-        from kernelproof.backends.user_file import load_function
+    from kernelproof.backends.user_file import load_function
 
-        kernel = load_function(name)
-        return Backend(name, None, lambda problem, on_gpu: kernel)
-    raise unknown("backend", name, [*_NAMES, "torch-compile:COMPILER", "FILE.py:FUNC"])
+    kernel = load_function(name)
+    return Backend(name, None, lambda problem, on_gpu: kernel)
 
 
 def with_variants(kernel: Kernel) -> Varied | None:

@@ -36,7 +36,7 @@ def decide(job: Job, event: Event, changes: Changes | None = None) -> Decision:
     paths, idle = read_paths(job, root), []
     if paths.patterns:
         with suppress(Unknown):
-            idle = Paths(paths.patterns[:-1]).idle(tracked_files(root))
+            idle = Paths(paths.patterns[: len(job.gate.paths)]).idle(tracked_files(root))
     run, reason = _judge(event, job.gate.label, paths, changes or partial(_merged, root, event.pull_request))
     return Decision(run, reason, paths.sparse_checkout(), idle)
 

@@ -68,7 +68,9 @@ def read_paths(job: Job, root: Path) -> Paths:
     patterns = [_pattern(text, f"{job.path}: gate.paths") for text in job.gate.paths]
     if patterns[0].excludes:
         raise InputError(f"{job.path}: gate.paths starts with {job.gate.paths[0][:80]!r}; put '**' before it")
-    return Paths((*patterns, Pattern(job_name(job.path, root))))
+    named = (job.path.parent / name for name in (*job.rules, *job.chips, *(job.scrub.files if job.scrub else ())))
+    own = [path for path in named if path.resolve().is_relative_to(root)]
+    return Paths((*patterns, *(Pattern(job_name(path, root)) for path in (*own, job.path))))
 
 
 def job_name(file: Path, root: Path) -> str:

@@ -33,7 +33,7 @@ VERSION = 1
 MOST_STEPS = 1000
 SDK, COMPILER, MACHINE = OUR_STEPS = ("sdk", "compiler", "machine")
 Variables = tuple[tuple[str, str], ...]
-recognise = re.compile(r"^steps[ \t]*:", re.MULTILINE | re.IGNORECASE).search
+recognise = re.compile(r"^(?:(?i:steps)[ \t]*:|version: 1 *(?:#|$))", re.MULTILINE).search
 
 # A name is also that of a log file.
 _NAME = matching(r"[A-Za-z0-9_][A-Za-z0-9_ .+-]{0,79}", "use up to 80 letters, digits, blanks and . _ + -")

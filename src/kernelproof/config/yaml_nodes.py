@@ -113,7 +113,8 @@ class _Builder:
                     self._anchors.clear()
         except yaml.MarkedYAMLError as error:
             line = error.problem_mark.line + 1 if error.problem_mark else 1
-            raise self._error(line, f"this is not valid YAML: {error.problem}") from None
+            way_out = "; indent with plain blanks, and put a value that has { [ , : or # in quotes" * self._ours
+            raise self._error(line, f"this is not valid YAML: {error.problem}{way_out}") from None
         except yaml.YAMLError as error:
             raise self._error(1, f"this file is not valid YAML: {str(error).splitlines()[0]}") from None
         return [document for document in documents if document.value != ""]

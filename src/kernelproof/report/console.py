@@ -17,7 +17,7 @@ from kernelproof.report.findings import describe_groups
 from kernelproof.report.inert import in_a_log
 from kernelproof.results.journal import Run
 from kernelproof.results.outcome import ExitCode, Incident, Outcome, Result, idle_suites
-from kernelproof.scrub.words import clipped
+from kernelproof.results.phrases import clipped
 
 T = TypeVar("T")
 _ANY_WIDTH = 1000

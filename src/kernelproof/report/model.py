@@ -70,7 +70,7 @@ def describe(run: Run, baseline: Past | None, history: Sequence[Past] = (), warn
     quiet = {test.suite for test in tests if test.id.startswith(UNNAMED)}
     left: list[Entry] = []
     if baseline:
-        gone = list(absent(tests, baseline))
+        gone = [each for each in absent(tests, baseline) if baseline.step_of.get(each[0]) not in job.left_out]
         blocked = _blocked(steps, lines, baseline)
         uncollected = {test.suite for test in tests if test.reason.startswith(UNCOLLECTED)}
         cut = ({incident.suite for incident in run.incidents} | uncollected) - quiet - blocked
@@ -149,6 +149,8 @@ def _blocked(steps: list[Step], lines: list[Result], baseline: Past) -> set[str]
 
 def _doubts(run: Run, baseline: Past | None, left: list[Entry]) -> list[str]:
     doubts = []
+    if run.header.job and run.header.job.left_out:
+        doubts.append(f"this is only part of the job, without {', '.join(run.header.job.left_out)}")
     if (shard := run.header.shard)[1] > 1:
         doubts.append(f"this is only shard {shard[0]} of {shard[1]}; give all shards' folders for the whole run")
     if baseline and baseline.outcomes.keys().isdisjoint(run.plan):

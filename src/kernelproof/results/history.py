@@ -1,5 +1,6 @@
 """Earlier runs, of which only the verdicts are kept."""
 
+import dataclasses
 import datetime
 from dataclasses import dataclass
 from pathlib import Path
@@ -93,8 +94,9 @@ def read_history(
             warnings.append(f"left out of the history: {child} is damaged ({why})")
     baseline: Past | None = None
     latest: list[Past] = []
+    gaps: set[str] = set()  # Its suites with tests that did not run.
     for started, child in sorted((each for each in starts if each[0] < before), reverse=True):
-        may_be_baseline = baseline is None and before - started <= WINDOW
+        may_be_baseline = (baseline is None or bool(gaps)) and before - started <= WINDOW
         if len(latest) >= most and not may_be_baseline:
             break
         try:
@@ -103,5 +105,23 @@ def read_history(
             warnings.append(f"left out of the history: {str(error).rpartition('; ')[0]}")
             continue
         latest.append(past)
-        baseline = past if may_be_baseline and past.has_verdicts else baseline
+        if may_be_baseline and past.has_verdicts:
+            baseline = _completed(baseline, past, gaps) if baseline else past
+            gaps = {
+                suite for suite, tests in baseline.outcomes.items() if not tests or Outcome.NOT_RUN in tests.values()
+            }
     return baseline, latest[:most][::-1], warnings
+
+
+def _completed(past: Past, older: Past, gaps: set[str]) -> Past:
+    """What did not run that night, as after a broken build, has the verdict of the night before."""
+    outcomes, failed = dict(past.outcomes), set(past.failed)
+    for suite, tests in older.outcomes.items():
+        if suite in gaps or (suite not in outcomes and older.step_of.get(suite) in gaps):
+            known = outcomes.get(suite) or dict.fromkeys(tests, Outcome.NOT_RUN)
+            found = {
+                test: tests[test] for test, outcome in known.items() if outcome is Outcome.NOT_RUN and test in tests
+            }
+            outcomes[suite] = known | found
+            failed |= {(suite, test) for test in found} & older.failed
+    return dataclasses.replace(past, outcomes=outcomes, failed=failed, step_of=older.step_of | past.step_of)

@@ -79,6 +79,11 @@ def holds_run(folder: Path) -> bool:
     return any((folder / name).exists() for name in (HEADER_FILE, RESULTS_FILE))
 
 
+def refuse_if_occupied(folder: Path | None) -> None:
+    if folder and holds_run(folder):
+        raise InputError(f"{folder} already holds a run; give another folder, or remove that one")
+
+
 def read_run(folder: Path) -> Run:
     place = folder / HEADER_FILE
     try:

@@ -6,7 +6,6 @@ from collections.abc import Iterable
 from msgspec.structs import replace
 
 from kernelproof.results.outcome import Outcome, Result
-from kernelproof.scrub.words import clipped
 
 ALARM = "Aborting tests due to an alarm timeout"
 LOST_WORKER, UNCOLLECTED = "its xdist worker died", "not collected: "
@@ -39,6 +38,11 @@ def shorten(text: str) -> str:
 
 def last_words(text: str, most: int = 4000) -> str:
     return (text if len(text) <= most else text[-most:].partition("\n")[2]).strip("\n")
+
+
+def clipped(text: str, most: int) -> str:
+    """Its start, in whole words: a scrubber would not know half a secret."""
+    return text if len(text) <= most else "".join(text[: most + 1].rsplit(maxsplit=1)[:1])[:most] + "..."
 
 
 def _head(text: str, most: int) -> str:

@@ -12,6 +12,7 @@ _TOX_COMMAND = re.compile(r"\S+: commands(?:_pre|_post)?\[\d+\][^>]*> (.*)")
 _TOX_EXIT = re.compile(r"\S+: exit (-?\d+) ")
 _CALLS_PYTEST = re.compile(r"(?:.* -m |\S*/)?py\.?test(?: |$)(?!.*--(?:version|help))")
 _DYING = re.compile(r"[.FEsxX]*(?:Fatal Python error: |\++ Timeout \++$)")
+_STOP = re.compile(r"!{3,} (?:KeyboardInterrupt|Interrupted: |(?:_pytest\.outcomes\.)?Exit: ).*!$")
 _LETTERS = re.compile(r"[.FEsxX]+(?:Killed|Terminated)?$")
 SECTION = re.compile(r"=+ (.*?) =+$")
 PROGRESS = re.compile(r"(?:\S+ )?([.FEsxXR]+) +\[ *(?:\d+%|\d+/\d+)\]$")
@@ -31,7 +32,7 @@ def split_runs(log: str) -> tuple[list[PytestRun], str]:
     rest: list[str] = []
     run: PytestRun | None = None
     last_command: PytestRun | None = None
-    section, depth, failing = "", 0, False
+    section, depth, failing, ended_at = "", 0, False, -1
 
     def turn_to(following: PytestRun | None) -> None:
         nonlocal run, section, depth, failing
@@ -65,8 +66,10 @@ def split_runs(log: str) -> tuple[list[PytestRun], str]:
             elif not failing or summary.keys() & {"failed", "error"}:
                 if run is None:
                     turn_to(PytestRun())
-                runs[-1].summary = summary
+                runs[-1].summary, ended_at = summary, number
                 turn_to(None)
+        elif run is None and number == ended_at + 1 and _STOP.match(line):  # pytest.exit says so last.
+            runs[-1].lines += ["= short test summary info =", line]
         elif not depth:
             if run is None and (_starts_quietly(line) or (_LETTERS.match(line) and _is_cut_off(lines, number))):
                 turn_to(PytestRun())
@@ -90,7 +93,7 @@ def _starts_quietly(line: str) -> bool:
     """Under -q there is no banner."""
     if line.startswith("="):
         return line.strip("= ") in ("FAILURES", "ERRORS", "short test summary info")
-    return line == "bringing up nodes..." or bool(PROGRESS.match(line) or _DYING.match(line))
+    return line == "bringing up nodes..." or bool(PROGRESS.match(line) or _DYING.match(line) or _STOP.match(line))
 
 
 def _is_cut_off(lines: list[str], number: int) -> bool:

@@ -59,6 +59,7 @@ def _job(job: JobRecord, suites: dict[str, str], secrets: Secrets) -> JobRecord:
     return JobRecord(
         name=secrets.name(job.name),
         steps=steps,
+        left_out=secrets.names(job.left_out),
         cancelled=job.cancelled,
         scrubbed=True,
         commit=job.commit,

@@ -28,6 +28,8 @@ _TIME = r"\ufeff?(?:\d{4}-\d\d-\d\dT[\d:.]+Z|<redacted>)(?: |$)"
 _PREFIX = re.compile(rf"^(?:[^\t\n]*\t[^\t\n]*\t)?{_TIME}", re.MULTILINE)  # `gh run view --log` adds job and step.
 _XML = re.compile(r"\s*<(?:\?xml|!|testsuite)")
 _SPEC = re.compile(r"(?:([^=/]+)=)?(.*?)(?:#(-?\d{1,6}))?", re.DOTALL)
+_BAD_EXIT = re.compile(r"(?:: FAIL code|\[error\]Process completed with exit code) -?\d+")  # tox, and GitHub.
+_CRASH = re.compile(r"(?:^|\d )(?:Segmentation fault|Aborted|Bus error|Killed)\b|^Fatal Python error", re.MULTILINE)
 _Part = tuple[str, list[Result], list[Incident]]  # A suite's name, and what one file holds of it.
 
 
@@ -97,7 +99,7 @@ def _of_files(sources: list[_Source], origin: JobRecord | None) -> Run:
                 if not found and not errors:
                     what = "no tests" if source.number is None or parts else f"no pytest run number {source.number}"
                     empty.append(Incident(suite, f"{path} holds {what}", phrases.last_words(text)))
-            if parts and (len(sources) > 1 or source.paths != [Path(source.pattern)]):
+            if parts:
                 shards[parts[0][0]] |= shards_in(text)
     for suite, seen in shards.items():
         for count in sorted({count for _, count in seen}):
@@ -146,6 +148,12 @@ def _of_log(log: str, source: _Source) -> list[_Part]:
     for number, run in enumerate(runs, 2 if parts and source.label else 1):
         suite = name if number == 1 else f"{name}-{number}"
         parts.append((suite, *read_pytest_run(run, suite)))
+    if parts and not any(errors or not all(each.is_good(()) for each in found) for _, found, errors in parts):
+        ending = phrases.last_words(log)
+        if bad := _BAD_EXIT.search(log) or _CRASH.search("\n".join(ending.split("\n")[-5:])):
+            parts[-1][2].append(
+                Incident(parts[-1][0], f"no test failed, but the log says: {bad[0].lstrip(': 0123456789')}", ending)
+            )
     return parts
 
 

@@ -28,6 +28,7 @@ class StepRecord(msgspec.Struct, frozen=True, omit_defaults=True):
 class JobRecord(msgspec.Struct, frozen=True, kw_only=True):
     name: str
     steps: list[StepRecord]
+    left_out: list[str] = []  # The steps that `--step` did not ask for.
     cancelled: bool = False
     scrubbed: bool = False
     commit: str = ""

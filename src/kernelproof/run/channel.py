@@ -7,11 +7,10 @@ from collections.abc import Callable, Mapping, Sequence
 import msgspec
 
 from kernelproof.results.outcome import Outcome, Picture
-from kernelproof.results.phrases import shorten
+from kernelproof.results.phrases import clipped, shorten
 from kernelproof.run.child import Child, read_available
 from kernelproof.run.driver import Event, Judged, Ready, Session, Started, Stopped, Waiting
 from kernelproof.run.workers.link import MARK
-from kernelproof.scrub.words import clipped
 
 
 class _Message(msgspec.Struct):

@@ -15,10 +15,9 @@ from urllib.parse import unquote
 import msgspec
 
 from kernelproof.results.outcome import Outcome
-from kernelproof.results.phrases import ALARM, CAUGHT_SIGNAL, shorten
+from kernelproof.results.phrases import ALARM, CAUGHT_SIGNAL, clipped, shorten
 from kernelproof.run.child import Child, read_available
 from kernelproof.run.driver import Event, Judged, Ready, Session, Started, Stopped, Trouble, Undecided
-from kernelproof.scrub.words import clipped
 
 _MOST_PARTS = 100  # Of one test's messages.
 # ROCm's test programs report these skips as successes, and turn a signal into a failure and carry on.

@@ -29,14 +29,24 @@ _OUTLINE = bytes.maketrans(_BEFORE + _LETTERS + b"123456789", b" " * len(_BEFORE
 _PLACE = re.compile(rb" 0(?=[0.,]{0,24}+(?: ?a| 00[ ,\]])|0{0,2}\.0++\.)")
 
 
-_CUT = re.compile(rb"\.\.\.(?<=\w\.\.\.)")
+_CUT = re.compile(rb"\.\.\.(?<=[\w>]\.\.\.)")
 _NUMBER_AT_THE_END = re.compile(rb"(?<![\w.])[\w.]*?\d[\d.]*+ ?[A-Za-z]*+\Z")
+_NUMBER_AT_THE_START = re.compile(rb"\A[\w.]{0,64}?\d[\w.]*+")
 _REACH = 64
 
 
+def _without_cut_numbers(text: bytes) -> bytes:
+    """Where pytest shortens a line, a number may have lost its unit or its row."""
+    parts = _CUT.split(text)
+    for number in range(len(parts) - 1):
+        parts[number] = parts[number][:-_REACH] + _NUMBER_AT_THE_END.sub(MARK, parts[number][-_REACH:])
+        after = parts[number + 1]
+        parts[number + 1] = _NUMBER_AT_THE_START.sub(MARK, after[: 2 * _REACH]) + after[2 * _REACH :]
+    return b"...".join(parts)
+
+
 def scrub_measures(text: bytes) -> bytes:
-    *cut, rest = _CUT.split(text)  # Where pytest shortens a line, a number may have lost its unit.
-    text = b"...".join([*(each[:-_REACH] + _NUMBER_AT_THE_END.sub(MARK, each[-_REACH:]) for each in cut), rest])
+    text = _without_cut_numbers(text)
     kept, end = [], 0
     for place in _PLACE.finditer((b" " + text).translate(_OUTLINE)):
         start = place.start()

@@ -32,6 +32,8 @@ def _labelled(label: bytes) -> _Rule:
     return _Rule(re.compile(pattern), _label_alone, fold(label).split()[-1], re.compile(rb"%s[\"' (:=]" % label))
 
 
+_NUMBER = rb"\d[\d.]*+(?:e[-+]?\d++)?"
+_AFTER_A_NAME = rb" [^\r\n]{1,300}?(?: -|:\d++:) "
 _BARE_NUMBER = rb"[-+.:e]{0,2}\d[-+.:e\d ]{0,40}+(?=[\r\n])"
 _NO_CLOCK = rb"(?<![ T]\d\d:)"  # 12:34:56.7 ends as an address does.
 _PCI_TAIL = rb":[0-9A-Fa-f]{2}\.[0-7](?!\d)"
@@ -42,13 +44,16 @@ _LABELLED = (
     _Rule(re.compile(rb"((?i:flops) ++)\d[\d.]*+"), _label_alone, hint=re.compile(rb"flops +\d")),
     _Rule(re.compile(rb"(_Final\b[^\r\n\d]{0,80}+)[\d.]++"), rb"\1" + MARK),  # TensileLite's stages.
     # A test's message that is only a number may be a row's last field.
-    _Rule(
-        re.compile(
-            rb"((?:ailed|kipped|Error): |(?:FAIL|FAILED|SKIPPED) [^\r\n]{1,300}?(?: -|:\d++:) )%s" % _BARE_NUMBER
-        ),
-        rb"\1" + MARK,
-        hint=re.compile(rb"[-:] " + _BARE_NUMBER),
+    *(
+        _Rule(re.compile(rb"(%s%s)%s" % (word, before, _BARE_NUMBER)), rb"\1" + MARK)
+        for words, before in ((b"Failed Skipped Error", b": "), (b"FAILED XFAIL SKIPPED", _AFTER_A_NAME))
+        for word in words.split()
     ),
+    # A speed is tested by an inequality, whose failure shows the value without its name.
+    _Rule(re.compile(rb"(assert )%s(?= [<>])" % _NUMBER), rb"\1" + MARK, b"assert"),
+    _Rule(re.compile(rb"(assert \S{1,80} [<>]=? )%s" % _NUMBER), rb"\1" + MARK, b"assert"),
+    _Rule(re.compile(rb"(where )%s(?= = )" % _NUMBER), rb"\1" + MARK, b"where"),
+    _Rule(re.compile(rb"(actual: )%s vs %s" % (_NUMBER, _NUMBER)), rb"\1%s vs %s" % (MARK, MARK), b"actual"),
     _Rule(re.compile(rb"(End - [^\r\n]{0,80}?)\d++\.\d++"), rb"\1" + MARK),
 )
 _NAMES = (

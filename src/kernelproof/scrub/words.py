@@ -15,8 +15,3 @@ def fold(text: bytes) -> bytes:
 def words_of(text: bytes) -> set[bytes]:
     """One pass that costs the same for any number of rules. Without their digits, most lines of a log repeat."""
     return set(b" ".join(set(fold(text).splitlines())).split())
-
-
-def clipped(text: str, most: int) -> str:
-    """Its start, in whole words: a scrubber would not know half a secret."""
-    return text if len(text) <= most else "".join(text[: most + 1].rsplit(maxsplit=1)[:1])[:most] + "..."

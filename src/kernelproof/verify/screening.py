@@ -1,6 +1,5 @@
 """The quick way through a check: every pass and guard, but one flag for each call, and one wait at the end."""
 
-
 import numpy as np
 from numpy.typing import NDArray
 

@@ -6,14 +6,13 @@ from pathlib import Path
 
 from kernelproof.errors import InputError
 from kernelproof.report.console import LiveReport
-from kernelproof.results.journal import Journal, holds_run, read_run
+from kernelproof.results.journal import Journal, read_run, refuse_if_occupied
 from kernelproof.results.merge import merge
 from kernelproof.results.outcome import ExitCode, exit_code
 
 
 def merge_runs(folders: Sequence[Path], out: Path) -> ExitCode:
-    if holds_run(out):
-        raise InputError(f"{out} already holds a run; give another folder, or remove that one")
+    refuse_if_occupied(out)
     if len(set(folders)) < len(folders):
         raise InputError(
             f"{max(folders, key=folders.count)} is given twice, which would be a duplicate shard; give it once"

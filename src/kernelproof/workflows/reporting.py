@@ -5,7 +5,7 @@ from collections.abc import Mapping, Sequence
 from pathlib import Path
 
 from kernelproof.ci.event import read_event
-from kernelproof.errors import InputError, unknown
+from kernelproof.errors import unknown
 from kernelproof.report.exports import as_csv, as_json, as_junit
 from kernelproof.report.markdown import as_markdown
 from kernelproof.report.model import Report, describe
@@ -13,7 +13,7 @@ from kernelproof.report.pages import as_mail, as_page
 from kernelproof.report.text import as_text
 from kernelproof.report.webhook import post
 from kernelproof.results.history import Past, read_history, remembered, start_time, with_whole_plan
-from kernelproof.results.journal import HEADER_FILE, Journal, Run, holds_run, read_run
+from kernelproof.results.journal import HEADER_FILE, Journal, Run, refuse_if_occupied
 from kernelproof.results.scrubbed import scrubbed
 from kernelproof.results.sources import read_sources
 from kernelproof.results.steps import JobRecord
@@ -33,16 +33,6 @@ FORMATS = {
 }
 
 
-def build_report(run: Run, *, previous: Path | None, history: Path | None, secrets: Secrets | None = None) -> Report:
-    """`run` is scrubbed already. An earlier run that cannot be read only warns, so a job never loses its report."""
-    earlier, warnings = None, []
-    try:
-        earlier = remembered(read_run(previous), previous, secrets) if previous else None
-    except InputError as error:
-        warnings.append(f"cannot compare with the previous run: {error}")
-    return _compared(run, earlier, history, secrets=secrets, runs_shown=_MOST_RUNS_SHOWN, warnings=warnings)
-
-
 def report_on(
     inputs: Sequence[str],
     *,
@@ -53,13 +43,14 @@ def report_on(
     environment: Mapping[str, str],
     with_timeline: bool,
 ) -> Report:
-    if out and holds_run(out):
-        raise InputError(f"{out} already holds a run; give another folder, or remove that one")
+    refuse_if_occupied(out)
     run = read_sources(inputs, _origin(environment))
     if secrets:
         run = scrubbed(with_whole_plan(run), secrets)
     earlier = remembered(read_sources(previous), previous[0], secrets) if previous else None
-    report = _compared(run, earlier, history, secrets=secrets, runs_shown=_MOST_RUNS_SHOWN * with_timeline, warnings=[])
+    report = build_report(
+        run, previous=earlier, history=history, secrets=secrets, runs_shown=_MOST_RUNS_SHOWN * with_timeline
+    )
     if out:
         # With the names of the tests that were never reached, or the next run would not miss them.
         known, cut = {(each.suite, each.id) for each in run.results}, {each.suite for each in run.incidents}
@@ -77,17 +68,18 @@ def _origin(environment: Mapping[str, str]) -> JobRecord | None:
     return JobRecord(name=name, steps=[], commit=event.commit, branch=event.branch, run_url=event.run_url)
 
 
-def _compared(
+def build_report(
     run: Run,
-    previous: Past | None,
-    history: Path | None,
     *,
-    secrets: Secrets | None,
-    runs_shown: int,
-    warnings: list[str],
+    previous: Past | None = None,
+    history: Path | None = None,
+    secrets: Secrets | None = None,
+    runs_shown: int = _MOST_RUNS_SHOWN,
 ) -> Report:
+    """`run` is scrubbed already. A history that cannot be read only warns, so a job never loses its report."""
+    warnings: list[str] = []
     if previous and not previous.has_verdicts:
-        previous, warnings = None, [*warnings, "the previous run has no test results to compare with"]
+        previous, warnings = None, ["the previous run has no test results to compare with"]
     runs: list[Past] = []
     if history:
         started = start_time(run.header.started, HEADER_FILE)

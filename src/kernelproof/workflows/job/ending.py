@@ -31,7 +31,7 @@ def publish(
     warn: Callable[[str], None],
 ) -> tuple[str, str]:
     """The job's outcome, and its report as text. Nothing that goes wrong here changes the outcome."""
-    report = reporting.build_report(run, previous=None, history=history if history.is_dir() else None, secrets=secrets)
+    report = reporting.build_report(run, history=history if history.is_dir() else None, secrets=secrets)
     is_wanted = event.trigger is Trigger.NIGHTLY or SWITCHES.get(environment.get(SEND, "").lower(), False)
     if is_wanted and event.trigger is not Trigger.PULL_REQUEST:
         url = environment.get(job.report.webhook)

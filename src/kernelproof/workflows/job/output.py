@@ -20,6 +20,10 @@ class Output:
     def say(self, text: str) -> None:
         _show(f"{self._secrets.text(text) if self._secrets else text}\n".encode(errors="replace"))
 
+    def report(self, text: str) -> None:
+        """It is made from what is scrubbed already."""
+        _show(f"{text.rstrip()}\n".encode(errors="replace"), 1)
+
     def name(self, name: str) -> str:
         """As part of a file's name."""
         return self._secrets.name(name).translate(str.maketrans("<>", "__")) if self._secrets else name
@@ -70,8 +74,8 @@ class Log:
         _show(text[:end])
 
 
-def _show(lines: bytes) -> None:
+def _show(lines: bytes, fd: int = 2) -> None:
     view = memoryview(in_a_log(lines.decode(errors="replace")).encode())
     with contextlib.suppress(OSError):  # The terminal may be gone, and the job still has a report to write.
         while view:
-            view = view[os.write(2, view) :]
+            view = view[os.write(fd, view) :]

@@ -1,16 +1,15 @@
-"""Which steps a job has, in which order, and whether all that can be known of them beforehand is right."""
+"""Which steps a job has, in which order, and with which cases."""
 
 import dataclasses
 import os
-from collections.abc import Iterator, Sequence
+from collections.abc import Sequence
 from dataclasses import dataclass
 from pathlib import Path
 from typing import TYPE_CHECKING
 
-from kernelproof.config.job import COMPILER, KINDS, MACHINE, SDK, Cases, Command, Job, Step
+from kernelproof.config.job import COMPILER, MACHINE, SDK, Cases, Command, Job, Step
 from kernelproof.config.yaml_nodes import Node
 from kernelproof.errors import InputError, unknown
-from kernelproof.numerics.declarations import parse_declarations
 from kernelproof.workflows.setting import Setting
 
 if TYPE_CHECKING:
@@ -86,49 +85,3 @@ def inline_cases(step: Cases, job: Job) -> "list[str | list[Case]]":
         list(cases_of_entries(entries, str(job.path))),
         *(str(each.value) for each in step.cases.items if is_a_name(each)),
     ]
-
-
-def validate(job: Job, setting: Setting) -> None:
-    """A mistake in the last step must not wait for an hour's build."""
-    _ = setting.rules
-    for step in (None, *job.steps):
-        if isinstance(step, Cases):
-            inline_cases(step, job)
-        try:
-            if targets := [name for name in getattr(step or job, "target", ()) if "$" not in name and name != "all"]:
-                setting.chips.targets(targets)
-            parse_declarations(getattr(step, "declare", ()))
-        except InputError as error:
-            raise InputError(f"{job.path}:{step.line if step else job.target_line}: {error}") from None
-
-
-def describe(step: Step, job: Job) -> str:
-    """What it does, in one line."""
-    if isinstance(step, SdkStep):
-        return f"a fresh venv with {' '.join(job.sdk.install if job.sdk else ())}"
-    if isinstance(step, CompilerStep):
-        return "warn if it is not the expected one"
-    if isinstance(step, MachineStep):
-        chip = f"the chip must be {' or '.join(job.target)}"
-        return " and ".join([chip] * bool(job.target) + ["one GPU must be selected"] * job.host.one_gpu)
-    if isinstance(step, Cases):
-        parts = [
-            each if isinstance(each, str) else f"{len(each):,} in this file" for each in inline_cases(step, job) if each
-        ]
-        return f"cases {', '.join(parts)}" + (f" on {' and '.join(step.backend)}" if step.backend else "")
-    kind = next(name for name, cls in KINDS.items() if isinstance(step, cls))
-    first, *rest = (value if isinstance(value := getattr(step, kind), str) else " ".join(value)).splitlines()
-    return f"{kind} {first}{' ...' * bool(rest)}"
-
-
-def preview(job: Job, plan: Schedule) -> Iterator[str]:
-    own = {step.name: step.needs for step in (*job.setup, *job.steps, *job.cleanup)}
-    width = max(len(step.name) for step in (*plan.steps, *plan.cleanup))
-    for step in (*plan.steps, *plan.cleanup):
-        remarks = [
-            *[f"needs {', '.join(own.get(step.name, ()))}"] * bool(own.get(step.name)),
-            *[f"in {step.cwd}"] * (step.cwd != "."),
-            *[f"tests from {', '.join(getattr(step, 'results', ()))}"] * bool(getattr(step, "results", ())),
-            *["always"] * (step in plan.cleanup),
-        ]
-        yield f"{step.name:{width}}  {describe(step, job)}" + (f"  ({'; '.join(remarks)})" if remarks else "")

@@ -64,6 +64,7 @@ class Record:
             job=JobRecord(
                 name=self._job.name,
                 steps=list(self.steps.values()),
+                left_out=[step.name for step in self._job.steps if step.name not in self.steps],
                 cancelled=self.cancelled,
                 commit=event.commit,
                 branch=event.branch,

@@ -3,6 +3,7 @@
 import contextlib
 import os
 import shutil
+import signal
 import socket
 import tempfile
 import time
@@ -14,8 +15,8 @@ from kernelproof.ci.event import Trigger, read_event
 from kernelproof.ci.hygiene import hand_back
 from kernelproof.config.job import Job, Step, read_job
 from kernelproof.config.text import read_text
-from kernelproof.errors import InputError, KernelproofError, SetupError
-from kernelproof.results.journal import Journal, holds_run
+from kernelproof.errors import KernelproofError, SetupError
+from kernelproof.results.journal import Journal, refuse_if_occupied
 from kernelproof.results.outcome import ExitCode, Outcome
 from kernelproof.results.steps import Conclusion
 from kernelproof.run.child import no_strays
@@ -27,8 +28,10 @@ from kernelproof.workflows.job import ending, planning
 from kernelproof.workflows.job.cancelling import cancel, cancellable
 from kernelproof.workflows.job.inner import Order
 from kernelproof.workflows.job.output import Output
+from kernelproof.workflows.job.preview import describe, preview
 from kernelproof.workflows.job.record import Record
 from kernelproof.workflows.job.steps import Bench, Done, perform
+from kernelproof.workflows.job.validation import doubts, validate
 from kernelproof.workflows.job.variables import extended
 
 PATTERNS = "KERNELPROOF_SCRUB_PATTERNS"
@@ -40,13 +43,13 @@ def run_job(path: Path, *, out: Path | None, only: Sequence[str], dry_run: bool)
     secrets = _secrets(job)
     try:
         setting = planning.setting_of(job, path.parent)
-        planning.validate(job, setting)
+        validate(job, setting)
         plan = planning.schedule(job, only)
         if dry_run:
-            text = "\n".join(planning.preview(job, plan))
+            text = "\n".join(preview(job, plan))
             print(secrets.text(text) if secrets else text)
             return ExitCode.GOOD
-        return _run(job, plan, out, secrets, setting.rulebook.expired(), is_whole=not only)
+        return _run(job, plan, out, secrets, list(doubts(job, setting)), is_whole=not only)
     except KernelproofError as error:
         raise type(error)(secrets.text(str(error)) if secrets else str(error)) from None
 
@@ -111,7 +114,7 @@ def _run(
                 walk.take(step, Bench(environment, root, scratch, order, lambda: bool(signalled)))
             record.cancelled = bool(signalled)
             for step in plan.cleanup:
-                walk.take(step, Bench(environment, root, scratch, order, lambda: False))
+                walk.take(step, Bench(environment, root, scratch, order, lambda: signalled.count(signal.SIGINT) > 1))
         if is_whole and all(each.conclusion is not Conclusion.SKIPPED for each in record.steps.values()):
             walk.warn([f"{place}: this rule matches no test" for place in record.idle_rules()])
         run, history = record.write(), root / job.report.history
@@ -123,7 +126,7 @@ def _run(
         if (own or event.trigger is Trigger.NIGHTLY) and is_whole and not record.cancelled:
             ending.keep(run, history, warn)
         output.say(f"--- the results are in {out}")
-    print(text, end="" if text.endswith("\n") else "\n")
+    output.report(text)
     return _EXIT_CODES.get(outcome, ExitCode.FINDINGS)
 
 
@@ -141,7 +144,7 @@ class _Walk:
             reason = "the job was cancelled" if bench.is_cancelled() else f"it needs {unmet[0]}, which did not pass"
             ended = self.record.add(step, Done.as_a_whole(step, Outcome.NOT_RUN, reason), None)
         else:
-            self.output.say(f"--- {step.name}: {planning.describe(step, self.job)}")
+            self.output.say(f"--- {step.name}: {describe(step, self.job)}")
             began = time.monotonic()
             with self.output.log(self.out / "logs" / f"{self.output.name(step.name)}.log") as log:
                 done = perform(step, bench, log)
@@ -162,8 +165,7 @@ class _Walk:
 
 def _open_journal(job: Job, out: Path | None) -> tuple[Journal, Path]:
     """Our own folder is used again and again. One that the user names is not."""
-    if out and holds_run(out):
-        raise InputError(f"{out} already holds a run; give another folder, or remove that one")
+    refuse_if_occupied(out)
     folder = out or _own_folder(job.path)
     journal = Journal(folder)
     if not out:

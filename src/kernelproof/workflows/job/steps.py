@@ -96,7 +96,7 @@ def _whole(step: Step, ending: Ending, log: Log, reason: str = "") -> Done:
     if ending.is_good:
         return Done.as_a_whole(step, Outcome.PASSED)
     outcome = Outcome.NOT_RUN if ending.cancelled else Outcome.TIMEOUT if ending.expired_s else Outcome.FAILED
-    return Done.as_a_whole(step, outcome, reason or str(ending), log.last_words)
+    return Done.as_a_whole(step, outcome, reason or str(ending), log.last_words * (log.last_words != reason))
 
 
 def _with_tests(step: Command, ending: Ending, files: ResultFiles, log: Log) -> Done:

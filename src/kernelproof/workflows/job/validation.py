@@ -1,0 +1,63 @@
+"""All that can be known of a job beforehand. A mistake in the last step must not wait for an hour's build."""
+
+import os
+import re
+from collections.abc import Iterator
+from fnmatch import fnmatchcase
+
+from kernelproof.backends import check_backend_name
+from kernelproof.ci.paths import read_paths
+from kernelproof.config.job import Cases, Gtest, Job, Step, Tests
+from kernelproof.errors import InputError, unknown
+from kernelproof.numerics.declarations import parse_declarations
+from kernelproof.workflows.job.planning import inline_cases
+from kernelproof.workflows.setting import Setting
+
+
+def validate(job: Job, setting: Setting) -> None:
+    _ = setting.rules
+    read_paths(job, job.path.parent.resolve())
+    parts: list[Job | Step] = [job, *job.setup, *job.steps, *job.cleanup]
+    for step in parts:
+        names = [each for each in inline_cases(step, job) if isinstance(each, str)] if isinstance(step, Cases) else []
+        try:
+            _check(step, setting)
+            if isinstance(step, Cases):
+                _check_cases(step, names, job)
+        except InputError as error:
+            line = step.line if isinstance(step, Step) else job.target_line
+            raise InputError(f"{job.path}:{line}: {error}") from None
+
+
+def _check(step: Job | Step, setting: Setting) -> None:
+    if targets := [name for name in getattr(step, "target", ()) if "$" not in name and name != "all"]:
+        setting.chips.targets(targets)
+    for name, value in step.env:
+        if re.search(rf"\${name}\b", value):
+            raise InputError(f"${name} would stay as it is in env; write ${{{name}}}")
+        if name == "GTEST_FILTER" and isinstance(step, Gtest):
+            raise InputError("GTEST_FILTER has no effect here; give the step a filter")
+
+
+def _check_cases(step: Cases, names: list[str], job: Job) -> None:
+    from kernelproof.plan.inputs import SUITES
+
+    parse_declarations(step.declare)
+    for backend in (each for each in step.backend if "$" not in each):
+        check_backend_name(backend)
+    for name in names:
+        is_a_word = re.fullmatch(r"[\w:]+", name) and not (job.path.parent / step.cwd / name).exists()
+        if is_a_word and name.lower().partition(":")[0] not in SUITES:
+            raise InputError(f"{unknown('suite', name, SUITES)}. For a file that a step makes, write ./{name}")
+
+
+def doubts(job: Job, setting: Setting) -> Iterator[str]:
+    yield from setting.rulebook.expired()
+    if os.environ.get("PYTEST_ADDOPTS"):
+        yield "PYTEST_ADDOPTS is inherited, and may change which tests run; unset it, or give it under env"
+    names = [step.name for step in job.steps if isinstance(step, Tests)]
+    names += [f"{step.name}/{each}" for step in job.steps if isinstance(step, Cases) for each in step.backend]
+    for rule in setting.rules:
+        patterns = rule.where.suites
+        if patterns and not any(fnmatchcase(name, pattern) for name in names for pattern in patterns):
+            yield f"{rule.source}: no step that obeys rules is the suite {' or '.join(patterns)}"
