@@ -93,6 +93,15 @@ def extra_megabytes(problem, device, work):
     return (on_host + on_gpu - operands) / 1e6, (operands / 4 + 256e6) / 1e6
 
 
+def floor_seconds(problem, watch):
+    """Three passes that write each operand once and read it once, at the speed of a copy."""
+    import torch
+
+    source, target = (torch.empty(1 << 30, dtype=torch.uint8, device="cuda") for _ in range(2))
+    copy_s = min(watch.seconds(lambda: target.copy_(source)) for _ in range(5))
+    return 3 * copy_s * sum(each.size * each.format.itemsize for each in (*problem.inputs, problem.output)) / (1 << 30)
+
+
 def measure(line, device):
     problem = parse_problem(line)
     watch = Stopwatch(problem, device)
@@ -117,7 +126,8 @@ def measure(line, device):
         }
     print(line)
     for name, seconds in (("kernelproof, cached", cached_s), ("kernelproof, cold", cold_s)):
-        print(f"  {name:34}{seconds * 1e3:10,.1f} ms")
+        floor = "" if device == "cpu" else f"  {seconds / floor_seconds(problem, watch):7.1f}× the bandwidth's floor"
+        print(f"  {name:34}{seconds * 1e3:10,.1f} ms{floor}")
     for name, work in peers.items():
         peer_s = min(watch.seconds(work) for _ in range(2))
         print(f"  {name:34}{peer_s * 1e3:10,.1f} ms  {peer_s / cached_s:7.1f}× cached {peer_s / cold_s:7.2f}× cold")

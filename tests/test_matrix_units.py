@@ -58,7 +58,7 @@ def check(chip, dtype, k, keys="", *, promotion=None):
 
     problem = parse_problem(f"matmul:m=32,n=32,k={k},dtype={dtype},out=f32,{keys}")
     rig = Rig(problem, Caller(kernel, problem), Sweeper(open_device("cpu", "torch")))
-    return run_passes(rig, sampling_on(chip, Options()), None, "")
+    return run_passes(rig, sampling_on(chip, Options()), None, Options())
 
 
 @pytest.mark.parametrize("k", [32, 1024])
