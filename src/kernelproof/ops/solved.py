@@ -1,6 +1,5 @@
 """A trial that is solved in one go: small tables, and a map for each axis of each operand."""
 
-import functools
 from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import Any
@@ -8,8 +7,9 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
+from kernelproof.numerics.drawing import draw_values
 from kernelproof.numerics.expansion import Codes, Patch, Table, coded, generator, spread
-from kernelproof.numerics.formats import F64, Floats, Format
+from kernelproof.numerics.formats import Floats, Format
 from kernelproof.numerics.intervals import Intervals, allow
 from kernelproof.numerics.layout import Operand
 from kernelproof.ops.base import Pass, Problem, Sampling
@@ -48,12 +48,7 @@ class Solved:
 
     def draw(self, shape: Sequence[int], fmt: Format, amplitude: int = 2) -> Floats:
         """In the exact pass whole numbers that are not zero, and otherwise normal values that `fmt` holds."""
-        if self.kind is Pass.EXACT:
-            whole = self.rng.integers(-amplitude, amplitude, shape, dtype=np.int8)
-            return (whole + (whole >= 0)).astype(np.float64)
-        if fmt.itemsize <= 2:  # It has few values anyway, and a look-up costs a fifth of a draw.
-            return _some_normals(fmt).take(self.rng.integers(1 << 16, size=shape, dtype=np.uint16))
-        return _normals(self.rng, shape, fmt)
+        return draw_values(self.rng, shape, amplitude * (self.kind is Pass.EXACT), fmt)
 
     def put(self, name: str, maps: Maps, values: NDArray[Any]) -> None:
         """An operand that the problem does not have is passed over."""
@@ -70,18 +65,6 @@ class Solved:
 
             tables = (reference, bound) if undefined is None else (reference, bound, undefined)
             self._answers[name] = spread(operand, maps, intervals, *tables)
-
-
-def _normals(rng: np.random.Generator, shape: Sequence[int], fmt: Format) -> Floats:
-    values = rng.standard_normal(shape, dtype=np.float64 if fmt is F64 else np.float32)
-    values += np.copysign(2.0**-10, values)  # No subnormals.
-    return values.astype(fmt.dtype, copy=False).astype(np.float64, copy=False)
-
-
-@functools.cache
-def _some_normals(fmt: Format) -> Floats:
-    """With a mean of exactly zero."""
-    return with_negation(_normals(generator(0, "normals"), [1 << 15], fmt), 0)
 
 
 def calls(

@@ -10,15 +10,15 @@ from dataclasses import dataclass, replace
 import numpy as np
 from numpy.typing import NDArray
 
+from kernelproof.numerics.drawing import draw_values
 from kernelproof.numerics.expansion import generator
-from kernelproof.numerics.formats import F64, Floats, Format
+from kernelproof.numerics.formats import Floats, Format
 from kernelproof.numerics.packing import element_bits
 from kernelproof.ops.base import Pass
 from kernelproof.ops.matmul.arithmetic import Arithmetic, quantum
 from kernelproof.ops.matmul.scaling import Scaling
 
 _BLOCK = 8192  # Of K.
-_SMALLEST_RANDOM = 2.0**-10  # Normal in every input type, so that only the special pass sees a flush.
 
 
 class Special(enum.Enum):
@@ -138,18 +138,6 @@ def c_unit(arithmetic: Arithmetic) -> float:
     if arithmetic.out.is_integer or not (arithmetic.alpha and arithmetic.beta):
         return 1.0
     return 2.0 ** min(max(round(math.log2(abs(arithmetic.alpha / arithmetic.beta))), -6), 6)
-
-
-def draw_values(rng: np.random.Generator, shape: tuple[int, int], amplitude: int, fmt: Format) -> Floats:
-    """Whole numbers up to ±amplitude and never zero; with no amplitude, normal values that `fmt` holds."""
-    if amplitude:
-        whole = rng.integers(-amplitude, amplitude, shape, dtype=np.int8)
-        whole += whole >= 0
-        return whole.astype(np.float64)
-    values = rng.standard_normal(shape, dtype=np.float64 if fmt is F64 else np.float32)
-    if fmt.has_nan:
-        values += np.copysign(max(_SMALLEST_RANDOM, fmt.smallest_normal), values)
-    return values.astype(fmt.dtype, copy=False).astype(np.float64, copy=False)
 
 
 @dataclass(frozen=True, slots=True)
