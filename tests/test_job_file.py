@@ -86,7 +86,7 @@ def test_the_gfx1250_lane_checks_its_chip_after_the_sdk_and_before_the_build(cli
 
 
 def test_one_step_brings_what_it_needs():
-    assert [step.name for step in planned(FILES[1], ["layout"])[1].steps] == ["machine", "kernels", "layout"]
+    assert [step.name for step in planned(FILES[1], ["layout"])[1].steps] == ["kernels", "layout"]
 
 
 @pytest.mark.parametrize(

@@ -37,13 +37,13 @@ def test_the_example_lane(gtest_build, tmp_path):
     if (compiled := gtest_build.folder / "gtest.o").exists():
         (tmp_path / "build").mkdir()
         shutil.copy(compiled, tmp_path / "build/gtest-all.o")
-    job, hidden = Job(tmp_path), {"CUDA_VISIBLE_DEVICES": "", "XDG_CACHE_HOME": str(tmp_path / "cache")}
+    job, cache = Job(tmp_path), {"XDG_CACHE_HOME": str(tmp_path / "cache")}
     with webhook() as (url, received):
-        assert job.run("", WEBHOOK_URL=url, KERNELPROOF_EVENT="nightly", **hidden) == 0, job.stderr
+        assert job.run("", WEBHOOK_URL=url, KERNELPROOF_EVENT="nightly", **cache) == 0, job.stderr
         counts = {name: len(job.outcomes(name)) for name in job.steps}
-        assert counts == dict(machine=1, host=1, kernels=2, layout=1, axpy=6, bindings=2, generator=4, gemm=8)  # noqa: C408
+        assert counts == {"host": 1, "kernels": 2, "layout": 1, "axpy": 6, "bindings": 2, "generator": 4, "gemm": 8}
         (tmp_path / "axpy.cc").write_text((tmp_path / "axpy.cc").read_text().replace("i < n", "i < n && i < 64"))
-        assert job.run("", WEBHOOK_URL=url, KERNELPROOF_EVENT="nightly", **hidden) == 1
+        assert job.run("", WEBHOOK_URL=url, KERNELPROOF_EVENT="nightly", **cache) == 1
     first, second = received
     assert (first["ok"], first["tests"], second["outcome"], second["failed_step"]) == (True, [], "tests_failed", "axpy")
     assert [(each["test"], each["status"], each["new"]) for each in second["tests"]] == [

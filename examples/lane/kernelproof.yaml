@@ -2,7 +2,6 @@
 #   kernelproof run examples/lane/kernelproof.yaml
 version: 1
 name: axpy
-target: cpu
 gate: {label: run-hardware-tests, paths: [examples/lane]}
 scrub: {patterns: ['falcon-\w+']}
 
