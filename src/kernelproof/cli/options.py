@@ -1,10 +1,12 @@
 """Flags that mean the same in several commands."""
 
+import re
 from pathlib import Path
 from typing import Annotated
 
 import typer
 
+from kernelproof.config.text import read_text
 from kernelproof.errors import unknown
 from kernelproof.results.outcome import ALLOWABLE, Outcome
 
@@ -47,3 +49,10 @@ def allowed_outcomes(names: Texts) -> list[Outcome]:
     for name in set(names or ()) - ALLOWABLE:
         raise unknown("outcome for --allow", name, sorted(ALLOWABLE))
     return list(map(Outcome, names or ()))
+
+
+def own_patterns(texts: Texts, files: list[Path] | None) -> list[re.Pattern[str]]:
+    from kernelproof.scrub.patterns import compile_pattern, patterns_in
+
+    own = [compile_pattern(text, f"--pattern number {number}") for number, text in enumerate(texts or (), 1)]
+    return own + [each for file in files or () for each in patterns_in(read_text(file), str(file))]

@@ -9,8 +9,7 @@ from typing import Annotated
 
 import typer
 
-from kernelproof.cli.options import Texts
-from kernelproof.config.text import read_text
+from kernelproof.cli.options import Texts, own_patterns
 from kernelproof.errors import SetupError, unknown
 
 
@@ -40,13 +39,11 @@ def report(
     """Say how a run ended, and what changed since the one before."""
     from kernelproof.report.inert import in_a_log, on_one_line
     from kernelproof.scrub.fields import Secrets
-    from kernelproof.scrub.patterns import compile_pattern, patterns_in
     from kernelproof.workflows import reporting
 
     if format not in reporting.FORMATS:
         raise unknown("format", format, reporting.FORMATS)
-    own = [compile_pattern(text, f"--pattern number {number}") for number, text in enumerate(pattern or (), 1)]
-    own += [each for file in patterns or () for each in patterns_in(read_text(file), str(file))]
+    own = own_patterns(pattern, patterns)
     gc.disable()  # It would walk every test again and again, and nothing here is a cycle.
     made = reporting.report_on(
         inputs,

@@ -7,8 +7,7 @@ from typing import Annotated
 
 import typer
 
-from kernelproof.cli.options import Texts
-from kernelproof.config.text import read_text
+from kernelproof.cli.options import Texts, own_patterns
 from kernelproof.errors import SetupError
 
 _PIECE_BYTES = 256 << 10
@@ -21,11 +20,9 @@ def scrub(
     ] = None,
 ) -> None:
     """Copy stdin to stdout, without device details, product names, hosts, times and performance."""
-    from kernelproof.scrub.patterns import compile_pattern, patterns_in
     from kernelproof.scrub.stream import Scrubber
 
-    own = [compile_pattern(text, f"--pattern number {number}") for number, text in enumerate(pattern or (), 1)]
-    own += [each for file in patterns or () for each in patterns_in(read_text(file), str(file))]
+    own = own_patterns(pattern, patterns)
     scrubber = Scrubber(own, host=socket.gethostname())
     try:
         with open(1, "wb", closefd=False) as out:

@@ -75,6 +75,13 @@ def digest(names: Iterable[str]) -> str:
     return hashlib.sha256(msgspec.json.encode(sorted(names))).hexdigest()
 
 
+def describing(header: RunHeader, plan: Plan) -> RunHeader:
+    suites = [Suite(name, len(tests), digest(tests)) for name, tests in plan.items()]
+    return msgspec.structs.replace(
+        header, suites=suites, plan_digest=digest(f"{suite.name} {suite.plan_digest}" for suite in suites)
+    )
+
+
 def holds_run(folder: Path) -> bool:
     return any((folder / name).exists() for name in (HEADER_FILE, RESULTS_FILE))
 

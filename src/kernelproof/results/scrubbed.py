@@ -4,7 +4,7 @@ import collections
 
 from msgspec.structs import replace
 
-from kernelproof.results.journal import Loaded, Run, Suite, digest
+from kernelproof.results.journal import Loaded, Run, describing
 from kernelproof.results.outcome import Incident, Result
 from kernelproof.results.steps import JobRecord, StepRecord
 from kernelproof.scrub.fields import Secrets
@@ -28,14 +28,11 @@ def scrubbed(run: Run, secrets: Secrets) -> Run:
         )
         for each in run.results
     ]
-    described = [Suite(name, len(names), digest(names)) for name, names in plan.items()]
     return Run(
         replace(
-            header,
+            describing(header, plan),
             target=header.target and secrets.name(header.target),
             versions={secrets.name(name): secrets.name(version) for name, version in header.versions.items()},
-            plan_digest=digest(f"{suite.name} {suite.plan_digest}" for suite in described),
-            suites=described,
             build_digest="",
             loaded=[
                 Loaded(suites[each.suite], *(secrets.names(paths) for paths in (each.libraries, each.kernel_folders)))

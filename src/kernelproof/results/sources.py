@@ -15,7 +15,7 @@ from kernelproof.errors import InputError
 from kernelproof.results import phrases
 from kernelproof.results.gtest_logs import read_gtest_log, shards_in
 from kernelproof.results.history import start_time
-from kernelproof.results.journal import HEADER_FILE, Plan, Run, RunHeader, Suite, digest, read_run
+from kernelproof.results.journal import HEADER_FILE, Run, RunHeader, describing, read_run
 from kernelproof.results.merge import merge
 from kernelproof.results.outcome import Incident, Outcome, Result
 from kernelproof.results.pytest_logs import read_pytest_run
@@ -117,7 +117,7 @@ def _of_files(sources: list[_Source], origin: JobRecord | None) -> Run:
     started = datetime.datetime.fromtimestamp(min([*read.values(), now.timestamp()]), datetime.UTC)
     header = RunHeader(started=started.isoformat(), target=None, versions={}, seed=0, plan_digest="", suites=[])
     lines = [result for found in unique.values() for result in found]
-    return Run(_describing(replace(header, job=origin), plan), plan, lines, incidents)
+    return Run(describing(replace(header, job=origin), plan), plan, lines, incidents)
 
 
 def _plain(log: str) -> str:
@@ -176,9 +176,4 @@ def _joined(runs: list[Run]) -> Run:
     ]
     started = min(start_time(run.header.started, HEADER_FILE) for run in runs).isoformat()
     header = replace(runs[0].header, started=started, allowed=[], job=job)
-    return Run(_describing(header, plan), plan, results, [each for run in runs for each in run.incidents])
-
-
-def _describing(header: RunHeader, plan: Plan) -> RunHeader:
-    suites = [Suite(name, len(tests), digest(tests)) for name, tests in plan.items()]
-    return replace(header, suites=suites, plan_digest=digest(f"{suite.name} {suite.plan_digest}" for suite in suites))
+    return Run(describing(header, plan), plan, results, [each for run in runs for each in run.incidents])

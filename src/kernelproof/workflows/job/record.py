@@ -8,7 +8,7 @@ from collections.abc import Sequence
 import kernelproof
 from kernelproof.ci.event import Event
 from kernelproof.config.job import Job, Step
-from kernelproof.results.journal import UNREACHED, Journal, Plan, Run, RunHeader, Suite, digest
+from kernelproof.results.journal import UNREACHED, Journal, Plan, Run, RunHeader, describing
 from kernelproof.results.outcome import Outcome, idle_suites
 from kernelproof.results.scrubbed import scrubbed
 from kernelproof.results.steps import STEP, Conclusion, JobRecord, StepRecord
@@ -51,15 +51,14 @@ class Record:
         plan: Plan = {}
         for result in results:
             plan.setdefault(result.suite, []).append(result.id)
-        suites = [Suite(name, len(tests), digest(tests)) for name, tests in plan.items()]
         versions = {name: version for done in steps for name, version in done.versions.items()}
         header = RunHeader(
             started=self._started,
             target=" or ".join(self._job.target) or None,
             versions={**versions, "kernelproof": kernelproof.__version__, "python": platform.python_version()},
             seed=0,
-            plan_digest=digest(f"{suite.name} {suite.plan_digest}" for suite in suites),
-            suites=suites,
+            plan_digest="",
+            suites=[],
             loaded=[each for done in steps for each in done.loaded],
             job=JobRecord(
                 name=self._job.name,
@@ -72,7 +71,7 @@ class Record:
                 warnings=self.warnings,
             ),
         )
-        run = Run(header, plan, results, [incident for done in steps for incident in done.incidents])
+        run = Run(describing(header, plan), plan, results, [incident for done in steps for incident in done.incidents])
         run = scrubbed(run, self._secrets) if self._secrets else run
         self._journal.write(run)
         return run

@@ -35,7 +35,6 @@ from kernelproof.workflows.job.validation import doubts, validate
 from kernelproof.workflows.job.variables import extended
 
 PATTERNS = "KERNELPROOF_SCRUB_PATTERNS"
-_EXIT_CODES = {"passed": ExitCode.GOOD, "setup_failed": ExitCode.NOTHING_RUN}
 
 
 def run_job(path: Path, *, out: Path | None, only: Sequence[str], dry_run: bool) -> ExitCode:
@@ -118,7 +117,7 @@ def _run(
         if is_whole and all(each.conclusion is not Conclusion.SKIPPED for each in record.steps.values()):
             walk.warn([f"{place}: this rule matches no test" for place in record.idle_rules()])
         run, history = record.write(), root / job.report.history
-        outcome, text = ending.publish(
+        code, text = ending.publish(
             run, job, out=out, history=history, event=event, environment=os.environ, secrets=secrets, warn=warn
         )
         # A desk has a history of its own, and leaves a shared one alone.
@@ -127,7 +126,7 @@ def _run(
             ending.keep(run, history, warn)
         output.say(f"--- the results are in {out}")
     output.report(text)
-    return _EXIT_CODES.get(outcome, ExitCode.FINDINGS)
+    return code
 
 
 @dataclass(frozen=True, slots=True)
