@@ -1,5 +1,6 @@
 import importlib.util
 import os
+import re
 import subprocess
 import sys
 from pathlib import Path
@@ -13,6 +14,10 @@ from support import why_no_gpu
 settings.register_profile("seeded", derandomize=True, deadline=None, database=None)
 settings.load_profile("seeded")
 os.environ.setdefault("OMP_WAIT_POLICY", "passive")  # Threads that spin would starve the tests beside them.
+# What the tests start is on a desk unless they say otherwise, even where they themselves run in CI.
+for name in list(os.environ):
+    if re.match(r"CI$|GITHUB_|RUNNER_|WEBHOOK_|KERNELPROOF_(?!TEST_)", name):
+        del os.environ[name]
 if why_no_gpu():
     os.environ["TRITON_INTERPRET"] = "1"
 

@@ -14,11 +14,7 @@ from support import COMMAND, journal
 
 
 def environment(**variables):
-    """Not in CI, even where the tests themselves are."""
-    kept = {
-        name: value for name, value in os.environ.items() if not name.startswith(("GITHUB_", "WEBHOOK_", "RUNNER_"))
-    }
-    return kept | {"PATH": f"{Path(sys.executable).parent}{os.pathsep}{kept['PATH']}"} | variables
+    return os.environ | {"PATH": f"{Path(sys.executable).parent}{os.pathsep}{os.environ['PATH']}"} | variables
 
 
 class Job:
