@@ -13,8 +13,8 @@ from support import EXAMPLES, by_id, journal
 
 from kernelproof.devices.buffer import Buffer
 from kernelproof.ops import parse_problem
-from kernelproof.verify.calling import Options
 from kernelproof.verify.lane import Lane
+from kernelproof.verify.options import Options
 
 SMALL = "matmul:m=33,n=48,k=64,dtype=f32"
 CPU = ("--device", "cpu", "--triage", 0)

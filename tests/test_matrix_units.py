@@ -9,8 +9,9 @@ import pytest
 from kernelproof.devices import open_device
 from kernelproof.devices.sweep import Sweeper
 from kernelproof.ops import parse_problem
-from kernelproof.verify.calling import Caller, Options
+from kernelproof.verify.calling import Caller
 from kernelproof.verify.check import sampling_on
+from kernelproof.verify.options import Options
 from kernelproof.verify.passes import run_passes
 from kernelproof.verify.rig import Rig
 

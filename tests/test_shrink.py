@@ -8,8 +8,8 @@ import pytest
 
 from kernelproof.ops import parse_problem
 from kernelproof.plan import simpler
-from kernelproof.verify.calling import Options
 from kernelproof.verify.lane import Lane
+from kernelproof.verify.options import Options
 from kernelproof.verify.scripts import write_script
 
 KERNELS = """

@@ -1,11 +1,11 @@
 """kernelproof shows that the right kernels, built for the right chip, give the right numbers."""
 
-import importlib
 from typing import TYPE_CHECKING
 
-from kernelproof.errors import InputError, KernelproofError, SetupError, Unsupported
+from kernelproof.errors import InputError, KernelproofError, SetupError, Unsupported, import_needing
 
 if TYPE_CHECKING:
+    from kernelproof.ops.defined.problem import define
     from kernelproof.plan.inputs import problems
     from kernelproof.verify.check import assert_correct, check
     from kernelproof.verify.own_data import assert_matmul
@@ -21,6 +21,7 @@ __all__ = [
     "assert_correct",
     "assert_matmul",
     "check",
+    "define",
     "problems",
 ]
 
@@ -30,6 +31,7 @@ _LAZY = {
     "assert_correct": "verify.check",
     "assert_matmul": "verify.own_data",
     "check": "verify.check",
+    "define": "ops.defined.problem",
     "problems": "plan.inputs",
 }
 
@@ -37,7 +39,7 @@ _LAZY = {
 def __getattr__(name: str) -> object:
     if name not in _LAZY:
         raise AttributeError(f"module {__name__!r} has no attribute {name!r}")
-    return getattr(importlib.import_module(f"{__name__}.{_LAZY[name]}"), name)
+    return getattr(import_needing(f"{__name__}.{_LAZY[name]}", f"{__name__}.{name}"), name)
 
 
 def __dir__() -> list[str]:

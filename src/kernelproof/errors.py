@@ -1,7 +1,9 @@
 """The one family of errors. Only the command line turns them into exit codes."""
 
 import difflib
+import importlib
 from collections.abc import Iterable
+from types import ModuleType
 
 
 class KernelproofError(Exception):
@@ -26,3 +28,12 @@ def unknown(what: str, value: str, known: Iterable[str], *, aliases: Iterable[st
     nearest = difflib.get_close_matches(value.lower()[:80], [*names, *aliases], n=1, cutoff=0.55)
     hint = f"did you mean {nearest[0]!r}? Known" if nearest else "expected one of"
     return InputError(f"unknown {what} {value[:80]!r}; {hint}: {', '.join(names)}")
+
+
+def import_needing(module: str, user: str) -> ModuleType:
+    """One of ours that imports torch or Triton, which `user` needs."""
+    try:
+        return importlib.import_module(module)
+    except ImportError as error:
+        package = "triton" if error.name == "triton" else "torch"
+        raise SetupError(f"{user} needs {package} ({error}); install it with: pip install {package}") from error

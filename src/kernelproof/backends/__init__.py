@@ -1,13 +1,12 @@
 """Each backend calls one library, and does nothing else."""
 
 import functools
-import importlib
 import os
 import sys
 from types import ModuleType
 
 from kernelproof.backends.base import Backend, Kernel, Varied
-from kernelproof.errors import SetupError, unknown
+from kernelproof.errors import import_needing, unknown
 from kernelproof.ops.base import Problem
 from kernelproof.targets.detect import has_gpu_driver
 
@@ -85,10 +84,4 @@ def reference_source(problem: Problem, output: str) -> str:
 
 
 def _module(backend: str, name: str) -> ModuleType:
-    try:
-        return importlib.import_module(f"{__name__}.{name}")
-    except ImportError as error:
-        package = "triton" if error.name == "triton" else "torch"
-        raise SetupError(
-            f"the backend {backend!r} needs {package} ({error}); install it with: pip install {package}"
-        ) from error
+    return import_needing(f"{__name__}.{name}", f"the backend {backend!r}")

@@ -4,6 +4,7 @@ from collections.abc import Callable
 from typing import Any
 
 from kernelproof.backends.base import Kernel
+from kernelproof.errors import Unsupported
 from kernelproof.ops.attention import plain as attention
 from kernelproof.ops.attention.problem import Attention
 from kernelproof.ops.base import Problem
@@ -25,4 +26,6 @@ _KERNELS: dict[type, Callable[[Any], Kernel]] = {
 
 
 def kernel_for(problem: Problem) -> Kernel:
+    if problem.is_defined:
+        raise Unsupported("the numpy backend has only the built-in operations")
     return next(make(problem) for kind, make in _KERNELS.items() if isinstance(problem, kind))

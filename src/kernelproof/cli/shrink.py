@@ -24,7 +24,7 @@ def shrink(
     as_json: Json = False,
 ) -> None:
     """Reduce a failing problem, say which of its keys matter, and write a script for a bug report."""
-    from kernelproof.verify.calling import Options
+    from kernelproof.verify.options import Options
     from kernelproof.workflows import shrink as work
 
     options = dataclasses.asdict(Options(repeat, seed, variant=variant))

@@ -10,7 +10,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from kernelproof.numerics.formats import Bits
-from kernelproof.numerics.layout import Operand, Triple
+from kernelproof.numerics.layout import Axes, Operand, Triple
 
 Codes = NDArray[np.int32]
 T = TypeVar("T")
@@ -81,13 +81,10 @@ def spread(operand: Operand, maps: Sequence[Codes | None], make: Callable[..., T
     axes = operand.axes
     assert axes is not None
     shape = np.broadcast_shapes(*(table.shape for table in tables))
-    folded = []
-    for fold in axes.folds[1:]:
-        codes = np.zeros(1, np.int32)
-        for axis in fold:
-            along = np.arange(axes.shape[axis], dtype=np.int32) if (given := maps[axis]) is None else given
-            codes = np.add.outer(codes * np.int32(shape[axis]), along).ravel()
-        folded.append(codes[None])
+    whole = [
+        np.arange(n, dtype=np.int32) if given is None else given for n, given in zip(axes.shape, maps, strict=True)
+    ]
+    rows, cols = (folded_map(fold, whole, shape) for fold in axes.folds[1:])
     # An axis with one element in memory has one code.
     single = tuple(
         slice(None)
@@ -95,6 +92,19 @@ def spread(operand: Operand, maps: Sequence[Codes | None], make: Callable[..., T
         else slice(at := 0 if given is None else int(given[0]), at + 1)
         for axis, given in enumerate(maps)
     )
-    matrix = [math.prod(shape[axis] for axis in fold) for fold in axes.folds[1:]]
-    content = make(*(np.broadcast_to(table, shape)[single].transpose(axes.order).reshape(matrix) for table in tables))
-    return Patch((0, 0, 0), folded[0], folded[1], content)
+    content = make(*(folded_table(axes, np.broadcast_to(table, shape)[single]) for table in tables))
+    return Patch((0, 0, 0), rows, cols, content)
+
+
+def folded_map(fold: Sequence[int], maps: Sequence[Codes | None], shape: Sequence[int]) -> Codes:
+    """One for several axes of a table of this shape."""
+    along = [np.arange(shape[axis], dtype=np.int32) if (given := maps[axis]) is None else given for axis in fold]
+    codes = along[0] if along else np.zeros(1, np.int32)
+    for axis, inner in zip(fold[1:], along[1:], strict=True):
+        codes = np.add.outer(codes * np.int32(shape[axis]), inner).ravel()
+    return codes[None]
+
+
+def folded_table(axes: Axes, table: NDArray[Any]) -> NDArray[Any]:
+    matrix = [math.prod(table.shape[axis] for axis in fold) for fold in axes.folds[1:]]
+    return table.transpose(axes.order).reshape(matrix)

@@ -76,7 +76,7 @@ class Format:
         """Round to nearest, ties to even. What overflows becomes Inf, or else NaN, or else the largest value."""
         wide = np.asarray(values, dtype=np.float64)
         if self.is_integer:
-            wide = np.clip(np.rint(wide), -self.largest - 1, self.largest)
+            wide = np.clip(np.rint(wide), *self._ends)
         with np.errstate(all="ignore"):
             if self.is_integer or self.precision > BF16.precision or wide.size < _FEW:
                 return wide.astype(self.dtype).view(self.bits_dtype)
@@ -85,6 +85,11 @@ class Format:
             rounded, ties = single.astype(self.dtype), (single.view(np.uint32) << 17 == 0) & (single != wide)
             rounded[ties] = wide[ties].astype(self.dtype)
             return rounded.view(self.bits_dtype)
+
+    @functools.cached_property
+    def _ends(self) -> tuple[float, float]:
+        """Of an integer, as far as fp64 holds them."""
+        return -(self.largest + 1) * (self.dtype.kind == "i"), min(self.largest, 2.0**63 - 2**10)
 
     def decode(self, bits: Bits) -> Floats:
         with np.errstate(invalid="ignore"):  # Widening a signalling NaN sets the flag.
@@ -120,8 +125,9 @@ E3M2 = _floating("f6e3m2", "float6_e3m2fn", 3, (-2, 4), Specials.NONE)
 E2M1 = _floating("f4e2m1", "float4_e2m1fn", 2, (0, 2), Specials.NONE)
 I8 = _integer("i8", "int8", 1, 7)
 I32 = _integer("i32", "int32", 4, 31)
-# These only ever qualify or hold other values.
+# No built-in operation computes in these.
 E8M0 = Format("e8m0", "float8_e8m0fnu", 1, 1, 2.0**127, 2.0**-127, 2.0**-127, Specials.NAN)
+I16, I64, U8 = _integer("i16", "int16", 2, 15), _integer("i64", "int64", 8, 63), _integer("u8", "uint8", 1, 8)
 BOOL = _integer("bool", "bool", 1, 1)
 PACKED_F6 = _integer("packed f6", "uint8", 1, 8)
 PACKED_F4 = _integer("packed f4", "uint8", 1, 8)

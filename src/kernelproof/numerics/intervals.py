@@ -6,7 +6,7 @@ serve every case, and the verdict never rests on the floating-point unit of the 
 """
 
 import functools
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 import numpy as np
 from numpy.typing import NDArray
@@ -99,6 +99,17 @@ def allow(
     start, limit = (Table(np.concatenate([getattr(each, name).bits for each in parts])) for name in ("start", "limit"))
     middle = np.clip(reference, -fmt.largest, fmt.largest) if saturate else reference
     return Intervals(fmt, middle, start, limit, any(each.rejects_blanks for each in parts))
+
+
+def with_any_non_finite(intervals: Intervals) -> Intervals:
+    """Where NaN or Inf is due, any of them will do. Their keys are one range, from +Inf around to -Inf."""
+    fmt, start, limit = intervals.format, intervals.start.bits.copy(), intervals.limit.bits.copy()
+    if not fmt.has_inf:
+        return intervals
+    limits, (first, last) = np.iinfo(fmt.bits_dtype), sort_keys(fmt.encode([[np.inf], [-np.inf]]), fmt)
+    due = ~np.isfinite(intervals.reference) & (limit != limits.max)
+    start[due], limit[due] = first ^ limits.min, (last - first) ^ limits.min
+    return replace(intervals, start=Table(start), limit=Table(limit))
 
 
 def between(

@@ -1,21 +1,25 @@
 """One package for each operation: its problem, reference, bound, edge cases and planted faults."""
 
-from collections.abc import Mapping
+import contextlib
+import re
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from types import ModuleType
 
-from kernelproof.errors import InputError, unknown
+from kernelproof.errors import InputError, import_needing, unknown
 from kernelproof.ops.attention.problem import Attention
-from kernelproof.ops.base import Problem
+from kernelproof.ops.base import BuiltIn, Problem
 from kernelproof.ops.conv.problem import Conv
 from kernelproof.ops.matmul.problem import Matmul
 from kernelproof.ops.norm.problem import BatchNorm, GroupNorm, LayerNorm, RmsNorm
 
-OPERATIONS: dict[str, type[Problem]] = {
+OPERATIONS: dict[str, type[BuiltIn]] = {
     each.op: each for each in (Matmul, Attention, Conv, LayerNorm, RmsNorm, GroupNorm, BatchNorm)
 }
 _EXAMPLE = "matmul:m=128,n=128,k=128,dtype=bf16"
+_DEFINED = re.compile(r"\s*([^#]+\.py):(\w+)(?::([^#]*))?(#.*)?\s*")
 
 
-def find_operation(name: str) -> type[Problem]:
+def find_operation(name: str) -> type[BuiltIn]:
     if name.lower() not in OPERATIONS:
         raise unknown("operation", name, OPERATIONS)
     return OPERATIONS[name.lower()]
@@ -26,21 +30,55 @@ def make_problem(op: str, fields: Mapping[str, object]) -> Problem:
 
 
 def parse_problem(line: str) -> Problem:
-    """Read a problem such as `matmul:m=4095,n=4095,k=1024,dtype=bf16`. What follows a `#` only names a test."""
+    """Read a problem such as `matmul:m=4095,n=4095,k=1024,dtype=bf16`. What follows a `#` only names a test.
+
+    `FILE.py:NAME` is a defined problem, and reading it runs that file.
+    """
     if not isinstance(line, str):
-        raise InputError(f"a problem is a line of text, such as {_EXAMPLE!r}; got {type(line).__name__}")
+        raise InputError(
+            f"a problem is a line of text, such as {_EXAMPLE!r}, or what `define` returns; got {type(line).__name__}"
+        )
     op, colon, rest = line.partition("#")[0].partition(":")
-    try:
+    with _about(line):
+        if found := _DEFINED.fullmatch(line):
+            problem: Problem = _defined().load(found[1], found[2], _fields(found[3] or "", str))
+            return problem
         if not colon:
             raise InputError(f"expected OPERATION:KEY=VALUE,..., such as {_EXAMPLE}")
-        fields: dict[str, str] = {}
-        for pair in filter(str.strip, rest.split(",")):
-            key, equals, value = (part.strip() for part in pair.partition("="))
-            if not (key and equals and value):
-                raise InputError(f"{pair.strip()[:80]!r} is not KEY=VALUE, as in {_EXAMPLE}")
-            if key.lower() in fields:
-                raise InputError(f"{key} is given twice; keep one")
-            fields[key.lower()] = value
-        return make_problem(op.strip(), fields)
+        return make_problem(op.strip(), _fields(rest, str.lower))
+
+
+def is_defined(line: str) -> bool:
+    return ".py:" in line and bool(_DEFINED.fullmatch(line))
+
+
+def defined_suite(line: str) -> Sequence[Problem] | None:
+    """The cases of `FILE.py:NAME:SUITE`; None for any other line."""
+    if not (found := _DEFINED.fullmatch(line)) or not (suite := found[3] or "").isalpha():
+        return None
+    with _about(line):
+        return list(_defined().suite(_defined().load(found[1], found[2], {}), suite.lower()))
+
+
+def _fields(text: str, spell: Callable[[str], str]) -> dict[str, str]:
+    fields: dict[str, str] = {}
+    for pair in filter(str.strip, text.split(",")):
+        key, equals, value = (part.strip() for part in pair.partition("="))
+        if not (key and equals and value):
+            raise InputError(f"{pair.strip()[:80]!r} is not KEY=VALUE, as in {_EXAMPLE}")
+        if spell(key) in fields:
+            raise InputError(f"{key} is given twice; keep one")
+        fields[spell(key)] = value
+    return fields
+
+
+def _defined() -> ModuleType:
+    return import_needing("kernelproof.ops.defined.loading", "a defined problem")
+
+
+@contextlib.contextmanager
+def _about(line: str) -> Iterator[None]:
+    try:
+        yield
     except InputError as error:
         raise InputError(f"{line.strip()[:300]}: {error}") from None

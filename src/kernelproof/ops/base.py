@@ -98,23 +98,25 @@ class Specimen:
 class Problem(abc.ABC):
     """One case of an operation. `str()` gives its id."""
 
-    op: ClassVar[str]
-    positional: ClassVar[tuple[str, ...]]  # The inputs that a kernel gets by position.
-    suites: ClassVar[Mapping[str, Suite]]
+    is_defined: ClassVar[bool] = False  # By a user's reference. To ask its class would load torch.
+    repeated: ClassVar[Pass] = Pass.EXACT  # By `repeat`.
+    way_out: ClassVar[str] = "give scalars that keep the results in range, or declare less"  # If zeros would pass.
 
-    @classmethod
+    @property
     @abc.abstractmethod
-    def key_names(cls) -> Collection[str]:
-        """Those of an id, in order."""
+    def op(self) -> str: ...
 
-    @classmethod
+    @property
     @abc.abstractmethod
-    def from_fields(cls, fields: Mapping[str, str]) -> "Problem":
+    def positional(self) -> tuple[str, ...]:
+        """The inputs that a kernel gets by position."""
+
+    @abc.abstractmethod
+    def from_fields(self, fields: Mapping[str, str]) -> "Problem":
         """Raises InputError for an unknown key, a bad value or values that contradict each other."""
 
-    @classmethod
     @abc.abstractmethod
-    def canonical(cls, key: str, value: str) -> str:
+    def canonical(self, key: str, value: str) -> str:
         """A value as `fields` would spell it."""
 
     @abc.abstractmethod
@@ -134,6 +136,11 @@ class Problem(abc.ABC):
     def in_place(self) -> Mapping[str, str]:
         """For an output, the name under which its buffer is also an input. That is not among `inputs`."""
         return {}
+
+    @property
+    def clobbered(self) -> tuple[str, ...]:
+        """The inputs that a kernel may leave in any state."""
+        return ()
 
     @property
     def differentiated(self) -> tuple[str, ...]:
@@ -156,6 +163,10 @@ class Problem(abc.ABC):
 
     @abc.abstractmethod
     def trials(self, sampling: Sampling) -> Iterator[Trial]: ...
+
+    def estimated(self, trial: Trial) -> str | None:
+        """What to say of a bound that is not derived, given the first call."""
+        return None
 
     def declaring(self, names: Iterable[str]) -> "Problem":
         """With those of these kinds of cheaper arithmetic that apply to it."""
@@ -193,6 +204,27 @@ class Problem(abc.ABC):
 
     def __str__(self) -> str:
         return format_id(self.op, self.fields())
+
+
+class BuiltIn(Problem):
+    """Its class is the operation."""
+
+    op: ClassVar[str]
+    positional: ClassVar[tuple[str, ...]]
+    suites: ClassVar[Mapping[str, Suite]]
+
+    @classmethod
+    @abc.abstractmethod
+    def key_names(cls) -> Collection[str]:
+        """Those of an id, in order."""
+
+    @classmethod
+    @abc.abstractmethod
+    def from_fields(cls, fields: Mapping[str, str]) -> Problem: ...
+
+    @classmethod
+    @abc.abstractmethod
+    def canonical(cls, key: str, value: str) -> str: ...
 
 
 def index_overflow(positions: NDArray[np.int64], operand: Operand, free: Triple = (1, 1, 1)) -> str | None:

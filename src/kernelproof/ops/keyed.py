@@ -9,7 +9,7 @@ from typing import Any, Self
 from kernelproof.errors import InputError, unknown
 from kernelproof.numerics.formats import BF16, F16, F32, F64, Format, parse_format
 from kernelproof.numerics.layout import Operand
-from kernelproof.ops.base import Problem
+from kernelproof.ops.base import BuiltIn
 from kernelproof.ops.values import MOST_ELEMENTS, parse_switch, spell
 
 Values = dict[str, Any]
@@ -55,7 +55,7 @@ class Gradients(tuple[str, ...]):
 
 
 @dataclasses.dataclass(frozen=True)
-class Keyed(Problem):
+class Keyed(BuiltIn):
     @classmethod
     def key_names(cls) -> Collection[str]:
         return _specs(cls)

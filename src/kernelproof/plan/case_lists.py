@@ -12,7 +12,7 @@ from kernelproof.ops.base import format_id
 from kernelproof.plan.case import MOST_CASES, Case
 
 _EXAMPLE = "- {op: matmul, m: [1, 33], n: 64, k: 64}"
-_PROBLEM_LINE = re.compile(r"^[ \t]*\w+[ \t]*:[ \t]*\w+[ \t]*=", re.MULTILINE)
+_PROBLEM_LINE = re.compile(r"^[ \t]*(\w+[ \t]*:[ \t]*\w+[ \t]*=|[^\s:]+\.py:\w)", re.MULTILINE)
 
 
 def is_problem_lines(text: str) -> bool:

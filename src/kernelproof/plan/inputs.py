@@ -9,7 +9,7 @@ from dataclasses import dataclass
 from pathlib import Path
 
 from kernelproof.errors import InputError, unknown
-from kernelproof.ops import OPERATIONS, find_operation, parse_problem
+from kernelproof.ops import OPERATIONS, defined_suite, find_operation, parse_problem
 from kernelproof.plan.case import MOST_CASES, Case
 from kernelproof.plan.files import open_files
 
@@ -95,6 +95,7 @@ def problems(source: str | os.PathLike[str] = "smoke", /, **fields: object) -> l
         if (problem := case.problem) is None:
             raise InputError(f"{case.source}: {case.unsupported}; remove the line, or use `kernelproof run`")
         filters = spelled.get(problem.op)
+        filters = {} if problem.is_defined and not fields else filters
         if filters is not None and problem.matches(filters) and (not case.built_in or problem.is_asked_for(filters)):
             selected.append(case.id)
     if not selected:
@@ -109,6 +110,10 @@ def _cases(name: str, includes: Sequence[Path], notes: list[str]) -> Iterator[Ca
         for operation in [find_operation(only)] if colon else OPERATIONS.values():
             ids = dict.fromkeys(str(parse_problem(f"{operation.op}:{keys}")) for keys in operation.suites[suite]())
             yield from (Case(each, name.lower(), built_in=True) for each in ids)
+    elif (defined := defined_suite(name)) is not None:
+        yield from (Case.of(each, name, built_in=True) for each in defined)
+    elif is_file(name) and name.endswith(".py"):
+        raise InputError(f"{name}: name a problem that it defines, as in {name}:NAME")
     elif is_file(name):
         case = None
         for kind, file in open_files(Path(name), includes, notes):

@@ -1,16 +1,11 @@
-"""Call a user's kernel as its signature asks, and say how to call it again."""
+"""Call a user's kernel as its signature asks."""
 
 import copy
 import inspect
-import os
-import re
-import shlex
-import sys
 import traceback
-from collections.abc import Callable, Mapping, Sequence
-from dataclasses import dataclass
+from collections.abc import Mapping, Sequence
 from pathlib import Path
-from typing import Any
+from typing import TYPE_CHECKING, Any, cast
 
 from kernelproof.backends.base import Kernel
 from kernelproof.devices.base import Array, Device
@@ -18,9 +13,12 @@ from kernelproof.errors import InputError
 from kernelproof.numerics.layout import Operand
 from kernelproof.ops.base import GRAD, Problem
 
+if TYPE_CHECKING:
+    from kernelproof.ops.defined.problem import Defined
+
 MISMATCH = "the call is kernel"  # How the cause starts if a signature does not fit.
 _FRAMES = 4  # Of a kernel's traceback.
-_WRAPPER = "kernelproof/backends/autotune.py"
+_WRAPPERS = ("kernelproof/backends/autotune.py", "kernelproof/ops/defined/calls.py")
 
 
 class BadCall(Exception):
@@ -36,7 +34,7 @@ class BadCall(Exception):
         frames = [
             frame
             for frame in traceback.extract_tb(error.__traceback__)
-            if Path(frame.filename).parent != Path(__file__).parent and not frame.filename.endswith(_WRAPPER)
+            if Path(frame.filename).parent != Path(__file__).parent and not frame.filename.endswith(_WRAPPERS)
         ]
         first, _, rest = str(error).strip().partition("\n")
         trace = "".join(traceback.format_list(frames[-_FRAMES:])) + rest[:2000]
@@ -148,6 +146,14 @@ class Caller:
         return device.gradients(lambda: self._kernel(*positional, **keywords, **self._scalars), inputs, grad)
 
 
+def caller_for(kernel: Kernel, problem: Problem) -> Caller:
+    if not problem.is_defined:
+        return Caller(kernel, problem)
+    from kernelproof.verify.defined_calls import DefinedCaller
+
+    return DefinedCaller(kernel, cast("Defined", problem))
+
+
 def match_results(result: object, names: Sequence[str]) -> dict[str, object]:
     """What a kernel returned for each of these outputs."""
     if isinstance(result, Mapping):
@@ -187,67 +193,3 @@ def returned_bits(result: object, device: Device, output: Operand, *, batched: b
     if output.axes:
         return device.permuted(bits, output.axes.order).reshape(output.shape)
     return bits if batched else bits[None]
-
-
-@dataclass(frozen=True, slots=True)
-class Options:
-    """How to check. The names are those of `check`'s arguments and of the flags of `run`."""
-
-    repeat: int = 1
-    seed: int = 0
-    compare: str = "device"
-    reference: str = "expanded"
-    variant: str = ""  # The only one to check.
-    declare: str = ""  # What is added to each case of a run.
-    time: bool = False
-    solutions: str = ""  # How many variants to check, or all. The default is the backend's.
-
-    @property
-    def most_variants(self) -> int | None:
-        return sys.maxsize if self.variant or self.solutions == "all" else int(self.solutions or 0) or None
-
-    def __post_init__(self) -> None:
-        for name, least in (("repeat", 1), ("seed", 0)):
-            value = getattr(self, name)
-            if not hasattr(value, "__index__") or not least <= value < 2**63:
-                raise InputError(f"{name} is {value!r}; give a whole number from {least} to 2^63-1")
-        if not re.fullmatch("|all|[1-9][0-9]{0,8}", self.solutions):
-            raise InputError(f"solutions is {self.solutions[:80]!r}; give all, or a whole number from 1")
-        for name, choices in (("compare", ("device", "host")), ("reference", ("expanded", "full"))):
-            if getattr(self, name) not in choices:
-                raise InputError(f"{name} is {getattr(self, name)!r}; give {' or '.join(map(repr, choices))}")
-
-
-def reproducer(
-    kernel: Callable[..., object], backend: str | None, problem: Problem, device: Device, options: Options
-) -> str:
-    """A command if the kernel can be named on a command line, else the call to `check`."""
-    settings: dict[str, object] = {"device": device.name}
-    if device.arrays == "torch" and not device.is_gpu and not (backend or "").startswith(("torch", "triton")):
-        settings["arrays"] = "torch"
-    settings["seed"] = int(options.seed)
-    for name in ("repeat", "compare", "reference", "variant"):
-        if getattr(options, name) != getattr(Options(), name):
-            settings[name] = getattr(options, name)
-    if backend := backend or _file_and_name(kernel):
-        flags = [word for name, value in settings.items() for word in (f"--{name}", str(value))]
-        return shlex.join(["kernelproof", "run", str(problem), "--backend", backend, *flags])
-    name = getattr(kernel, "__name__", "")
-    arguments = "".join(f", {key}={value!r}".replace("'", '"') for key, value in settings.items())
-    return f'kernelproof.check({name if name.isidentifier() else "kernel"}, "{problem}"{arguments})'
-
-
-def _file_and_name(kernel: Callable[..., object]) -> str | None:
-    module = sys.modules.get(getattr(kernel, "__module__", None) or "")
-    name, path = getattr(kernel, "__name__", ""), Path(getattr(module, "__file__", None) or "")
-    if (
-        not inspect.isfunction(kernel)
-        or getattr(module, name, None) is not kernel
-        or path.suffix != ".py"
-        or not path.is_file()
-    ):
-        return None
-    # Loading a script that has no guard would run all of it.
-    if kernel.__module__ == "__main__" and b"__main__" not in path.read_bytes():
-        return None
-    return f"{os.path.relpath(path) if path.is_relative_to(Path.cwd()) else path}:{name}"

@@ -7,16 +7,18 @@ from kernelproof.backends import with_variants
 from kernelproof.backends.base import Kernel
 from kernelproof.devices import open_device, sweeper_for
 from kernelproof.devices.base import Device
-from kernelproof.errors import SetupError, Unsupported
+from kernelproof.errors import InputError, SetupError, Unsupported
 from kernelproof.numerics.declarations import DECLARATIONS
 from kernelproof.numerics.formats import F32
 from kernelproof.ops import parse_problem
 from kernelproof.ops.base import Pass, Problem, Sampling
 from kernelproof.results.outcome import Outcome
 from kernelproof.targets.chips import Chips
-from kernelproof.verify.calling import Caller, Options, reproducer
+from kernelproof.verify.calling import caller_for
 from kernelproof.verify.diagnosis import SEEMS_UNWRITTEN
+from kernelproof.verify.options import Options
 from kernelproof.verify.passes import run_passes
+from kernelproof.verify.reproducer import reproducer
 from kernelproof.verify.rig import Rig, bytes_needed
 from kernelproof.verify.verdict import Verdict
 
@@ -25,7 +27,7 @@ _ALWAYS_FITS_BYTES = 16 << 20  # Asking for the free memory would cost more than
 
 def check(
     kernel: Kernel,
-    problem: str,
+    problem: str | Problem,
     *,
     device: str = "cpu",
     arrays: str | None = None,
@@ -40,9 +42,10 @@ def check(
     Args:
         kernel: Gets `a` and `b` by position; `c`, `alpha` and `beta` by keyword when the problem has them; and
             `out` if its signature names it. Otherwise it returns the result. It may raise `Unsupported`.
+        problem: One line, or what `define` returns. The kernel then gets that one's inputs, as tensors by position.
         device: `"cpu"`, `"cuda"` or `"cuda:N"`. ROCm is `"cuda"` too.
         arrays: `"numpy"` or `"torch"`. The default is NumPy on the CPU and torch on a GPU.
-        repeat: How often to run the exact pass, each time on new data, to find races.
+        repeat: How often to run the first pass, each time on new data, to find races.
         seed: The same seed gives the same data.
         compare: `"host"` copies everything back and compares on the CPU.
         reference: `"full"` turns expansion off, so that every row is distinct.
@@ -53,12 +56,15 @@ def check(
         SetupError: The device, or torch, is not there.
     """
     options = Options(repeat, seed, compare, reference, variant)
-    return check_problem(kernel, parse_problem(problem), open_device(str(device), arrays), options)
+    parsed = problem if isinstance(problem, Problem) else parse_problem(problem)
+    if parsed.is_defined and arrays == "numpy":
+        raise InputError("a defined problem's kernel gets torch tensors; leave arrays out")
+    return check_problem(kernel, parsed, open_device(str(device), "torch" if parsed.is_defined else arrays), options)
 
 
 def assert_correct(
     kernel: Kernel,
-    problem: str,
+    problem: str | Problem,
     *,
     device: str = "cpu",
     arrays: str | None = None,
@@ -94,7 +100,7 @@ def check_problem(
         return verdict
     cause = verdict.cause
     if verdict.wrong and cause in (None, SEEMS_UNWRITTEN) and not verdict._trespassed:
-        if not_taken := Caller(kernel, problem).not_taken:
+        if not_taken := caller_for(kernel, problem).not_taken:
             cause = f"the kernel has no parameter {' or '.join(not_taken)}, so it was not told; add that, by this name"
         elif verdict._call and verdict._call[0] is not Pass.SPECIAL:  # Cheaper arithmetic shows on ordinary data.
             cause = _undeclared(kernel, problem, device, options) or cause
@@ -112,7 +118,7 @@ def _undeclared(kernel: Kernel, problem: Problem, device: Device, options: Optio
 
 
 def _check(kernel: Kernel, problem: Problem, device: Device, options: Options) -> Verdict:
-    caller = Caller(kernel, problem)
+    caller = caller_for(kernel, problem)
     if varied := with_variants(kernel):
         caller = caller.calling(varied)
     try:

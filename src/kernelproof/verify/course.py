@@ -16,13 +16,14 @@ from kernelproof.verify.verdict import Verdict
 @dataclasses.dataclass
 class Course:
     caller: Caller
+    repeated: Pass
     declares: tuple[str, ...] = ()  # The cheaper arithmetic that this variant has, beyond the problem's.
     failure: Verdict | None = None
     refusal: str = ""  # Not the exception, whose frames would keep the operands alive.
     raised: bool = False
     is_done: bool = False  # Screening found nothing.
     screened: list[tuple[Pass, bool]] = dataclasses.field(default_factory=list)  # With whether each call failed.
-    exact_runs: list[bool] = dataclasses.field(default_factory=list)
+    repeats: list[bool] = dataclasses.field(default_factory=list)
     good_calls: int = 0
 
     @contextlib.contextmanager
@@ -47,11 +48,13 @@ class Course:
                 self.failure, self.good_calls = failure, self.good_calls + (not failed)
             else:
                 failed = bool(rig.wrong_outputs(rig.call(trial), trial) or rig.trespasses(trial))
-            self.exact_runs += [failed] * (trial.kind is Pass.EXACT)
+            self.repeats += [failed] * (trial.kind is self.repeated)
 
     def goes_on(self, trial: Trial) -> bool:
         """After a failure, only to learn its rate."""
-        return not (self.refusal or self.raised or self.is_done) and (self.failure is None or trial.kind is Pass.EXACT)
+        return not (self.refusal or self.raised or self.is_done) and (
+            self.failure is None or trial.kind is self.repeated
+        )
 
     @property
     def has_failed(self) -> bool:
@@ -61,8 +64,8 @@ class Course:
         if self.failure is None:
             return self._unrepeated() if self.has_failed else None
         failure = dataclasses.replace(self.failure, _number=self.good_calls)
-        rated = any(self.exact_runs) and len(self.exact_runs) > 1 and not self.raised
-        return with_rate(failure, self.exact_runs) if rated else failure
+        rated = any(self.repeats) and len(self.repeats) > 1 and not self.raised
+        return with_rate(failure, self.repeats) if rated else failure
 
     def _unrepeated(self) -> Verdict:
         """What failed once has failed, though nothing more is known of it."""
@@ -70,5 +73,5 @@ class Course:
         reason = f"an output or a guard was wrong in the {kind} pass"
         cause = "intermittent, as a race is: a second check on the same data found nothing; raise --repeat"
         failure = Verdict("", Outcome.FAILED, reason, cause, _number=number)
-        exact = [failed for kind, failed in self.screened if kind is Pass.EXACT]
-        return with_rate(failure, exact) if any(exact) and len(exact) > 1 else failure
+        repeats = [failed for kind, failed in self.screened if kind is self.repeated]
+        return with_rate(failure, repeats) if any(repeats) and len(repeats) > 1 else failure

@@ -21,7 +21,7 @@ _FEWEST_FOR_STALE = 8  # Fewer values, and zeros and NaN, may equal those of the
 
 
 def with_rate(failure: Verdict, failed: Sequence[bool]) -> Verdict:
-    """`failed` is for each repeat of the exact pass."""
+    """`failed` is for each repeat."""
     failures, runs = sum(failed), len(failed)
     numbers = [str(number) for number, each in enumerate(failed, 1) if each]
     which = (("repeats", ", ".join(numbers[:_MOST_REPEATS]) + ", ..." * (failures > _MOST_REPEATS)),) * (

@@ -10,8 +10,9 @@ from kernelproof.errors import InputError, SetupError, Unsupported
 from kernelproof.ops.base import Problem
 from kernelproof.results.outcome import Outcome
 from kernelproof.targets.detect import has_gpu_driver
-from kernelproof.verify.calling import Caller, Options
+from kernelproof.verify.calling import caller_for
 from kernelproof.verify.check import check_problem
+from kernelproof.verify.options import Options
 from kernelproof.verify.verdict import Verdict
 
 
@@ -41,11 +42,19 @@ class Lane:
         place = f"{self.device.name} ({self.device.target})" if self.device.is_gpu else "the CPU"
         return f"{self.backend.name} on {place}" + (f" ({self.remark})" if self.remark else "")
 
+    def fitting(self, problem: Problem) -> "Lane":
+        """A defined problem's kernel gets tensors, even on a CPU."""
+        if problem.is_defined and self.device.arrays != "torch":
+            return replace(self, device=open_device(self.device.name, "torch"))
+        return self
+
     def check(self, problem: Problem, options: Options, *, if_claimed: bool = False) -> Verdict:
         """With `if_claimed`, a kernel whose signature does not fit the problem is not called."""
+        if (lane := self.fitting(problem)) is not self:
+            return lane.check(problem, options, if_claimed=if_claimed)
         try:
             kernel = self.backend.kernel_for(problem, self.device.is_gpu)
-            if if_claimed and (reason := Caller(kernel, problem).unclaimed()):
+            if if_claimed and (reason := caller_for(kernel, problem).unclaimed()):
                 raise Unsupported(reason)
         except Unsupported as error:
             return Verdict(str(problem), Outcome.UNSUPPORTED, str(error))

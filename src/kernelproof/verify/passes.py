@@ -8,12 +8,12 @@ from kernelproof.backends.base import Varied
 from kernelproof.errors import Unsupported, unknown
 from kernelproof.ops.base import Pass, Problem, Sampling, Trial
 from kernelproof.results.outcome import Outcome
-from kernelproof.verify.calling import BadCall, Options
+from kernelproof.verify.calling import BadCall
 from kernelproof.verify.course import Course
+from kernelproof.verify.options import Options
 from kernelproof.verify.rig import Rig
 from kernelproof.verify.verdict import Verdict
 
-_WAY_OUT = "give scalars that keep the results in range, or declare less"
 _MOST_RIGHT = 4  # Variants that a verdict lists.
 Step = Callable[[Course, Trial, Trial | None], None]
 
@@ -29,18 +29,22 @@ def run_passes(rig: Rig, sampling: Sampling, varied: Varied | None, options: Opt
         passes.run()
     except _DeviceLost:
         passes.discover(most=1)
-    return passes.verdict()
+    verdict = passes.verdict()
+    if (verdict.passed or verdict.wrong) and passes.bound:
+        return dataclasses.replace(verdict, _details=(*verdict._details, ("bound", passes.bound)))
+    return verdict
 
 
 class _Passes:
     def __init__(self, rig: Rig, sampling: Sampling, varied: Varied | None, options: Options) -> None:
         self._rig, self._sampling, self._varied, self._options = rig, sampling, varied, options
         self._problem = rig.problem
-        self._courses = {"": Course(rig.caller)}
+        self._courses = {"": Course(rig.caller, rig.problem.repeated)}
         self._discovered = False
         self._untested: set[str] = set()
         self._calls = 0
         self._times: list[float] = []
+        self.bound: str | None = None
 
     def run(self) -> None:
         self._check(())
@@ -56,7 +60,7 @@ class _Passes:
             most = 1
         name, others = self._varied.variants(most) if self._varied else ("", {})
         found = {name: first} | {
-            key: Course(first.caller.calling(kernel), getattr(kernel, "declares", ()))
+            key: Course(first.caller.calling(kernel), first.repeated, getattr(kernel, "declares", ()))
             for key, kernel in itertools.islice(others.items(), most and most - 1)
         }
         if only and only not in found and not first.raised:
@@ -70,12 +74,14 @@ class _Passes:
         if not (checked := [name for name, course in courses.items() if not course.refusal]):
             raise Unsupported(next(iter(courses.values())).refusal)
         if self._untested:
-            reason = f"inconclusive: zeros or a negated {min(self._untested)} would pass; {_WAY_OUT}"
-            return Verdict(str(problem), Outcome.FAILED, reason.replace("negated out", "negated result"))
+            reason = f"inconclusive: zeros or a negated {min(self._untested)} would pass; {problem.way_out}"
+            return Verdict(str(problem), Outcome.FAILED, reason.replace("negated out ", "negated result "))
         size = sum(output.size for output in problem.outputs)
-        reason = f"all {size:,} values are right in each of {self._calls} calls: exact, accuracy and special values"
+        how = "within an estimated bound" if problem.is_defined else "right"
+        kinds = "ordinary and special" if problem.is_defined else "exact, accuracy and special"
+        reason = f"all {size:,} values are {how} in each of {self._calls} calls: {kinds} values"
         note = None
-        if self._rig.unguarded:
+        if self._rig.unguarded and not (problem.is_defined and problem.differentiated):
             note = f"the kernel takes no `{self._rig.unguarded[0]}`, so the output had no guards and no set layout"
         details = (("variant", "\n".join(_listed("right", checked))),) * (checked != [""])
         fastest = round(1e6 * min(self._times), 1) if self._times else None
@@ -131,7 +137,7 @@ class _Passes:
         previous, calls = None, 0
         untested = {name for name in self._rig.outputs if not problem.may_be_zero(name)}
         for trial in problem.trials(self._sampling):
-            taken = False
+            taken, self.bound = False, self.bound or problem.estimated(trial)
             for course in self._due(trial, declares):
                 step(course, trial, previous)
                 taken = True

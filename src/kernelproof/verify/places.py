@@ -42,7 +42,13 @@ def _unfolded(found: Survey, axes: Axes) -> list[str]:
             texts[axis] = (
                 f"every {name}"
                 if along.all()
-                else _axis(along, name, f"{name} indexes" if len(name) == 1 else f"{name}{'e' * name.endswith('ch')}s")
+                else _axis(
+                    along,
+                    name,
+                    f"{name} indexes"
+                    if len(name) == 1 or name[-1].isdigit()
+                    else f"{name}{'e' * name.endswith('ch')}s",
+                )
             )
     return [texts[axis] for axis in sorted(texts)]
 
@@ -93,7 +99,9 @@ def _worst(found: Survey, batched: bool) -> str:
     axes, position = found.output.axes, worst.positions[0]
     index = ", ".join(map(str, axes.unfold(position) if axes else position[not batched :]))
     got, low, high = (_number(float(values[0]), fmt) for values in (worst.got, worst.low, worst.high))
-    allowed = f"exactly {low}" if low == high else f"{low} to {high}"
+    allowed = (
+        f"exactly {low}" if low == high else "NaN or Inf" if (low, high) == ("Inf", "-Inf") else f"{low} to {high}"
+    )
     among = f" (the worst of {found.examined:,} sampled)" if found.examined < found.count else ""
     return f"{found.output.name}[{index}] = {got}, allowed: {allowed}{among}"
 

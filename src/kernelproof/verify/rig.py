@@ -98,7 +98,7 @@ class Rig:
             if wait:
                 device.synchronize()
         except (Exception, SystemExit) as error:
-            if isinstance(error, (Unsupported, *device.memory_errors)):
+            if isinstance(error, (BadCall, Unsupported, *device.memory_errors)):
                 raise
             raise BadCall.raised(error, caller.mismatch(arrays)) from error
         return result
@@ -125,7 +125,8 @@ class Rig:
 
     def trespasses(self, trial: Trial) -> list[Trespass]:
         """Check the inputs and all guards. This uses up the operands, the outputs included."""
-        changed = {name: self.sweeper.differs(buffer.bits, trial.data(name)) for name, buffer in self.inputs.items()}
+        kept = {name: buffer for name, buffer in self.inputs.items() if name not in self.problem.clobbered}
+        changed = {name: self.sweeper.differs(buffer.bits, trial.data(name)) for name, buffer in kept.items()}
         buffers = self.inputs | self.given
         damaged = {name: buffer.damaged() for name, buffer in buffers.items()}
         if not self._any([*changed.values(), *damaged.values()]):

@@ -20,9 +20,10 @@ from kernelproof.numerics.formats import PACKED_F4
 from kernelproof.numerics.layout import Operand
 from kernelproof.ops.base import Problem, Trial
 from kernelproof.results.outcome import Outcome
-from kernelproof.verify.calling import Caller, Options
+from kernelproof.verify.calling import caller_for
 from kernelproof.verify.check import sampling_on
 from kernelproof.verify.lane import Lane
+from kernelproof.verify.options import Options
 from kernelproof.verify.rig import output_guard, poison_for, sentinel
 from kernelproof.verify.verdict import Verdict
 
@@ -42,17 +43,18 @@ def write_script(lane: Lane, problem: Problem, options: Options, verdict: Verdic
     """Without a verdict, as for a crash, it makes the first call."""
     if verdict is None:
         verdict = Verdict(str(problem), Outcome.CRASHED, "the process ends, or hangs", _variant=options.variant)
+    lane = lane.fitting(problem)
     device, is_torch = lane.device, lane.device.arrays == "torch"
     trial = next(itertools.islice(problem.trials(sampling_on(device.target, options)), verdict._number, None))
     output = next(each for each in problem.outputs if verdict._output in ("", each.name))
-    caller = Caller(lane.backend.kernel_for(problem, device.is_gpu), problem)
+    caller = caller_for(lane.backend.kernel_for(problem, device.is_gpu), problem)
     given = [*problem.inputs, *(each for each in problem.outputs if each.name in (*caller.takes, *problem.in_place))]
-    if lane.backend.source:
+    if lane.backend.source and not problem.is_defined:
         kernel = lane.backend.source(problem, device.is_gpu, output.name, verdict._variant)
     else:
         kernel = _loading(lane, problem, verdict._variant) + caller.source(problem, output.name)
     reference, free = "", _free_axes(problem, output)
-    if free or sum(each.size for each in (*problem.inputs, output)) < 8 * _LARGE:
+    if not problem.is_defined and (free or sum(each.size for each in (*problem.inputs, output)) < 8 * _LARGE):
         reference = reference_source(problem, output.name) if is_torch else _numpy_reference(problem)
     template = _sections(
         importlib.resources.files("kernelproof.verify").joinpath("script.template").read_text(),
@@ -81,7 +83,7 @@ def write_script(lane: Lane, problem: Problem, options: Options, verdict: Verdic
         shape=output.shape,
         due=(output.seen(batched=problem.batched)[0], output.format.array_name),
         free=free,
-        written=[each.name for each in problem.outputs],
+        written=[*(each.name for each in problem.outputs), *problem.clobbered],
         attempts=max(options.repeat, _ATTEMPTS * ("intermittent" in (verdict.cause or ""))),
         data=_data(problem, trial, output),
     )

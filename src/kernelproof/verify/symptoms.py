@@ -18,7 +18,7 @@ def symptom(problem: Problem, verdict: Verdict) -> str:
         cause = verdict.cause or ""
         when = f" with {theme}" if theme and theme not in cause and not cause.endswith("declared") else ""
         if not cause and not theme:
-            when = f" in the {kind} pass of {problem.inputs[0].format}"
+            when = f" in the {kind} pass of {(*problem.inputs, *problem.outputs)[0].format}"
         what = (
             _general(re.split(r"[:;,] ", cause)[0].replace("term is", "terms are") if cause else "wrong values") + when
         )

@@ -23,7 +23,7 @@ from kernelproof.run.driver import TICK_S, Judged, Place
 from kernelproof.run.prober import Prober
 from kernelproof.run.slots import disk_errors
 from kernelproof.run.triage import TRIAGED
-from kernelproof.workflows.suites import note
+from kernelproof.workflows.suites import note, require_kernel
 
 _TILE, _CHEAP = 256, 1 << 16  # Each size is also tried as whole tiles, if that gives few elements.
 _DECLARED = {*DECLARATIONS, "acc"}
@@ -72,6 +72,7 @@ def shrink(
     budget_s: float,
 ) -> Shrunk:
     given = parse_problem(line)
+    require_kernel(line, [lane["backend"]])
     if out.is_dir() or not out.parent.is_dir():
         raise InputError(f"--out {out}: give a file in a folder that exists")
     if out.exists():
@@ -222,4 +223,4 @@ class _Search:
 
 
 def _elements(problem: Problem) -> int:
-    return sum(operand.size for operand in problem.inputs[: len(problem.positional)])
+    return sum(each.size for each in (*problem.inputs, *problem.outputs) if each.name in problem.positional)

@@ -114,12 +114,14 @@ def cases_drivers(
     declare: Sequence[str],
 ) -> "list[CasesDriver]":
     from kernelproof.run.cases_driver import CasesDriver
-    from kernelproof.verify.calling import Options
+    from kernelproof.verify.options import Options
 
     checked = dataclasses.asdict(Options(**options, declare=parse_declarations(declare)))  # type: ignore[arg-type]
     # Without the empty ones, so that older runs can be resumed.
     given = {name: value for name, value in checked.items() if value or name == "seed"}
     by_id = {case.id: case for case in cases}
+    for name in by_id:
+        require_kernel(name, backends)
     names: list[str | None] = [*dict.fromkeys(backends)] or [None]
     return [
         CasesDriver(
@@ -131,6 +133,14 @@ def cases_drivers(
         )
         for backend in names
     ]
+
+
+def require_kernel(problem: str, backends: Sequence[str | None]) -> None:
+    """The default backend would check a defined problem's reference against itself, and be green."""
+    from kernelproof.ops import is_defined
+
+    if not any(backends) and is_defined(problem):
+        raise InputError(f"{problem} needs a kernel to check; give --backend FILE.py:FUNC")
 
 
 def _for_one_kernel(backend: str, cases: dict[str, Case]) -> dict[str, Case]:

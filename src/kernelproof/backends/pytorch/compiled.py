@@ -11,7 +11,7 @@ import torch._functorch.config
 import torch._inductor.config
 
 from kernelproof.backends.base import Kernel
-from kernelproof.backends.pytorch.eager import TorchKernel, forward_for
+from kernelproof.backends.pytorch.eager import forward_for, plain_kernel
 from kernelproof.backends.pytorch.layers import Forward
 from kernelproof.errors import SetupError, Unsupported, unknown
 from kernelproof.ops.base import Problem
@@ -40,7 +40,8 @@ def _torchs_own() -> list[Callable[..., Any]]:
 
 
 def kernel_for(compiler: Callable[..., Any], problem: Problem, on_gpu: bool, *, autotune: bool) -> Kernel:
-    forward_for(problem, on_gpu=on_gpu)  # It may refuse.
+    if not problem.is_defined:
+        forward_for(problem, on_gpu=on_gpu)  # It may refuse.
     torch._dynamo.reset()
     return _Candidates(problem, compiler) if autotune else _Compiled(problem, compiler)
 
@@ -48,7 +49,7 @@ def kernel_for(compiler: Callable[..., Any], problem: Problem, on_gpu: bool, *, 
 class _Compiled:
     def __init__(self, problem: Problem, compiler: Callable[..., Any]) -> None:
         self._problem, self._compiler, self._runs = problem, compiler, 0
-        self._kernel = TorchKernel(problem, compile=self._compile)
+        self._kernel = plain_kernel(problem, self._compile)
         self._is_foreign = compiler not in _torchs_own()
 
     def __call__(self, *operands: Any, grad: Any = None, **keywords: Any) -> object:
@@ -65,7 +66,7 @@ class _Compiled:
         except Exception:
             # What eager refuses too is no fault of the compiler's.
             with contextlib.suppress(RuntimeError):
-                TorchKernel(self._problem)(*operands, grad=grad, **keywords)
+                plain_kernel(self._problem)(*operands, grad=grad, **keywords)
             raise
         if self._runs == before:
             raise FellBack("no compiled code ran; unset TORCHDYNAMO_DISABLE and TORCH_COMPILE_DISABLE")

@@ -12,12 +12,14 @@ from torch import Tensor
 
 from kernelproof.backends.base import Kernel
 from kernelproof.backends.pytorch import layers, matmul
+from kernelproof.backends.pytorch.defined import reference_kernel
 from kernelproof.backends.pytorch.layers import Forward, Tensors
 from kernelproof.backends.pytorch.switches import ATTENTION, switched, switches_for
 from kernelproof.errors import Unsupported
 from kernelproof.ops.attention.problem import Attention
 from kernelproof.ops.base import GRAD, Problem
 from kernelproof.ops.conv.problem import Conv
+from kernelproof.ops.defined.problem import Defined
 from kernelproof.ops.matmul.grouped import GroupedMatmul
 from kernelproof.ops.matmul.problem import Matmul
 from kernelproof.ops.norm.problem import Norm
@@ -112,8 +114,15 @@ class _EveryAttention(TorchKernel):
         return self.attention, {name: replace(self, attention=name) for name in ATTENTION if name != self.attention}
 
 
+def plain_kernel(problem: Problem, compile: Callable[[Forward], Forward] | None = None) -> Kernel:
+    """It takes no `out`, and has no variants."""
+    return reference_kernel(problem, compile) if isinstance(problem, Defined) else TorchKernel(problem, compile=compile)
+
+
 def kernel_for(problem: Problem, on_gpu: bool, *, attention: str = "") -> Kernel:
     """Unless `attention` names one, each implementation of it is a variant."""
+    if problem.is_defined:
+        return plain_kernel(problem)
     _, writes = forward_for(problem, on_gpu=on_gpu)
     if not isinstance(problem, Attention):
         return _WithOut(problem) if writes else TorchKernel(problem)

@@ -28,6 +28,7 @@ def switches_for(problem: Problem, *, on_gpu: bool) -> dict[str, bool]:
         return {"mkldnn.enabled": False} if flushes else {}
     tf32 = arithmetic.tf32 if arithmetic else getattr(problem, "tf32", False)
     narrow = arithmetic is not None and arithmetic.partials.precision <= arithmetic.out.precision
+    narrow |= problem.is_defined and "partials" in problem.fields()
     return {
         "cuda.matmul.allow_tf32": tf32,
         "cudnn.allow_tf32": tf32,

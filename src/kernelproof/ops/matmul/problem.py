@@ -10,7 +10,7 @@ from kernelproof.errors import InputError
 from kernelproof.numerics.formats import BF16, F32, I32, PACKED_F4, PACKED_F6, Format
 from kernelproof.numerics.layout import Operand, Triple
 from kernelproof.numerics.packing import element_bits
-from kernelproof.ops.base import Evidence, Problem, Sampling, Suite, Trial
+from kernelproof.ops.base import BuiltIn, Evidence, Problem, Sampling, Suite, Trial
 from kernelproof.ops.matmul import causes, extras, trials
 from kernelproof.ops.matmul.arithmetic import Arithmetic, default_accumulator
 from kernelproof.ops.matmul.epilogue import PLAIN, Epilogue
@@ -30,7 +30,7 @@ class Overlap(InputError):
 
 
 @dataclass(frozen=True)
-class Matmul(Problem):
+class Matmul(BuiltIn):
     op: ClassVar[str] = "matmul"
     positional: ClassVar[tuple[str, ...]] = ("a", "b")
     suites: ClassVar[Mapping[str, Suite]] = SUITES

@@ -21,7 +21,7 @@ from kernelproof.results.outcome import ALLOWABLE, Outcome
 from kernelproof.targets.chips import Chips
 
 if TYPE_CHECKING:
-    from kernelproof.ops.base import Problem
+    from kernelproof.ops.base import BuiltIn
 
 recognise = re.compile(r"^expect[ \t]*:|^[ \t]*-[ \t]*\{?[ \t]*when[ \t]*:", re.MULTILINE | re.IGNORECASE).search
 _EXAMPLE = '- {when: {target: gfx120X, m: "<16"}, xfail: NaN from autotuned kernels}'
@@ -189,7 +189,7 @@ class _Reader:
         return Which(ids, ops, fields)
 
 
-def _canonical(operations: "Sequence[type[Problem]]", key: str, text: str) -> str:
+def _canonical(operations: "Sequence[type[BuiltIn]]", key: str, text: str) -> str:
     """One key may take other values in another operation."""
     for operation in operations[:0:-1]:
         with contextlib.suppress(InputError):

@@ -11,14 +11,15 @@ from typing import Any
 
 import msgspec
 
-from kernelproof.errors import InputError, KernelproofError, SetupError
+from kernelproof.errors import InputError, KernelproofError
 from kernelproof.ops import parse_problem
 from kernelproof.ops.base import Problem
 from kernelproof.results.outcome import Outcome
 from kernelproof.run.sharing import WORKERS
 from kernelproof.run.workers.link import GPU_LOCK, Link
-from kernelproof.verify.calling import MISMATCH, Options
+from kernelproof.verify.calling import MISMATCH
 from kernelproof.verify.lane import Lane
+from kernelproof.verify.options import Options
 from kernelproof.verify.rig import bytes_needed
 from kernelproof.verify.scripts import write_script
 from kernelproof.verify.symptoms import likeness, symptom
@@ -42,7 +43,7 @@ def judge(lane: Lane, problem: Problem, options: Options, *, built_in: bool) -> 
     """With the fields of the test's last message."""
     try:
         verdict = lane.check(problem.declaring(options.declare.split()), options, if_claimed=built_in)
-    except SetupError as error:
+    except KernelproofError as error:
         verdict = Verdict(str(problem), Outcome.NOT_RUN, str(error))
     message = _message(lane, problem, verdict, built_in=built_in)
     if verdict.passed and options.solutions:
@@ -52,7 +53,9 @@ def judge(lane: Lane, problem: Problem, options: Options, *, built_in: bool) -> 
 
 def _message(lane: Lane, problem: Problem, verdict: Verdict, *, built_in: bool) -> dict[str, Any]:
     if verdict.passed:
-        return {"outcome": verdict.outcome, "reason": verdict.note or "", "kernel_us": verdict._kernel_us}
+        bounds = [f"the bound is {text}" for label, text in verdict._details if label == "bound"]
+        reason = "; ".join(filter(None, (*bounds, verdict.note)))
+        return {"outcome": verdict.outcome, "reason": reason, "kernel_us": verdict._kernel_us}
     if verdict.outcome is Outcome.UNSUPPORTED and built_in:
         return {"outcome": Outcome.SKIPPED, "reason": verdict.reason}
     if verdict.outcome in (Outcome.UNSUPPORTED, Outcome.OOM, Outcome.NOT_RUN):

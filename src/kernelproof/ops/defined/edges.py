@@ -1,0 +1,75 @@
+"""The sizes and layouts of a defined problem that find faults."""
+
+import contextlib
+from collections.abc import Iterator, Mapping, Sequence
+from typing import TYPE_CHECKING
+
+import torch
+
+from kernelproof.errors import InputError
+from kernelproof.ops.base import Sampling
+from kernelproof.ops.kinds import GRID_LIMIT, LIMITS, past
+
+if TYPE_CHECKING:
+    from kernelproof.ops.defined.problem import Defined
+
+_PRIMES = (2, 3, 7, 97, 1009)
+_TILE_BITS = (4, 10)  # The least, and the most that is tried whatever the defined size.
+_OTHERS = (5, 200)  # While one size varies, the free ones and the rest are no larger.
+_FEW = 3  # With no more than this, a result may be zero whatever the data: a softmax of one value has no gradient.
+_SAMPLING = Sampling(seed=0, repeat=1, full=False, matrix_units=False)
+_ROOM = 2  # For the kernel's own buffers, in times the operands.
+
+
+def edges(problem: "Defined", views: Sequence[str]) -> list["Defined"]:
+    """Sizes that the definition or the reference refuses are left out."""
+    free = problem.definition.free
+    lessened = {name: min(size, _OTHERS[name not in free]) for name, size in problem.sizes.items()}
+    base = _at(problem, lessened) or problem.at(**{name: lessened[name] for name in free})
+    cases = [base, *(base.at(view=view) for view in ([views] if isinstance(views, str) else views))]
+    for name, defined in problem.sizes.items():
+        for size in _sizes(0 if name in free else defined):
+            if case := _at(base, {name: size}):
+                cases += list(_telling(case)) if size <= _FEW else [case]
+    return list(dict.fromkeys(cases))
+
+
+def huge(problem: "Defined", memory_bytes: int | None = None) -> list["Defined"]:
+    """Along each free axis, past a GPU grid's limit and past 2^31 and 2^32 elements."""
+    cases = []
+    for name in problem.definition.free:
+        base = problem.at(
+            **{other: min(problem.sizes[other], _OTHERS[0]) for other in problem.definition.free} | {name: 1}
+        )
+        each = max(operand.size for key, operand in base.operands.items() if name in base.dims[key])
+        cases += [base.at(**{name: size}) for size in (GRID_LIMIT + 2, *(past(limit, each) for limit in LIMITS[1:]))]
+    return [case for case in cases if memory_bytes is None or _ROOM * _bytes(case) <= memory_bytes]
+
+
+def gpu_bytes() -> int:
+    """All of it and not what is free, since pytest's workers must agree on the cases."""
+    return int(torch.cuda.get_device_properties(0).total_memory) if torch.cuda.is_available() else 0
+
+
+def _sizes(defined: int) -> list[int]:
+    tiles = [1 << bits for bits in range(_TILE_BITS[0], max(_TILE_BITS[1] + 1, (defined - 1).bit_length()))]
+    return sorted({1, *_PRIMES, *(tile + step for tile in tiles for step in (-1, 0, 1)), defined} - {0})
+
+
+def _at(problem: "Defined", keys: Mapping[str, int]) -> "Defined | None":
+    with contextlib.suppress(InputError):
+        return problem.at(**keys)
+    return None
+
+
+def _telling(problem: "Defined") -> Iterator["Defined"]:
+    """The case, or else its forward half, if zeros would not pass it."""
+    for case in (problem, problem.at(backward=False)):
+        trial = next(case.trials(_SAMPLING))
+        if all(next(trial.answers(each.name)).content.rejects_blanks for each in case.outputs):
+            yield case
+            return
+
+
+def _bytes(problem: "Defined") -> int:
+    return sum(each.span * each.format.itemsize for each in problem.operands.values())

@@ -1,0 +1,28 @@
+"""A defined problem on a command line: `FILE.py:NAME`, then perhaps `:KEY=VALUE,...`, `:edges` or `:huge`."""
+
+from collections.abc import Mapping
+from dataclasses import replace
+
+from kernelproof.config.python_file import import_file
+from kernelproof.errors import InputError, unknown
+from kernelproof.ops.defined import edges
+from kernelproof.ops.defined.placement import VIEWS
+from kernelproof.ops.defined.problem import Defined
+
+
+def load(file: str, name: str, fields: Mapping[str, str]) -> Defined:
+    names = {key: value for key, value in vars(import_file(file)).items() if isinstance(value, Defined)}
+    if name not in names:
+        known = names or ["(it has none; make one with kernelproof.define)"]
+        raise InputError(f"{unknown('defined problem', name, known)}. A kernel goes after --backend")
+    # An id leaves out keys that are at their default, so it must start from the problem that has them there.
+    first = next(key for key, each in names.items() if each.definition is names[name].definition)
+    return replace(names[name], origin=f"{file}:{first}").at(**fields)
+
+
+def suite(problem: Defined, name: str) -> list[Defined]:
+    if name not in ("edges", "huge"):
+        raise unknown("suite", name, ("edges", "huge"))
+    if name == "huge" and not problem.definition.free:
+        raise InputError("huge needs a free axis; name one in free=")
+    return edges.edges(problem, VIEWS[1:]) if name == "edges" else edges.huge(problem)

@@ -1,0 +1,105 @@
+"""Run a reference as its author would: on the CPU, at the working precision."""
+
+import contextlib
+import traceback
+import warnings
+from collections.abc import Iterator, Mapping, Sequence
+from dataclasses import dataclass
+from pathlib import Path
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from kernelproof.errors import InputError
+from kernelproof.numerics.formats import Floats, Format
+from kernelproof.ops.defined.calls import Call
+from kernelproof.ops.defined.definition import Definition
+from kernelproof.ops.defined.inputs import TYPES, WHOLE_NUMBERS
+
+
+@dataclass(frozen=True, slots=True)
+class Ran:
+    call: Call
+    outputs: dict[str, Tensor]  # The mutated inputs come first.
+
+
+def as_tensor(values: Floats, fmt: Format) -> Tensor:
+    return torch.from_numpy(np.array(values)).to(getattr(torch, fmt.array_name))
+
+
+def as_floats(tensor: Tensor) -> Floats:
+    if tensor.dtype is torch.int64 and ((tensor > WHOLE_NUMBERS) | (tensor < -WHOLE_NUMBERS)).any():
+        raise InputError("it gives integers beyond 2^53; return their two halves")
+    return tensor.detach().double().numpy()
+
+
+def format_of(tensor: Tensor) -> Format:
+    if (name := str(tensor.dtype).removeprefix("torch.")) not in TYPES:
+        raise InputError(f"it returns a tensor of {name}; return one of {', '.join(TYPES)}")
+    return TYPES[name]
+
+
+def unused(name: str, taken: Sequence[str]) -> str:
+    """An input may have the name that we would give to something else."""
+    return unused(f"{name}_", taken) if name in taken else name
+
+
+def run(definition: Definition, inputs: Mapping[str, Tensor], differentiated: Sequence[str]) -> Ran:
+    """It may write to the tensors."""
+    versions = {name: tensor._version for name, tensor in inputs.items()}
+    call = Call(definition.reference, inputs, differentiated=differentiated, writable=inputs)
+    written, others = call.results([name for name in definition.mutates if inputs[name]._version != versions[name]])
+    for other in others:
+        if not isinstance(other, Tensor):
+            raise InputError(f"it returns a {type(other).__name__}; return a tensor, or a tuple of them")
+    outputs = {}
+    for name in definition.mutates:
+        value = written[name] if name in written else others.pop(0) if others else None
+        if value is None or (value.shape, value.dtype) != (inputs[name].shape, inputs[name].dtype):
+            raise InputError(
+                f"it neither writes to {name} nor returns its new value first, with its shape and type; "
+                "do one of these. For an input that the kernel only uses as scratch, say clobbers="
+            )
+        outputs[name] = value
+    for number, other in enumerate(others):
+        outputs[unused("out" if len(others) == 1 else f"out{number}", list(inputs))] = other
+    if not outputs:
+        raise InputError("it returns nothing; return the result, or name what it writes to in mutates=")
+    return Ran(call, outputs)
+
+
+def gradients(ran: Ran, grads: Mapping[str, Tensor], differentiated: Sequence[str]) -> list[Tensor]:
+    """`grads` is by output."""
+    found = ran.call.gradients([ran.outputs[name] for name in grads], list(grads.values())) if grads else ()
+    for number, name in enumerate(differentiated):
+        if not grads or found[number] is None:
+            raise InputError(f"it has no gradient for {name}; name those that have one, as in backward=['x']")
+    return [each for each in found if each is not None]
+
+
+@contextlib.contextmanager
+def blamed(where: str = "") -> Iterator[None]:
+    """Whatever goes wrong in here is a fault of the definition."""
+    try:
+        # The caller's own settings would change what the reference does.
+        with (
+            warnings.catch_warnings(),
+            torch.inference_mode(False),
+            torch.autocast("cpu", enabled=False),
+            torch.device("cpu"),
+        ):
+            warnings.simplefilter("ignore")
+            yield
+    except InputError as error:
+        raise InputError(f"the reference{where}: {error}") from None
+    except Exception as error:
+        others = (Path(torch.__file__).parent, Path(__file__).parent, Path(contextlib.__file__))
+        frames = traceback.extract_tb(error.__traceback__)
+        own = [frame for frame in frames if not any(map(Path(frame.filename).is_relative_to, others))]
+        place = f" at {Path(own[-1].filename).name}:{own[-1].lineno}" if own else ""
+        first = str(error).strip().partition("\n")[0][:300]
+        raise InputError(
+            f"the reference{where} raised {type(error).__name__}{place}: {first}. It gets CPU tensors by position, "
+            "must take sizes from their shapes, and a range includes both its ends"
+        ) from error

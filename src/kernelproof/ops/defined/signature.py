@@ -1,0 +1,140 @@
+"""What a reference gives, found by trying it, and whether its free axes are free."""
+
+import functools
+import math
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass
+
+import numpy as np
+import torch
+
+from kernelproof.errors import InputError
+from kernelproof.numerics.expansion import generator
+from kernelproof.numerics.formats import Floats, Format
+from kernelproof.ops.defined import reference
+from kernelproof.ops.defined.definition import Definition
+from kernelproof.ops.defined.inputs import Input
+from kernelproof.ops.defined.small import Recording, Small
+from kernelproof.ops.defined.values import draw_inputs, normal
+
+_TRIED, _EXPANDED = 3, 8  # Lengths of a free axis.
+_AGREEMENT = 1e-9  # Of two fp64 results, relative to the largest value.
+
+
+@dataclass(frozen=True, slots=True)
+class Output:
+    name: str
+    format: Format
+    dims: tuple[str | int, ...]  # A free size, or a length.
+    has_grad: bool
+
+    def shape(self, sizes: Mapping[str, int]) -> tuple[int, ...]:
+        return tuple(sizes[dim] if isinstance(dim, str) else dim for dim in self.dims)
+
+
+@functools.lru_cache(256)
+def outputs_of(
+    definition: Definition,
+    inputs: tuple[Input, ...],
+    fixed: tuple[tuple[str, int], ...],
+    differentiated: tuple[str, ...],
+) -> tuple[Output, ...]:
+    """`fixed` has the sizes that are not free."""
+    sizes = dict(fixed) | dict.fromkeys(definition.free, _TRIED)
+
+    def attempt(sizes: Mapping[str, int]) -> dict[str, torch.Tensor]:
+        values = draw_inputs(generator(0, "signature"), inputs, sizes, definition.free, "")
+        tensors = {each.name: reference.as_tensor(values[each.name], each.format) for each in inputs}
+        return reference.run(definition, tensors, differentiated).outputs
+
+    with reference.blamed(_at(sizes, definition)):
+        first = attempt(sizes)
+        formats = {name: reference.format_of(tensor) for name, tensor in first.items()}
+    dims: dict[str, list[str | int]] = {name: list(tensor.shape) for name, tensor in first.items()}
+    for free in definition.free:
+        with reference.blamed(_at(longer := sizes | {free: _EXPANDED}, definition)):
+            second = attempt(longer)
+        for name, tensor in first.items():
+            other = tuple(second[name].shape) if name in second else ()
+            changed = [axis for axis, pair in enumerate(zip(tensor.shape, other, strict=False)) if len(set(pair)) > 1]
+            if len(other) != tensor.ndim or any((tensor.shape[at], other[at]) != (_TRIED, _EXPANDED) for at in changed):
+                shapes = f"{name} has the shape {tuple(tensor.shape)} for {free}={_TRIED}, and {other} for {_EXPANDED}"
+                raise _not_free(free, f"{shapes}, so no axis of it is {free} alone")
+            for axis in changed:
+                dims[name][axis] = free
+    outputs = tuple(
+        Output(name, formats[name], tuple(dims[name]), tensor.requires_grad and tensor.itemsize > 1)
+        for name, tensor in first.items()
+    )
+    for output in outputs:
+        if not math.prod(output.shape(sizes)):
+            raise InputError(f"the reference's {output.name} is empty, so there is nothing to check; raise the sizes")
+    _verify(definition, inputs, sizes, outputs, differentiated)
+    return outputs
+
+
+def _verify(
+    definition: Definition,
+    inputs: tuple[Input, ...],
+    sizes: Mapping[str, int],
+    outputs: Sequence[Output],
+    differentiated: tuple[str, ...],
+) -> None:
+    """Expand each free axis a little, and hold the fp64 result against what expansion would expect."""
+    rng = generator(0, "free")
+    values = draw_inputs(rng, inputs, sizes, definition.free, "")
+    grads = {each.name: normal(rng, each.shape(sizes), each.format) for each in outputs if each.has_grad}
+    formats, dims = {each.name: each.format for each in outputs}, {each.name: each.dims for each in inputs}
+    results = [
+        *((each.name, each.dims) for each in outputs),
+        *((f"the gradient of {n}", dims[n]) for n in differentiated),
+    ]
+
+    def solve(values: Mapping[str, Floats], grads: Mapping[str, Floats]) -> list[Floats]:
+        small = Small(
+            definition, inputs, values, {name: (each, formats[name]) for name, each in grads.items()}, differentiated
+        )
+        with reference.blamed(_at(sizes, definition)):
+            return Recording(small).exact()
+
+    small = solve(values, grads)
+    if not all(map(_agree, small, solve(values, grads))):
+        raise InputError("the reference gives two results for the same inputs; make its random numbers an input")
+    # Each code comes an odd number of times, and its copies' gradients cancel but for one.
+    codes, signs = np.array([2, 0, 1, 0, 2, 2, 0, 1, 1, 2, 2]), np.array([1, 1, -1, -1, -1, 1, 1, 1, 1, -1, 1])
+    for free in definition.free:
+
+        def expand(table: Floats, dims: Sequence[str | int], *, signed: bool, free: str = free) -> Floats:
+            for axis in (axis for axis, dim in enumerate(dims) if dim == free):
+                table = table.take(codes, axis)
+                table = table * signs.reshape(-1, *[1] * (len(dims) - axis - 1)) if signed else table
+            return table
+
+        large = solve(
+            {name: expand(each, dims[name], signed=False) for name, each in values.items()},
+            {each.name: expand(grads[each.name], each.dims, signed=True) for each in outputs if each.has_grad},
+        )
+        for number, ((name, axes), table, found) in enumerate(zip(results, small, large, strict=True)):
+            if _agree(expand(table, axes, signed=number >= len(outputs)), found):
+                continue
+            if free in axes:
+                raise _not_free(
+                    free, f"at one index of it, {name} depends on the other indexes, or on the index itself"
+                )
+            raise _not_free(
+                free, f"{name} is reduced over it", ", or let kernel and reference stop before the reduction"
+            )
+
+
+def _agree(one: Floats, other: Floats) -> bool:
+    largest = np.max(abs(one), initial=1e-3, where=np.isfinite(one))
+    return one.shape == other.shape and np.allclose(one, other, rtol=0, atol=_AGREEMENT * largest, equal_nan=True)
+
+
+def _not_free(free: str, why: str, way_out: str = "") -> InputError:
+    return InputError(f"{free} is not a free axis: {why}. Take it out of free={way_out}")
+
+
+def _at(sizes: Mapping[str, int], definition: Definition) -> str:
+    tried = ", ".join(f"{name}={sizes[name]}" for name in definition.free)
+    return f", tried with {tried}," if tried else ""

@@ -1,0 +1,109 @@
+"""Solve a small problem in fp64, and estimate for each value how far a correct kernel may be from it."""
+
+import contextlib
+from collections.abc import Iterator, Mapping, Sequence
+from dataclasses import dataclass
+
+import numpy as np
+import torch
+from torch import Tensor
+from torch.nn.attention import SDPBackend, sdpa_kernel
+
+from kernelproof.numerics.formats import F32, F64, Floats, Format
+from kernelproof.numerics.intervals import Estimate
+from kernelproof.ops.defined import reference
+from kernelproof.ops.defined.definition import Definition
+from kernelproof.ops.defined.inputs import Input
+from kernelproof.ops.defined.rounding import Arithmetic, Noise, is_elementary, take_quantising
+from kernelproof.ops.defined.tape import Tape
+
+_NOISY_RUNS = 24  # Two errors that cancel in all of them leave a bound too tight, so there must be many.
+_SIGNED_RUNS = 6
+_SPREAD, _RERUN, _FLOOR = 1.5, 2.0, 2.0  # Times the noise's worst, the working precision's error, and the roundoff.
+_UNDERFLOW = 2.0**10  # Times the smallest normal f32.
+
+
+@dataclass(frozen=True, slots=True)
+class Small:
+    definition: Definition
+    inputs: tuple[Input, ...]
+    values: Mapping[str, Floats]
+    grads: Mapping[str, tuple[Floats, Format]]  # By output.
+    differentiated: tuple[str, ...]
+
+    def tensors(self) -> tuple[dict[str, Tensor], dict[str, Tensor]]:
+        """New ones, for the inputs and the grads."""
+        inputs = {each.name: reference.as_tensor(self.values[each.name], each.format) for each in self.inputs}
+        return inputs, {name: reference.as_tensor(*each) for name, each in self.grads.items()}
+
+    def run(self, inputs: Mapping[str, Tensor], grads: Mapping[str, Tensor]) -> list[Tensor]:
+        """The outputs, and then the gradients."""
+        ran = reference.run(self.definition, inputs, self.differentiated)
+        gradients = reference.gradients(ran, grads, self.differentiated) if self.differentiated else []
+        return [*ran.outputs.values(), *gradients]
+
+
+class Recording:
+    def __init__(self, small: Small) -> None:
+        self._small, self._tape = small, Tape(is_elementary)
+        inputs, grads = small.tensors()
+        self._grads = {name: self._tape.slot(tensor) for name, tensor in grads.items()}
+        with _plain_attention(), self._tape:
+            results = small.run(inputs, grads)
+        self._wanted = list(map(self._tape.slot, results))
+        self._formats = list(map(reference.format_of, results))
+
+    def exact(self) -> list[Floats]:
+        return list(map(reference.as_floats, self._tape.replay(self._wanted, take_quantising)))
+
+    def estimates(self, rng: np.random.Generator, arithmetic: Arithmetic) -> list[Estimate]:
+        exact, noise = self.exact(), Noise(rng, arithmetic)
+        spreads = [np.zeros(each.shape) for each in exact]
+        for number in range(_NOISY_RUNS):
+            noise.flushes = number < 2
+            for spread, right, noisy in zip(spreads, exact, self._tape.replay(self._wanted, noise), strict=True):
+                np.maximum(spread, _distance(reference.as_floats(noisy), right), out=spread)
+        estimates = []
+        working = map(reference.as_floats, self._small.run(*self._small.tensors()))
+        for right, spread, rerun, fmt in zip(exact, spreads, working, self._formats, strict=True):
+            if fmt.is_integer or fmt.itemsize == 1:  # Only a step that lands on the other side of a tie moves these.
+                bound = np.maximum(spread, _distance(rerun, right))
+            else:
+                bound = np.maximum(_SPREAD * spread, _RERUN * _distance(rerun, right, fmt))
+                floor = _FLOOR * fmt.roundoff * np.nan_to_num(abs(right), posinf=0)
+                bound = np.maximum(bound, floor + _UNDERFLOW * (F64 if fmt is F64 else F32).smallest_normal)
+            estimates.append(Estimate(right, np.asarray(bound), np.asarray(~np.isfinite(bound))))
+        return estimates
+
+    def term_sizes(self, rng: np.random.Generator, free_axes: Mapping[str, Sequence[int]]) -> list[Floats]:
+        """For a gradient that sums over free axes, about the root of the sum of its terms' squares."""
+        sizes = list(map(abs, self.exact()))
+        for _ in range(_SIGNED_RUNS):
+            instead = {}
+            for name, (grad, _) in self._small.grads.items():
+                shape = [length if axis in free_axes[name] else 1 for axis, length in enumerate(grad.shape)]
+                instead[self._grads[name]] = reference.as_tensor(grad * rng.choice([-1.0, 1.0], shape), F64)
+            found = map(reference.as_floats, self._tape.replay(self._wanted, take_quantising, instead))
+            sizes = [np.maximum(size, abs(each)) for size, each in zip(sizes, found, strict=True)]
+        return sizes
+
+
+def _distance(found: Floats, right: Floats, fmt: Format | None = None) -> Floats:
+    """Not finite where only one of them is. With `fmt`, a result may overflow as it is rounded to that."""
+    distance = np.asarray(abs(found - right))
+    if not np.isfinite(distance).all():
+        due = fmt.round(right.ravel()).reshape(right.shape) if fmt else right
+        distance[(~np.isfinite(found) & ~np.isfinite(right)) | (found == due)] = 0
+    return distance
+
+
+@contextlib.contextmanager
+def _plain_attention() -> Iterator[None]:
+    """As products and a softmax, which round to the inputs' type as a fused kernel's do."""
+    before = torch.backends.cuda.fp16_bf16_reduction_math_sdp_allowed()  # type: ignore[no-untyped-call]
+    torch.backends.cuda.allow_fp16_bf16_reduction_math_sdp(True)
+    try:
+        with sdpa_kernel(SDPBackend.MATH):
+            yield
+    finally:
+        torch.backends.cuda.allow_fp16_bf16_reduction_math_sdp(before)

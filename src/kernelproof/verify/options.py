@@ -1,0 +1,36 @@
+"""How to check."""
+
+import re
+import sys
+from dataclasses import dataclass
+
+from kernelproof.errors import InputError
+
+
+@dataclass(frozen=True, slots=True)
+class Options:
+    """The names are those of `check`'s arguments and of the flags of `run`."""
+
+    repeat: int = 1
+    seed: int = 0
+    compare: str = "device"
+    reference: str = "expanded"
+    variant: str = ""  # The only one to check.
+    declare: str = ""  # What is added to each case of a run.
+    time: bool = False
+    solutions: str = ""  # How many variants to check, or all. The default is the backend's.
+
+    @property
+    def most_variants(self) -> int | None:
+        return sys.maxsize if self.variant or self.solutions == "all" else int(self.solutions or 0) or None
+
+    def __post_init__(self) -> None:
+        for name, least in (("repeat", 1), ("seed", 0)):
+            value = getattr(self, name)
+            if not hasattr(value, "__index__") or not least <= value < 2**63:
+                raise InputError(f"{name} is {value!r}; give a whole number from {least} to 2^63-1")
+        if not re.fullmatch("|all|[1-9][0-9]{0,8}", self.solutions):
+            raise InputError(f"solutions is {self.solutions[:80]!r}; give all, or a whole number from 1")
+        for name, choices in (("compare", ("device", "host")), ("reference", ("expanded", "full"))):
+            if getattr(self, name) not in choices:
+                raise InputError(f"{name} is {getattr(self, name)!r}; give {' or '.join(map(repr, choices))}")
