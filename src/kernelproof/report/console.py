@@ -17,10 +17,12 @@ from kernelproof.report.findings import describe_groups
 from kernelproof.report.inert import in_a_log
 from kernelproof.results.journal import Run
 from kernelproof.results.outcome import ExitCode, Incident, Outcome, Result, idle_suites
-from kernelproof.results.phrases import clipped
+from kernelproof.results.phrases import ESTIMATED, clipped
 
 T = TypeVar("T")
+Remarks = collections.Counter[tuple[Outcome, str]]
 _ANY_WIDTH = 1000
+_MOST_ESTIMATES = 3
 _MOST_SHOWN, _MOST_LINES, _MOST_REMARKS = 200, 40, 20
 _REFRESH_S = 0.1
 
@@ -52,7 +54,7 @@ class LiveReport:
     def __init__(self, run: Run) -> None:
         self._run = run
         self._counts: collections.Counter[Outcome] = collections.Counter()
-        self._remarks: collections.Counter[tuple[Outcome, str]] = collections.Counter()
+        self._remarks: Remarks = collections.Counter()
         self._symptoms: set[tuple[str, str]] = set()
         self._shown = 0
         self._out = plain_console()
@@ -123,7 +125,7 @@ class LiveReport:
         failures = (result for result in self._run.results if not result.is_good(self._run.header.allowed))
         for line in describe_groups(failures, name_suite=len(self._run.plan) > 1):
             self._out.print(in_a_log(line))
-        for (outcome, reason), count in (remarks := +self._remarks).most_common(_MOST_REMARKS):
+        for (outcome, reason), count in (remarks := _with_one_estimate(+self._remarks)).most_common(_MOST_REMARKS):
             self._out.print(in_a_log(f"{outcome} {count:,}: {reason}"), style="dim")
         if len(remarks) > _MOST_REMARKS:
             self._out.print(f"and {len(remarks) - _MOST_REMARKS:,} more such reasons", style="dim")
@@ -163,6 +165,15 @@ class LiveReport:
             sep="\n",
         )
         self._bar.start()
+
+
+def _with_one_estimate(remarks: Remarks) -> Remarks:
+    """Each case has figures of its own, which would crowd out the other remarks."""
+    estimates = {remark: count for remark, count in remarks.items() if remark[1].startswith(ESTIMATED)}
+    if len(estimates) <= _MOST_ESTIMATES:
+        return remarks
+    folded = Outcome.PASSED, f"{ESTIMATED}; results.jsonl of --out says how small an error each would have caught"
+    return remarks - collections.Counter(estimates) + collections.Counter({folded: sum(estimates.values())})
 
 
 def _flaky_rates(results: Iterable[Result]) -> Iterable[str]:

@@ -212,9 +212,7 @@ class Defined(Problem):
             each.name: trials.smallest_caught(trial, each.name) for each in self.outputs if not each.format.is_integer
         }
         caught = ", ".join(f"{_share(share)} in {name}" for name, share in shares.items())
-        return "estimated from the reference" + f"; 9 of 10 values would show a relative error of {caught}" * bool(
-            caught
-        )
+        return "estimated" + f"; 9 of 10 values would show a relative error of {caught}" * bool(caught)
 
     @property
     def name(self) -> str | None:

@@ -71,9 +71,9 @@ def run(definition: Definition, inputs: Mapping[str, Tensor], differentiated: Se
 
 def gradients(ran: Ran, grads: Mapping[str, Tensor], differentiated: Sequence[str]) -> list[Tensor]:
     """`grads` is by output."""
-    found = ran.call.gradients([ran.outputs[name] for name in grads], list(grads.values())) if grads else ()
-    for number, name in enumerate(differentiated):
-        if not grads or found[number] is None:
+    found = ran.call.gradients([ran.outputs[name] for name in grads], list(grads.values()))
+    for name, gradient in zip(differentiated, found, strict=True):
+        if gradient is None:
             raise InputError(f"it has no gradient for {name}; name those that have one, as in backward=['x']")
     return [each for each in found if each is not None]
 

@@ -61,6 +61,7 @@ class _Errors:
     relative: float  # Of its results, as is the next.
     absolute: float
     flushed: float  # What is smaller may turn into zero.
+    absorbed: float  # A term below this share of its sum is lost, if it comes after the large ones.
 
 
 def take_quantising(step: Step, arguments: list[Any], keywords: dict[str, Any]) -> list[Any]:
@@ -78,11 +79,14 @@ class Noise:
         self._rng = rng
         self._errors = functools.cache(functools.partial(_errors, arithmetic=arithmetic))
         self._pool = torch.empty(0)
-        self.flushes = False
+        self.underflows = False  # Whether small values are lost, too.
 
     def __call__(self, step: Step, arguments: list[Any], keywords: dict[str, Any]) -> list[Any]:
         if (errors := self._errors(step)) is None:
             return take_quantising(step, arguments, keywords)
+        if self.underflows and errors.absorbed:
+            terms, dims = arguments[0], arguments[1] if arguments[1:] else None
+            arguments[0] = terms.masked_fill(terms.abs() < errors.absorbed * terms.sum(dims, keepdim=True).abs(), 0)
         for position, size in errors.operands.items():
             arguments[position] = self._off_by(arguments[position], size)
         results = take_exactly(step, arguments, keywords)
@@ -95,7 +99,7 @@ class Noise:
         value = self._off_by(value, errors.relative)
         if errors.absolute:
             value.addcmul_(value.sgn(), self._signs(value), value=errors.absolute)
-        return value.masked_fill_(value.abs() < errors.flushed, 0) if self.flushes else value
+        return value.masked_fill_(value.abs() < errors.flushed, 0) if self.underflows else value
 
     def _off_by(self, value: Tensor, size: float) -> Tensor:
         if value.is_complex():
@@ -135,7 +139,8 @@ def _errors(step: Step, arithmetic: Arithmetic) -> _Errors | None:
         if isinstance(each, Slot) and each.is_float and at not in written and not is_plain
     }
     absolute = inner * (name in _BY_WAY_OF_ONE) + _ROUNDING * F16.smallest / 2 * (narrowest is F16)
-    return _Errors(operands, inner + rounding + factors, absolute, 2 * wide.smallest_normal)
+    absorbed = 2 * wide.roundoff * (name in ("sum", "mean"))
+    return _Errors(operands, inner + rounding + factors, absolute, 2 * wide.smallest_normal, absorbed)
 
 
 def _holds(target: Slot, source: Slot) -> bool:

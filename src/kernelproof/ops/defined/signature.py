@@ -1,12 +1,15 @@
 """What a reference gives, found by trying it, and whether its free axes are free."""
 
 import functools
+import itertools
 import math
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
+from typing import Any
 
 import numpy as np
 import torch
+from torch.overrides import TorchFunctionMode
 
 from kernelproof.errors import InputError
 from kernelproof.numerics.expansion import generator
@@ -18,6 +21,11 @@ from kernelproof.ops.defined.small import Recording, Small
 from kernelproof.ops.defined.values import draw_inputs, normal
 
 _TRIED, _EXPANDED = 3, 8  # Lengths of a free axis.
+_EXPANSIONS = (  # Codes, and the signs of their gradients.
+    ((2, 0, 1, 0, 2, 2, 0, 1, 1, 2, 2), (1, 1, -1, -1, -1, 1, 1, 1, 1, -1, 1)),  # A code's copies cancel but for one.
+    ((0, 0), ()),  # A maximum over the axis changes only if a code is left out.
+    ((1, 1), ()),
+)
 _AGREEMENT = 1e-9  # Of two fp64 results, relative to the largest value.
 
 
@@ -30,6 +38,13 @@ class Output:
 
     def shape(self, sizes: Mapping[str, int]) -> tuple[int, ...]:
         return tuple(sizes[dim] if isinstance(dim, str) else dim for dim in self.dims)
+
+
+class _OnlyTorch(TorchFunctionMode):
+    def __torch_function__(self, function: Any, types: Any, arguments: Any = (), keywords: Any = None) -> Any:
+        if function in (torch.Tensor.numpy, torch.Tensor.__array__):
+            raise InputError("it computes outside torch, where fp64 cannot follow; use torch's own functions")
+        return function(*arguments, **(keywords or {}))
 
 
 @functools.lru_cache(256)
@@ -45,7 +60,8 @@ def outputs_of(
     def attempt(sizes: Mapping[str, int]) -> dict[str, torch.Tensor]:
         values = draw_inputs(generator(0, "signature"), inputs, sizes, definition.free, "")
         tensors = {each.name: reference.as_tensor(values[each.name], each.format) for each in inputs}
-        return reference.run(definition, tensors, differentiated).outputs
+        with _OnlyTorch():
+            return reference.run(definition, tensors, differentiated).outputs
 
     with reference.blamed(_at(sizes, definition)):
         first = attempt(sizes)
@@ -66,6 +82,8 @@ def outputs_of(
         Output(name, formats[name], tuple(dims[name]), tensor.requires_grad and tensor.itemsize > 1)
         for name, tensor in first.items()
     )
+    if differentiated and not any(output.has_grad for output in outputs):
+        raise InputError(f"the reference has no gradient for {differentiated[0]}; leave backward out")
     for output in outputs:
         if not math.prod(output.shape(sizes)):
             raise InputError(f"the reference's {output.name} is empty, so there is nothing to check; raise the sizes")
@@ -91,39 +109,38 @@ def _verify(
     ]
 
     def solve(values: Mapping[str, Floats], grads: Mapping[str, Floats]) -> list[Floats]:
-        small = Small(
-            definition, inputs, values, {name: (each, formats[name]) for name, each in grads.items()}, differentiated
-        )
+        typed = {name: (each, formats[name]) for name, each in grads.items()}
+        small = Small(definition, inputs, values, typed, differentiated if grads else ())
         with reference.blamed(_at(sizes, definition)):
             return Recording(small).exact()
 
     small = solve(values, grads)
     if not all(map(_agree, small, solve(values, grads))):
         raise InputError("the reference gives two results for the same inputs; make its random numbers an input")
-    # Each code comes an odd number of times, and its copies' gradients cancel but for one.
-    codes, signs = np.array([2, 0, 1, 0, 2, 2, 0, 1, 1, 2, 2]), np.array([1, 1, -1, -1, -1, 1, 1, 1, 1, -1, 1])
-    for free in definition.free:
+    for free, (codes, signs) in itertools.product(definition.free, _EXPANSIONS):
 
-        def expand(table: Floats, dims: Sequence[str | int], *, signed: bool, free: str = free) -> Floats:
-            for axis in (axis for axis, dim in enumerate(dims) if dim == free):
-                table = table.take(codes, axis)
-                table = table * signs.reshape(-1, *[1] * (len(dims) - axis - 1)) if signed else table
-            return table
+        def expand(table: Floats, dims: Sequence[str | int], *, signed: bool = False) -> Floats:
+            return _expand(table, [dim == free for dim in dims], codes, signs if signed else ())  # noqa: B023
 
         large = solve(
-            {name: expand(each, dims[name], signed=False) for name, each in values.items()},
-            {each.name: expand(grads[each.name], each.dims, signed=True) for each in outputs if each.has_grad},
+            {name: expand(each, dims[name]) for name, each in values.items()},
+            {
+                each.name: expand(grads[each.name], each.dims, signed=True)
+                for each in outputs
+                if each.has_grad and signs
+            },
         )
-        for number, ((name, axes), table, found) in enumerate(zip(results, small, large, strict=True)):
-            if _agree(expand(table, axes, signed=number >= len(outputs)), found):
-                continue
-            if free in axes:
-                raise _not_free(
-                    free, f"at one index of it, {name} depends on the other indexes, or on the index itself"
-                )
-            raise _not_free(
-                free, f"{name} is reduced over it", ", or let kernel and reference stop before the reduction"
-            )
+        for number, ((name, axes), table, found) in enumerate(zip(results, small, large, strict=False)):
+            if not _agree(expand(table, axes, signed=number >= len(outputs)), found):
+                if free in axes:
+                    raise _not_free(free, f"at one index of it, {name} depends on the others, or on the index itself")
+                raise _not_free(free, f"{name} is reduced over it", ", or let kernel and reference stop short of that")
+
+
+def _expand(table: Floats, along: Sequence[bool], codes: Sequence[int], signs: Sequence[int]) -> Floats:
+    for axis in np.flatnonzero(along):
+        table = table.take(codes, axis) * np.reshape(signs or [1], (-1, *[1] * (len(along) - axis - 1)))
+    return table
 
 
 def _agree(one: Floats, other: Floats) -> bool:

@@ -60,7 +60,7 @@ class Recording:
         exact, noise = self.exact(), Noise(rng, arithmetic)
         spreads = [np.zeros(each.shape) for each in exact]
         for number in range(_NOISY_RUNS):
-            noise.flushes = number < 2
+            noise.underflows = number < 2
             for spread, right, noisy in zip(spreads, exact, self._tape.replay(self._wanted, noise), strict=True):
                 np.maximum(spread, _distance(reference.as_floats(noisy), right), out=spread)
         estimates = []

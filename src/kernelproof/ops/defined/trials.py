@@ -154,8 +154,10 @@ class DefinedTrial:
         summed = [name for name in self._net if name not in problem.dims[output]]
         if not summed or output not in problem.gradients:
             return found
-        net, terms = math.prod(self._net[name] for name in summed), math.prod(problem.sizes[name] for name in summed)
-        copies = terms / math.prod(self.sizes[name] for name in summed)
+        net = math.prod(self._net[name] for name in summed)
+        along = [[name for name in summed if name in problem.dims[grad]] for grad in problem.grads.values()]
+        terms = sum(math.prod(problem.sizes[name] for name in names) for names in along)
+        copies = max(math.prod(problem.sizes[name] / self.sizes[name] for name in names) for names in along)
         steps = (F64 if problem.operands[output].format is F64 else F32).roundoff * math.sqrt(terms)
         steps += problem.partials.roundoff * math.sqrt(_PARTS) if problem.partials else 0
         with np.errstate(all="ignore"):
