@@ -1,5 +1,6 @@
 """Defined problems: what a definition may say, and what a kernel is held to."""
 
+import gc
 import math
 import re
 
@@ -292,6 +293,19 @@ def test_with_no_free_axis_it_is_a_full_reference():
     assert not kernelproof.check(lambda x: x.cumsum(1).mean(), problem)
 
 
+def test_no_tensor_waits_for_the_garbage_collector():
+    problem = define(torch.sigmoid, backward=True, cols=11)
+    gc.collect()
+    gc.set_debug(gc.DEBUG_SAVEALL)
+    try:
+        kernelproof.assert_correct(torch.sigmoid, problem)
+        gc.collect()
+        assert not [each.shape for each in gc.garbage if type(each) is torch.Tensor]
+    finally:
+        gc.set_debug(0)
+        gc.garbage.clear()
+
+
 def test_the_callers_torch_settings_do_not_reach_the_reference():
     problem = define(torch.tanh, backward=True, cols=5)
     with torch.no_grad():
@@ -323,7 +337,8 @@ def test_the_callers_torch_settings_do_not_reach_the_reference():
         (torch.sin, {"inputs": {"x": "f32[rows] postive"}}, "did you mean 'positive'"),
         (torch.sin, {"rows": 0}, "must be a whole number from 1"),
         (torch.sin, {"rows": 1.5}, "rows=1.5"),
-        (torch.sin, {"free": (), "rows": 10**7}, "the limit is 2^27"),
+        (torch.sin, {"free": (), "rows": 10**7}, "input values, and the limit is 2^25"),
+        (lambda x: x.flatten().expand(4000, -1), {"free": ()}, "44,400,000 output values"),
         (lambda x: x.view(300, 37), {}, "tried with rows=3, raised RuntimeError at test_define.py"),
         (lambda x: x * torch.rand_like(x), {}, "two results for the same inputs"),
         (lambda x: x.view(torch.int32).float(), {}, "views the bits"),

@@ -23,6 +23,8 @@ def blocks(language, pages=PAGES):
 
 @pytest.mark.parametrize("code", blocks("python"), ids=lambda code: code.split()[-1][:30])
 def test_python_examples(code, tmp_path):
+    if "import torch" in code:
+        pytest.importorskip("torch")
     (tmp_path / "test_example.py").write_text(code)
     runner = ["-m", "pytest", "-q"] if "def test_" in code else []
     subprocess.run([sys.executable, *runner, "test_example.py"], cwd=tmp_path, check=True)

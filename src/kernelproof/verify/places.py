@@ -50,6 +50,8 @@ def _unfolded(found: Survey, axes: Axes) -> list[str]:
                     else f"{name}{'e' * name.endswith('ch')}s",
                 )
             )
+    if len(texts) > 2 and all(touched.all() for touched in found.touched):
+        return ["at every index of every axis"]
     return [texts[axis] for axis in sorted(texts)]
 
 

@@ -277,7 +277,6 @@ class Defined(Problem):
                 each.limits(self.sizes)
                 if math.prod(each.shape(self.sizes)) > MOST_ELEMENTS:
                     raise InputError("its sizes multiply to over 2^48; make them smaller")
-        trials.refuse_if_large([each.shape(self.sizes | dict.fromkeys(self.definition.free, 4)) for each in self.specs])
         _ = self.results
 
 

@@ -17,7 +17,7 @@ from kernelproof.numerics.formats import Floats, Format
 from kernelproof.ops.defined import reference
 from kernelproof.ops.defined.definition import Definition
 from kernelproof.ops.defined.inputs import Input
-from kernelproof.ops.defined.small import Recording, Small
+from kernelproof.ops.defined.small import Recording, Small, refuse_if_large
 from kernelproof.ops.defined.values import draw_inputs, normal
 
 _TRIED, _EXPANDED = 3, 8  # Lengths of a free axis.
@@ -56,6 +56,7 @@ def outputs_of(
 ) -> tuple[Output, ...]:
     """`fixed` has the sizes that are not free."""
     sizes = dict(fixed) | dict.fromkeys(definition.free, _TRIED)
+    refuse_if_large("input", [each.shape(sizes) for each in inputs])
 
     def attempt(sizes: Mapping[str, int]) -> dict[str, torch.Tensor]:
         values = draw_inputs(generator(0, "signature"), inputs, sizes, definition.free, "")
@@ -66,6 +67,7 @@ def outputs_of(
     with reference.blamed(_at(sizes, definition)):
         first = attempt(sizes)
         formats = {name: reference.format_of(tensor) for name, tensor in first.items()}
+    refuse_if_large("output", [tensor.shape for tensor in first.values()])
     dims: dict[str, list[str | int]] = {name: list(tensor.shape) for name, tensor in first.items()}
     for free in definition.free:
         with reference.blamed(_at(longer := sizes | {free: _EXPANDED}, definition)):

@@ -1,6 +1,7 @@
 """Solve a small problem in fp64, and estimate for each value how far a correct kernel may be from it."""
 
 import contextlib
+import math
 from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass
 
@@ -9,6 +10,7 @@ import torch
 from torch import Tensor
 from torch.nn.attention import SDPBackend, sdpa_kernel
 
+from kernelproof.errors import InputError
 from kernelproof.numerics.formats import F32, F64, Floats, Format
 from kernelproof.numerics.intervals import Estimate
 from kernelproof.ops.defined import reference
@@ -19,6 +21,7 @@ from kernelproof.ops.defined.tape import Tape
 
 _NOISY_RUNS = 24  # Two errors that cancel in all of them leave a bound too tight, so there must be many.
 _SIGNED_RUNS = 6
+_MOST_VALUES = 1 << 25
 _SPREAD, _RERUN, _FLOOR = 1.5, 2.0, 2.0  # Times the noise's worst, the working precision's error, and the roundoff.
 _UNDERFLOW = 2.0**10  # Times the smallest normal f32.
 
@@ -86,6 +89,14 @@ class Recording:
             found = map(reference.as_floats, self._tape.replay(self._wanted, take_quantising, instead))
             sizes = [np.maximum(size, abs(each)) for size, each in zip(sizes, found, strict=True)]
         return sizes
+
+
+def refuse_if_large(kind: str, shapes: Sequence[tuple[int, ...]]) -> None:
+    if (count := sum(map(math.prod, shapes))) > _MOST_VALUES:
+        raise InputError(
+            f"the reference would have {count:,} {kind} values, and the limit is 2^25; name the axes along which "
+            "outputs are independent in free=, or make the sizes smaller"
+        )
 
 
 def _distance(found: Floats, right: Floats, fmt: Format | None = None) -> Floats:

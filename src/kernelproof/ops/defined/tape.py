@@ -130,15 +130,10 @@ class Tape(TorchDispatchMode):
             del memory[slot.storage]
             slot.store(memory, value.clone())
         kept = {slot.storage for slot in wanted}
-
-        def fetch(each: Any) -> Any:
-            if isinstance(each, list | tuple):
-                return list(map(fetch, each))
-            return each.within(memory) if isinstance(each, Slot) else each
-
         with _default_type(torch.float64):
             for step in self.steps:
-                results = take(step, fetch(step.arguments), {key: fetch(each) for key, each in step.keywords.items()})
+                keywords = {key: _fetch(each, memory) for key, each in step.keywords.items()}
+                results = take(step, _fetch(step.arguments, memory), keywords)
                 for place, result in zip(step.results, results, strict=True):
                     if place and result.shape != place.shape:
                         raise InputError(f"the size of what {name_of(step.operator)} gives depends on rounding")
@@ -170,6 +165,12 @@ class Tape(TorchDispatchMode):
         for storage, step in last.items():
             ending[step].add(storage)
         return ending
+
+
+def _fetch(argument: Any, memory: Memory) -> Any:
+    if isinstance(argument, list | tuple):
+        return [_fetch(each, memory) for each in argument]
+    return argument.within(memory) if isinstance(argument, Slot) else argument
 
 
 def _wide(value: Any) -> Any:

@@ -2,7 +2,7 @@
 
 import math
 import threading
-from collections.abc import Callable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterator, Mapping
 from dataclasses import dataclass, field
 from typing import TYPE_CHECKING, Any, TypeVar
 
@@ -17,7 +17,7 @@ from kernelproof.numerics.intervals import Estimate, Intervals, allow, with_any_
 from kernelproof.ops.base import Pass, Sampling
 from kernelproof.ops.defined import maps, reference, values
 from kernelproof.ops.defined.rounding import Arithmetic
-from kernelproof.ops.defined.small import Recording, Small
+from kernelproof.ops.defined.small import Recording, Small, refuse_if_large
 
 if TYPE_CHECKING:
     from kernelproof.ops.defined.problem import Defined
@@ -26,7 +26,6 @@ T = TypeVar("T")
 
 _BUDGET = 1 << 15  # Elements of the small problem's largest operand, unless the fewest codes have more.
 _CODES = (4, 256)
-_MOST_ELEMENTS = 1 << 27  # Of all its inputs.
 _FEWEST_VALUES = 16  # Of an output, over the calls of the accuracy pass. A few can be lucky.
 _SUMMING, _PARTS = 4, 32  # Roundoffs for each root of a term · the parts that `partials` may round.
 
@@ -57,17 +56,10 @@ def small_sizes(problem: "Defined", *, full: bool) -> dict[str, int]:
     return sizes | small
 
 
-def refuse_if_large(shapes: Sequence[tuple[int, ...]]) -> None:
-    if (count := sum(map(math.prod, shapes))) > _MOST_ELEMENTS:
-        raise InputError(
-            f"the reference would run on {count:,} input values, and the limit is 2^27; name the axes along which "
-            "outputs are independent in free=, or make the sizes smaller"
-        )
-
-
 def trials(problem: "Defined", sampling: Sampling) -> Iterator["DefinedTrial"]:
     sizes = small_sizes(problem, full=sampling.full)
-    refuse_if_large([each.shape(sizes) for each in problem.specs])
+    refuse_if_large("input", [each.shape(sizes) for each in problem.specs])
+    refuse_if_large("output", [each.shape(sizes) for each in problem.results])
     draws = -(-_FEWEST_VALUES // min(output.size for output in problem.outputs))
     plan = [("", draw, len(range(draw, max(sampling.repeat, draws), draws))) for draw in range(draws)]
     for theme, draw, calls in [*plan, *((theme, 0, 1) for theme in values.themes(problem.specs))]:
