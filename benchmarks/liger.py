@@ -1,4 +1,4 @@
-"""Kernels of Liger-Kernel 0.8.7 as defined problems. Run alone, it checks each in three types, and exits 1 on a failure.
+"""Kernels of Liger-Kernel 0.8.7 as defined problems. Run alone, it checks each in three types.
 
 python benchmarks/liger.py [NAME...] [--edges]
 TRITON_INTERPRET=1 python benchmarks/liger.py --device cpu --rows 9 --cols 1030

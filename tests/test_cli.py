@@ -1,13 +1,17 @@
+import collections
 import json
 import os
 import pty
+import re
 import subprocess
 import sys
 from pathlib import Path
 
 import pytest
+import typer
 from support import COMMAND, EXAMPLES, journal, why_no_gpu
 
+from kernelproof.cli import app
 from kernelproof.numerics.formats import FORMATS
 from kernelproof.ops import OPERATIONS, parse_problem
 
@@ -195,10 +199,55 @@ def test_what_list_prints_is_an_input(cli, tmp_path):
     assert [json.loads(line)["id"] for line in cli("list", "again.txt", "--json").stdout.splitlines()] == listed.split()
 
 
-def test_a_closed_pipe_is_quiet():
-    with subprocess.Popen([*COMMAND, "list", "edges"], stdout=subprocess.PIPE, stderr=subprocess.PIPE) as process:
+@pytest.mark.parametrize(
+    "arguments",
+    [
+        ["--help"],
+        ["list", "edges"],
+        ["lint", EXAMPLES / "suite"],
+        ["coverage", EXAMPLES / "suite"],
+        ["init", "--schema"],
+        ["run", TINY, "--backend", "numpy"],
+        ["run", TINY, "--backend", "numpy", "--json"],
+    ],
+)
+def test_a_closed_pipe_is_quiet(arguments):
+    buffered = {name: value for name, value in os.environ.items() if name != "PYTHONUNBUFFERED"}
+    with subprocess.Popen(
+        [*COMMAND, *arguments], stdout=subprocess.PIPE, stderr=subprocess.PIPE, env=buffered
+    ) as process:
         process.stdout.close()
-        assert process.stderr.read() == b""
+        assert b"pipe" not in process.stderr.read().lower()
+    assert process.returncode != 0
+
+
+def test_a_full_disk_is_exit_3():
+    with Path("/dev/full").open("w") as full:
+        done = subprocess.run([*COMMAND, "list", TINY], stdout=full, stderr=subprocess.PIPE, text=True, check=False)
+    assert (done.returncode, done.stderr.endswith("device; the output is not whole\n")) == (3, True)
+
+
+def test_with_json_stdout_has_the_journal_and_nothing_else(cli, mine, tmp_path):
+    ran = cli("run", with_m(1), with_m(4), *mine("by_size"), "--backend", "numpy", "--out", "run", "--json")
+    for done in (ran, cli("merge", "run", "--out", "merged", "--json")):
+        lines = sorted(map(json.loads, done.stdout.splitlines()), key=str)
+        assert (done.returncode, lines) == (1, sorted(journal(tmp_path / "run"), key=str))
+        assert "3 passed, 1 failed" in done.stderr
+    (tmp_path / "job.yaml").write_text("version: 1\nsteps: [{name: a, cases: ['matmul:m=8,n=8,k=8'], backend: numpy}]")
+    assert json.loads(cli("run", "job.yaml", "--json").stdout)["outcome"] == "passed"
+
+
+def test_the_commands_speak_with_one_voice():
+    commands, meanings = typer.main.get_command(app).commands, collections.defaultdict(set)
+    for name, command in commands.items():
+        flags = {flag: each for each in command.params for flag in each.opts if flag.startswith("-")}
+        assert f"Example: kernelproof {name} " in command.epilog
+        assert set(re.findall(r" (-[\w-]+)", command.epilog)) <= flags.keys()
+        assert name in ("scrub", "init") or flags.keys() & {"--json", "--format"}
+        for flag, each in flags.items():
+            assert each.help, flag
+            meanings[flag].add(each.metavar)
+    assert {flag: kinds for flag, kinds in meanings.items() if len(kinds) > 1} == {}
 
 
 def test_help_needs_neither_numpy_nor_torch():

@@ -293,6 +293,11 @@ def test_with_no_free_axis_it_is_a_full_reference():
     assert not kernelproof.check(lambda x: x.cumsum(1).mean(), problem)
 
 
+def test_a_verdict_claims_no_special_values_where_the_domain_has_none():
+    verdict = kernelproof.check(torch.sin, define(torch.sin, {"x": "f32[rows,cols] -1..1"}))
+    assert verdict.reason.endswith("in one call: ordinary values")
+
+
 def test_no_tensor_waits_for_the_garbage_collector():
     problem = define(torch.sigmoid, backward=True, cols=11)
     gc.collect()

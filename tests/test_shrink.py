@@ -96,7 +96,7 @@ def test_a_hang_and_a_spent_budget_still_give_a_script(shrink):
 def test_it_refuses_a_problem_that_passes_and_overwrites_nothing(shrink, tmp_path):
     done = shrink("right", "m=3,n=3,k=3")
     assert (done.returncode, "nothing to shrink" in done.stderr) == (3, True)
-    done = shrink("raises", "m=3,n=3,k=30", "--out", "k.py")
+    done = shrink("raises", "m=3,n=3,k=30", "--script", "k.py")
     assert (done.returncode, (tmp_path / "k.py").read_text()) == (2, KERNELS)
 
 

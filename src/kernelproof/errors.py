@@ -1,9 +1,17 @@
 """The one family of errors. Only the command line turns them into exit codes."""
 
 import difflib
+import enum
 import importlib
 from collections.abc import Iterable
 from types import ModuleType
+
+
+class ExitCode(enum.IntEnum):
+    GOOD = 0
+    FINDINGS = 1
+    BAD_INPUT = 2
+    NOTHING_RUN = 3  # Also a failed set-up.
 
 
 class KernelproofError(Exception):

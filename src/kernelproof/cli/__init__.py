@@ -1,6 +1,7 @@
 """Arguments in, exit code out. Commands import their work late, so that `--help` needs no NumPy."""
 
 import io
+import os
 import sys
 from typing import Annotated
 
@@ -8,8 +9,7 @@ import typer
 
 import kernelproof
 from kernelproof.cli import binaries, build, ci, doctor, listing, report, run, scrub, selftest, shrink
-from kernelproof.errors import InputError, KernelproofError
-from kernelproof.results.outcome import ExitCode
+from kernelproof.errors import ExitCode, InputError, KernelproofError
 
 app = typer.Typer(
     no_args_is_help=True,
@@ -19,25 +19,45 @@ app = typer.Typer(
     context_settings={"help_option_names": ["-h", "--help"]},
     epilog="Example: kernelproof run matmul:m=4095,n=4095,k=1024,dtype=bf16",
 )
-app.command("run", epilog="Example: kernelproof run smoke --backend my_kernels.py:matmul --out results")(run.run)
-app.command("merge", epilog="Example: kernelproof merge shard-1 shard-2 --out results")(run.merge)
-app.command("list", epilog="Example: kernelproof list edges -k dtype=bf16")(listing.list_cases)
-app.command("coverage", epilog="Example: kernelproof coverage tests/data --target gfx1250 --against gfx942")(
-    listing.coverage
+_COMMANDS = (  # The name, the function, its line in the list of commands, and an example.
+    (
+        "run",
+        run.run,
+        "Check kernels; run gtest, pytest or a whole job.",
+        "smoke --backend kernels.py:mine --out results",
+    ),
+    (
+        "shrink",
+        shrink.shrink,
+        "Reduce a failing problem to a bug report.",
+        "matmul:m=99,n=99,k=99 --backend kernels.py:mine",
+    ),
+    ("merge", run.merge, "Join the shards of one run.", "shard-1 shard-2 --out results"),
+    ("list", listing.list_cases, "Print the kernel cases of an input.", "edges -k dtype=bf16"),
+    (
+        "coverage",
+        listing.coverage,
+        "Show which cases run on which chip.",
+        "tests/data --target gfx1250 --against gfx942",
+    ),
+    ("lint", listing.lint, "Find marks and rules that miss their chip.", "tests/data rules.yaml"),
+    ("doctor", doctor.doctor, "Say which chip is here.", "--target gfx1250-strict --one-gpu"),
+    ("audit", binaries.audit, "Show that a library holds the right code.", "install/ --target 'gfx942;gfx1250-strict'"),
+    ("diff", binaries.diff, "Compare two builds kernel by kernel.", "before/lib after/lib"),
+    (
+        "build",
+        build.build,
+        "Compile kernels for any chip, as tests.",
+        "gemm.hip --target 'gfx942;gfx950' --require fp8",
+    ),
+    ("report", report.report, "Say how a run ended, and what changed.", "'blas=shard-*.log' --history nightlies"),
+    ("scrub", scrub.scrub, "Remove unreleased hardware's details from a log.", "--pattern 'project-\\w+' < test.log"),
+    ("gate", ci.gate, "Say whether a job runs for this CI event.", "--changed files.txt"),
+    ("init", ci.init, "Write a job file and a GitHub workflow.", "--target gfx942 --runs-on linux-gfx942"),
+    ("selftest", selftest.selftest, "Plant faults, and show who catches them.", "--json"),
 )
-app.command("lint", epilog="Example: kernelproof lint tests/data rules.yaml")(listing.lint)
-app.command("audit", epilog="Example: kernelproof audit install/ --target 'gfx942;gfx1250-strict'")(binaries.audit)
-app.command("diff", epilog="Example: kernelproof diff before/lib after/lib")(binaries.diff)
-app.command("build", epilog="Example: kernelproof build gemm.hip --target 'gfx942;gfx950' --require fp8")(build.build)
-app.command("doctor", epilog="Example: kernelproof doctor --target gfx1250-strict --one-gpu")(doctor.doctor)
-app.command("shrink", epilog="Example: kernelproof shrink matmul:m=4095,n=4095,k=1000 --backend kernels.py:mine")(
-    shrink.shrink
-)
-app.command("scrub", epilog="Example: ./hipblaslt-test 2>&1 | kernelproof scrub --pattern 'project-\\w+'")(scrub.scrub)
-app.command("gate", epilog="Example: KERNELPROOF_EVENT=pull_request kernelproof gate --changed files.txt")(ci.gate)
-app.command("init", epilog="Example: kernelproof init --target gfx942 --runs-on linux-gfx942")(ci.init)
-app.command("report", epilog="Example: kernelproof report 'blas=shard-*.log' --history nightlies")(report.report)
-app.command("selftest", epilog="Example: kernelproof selftest --json")(selftest.selftest)
+for name, function, line, example in _COMMANDS:
+    app.command(name, short_help=line, epilog=f"\b\nExample: kernelproof {name} {example}")(function)
 
 
 def _print_version(wanted: bool) -> None:
@@ -62,7 +82,15 @@ def main() -> None:
     if isinstance(sys.stdout, io.TextIOWrapper):  # Names may hold what the locale cannot.
         sys.stdout.reconfigure(errors="backslashreplace")
     try:
-        app(prog_name="kernelproof")
+        try:
+            app(prog_name="kernelproof")
+        finally:
+            sys.stdout.flush()
+    except OSError as error:
+        os.dup2(os.open(os.devnull, os.O_WRONLY), 1)  # Or Python would flush again as it ends, and complain.
+        if not isinstance(error, BrokenPipeError):
+            print(f"kernelproof: {error}; the output is not whole", file=sys.stderr)
+        sys.exit(ExitCode.FINDINGS if isinstance(error, BrokenPipeError) else ExitCode.NOTHING_RUN)
     except KernelproofError as error:
         print(f"kernelproof: {error}", file=sys.stderr)
         sys.exit(ExitCode.BAD_INPUT if isinstance(error, InputError) else ExitCode.NOTHING_RUN)

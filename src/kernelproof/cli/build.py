@@ -7,12 +7,12 @@ from typing import Annotated
 import typer
 from typer import Argument, Option
 
-from kernelproof.cli.options import Allow, ChipFiles, Keyword, Rules, Texts, Timeout, Versions, allowed_outcomes
+from kernelproof.cli.options import Allow, ChipFiles, Json, Keyword, Rules, Texts, Timeout, Versions, allowed_outcomes
 
 
 def build(
     sources: Annotated[
-        list[Path], Argument(metavar="SOURCE...", help="A .hip, .cl, .cu or Triton .py file; a folder; or a YAML list.")
+        list[Path], Argument(metavar="SOURCE", help="A .hip, .cl, .cu or Triton .py file; a folder; or a YAML list.")
     ],
     targets: Annotated[
         Texts, Option("--target", metavar="NAME", help="For sources with no pin. Default: this GPU.")
@@ -38,6 +38,7 @@ def build(
     versions: Versions = None,
     allow: Allow = None,
     chips: ChipFiles = None,
+    as_json: Json = False,
 ) -> None:
     """Compile kernels for any chip with no GPU, and audit what comes out. Each build is a test."""
     from kernelproof.binaries.compilers import VARIABLES
@@ -54,6 +55,7 @@ def build(
     request = Request(
         keyword=keyword,
         out=out,
+        as_json=as_json,
         allowed=allowed_outcomes(allow),
         sharing=Sharing(jobs or usable_cpus(), pin=False),
         limits=Limits(timeout, 600, ()),

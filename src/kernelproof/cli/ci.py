@@ -1,7 +1,5 @@
 """`kernelproof gate` and `kernelproof init`."""
 
-import dataclasses
-import json
 import os
 import sys
 from functools import partial
@@ -12,7 +10,6 @@ import typer
 
 from kernelproof.cli.options import ChipFiles, Json, Texts
 from kernelproof.errors import InputError
-from kernelproof.report.inert import in_a_log
 
 JobFile = Annotated[Path | None, typer.Argument(metavar="JOB_FILE", help="Default: kernelproof.yaml.")]
 
@@ -30,6 +27,7 @@ def gate(
     from kernelproof.ci.event import read_event
     from kernelproof.ci.gate import append_outputs, decide
     from kernelproof.config.job import DEFAULT_FILE, read_job
+    from kernelproof.report.inert import in_a_log, json_line
 
     changes = partial(listed_files, changed.read(), "--changed") if changed else None
     try:
@@ -40,10 +38,7 @@ def gate(
         append_outputs(decision, Path(outputs))
     for path in decision.idle_paths:
         print(in_a_log(f"warning: {path!r} of gate.paths matches no file in the repository"), file=sys.stderr)
-    if as_json:  # The escape keeps the value, where in_a_log would change it.
-        print(json.dumps(dataclasses.asdict(decision)).replace("##[", "##\\u005b"))
-    else:
-        print(in_a_log(f"{'run' if decision.run else 'skip'}: {decision.reason}"))
+    print(json_line(decision) if as_json else in_a_log(f"{'run' if decision.run else 'skip'}: {decision.reason}"))
 
 
 def init(

@@ -8,7 +8,7 @@ import typer
 from typer import Option
 
 from kernelproof.cli.options import ChipFiles, Json
-from kernelproof.results.outcome import ExitCode
+from kernelproof.errors import ExitCode
 
 
 def doctor(

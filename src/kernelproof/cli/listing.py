@@ -6,13 +6,11 @@ from collections.abc import Iterable
 from pathlib import Path
 from typing import Annotated
 
-import msgspec
 import typer
 from typer import Option
 
 from kernelproof.cli.options import ChipFiles, Includes, Inputs, Json, Keyword, RuleBackend, Rules, Targets, Versions
-from kernelproof.errors import InputError
-from kernelproof.results.outcome import ExitCode
+from kernelproof.errors import ExitCode, InputError
 
 
 def list_cases(
@@ -28,6 +26,7 @@ def list_cases(
     as_json: Json = False,
 ) -> None:
     """Print the kernel cases that `run` would check, one on each line."""
+    from kernelproof.report.inert import json_line
     from kernelproof.workflows import listing
     from kernelproof.workflows.setting import Setting
     from kernelproof.workflows.suites import select_cases
@@ -45,7 +44,7 @@ def list_cases(
     listed = listing.on_target(cases, chip, setting, backend)
     if not keyword:
         setting.report_unused_rules()
-    _print(_json(listing.as_object(*each)) if as_json else listing.as_line(*each) for each in listed)
+    _print(json_line(listing.as_object(*each)) if as_json else listing.as_line(*each) for each in listed)
 
 
 def coverage(
@@ -64,6 +63,7 @@ def coverage(
     as_json: Json = False,
 ) -> None:
     """Show how many cases of each entry run on each chip, and the reason for each hole."""
+    from kernelproof.report.inert import json_line
     from kernelproof.workflows import coverage as work
     from kernelproof.workflows.setting import Setting
     from kernelproof.workflows.shipped import Shipped
@@ -80,7 +80,7 @@ def coverage(
     if not keyword:
         setting.report_unused_rules()
     if rows:
-        _print(map(_json, work.as_objects(rows)) if as_json else work.as_lines(rows))
+        _print(map(json_line, work.as_objects(rows)) if as_json else work.as_lines(rows))
     else:
         note(f"{model} runs no case that another of these chips does not")
 
@@ -89,7 +89,7 @@ def lint(
     inputs: Annotated[
         list[str] | None,
         typer.Argument(
-            metavar="INPUT...",
+            metavar="INPUT",
             show_default=False,
             help="Test YAML, TensileLite configs, folders of them, and rule files. Rules are held against the cases of "
             "the other inputs, and the tests of a run folder.",
@@ -102,6 +102,7 @@ def lint(
     as_json: Json = False,
 ) -> None:
     """Find marks, patterns and rules that miss the chip which they are meant for."""
+    from kernelproof.report.inert import json_line
     from kernelproof.workflows import lint as work
     from kernelproof.workflows.setting import Setting
 
@@ -110,17 +111,13 @@ def lint(
     if as_json:
         places = (each.place.rpartition(":") for each in findings)
         _print(
-            _json({"file": file, "line": int(line), "code": each.code, "text": each.text, "fix": each.fix})
+            json_line({"file": file, "line": int(line), "code": each.code, "text": each.text, "fix": each.fix})
             for each, (file, _, line) in zip(findings, places, strict=True)
         )
     else:
         _print(f"{each.place}: {each.code}: {each.text}\n  fix: {each.fix}" for each in findings)
         print(f"{len(findings) or 'no'} finding{'s' * (len(findings) != 1)} in {files:,} file{'s' * (files != 1)}")
     raise typer.Exit(ExitCode.FINDINGS if findings else ExitCode.GOOD)
-
-
-def _json(value: object) -> str:
-    return msgspec.json.encode(value).decode()
 
 
 def _print(lines: Iterable[str]) -> None:

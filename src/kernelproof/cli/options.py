@@ -2,31 +2,33 @@
 
 import re
 from pathlib import Path
-from typing import Annotated
+from typing import TYPE_CHECKING, Annotated
 
 import typer
 
 from kernelproof.config.text import read_text
 from kernelproof.errors import unknown
-from kernelproof.results.outcome import ALLOWABLE, Outcome
+
+if TYPE_CHECKING:
+    from kernelproof.results.outcome import Outcome
 
 BACKENDS = "numpy, torch[:ATTENTION], torch-compile[:NAME], torch-autotune, triton, cublaslt or FILE.py:FUNC."
 Texts = list[str] | None
 Inputs = Annotated[
     list[str] | None,
     typer.Argument(
-        metavar="INPUT...",
+        metavar="INPUT",
         show_default=False,
-        help="A problem; a suite (smoke, edges, huge, or as in edges:conv); a file of problems, bench, BOO or "
-        "MIOpenDriver commands or logs; a profiler trace; a YAML case list, hipBLASLt suite or TensileLite "
-        "config; or a folder of such YAML.",
+        help="A problem, or FILE.py:NAME for a defined one; a suite (smoke, edges, huge, or as in edges:conv); a file "
+        "of problems, bench, BOO or MIOpenDriver commands or logs; a profiler trace; a YAML case list, hipBLASLt "
+        "suite or TensileLite config; or a folder of such YAML.",
     ),
 ]
 Keyword = Annotated[str | None, typer.Option("-k", metavar="TEXT", help="Keep the tests whose id contains TEXT.")]
 Seed = Annotated[int, typer.Option(metavar="N", help="The same seed gives the same data.")]
 Device = Annotated[str | None, typer.Option(metavar="cpu|cuda", help="ROCm is cuda too. Default: a GPU if any.")]
 Arrays = Annotated[str | None, typer.Option(metavar="numpy|torch", help="What FILE.py:FUNC gets on the CPU.")]
-Repeat = Annotated[int, typer.Option(metavar="N", help="Run a case's exact pass N times, to find races.")]
+Repeat = Annotated[int, typer.Option(metavar="N", help="Call the kernel N times on new data, to find races.")]
 Variant = Annotated[str, typer.Option(metavar="NAME", help="Check only this config or implementation.")]
 Timeout = Annotated[float, typer.Option(metavar="SECONDS", min=0.01, help="For each test.")]
 Allow = Annotated[Texts, typer.Option(metavar="unsupported|oom", help="An outcome that does not fail the run.")]
@@ -45,7 +47,9 @@ Targets = Annotated[
 RuleBackend = Annotated[str | None, typer.Option("--backend", metavar="NAME", help="The backend that rules see.")]
 
 
-def allowed_outcomes(names: Texts) -> list[Outcome]:
+def allowed_outcomes(names: Texts) -> list["Outcome"]:
+    from kernelproof.results.outcome import ALLOWABLE, Outcome
+
     for name in set(names or ()) - ALLOWABLE:
         raise unknown("outcome for --allow", name, sorted(ALLOWABLE))
     return list(map(Outcome, names or ()))

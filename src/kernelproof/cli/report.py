@@ -17,7 +17,7 @@ def report(
     inputs: Annotated[
         list[str],
         typer.Argument(
-            metavar="INPUT...",
+            metavar="INPUT",
             show_default=False,
             help="A run folder, or a gtest or pytest log or XML file. LABEL=PATH names its suite; PATH may be a "
             "quoted glob, and may end in #N for a log's Nth pytest run.",

@@ -15,6 +15,7 @@ from kernelproof.cli.options import (
     Device,
     Includes,
     Inputs,
+    Json,
     Keyword,
     Repeat,
     Rules,
@@ -28,7 +29,7 @@ from kernelproof.cli.options import (
 from kernelproof.config.text import read_text
 from kernelproof.errors import InputError
 
-_FOR_JOBS = {"inputs", "out", "step", "dry_run", "cancel"}
+_FOR_JOBS = {"inputs", "out", "step", "dry_run", "cancel", "as_json"}
 
 
 def run(
@@ -84,6 +85,7 @@ def run(
     step: Annotated[Texts, Option(metavar="NAME", help="Of a job, run only this step and what it needs.")] = None,
     dry_run: Annotated[bool, Option("--dry-run", help="Show a job's plan, and run nothing.")] = False,
     cancel: Annotated[bool, Option("--cancel", help="Cancel the running job, and wait for its report.")] = False,
+    as_json: Json = False,
 ) -> None:
     """Check kernel cases, and run gtest programs and pytest suites, so that every test gets one outcome.
 
@@ -100,10 +102,12 @@ def run(
                 raise InputError(
                     f"{flag.opts[0]} does not go with the job {job}; say that in the file, or give an input"
                 )
+        if as_json and (dry_run or cancel):
+            raise InputError("--dry-run and --cancel write for people; leave --json out")
         if cancel:
             cancel_job(job, out)
             raise typer.Exit
-        raise typer.Exit(run_job(job, out=out, only=step or [], dry_run=dry_run))
+        raise typer.Exit(run_job(job, out=out, only=step or [], dry_run=dry_run, as_json=as_json))
     if step or dry_run or cancel:
         raise InputError(
             "--step, --dry-run and --cancel are for a job; give its file, or write one with `kernelproof init`"
@@ -124,6 +128,7 @@ def run(
         csv=csv,
         loads=loads,
         resume=resume,
+        as_json=as_json,
         allowed=allowed_outcomes(allow),
         seed=seed,
         environment=variables,
@@ -162,13 +167,14 @@ def run(
 
 
 def merge(
-    folders: Annotated[list[Path], typer.Argument(metavar="DIR...", help="The run folder of each shard.")],
+    folders: Annotated[list[Path], typer.Argument(metavar="DIR", help="The run folder of each shard.")],
     out: Annotated[Path, Option(metavar="DIR", help="Write the merged run folder there.")],
+    as_json: Json = False,
 ) -> None:
     """Join the shards of one run. The exit code is that of the whole run."""
     from kernelproof.workflows.merge_runs import merge_runs
 
-    raise typer.Exit(merge_runs(folders, out))
+    raise typer.Exit(merge_runs(folders, out, as_json=as_json))
 
 
 def _job_file(inputs: list[str]) -> Path | None:

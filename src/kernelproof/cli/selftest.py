@@ -1,8 +1,5 @@
 """`kernelproof selftest`."""
 
-import dataclasses
-import json
-
 import typer
 
 from kernelproof.cli.options import Json, Seed
@@ -11,11 +8,12 @@ from kernelproof.cli.options import Json, Seed
 def selftest(seed: Seed = 0, as_json: Json = False) -> None:
     """Plant a fault of each kind in a correct kernel, and show who catches it."""
     from kernelproof.report.console import print_tables, with_progress
+    from kernelproof.report.inert import json_line
     from kernelproof.workflows import selftest as work
 
     rows = list(with_progress(work.selftest(seed)))
     if as_json:
-        print("\n".join(json.dumps(dataclasses.asdict(row)) for row in rows))
+        print("\n".join(map(json_line, rows)))
     else:
         print_tables(work.tables(rows))
     raise typer.Exit(0 if all(row.verdicts[work.OURS].is_right for row in rows) else 1)

@@ -1,7 +1,6 @@
 """`kernelproof shrink`."""
 
 import dataclasses
-import json
 from pathlib import Path
 from typing import Annotated
 
@@ -18,16 +17,17 @@ def shrink(
     repeat: Repeat = 1,
     seed: Seed = 0,
     variant: Variant = "",
-    out: Annotated[Path, Option(metavar="FILE.py", help="Write the script there.")] = Path("repro.py"),
+    script: Annotated[Path, Option(metavar="FILE.py", help="Write the script there.")] = Path("repro.py"),
     timeout: Annotated[float, Option(metavar="SECONDS", min=0.01, help="For each check.")] = 120,
     budget: Annotated[float, Option(metavar="SECONDS", min=0, help="For starting further checks.")] = 600,
     as_json: Json = False,
 ) -> None:
     """Reduce a failing problem, say which of its keys matter, and write a script for a bug report."""
+    from kernelproof.report.inert import json_line
     from kernelproof.verify.options import Options
     from kernelproof.workflows import shrink as work
 
     options = dataclasses.asdict(Options(repeat, seed, variant=variant))
     lane = {"backend": backend, "device": device, "arrays": arrays}
-    shrunk = work.shrink(problem, lane, options, out, limit_s=timeout, budget_s=budget)
-    print(json.dumps(dataclasses.asdict(shrunk)) if as_json else shrunk)
+    shrunk = work.shrink(problem, lane, options, script, limit_s=timeout, budget_s=budget)
+    print(json_line(shrunk) if as_json else shrunk)

@@ -2,12 +2,12 @@
 
 import collections
 import dataclasses
-import json
 from collections.abc import Iterator, Sequence
 
 from kernelproof.binaries.audit import Audit
 from kernelproof.binaries.diff import Comparison, Difference, Status
 from kernelproof.binaries.violations import Finding
+from kernelproof.report.inert import json_line
 
 _MOST_ITEMS, _MOST_DIFFERENCES, _LINE = 3, 200, 110
 
@@ -57,7 +57,7 @@ def audit_json(found: Audit) -> str:
         for each in found.libraries
     ]
     targets = {name: dataclasses.asdict(each) for name, each in found.targets.items()}
-    return json.dumps(
+    return json_line(
         {
             "libraries": libraries,
             "targets": targets,
@@ -101,7 +101,7 @@ def diff_json(found: Comparison) -> str:
         {status: found.kernels[status] for status in Status},
         list(map(dataclasses.asdict, found.differences)),
     )
-    return json.dumps(
+    return json_line(
         {"kernels": kernels, "indexes": found.indexes, "differences": differences, "other_files": found.other_files}
     )
 

@@ -2,6 +2,7 @@
 
 import collections
 import itertools
+import sys
 import time
 from collections.abc import Iterable, Mapping
 from types import TracebackType
@@ -12,11 +13,12 @@ from rich.progress import BarColumn, MofNCompleteColumn, Progress, TextColumn, T
 from rich.table import Table
 from rich.text import Text
 
+from kernelproof.errors import ExitCode
 from kernelproof.report import side_by_side
 from kernelproof.report.findings import describe_groups
-from kernelproof.report.inert import in_a_log
+from kernelproof.report.inert import in_a_log, json_line
 from kernelproof.results.journal import Run
-from kernelproof.results.outcome import ExitCode, Incident, Outcome, Result, idle_suites
+from kernelproof.results.outcome import Incident, Outcome, Result, idle_suites
 from kernelproof.results.phrases import ESTIMATED, clipped
 
 T = TypeVar("T")
@@ -37,9 +39,9 @@ def with_progress(items: Iterable[T]) -> Iterable[T]:
     return track(items, "", console=errors, transient=True) if errors.is_terminal else items
 
 
-def print_tables(tables: Iterable[Table]) -> None:
+def print_tables(tables: Iterable[Table], *, stderr: bool = False) -> None:
     """At their full width, however narrow the terminal."""
-    console = Console(width=_ANY_WIDTH)
+    console = Console(width=_ANY_WIDTH, stderr=stderr)
     for table in tables:
         console.print(table)
 
@@ -49,15 +51,18 @@ def summary(counts: Mapping[Outcome, int]) -> str:
 
 
 class LiveReport:
-    """It starts with what the run already holds, as a resumed or merged one does."""
+    """It starts with what the run already holds, as a resumed or merged one does.
 
-    def __init__(self, run: Run) -> None:
-        self._run = run
+    With `as_json`, what is for people goes to stderr, and stdout gets the journal's lines at the end.
+    """
+
+    def __init__(self, run: Run, *, as_json: bool = False) -> None:
+        self._run, self._as_json = run, as_json
         self._counts: collections.Counter[Outcome] = collections.Counter()
         self._remarks: Remarks = collections.Counter()
         self._symptoms: set[tuple[str, str]] = set()
         self._shown = 0
-        self._out = plain_console()
+        self._out = plain_console(stderr=as_json)
         errors = plain_console(stderr=True)
         columns = (BarColumn(), MofNCompleteColumn(), TimeElapsedColumn(), TextColumn("{task.description}"))
         # Refreshed by hand: a thread would make it unsafe to start workers.
@@ -121,7 +126,7 @@ class LiveReport:
                 f"{self._shown - _MOST_SHOWN:,} more findings are not shown; results.jsonl of --out has them all"
             )
         if compared := side_by_side.table(self._run):
-            print_tables([compared])
+            print_tables([compared], stderr=self._as_json)
         failures = (result for result in self._run.results if not result.is_good(self._run.header.allowed))
         for line in describe_groups(failures, name_suite=len(self._run.plan) > 1):
             self._out.print(in_a_log(line))
@@ -139,6 +144,8 @@ class LiveReport:
         if code is ExitCode.NOTHING_RUN:
             idle = ", ".join(idle_suites(self._run.results)) or "this shard"
             plain_console(stderr=True).print(f"nothing was checked in {idle}, which is not a pass")
+        if self._as_json:
+            sys.stdout.writelines(f"{json_line(each)}\n" for each in (*self._run.results, *self._run.incidents))
 
     def _show(self, result: Result) -> None:
         self._shown += 1

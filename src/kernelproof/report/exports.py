@@ -3,14 +3,13 @@
 import csv
 import html
 import io
-import json
 from collections.abc import Iterator
 
 import msgspec
 
 from kernelproof.report import wording
 from kernelproof.report.comparison import Change, Entry
-from kernelproof.report.inert import in_a_cell, in_a_log, json_in_a_log, markup_in_a_log, on_one_line, printable
+from kernelproof.report.inert import in_a_cell, in_a_log, json_line, markup_in_a_log, on_one_line, printable
 from kernelproof.report.model import JobOutcome, Report
 from kernelproof.report.pages import as_mail
 from kernelproof.report.text import as_text
@@ -45,7 +44,7 @@ def as_json(report: Report) -> str:
         "text": as_text(report),
         "html": as_mail(report),
     }
-    return json_in_a_log(json.dumps(fields)) + "\n"
+    return json_line(fields) + "\n"
 
 
 def _failing(entry: Entry) -> str:

@@ -1,6 +1,9 @@
 """Make users' text stay text where a program would obey it."""
 
+import json
 import re
+
+import msgspec
 
 _WORKFLOW_COMMAND = re.compile(r"(?:^|(?<=[\r\n]))(?=[^\S\r\n]*+::)")
 _MARKUP_COMMAND = re.compile(r"(\n[^\S\n]*+)::")
@@ -56,9 +59,9 @@ def markup_in_a_log(markup: str) -> str:
     return _MARKUP_COMMAND.sub(r"\1&#58;:", markup.replace("##[", "##&#91;"))
 
 
-def json_in_a_log(json: str) -> str:
-    """As `in_a_log`, for JSON, whose reader gets the text unchanged."""
-    return json.replace("##[", "##\\u005b")
+def json_line(value: object) -> str:
+    """As `in_a_log`, for JSON, whose reader gets the text unchanged. It is ASCII, so any locale can print it."""
+    return json.dumps(value, separators=(",", ":"), default=msgspec.to_builtins).replace("##[", "##\\u005b")
 
 
 def is_link(url: str) -> bool:

@@ -3,8 +3,7 @@
 import platform
 from collections.abc import Iterator, Sequence
 
-import msgspec
-
+from kernelproof.report.inert import json_line
 from kernelproof.targets.chip import Chip, Shapes, UnitArithmetic
 from kernelproof.targets.detect import Sighting
 from kernelproof.targets.examination import Examination, tally
@@ -33,7 +32,7 @@ def as_json(found: Examination) -> str:
         "refusals": found.refusals,
         "export": found.export,
     }
-    return msgspec.json.encode(facts).decode()
+    return json_line(facts)
 
 
 def as_lines(found: Examination) -> Iterator[str]:

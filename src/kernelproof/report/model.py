@@ -6,10 +6,11 @@ import enum
 from collections.abc import Sequence
 from dataclasses import dataclass
 
+from kernelproof.errors import ExitCode
 from kernelproof.report.comparison import Change, Entry, absent, change_of, departed
 from kernelproof.results.history import Past, start_time
 from kernelproof.results.journal import Run, RunHeader
-from kernelproof.results.outcome import ExitCode, Incident, Outcome, Result, exit_code, idle_suites
+from kernelproof.results.outcome import Incident, Outcome, Result, exit_code, idle_suites
 from kernelproof.results.phrases import UNCOLLECTED, UNNAMED
 from kernelproof.results.steps import STEP, Conclusion, JobRecord
 

@@ -3,7 +3,6 @@
 import base64
 import functools
 import hashlib
-import json
 from importlib import resources
 
 import jinja2
@@ -24,7 +23,7 @@ def as_mail(report: Report) -> str:
 def as_page(report: Report) -> str:
     script, style = (_file(name) for name in ("page.js", "page.css"))
     # No `<` may stay, or the text could end its element.
-    data = inert.json_in_a_log(json.dumps(page_data(report), separators=(",", ":"))).replace("<", "\\u003c")
+    data = inert.json_line(page_data(report)).replace("<", "\\u003c")
     return _render(
         "page.html",
         report,

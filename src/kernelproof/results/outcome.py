@@ -5,6 +5,8 @@ from collections.abc import Collection, Iterable
 
 import msgspec
 
+from kernelproof.errors import ExitCode
+
 
 class Outcome(enum.StrEnum):
     PASSED = "passed"
@@ -23,13 +25,6 @@ class Outcome(enum.StrEnum):
 HARMLESS = frozenset({Outcome.PASSED, Outcome.SKIPPED, Outcome.XFAILED})
 ALLOWABLE = frozenset({Outcome.UNSUPPORTED, Outcome.OOM})  # What `--allow` may excuse.
 _UNCHECKED = ALLOWABLE | {Outcome.SKIPPED}
-
-
-class ExitCode(enum.IntEnum):
-    GOOD = 0
-    FINDINGS = 1
-    BAD_INPUT = 2
-    NOTHING_RUN = 3  # Also a failed set-up.
 
 
 class Picture(msgspec.Struct, frozen=True):

@@ -42,7 +42,7 @@ class _Passes:
         self._courses = {"": Course(rig.caller, rig.problem.repeated)}
         self._discovered = False
         self._untested: set[str] = set()
-        self._calls = 0
+        self._calls, self._had_special = 0, False
         self._times: list[float] = []
         self.bound: str | None = None
 
@@ -78,8 +78,11 @@ class _Passes:
             return Verdict(str(problem), Outcome.FAILED, reason.replace("negated out ", "negated result "))
         size = sum(output.size for output in problem.outputs)
         how = "within an estimated bound" if problem.is_defined else "right"
-        kinds = "ordinary and special" if problem.is_defined else "exact, accuracy and special"
-        reason = f"all {size:,} values are {how} in each of {self._calls} calls: {kinds} values"
+        kinds = "exact, accuracy and special"
+        if problem.is_defined:  # Inputs with ranges leave no room for special values.
+            kinds = "ordinary" + " and special" * self._had_special
+        calls = f"each of {self._calls} calls" if self._calls > 1 else "one call"
+        reason = f"all {size:,} values are {how} in {calls}: {kinds} values"
         note = None
         if self._rig.unguarded and not (problem.is_defined and problem.differentiated):
             note = f"the kernel takes no `{self._rig.unguarded[0]}`, so the output had no guards and no set layout"
@@ -145,6 +148,7 @@ class _Passes:
                     raise _DeviceLost
             if not taken:
                 return
+            self._had_special |= trial.kind is Pass.SPECIAL
             if trial.kind is not Pass.SPECIAL:
                 untested -= {
                     name for name in untested if any(each.content.rejects_blanks for each in trial.answers(name))

@@ -5,10 +5,9 @@ import shutil
 from collections.abc import Sequence
 from pathlib import Path
 
-from kernelproof.errors import InputError, SetupError
+from kernelproof.errors import ExitCode, InputError, SetupError
 from kernelproof.plan.recipes import Asked, plan_builds
 from kernelproof.results.journal import HEADER_FILE, RESULTS_FILE, holds_run, read_run
-from kernelproof.results.outcome import ExitCode
 from kernelproof.run.build_driver import KIND, BuildDriver
 from kernelproof.targets.chips import Chips
 from kernelproof.workflows.run_suites import Request, run_suites

@@ -4,14 +4,14 @@ import contextlib
 from collections.abc import Sequence
 from pathlib import Path
 
-from kernelproof.errors import InputError
+from kernelproof.errors import ExitCode, InputError
 from kernelproof.report.console import LiveReport
 from kernelproof.results.journal import Journal, read_run, refuse_if_occupied
 from kernelproof.results.merge import merge
-from kernelproof.results.outcome import ExitCode, exit_code
+from kernelproof.results.outcome import exit_code
 
 
-def merge_runs(folders: Sequence[Path], out: Path) -> ExitCode:
+def merge_runs(folders: Sequence[Path], out: Path, *, as_json: bool) -> ExitCode:
     refuse_if_occupied(out)
     if len(set(folders)) < len(folders):
         raise InputError(
@@ -21,6 +21,6 @@ def merge_runs(folders: Sequence[Path], out: Path) -> ExitCode:
     with contextlib.closing(Journal(out)) as journal:
         journal.write(run)
     code = exit_code(run.results, run.incidents, run.header.allowed)
-    with LiveReport(run) as report:
+    with LiveReport(run, as_json=as_json) as report:
         report.finish(code)
     return code

@@ -13,7 +13,7 @@ from pathlib import Path
 from msgspec.structs import replace
 
 import kernelproof
-from kernelproof.errors import InputError, KernelproofError, SetupError
+from kernelproof.errors import ExitCode, InputError, KernelproofError, SetupError
 from kernelproof.plan.case import Fate
 from kernelproof.plan.reruns import select_failed
 from kernelproof.plan.rules.rule import Rule, Treatment
@@ -21,7 +21,7 @@ from kernelproof.plan.shards import select_shard
 from kernelproof.report.console import LiveReport
 from kernelproof.report.side_by_side import write_csv
 from kernelproof.results.journal import UNREACHED, Journal, Plan, Run, RunHeader, Suite, digest, holds_run, read_run
-from kernelproof.results.outcome import ExitCode, Outcome, exit_code
+from kernelproof.results.outcome import Outcome, exit_code
 from kernelproof.run.batch import Limits
 from kernelproof.run.child import no_strays
 from kernelproof.run.driver import Driver
@@ -49,6 +49,7 @@ class Request:
     csv: Path | None = None
     loads: Path | None = None
     resume: bool = False
+    as_json: bool = False
     allowed: Sequence[Outcome] = ()
     seed: int = 0
     environment: Mapping[str, str] = dataclasses.field(default_factory=dict)  # On top of our own.
@@ -91,7 +92,7 @@ def run_suites(drivers: Sequence[Driver], request: Request) -> ExitCode:
             run = _resumed(run, request.out, resume=request.resume)
             journal.write(run)
         signalled = stack.enter_context(on_signal(at_once=False))
-        report = stack.enter_context(LiveReport(run))
+        report = stack.enter_context(LiveReport(run, as_json=request.as_json))
         ledger = Ledger(run, journal, report)
 
         def tick() -> None:

@@ -74,9 +74,9 @@ def shrink(
     given = parse_problem(line)
     require_kernel(line, [lane["backend"]])
     if out.is_dir() or not out.parent.is_dir():
-        raise InputError(f"--out {out}: give a file in a folder that exists")
+        raise InputError(f"--script {out}: give a file in a folder that exists")
     if out.exists():
-        raise InputError(f"{out} exists already; remove it, or give another file with --out")
+        raise InputError(f"{out} exists already; remove it, or give another file with --script")
     with contextlib.ExitStack() as stack:
         with disk_errors():
             place = Place(dict(os.environ), Path(stack.enter_context(tempfile.TemporaryDirectory(prefix="kp-"))))
@@ -98,7 +98,7 @@ def shrink(
         try:
             shutil.copyfile(draft, out)
         except OSError as error:
-            raise SetupError(f"--out {out}: {error.strerror}; give another file") from error
+            raise SetupError(f"--script {out}: {error.strerror}; give another file") from error
         shows, output = _run_script(out, place, first.outcome, limit_s)
     return Shrunk(
         str(given),

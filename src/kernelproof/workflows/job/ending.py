@@ -10,8 +10,8 @@ from kernelproof.ci.event import Event, Trigger
 from kernelproof.config.job import Job
 from kernelproof.config.keys import SWITCHES
 from kernelproof.errors import SetupError
+from kernelproof.report.model import Report
 from kernelproof.results.journal import Journal, Run, holds_run
-from kernelproof.results.outcome import ExitCode
 from kernelproof.scrub.fields import Secrets
 from kernelproof.workflows import reporting
 
@@ -30,8 +30,8 @@ def publish(
     environment: Mapping[str, str],
     secrets: Secrets | None,
     warn: Callable[[str], None],
-) -> tuple[ExitCode, str]:
-    """The job's exit code, and its report as text. Nothing that goes wrong here changes the outcome."""
+) -> Report:
+    """Nothing that goes wrong here changes the outcome."""
     report = reporting.build_report(run, history=history if history.is_dir() else None, secrets=secrets)
     is_wanted = event.trigger is Trigger.NIGHTLY or SWITCHES.get(environment.get(SEND, "").lower(), False)
     if is_wanted and event.trigger is not Trigger.PULL_REQUEST:
@@ -46,7 +46,7 @@ def publish(
                 file.write(reporting.render(report, form))
         except OSError as error:
             warn(f"cannot write {path}: {error.strerror}")
-    return report.outcome.exit_code, reporting.render(report, "text")
+    return report
 
 
 def keep(run: Run, history: Path, warn: Callable[[str], None]) -> None:

@@ -10,8 +10,8 @@ from pathlib import Path
 import msgspec
 
 from kernelproof.config.job import Audit, Build, Cases, Foreign, Gtest, Job, Pytest, Step, Tests
-from kernelproof.errors import KernelproofError, SetupError
-from kernelproof.results.outcome import ExitCode, Outcome
+from kernelproof.errors import ExitCode, KernelproofError, SetupError
+from kernelproof.results.outcome import Outcome
 from kernelproof.run.driver import Driver
 from kernelproof.workflows.job.planning import CompilerStep, MachineStep, SdkStep, gpu_targets, inline_cases, setting_of
 from kernelproof.workflows.job.variables import EXPORTS, expanded

@@ -15,15 +15,16 @@ from kernelproof.ci.event import Trigger, read_event
 from kernelproof.ci.hygiene import hand_back
 from kernelproof.config.job import Job, Step, read_job
 from kernelproof.config.text import read_text
-from kernelproof.errors import KernelproofError, SetupError
+from kernelproof.errors import ExitCode, KernelproofError, SetupError
 from kernelproof.results.journal import Journal, refuse_if_occupied
-from kernelproof.results.outcome import ExitCode, Outcome
+from kernelproof.results.outcome import Outcome
 from kernelproof.results.steps import Conclusion
 from kernelproof.run.child import no_strays
 from kernelproof.run.signals import on_signal
 from kernelproof.run.slots import disk_errors
 from kernelproof.scrub.fields import Secrets
 from kernelproof.scrub.patterns import compile_pattern, patterns_in
+from kernelproof.workflows import reporting
 from kernelproof.workflows.job import ending, planning
 from kernelproof.workflows.job.cancelling import cancel, cancellable
 from kernelproof.workflows.job.inner import Order
@@ -37,7 +38,7 @@ from kernelproof.workflows.job.variables import extended
 PATTERNS = "KERNELPROOF_SCRUB_PATTERNS"
 
 
-def run_job(path: Path, *, out: Path | None, only: Sequence[str], dry_run: bool) -> ExitCode:
+def run_job(path: Path, *, out: Path | None, only: Sequence[str], dry_run: bool, as_json: bool) -> ExitCode:
     job = read_job(path)
     secrets = _secrets(job)
     try:
@@ -48,7 +49,9 @@ def run_job(path: Path, *, out: Path | None, only: Sequence[str], dry_run: bool)
             text = "\n".join(preview(job, plan))
             print(secrets.text(text) if secrets else text)
             return ExitCode.GOOD
-        return _run(job, plan, out, secrets, list(doubts(job, setting)), is_whole=not only)
+        return _run(
+            job, plan, out, secrets, list(doubts(job, setting)), is_whole=not only, form="json" if as_json else "text"
+        )
     except KernelproofError as error:
         raise type(error)(secrets.text(str(error)) if secrets else str(error)) from None
 
@@ -82,6 +85,7 @@ def _run(
     warnings: Sequence[str],
     *,
     is_whole: bool,
+    form: str,
 ) -> ExitCode:
     root, event, output = job.path.absolute().parent, read_event(os.environ), Output(secrets)
 
@@ -117,7 +121,7 @@ def _run(
         if is_whole and all(each.conclusion is not Conclusion.SKIPPED for each in record.steps.values()):
             walk.warn([f"{place}: this rule matches no test" for place in record.idle_rules()])
         run, history = record.write(), root / job.report.history
-        code, text = ending.publish(
+        report = ending.publish(
             run, job, out=out, history=history, event=event, environment=os.environ, secrets=secrets, warn=warn
         )
         # A desk has a history of its own, and leaves a shared one alone.
@@ -125,8 +129,8 @@ def _run(
         if (own or event.trigger is Trigger.NIGHTLY) and is_whole and not record.cancelled:
             ending.keep(run, history, warn)
         output.say(f"--- the results are in {out}")
-    output.report(text)
-    return code
+    output.report(reporting.render(report, form))
+    return report.outcome.exit_code
 
 
 @dataclass(frozen=True, slots=True)

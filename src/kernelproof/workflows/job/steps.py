@@ -11,9 +11,9 @@ from pathlib import Path
 import msgspec
 
 from kernelproof.config.job import Audit, Command, Step
-from kernelproof.errors import InputError, KernelproofError
+from kernelproof.errors import ExitCode, InputError, KernelproofError
 from kernelproof.results.journal import Loaded, holds_run, read_run
-from kernelproof.results.outcome import ExitCode, Incident, Outcome, Result, exit_code
+from kernelproof.results.outcome import Incident, Outcome, Result, exit_code
 from kernelproof.results.steps import STEP
 from kernelproof.run.command import Ending, run_command
 from kernelproof.workflows.job import inner
