@@ -11,6 +11,7 @@ import sys
 import pytest
 from support import EXAMPLES, by_id, journal
 
+import kernelproof
 from kernelproof.devices.buffer import Buffer
 from kernelproof.ops import parse_problem
 from kernelproof.verify.lane import Lane
@@ -131,6 +132,22 @@ def test_a_compiler_is_checked_and_a_fall_back_to_eager_is_no_pass(register):
     )
     with importlib.import_module("torch._dynamo").config.patch(suppress_errors=True):
         assert check(register(gives_up), SMALL).outcome == "failed"
+
+
+@pytest.mark.torch
+@compiles
+def test_nor_is_it_for_a_defined_problem(register):
+    import torch
+
+    def with_numpy(graph, examples):
+        return lambda x: [torch.from_numpy(x.contiguous().view(-1).numpy() * 3).clone()]
+
+    problem = kernelproof.define(lambda x: x * 3, inputs={"x": "f32[9] -1..1"})
+    eager, own = (
+        Lane.choose(register(each), "cpu", None).check(problem, Options())
+        for each in (lambda graph, examples: graph.forward, with_numpy)
+    )
+    assert (eager.reason, own.passed) == ("the compiler leaves aten::mul to eager PyTorch", True)
 
 
 @pytest.mark.torch

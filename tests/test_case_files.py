@@ -2,7 +2,7 @@
 
 import pytest
 
-from kernelproof import InputError
+from kernelproof import InputError, KernelproofError
 from kernelproof.plan.inputs import make_plan
 
 YAML = """\
@@ -96,3 +96,23 @@ def test_a_file_past_the_size_limit_is_not_read(tmp_path):
         file.truncate(1 << 30)
     with pytest.raises(InputError, match="limit of 256 MiB"):
         make_plan([str(tmp_path / "log")])
+
+
+@pytest.mark.parametrize(
+    "command", ["hipblaslt-bench -m 4 -n 4 -k 4", "MIOpenDriver conv -n 1 -c 1 -H 4 -W 4 -k 1 -F 1"]
+)
+def test_no_problem_line_vanishes_among_commands(command, tmp_path):
+    (path := tmp_path / "mixed.txt").write_text(f"{command}\ninfo: size=3\ntrain.py:12\nmatmul : m=2,n=2,k=2\n")
+    assert make_plan([str(path)]).cases[1].id == "matmul:m=2,n=2,k=2,dtype=f32"
+    for line, said in (
+        ("matmull:m=2,n=2,k=2", "did you mean 'matmul'"),
+        ("gone.py:swiglu", "no file gone.py|needs torch"),
+    ):
+        path.write_text(f"{command}\n{line}\n")
+        with pytest.raises(KernelproofError, match=said):
+            make_plan([str(path)])
+
+
+def test_a_folder_gives_a_bare_list_of_problems(tmp_path):
+    (tmp_path / "cases.yml").write_text("- matmul:m=1,n=2,k=3\n")
+    assert [case.id for case in make_plan([str(tmp_path)]).cases] == IDS[:1]

@@ -75,6 +75,8 @@ def test_every_planned_case_gets_one_line_and_the_run_goes_on(cli, mine, tmp_pat
         ((with_m(2), "--allow", "unsupported"), 3),
         ((with_m(1), with_m(4), "-k", "m=1,"), 0),
         ((with_m(1), "-k", "nothing"), 3),
+        ((with_m(1), "--timeout", "20m", "--triage-budget", "0"), 0),
+        ((with_m(1), "--timeout", "soon"), 2),
         ((with_m(4), "--allow", "failed"), 2),
     ],
 )

@@ -8,6 +8,7 @@ import pytest
 
 import kernelproof
 from kernelproof import InputError
+from kernelproof.ops import parse_problem
 
 torch = pytest.importorskip("torch")
 functional = torch.nn.functional
@@ -34,7 +35,7 @@ def test_the_reference_runs_on_few_rows_however_many_the_kernel_gets():
 
     problem = define(reference, dict.fromkeys(("x", "gate"), "bf16[rows,512]"), rows=6000)
     verdict = kernelproof.check(lambda x, gate, out: out.copy_(x.float() * gate / (1 + (-gate.float()).exp())), problem)
-    assert (verdict.passed, verdict.note, max(seen)) == (True, None, 64)
+    assert (verdict.passed, verdict.note, max(seen)) == (True, None, 256)
     assert "all 3,072,000 values are within an estimated bound" in verdict.reason
 
 
@@ -125,12 +126,43 @@ def test_tf32_must_be_declared():
             lambda x: x * (x * x).rsqrt().amin(1, True),
             "small values",
         ),
+        (functional.normalize, lambda x: x / x.norm(dim=1, keepdim=True), "zeros"),
         (torch.relu, lambda x: torch.where(x > 0, x, 0), "NaN"),
         (lambda x: x.clamp(min=0), lambda x: x * (x > 0), "Inf"),
     ],
 )
 def test_each_special_call_finds_its_fault(reference, kernel, theme):
     assert f"in the special pass ({theme})" in kernelproof.check(kernel, define(reference)).reason
+
+
+def test_a_row_that_is_all_masked_is_held_only_to_a_reference_that_guards_it():
+    def plain(x, mask):
+        return x.masked_fill(~mask, -math.inf).softmax(1)
+
+    def guarded(x, mask):
+        return plain(x, mask).nan_to_num()
+
+    inputs = {"x": "f32[rows,cols] finite", "mask": "bool[rows,cols]"}
+    assert "(zeros)" in kernelproof.check(plain, define(guarded, inputs)).reason
+    kernelproof.assert_correct(guarded, define(plain, inputs))
+
+
+def test_ties_of_a_top_k_may_come_in_any_order():
+    def last_first(x, skipped=0):
+        values, indexes = x.flip(1).sort(dim=1, descending=True, stable=True)
+        return values[:, :4], x.shape[1] - 1 - indexes[:, skipped : 4 + skipped]
+
+    problem = define(lambda x: x.topk(4), {"x": "bf16[rows,cols]"}, cols=300)
+    kernelproof.assert_correct(last_first, problem)
+    assert "of out1 are wrong" in kernelproof.check(lambda x: last_first(x, 1), problem).reason
+
+
+def test_nan_may_become_any_integer():
+    def scaled(x):
+        return x / x.abs().amax(1, True) * 100
+
+    problem = define(lambda x: scaled(x).round().char())
+    kernelproof.assert_correct(lambda x: scaled(x).nan_to_num(-7).round().char(), problem)
 
 
 def test_a_lost_end_of_a_long_sum_shows():
@@ -325,6 +357,8 @@ def test_the_callers_torch_settings_do_not_reach_the_reference():
     [
         (lambda x: x.softmax(0), {}, "rows is not a free axis: at one index of it, out depends on the others"),
         (lambda x: x + torch.arange(len(x))[:, None], {}, "rows is not a free axis"),
+        (lambda x: x * (torch.arange(len(x)) < 16)[:, None], {}, "rows is not a free axis"),
+        (torch.Tensor.sin_, {}, "it writes to x; name that in mutates="),
         (lambda x: x / len(x), {}, "rows is not a free axis"),
         (lambda x: x.sum(0), {}, "out is reduced over it"),
         (lambda x: x.amax(), {}, "out is reduced over it"),
@@ -359,12 +393,23 @@ def test_a_wrong_definition_says_what_is_wrong(reference, options, said):
         define(reference, **options)
 
 
+def test_an_id_names_the_same_problem_again(tmp_path):
+    (tmp_path / "k.py").write_text("""import kernelproof
+loose = kernelproof.define(abs, inputs={"x": "bf16[n]"}, sizes={"n": 9}, free="n").at(partials="bf16", view="offset")
+strict = loose.at(partials="none", view="contiguous")""")
+    for name in ("strict", "loose:partials=none", "strict:n=5:edges", "loose:view=contiguous,partials=none:edges"):
+        cases = list(map(parse_problem, kernelproof.problems(f"{tmp_path}/k.py:{name}")))
+        assert {case.partials for case in cases} == {None}
+    assert {case.view for case in cases} == {"contiguous"}
+
+
 def test_edges_surround_tiles_and_leave_out_what_could_not_fail():
     problem = define(lambda x: x.softmax(1), cols=5000, backward=True)
     cases = problem.edges(memory_bytes=0)
     assert {1, 3, 97, 127, 128, 129, 4095, 4097, 5000} <= {case.sizes["cols"] for case in cases}
     assert {1, 31, 33, 1025} <= {case.sizes["rows"] for case in cases}
     assert [case.backward for case in cases if case.sizes["cols"] == 1] == [False]
+    assert problem in cases
     assert len({case.__name__ for case in cases}) == len(cases)
     for memory_bytes, limits in ((2**36, 0), (2**37, 1), (2**38, 2)):
         sizes = [math.prod(case.sizes.values()) for case in problem.edges(views=(), memory_bytes=memory_bytes)]

@@ -27,6 +27,11 @@ def planned(path, only=()):
         ("steps: []", ":1: there are no steps"),
         (f"{STEP}version: 2\nnovelty: 1", ":3: this is version 2, .* upgrade"),
         (f"{STEP}taget:\n  - cpu", ":3: unknown key of the job 'taget'; did you mean 'target'"),
+        (f"{STEP}cleanup: [{{name: c, run: x, needs: a}}]", ":3: a command of cleanup always runs"),
+        (f"{STEP}report: {{history: '${{HOME}}/h'}}", ":3: report takes no variable"),
+        (f"{STEP}- {{name: b, build: cmake -B out}}", ":3: build takes kernel sources"),
+        (f"{STEP}- {{name: b, gtest: x, args: --gtest_shuffle}}", ":3: --gtest_shuffle would change"),
+        (f"{STEP}- {{name: b, gtest: x}}\nenv: [GTEST_FILTER=x]", ":\\d: GTEST_FILTER has no effect"),
         (f"{STEP}target: gfx9999", ":3: .*gfx9999"),
         (f"{STEP}- {{name: b, gtst: x}}", ":3: unknown kind of step 'gtst'; did you mean 'gtest'"),
         (f"{STEP}- {{name: b, gtest: x, pytest: y}}", ":3: a step has exactly one of"),
@@ -101,3 +106,9 @@ def test_one_step_brings_what_it_needs():
 def test_flags_that_would_be_ignored_are_refused(arguments, message, cli):
     done = cli("run", *arguments)
     assert (done.returncode, message in done.stderr) == (2, True), done.stderr
+
+
+@pytest.mark.parametrize(("step", "code"), [("gtest", 0), ("gtset", 2)])
+def test_lint_reads_the_steps_too(step, code, cli, tmp_path):
+    (tmp_path / "job.yaml").write_text(f"steps: [{{name: u, {step}: x}}]\nexpect: [{{when: {{suite: u}}, skip: old}}]")
+    assert cli("lint", "job.yaml").returncode == code

@@ -34,9 +34,7 @@ def job(tmp_path):
 @needs_clang
 def test_the_example_lane(gtest_build, tmp_path):
     shutil.copytree(EXAMPLES / "lane", tmp_path, dirs_exist_ok=True, ignore=shutil.ignore_patterns("build", ".*"))
-    if (compiled := gtest_build.folder / "gtest.o").exists():
-        (tmp_path / "build").mkdir()
-        shutil.copy(compiled, tmp_path / "build/gtest-all.o")
+    gtest_build.lend_to(tmp_path)
     job, cache = Job(tmp_path), {"XDG_CACHE_HOME": str(tmp_path / "cache")}
     with webhook() as (url, received):
         assert job.run("", WEBHOOK_URL=url, KERNELPROOF_EVENT="nightly", **cache) == 0, job.stderr
@@ -282,3 +280,23 @@ def test_the_workspace_is_handed_back_after_a_failure(job):
     os.chown(job.folder, 1234, 1234)
     assert job.run("host: {hand_back: true}\nsteps: [{name: a, run: mkdir d; touch d/f; false}]") == 3
     assert {path.lstat().st_uid for path in job.folder.rglob("*")} == {1234}
+
+
+def test_a_gtest_process_always_gets_to_its_tear_down(faulty, job):
+    step = f"{{name: g, gtest: {faulty}, workers: 2, env: [SLOW_MS=1000, 'FAULTS=slow@0,slow@1']}}"
+    assert job.run(f"steps: [{step}]") == 0
+    assert "no tear-down" not in job.stderr
+
+
+def test_pytest_runs_in_the_venv_that_a_step_has_activated(job):
+    activate = 'python -m venv --without-pip v && echo "VIRTUAL_ENV=$PWD/v" >> $KERNELPROOF_ENV'
+    assert job.run(f"steps:\n- name: v\n  run: {activate}\n- {{name: p, pytest: test_it.py}}") == 3
+    assert f"install it with: {job.folder}/v/bin/python -m pip install pytest" in job.report["steps"][1]["reason"]
+
+
+def test_what_may_not_do_what_it_seems_to_is_named(faulty, job):
+    steps = f"[{{name: g, gtest: {faulty}, filter: 'Many.Case1:Typo.*'}}, {{name: p, pytest: --junitxml=j.xml}}]"
+    assert job.run(f"steps: {steps}\nexpect: [{{when: {{version: {{mylib: 2}}}}, skip: old}}]") == 0
+    assert "select no test: Typo.*" in job.stderr
+    assert "--junitxml sees only one of the processes" in job.stderr
+    assert "the version of mylib is not known" in job.report["warnings"][0]

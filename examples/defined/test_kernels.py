@@ -10,7 +10,7 @@ import kernelproof
 
 
 def cases(problem):
-    return [problem, problem.at(dtype="f16"), problem.at(dtype="f32"), *problem.edges()]
+    return [problem.at(dtype="f16"), problem.at(dtype="f32"), *problem.edges()]
 
 
 @pytest.mark.parametrize("problem", cases(swiglu))

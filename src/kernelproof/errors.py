@@ -1,9 +1,10 @@
 """The one family of errors. Only the command line turns them into exit codes."""
 
+import contextlib
 import difflib
 import enum
 import importlib
-from collections.abc import Iterable
+from collections.abc import Iterable, Iterator
 from types import ModuleType
 
 
@@ -36,6 +37,15 @@ def unknown(what: str, value: str, known: Iterable[str], *, aliases: Iterable[st
     nearest = difflib.get_close_matches(value.lower()[:80], [*names, *aliases], n=1, cutoff=0.55)
     hint = f"did you mean {nearest[0]!r}? Known" if nearest else "expected one of"
     return InputError(f"unknown {what} {value[:80]!r}; {hint}: {', '.join(names)}")
+
+
+@contextlib.contextmanager
+def about(place: str) -> Iterator[None]:
+    """Put the place before the message of an InputError."""
+    try:
+        yield
+    except InputError as error:
+        raise InputError(f"{place}: {error}") from None
 
 
 def import_needing(module: str, user: str) -> ModuleType:

@@ -61,7 +61,7 @@ class _Payload(msgspec.Struct):
     pull_request: _PullRequest | None = None
 
 
-_OVERRIDES = (Trigger.PULL_REQUEST, Trigger.NIGHTLY, Trigger.MANUAL)
+_OVERRIDES = (Trigger.PULL_REQUEST, Trigger.NIGHTLY, Trigger.MANUAL, Trigger.PUSH)
 
 
 def read_event(environment: Mapping[str, str]) -> Event:

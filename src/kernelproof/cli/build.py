@@ -30,7 +30,7 @@ def build(
     cache: Annotated[Path | None, Option(metavar="DIR", help="Default: ~/.cache/kernelproof/build.")] = None,
     no_cache: Annotated[bool, Option("--no-cache", help="Compile everything anew.")] = False,
     jobs: Annotated[
-        int | None, Option("-j", "--jobs", metavar="N", min=1, max=1024, help="Workers. Default: one for each CPU.")
+        int | None, Option("-j", "--workers", metavar="N", min=1, max=1024, help="Workers. Default: one for each CPU.")
     ] = None,
     timeout: Timeout = 600,
     keyword: Keyword = None,
@@ -58,7 +58,7 @@ def build(
         as_json=as_json,
         allowed=allowed_outcomes(allow),
         sharing=Sharing(jobs or usable_cpus(), pin=False),
-        limits=Limits(timeout, 600, ()),
+        limits=Limits(timeout),
         setting=setting,
     )
     asked = Asked(targets or [], flags or [], require or [], kernel or [], lambda: str(setting.host_target))

@@ -9,6 +9,7 @@ from typing import Annotated
 import typer
 
 from kernelproof.cli.options import ChipFiles, Json, Texts
+from kernelproof.config.text import read_text
 from kernelproof.errors import InputError
 
 JobFile = Annotated[Path | None, typer.Argument(metavar="JOB_FILE", help="Default: kernelproof.yaml.")]
@@ -69,6 +70,8 @@ def init(
     for path, text in files.items():
         new = write_new(path, text)
         print(f"wrote {os.path.relpath(path)}" if new else f"kept {os.path.relpath(path)}, which was there already")
+        if not new and path.match(WORKFLOW) and (job_file or Path(DEFAULT_FILE)).name not in read_text(path):
+            print("that workflow runs another job file; rename it, and run init again", file=sys.stderr)
         for name, given in (("INSTALL", install), ("IMAGE", image)) if new and path.match(WORKFLOW) else ():
             if given is None:
                 print(f"set the repository variable KERNELPROOF_{name} before the first run", file=sys.stderr)

@@ -65,9 +65,10 @@ def coverage(
     """Show how many cases of each entry run on each chip, and the reason for each hole."""
     from kernelproof.report.inert import json_line
     from kernelproof.workflows import coverage as work
+    from kernelproof.workflows.notes import note
     from kernelproof.workflows.setting import Setting
     from kernelproof.workflows.shipped import Shipped
-    from kernelproof.workflows.suites import note, select_cases
+    from kernelproof.workflows.suites import select_cases
 
     setting = Setting(chips or [], rules or [], versions or [])
     columns, model = setting.chips.targets(targets or []), setting.chips.target(against) if against else None

@@ -6,11 +6,23 @@ from typing import TYPE_CHECKING, Annotated
 
 import typer
 
-from kernelproof.config.text import read_text
-from kernelproof.errors import unknown
+from kernelproof.config.text import parse_duration, read_text
+from kernelproof.errors import InputError, unknown
 
 if TYPE_CHECKING:
     from kernelproof.results.outcome import Outcome
+
+
+def duration(text: object) -> float:
+    try:
+        return parse_duration(str(text))
+    except InputError as error:
+        raise typer.BadParameter(str(error)) from None
+
+
+def budget(text: object) -> float:
+    return 0 if text == "0" else duration(text)
+
 
 BACKENDS = "numpy, torch[:ATTENTION], torch-compile[:NAME], torch-autotune, triton, cublaslt or FILE.py:FUNC."
 Texts = list[str] | None
@@ -30,7 +42,7 @@ Device = Annotated[str | None, typer.Option(metavar="cpu|cuda", help="ROCm is cu
 Arrays = Annotated[str | None, typer.Option(metavar="numpy|torch", help="What FILE.py:FUNC gets on the CPU.")]
 Repeat = Annotated[int, typer.Option(metavar="N", help="Call the kernel N times on new data, to find races.")]
 Variant = Annotated[str, typer.Option(metavar="NAME", help="Check only this config or implementation.")]
-Timeout = Annotated[float, typer.Option(metavar="SECONDS", min=0.01, help="For each test.")]
+Timeout = Annotated[float, typer.Option(metavar="TIME", parser=duration, help="For each test, as in 90, 20m or 2h.")]
 Allow = Annotated[Texts, typer.Option(metavar="unsupported|oom", help="An outcome that does not fail the run.")]
 Json = Annotated[bool, typer.Option("--json", help="Print one JSON object on each line.")]
 Includes = Annotated[list[Path] | None, typer.Option("-I", metavar="DIR", help="Look for included files there too.")]

@@ -25,6 +25,8 @@ from kernelproof.cli.options import (
     Variant,
     Versions,
     allowed_outcomes,
+    budget,
+    duration,
 )
 from kernelproof.config.text import read_text
 from kernelproof.errors import InputError
@@ -68,15 +70,15 @@ def run(
     rerun_failed: Annotated[Path | None, Option(metavar="DIR", help="Run only what did not pass there.")] = None,
     out: Annotated[Path | None, Option(metavar="DIR", help="Write the run folder there.")] = None,
     resume: Annotated[bool, Option("--resume", help="Run what is left of the run in --out.")] = False,
-    jobs: Annotated[int, Option("-j", "--jobs", metavar="N", min=1, max=1024, help="Workers.")] = 1,
+    jobs: Annotated[int, Option("-j", "--workers", metavar="N", min=1, max=1024, help="Workers.")] = 1,
     runners: Annotated[int, Option(metavar="N", min=1, help="Jobs that share this host's CPUs.")] = 1,
     no_pin: Annotated[bool, Option("--no-pin", help="Let every worker see every visible GPU.")] = False,
     no_takeover: Annotated[bool, Option("--no-takeover", help="Let each process finish its own batch.")] = False,
     gpu_lock: Annotated[Path | None, Option(metavar="DIR", help="Take turns on each GPU, by locks there.")] = None,
     timeout: Timeout = 600,
-    startup_timeout: Annotated[float, Option(metavar="SECONDS", min=0.01, help="Until a first test.")] = 600,
+    startup_timeout: Annotated[float, Option(metavar="TIME", parser=duration, help="Until a first test.")] = 600,
     triage: Annotated[int, Option(metavar="N", min=0, max=1000, help="Rerun each failure alone N times.")] = 3,
-    triage_budget: Annotated[float, Option(metavar="SECONDS", min=0, help="For starting a suite's reruns.")] = 120,
+    triage_budget: Annotated[float, Option(metavar="TIME", parser=budget, help="For starting a suite's reruns.")] = 120,
     base: Annotated[Texts, Option(metavar="BUILD", help="The base's program, folder or backend, to compare.")] = None,
     allow: Allow = None,
     harmless_exit: Annotated[
@@ -100,7 +102,7 @@ def run(
                 and getattr(context.get_parameter_source(flag.name or ""), "name", "") != "DEFAULT"
             ):
                 raise InputError(
-                    f"{flag.opts[0]} does not go with the job {job}; say that in the file, or give an input"
+                    f"{flag.opts[0]} does not go with the job {job}; use a key of docs/jobs.md, or give an input"
                 )
         if as_json and (dry_run or cancel):
             raise InputError("--dry-run and --cancel write for people; leave --json out")

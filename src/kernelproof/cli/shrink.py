@@ -6,7 +6,17 @@ from typing import Annotated
 
 from typer import Argument, Option
 
-from kernelproof.cli.options import BACKENDS, Arrays, Device, Json, Repeat, Seed, Variant
+from kernelproof.cli.options import (
+    BACKENDS,
+    Arrays,
+    Device,
+    Json,
+    Repeat,
+    Seed,
+    Timeout,
+    Variant,
+)
+from kernelproof.cli.options import budget as parse_budget
 
 
 def shrink(
@@ -18,8 +28,8 @@ def shrink(
     seed: Seed = 0,
     variant: Variant = "",
     script: Annotated[Path, Option(metavar="FILE.py", help="Write the script there.")] = Path("repro.py"),
-    timeout: Annotated[float, Option(metavar="SECONDS", min=0.01, help="For each check.")] = 120,
-    budget: Annotated[float, Option(metavar="SECONDS", min=0, help="For starting further checks.")] = 600,
+    timeout: Timeout = 120,
+    budget: Annotated[float, Option(metavar="TIME", parser=parse_budget, help="For starting further checks.")] = 600,
     as_json: Json = False,
 ) -> None:
     """Reduce a failing problem, say which of its keys matter, and write a script for a bug report."""

@@ -98,7 +98,9 @@ class Gtest(Foreign):
 @dataclass(frozen=True, kw_only=True)
 class Pytest(Foreign):
     pytest: tuple[str, ...] = key(WORDS, "pytest's arguments, as one string.")
-    python: str | None = key(TEXT, "The interpreter. Default: that of the job's venv, or else kernelproof's.", None)
+    python: str | None = key(
+        TEXT, "The interpreter. Default: that of a venv of the job's, or else kernelproof's.", None
+    )
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -112,7 +114,7 @@ class Cases(Tests):
     arrays: str | None = key(choice("numpy", "torch"), "What FILE.py:FUNC gets on the CPU.", None)
     include: tuple[str, ...] = key(TEXTS, "Folders where include: lines look too.", ())
     declare: tuple[str, ...] = key(TEXTS, "Cheaper arithmetic to allow.", ())
-    repeat: int = key(whole(1, 10**6), "How often each case's exact pass runs.", 1)
+    repeat: int = key(whole(1, 10**6), "How often the kernel is called on new data, to find races.", 1)
     solutions: str = key(
         matching("all|[1-9][0-9]*", "give all, or a number"), "How many of a library's kernels to check.", ""
     )
@@ -252,6 +254,11 @@ def job_schema() -> Schema:
 def _validate(job: Job, root: Node) -> None:
     if not job.steps:
         raise Misplaced(root.get("steps").line, "there are no steps; add one, as in: - {name: build, run: make}")
+    for command in (each for each in job.cleanup if each.needs):
+        raise Misplaced(command.line, "a command of cleanup always runs; leave its needs out")
+    for name, paths in (("chips", job.chips), ("rules", job.rules), ("report", (job.report.history,))):
+        for path in (each for each in paths if "${" in each):
+            raise Misplaced(root.get(name).line, f"{name} takes no variable, as {path[:80]} has; give the path itself")
     steps, earlier = (*job.setup, *job.steps, *job.cleanup), dict[str, Step]()
     ours = {name for name, used in zip(OUR_STEPS, (job.sdk, job.compiler, True), strict=True) if used}
     for step in steps:

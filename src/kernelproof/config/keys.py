@@ -2,18 +2,16 @@
 
 import dataclasses
 import re
-import shlex
 from collections.abc import Callable, Mapping
 from dataclasses import MISSING, dataclass
 from typing import Any
 
+from kernelproof.config.text import SWITCHES, parse_duration, split_words
 from kernelproof.config.yaml_nodes import Node
 from kernelproof.errors import InputError, unknown
 
 Schema = dict[str, Any]
 VARIABLE = re.compile(r"[A-Za-z_][A-Za-z0-9_]*")
-SWITCHES = {"true": True, "yes": True, "1": True, "false": False, "no": False, "0": False}
-_SECONDS = {"": 1, "s": 1, "m": 60, "h": 3600}
 _SCALAR: Schema = {"type": ["string", "number", "boolean"]}
 
 
@@ -33,13 +31,6 @@ class Kind:
 
 def key(kind: Kind, description: str, default: Any = MISSING) -> Any:
     return dataclasses.field(default=default, metadata={"kind": kind, "description": description})
-
-
-def parse_duration(text: str) -> float:
-    match = re.fullmatch(r"([0-9]{1,9}(?:\.[0-9]*)?) ?([smh]?)", text.lower())
-    if not match or not float(match[1]):
-        raise InputError(f"{text[:80]!r} is not a time; give seconds, or a number with s, m or h, such as 20m")
-    return float(match[1]) * _SECONDS[match[2]]
 
 
 def scalar(parse: Callable[[str], Any], schema: Schema) -> Kind:
@@ -120,13 +111,6 @@ def _switch(text: str) -> bool:
     return SWITCHES[text.lower()]
 
 
-def _words(text: str) -> tuple[str, ...]:
-    try:
-        return tuple(shlex.split(text))
-    except ValueError as error:
-        raise InputError(f"{error}; quote it as a shell would") from None
-
-
 def _variables(node: Node, name: str) -> tuple[tuple[str, str], ...]:
     def checked(line: int, variable: str, value: object = None) -> tuple[str, str]:
         if not (VARIABLE.fullmatch(variable) and isinstance(value, str) and "\0" not in value):
@@ -142,7 +126,7 @@ def _variables(node: Node, name: str) -> tuple[tuple[str, str], ...]:
 TEXT = scalar(str, _SCALAR)
 TEXTS = several(TEXT)
 SWITCH = scalar(_switch, {"type": "boolean"})
-WORDS = scalar(_words, {"type": "string"})
+WORDS = scalar(split_words, {"type": "string"})
 DURATION = scalar(parse_duration, {"type": ["string", "number"], "pattern": "^[0-9.]+ ?[smh]?$"})
 VARIABLES = Kind(_variables, {"anyOf": [{"type": "object", "additionalProperties": _SCALAR}, TEXTS.schema]})
 # A list whose reader is in a higher layer.

@@ -6,6 +6,7 @@ serve every case, and the verdict never rests on the floating-point unit of the 
 """
 
 import functools
+import math
 from dataclasses import dataclass, replace
 
 import numpy as np
@@ -148,3 +149,9 @@ def between(
     # Flipping the top bit of both sides turns an unsigned comparison into a signed one, which torch has.
     top_bit = np.iinfo(fmt.bits_dtype).min
     return Intervals(fmt, reference, Table(first ^ top_bit), Table(width ^ top_bit), bool(telling.any()))
+
+
+def summing_error(count: int, total: Floats, norm: Floats, magnitude: Floats, fmt: Format) -> Floats:
+    """Of a plain sum, whose terms' signs are random but for what its total shows."""
+    likely = math.sqrt(count + 4) * (8 * norm + 5 * abs(total)) + 2 * count * np.maximum(abs(total) - 6 * norm, 0)
+    return np.asarray(fmt.roundoff * np.minimum(likely, 4 * (count + 2) * magnitude))

@@ -1,11 +1,14 @@
 """One package for each operation: its problem, reference, bound, edge cases and planted faults."""
 
-import contextlib
+import functools
+import importlib
+import pkgutil
 import re
-from collections.abc import Callable, Iterator, Mapping, Sequence
+import sys
+from collections.abc import Callable, Mapping, Sequence
 from types import ModuleType
 
-from kernelproof.errors import InputError, import_needing, unknown
+from kernelproof.errors import InputError, SetupError, about, import_needing, unknown
 from kernelproof.ops.attention.problem import Attention
 from kernelproof.ops.base import BuiltIn, Problem
 from kernelproof.ops.conv.problem import Conv
@@ -16,7 +19,7 @@ OPERATIONS: dict[str, type[BuiltIn]] = {
     each.op: each for each in (Matmul, Attention, Conv, LayerNorm, RmsNorm, GroupNorm, BatchNorm)
 }
 _EXAMPLE = "matmul:m=128,n=128,k=128,dtype=bf16"
-_DEFINED = re.compile(r"\s*([^#]+\.py):(\w+)(?::([^#]*))?(#.*)?\s*")
+_DEFINED = re.compile(r"\s*([^#]+\.py):([^\W\d]\w*)(?::([^#]*))?(#.*)?\s*")
 
 
 def find_operation(name: str) -> type[BuiltIn]:
@@ -39,7 +42,7 @@ def parse_problem(line: str) -> Problem:
             f"a problem is a line of text, such as {_EXAMPLE!r}, or what `define` returns; got {type(line).__name__}"
         )
     op, colon, rest = line.partition("#")[0].partition(":")
-    with _about(line):
+    with about(line.strip()[:300]):
         if found := _DEFINED.fullmatch(line):
             problem: Problem = _defined().load(found[1], found[2], _fields(found[3] or "", str))
             return problem
@@ -52,12 +55,26 @@ def is_defined(line: str) -> bool:
     return ".py:" in line and bool(_DEFINED.fullmatch(line))
 
 
+@functools.cache
+def parts_of(operation: type[Problem], start: str) -> list[ModuleType]:
+    """The modules of its package whose names start so: `plain` has its NumPy kernel, and `planted` its specimens."""
+    package = sys.modules[operation.__module__.rpartition(".")[0]]
+    names = [each.name for each in pkgutil.iter_modules(package.__path__) if each.name.startswith(start)]
+    if not names:
+        raise SetupError(f"{package.__name__} has no {start}.py; CONTRIBUTING.md says what an operation needs")
+    return [importlib.import_module(f"{package.__name__}.{name}") for name in names]
+
+
 def defined_suite(line: str) -> Sequence[Problem] | None:
-    """The cases of `FILE.py:NAME:SUITE`; None for any other line."""
-    if not (found := _DEFINED.fullmatch(line)) or not (suite := found[3] or "").isalpha():
+    """The cases of `FILE.py:NAME[:KEYS]:SUITE`; None for any other line."""
+    if not (found := _DEFINED.fullmatch(line)):
         return None
-    with _about(line):
-        return list(_defined().suite(_defined().load(found[1], found[2], {}), suite.lower()))
+    keys, _, suite = (found[3] or "").rpartition(":")
+    if not suite.isalpha():
+        return None
+    with about(line.strip()[:300]):
+        problem = _defined().load(found[1], found[2], fields := _fields(keys, str))
+        return list(_defined().suite(problem, suite.lower(), other_views="view" not in fields))
 
 
 def _fields(text: str, spell: Callable[[str], str]) -> dict[str, str]:
@@ -74,11 +91,3 @@ def _fields(text: str, spell: Callable[[str], str]) -> dict[str, str]:
 
 def _defined() -> ModuleType:
     return import_needing("kernelproof.ops.defined.loading", "a defined problem")
-
-
-@contextlib.contextmanager
-def _about(line: str) -> Iterator[None]:
-    try:
-        yield
-    except InputError as error:
-        raise InputError(f"{line.strip()[:300]}: {error}") from None

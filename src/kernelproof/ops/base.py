@@ -18,7 +18,7 @@ from kernelproof.numerics.intervals import Intervals
 from kernelproof.numerics.layout import Operand, Triple
 
 WHOLE = slice(None)
-Suite = Callable[[], Iterator[str]]  # Built-in cases, each without `op:`.
+Suite = Callable[[], Iterable[str]]  # Built-in cases, each without `op:`.
 GRAD = "grad"  # The input of a backward problem that holds the gradient of the output.
 
 
@@ -84,21 +84,11 @@ class Evidence:
         return self.trial.kind if self.trial else None
 
 
-@dataclass(frozen=True, slots=True)
-class Specimen:
-    """A kernel that is known to be faulty, or known to be correct, on a problem."""
-
-    fault: str  # Its kind, such as F7; empty for a correct kernel.
-    what: str
-    problem: str
-    kernel: Callable[..., object]
-    repeat: int = 1
-
-
 class Problem(abc.ABC):
     """One case of an operation. `str()` gives its id."""
 
     is_defined: ClassVar[bool] = False  # By a user's reference. To ask its class would load torch.
+    free_axis: ClassVar[str] = ""  # A slice along it is a problem of its own, for a script's reference.
     repeated: ClassVar[Pass] = Pass.EXACT  # By `repeat`.
     way_out: ClassVar[str] = "give scalars that keep the results in range, or declare less"  # If zeros would pass.
 
@@ -173,7 +163,7 @@ class Problem(abc.ABC):
         problem = self
         for name in names:
             fields = problem.fields(defaults=True)
-            narrow = fields.get("out", fields["dtype"]) if name == "partials" else fields["dtype"]
+            narrow = (name == "partials" and fields.get("out")) or fields.get("dtype", "")
             value = {"tf32": "1", "fast_acc": "1", "subnormals": "flush"}.get(name, narrow)
             if name in fields and (value != narrow or narrow in ("f16", "bf16")):
                 with contextlib.suppress(InputError):
@@ -211,7 +201,7 @@ class BuiltIn(Problem):
 
     op: ClassVar[str]
     positional: ClassVar[tuple[str, ...]]
-    suites: ClassVar[Mapping[str, Suite]]
+    suites: ClassVar[Mapping[str, Suite]] = {}
 
     @classmethod
     @abc.abstractmethod

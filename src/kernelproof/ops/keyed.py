@@ -4,9 +4,9 @@ import dataclasses
 import functools
 import math
 from collections.abc import Callable, Collection, Mapping, Sequence
-from typing import Any, Self
+from typing import Any, ClassVar, Self
 
-from kernelproof.errors import InputError, unknown
+from kernelproof.errors import InputError, about, unknown
 from kernelproof.numerics.formats import BF16, F16, F32, F64, Format, parse_format
 from kernelproof.numerics.layout import Operand
 from kernelproof.ops.base import BuiltIn
@@ -56,6 +56,8 @@ class Gradients(tuple[str, ...]):
 
 @dataclasses.dataclass(frozen=True)
 class Keyed(BuiltIn):
+    leading: ClassVar[tuple[str, ...]] = ()  # Keys that come before those of a base class.
+
     @classmethod
     def key_names(cls) -> Collection[str]:
         return _specs(cls)
@@ -109,16 +111,13 @@ class Keyed(BuiltIn):
     def _parse(cls, name: str, text: str) -> Any:
         if name not in _specs(cls):
             raise unknown("key", name, _specs(cls))
-        try:
+        with about(f"{name}={text[:80]}"):
             return _specs(cls)[name]["parse"](text)
-        except InputError as error:
-            raise InputError(f"{name}={text[:80]}: {error}") from None
 
 
 @functools.cache
 def _specs(cls: Any) -> dict[str, Mapping[str, Any]]:
-    """Sizes, which have no default, come first."""
-    fields = sorted(dataclasses.fields(cls), key=lambda each: each.name not in getattr(cls, "leading", ()))
+    fields = sorted(dataclasses.fields(cls), key=lambda each: each.name not in cls.leading)
     return {each.name: each.metadata for each in fields}
 
 

@@ -2,22 +2,38 @@
 
 import functools
 from collections.abc import Callable
-from typing import Any, NamedTuple
+from dataclasses import dataclass
+from typing import Any
 
+import numpy as np
 from numpy.typing import NDArray
+
+from kernelproof.ops import parse_problem
 
 Array = NDArray[Any]
 Kernel = Callable[..., Any]
 Planter = Callable[[Any], Kernel]  # Takes the problem.
 
 
-class Planted(NamedTuple):
-    """A specimen whose kernel is made for its problem."""
+@dataclass(frozen=True, slots=True)
+class Specimen:
+    """A kernel that is known to be faulty, or known to be correct, on a problem."""
 
-    fault: str
+    fault: str  # Its kind, such as F7; empty for a correct kernel.
     what: str
     problem: str
-    plant: Planter
+    kernel: Callable[..., object]
+    repeat: int = 1
+
+
+def specimen(fault: str, what: str, problem: str, plant: Planter) -> Specimen:
+    """One whose kernel is made for its problem."""
+    return Specimen(fault, what, problem, plant(parse_problem(problem)))
+
+
+def cut(values: Array, bits: int) -> Array:
+    """Truncate f32 values to so many significant bits."""
+    return np.asarray((values.view(np.int32) & (-1 << 24 - bits)).view(np.float32))
 
 
 def misreading(correct: Planter, **changes: Callable[[Any], Any]) -> Planter:

@@ -5,11 +5,11 @@ import math
 import re
 from collections.abc import Callable, Collection, Sequence
 
+from kernelproof.config.text import SWITCHES
 from kernelproof.errors import InputError, unknown
 from kernelproof.numerics.formats import Format, parse_format
 
 MOST_ELEMENTS = 2**48
-_SWITCHES = {"1": True, "true": True, "on": True, "yes": True, "0": False, "false": False, "off": False, "no": False}
 
 
 def parse_count(text: str) -> int:
@@ -34,9 +34,9 @@ def parse_scalar(text: str) -> float:
 
 
 def parse_switch(text: str) -> bool:
-    if text not in _SWITCHES:
+    if text not in SWITCHES:
         raise InputError("expected 1 or 0")
-    return _SWITCHES[text]
+    return SWITCHES[text]
 
 
 def parse_choice(text: str, choices: Collection[str]) -> str:

@@ -4,11 +4,10 @@ import csv
 import re
 from collections.abc import Iterator
 
-from kernelproof.errors import InputError
-from kernelproof.ops import OPERATIONS, parse_problem
+from kernelproof.errors import InputError, about
 from kernelproof.plan.bench_calls import BenchCall, to_case
 from kernelproof.plan.case import Case
-from kernelproof.plan.case_lists import is_problem_lines
+from kernelproof.plan.case_lists import problem_among_others
 from kernelproof.plan.formats import shell_lines
 
 _COMMAND = re.compile(r"\b(rocblas|hipblaslt)-bench(?:\.exe)?[\"']?[ \t]+(?=-|\\$)", re.IGNORECASE | re.MULTILINE)
@@ -32,13 +31,13 @@ def read_bench_log(text: str, name: str) -> Iterator[Case]:
     known: dict[str, list[Case]] = {}  # A library logs every call, so most lines are repeats.
     for number, line in shell_lines(text):
         source = f"{name}:{number}"
-        try:
+        with about(source):
             if line in known or _COMMAND.search(line):
                 if line not in known:
                     known[line] = [to_case(call, source) for call in _commands(line)]
                 yield from known[line]
-            elif is_problem_lines(line) and line.partition(":")[0].strip().lower() in OPERATIONS:
-                yield Case.of(parse_problem(line.partition("#")[0]), source)
+            elif own := problem_among_others(line, source):
+                yield own
             elif _UNREADABLE.search(line):
                 raise InputError("this looks like a case, but is no bench command; name the program, or move it")
             elif profile := _PROFILE.match(line):
@@ -53,8 +52,6 @@ def read_bench_log(text: str, name: str) -> Iterator[Case]:
                     raise InputError(
                         f"this row has {len(cells)} values and its header {len(columns)}; complete or remove it"
                     )
-        except InputError as error:
-            raise InputError(f"{source}: {error}") from None
 
 
 def _commands(line: str) -> Iterator[BenchCall]:

@@ -1,13 +1,14 @@
 """Our own files of cases: one problem on each line, or YAML in which a list in a field multiplies out."""
 
+import difflib
 import itertools
 import math
 import re
 from collections.abc import Iterator, Sequence
 
 from kernelproof.config.yaml_nodes import Node, load_yaml
-from kernelproof.errors import InputError, unknown
-from kernelproof.ops import find_operation, make_problem, parse_problem
+from kernelproof.errors import InputError, about, unknown
+from kernelproof.ops import OPERATIONS, find_operation, is_defined, make_problem, parse_problem
 from kernelproof.ops.base import format_id
 from kernelproof.plan.case import MOST_CASES, Case
 
@@ -17,6 +18,14 @@ _PROBLEM_LINE = re.compile(r"^[ \t]*(\w+[ \t]*:[ \t]*\w+[ \t]*=|[^\s:]+\.py:\w)"
 
 def is_problem_lines(text: str) -> bool:
     return bool(_PROBLEM_LINE.search(text))
+
+
+def problem_among_others(line: str, source: str) -> Case | None:
+    """In a log, where `WORD:KEY=` may mean anything. A word that is nearly an operation is a mistake."""
+    word = line.partition(":")[0].strip().lower()
+    if _PROBLEM_LINE.match(line) and (is_defined(line) or difflib.get_close_matches(word, OPERATIONS, cutoff=0.85)):
+        return Case.of(parse_problem(line.partition("#")[0]), source)
+    return None
 
 
 def read_problem_lines(text: str, name: str) -> Iterator[Case]:
@@ -58,10 +67,8 @@ def cases_of_entries(entries: Sequence[Node], name: str) -> Iterator[Case]:
 
 
 def _parsed(problem: str, source: str) -> Case:
-    try:
+    with about(source):
         return Case.of(parse_problem(problem), source)
-    except InputError as error:
-        raise InputError(f"{source}: {error}") from None
 
 
 def _expand(entry: Node, name: str) -> Iterator[Case]:
@@ -75,18 +82,14 @@ def _expand(entry: Node, name: str) -> Iterator[Case]:
     for op in choices.pop("op"):
         # One value at a time first, so that a bad one is reported on its own line.
         for key, node in [("op", op), *((key, node) for key, nodes in choices.items() for node in nodes)]:
-            try:
+            with about(f"{name}:{node.line}"):
                 operation = find_operation(str(op.value))
                 if key != "op":
                     operation.canonical(key, str(node.value).strip().lower())
-            except InputError as error:
-                raise InputError(f"{name}:{node.line}: {error}") from None
         for nodes in itertools.product(*choices.values()):
             fields = {key: node.value for key, node in zip(choices, nodes, strict=True)}
-            try:
+            with about(f"{source}: {format_id(str(op.value), fields)}"):
                 yield Case.of(make_problem(str(op.value), fields), source)
-            except InputError as error:
-                raise InputError(f"{source}: {format_id(str(op.value), fields)}: {error}") from None
 
 
 def _choices(key: str, node: Node, name: str) -> list[Node]:

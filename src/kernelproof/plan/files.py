@@ -5,7 +5,6 @@ import re
 from collections.abc import Iterator, Sequence
 from pathlib import Path
 
-from kernelproof.config.includes import INCLUDE, find_include
 from kernelproof.config.text import read_text
 from kernelproof.errors import InputError
 from kernelproof.plan import bench_logs, case_lists
@@ -13,14 +12,17 @@ from kernelproof.plan.case import Case
 from kernelproof.plan.formats import File, Format
 from kernelproof.plan.hipblaslt import lint as hipblaslt_lint
 from kernelproof.plan.hipblaslt import reader as hipblaslt
+from kernelproof.plan.includes import INCLUDE, find_include
 from kernelproof.plan.shapes import commands, traces
 from kernelproof.plan.tensile import lint as tensile_lint
 from kernelproof.plan.tensile import reader as tensile
 
+_YAML = (".yaml", ".yml")
+_NOT_TESTS = re.compile(r"logic_yaml.*/|test_data|(^|/)build_client\.yaml$")  # As TensileLite's own discovery has it.
 _CASE_LIST = Format(
-    re.compile(r"^cases[ \t]*:|^[ \t]*-[ \t]*\{?[ \t]*op[ \t]*:", re.MULTILINE | re.IGNORECASE).search,
+    re.compile(r"^cases[ \t]*:|^[ \t]*-[ \t]*(\{?[ \t]*op[ \t]*:|\w+:\w+=)", re.MULTILINE | re.IGNORECASE).search,
     lambda file: case_lists.read_yaml_cases(file.text, str(file.path)),
-    in_folders=True,
+    suffixes=_YAML,
 )
 
 
@@ -32,14 +34,13 @@ def _bench_and_other_commands(file: File) -> Iterator[Case]:
 
 FORMATS = (  # The first that fits.
     Format(traces.recognise, traces.read),
-    Format(tensile.recognise, tensile.read, tensile_lint.lint, in_folders=True),
-    Format(hipblaslt.recognise, hipblaslt.read, hipblaslt_lint.lint, in_folders=True),
+    Format(tensile.recognise, tensile.read, tensile_lint.lint, _YAML, _NOT_TESTS),
+    Format(hipblaslt.recognise, hipblaslt.read, hipblaslt_lint.lint, suffixes=_YAML),
     Format(bench_logs.is_bench_log, _bench_and_other_commands),
     Format(commands.recognise, commands.read),
     Format(case_lists.is_problem_lines, lambda file: case_lists.read_problem_lines(file.text, str(file.path))),
     _CASE_LIST,
 )
-_NOT_TESTS = re.compile(r"logic_yaml.*/|test_data|(^|/)build_client\.yaml$")  # As TensileLite's own discovery has it.
 
 
 def open_files(path: Path, includes: Sequence[Path], notes: list[str]) -> Iterator[tuple[Format, File]]:
@@ -55,17 +56,19 @@ def open_files(path: Path, includes: Sequence[Path], notes: list[str]) -> Iterat
 
 
 def _in_folder(root: Path, includes: Sequence[Path], notes: list[str]) -> Iterator[tuple[Format, File]]:
-    """Its YAML files, but for those that another includes."""
-    paths = []
+    """But for those that another includes."""
+    paths, suffixes = [], tuple(suffix for kind in FORMATS for suffix in kind.suffixes)
     for folder, subfolders, names in os.walk(root):
         subfolders[:] = [name for name in subfolders if not name.startswith(".")]
-        paths += [Path(folder, name) for name in names if name.lower().endswith((".yaml", ".yml"))]
+        paths += [Path(folder, name) for name in names if name.lower().endswith(suffixes)]
     includes = [*includes, *sorted({path.parent for path in paths})]
     found, others = [], []
     for path in sorted(paths):
         text = read_text(path)
-        kind = next((kind for kind in FORMATS if kind.in_folders and kind.recognise(text)), None)
-        if kind and not (kind.read is tensile.read and _NOT_TESTS.search(path.relative_to(root).as_posix())):
+        kind = next(
+            (kind for kind in FORMATS if path.name.lower().endswith(kind.suffixes) and kind.recognise(text)), None
+        )
+        if kind and not (kind.left_out and kind.left_out.search(path.relative_to(root).as_posix())):
             found.append((kind, File(path, text, root, includes, notes)))
         else:
             others.append(path)

@@ -28,7 +28,8 @@ class Format:
     recognise: Callable[[str], object]
     read: Callable[[File], Iterable[Case]]
     lint: Callable[[Sequence[File], Chips, Sequence[Target]], Iterable[Finding]] | None = None
-    in_folders: bool = False  # A folder is searched for such files.
+    suffixes: tuple[str, ...] = ()  # A folder is searched for such files.
+    left_out: re.Pattern[str] | None = None  # Paths within that folder.
 
 
 def shell_lines(text: str) -> Iterator[tuple[int, str]]:

@@ -108,7 +108,9 @@ def _cases(name: str, includes: Sequence[Path], notes: list[str]) -> Iterator[Ca
     suite, colon, only = name.lower().partition(":")
     if suite in SUITES:
         for operation in [find_operation(only)] if colon else OPERATIONS.values():
-            ids = dict.fromkeys(str(parse_problem(f"{operation.op}:{keys}")) for keys in operation.suites[suite]())
+            ids = dict.fromkeys(
+                str(parse_problem(f"{operation.op}:{keys}")) for keys in operation.suites.get(suite, list)()
+            )
             yield from (Case(each, name.lower(), built_in=True) for each in ids)
     elif (defined := defined_suite(name)) is not None:
         yield from (Case.of(each, name, built_in=True) for each in defined)

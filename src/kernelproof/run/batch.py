@@ -18,8 +18,8 @@ _DEATH_S = 10.0  # For a killed process to go.
 @dataclass(frozen=True, slots=True)
 class Limits:
     test_s: float
-    startup_s: float
-    harmless_codes: Collection[int]
+    startup_s: float = 600
+    harmless_codes: Collection[int] = ()
 
 
 @dataclass(frozen=True, slots=True)

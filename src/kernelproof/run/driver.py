@@ -158,5 +158,7 @@ def finish_listing(child: Child, name: str, limit_s: float, answer: Path) -> byt
         child.close()
     if code is None or not answer.exists():
         ending = f"no answer in {limit_s:g} s; raise --startup-timeout" if code is None else describe_exit(code)
-        raise SetupError(f"{name} did not list its tests ({ending}). It printed:\n{child.take_output()}")
+        printed = child.take_output().strip()
+        before = "\n" if "\n" in printed else " "
+        raise SetupError(f"{name} did not list its tests ({ending}). It printed:{before}{printed}")
     return answer.read_bytes()

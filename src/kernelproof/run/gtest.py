@@ -1,10 +1,11 @@
 """Unmodified GoogleTest programs: list their tests, and select a batch of them."""
 
 import dataclasses
+import fnmatch
 import math
 import re
 import shutil
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from pathlib import Path
 
@@ -28,6 +29,15 @@ _UNSELECTABLE = str.maketrans("-:*\r\n", "?????")  # A filter cannot escape thes
 _FILTER_COST_S = 5e-9
 
 
+def _matcher(pattern: str) -> Callable[[str], object]:
+    return re.compile(fnmatch.translate(pattern.replace("[", "[[]"))).match
+
+
+def check_arguments(arguments: Sequence[str]) -> None:
+    for argument in filter(_OURS.match, arguments):
+        raise InputError(f"{argument} would change what runs or how it is reported; leave it out")
+
+
 @dataclass(frozen=True)
 class GtestDriver(Driver):
     name: str
@@ -39,8 +49,7 @@ class GtestDriver(Driver):
     is_foreign = True
 
     def __post_init__(self) -> None:
-        for argument in filter(_OURS.match, self.arguments):
-            raise InputError(f"{argument} would change what runs or how it is reported; leave it out of --gtest-args")
+        check_arguments(self.arguments)
 
     def list_tests(self, place: Place, limit_s: float) -> Listing:
         answer = place.folder / "list.json"  # Banners on stdout can look like suites; the JSON has none.
@@ -57,7 +66,8 @@ class GtestDriver(Driver):
         settled = [Judged(test, Outcome.SKIPPED, "disabled") for test in disabled]
         file = Path(self.program if Path(self.program).exists() else shutil.which(self.program) or "").resolve()
         build = f"{file} {file.stat().st_size} {file.stat().st_mtime_ns}"
-        return Listing(tests, settled, settings={"kind": "gtest", "arguments": " ".join(self.arguments)}, build=build)
+        settings: dict[str, str | int] = {"kind": "gtest", "arguments": " ".join(self.arguments)}
+        return Listing(tests, settled, settings=settings, remark=self._idle_patterns(tests), build=build)
 
     def start(self, batch: Sequence[str], place: Place) -> Session:
         def spawn(port: int, report: Path) -> Child:
@@ -74,6 +84,11 @@ class GtestDriver(Driver):
 
     def largest_batch(self, startup_s: float) -> int:
         return max(500, int(math.sqrt(startup_s / _FILTER_COST_S)))
+
+    def _idle_patterns(self, tests: Sequence[str]) -> str:
+        patterns, names = (self.filter or "").partition("-")[0].split(":"), set(tests)
+        idle = [each for each in patterns if each and each not in names and not any(map(_matcher(each), tests))]
+        return f"{self.name}: these patterns of the filter select no test: {':'.join(idle[:10])}" if idle else ""
 
     def _spawn(self, place: Place, flags: list[str]) -> Child:
         environment = {key: value for key, value in place.environment.items() if not _CLEARED.fullmatch(key)}

@@ -2,6 +2,7 @@
 
 import dataclasses
 import json
+import re
 import sys
 from collections.abc import Sequence
 from dataclasses import dataclass
@@ -15,6 +16,7 @@ from kernelproof.run.child import Child
 from kernelproof.run.driver import Driver, Judged, Listing, Place, Session, finish_listing
 
 _WORKER = Path(__file__).parent / "workers" / "pytest_worker.py"
+_OF_ONE_PROCESS = re.compile(r"--(junit-?xml|cov(?![\w-])|html)")
 
 
 @dataclass(frozen=True)
@@ -41,6 +43,10 @@ class PytestDriver(Driver):
             settings={"kind": "pytest"},
             versions=answer["versions"],
             build=build,
+            remark="\n".join(
+                f"{self.name}: {found[0]} sees only one of the processes that may run this suite"
+                for found in filter(None, map(_OF_ONE_PROCESS.match, self.arguments))
+            ),
             marks=answer["marks"],
         )
 

@@ -113,7 +113,8 @@ def _undeclared(kernel: Kernel, problem: Problem, device: Device, options: Optio
     for name, what in DECLARATIONS.items():
         relaxed = problem.declaring([name])
         if name != "subnormals" and relaxed != problem and _check(kernel, relaxed, device, options).passed:
-            return f"{what}: it passes with {name}={relaxed.fields()[name]} declared"
+            doubt = "; a small fault would too, since that bound is far wider" if problem.is_defined else ""
+            return f"{what}: it passes with {name}={relaxed.fields()[name]} declared{doubt}"
     return None
 
 

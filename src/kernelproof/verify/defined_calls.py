@@ -66,6 +66,8 @@ class DefinedCaller(Caller):
         if len(others) != len(self._returned):
             due = ", ".join(self._returned) or "none"
             hint = "write them into the inputs that the definition mutates" if problem.in_place and others else None
+            if self.takes and others:
+                hint = f"write into {' and '.join(self.takes)}, which it takes, or leave that parameter out"
             raise BadCall(f"the kernel returned {len(others)} new values, where the reference has: {due}", hint=hint)
         found: dict[str, Any] = dict(zip(self._returned, others, strict=True))
         if not problem.backward:

@@ -29,14 +29,6 @@ from kernelproof.verify.verdict import Verdict
 
 _ATTEMPTS = 50  # For a fault that comes and goes.
 _LARGE = 1 << 24  # Elements, from which the script's fp64 reference is of one slice alone.
-_FREE = {
-    "batch_norm": "c",
-    "conv": "n",
-    "group_norm": "n",
-    "attention": "batch",
-    "layer_norm": "row",
-    "rms_norm": "row",
-}
 
 
 def write_script(lane: Lane, problem: Problem, options: Options, verdict: Verdict | None) -> str:
@@ -142,7 +134,7 @@ def _free_axes(problem: Problem, output: Operand) -> dict[str, dict[int, int]]:
         if not inputs <= set(shared):
             return {}
         return {name: {axis: axis for axis in (*shared[name], *[-3] * problem.batched)} for name in sorted(inputs)}
-    if (free := _FREE.get(problem.op)) not in output.axes.names:
+    if (free := problem.free_axis) not in output.axes.names:
         return {}
     axis = output.axes.names.index(free)
     return {
@@ -179,7 +171,7 @@ def _loading(lane: Lane, problem: Problem, variant: str) -> str:
             "",
             f"problem = parse_problem({str(problem)!r})",
             f"function = load_backend({lane.backend.name!r}).kernel_for(problem, {lane.device.is_gpu})",
-            "names = function.__globals__",
+            'names = getattr(function, "__globals__", {})',
         ]
     for tuner, settings in re.findall(r"(\w+)\((.*?num_stages=.*?)\)", variant):
         lines += [

@@ -10,8 +10,8 @@ from kernelproof.plan.recipes import Asked, plan_builds
 from kernelproof.results.journal import HEADER_FILE, RESULTS_FILE, holds_run, read_run
 from kernelproof.run.build_driver import KIND, BuildDriver
 from kernelproof.targets.chips import Chips
+from kernelproof.workflows.notes import note
 from kernelproof.workflows.run_suites import Request, run_suites
-from kernelproof.workflows.suites import note
 
 OBJECTS = "objects"
 

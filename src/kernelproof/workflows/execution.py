@@ -14,7 +14,7 @@ from kernelproof.run.signals import Interrupted
 from kernelproof.run.supervisor import Crew, Finding, Supervisor
 from kernelproof.workflows.expectations import Expectations
 from kernelproof.workflows.ledger import Ledger
-from kernelproof.workflows.suites import note
+from kernelproof.workflows.notes import note
 
 if TYPE_CHECKING:
     from kernelproof.workflows.loads import Prefix

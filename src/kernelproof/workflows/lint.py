@@ -5,6 +5,7 @@ import re
 from collections.abc import Sequence
 from pathlib import Path
 
+from kernelproof.config import job
 from kernelproof.config.text import read_text
 from kernelproof.errors import InputError
 from kernelproof.plan.files import open_files
@@ -15,8 +16,10 @@ from kernelproof.plan.rules import lint as rule_lint
 from kernelproof.plan.rules import reader as rule_reader
 from kernelproof.results.journal import holds_run, read_run
 from kernelproof.targets.chip import Target
+from kernelproof.workflows.job.planning import setting_of
+from kernelproof.workflows.job.validation import validate
+from kernelproof.workflows.notes import note
 from kernelproof.workflows.setting import Setting, today
-from kernelproof.workflows.suites import note
 
 _ALLOW = re.compile(r"#.*\bkernelproof: allow ([\w, -]+)")
 
@@ -38,7 +41,11 @@ def lint(
             if not (opened := list(open_files(path, includes, notes))):
                 raise InputError(f"{name} holds no suite, which is not a clean result; name its files")
             for kind, file in opened:
-                if not kind.lint and rule_reader.recognise(file.text):
+                if not kind.lint and job.recognise(file.text):
+                    read = job.read_job(file.path)
+                    validate(read, setting_of(read, file.path.parent))
+                    rule_files.append(file.path)
+                elif not kind.lint and rule_reader.recognise(file.text):
                     rule_files.append(file.path)
                 else:
                     files.setdefault(kind, []).append(file)

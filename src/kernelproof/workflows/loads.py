@@ -18,8 +18,8 @@ from kernelproof.results.outcome import Incident
 from kernelproof.run.loads import Watch
 from kernelproof.run.supervisor import Crew
 from kernelproof.workflows.ledger import Ledger
+from kernelproof.workflows.notes import note
 from kernelproof.workflows.setting import Setting
-from kernelproof.workflows.suites import note
 
 # Each of these points a library away from the kernels beside it.
 _OVERRIDES = {

@@ -33,8 +33,9 @@ from kernelproof.targets.detect import simulator_variables
 from kernelproof.workflows.execution import Listed, Reruns, execute
 from kernelproof.workflows.expectations import Expectations
 from kernelproof.workflows.ledger import Ledger
+from kernelproof.workflows.notes import note
 from kernelproof.workflows.setting import Setting
-from kernelproof.workflows.suites import cases_on, note
+from kernelproof.workflows.suites import cases_on
 
 
 @dataclass(frozen=True, slots=True, kw_only=True)

@@ -11,12 +11,8 @@ from rich.text import Text
 
 from kernelproof.backends import numpy_backend
 from kernelproof.backends.base import Kernel
-from kernelproof.ops import parse_problem
-from kernelproof.ops.attention import planted as attention
-from kernelproof.ops.base import Specimen
-from kernelproof.ops.conv import planted as conv
-from kernelproof.ops.matmul import planted, planted_extras
-from kernelproof.ops.norm import planted as norm
+from kernelproof.ops import OPERATIONS, parse_problem, parts_of
+from kernelproof.ops.planting import Specimen
 from kernelproof.verify.check import check
 from kernelproof.verify.verdict import Verdict
 from kernelproof.workflows.peers import PEERS, peers_accept
@@ -73,12 +69,11 @@ def _judge(specimen: Specimen, for_peers: Kernel, seed: int) -> tuple[Verdict, d
 
 
 def _specimens() -> list[Specimen]:
-    others = [
-        Specimen(each.fault, each.what, each.problem, each.plant(parse_problem(each.problem)))
-        for module in (planted_extras, attention, conv, norm)
-        for each in (*module.faulty(), *module.correct())
+    modules = dict.fromkeys(module for operation in OPERATIONS.values() for module in parts_of(operation, "planted"))
+    return [
+        *(each for module in modules for each in module.faulty()),
+        *(each for module in modules for each in module.correct()),
     ]
-    return sorted([*planted.faulty(), *planted.correct(), *others], key=lambda each: not each.fault)
 
 
 def tables(rows: Sequence[Row]) -> Iterator[Table]:

@@ -13,7 +13,7 @@ from kernelproof.errors import InputError
 from kernelproof.plan.rules.conditions import Scene
 from kernelproof.plan.rules.rule import Rule, Rulebook
 from kernelproof.targets.chip import CHIPS_VARIABLE, Target, chip_files_in
-from kernelproof.workflows.suites import note
+from kernelproof.workflows.notes import note
 
 if TYPE_CHECKING:
     from kernelproof.config.yaml_nodes import Node

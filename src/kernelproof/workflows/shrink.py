@@ -23,7 +23,8 @@ from kernelproof.run.driver import TICK_S, Judged, Place
 from kernelproof.run.prober import Prober
 from kernelproof.run.slots import disk_errors
 from kernelproof.run.triage import TRIAGED
-from kernelproof.workflows.suites import note, require_kernel
+from kernelproof.workflows.notes import note
+from kernelproof.workflows.suites import require_kernel
 
 _TILE, _CHEAP = 256, 1 << 16  # Each size is also tried as whole tiles, if that gives few elements.
 _DECLARED = {*DECLARATIONS, "acc"}

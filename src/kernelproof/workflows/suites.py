@@ -1,20 +1,21 @@
 """From what the user named to drivers."""
 
 import dataclasses
-import shlex
 import sys
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from pathlib import Path
 from typing import TYPE_CHECKING
 
-from kernelproof.errors import InputError, SetupError
+from kernelproof.config.text import split_words
+from kernelproof.errors import InputError, SetupError, about
 from kernelproof.numerics.declarations import parse_declarations
 from kernelproof.plan.case import Case, Effect, Fate, fates_on
 from kernelproof.run.driver import Driver
 from kernelproof.run.gtest import GtestDriver
 from kernelproof.run.pytest_driver import PytestDriver
 from kernelproof.targets.chip import Target
+from kernelproof.workflows.notes import note
 
 if TYPE_CHECKING:
     from kernelproof.run.cases_driver import CasesDriver
@@ -37,17 +38,16 @@ class Suites:
     cwd: Path | None
 
 
-def note(text: str) -> None:
-    print(text, file=sys.stderr)
-
-
 def select_cases(
     inputs: Sequence[str | list[Case]], includes: Sequence[Path], keyword: str | None = None
 ) -> list[Case]:
     from kernelproof.plan.inputs import make_plan  # Brings NumPy, which a gtest or pytest run should not wait for.
 
     if not inputs:
-        raise InputError("there is nothing to check; give a problem, a file or a suite, as in: kernelproof run smoke")
+        raise InputError(
+            "there is nothing to check; give a problem, a file or a suite, as in: kernelproof run smoke. "
+            "A job file is found only as kernelproof.yaml"
+        )
     plan = make_plan(inputs, keyword, includes)
     for text in plan.notes:
         note(text)
@@ -156,7 +156,5 @@ def _for_one_kernel(backend: str, cases: dict[str, Case]) -> dict[str, Case]:
 
 
 def _words(flag: str, text: str) -> tuple[str, ...]:
-    try:
-        return tuple(shlex.split(text))
-    except ValueError as error:
-        raise InputError(f"{flag} {text!r}: {error}; quote it as a shell would") from None
+    with about(f"{flag} {text!r}"):
+        return split_words(text)

@@ -18,6 +18,9 @@ from kernelproof.ops.base import Problem
 
 _MOST_VARIANTS = 1024  # Dynamo counts each as a recompilation of one function.
 _EAGER = re.compile(r"aten::_?(\w*mm(_\w+)?|matmul|convolution\w*|\w*attention\w*|\w*(layer|group|batch|rms)_norm\w*)")
+_GLUE = re.compile(
+    r"_?(new_)?(empty|zero|ones|full|fill|copy|clone|to|set|resize|result_type|item|local_scalar|unsafe_view)(s?(_\w*)?)"
+)
 
 
 class FellBack(Exception):
@@ -71,7 +74,7 @@ class _Compiled:
         if self._runs == before:
             raise FellBack("no compiled code ran; unset TORCHDYNAMO_DISABLE and TORCH_COMPILE_DISABLE")
         for event in () if profile is None else profile.function_events:
-            if _EAGER.fullmatch(event.name):
+            if _computes(event.name) if self._problem.is_defined else _EAGER.fullmatch(event.name):
                 raise Unsupported(f"the compiler leaves {event.name} to eager PyTorch")
         return found
 
@@ -134,6 +137,14 @@ class _Candidates(_Compiled):
                 yield
         finally:
             clear_preprocessing_fns()
+
+
+def _computes(event: str) -> bool:
+    """Whether it is one of torch's operators, and does more than to allocate, copy or view."""
+    if not event.startswith("aten::") or _GLUE.fullmatch(name := event.removeprefix("aten::")):
+        return False
+    operator = getattr(torch.ops.aten, name)
+    return not any(getattr(operator, overload).is_view for overload in operator.overloads())
 
 
 def _name(choice: Any) -> str:

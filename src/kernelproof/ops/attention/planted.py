@@ -7,7 +7,7 @@ import numpy as np
 
 from kernelproof.numerics.formats import BF16
 from kernelproof.ops.attention.plain import kernel, stable_weights
-from kernelproof.ops.planting import Array, Kernel, Planted, Planter, misreading, zeroing
+from kernelproof.ops.planting import Array, Kernel, Planter, Specimen, misreading, specimen, zeroing
 
 
 def _weighing(weigh: Kernel) -> Planter:
@@ -18,7 +18,7 @@ def _narrow_logits(logits: Array) -> Array:
     return stable_weights(logits.astype(BF16.dtype).astype(logits.dtype))
 
 
-def faulty() -> Iterator[Planted]:
+def faulty() -> Iterator[Specimen]:
     shape, long = "heads=4,len=130,dim=64,dtype=bf16", "len=8,kv_len=8200,dim=64,dtype=bf16"
     rows: list[tuple[str, str, str, Planter]] = [
         ("F11", "no maximum subtracted", shape, _weighing(np.exp)),
@@ -33,11 +33,11 @@ def faulty() -> Iterator[Planted]:
         ("F2", "dK and dV miss the last query", f"{shape},backward=k+v",
          misreading(kernel, grad=zeroing(np.s_[:, :, -1]))),
     ]  # fmt: skip
-    return (Planted(kind, f"attention: {what}", f"attention:{keys}", plant) for kind, what, keys, plant in rows)
+    return (specimen(kind, f"attention: {what}", f"attention:{keys}", plant) for kind, what, keys, plant in rows)
 
 
-def correct() -> Iterator[Planted]:
+def correct() -> Iterator[Specimen]:
     shape = "attention:heads=4,kv_heads=2,len=130,dim=64,dtype=bf16"
-    yield Planted("", "attention, causal", f"{shape},causal=1", kernel)
-    yield Planted("", "attention, backward", f"{shape},mask=bool,backward=1", kernel)
-    yield Planted("", "attention, bf16 logits, declared", f"{shape},logits=bf16", _weighing(_narrow_logits))
+    yield specimen("", "attention, causal", f"{shape},causal=1", kernel)
+    yield specimen("", "attention, backward", f"{shape},mask=bool,backward=1", kernel)
+    yield specimen("", "attention, bf16 logits, declared", f"{shape},logits=bf16", _weighing(_narrow_logits))

@@ -32,6 +32,7 @@ def _parse_layout(text: str) -> str:
 @dataclass(frozen=True)
 class Attention(Keyed):
     op: ClassVar[str] = "attention"
+    free_axis = "batch"
     positional: ClassVar[tuple[str, ...]] = ("q", "k", "v")
     suites: ClassVar[Mapping[str, Suite]] = suites.SUITES
 

@@ -5,13 +5,12 @@ from collections.abc import Iterator
 import numpy as np
 
 from kernelproof.ops.conv.plain import kernel
-from kernelproof.ops.matmul.planted import cut
-from kernelproof.ops.planting import Planted, Planter, misreading, zeroing
+from kernelproof.ops.planting import Planter, Specimen, cut, misreading, specimen, zeroing
 
 _SHAPE = "conv:n=5,c=24,k=32,size=33x31,filter=3,padding=1"
 
 
-def faulty() -> Iterator[Planted]:
+def faulty() -> Iterator[Specimen]:
     rows: list[tuple[str, str, str, Planter]] = [
         ("F1", "the last column is not read", "dtype=bf16,stride=2", misreading(kernel, x=zeroing((..., -1)))),
         ("F9", "channels-last read as first", "dtype=f16,layout=nhwc",
@@ -21,9 +20,9 @@ def faulty() -> Iterator[Planted]:
         ("F2", "dW misses 1 position of 5,115", "dtype=bf16,backward=w",
          misreading(kernel, grad=zeroing(np.s_[-1, :, -1, -1]))),
     ]  # fmt: skip
-    return (Planted(kind, f"conv: {what}", f"{_SHAPE},{keys}", plant) for kind, what, keys, plant in rows)
+    return (specimen(kind, f"conv: {what}", f"{_SHAPE},{keys}", plant) for kind, what, keys, plant in rows)
 
 
-def correct() -> Iterator[Planted]:
-    yield Planted("", "conv", f"{_SHAPE},dtype=bf16,bias=1,layout=nhwc", kernel)
-    yield Planted("", "conv, backward", f"{_SHAPE},stride=2,groups=4,backward=1", kernel)
+def correct() -> Iterator[Specimen]:
+    yield specimen("", "conv", f"{_SHAPE},dtype=bf16,bias=1,layout=nhwc", kernel)
+    yield specimen("", "conv, backward", f"{_SHAPE},stride=2,groups=4,backward=1", kernel)

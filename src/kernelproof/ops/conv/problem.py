@@ -29,6 +29,7 @@ def _parse_each(text: str) -> Sizes:
 @dataclass(frozen=True)
 class Conv(Keyed):
     op: ClassVar[str] = "conv"
+    free_axis = "n"
     positional: ClassVar[tuple[str, ...]] = ("x", "w")
     suites: ClassVar[Mapping[str, Suite]] = suites.SUITES
 

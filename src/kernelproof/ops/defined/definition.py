@@ -1,13 +1,12 @@
 """The arguments of `define`, checked."""
 
-import contextlib
 import keyword
-from collections.abc import Callable, Iterable, Iterator, Mapping
+from collections.abc import Callable, Iterable, Mapping
 from dataclasses import dataclass, field
 from typing import Any
 
-from kernelproof.errors import InputError, unknown
-from kernelproof.ops.defined.inputs import Input, names_in
+from kernelproof.errors import InputError, about, unknown
+from kernelproof.ops.defined.inputs import Input, names_in, unused
 
 SETTINGS = ("dtype", "view", "backward", "tf32", "partials")  # The keys of an id, besides the sizes.
 Names = str | Iterable[str]
@@ -46,9 +45,9 @@ class Definition:
                 raise InputError(f"{name!r} cannot name an input or a size; use a name as in Python")
         parsed = []
         for name, text in inputs.items():
-            with about(name):
+            with about(f"the input {name}"):
                 parsed.append(Input.parse(name, text))
-        floating = [each.name for each in parsed if not each.format.is_integer and each.format.itemsize > 1]
+        floating = [each.name for each in parsed if each.is_wide]
         wanted = floating * backward if isinstance(backward, bool) else _among("backward", backward, floating)
         if backward and not wanted:
             raise InputError("backward=True needs a floating input; leave it out")
@@ -58,7 +57,7 @@ class Definition:
             tuple(sizes),
             _among("free", free, sizes),
             _among("mutates", mutates, inputs),
-            _among("clobbers", clobbers, dict.fromkeys([*inputs, *["grad"] * bool(wanted)])),
+            _among("clobbers", clobbers, dict.fromkeys([*inputs, *[unused("grad", list(inputs))] * bool(wanted)])),
             tuple(name for name in inputs if name in wanted),
             home,
         )
@@ -71,7 +70,8 @@ class Definition:
             if name in SETTINGS:
                 raise InputError(f"{name} is a key of every problem; give the size another name")
             if name not in used:
-                raise InputError(f"no input uses the size {name}; write it in a shape, or leave it out")
+                lacking = "".join(f"; also, sizes has no {each}" for each in sorted(used - set(self.sizes))[:1])
+                raise InputError(f"no input uses the size {name}; write it in a shape, or leave it out{lacking}")
         for each in self.inputs:
             for text in (*(dim for dim in each.dims if dim not in self.free), *each.range):
                 for name in names_in(text).intersection(self.free):
@@ -79,14 +79,6 @@ class Definition:
                         f"{name} cannot be free, since {each.name} has it in {text!r}; a free size may stand only "
                         "alone, as the length of an axis"
                     )
-
-
-@contextlib.contextmanager
-def about(name: str) -> Iterator[None]:
-    try:
-        yield
-    except InputError as error:
-        raise InputError(f"the input {name}: {error}") from None
 
 
 def _among(argument: str, given: Names, known: Iterable[str]) -> tuple[str, ...]:

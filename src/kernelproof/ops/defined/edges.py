@@ -26,7 +26,9 @@ def edges(problem: "Defined", views: Sequence[str]) -> list["Defined"]:
     free = problem.definition.free
     lessened = {name: min(size, _OTHERS[name not in free]) for name, size in problem.sizes.items()}
     base = _at(problem, lessened) or problem.at(**{name: lessened[name] for name in free})
-    cases = [base, *(base.at(view=view) for view in ([views] if isinstance(views, str) else views))]
+    viewed = [base.at(view=view) for view in ([views] if isinstance(views, str) else views)]
+    # With one axis, some views are contiguous too.
+    cases = [problem, base, *(each for each in viewed if each.operands != base.operands)]
     for name, defined in problem.sizes.items():
         for size in _sizes(0 if name in free else defined):
             if case := _at(base, {name: size}):

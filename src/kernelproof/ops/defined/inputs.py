@@ -4,7 +4,7 @@ import ast
 import math
 import operator
 import re
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any
 
@@ -66,6 +66,11 @@ class Input:
             raise unknown("domain", domain, ("finite", "positive", "LOW..HIGH"))
         return cls(name, fmt, dims, domain.lower(), ())
 
+    @property
+    def is_wide(self) -> bool:
+        """Floating, with 16 bits or more."""
+        return not self.format.is_integer and self.format.itemsize > 1
+
     def shape(self, sizes: Mapping[str, int]) -> tuple[int, ...]:
         lengths = [evaluate(dim, sizes) for dim in self.dims]
         for dim, length in zip(self.dims, lengths, strict=True):
@@ -91,6 +96,11 @@ def parse_type(text: str) -> Format:
     if fmt is None or fmt.name not in names:
         raise unknown("type", text, names)
     return fmt
+
+
+def unused(name: str, taken: Sequence[str]) -> str:
+    """An input may have the name that we would give to something else."""
+    return unused(f"{name}_", taken) if name in taken else name
 
 
 def names_in(text: str) -> set[str]:

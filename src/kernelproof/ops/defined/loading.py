@@ -1,7 +1,6 @@
-"""A defined problem on a command line: `FILE.py:NAME`, then perhaps `:KEY=VALUE,...`, `:edges` or `:huge`."""
+"""A defined problem on a command line: `FILE.py:NAME`, then perhaps `:KEY=VALUE,...`, then `:edges` or `:huge`."""
 
 from collections.abc import Mapping
-from dataclasses import replace
 
 from kernelproof.config.python_file import import_file
 from kernelproof.errors import InputError, unknown
@@ -15,14 +14,12 @@ def load(file: str, name: str, fields: Mapping[str, str]) -> Defined:
     if name not in names:
         known = names or ["(it has none; make one with kernelproof.define)"]
         raise InputError(f"{unknown('defined problem', name, known)}. A kernel goes after --backend")
-    # An id leaves out keys that are at their default, so it must start from the problem that has them there.
-    first = next(key for key, each in names.items() if each.definition is names[name].definition)
-    return replace(names[name], origin=f"{file}:{first}").at(**fields)
+    return names[name].reached_by(f"{file}:{name}", names[name]).at(**fields)
 
 
-def suite(problem: Defined, name: str) -> list[Defined]:
+def suite(problem: Defined, name: str, *, other_views: bool) -> list[Defined]:
     if name not in ("edges", "huge"):
         raise unknown("suite", name, ("edges", "huge"))
     if name == "huge" and not problem.definition.free:
         raise InputError("huge needs a free axis; name one in free=")
-    return edges.edges(problem, VIEWS[1:]) if name == "edges" else edges.huge(problem)
+    return edges.edges(problem, VIEWS[1:] if other_views else ()) if name == "edges" else edges.huge(problem)

@@ -9,15 +9,14 @@ from dataclasses import dataclass, field, replace
 from typing import Any
 
 from kernelproof.config.python_file import importable_file
-from kernelproof.errors import InputError, unknown
+from kernelproof.errors import InputError, about, unknown
 from kernelproof.numerics.formats import BF16, F16, Format
 from kernelproof.numerics.layout import Operand
 from kernelproof.ops.base import Pass, Problem, Sampling, Trial, format_id
 from kernelproof.ops.defined import edges, trials
-from kernelproof.ops.defined.definition import SETTINGS, Definition, Names, about
-from kernelproof.ops.defined.inputs import Input
+from kernelproof.ops.defined.definition import SETTINGS, Definition, Names
+from kernelproof.ops.defined.inputs import Input, unused
 from kernelproof.ops.defined.placement import VIEWS, place
-from kernelproof.ops.defined.reference import unused
 from kernelproof.ops.defined.signature import Output, outputs_of
 from kernelproof.ops.keyed import parse_wide_format
 from kernelproof.ops.values import MOST_ELEMENTS, choice, parse_count, parse_optional_format, parse_switch, spell
@@ -72,6 +71,7 @@ class Defined(Problem):
     tf32: bool = False
     partials: Format | None = None
     origin: str = field(default="", compare=False)  # FILE.py:NAME, if it was loaded by that.
+    stated: tuple[str, ...] = field(default=(), compare=False)  # The settings that NAME has, which an id must give.
 
     is_defined = True
     repeated = Pass.ACCURACY
@@ -106,7 +106,9 @@ class Defined(Problem):
         if missing := [name for name in self.definition.sizes if name not in values]:
             raise InputError(f"no {' or '.join(missing)} is given")
         lengths = tuple(values.pop(name) for name in self.definition.sizes)
-        problem = replace(Defined(self.definition, lengths, self._main_type, origin=self.origin), **values)
+        problem = replace(
+            Defined(self.definition, lengths, self._main_type, origin=self.origin, stated=self.stated), **values
+        )
         problem._validate()
         return problem
 
@@ -116,7 +118,9 @@ class Defined(Problem):
     def fields(self, *, defaults: bool = False) -> dict[str, str]:
         usual = Defined(self.definition, (), None)
         settings = {
-            key: getattr(self, key) for key in SETTINGS if defaults or getattr(self, key) != getattr(usual, key)
+            key: getattr(self, key)
+            for key in SETTINGS
+            if defaults or key in self.stated or getattr(self, key) != getattr(usual, key)
         }
         return {key: spell(value) for key, value in (self.sizes | settings).items()} | self._backward
 
@@ -190,7 +194,7 @@ class Defined(Problem):
     @property
     def clobbered(self) -> tuple[str, ...]:
         clobbers = self.definition.clobbers
-        return (*clobbers, *(self.grads.values() if "grad" in clobbers else ()))
+        return (*clobbers, *(self.grads.values() if unused("grad", self.positional) in clobbers else ()))
 
     @property
     def differentiated(self) -> tuple[str, ...]:
@@ -228,7 +232,11 @@ class Defined(Problem):
         if self.origin:
             return self
         file = importable_file(self.definition.home)
-        return replace(self, origin=f"{file}:{self.name}") if file and self.name else None
+        named = self.definition.home[self.name] if self.name else None
+        return self.reached_by(f"{file}:{self.name}", named) if file and isinstance(named, Defined) else None
+
+    def reached_by(self, origin: str, named: "Defined") -> "Defined":
+        return replace(self, origin=origin, stated=tuple(named.fields().keys() & {"view", "tf32", "partials"}))
 
     @property
     def op(self) -> str:
@@ -247,10 +255,7 @@ class Defined(Problem):
 
     @property
     def _main_type(self) -> Format | None:
-        return next(
-            (each.format for each in self.definition.inputs if not each.format.is_integer and each.format.itemsize > 1),
-            None,
-        )
+        return next((each.format for each in self.definition.inputs if each.is_wide), None)
 
     @property
     def _backward(self) -> dict[str, str]:
@@ -260,10 +265,8 @@ class Defined(Problem):
     def _parse(self, key: str, text: str) -> Any:
         if key not in (*self.definition.sizes, *SETTINGS):
             raise unknown("key", key, (*self.definition.sizes, *SETTINGS))
-        try:
+        with about(f"{key}={text[:80]}"):
             return _PARSERS.get(key, parse_count)(text.strip().lower())
-        except InputError as error:
-            raise InputError(f"{key}={text[:80]}: {error}") from None
 
     def _validate(self) -> None:
         if self.backward and not self.definition.differentiable:
@@ -273,7 +276,7 @@ class Defined(Problem):
         if self.partials not in (None, F16, BF16):
             raise InputError(f"partials={self.partials}: expected f16 or bf16")
         for each in self.specs:
-            with about(each.name):
+            with about(f"the input {each.name}"):
                 each.limits(self.sizes)
                 if math.prod(each.shape(self.sizes)) > MOST_ELEMENTS:
                     raise InputError("its sizes multiply to over 2^48; make them smaller")

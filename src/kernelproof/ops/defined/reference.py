@@ -15,7 +15,7 @@ from kernelproof.errors import InputError
 from kernelproof.numerics.formats import Floats, Format
 from kernelproof.ops.defined.calls import Call
 from kernelproof.ops.defined.definition import Definition
-from kernelproof.ops.defined.inputs import TYPES, WHOLE_NUMBERS
+from kernelproof.ops.defined.inputs import TYPES, WHOLE_NUMBERS, unused
 
 
 @dataclass(frozen=True, slots=True)
@@ -40,15 +40,15 @@ def format_of(tensor: Tensor) -> Format:
     return TYPES[name]
 
 
-def unused(name: str, taken: Sequence[str]) -> str:
-    """An input may have the name that we would give to something else."""
-    return unused(f"{name}_", taken) if name in taken else name
-
-
 def run(definition: Definition, inputs: Mapping[str, Tensor], differentiated: Sequence[str]) -> Ran:
     """It may write to the tensors."""
     versions = {name: tensor._version for name, tensor in inputs.items()}
     call = Call(definition.reference, inputs, differentiated=differentiated, writable=inputs)
+    for name, tensor in inputs.items():
+        if tensor._version != versions[name] and name not in (*definition.mutates, *definition.clobbers):
+            raise InputError(
+                f"it writes to {name}; name that in mutates= to have it checked, or let it work on a clone"
+            )
     written, others = call.results([name for name in definition.mutates if inputs[name]._version != versions[name]])
     for other in others:
         if not isinstance(other, Tensor):
@@ -92,7 +92,7 @@ def blamed(where: str = "") -> Iterator[None]:
             warnings.simplefilter("ignore")
             yield
     except InputError as error:
-        raise InputError(f"the reference{where}: {error}") from None
+        raise InputError(f"the reference{where.removesuffix(',')}: {error}") from None
     except Exception as error:
         others = (Path(torch.__file__).parent, Path(__file__).parent, Path(contextlib.__file__))
         frames = traceback.extract_tb(error.__traceback__)

@@ -26,6 +26,7 @@ _EXPANSIONS = (  # Codes, and the signs of their gradients.
     ((0, 0), ()),  # A maximum over the axis changes only if a code is left out.
     ((1, 1), ()),
 )
+_LONGEST, _PROBED = 256, 1 << 18  # Indexes and values of a further one, for what shows only at later indexes.
 _AGREEMENT = 1e-9  # Of two fp64 results, relative to the largest value.
 
 
@@ -119,7 +120,9 @@ def _verify(
     small = solve(values, grads)
     if not all(map(_agree, small, solve(values, grads))):
         raise InputError("the reference gives two results for the same inputs; make its random numbers an input")
-    for free, (codes, signs) in itertools.product(definition.free, _EXPANSIONS):
+    largest = max(each.size for each in (*values.values(), *small))
+    long = tuple(rng.integers(_TRIED, size=min(_LONGEST, _PROBED // largest * _TRIED)))
+    for free, (codes, signs) in itertools.product(definition.free, (*_EXPANSIONS, *[(long, ())] * (len(long) > 11))):
 
         def expand(table: Floats, dims: Sequence[str | int], *, signed: bool = False) -> Floats:
             return _expand(table, [dim == free for dim in dims], codes, signs if signed else ())  # noqa: B023

@@ -1,12 +1,14 @@
 """Solve a small problem in fp64, and estimate for each value how far a correct kernel may be from it."""
 
 import contextlib
+import functools
 import math
 from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass
 
 import numpy as np
 import torch
+from numpy.typing import NDArray
 from torch import Tensor
 from torch.nn.attention import SDPBackend, sdpa_kernel
 
@@ -18,6 +20,7 @@ from kernelproof.ops.defined.definition import Definition
 from kernelproof.ops.defined.inputs import Input
 from kernelproof.ops.defined.rounding import Arithmetic, Noise, is_elementary, take_quantising
 from kernelproof.ops.defined.tape import Tape
+from kernelproof.ops.defined.whims import has_whims, take_whimsically
 
 _NOISY_RUNS = 24  # Two errors that cancel in all of them leave a bound too tight, so there must be many.
 _SIGNED_RUNS = 6
@@ -68,15 +71,25 @@ class Recording:
                 np.maximum(spread, _distance(reference.as_floats(noisy), right), out=spread)
         estimates = []
         working = map(reference.as_floats, self._small.run(*self._small.tensors()))
-        for right, spread, rerun, fmt in zip(exact, spreads, working, self._formats, strict=True):
+        unsettled = self._unsettled(rng, exact)
+        for right, spread, rerun, fmt, anything in zip(exact, spreads, working, self._formats, unsettled, strict=True):
             if fmt.is_integer or fmt.itemsize == 1:  # Only a step that lands on the other side of a tie moves these.
                 bound = np.maximum(spread, _distance(rerun, right))
             else:
                 bound = np.maximum(_SPREAD * spread, _RERUN * _distance(rerun, right, fmt))
                 floor = _FLOOR * fmt.roundoff * np.nan_to_num(abs(right), posinf=0)
                 bound = np.maximum(bound, floor + _UNDERFLOW * (F64 if fmt is F64 else F32).smallest_normal)
-            estimates.append(Estimate(right, np.asarray(bound), np.asarray(~np.isfinite(bound))))
+            estimates.append(Estimate(right, np.asarray(bound), np.asarray(anything | ~np.isfinite(bound))))
         return estimates
+
+    def _unsettled(self, rng: np.random.Generator, exact: Sequence[Floats]) -> list[NDArray[np.bool_]]:
+        """The values that depend on a choice which torch leaves open."""
+        unsettled = [np.zeros(each.shape, np.bool_) for each in exact]
+        for _ in range(_NOISY_RUNS if any(map(has_whims, self._tape.steps)) else 0):
+            found = self._tape.replay(self._wanted, functools.partial(take_whimsically, rng))
+            for mask, right, other in zip(unsettled, exact, map(reference.as_floats, found), strict=True):
+                mask |= ~np.isclose(other, right, rtol=1e-9, atol=0, equal_nan=True)
+        return unsettled
 
     def term_sizes(self, rng: np.random.Generator, free_axes: Mapping[str, Sequence[int]]) -> list[Floats]:
         """For a gradient that sums over free axes, about the root of the sum of its terms' squares."""

@@ -121,9 +121,7 @@ class Tape(TorchDispatchMode):
             raise InputError("it views the bits of one type as another, which fp64 cannot follow; use arithmetic")
         return slot
 
-    def replay(
-        self, wanted: Sequence[Slot], take: Take = take_exactly, instead: Mapping[Slot, Tensor] | None = None
-    ) -> list[Tensor]:
+    def replay(self, wanted: Sequence[Slot], take: Take, instead: Mapping[Slot, Tensor] | None = None) -> list[Tensor]:
         """`instead` has other values for some of the inputs."""
         memory = {key: each.clone() if key in self._written else each for key, each in self._given.items()}
         for slot, value in (instead or {}).items():

@@ -84,13 +84,17 @@ def _solve(problem: "Defined", sizes: Mapping[str, int], theme: str, seed: int, 
     data = values.draw_inputs(rng, problem.specs, sizes, free, theme)
     results = [each for each in problem.results if each.name in problem.grads]
     grads = {each.name: (values.normal(rng, each.shape(sizes), each.format), each.format) for each in results}
-    # The gradient at NaN or Inf depends on the formula, and no formula is the right one.
-    differentiated = () if theme in values.NON_FINITE else problem.differentiated
+    differentiated = () if theme in values.FORWARD_ONLY else problem.differentiated
     small = Small(problem.definition, problem.specs, data, grads if differentiated else {}, differentiated)
     names = [each.name for each in problem.outputs]
     with reference.blamed(), np.errstate(all="ignore"):
         recording = Recording(small)
         estimates = recording.estimates(rng, Arithmetic(problem.tf32, problem.partials))
+        if theme == values.ZEROS:  # A kernel may guard against a 0/0 that the reference runs into.
+            estimates = [
+                Estimate(each.reference, each.bound, each.undefined | ~np.isfinite(each.reference))
+                for each in estimates
+            ]
         axes = {each.name: [axis for axis, dim in enumerate(each.dims) if dim in free] for each in results}
         term_sizes = recording.term_sizes(rng, axes) if differentiated and problem.summed else []
     data |= {problem.grads[name]: grad for name, (grad, _) in grads.items()}
@@ -184,9 +188,7 @@ def smallest_caught(trial: DefinedTrial, output: str) -> float:
     found, fmt = trial.estimate(output), trial.problem.operands[output].format
     with np.errstate(all="ignore"):
         # One spacing more, for the rounding of the interval's end and of the wrong value.
-        spacing = (
-            1.0 if fmt.is_integer else np.maximum(2 * fmt.roundoff * (abs(found.reference) + found.bound), fmt.smallest)
-        )
+        spacing = np.maximum(2 * fmt.roundoff * (abs(found.reference) + found.bound), fmt.smallest)
         shares = np.where(found.undefined, np.inf, (found.bound + spacing) / abs(found.reference))
     shares = shares[np.isfinite(found.reference) & (found.reference != 0)]
     return float(np.quantile(shares, 0.9, method="higher")) if shares.size else math.inf

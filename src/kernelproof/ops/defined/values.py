@@ -9,18 +9,21 @@ from kernelproof.numerics.formats import BOOL, Floats, Format
 from kernelproof.ops.defined.inputs import Input
 
 LARGE, SMALL, OFFSET, PEAKS = "large values", "small values", "a large mean", "peaks at the ends"
-NAN, INF = "NaN", "Inf"
+ZEROS, NAN, INF = "zeros", "NaN", "Inf"
 NON_FINITE = (NAN, INF)
+FORWARD_ONLY = (ZEROS, NAN, INF)  # The gradient there depends on the formula, and no formula is the right one.
 # exp overflows f32 from 89, and a square overflows f16 from 256. An eps of 1e-6 matters beside small squares.
 _SCALES = {LARGE: 2.0**7, SMALL: 2.0**-10}
 _MEAN, _PEAK = 112.0, 16.0
+_ZERO_SHARE = 1 / 16
 _FURTHER_SHARE = 1 / 4  # Of a range's `or` value.
 
 
 def themes(inputs: Sequence[Input]) -> list[str]:
     """Those of the special pass that these inputs leave room for."""
     domains = {each.domain for each in inputs if not each.format.is_integer and not each.range}
-    return [*[LARGE, SMALL, OFFSET, PEAKS] * bool(domains), *NON_FINITE * ("" in domains)]
+    has_zeros = bool(domains - {"positive"}) or any(each.format is BOOL for each in inputs)
+    return [*[LARGE, SMALL, OFFSET, PEAKS] * bool(domains), *[ZEROS] * has_zeros, *NON_FINITE * ("" in domains)]
 
 
 def draw_inputs(
@@ -41,6 +44,8 @@ def draw_inputs(
                 values = np.maximum(abs(values), fmt.smallest_normal)
             if theme in NON_FINITE and each in spoiled:
                 values = _spoil(rng, values, np.nan if theme == NAN or not fmt.has_inf else np.inf)
+        if theme == ZEROS and not each.range and each.domain != "positive":
+            values = _with_zeros(rng, values, fmt)
         drawn[each.name] = np.asarray(fmt.round(np.ravel(values))).reshape(shape)
     return drawn
 
@@ -74,6 +79,15 @@ def _themed(rng: np.random.Generator, values: Floats, theme: str, is_inner: Sequ
             ends[-1] += _PEAK * is_last
             ends[0] += _PEAK * ~is_last
     return values * _SCALES.get(theme, 1.0)
+
+
+def _with_zeros(rng: np.random.Generator, values: Floats, fmt: Format) -> Floats:
+    """Scattered, and at the first index of every input, as in a row of padding. A mask's second is all true."""
+    values = np.where(rng.random(np.shape(values)) < _ZERO_SHARE, 0, values)
+    if values.ndim:
+        values[0] = 0
+        values[1:2] = 1 if fmt is BOOL else values[1:2]
+    return values
 
 
 def _spoil(rng: np.random.Generator, values: Floats, value: float) -> Floats:

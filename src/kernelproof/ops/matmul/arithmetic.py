@@ -201,12 +201,6 @@ def estimate(
     return Estimate(reference, np.where(np.isfinite(reference), bound, 0.0), undefined)
 
 
-def summing_error(count: int, total: Floats, norm: Floats, magnitude: Floats, fmt: Format) -> Floats:
-    """Of a plain sum, whose terms' signs are random but for what its total shows."""
-    likely = math.sqrt(count + 4) * (8 * norm + 5 * abs(total)) + 2 * count * np.maximum(abs(total) - 6 * norm, 0)
-    return np.asarray(fmt.roundoff * np.minimum(likely, 4 * (count + 2) * magnitude))
-
-
 def _depends_on_order(sums: Sums, addend: Floats, arithmetic: Arithmetic) -> NDArray[np.bool_]:
     """Where a partial sum may overflow, so that correct kernels may differ in any way."""
     alpha = abs(arithmetic.alpha)

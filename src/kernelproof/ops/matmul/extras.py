@@ -7,11 +7,11 @@ from numpy.typing import NDArray
 
 from kernelproof.numerics.expansion import Codes, Patch, Table
 from kernelproof.numerics.formats import F32, Floats, Format
-from kernelproof.numerics.intervals import Intervals, allow, between
+from kernelproof.numerics.intervals import Intervals, allow, between, summing_error
 from kernelproof.numerics.layout import Operand, Triple, tensor
 from kernelproof.numerics.packing import padded_shape, swizzled_order
 from kernelproof.ops.matmul import small
-from kernelproof.ops.matmul.arithmetic import Arithmetic, summing_error
+from kernelproof.ops.matmul.arithmetic import Arithmetic
 from kernelproof.ops.matmul.codebooks import Codebook
 from kernelproof.ops.matmul.epilogue import Epilogue
 from kernelproof.ops.matmul.scaling import TILE, Scaling

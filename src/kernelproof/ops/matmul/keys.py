@@ -4,7 +4,7 @@ import functools
 from collections.abc import Callable
 from typing import Any
 
-from kernelproof.errors import InputError, unknown
+from kernelproof.errors import InputError, about, unknown
 from kernelproof.numerics.formats import parse_format
 from kernelproof.numerics.packing import SWIZZLES
 from kernelproof.ops.matmul.epilogue import ACTIVATIONS
@@ -81,7 +81,5 @@ TF32_NAMES = ("tf32", "xf32")
 def parse(key: str, text: str) -> Any:
     if key not in KEYS:
         raise unknown("key", key, KEYS)
-    try:
+    with about(f"{key}={text[:80]}"):
         return KEYS[key](text)
-    except InputError as error:
-        raise InputError(f"{key}={text[:80]}: {error}") from None

@@ -16,7 +16,9 @@ from kernelproof.ops.matmul.scaling import TILE, Scaling
 Array = NDArray[Any]
 
 
-def kernel(problem: Matmul) -> Callable[..., object]:
+def kernel(problem: Matmul | GroupedMatmul) -> Callable[..., object]:
+    if isinstance(problem, GroupedMatmul):
+        return grouped_kernel(problem)
     arithmetic, epilogue = problem.arithmetic, problem.epilogue
     # BLAS has only f32 and f64. Sums of i8 products are exact in f64.
     working = np.dtype(np.float64 if arithmetic.acc is F64 or arithmetic.dtype.is_integer else np.float32)

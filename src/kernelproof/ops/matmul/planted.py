@@ -9,7 +9,7 @@ from numpy.lib.stride_tricks import as_strided
 from numpy.typing import NDArray
 
 from kernelproof.numerics.formats import BF16
-from kernelproof.ops.base import Specimen
+from kernelproof.ops.planting import Specimen, cut
 
 Array = NDArray[Any]
 
@@ -25,11 +25,6 @@ def _f32(a: Array, b: Array) -> Array:
 
 def in_parts(a: Array, b: Array, step: int) -> list[Array]:
     return [_f32(a[:, k : k + step], b[k : k + step]) for k in range(0, a.shape[1], step)]
-
-
-def cut(values: Array, bits: int) -> Array:
-    """Truncate f32 values to so many significant bits."""
-    return np.asarray((values.view(np.int32) & (-1 << 24 - bits)).view(np.float32))
 
 
 def _then(damage: Callable[[Array], object]) -> Callable[[Array, Array], Array]:

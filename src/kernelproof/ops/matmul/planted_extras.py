@@ -10,7 +10,7 @@ from kernelproof.numerics.formats import E3M2, E4M3, E5M2_FNUZ, FORMATS
 from kernelproof.ops.matmul import plain, planted
 from kernelproof.ops.matmul.grouped import GroupedMatmul
 from kernelproof.ops.matmul.problem import Matmul
-from kernelproof.ops.planting import Array, Kernel, Planted, Planter, misreading, solving, zeroing
+from kernelproof.ops.planting import Array, Kernel, Planter, Specimen, cut, misreading, solving, specimen, zeroing
 
 _SHAPE = "m=136,n=144,k=512,layout=nt"
 
@@ -31,7 +31,7 @@ def _fourteen_bits(problem: Matmul) -> Kernel:
     def kernel(a: Array, b: Array) -> Array:
         total = np.zeros((problem.m, problem.n), np.float32)
         for part in planted.in_parts(a, b, 32):
-            total = planted.cut(total + part, 14)
+            total = cut(total + part, 14)
         return total
 
     return kernel
@@ -90,7 +90,7 @@ def _formats() -> Iterator[tuple[str, str, str, Planter]]:
     ]  # fmt: skip
 
 
-def faulty() -> Iterator[Planted]:
+def faulty() -> Iterator[Specimen]:
     gelu, slope = f"{_SHAPE},bias=f32,act=gelu", f"{_SHAPE},dtype=bf16,act=relu,aux=bf16,backward=1,bias=f32,dbias=d"
     rows: list[tuple[str, str, str, Planter]] = [
         *_formats(),
@@ -102,12 +102,14 @@ def faulty() -> Iterator[Planted]:
         ("F20", "an empty group is not zeroed", "m=48,n=40,groups=16+0+24,group_axis=k", _skips_empty_groups),
         ("F22", "one config of 3, when m < 16", "m=3,n=256,k=256,dtype=bf16", lambda problem: _Tuned()),
     ]
-    return (Planted(kind, what, f"matmul:{keys}", plant) for kind, what, keys, plant in rows)
+    return (specimen(kind, what, f"matmul:{keys}", plant) for kind, what, keys, plant in rows)
 
 
-def correct() -> Iterator[Planted]:
+def correct() -> Iterator[Specimen]:
     for name, fmt in FORMATS.items():
         if fmt.kind in ("f8", "f6", "f4"):
-            yield Planted("", f"{name} with MX scales", f"matmul:{_SHAPE},dtype={name},out=bf16,scale=mx", plain.kernel)
+            yield specimen(
+                "", f"{name} with MX scales", f"matmul:{_SHAPE},dtype={name},out=bf16,scale=mx", plain.kernel
+            )
     fast = "matmul:m=48,n=40,k=8192,dtype=f8e4m3,out=f32,fast_acc=1"
-    yield Planted("", "fast accumulation, declared", fast, _fourteen_bits)
+    yield specimen("", "fast accumulation, declared", fast, _fourteen_bits)

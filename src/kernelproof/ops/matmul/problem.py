@@ -51,6 +51,8 @@ class Matmul(BuiltIn):
     @classmethod
     def from_fields(cls, fields: Mapping[str, str]) -> Problem:
         if fields.get("dtype") in TF32_NAMES:
+            if "groups" in fields:
+                raise InputError("a grouped matmul has no TF32; give dtype=f32")
             fields = {"tf32": "1", **fields, "dtype": "f32"}
         values = {key: parse(key, text) for key, text in fields.items()}
         if "groups" in values:

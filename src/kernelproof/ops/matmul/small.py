@@ -12,10 +12,10 @@ import numpy as np
 from kernelproof.numerics.drawing import draw_values
 from kernelproof.numerics.expansion import Table, generator
 from kernelproof.numerics.formats import F32, F64, Floats, Format
-from kernelproof.numerics.intervals import Estimate, Intervals, allow
+from kernelproof.numerics.intervals import Estimate, Intervals, allow, summing_error
 from kernelproof.numerics.packing import pack, unpack
 from kernelproof.ops.base import Pass
-from kernelproof.ops.matmul.arithmetic import Arithmetic, Sums, Units, estimate, rounded, summing_error
+from kernelproof.ops.matmul.arithmetic import Arithmetic, Sums, Units, estimate, rounded
 from kernelproof.ops.matmul.codebooks import Codebook, c_unit
 from kernelproof.ops.matmul.epilogue import PLAIN, Epilogue
 

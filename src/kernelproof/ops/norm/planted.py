@@ -6,7 +6,7 @@ from collections.abc import Iterator
 import numpy as np
 
 from kernelproof.ops.norm.plain import OVER, kernel, two_passes
-from kernelproof.ops.planting import Array, Planted, Planter, misreading, solving, zeroing
+from kernelproof.ops.planting import Array, Planter, Specimen, misreading, solving, specimen, zeroing
 
 _PROBLEMS = {
     "layer": "layer_norm:rows=33,cols=1031",
@@ -21,7 +21,7 @@ def _one_pass(x: Array) -> tuple[Array, Array]:
     return mean, np.maximum(np.square(x).mean(OVER, keepdims=True) - mean**2, 0)
 
 
-def faulty() -> Iterator[Planted]:
+def faulty() -> Iterator[Specimen]:
     one_pass = functools.partial(kernel, statistics=_one_pass)
     no_tail = functools.partial(kernel, statistics=lambda x: two_passes(x[:, :, :1024]))
     rows: list[tuple[str, str, str, str, Planter]] = [
@@ -33,9 +33,9 @@ def faulty() -> Iterator[Planted]:
         ("F14", "batch", "momentum is ignored", "running=1,momentum=0.11", solving(kernel, momentum="0.1")),
     ]
     for kind, name, what, keys, plant in rows:
-        yield Planted(kind, f"{name} norm: {what}", f"{_PROBLEMS[name]},{keys}", plant)
+        yield specimen(kind, f"{name} norm: {what}", f"{_PROBLEMS[name]},{keys}", plant)
 
 
-def correct() -> Iterator[Planted]:
+def correct() -> Iterator[Specimen]:
     for name, problem in _PROBLEMS.items():
-        yield Planted("", f"{name} norm, backward", f"{problem},dtype=bf16,backward=1", kernel)
+        yield specimen("", f"{name} norm, backward", f"{problem},dtype=bf16,backward=1", kernel)

@@ -97,6 +97,7 @@ class Norm(Keyed):
 @dataclass(frozen=True)
 class LayerNorm(Norm):
     op: ClassVar[str] = "layer_norm"
+    free_axis = "row"
     suites: ClassVar[Mapping[str, Suite]] = suites.ROWS
     leading: ClassVar[tuple[str, ...]] = ("rows", "cols")
 
@@ -120,6 +121,7 @@ class LayerNorm(Norm):
 @dataclass(frozen=True)
 class RmsNorm(LayerNorm):
     op: ClassVar[str] = "rms_norm"
+    free_axis = "row"
     centred: ClassVar[bool] = False
 
     bias: bool = key(parse_switch, False)
@@ -143,6 +145,7 @@ class _ImageNorm(Norm):
 @dataclass(frozen=True)
 class GroupNorm(_ImageNorm):
     op: ClassVar[str] = "group_norm"
+    free_axis = "n"
     suites: ClassVar[Mapping[str, Suite]] = suites.GROUPS
 
     groups: int = key(parse_count)
@@ -164,6 +167,7 @@ class GroupNorm(_ImageNorm):
 @dataclass(frozen=True)
 class BatchNorm(_ImageNorm):
     op: ClassVar[str] = "batch_norm"
+    free_axis = "c"
     suites: ClassVar[Mapping[str, Suite]] = suites.BATCHES
 
     training: bool = key(parse_switch, True)

@@ -8,7 +8,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from kernelproof.numerics.formats import F32, F64, Floats, Format
-from kernelproof.ops.matmul.arithmetic import summing_error
+from kernelproof.numerics.intervals import summing_error
 
 Bounded = tuple[Floats, Floats]
 _OVER = (2, 3)  # The axes of x[r, g, c, s] that a statistic is over.

@@ -5,7 +5,6 @@ import difflib
 import re
 from collections.abc import Iterator, Mapping, Sequence
 
-from kernelproof.config.includes import Joined
 from kernelproof.config.yaml_nodes import Node, Place, walk
 from kernelproof.errors import InputError
 from kernelproof.plan.findings import Finding, missed_steppings
@@ -14,6 +13,7 @@ from kernelproof.plan.hipblaslt.filters import PLATFORMS, KnownBug, check_patter
 from kernelproof.plan.hipblaslt.reader import expand, load
 from kernelproof.plan.hipblaslt.records import Seen
 from kernelproof.plan.hipblaslt.schema import Field, read_schema
+from kernelproof.plan.includes import Joined
 from kernelproof.targets.chip import Chip, Target
 from kernelproof.targets.chips import Chips
 

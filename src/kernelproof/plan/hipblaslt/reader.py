@@ -3,7 +3,6 @@
 import re
 from collections.abc import Iterator, Sequence
 
-from kernelproof.config.includes import Joined
 from kernelproof.config.yaml_nodes import Node, load_foreign_yaml, to_python
 from kernelproof.errors import InputError
 from kernelproof.plan.case import MOST_CASES, Case
@@ -12,6 +11,7 @@ from kernelproof.plan.hipblaslt.expansion import Expander, Values, is_plain
 from kernelproof.plan.hipblaslt.filters import read_known_bugs
 from kernelproof.plan.hipblaslt.records import Records, Seen
 from kernelproof.plan.hipblaslt.schema import read_schema
+from kernelproof.plan.includes import Joined
 
 recognise = re.compile(r"^(include|Tests|Known bugs|Arguments|Datatypes|Definitions)[ \t]*:", re.MULTILINE).search
 _TABLES = ("Defaults", "Dictionary lists to expand", "Lists to not expand", "Functions")

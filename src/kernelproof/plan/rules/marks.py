@@ -3,7 +3,7 @@
 from collections.abc import Mapping, Sequence
 from typing import NamedTuple
 
-from kernelproof.errors import InputError, unknown
+from kernelproof.errors import InputError, about, unknown
 from kernelproof.plan.rules.conditions import Where
 from kernelproof.plan.rules.reader import parse_date
 from kernelproof.plan.rules.rule import Rule, Verb
@@ -21,7 +21,7 @@ class Mark(NamedTuple):
 
 
 def rule_of(mark: Mark, chips: Chips) -> Rule:
-    try:
+    with about(f"{mark.source}: {mark.name}"):
         for key in mark.keywords.keys() - _KEYWORDS:
             raise unknown("keyword", key, _KEYWORDS)
         if not (mark.targets and mark.keywords.get("reason")):
@@ -31,8 +31,6 @@ def rule_of(mark: Mark, chips: Chips) -> Rule:
         names = tuple(map(str, mark.targets))
         where = Where(frozenset(chip.name for name in names for chip in chips.select(name)), names, simulator)
         until = parse_date(str(mark.keywords["until"])) if mark.keywords.get("until") else None
-    except InputError as error:
-        raise InputError(f"{mark.source}: {mark.name}: {error}") from None
     return Rule(
         source=mark.source, reason=str(mark.keywords["reason"]), verb=MARKS[mark.name], until=until, where=where
     )

@@ -10,8 +10,7 @@ from typing import TYPE_CHECKING
 
 from packaging.specifiers import InvalidSpecifier, SpecifierSet
 
-from kernelproof.config.keys import SWITCHES, parse_duration
-from kernelproof.config.text import read_text
+from kernelproof.config.text import SWITCHES, parse_duration, read_text
 from kernelproof.config.yaml_nodes import Node, load_yaml
 from kernelproof.errors import InputError, unknown
 from kernelproof.numerics.declarations import parse_declarations

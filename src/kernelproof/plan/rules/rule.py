@@ -157,17 +157,21 @@ class Rulebook:
             f"{rule.source}: this rule expired on {rule.until}, and no longer holds" for rule in self._expired.values()
         ]
 
+    def unknown_versions(self, way_out: str) -> list[str]:
+        """`way_out` has a field for the library."""
+        return [
+            f"{rule.source}: the version of {name} is not known, so this rule does not hold; "
+            f"give {way_out.format(name)}"
+            for name, rule in self._unknown_versions.items()
+            if rule not in self._in_force
+        ]
+
     def complaints(self, version_flag: str) -> list[str]:
         lines = self.expired()
         lines += [
             f"{rule.source}: this rule matches no test" for rule in self.rules if rule in self._in_force - self._used
         ]
-        for name, rule in self._unknown_versions.items():
-            if rule not in self._in_force:
-                lines.append(
-                    f"{rule.source}: the version of {name} is not known, so this rule does not hold; "
-                    f"give {version_flag} {name}=VERSION"
-                )
+        lines += self.unknown_versions(f"{version_flag} {{}}=VERSION")
         if others := [
             rule.source
             for rule in self.rules

@@ -5,9 +5,9 @@ import re
 import shlex
 from collections.abc import Iterator
 
-from kernelproof.errors import InputError
-from kernelproof.ops import OPERATIONS, parse_problem
+from kernelproof.errors import InputError, about
 from kernelproof.plan.case import Case
+from kernelproof.plan.case_lists import problem_among_others
 from kernelproof.plan.formats import File, shell_lines
 from kernelproof.plan.shapes import aten, driver_calls
 
@@ -32,17 +32,15 @@ def read(file: File) -> Iterator[Case]:
     is_log = bool(_DRIVER.search(file.text))
     for number, line in shell_lines(file.text):
         source = f"{file.path}:{number}"
-        try:
+        with about(source):
             if line not in known:
                 known[line] = _cases(line, source, file.notes, is_log=is_log)
-        except InputError as error:
-            raise InputError(f"{source}: {error}") from None
         yield from known[line]
 
 
 def _cases(line: str, source: str, notes: list[str], *, is_log: bool) -> list[Case]:
-    if line.partition(":")[0].lower() in OPERATIONS and "=" in line:
-        return [Case.of(parse_problem(line), source)]
+    if own := problem_among_others(line, source):
+        return [own]
     drivers = [*_DRIVER.finditer(re.split(r"\s#\s", line)[0])]
     if not (drivers or _BOO.match(line) or (not is_log and _LOOKS_LIKE_ONE.match(line))):
         if _SIZES.search(line) and "-bench" not in line.lower():

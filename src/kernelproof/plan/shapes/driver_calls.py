@@ -4,7 +4,7 @@ import contextlib
 import math
 from collections.abc import Callable, Iterator, Mapping, Sequence
 
-from kernelproof.errors import InputError
+from kernelproof.errors import InputError, about
 from kernelproof.ops import make_problem
 from kernelproof.ops.base import format_id
 from kernelproof.ops.values import parse_count, parse_scalar
@@ -87,12 +87,8 @@ class _Flags:
         self.require(name, (known := text in ("nch", "ncw", "nchw", "ncdhw", "nhc", "nwc", "nhwc", "ndhwc")))
         return "nhwc" if known and text.endswith("c") else "nchw"
 
-    @contextlib.contextmanager
-    def _at(self, name: str) -> Iterator[None]:
-        try:
-            yield
-        except InputError as error:
-            raise InputError(f"--{name} {self[name][:80]}: {error}") from None
+    def _at(self, name: str) -> contextlib.AbstractContextManager[None]:
+        return about(f"--{name} {self[name][:80]}")
 
 
 def _conv(flags: _Flags) -> Iterator[Fields]:

@@ -6,7 +6,7 @@ from collections.abc import Iterator
 from dataclasses import dataclass
 from typing import Any
 
-from kernelproof.errors import InputError
+from kernelproof.errors import InputError, about
 from kernelproof.plan.case import Case
 from kernelproof.plan.formats import File
 from kernelproof.plan.shapes import aten
@@ -37,14 +37,12 @@ def read(file: File) -> Iterator[Case]:
     known: dict[str, Case] = {}
     for call in sorted(_outermost(_calls(file)), key=lambda call: call.line):
         source = f"{file.path}:{call.line}"
-        try:
+        with about(source):
             if None in call.arguments:
                 raise InputError(f"{call.name} has no shapes; {_RECORD}")
             if (key := repr((call.name, call.arguments))) not in known:
                 dims, types, strides, values = call.arguments
                 known[key] = aten.to_case(call.name, dims, types, strides, values, source, file.notes)
-        except InputError as error:
-            raise InputError(f"{source}: {error}") from None
         yield known[key]
 
 

@@ -5,7 +5,7 @@ from collections.abc import Iterator
 from dataclasses import dataclass
 
 from kernelproof.config.yaml_nodes import Node, load_foreign_yaml, to_python
-from kernelproof.errors import InputError
+from kernelproof.errors import InputError, about
 from kernelproof.plan.case import MOST_CASES, Case
 from kernelproof.plan.formats import File, remarks
 from kernelproof.plan.gemm_ids import join
@@ -56,13 +56,11 @@ def read(file: File) -> Iterator[Case]:
             work.append((group.problem_type, variants, source, sizes))
     for problem_type, variants, source, sizes in work:
         origin = Config(name=name, source=f"{file.path}:1", needs=problem_type.needs, remarks=comments, marks=marks)
-        try:
+        with about(source):
             parts = [problem_type.arithmetic(variant) for variant in variants]
             for shape in map(problem_type.shape, sizes):
                 for problem, unsupported in (join(shape, part) for part in parts):
                     yield Case(f"{problem}#{name}", source, unsupported, origin=origin)
-        except InputError as error:
-            raise InputError(f"{source}: {error}") from None
 
 
 def _sizes(file: File, group: Group, final: list[Node]) -> Iterator[tuple[str, Sizes]]:
@@ -71,11 +69,9 @@ def _sizes(file: File, group: Group, final: list[Node]) -> Iterator[tuple[str, S
         file.notes.append(f"{file.path}:{group.node.line}: this group has no ProblemSizes, so it gives no case")
     for node in nodes:
         source, given = f"{file.path}:{node.line}", to_python(node)
-        try:
+        with about(source):
             if not isinstance(given, dict):
                 raise InputError("expected a size, such as Exact: [128, 128, 1, 128]")
             for kind, value in given.items():
                 if kind != "MinStride":  # It only makes the client's buffers larger.
                     yield source, read_sizes(kind, value, batched=bool(group.problem_type.given.get("Batched")))
-        except InputError as error:
-            raise InputError(f"{source}: {error}") from None

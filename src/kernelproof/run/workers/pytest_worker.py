@@ -22,7 +22,10 @@ else:
     del sys.modules["link"]
     sys.path[0] = str(Path.cwd())
 
-import pytest
+try:
+    import pytest
+except ModuleNotFoundError as error:
+    sys.exit(f"{error}; install it with: {sys.executable} -m pip install pytest")
 
 _MARKS = ("skip_on", "xfail_on", "flaky_on")
 

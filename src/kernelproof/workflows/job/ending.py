@@ -8,7 +8,7 @@ from pathlib import Path
 
 from kernelproof.ci.event import Event, Trigger
 from kernelproof.config.job import Job
-from kernelproof.config.keys import SWITCHES
+from kernelproof.config.text import SWITCHES
 from kernelproof.errors import SetupError
 from kernelproof.report.model import Report
 from kernelproof.results.journal import Journal, Run, holds_run

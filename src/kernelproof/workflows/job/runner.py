@@ -27,7 +27,7 @@ from kernelproof.scrub.patterns import compile_pattern, patterns_in
 from kernelproof.workflows import reporting
 from kernelproof.workflows.job import ending, planning
 from kernelproof.workflows.job.cancelling import cancel, cancellable
-from kernelproof.workflows.job.inner import Order
+from kernelproof.workflows.job.order import Order
 from kernelproof.workflows.job.output import Output
 from kernelproof.workflows.job.preview import describe, preview
 from kernelproof.workflows.job.record import Record
@@ -108,7 +108,9 @@ def _run(
         environment = extended({name: value for name, value in os.environ.items() if name not in withheld}, job.env)
 
         def order(step: Step) -> Order:
-            return Order(job, step, root, scratch / "venv", event.trigger is Trigger.NIGHTLY)
+            return Order(
+                job, step, root, scratch / "venv", event.trigger is Trigger.NIGHTLY, os.environ.get("VIRTUAL_ENV")
+            )
 
         walk = _Walk(job, record, output, out, environment)
         walk.warn(warnings)

@@ -17,6 +17,7 @@ from kernelproof.results.outcome import Incident, Outcome, Result, exit_code
 from kernelproof.results.steps import STEP
 from kernelproof.run.command import Ending, run_command
 from kernelproof.workflows.job import inner
+from kernelproof.workflows.job.order import ANSWER, RUN, Answer, Order
 from kernelproof.workflows.job.output import Log
 from kernelproof.workflows.job.result_files import ResultFiles
 from kernelproof.workflows.job.variables import EXPORTS, expanded, extended, read_exports
@@ -28,7 +29,7 @@ class Done:
     incidents: list[Incident] = field(default_factory=list)
     exports: dict[str, str] = field(default_factory=dict)
     cancelled: bool = False
-    answer: inner.Answer = field(default_factory=inner.Answer)
+    answer: Answer = field(default_factory=Answer)
     versions: dict[str, str] = field(default_factory=dict)
     loaded: list[Loaded] = field(default_factory=list)
 
@@ -48,7 +49,7 @@ class Bench:
     environment: Mapping[str, str]
     root: Path
     scratch: Path
-    order: Callable[[Step], inner.Order]
+    order: Callable[[Step], Order]
     is_cancelled: Callable[[], bool]
 
 
@@ -109,10 +110,10 @@ def _with_tests(step: Command, ending: Ending, files: ResultFiles, log: Log) -> 
 
 
 def _ours(step: Step, ending: Ending, folder: Path, log: Log) -> Done:
-    answered = (path := folder / inner.ANSWER).exists()
-    answer = msgspec.json.decode(path.read_bytes(), type=inner.Answer) if answered else inner.Answer()
-    if holds_run(folder / inner.RUN):
-        run = read_run(folder / inner.RUN)
+    answered = (path := folder / ANSWER).exists()
+    answer = msgspec.json.decode(path.read_bytes(), type=Answer) if answered else Answer()
+    if holds_run(folder / RUN):
+        run = read_run(folder / RUN)
         allowed = run.header.allowed  # The job's journal has steps that allow other outcomes.
         results = [
             msgspec.structs.replace(each, expected=each.outcome) if each.outcome in allowed else each

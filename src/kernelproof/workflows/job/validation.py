@@ -7,9 +7,10 @@ from fnmatch import fnmatchcase
 
 from kernelproof.backends import check_backend_name
 from kernelproof.ci.paths import read_paths
-from kernelproof.config.job import Cases, Gtest, Job, Step, Tests
+from kernelproof.config.job import Build, Cases, Gtest, Job, Step, Tests
 from kernelproof.errors import InputError, unknown
 from kernelproof.numerics.declarations import parse_declarations
+from kernelproof.run.gtest import check_arguments
 from kernelproof.workflows.job.planning import inline_cases
 from kernelproof.workflows.setting import Setting
 
@@ -35,8 +36,13 @@ def _check(step: Job | Step, setting: Setting) -> None:
     for name, value in step.env:
         if re.search(rf"\${name}\b", value):
             raise InputError(f"${name} would stay as it is in env; write ${{{name}}}")
-        if name == "GTEST_FILTER" and isinstance(step, Gtest):
-            raise InputError("GTEST_FILTER has no effect here; give the step a filter")
+        if name == "GTEST_FILTER" and any(isinstance(each, Gtest) for each in getattr(step, "steps", [step])):
+            raise InputError("GTEST_FILTER has no effect on a gtest step; give the step a filter")
+    if isinstance(step, Gtest):
+        check_arguments(step.args)
+    for source in step.build if isinstance(step, Build) else ():
+        if re.fullmatch(r"make|ninja|\S+ -.*", source):
+            raise InputError(f"build takes kernel sources, and {source[:80]!r} looks like a command; give that to run")
 
 
 def _check_cases(step: Cases, names: list[str], job: Job) -> None:

@@ -1,0 +1,81 @@
+"""A step that has tests, as the drivers and the request of a run."""
+
+import dataclasses
+import os
+import sys
+from pathlib import Path
+
+from kernelproof.config.job import Build, Cases, Foreign, Gtest, Job, Pytest, Tests
+from kernelproof.errors import ExitCode
+from kernelproof.results.outcome import Outcome
+from kernelproof.run.driver import Driver
+from kernelproof.workflows.job.order import Order
+from kernelproof.workflows.job.planning import gpu_targets, inline_cases
+from kernelproof.workflows.job.variables import expanded
+from kernelproof.workflows.setting import Setting
+
+
+def run_tests(order: Order, step: Tests, setting: Setting, out: Path) -> ExitCode:
+    from kernelproof.run.batch import Limits
+    from kernelproof.run.sharing import Sharing
+    from kernelproof.workflows.run_suites import Request, run_suites
+
+    host, foreign = expanded(order.job.host, os.environ), step if isinstance(step, Foreign) else None
+    lock = order.root / host.gpu_lock if host.gpu_lock and not isinstance(step, Build) else None
+    request = Request(
+        sharing=Sharing(step.workers, host.runners, not isinstance(step, Build), lock),
+        limits=Limits(step.timeout, *((foreign.startup_timeout, foreign.harmless_exit) if foreign else ())),
+        setting=setting,
+        keyword=step.keyword,
+        out=out,
+        loads=Path(foreign.loads) if foreign and foreign.loads else None,
+        allowed=list(map(Outcome, step.allow)),
+        triage_runs=0 if isinstance(step, Build) else step.triage,
+        takeover=not isinstance(step, Gtest),  # It would cost a tear-down, and with it a leak's report.
+        is_a_step=True,
+    )
+    return run_suites(_drivers(order, step, setting), request)
+
+
+def _drivers(order: Order, step: Tests, setting: Setting) -> list[Driver]:
+    if isinstance(step, Gtest):
+        from kernelproof.run.gtest import GtestDriver
+
+        return [GtestDriver(step.name, step.gtest, step.args, step.filter)]
+    if isinstance(step, Pytest):
+        from kernelproof.run.pytest_driver import PytestDriver
+
+        venv = os.environ.get("VIRTUAL_ENV")
+        python = step.python or (f"{venv}/bin/python" if venv and venv != order.outer_venv else sys.executable)
+        print(f"the interpreter is {python}", flush=True)
+        return [PytestDriver(step.name, step.pytest, python)]
+    if isinstance(step, Build):
+        from kernelproof.plan.recipes import Asked
+        from kernelproof.workflows.build import build_driver, default_cache
+
+        asked = Asked(
+            step.target or gpu_targets(order.job), step.flags, step.require, [], lambda: str(setting.host_target)
+        )
+        objects = Path(step.objects) if step.objects else None
+        driver = build_driver(list(map(Path, step.build)), asked, objects, default_cache(), setting.chips)
+        driver.name = step.name
+        return [driver]
+    assert isinstance(step, Cases)
+    return _cases_drivers(step, order.job)
+
+
+def _cases_drivers(step: Cases, job: Job) -> list[Driver]:
+    from kernelproof.workflows.suites import cases_drivers, select_cases
+
+    # On a GPU's lane, a quiet fall-back to the CPU would be green and check nothing.
+    on_gpu = gpu_targets(job) and step.backend != ("numpy",) and step.arrays != "numpy"
+    drivers = cases_drivers(
+        select_cases(inline_cases(step, job), list(map(Path, step.include))),
+        backends=step.backend,
+        device=step.device or ("cuda" if on_gpu else None),
+        arrays=step.arrays,
+        options={"repeat": step.repeat, "seed": step.seed, "solutions": step.solutions},
+        declare=step.declare,
+    )
+    several = len(drivers) > 1
+    return [dataclasses.replace(each, label=f"{step.name}/{each.name}" if several else step.name) for each in drivers]
