@@ -32,5 +32,11 @@ class Build:
         )
         return self.folder / name
 
+    def lend_to(self, lane):
+        """Spare a copy of examples/lane the time to compile GoogleTest."""
+        if (self.folder / "gtest.o").exists():
+            (lane / "build").mkdir(exist_ok=True)
+            shutil.copy(self.folder / "gtest.o", lane / "build/gtest-all.o")
+
     def faulty(self):
         return self.compile("faulty", Path(__file__).parent / "faulty.cc", "-O1")
