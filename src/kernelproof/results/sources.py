@@ -22,8 +22,8 @@ from kernelproof.results.pytest_logs import read_pytest_run
 from kernelproof.results.pytest_runs import split_runs
 from kernelproof.results.steps import STEP, JobRecord
 from kernelproof.results.xml_reports import read_xml
+from kernelproof.scrub.escapes import ESCAPE
 
-_COLOUR = re.compile(r"\x1b\[[0-?]*[ -/]*[@-~]")
 _TIME = r"\ufeff?(?:\d{4}-\d\d-\d\dT[\d:.]+Z|<redacted>)(?: |$)"
 _PREFIX = re.compile(rf"^(?:[^\t\n]*\t[^\t\n]*\t)?{_TIME}", re.MULTILINE)  # `gh run view --log` adds job and step.
 _XML = re.compile(r"\s*<(?:\?xml|!|testsuite)")
@@ -121,7 +121,7 @@ def _of_files(sources: list[_Source], origin: JobRecord | None) -> Run:
 
 
 def _plain(log: str) -> str:
-    log = _COLOUR.sub("", log).replace("\xa0", " ")  # A log that was copied from a web page has these.
+    log = ESCAPE.sub("", log).replace("\xa0", " ")  # A log that was copied from a web page has these.
     return _PREFIX.sub("", log) if "Z " in log or "<redacted> " in log else log
 
 

@@ -5,6 +5,7 @@ import re
 from collections.abc import Iterable
 
 from kernelproof.scrub.devices import DeviceLines
+from kernelproof.scrub.escapes import ESCAPE
 from kernelproof.scrub.measures import scrub_measures
 from kernelproof.scrub.names import TEST
 from kernelproof.scrub.patterns import scrub_patterns
@@ -16,7 +17,7 @@ LONGEST_LINE = 64 << 10
 _TOO_LONG = b"<redacted: too long a line>"
 
 _COMMA = ord(",")  # `in` finds a number several times faster than it does bytes.
-_ESCAPE = re.compile(rb"\x1b\[[0-9;?]*+[A-Za-z]")  # A colour could split a secret.
+_ESCAPE = re.compile(ESCAPE.pattern.encode(), re.VERBOSE)
 _GTEST_TIME = re.compile(rb" \(\d++ ms(?: total)?\)")  # Without it, a line is as under GTEST_PRINT_TIME=0.
 
 

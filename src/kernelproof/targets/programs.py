@@ -12,10 +12,10 @@ import sys
 from collections.abc import Mapping, Sequence
 
 from kernelproof.errors import SetupError
+from kernelproof.scrub.escapes import ESCAPE
 from kernelproof.targets.gpu import Gpu
 
 _LIMIT_S = 120
-_COLOUR = re.compile(r"\x1b\[[0-9;]*m")
 _AMD_NAME = re.compile(r"gfx[0-9a-f]{3,4}(?:-[a-z0-9]+)*(?::\w+[+-])*")
 # In a child, since a driver that hangs or crashes must not take us with it.
 _ASK_TORCH = """
@@ -40,7 +40,7 @@ def parse_rocminfo(text: str) -> list[Gpu]:
     """Also a part of its output, as a bug report has."""
     gpus: list[Gpu] = []
     in_gpu = any_agent = False
-    for key, value in re.findall(r"^[ \t]*(\w[\w ]*):[ \t]*(.*?)\s*$", _COLOUR.sub("", text), re.MULTILINE):
+    for key, value in re.findall(r"^[ \t]*(\w[\w ]*):[ \t]*(.*?)\s*$", ESCAPE.sub("", text), re.MULTILINE):
         key, changes = key.lower(), dict[str, object]()
         if key == "name" and "-amd-amdhsa-" not in value:
             any_agent, in_gpu = True, bool(_AMD_NAME.fullmatch(value))
@@ -122,5 +122,5 @@ def _output(command: Sequence[str], environment: Mapping[str, str]) -> str:
 
 def _complaint(text: str) -> str:
     """The line that says what went wrong."""
-    lines = [line.strip() for line in _COLOUR.sub("", text).splitlines() if line.strip()] or ["it printed nothing"]
+    lines = [line.strip() for line in ESCAPE.sub("", text).splitlines() if line.strip()] or ["it printed nothing"]
     return next((line for line in reversed(lines) if re.search("Unable|NOT|rror|ailed", line)), lines[-1])[:200]
