@@ -18,9 +18,10 @@ _MANAGEMENT_TOOLS = """product name, market name, card series, card model, card 
     machine name, runner name, model number, product architecture, product brand, package power, max power, power cap,
     hbm, hbme, gddr, bit width, num cus"""
 _BRANDS = "radeon, instinct, geforce, quadro, tesla, rtx, epyc, ryzen, xeon, threadripper, Core(TM)"
+_SAMPLES = "eng sample, engineering sample"
 _PHRASES = {
     b" %s " % folded: frozenset(folded.split())
-    for phrases in (_BENCH_BANNERS, _DEVICE_PROPERTIES, _ROCMINFO, _KFD, _MANAGEMENT_TOOLS, _BRANDS)
+    for phrases in (_BENCH_BANNERS, _DEVICE_PROPERTIES, _ROCMINFO, _KFD, _MANAGEMENT_TOOLS, _BRANDS, _SAMPLES)
     for phrase in phrases.encode().split(b",")
     for folded in (fold(phrase.strip()), fold(phrase.strip()).replace(b" ", b""))  # And as in serialNumber.
 }

@@ -8,7 +8,8 @@ from kernelproof.scrub.words import MARK
 
 _UNITS = rb"""
     [nmu]?s | [mu]?secs? | (?:nano|micro|milli)?seconds? | min(?:ute)?s? | hours? | \xc2\xb5s | it/s
-    | [gtp]?flops? | tops | [kmgt]i?b | gbps | [kmg]?hz | watts | cus | \xc2\xb0c
+    | [gtp]?flops? | tops | [kmgt]i?b | gbps | [kmg]?hz | watts? | cus | \xc2\xb0c
+    | [gtp](?:f|op)(?=/s) | (?-i: [GTP]F | k?W(?!:) )
 """
 _MEASURE = re.compile(
     rb"""(?:

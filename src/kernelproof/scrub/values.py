@@ -33,6 +33,7 @@ def _labelled(label: bytes) -> _Rule:
 
 
 _NUMBER = rb"\d[\d.]*+(?:e[-+]?\d++)?"
+_ANY_NUMBER = re.compile(rb"(?<![\w.])%s" % _NUMBER)
 _AFTER_A_NAME = rb" [^\r\n]{1,300}?(?: -|:\d++:) "
 _BARE_NUMBER = rb"[-+.:e]{0,2}\d[-+.:e\d ]{0,40}+(?=[\r\n])"
 _NO_CLOCK = rb"(?<![ T]\d\d:)"  # 12:34:56.7 ends as an address does.
@@ -49,18 +50,26 @@ _LABELLED = (
         for words, before in ((b"Failed Skipped Error", b": "), (b"FAILED XFAIL SKIPPED", _AFTER_A_NAME))
         for word in words.split()
     ),
-    # A speed is tested by an inequality, whose failure shows the value without its name.
-    _Rule(re.compile(rb"(assert )%s(?= [<>])" % _NUMBER), rb"\1" + MARK, b"assert"),
+    # A speed is tested by an inequality, whose failure shows the value without its name. The line may be cut.
+    _Rule(re.compile(rb"(assert )%s(?= [<>]| [^\r\n]{0,80}\.\.\.[\r\n])" % _NUMBER), rb"\1" + MARK, b"assert"),
     _Rule(re.compile(rb"(assert \S{1,80} [<>]=? )%s" % _NUMBER), rb"\1" + MARK, b"assert"),
     _Rule(re.compile(rb"(where )%s(?= = )" % _NUMBER), rb"\1" + MARK, b"where"),
     _Rule(re.compile(rb"(actual: )%s vs %s" % (_NUMBER, _NUMBER)), rb"\1%s vs %s" % (MARK, MARK), b"actual"),
+    # Or by pytest.approx, which shows a ± beside each expected value, and a list's values in a table.
+    _Rule(
+        re.compile(rb"(?:assert|\|) [^\r\n]{0,300}?\xc2\xb1[^\r\n]*+|%s \xc2\xb1 [\d.e+-]++" % _ANY_NUMBER.pattern),
+        lambda found: _ANY_NUMBER.sub(MARK, found[0]),
+        hint=re.compile("±".encode()),
+    ),
+    _Rule(re.compile(rb"(Obtained: )%s" % _NUMBER), rb"\1" + MARK, b"obtained"),
+    _Rule(re.compile(rb"(Max (?:absolute|relative) difference: )%s" % _NUMBER), rb"\1" + MARK, b"difference"),
     _Rule(re.compile(rb"(End - [^\r\n]{0,80}?)\d++\.\d++"), rb"\1" + MARK),
 )
 _NAMES = (
     # MI128x16 is the shape of a matrix instruction, and N1_H100 that of an image.
     _Rule(
-        re.compile(rb"[Mm][Ii](?<![A-Za-z]..)[ -]?\d{3}(?!x?\d)[A-Za-z]{0,2}+(?![A-Za-z])"),
-        hint=re.compile(rb"mi[ -]?\d{3}(?!x?\d)"),
+        re.compile(rb"[Mm][Ii](?<![A-Za-z]..)[ _-]?\d{3}(?!x?\d)[A-Za-z]{0,2}+(?![A-Za-z])"),
+        hint=re.compile(rb"mi[ _-]?\d{3}(?!x?\d)"),
     ),
     _Rule(
         re.compile(rb"[ABGHLV](?<!\w.)[BH]?(?:[1-38]00|40S|(?<=GB)10)(?:\b|(?=_[SPN][XCV]))"),
