@@ -287,7 +287,7 @@ def test_a_quiet_log_claims_no_fix(cli, tmp_path):
         "F. [100%]\n== short test summary info ==\nFAILED t.py::a\n1 failed, 1 passed in 1s"
     )
     (tmp_path / "new.log").write_text("s. [100%]\n1 passed, 1 skipped in 1s\n")
-    done = cli("report", "new.log", "--previous", "old.log", "--format", "json", "--send", WEBHOOK_URL="")
+    done = cli("report", "new.log", "--previous", "old.log", "--json", "--send", WEBHOOK_URL="")
     assert [(each["test"], each["change"]) for each in json.loads(done.stdout)["tests"]] == [("t.py::a", "unknown")]
     assert (done.returncode, "-rA" in done.stderr, "WEBHOOK_URL" in done.stderr) == (0, True, True)
 
@@ -300,6 +300,7 @@ def test_a_quiet_log_claims_no_fix(cli, tmp_path):
         ("none.log", 2, "none.log: no such file"),
         ("good --previous none", 2, "none: no such file"),
         ("good --format htm", 2, "did you mean 'html'"),
+        ("good --json --format csv", 2, "two formats"),
         ("good --out good", 2, "already holds a run"),
         ("good copy", 2, "two inputs hold the suite 'unit'"),
         ("blas=good", 2, "is a folder"),

@@ -1,5 +1,6 @@
 """What the log filter removes, what it keeps, and that cutting a log anywhere changes neither."""
 
+import gzip
 import random
 import re
 import socket
@@ -261,7 +262,15 @@ def test_utf_16_does_not_slip_through():
 def test_each_line_comes_out_before_the_next_goes_in(tmp_path):
     (tmp_path / "mine").write_bytes("\ufeffÉtoile-\\d+\r\n\r\n".encode())
     (tmp_path / "ours").write_text("venice")
-    command = [*COMMAND, "--pattern", "lab [a-z]", "--patterns", tmp_path / "mine", "--patterns", tmp_path / "ours"]
+    command = [
+        *COMMAND,
+        "--pattern",
+        "lab [a-z]",
+        "--pattern-file",
+        tmp_path / "mine",
+        "--pattern-file",
+        tmp_path / "ours",
+    ]
     with subprocess.Popen(command, stdin=subprocess.PIPE, stdout=subprocess.PIPE, bufsize=0) as process:
         for secret in ("étoile-9", "LAB B", "Venice", socket.gethostname()):
             process.stdin.write(f"in {secret} ".encode() + b"\xff\n")
@@ -279,8 +288,14 @@ def test_a_bad_pattern_lets_nothing_through(pattern, cause):
 @pytest.mark.parametrize(("text", "cause"), [("a\n\nsecret(", "mine:3 is no regular"), ("\n", "holds no pattern")])
 def test_a_bad_file_of_patterns_is_named_and_not_shown(text, cause, cli, tmp_path):
     (tmp_path / "mine").write_text(text)
-    done = cli("scrub", "--patterns", "mine")
+    done = cli("scrub", "--pattern-file", "mine")
     assert (done.returncode, cause in done.stderr, "secret" in done.stderr) == (2, True, False)
+
+
+@pytest.mark.parametrize(("arguments", "way_out"), [([], b"zcat"), (["test.log"], b"scrub < FILE")])
+def test_a_compressed_log_or_a_files_name_is_refused(arguments, way_out):
+    done = subprocess.run([*COMMAND, *arguments], input=gzip.compress(b"MI300X"), capture_output=True, check=False)
+    assert (done.returncode, done.stdout, way_out in done.stderr) == (2, b"", True)
 
 
 @pytest.mark.parametrize("redirection", ["<&-", ">&-", ">/dev/full"])

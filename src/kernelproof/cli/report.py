@@ -10,7 +10,7 @@ from typing import Annotated
 import typer
 
 from kernelproof.cli.options import Texts, own_patterns
-from kernelproof.errors import SetupError, unknown
+from kernelproof.errors import InputError, unknown
 
 
 def report(
@@ -28,22 +28,27 @@ def report(
         Path | None, typer.Option(metavar="DIR", help="A folder of run folders. Compare with the latest within 7 days.")
     ] = None,
     format: Annotated[
-        str, typer.Option(metavar="NAME", help="text, json, markdown, html, junit, csv or mail.")
-    ] = "text",
+        str | None, typer.Option(metavar="NAME", help="text (the default), json, markdown, html, junit, csv or mail.")
+    ] = None,
+    as_json: Annotated[bool, typer.Option("--json", help="The same as --format json.")] = False,
     out: Annotated[Path | None, typer.Option(metavar="DIR", help="Save what was read as a run folder.")] = None,
     send: Annotated[bool, typer.Option("--send", help="POST the JSON to the URL in WEBHOOK_URL.")] = False,
     scrub: Annotated[bool, typer.Option("--scrub", help="Remove what `kernelproof scrub` does.")] = False,
     pattern: Annotated[Texts, typer.Option(metavar="REGEX", help="Scrub, and remove this too.")] = None,
-    patterns: Annotated[list[Path] | None, typer.Option(metavar="FILE", help="One REGEX on each line.")] = None,
+    pattern_file: Annotated[list[Path] | None, typer.Option(metavar="FILE", help="One REGEX on each line.")] = None,
 ) -> None:
     """Say how a run ended, and what changed since the one before."""
     from kernelproof.report.inert import in_a_log, on_one_line
     from kernelproof.scrub.fields import Secrets
     from kernelproof.workflows import reporting
 
+    if as_json and format not in (None, "json"):
+        raise InputError(f"--json and --format {format} ask for two formats; give one")
+    if format is None:
+        format = "json" if as_json else "text"
     if format not in reporting.FORMATS:
         raise unknown("format", format, reporting.FORMATS)
-    own = own_patterns(pattern, patterns)
+    own = own_patterns(pattern, pattern_file)
     gc.disable()  # It would walk every test again and again, and nothing here is a cycle.
     made = reporting.report_on(
         inputs,
@@ -63,11 +68,6 @@ def report(
     # A file says that it is UTF-8, whatever the locale.
     encoding = sys.stdout.encoding if format == "text" else "utf-8"
     content = reporting.render(made, format).encode(encoding, "backslashreplace")
-    try:
-        with open(1, "wb", closefd=False) as stdout:
-            stdout.write(content)
-    except BrokenPipeError:
-        raise  # Typer ends quietly on it.
-    except OSError as error:
-        raise SetupError(f"cannot write the report to stdout: {error.strerror}; send it elsewhere") from error
+    with open(1, "wb", closefd=False) as stdout:
+        stdout.write(content)
     raise typer.Exit(made.outcome.exit_code)

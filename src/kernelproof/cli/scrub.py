@@ -8,29 +8,31 @@ from typing import Annotated
 import typer
 
 from kernelproof.cli.options import Texts, own_patterns
-from kernelproof.errors import SetupError
+from kernelproof.errors import InputError
 
 _PIECE_BYTES = 256 << 10
+_COMPRESSED = (b"\x1f\x8b", b"\x28\xb5\x2f\xfd", b"\xfd7zXZ", b"BZh9", b"PK\x03\x04")  # gzip, zstd, xz, bzip2, zip.
 
 
 def scrub(
+    stray: Annotated[Texts, typer.Argument(metavar="< LOG", hidden=True)] = None,
     pattern: Annotated[Texts, typer.Option(metavar="REGEX", help="Remove this too, in any letter case.")] = None,
-    patterns: Annotated[
+    pattern_file: Annotated[
         list[Path] | None, typer.Option(metavar="FILE", help="One REGEX on each line, so that no command shows them.")
     ] = None,
 ) -> None:
     """Copy stdin to stdout, without device details, product names, hosts, times and performance."""
     from kernelproof.scrub.stream import Scrubber
 
-    own = own_patterns(pattern, patterns)
-    scrubber = Scrubber(own, host=socket.gethostname())
-    try:
-        with open(1, "wb", closefd=False) as out:
-            while piece := os.read(0, _PIECE_BYTES):
-                out.write(scrubber.feed(piece))
-                out.flush()
-            out.write(scrubber.close())
-    except BrokenPipeError:
-        raise  # Typer ends quietly on it.
-    except OSError as error:
-        raise SetupError(f"cannot copy stdin to stdout: {error.strerror}; the scrubbed log is not whole") from error
+    if stray:  # Not shown, since it may be the second word of a secret pattern.
+        raise InputError("scrub takes no argument, and reads stdin; write: kernelproof scrub < FILE")
+    scrubber = Scrubber(own_patterns(pattern, pattern_file), host=socket.gethostname())
+    piece = os.read(0, _PIECE_BYTES)
+    if piece.startswith(_COMPRESSED):
+        raise InputError("stdin is compressed, so nothing in it can be scrubbed; unpack it first, as with zcat")
+    with open(1, "wb", closefd=False) as out:
+        while piece:
+            out.write(scrubber.feed(piece))
+            out.flush()
+            piece = os.read(0, _PIECE_BYTES)
+        out.write(scrubber.close())
