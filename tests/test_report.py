@@ -22,6 +22,7 @@ from kernelproof.report import webhook
 from kernelproof.results.history import remembered
 from kernelproof.results.journal import Journal, Run, RunHeader, read_run
 from kernelproof.results.outcome import Incident, Outcome, Picture, Result
+from kernelproof.results.scrubbed import scrubbed
 from kernelproof.results.steps import STEP, Conclusion, JobRecord, StepRecord
 from kernelproof.scrub.fields import Secrets
 from kernelproof.workflows.reporting import FORMATS, build_report, render, send
@@ -164,8 +165,21 @@ def test_earlier_runs_are_scrubbed_too(tmp_path):
     (tmp_path / "zeus").mkdir()
     secrets = Secrets([re.compile("zeus")])
     report = report_of(a_run({secrets.name("on_MI300X"): "passed"}), history=tmp_path, secrets=secrets)
-    assert [entry.change for entry in report.changes] == ["fixed", "removed"]
+    assert [entry.change for entry in report.changes] == ["unknown", "removed"]
     assert not any(re.search("MI300X|zeus", render(report, format)) for format in FORMATS)
+
+
+@pytest.mark.parametrize("is_scrubbed", [False, True])
+@pytest.mark.parametrize("others", [[], ["MI355X"]])
+@pytest.mark.parametrize("key", [lambda chip: ("unit", f"G.{chip}"), lambda chip: (chip, "G.a")], ids=["id", "suite"])
+def test_names_that_scrubbing_makes_equal_give_no_fix(tmp_path, key, others, is_scrubbed):
+    old = [Result(*key("MI300X"), Outcome.FAILED), *(Result(*key(chip), Outcome.PASSED) for chip in others)]
+    before, secrets = a_run([*old, Result("plain", "b", Outcome.FAILED)], days_ago=1), Secrets()
+    saved(scrubbed(before, secrets) if is_scrubbed else before, tmp_path / "old")
+    now = a_run([Result(*key("MI355X"), Outcome.PASSED), Result("plain", "b", Outcome.PASSED)])
+    found = fields(scrubbed(now, secrets), history=tmp_path, secrets=secrets)
+    assert [each["change"] for each in found["tests"]] == ["unknown", "fixed", *["removed"] * len(others)]
+    assert "shows no fix" in found["warnings"][-1]
 
 
 def hostile_report(folder):

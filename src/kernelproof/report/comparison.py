@@ -7,8 +7,10 @@ from dataclasses import dataclass
 from kernelproof.results.history import Past
 from kernelproof.results.outcome import ALLOWABLE, Outcome, Result
 from kernelproof.results.phrases import UNNAMED
+from kernelproof.scrub.words import MARK
 
 _DID_NOT_RUN = frozenset({Outcome.SKIPPED, Outcome.NOT_RUN})
+_REDACTED = MARK.decode()
 
 
 class Change(enum.StrEnum):
@@ -17,7 +19,7 @@ class Change(enum.StrEnum):
     FIXED = "fixed"
     SKIPPED = "skipped"  # It ran, and now is skipped, excused, or in a step that did not run.
     REMOVED = "removed"
-    UNKNOWN = "unknown"  # It failed, and a quiet log does not tell whether it now passes or is skipped.
+    UNKNOWN = "unknown"  # It failed, and a quiet log or a scrubbed name does not tell whether it now passes.
 
 
 @dataclass(frozen=True, slots=True)
@@ -44,7 +46,10 @@ def absent(tests: Iterable[Result], past: Past) -> Iterator[tuple[str, str, Outc
 def change_of(test: Result, past: Past, allowed: Collection[Outcome]) -> Change | None:
     failed = (test.suite, test.id) in past.failed
     if test.outcome is Outcome.PASSED:
-        return Change.FIXED if failed and not test.id.startswith(UNNAMED) else None
+        if not failed or test.id.startswith(UNNAMED):
+            return None
+        # Tests that differ only in a secret get one name, also when each is alone in its run.
+        return Change.UNKNOWN if _REDACTED in test.id or _REDACTED in test.suite else Change.FIXED
     if test.id.startswith(UNNAMED):
         return None
     before = past.outcomes.get(test.suite, {}).get(test.id)

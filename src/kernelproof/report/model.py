@@ -100,7 +100,7 @@ def describe(run: Run, baseline: Past | None, history: Sequence[Past] = (), warn
         changes=changes + left,
         baseline=baseline,
         history=history,
-        warnings=[*warnings, *_doubts(run, baseline, left)],
+        warnings=[*warnings, *_doubts(run, baseline, changes + left)],
     )
 
 
@@ -148,7 +148,7 @@ def _blocked(steps: list[Step], lines: list[Result], baseline: Past) -> set[str]
     return {suite for suite in baseline.outcomes if suite in suites or baseline.step_of.get(suite, suite) in names}
 
 
-def _doubts(run: Run, baseline: Past | None, left: list[Entry]) -> list[str]:
+def _doubts(run: Run, baseline: Past | None, changes: list[Entry]) -> list[str]:
     doubts = []
     if run.header.job and run.header.job.left_out:
         doubts.append(f"this is only part of the job, without {', '.join(run.header.job.left_out)}")
@@ -156,6 +156,9 @@ def _doubts(run: Run, baseline: Past | None, left: list[Entry]) -> list[str]:
         doubts.append(f"this is only shard {shard[0]} of {shard[1]}; give all shards' folders for the whole run")
     if baseline and baseline.outcomes.keys().isdisjoint(run.plan):
         doubts.append("the previous run has none of this run's suites; give both the same labels")
-    if any(entry.change is Change.UNKNOWN for entry in left):
+    unknown = [entry for entry in changes if entry.change is Change.UNKNOWN]
+    if any(entry.result for entry in unknown):
+        doubts.append("a scrubbed name may be another test's, so it shows no fix; keep secrets out of names and labels")
+    if not all(entry.result for entry in unknown):
         doubts.append("a quiet log cannot tell a fix from a skip; give pytest -v or -rA, or read the XML")
     return doubts

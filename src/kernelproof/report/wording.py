@@ -25,7 +25,7 @@ _LISTS = {  # The title and the tone of each.
     "fixed": ("Fixed", "good"),
     "skipped": ("No longer checked", "plain"),
     "removed": ("Removed", "plain"),
-    "unknown": ("Failed before, not named now", "plain"),
+    "unknown": ("Failed before, not known now", "plain"),
 }
 
 
