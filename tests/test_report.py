@@ -125,6 +125,13 @@ def test_the_comparison(tmp_path):
     assert all(each["new"] == (each["change"] == "new") for each in tests)
 
 
+def test_a_pass_says_how_many_tests_and_which_suites_are_gone(tmp_path):
+    tests = [Result("unit" if number < 5 else "blas", str(number), Outcome.PASSED) for number in range(10)]
+    found = fields(a_run(tests[:1]), saved(a_run(tests, days_ago=1), tmp_path))
+    assert (found["subject"], found["ok"]) == ("[kernelproof] Passed: 1 passed, 9 removed", True)
+    assert ["absent: blas;" in each for each in found["warnings"]] == [True]
+
+
 def test_with_no_previous_run_nothing_is_new_or_existing(tmp_path):
     report = report_of(a_run({"a": "failed"}), None, tmp_path / "none")
     assert json.loads(render(report, "json"))["tests"][0]["new"] is None

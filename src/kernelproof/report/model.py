@@ -70,9 +70,12 @@ def describe(run: Run, baseline: Past | None, history: Sequence[Past] = (), warn
     outcome = _outcome(run, job, lines)
     quiet = {test.suite for test in tests if test.id.startswith(UNNAMED)}
     left: list[Entry] = []
+    lost: list[str] = []  # The baseline's suites that this run should have had.
     if baseline:
-        gone = [each for each in absent(tests, baseline) if baseline.step_of.get(each[0]) not in job.left_out]
+        asked = {suite for suite in baseline.outcomes if baseline.step_of.get(suite) not in job.left_out}
+        gone = [each for each in absent(tests, baseline) if each[0] in asked]
         blocked = _blocked(steps, lines, baseline)
+        lost = sorted(asked - blocked - run.plan.keys())
         uncollected = {test.suite for test in tests if test.reason.startswith(UNCOLLECTED)}
         cut = ({incident.suite for incident in run.incidents} | uncollected) - quiet - blocked
         tests += [Result(suite, test, Outcome.NOT_RUN, _RECALLED) for suite, test, _ in gone if suite in cut]
@@ -100,7 +103,7 @@ def describe(run: Run, baseline: Past | None, history: Sequence[Past] = (), warn
         changes=changes + left,
         baseline=baseline,
         history=history,
-        warnings=[*warnings, *_doubts(run, baseline, changes + left)],
+        warnings=[*warnings, *_doubts(run, baseline, changes + left, lost)],
     )
 
 
@@ -148,7 +151,7 @@ def _blocked(steps: list[Step], lines: list[Result], baseline: Past) -> set[str]
     return {suite for suite in baseline.outcomes if suite in suites or baseline.step_of.get(suite, suite) in names}
 
 
-def _doubts(run: Run, baseline: Past | None, changes: list[Entry]) -> list[str]:
+def _doubts(run: Run, baseline: Past | None, changes: list[Entry], lost: list[str]) -> list[str]:
     doubts = []
     if run.header.job and run.header.job.left_out:
         doubts.append(f"this is only part of the job, without {', '.join(run.header.job.left_out)}")
@@ -156,6 +159,8 @@ def _doubts(run: Run, baseline: Past | None, changes: list[Entry]) -> list[str]:
         doubts.append(f"this is only shard {shard[0]} of {shard[1]}; give all shards' folders for the whole run")
     if baseline and baseline.outcomes.keys().isdisjoint(run.plan):
         doubts.append("the previous run has none of this run's suites; give both the same labels")
+    elif lost:
+        doubts.append(f"whole suites of the previous run are absent: {', '.join(lost)}; check that they still run")
     unknown = [entry for entry in changes if entry.change is Change.UNKNOWN]
     if any(entry.result for entry in unknown):
         doubts.append("a scrubbed name may be another test's, so it shows no fix; keep secrets out of names and labels")

@@ -59,13 +59,13 @@ def tally(counts: Mapping[Outcome, int]) -> str:
 def subject(report: Report) -> str:
     outcomes = [(entry.result.outcome, entry.change) for entry in report.failures if entry.result]
     failing = [change for outcome, change in outcomes if outcome is not Outcome.NOT_RUN]
-    fixed = sum(entry.change is Change.FIXED for entry in report.changes)
+    changes = collections.Counter(entry.change for entry in report.changes)
     new = f" ({failing.count(Change.NEW):,} new)" if report.baseline else ""
     parts = [f"{len(failing):,} failing{new}"] if failing else []
     parts += [f"{len(outcomes) - len(failing):,} not run"] * (len(outcomes) > len(failing))
     if report.outcome is JobOutcome.PASSED:
         parts.append(tally(totals(report)))
-    parts += [f"{fixed:,} fixed"] * bool(fixed)
+    parts += [f"{changes[each]:,} {each}" for each in (Change.FIXED, Change.REMOVED) if changes[each]]
     where = f" in {report.failed_step}" if report.failed_step and not report.failures else ""
     title = f"[{report.job.name or 'kernelproof'}] {HEADLINES[report.outcome]}{where}"
     return on_one_line(f"{title}: {', '.join(parts)}" if parts else title, 300)
