@@ -303,6 +303,14 @@ def test_a_team_with_only_logs_gets_a_nightly_report(cli, faulty, tmp_path, serv
     assert "2 not-run" in cli("report", "history/2").stdout
 
 
+def test_two_files_that_repeat_a_test_warn_of_an_unquoted_glob(cli, tmp_path):
+    for name in ("new", "old1", "old2"):
+        (tmp_path / name).write_text("[ RUN      ] A.b\n\x1b(B\x1b[m[       OK ] \x1b(B\x1b[mA.b (1 ms)\n")
+    found = json.loads(cli("report", "new", "--previous", "old1", "old2", "--json").stdout)
+    assert found["counts"]["gtest"]["passed"] == 2
+    assert re.fullmatch(r"new and old2 repeat tests of the suite gtest.* --previous 'old/\*.log'", *found["warnings"])
+
+
 def test_a_quiet_log_claims_no_fix(cli, tmp_path):
     (tmp_path / "old.log").write_text(
         "F. [100%]\n== short test summary info ==\nFAILED t.py::a\n1 failed, 1 passed in 1s"
@@ -324,6 +332,7 @@ def test_a_quiet_log_claims_no_fix(cli, tmp_path):
         ("good --json --format csv", 2, "two formats"),
         ("good --out good", 2, "already holds a run"),
         ("good copy", 2, "two inputs hold the suite 'unit'"),
+        (".", 2, "give its logs as './*.log'"),
         ("blas=good", 2, "is a folder"),
     ],
 )

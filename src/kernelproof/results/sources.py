@@ -41,14 +41,25 @@ class _Source:
     paths: list[Path]
 
 
-def read_sources(specs: Sequence[str], origin: JobRecord | None = None) -> Run:
-    """`origin` says where plain files come from. A run folder speaks for itself."""
+def read_sources(specs: Sequence[str], origin: JobRecord | None = None, *, warnings: list[str] | None = None) -> Run:
+    """`origin` says where plain files come from. A run folder speaks for itself. `warnings` is added to."""
     sources = list(map(_resolve, specs))
-    folders = {str(path): read_run(path) for each in sources if not each.label for path in each.paths if path.is_dir()}
+    folders = {
+        str(path): _of_folder(path) for each in sources if not each.label for path in each.paths if path.is_dir()
+    }
     runs = [merge(folders)] if len(folders) > 1 and _are_shards(folders) else list(folders.values())
     if plain := [each for each in sources if not each.paths or not all(map(Path.is_dir, each.paths)) or each.label]:
-        runs.append(_of_files(plain, origin))
+        runs.append(_of_files(plain, origin, [] if warnings is None else warnings))
     return runs[0] if len(runs) == 1 else _joined(runs)
+
+
+def _of_folder(path: Path) -> Run:
+    if not _exists(str(path / HEADER_FILE)):
+        raise InputError(
+            f"{path} has no {HEADER_FILE}, so it is no run folder; give its logs as '{path}/*.log', "
+            "or a folder of run folders as --history"
+        )
+    return read_run(path)
 
 
 def _are_shards(folders: dict[str, Run]) -> bool:
@@ -77,12 +88,13 @@ def _exists(name: str) -> bool:
         raise InputError(f"{name[:200]}: {error.strerror}; give a readable file or folder") from error
 
 
-def _of_files(sources: list[_Source], origin: JobRecord | None) -> Run:
+def _of_files(sources: list[_Source], origin: JobRecord | None, warnings: list[str]) -> Run:
     results: dict[str, list[Result]] = collections.defaultdict(list)
     incidents: list[Incident] = []
     shards: dict[str, set[tuple[int, int]]] = collections.defaultdict(set)
     empty: list[Incident] = []
     read: dict[tuple[str | None, Path, int | None], float] = {}
+    files: dict[str, list[tuple[Path, list[Result]]]] = collections.defaultdict(list)
     for source in sources:
         if source.label and not source.paths:
             empty.append(Incident(source.label, f"no file matches {source.pattern}"))
@@ -95,12 +107,14 @@ def _of_files(sources: list[_Source], origin: JobRecord | None) -> Run:
             parts = _of_xml(path, text, source) if _XML.match(text) else _of_log(text := _plain(text), source)
             for suite, found, errors in parts or [(source.label or path.name, [], [])]:
                 results[suite] += found
+                files[suite].append((path, found))
                 incidents += [replace(each, reason=f"{path.name}: {each.reason}") for each in errors]
                 if not found and not errors:
                     what = "no tests" if source.number is None or parts else f"no pytest run number {source.number}"
                     empty.append(Incident(suite, f"{path} holds {what}", phrases.last_words(text)))
             if parts:
                 shards[parts[0][0]] |= shards_in(text)
+    warnings += filter(None, (_repeats(suite, held) for suite, held in files.items() if len(held) > 1))
     for suite, seen in shards.items():
         for count in sorted({count for _, count in seen}):
             if missing := [str(index) for index in range(1, count + 1) if (index, count) not in seen]:
@@ -118,6 +132,19 @@ def _of_files(sources: list[_Source], origin: JobRecord | None) -> Run:
     header = RunHeader(started=started.isoformat(), target=None, versions={}, seed=0, plan_digest="", suites=[])
     lines = [result for found in unique.values() for result in found]
     return Run(describing(replace(header, job=origin), plan), plan, lines, incidents)
+
+
+def _repeats(suite: str, files: list[tuple[Path, list[Result]]]) -> str:
+    """Shards share no test. A shell gives `--previous` only a glob's first file, and the rest to this run."""
+    first: dict[str, Path] = {}
+    for path, found in files:
+        for each in found:
+            if first.setdefault(each.id, path) != path and not each.id.startswith(phrases.UNNAMED):
+                return (
+                    f"{first[each.id]} and {path} repeat tests of the suite {suite}, which count again as NAME #2; "
+                    "give each file its own LABEL=, or quote the glob, as in --previous 'old/*.log'"
+                )
+    return ""
 
 
 def _plain(log: str) -> str:

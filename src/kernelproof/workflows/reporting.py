@@ -44,12 +44,18 @@ def report_on(
     with_timeline: bool,
 ) -> Report:
     refuse_if_occupied(out)
-    run = read_sources(inputs, _origin(environment))
+    warnings: list[str] = []
+    run = read_sources(inputs, _origin(environment), warnings=warnings)
     if secrets:
         run = scrubbed(with_whole_plan(run), secrets)
-    earlier = remembered(read_sources(previous), previous[0], secrets) if previous else None
+    earlier = remembered(read_sources(previous, warnings=warnings), previous[0], secrets) if previous else None
     report = build_report(
-        run, previous=earlier, history=history, secrets=secrets, runs_shown=_MOST_RUNS_SHOWN * with_timeline
+        run,
+        previous=earlier,
+        history=history,
+        secrets=secrets,
+        runs_shown=_MOST_RUNS_SHOWN * with_timeline,
+        doubts=warnings,
     )
     if out:
         # With the names of the tests that were never reached, or the next run would not miss them.
@@ -75,11 +81,12 @@ def build_report(
     history: Path | None = None,
     secrets: Secrets | None = None,
     runs_shown: int = _MOST_RUNS_SHOWN,
+    doubts: Sequence[str] = (),
 ) -> Report:
     """`run` is scrubbed already. A history that cannot be read only warns, so a job never loses its report."""
-    warnings: list[str] = []
+    warnings = list(doubts)
     if previous and not previous.has_verdicts:
-        previous, warnings = None, ["the previous run has no test results to compare with"]
+        previous, warnings = None, [*warnings, "the previous run has no test results to compare with"]
     runs: list[Past] = []
     if history:
         started = start_time(run.header.started, HEADER_FILE)
