@@ -40,8 +40,8 @@ class Symbol(NamedTuple):
 
 class Elf:
     def __init__(self, data: memoryview) -> None:
-        self.os_abi, self.abi_version, self.kind, self.machine, start, self.flags, count, names = fields(
-            "<7xBB7xHH20xQI8xHH", data, 0, "the ELF header"
+        self.abi_version, self.kind, self.machine, start, self.flags, count, names = fields(
+            "<8xB7xHH20xQI8xHH", data, 0, "the ELF header"
         )
         segments, size, number = fields("<32xQ14xHH", data, 0, "the ELF header")
         part(data, segments, size * number, "the table of segments")  # In a cubin it comes last.

@@ -8,8 +8,9 @@ from pathlib import Path
 
 from kernelproof.binaries import indexes
 from kernelproof.binaries.files import INDEX_PREFIXES, File
-from kernelproof.binaries.names import features, named_target, processor
+from kernelproof.binaries.names import named_target, processor
 from kernelproof.binaries.problem_types import ProblemType
+from kernelproof.targets.chip import features
 from kernelproof.targets.chips import Chips
 
 OWNERS = {"hipblaslt": "hipBLASLt", "hipsparselt": "hipSPARSELt", "rocblas": "rocBLAS"}

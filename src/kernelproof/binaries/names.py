@@ -2,21 +2,17 @@
 
 import re
 
+from kernelproof.targets.chip import FEATURE, SETTINGS, features, target_id
 from kernelproof.targets.chips import Chips
 
-_FEATURE = r"[:-](sramecc|xnack)([+-])"
-_TOKEN = re.compile(r"(?:^|[._-])(gfx\d[a-z0-9]*(?:-(?!xnack|sramecc)[a-z0-9]+)*|sm_\d+(?=[af]?(?:[._-]|$)))")
-FOLDER = re.compile(r"gfx[a-z0-9]+(-(?!xnack|sramecc)[a-z0-9]+)*")
+_TOKEN = re.compile(rf"(?:^|[._-])(gfx\d[a-z0-9]*(?:-(?!{FEATURE})[a-z0-9]+)*|sm_\d+(?=[af]?(?:[._-]|$)))")
+FOLDER = re.compile(rf"gfx[a-z0-9]+(-(?!{FEATURE})[a-z0-9]+)*")
 _SPECIFIC = re.compile(r"(?<=_\d\d)a$|(?<=_\d\d\d)a$")
 _FEATURELESS = "gfx125"  # The runtime ignores their feature bits, and compilers set them differently.
 
 
 def processor(target: str) -> str:
     return target.partition(":")[0]
-
-
-def features(target: str) -> dict[str, str]:
-    return dict(re.findall(_FEATURE, target))
 
 
 def named_target(name: str, chips: Chips, folder: str = "") -> str | None:
@@ -26,8 +22,8 @@ def named_target(name: str, chips: Chips, folder: str = "") -> str | None:
     words = found[-1][1].split("-")
     longest = ("-".join(words[:count]) for count in range(len(words), 1, -1))
     chip = next((each for each in longest if each == folder or chips.find(each) or chips.members(each)), words[0])
-    settings = re.match(f"(?:{_FEATURE})*", name[found[-1].start(1) + len(chip) :])
-    return chip + "".join(f":{key}{sign}" for key, sign in sorted(features(settings[0] if settings else "").items()))
+    settings = re.match(SETTINGS, name[found[-1].start(1) + len(chip) :])
+    return target_id(chip, features(settings[0] if settings else ""))
 
 
 def agree(first: str, second: str, chips: Chips) -> bool:

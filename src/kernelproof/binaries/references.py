@@ -9,9 +9,10 @@ from kernelproof.binaries.files import File
 from kernelproof.binaries.libraries import Library
 from kernelproof.binaries.names import processor, runs_on
 from kernelproof.binaries.violations import Violation
+from kernelproof.targets.chip import SETTINGS
 
 _REBUILD = "build the library again, and install it into an empty prefix"
-_CODE = re.compile(r"(.*?)(?:-(?:sramecc|xnack)[+-])*\.(?:co|hsaco)")
+_CODE = re.compile(rf"(.*?){SETTINGS}\.(?:co|hsaco)")
 
 
 def check_references(library: Library) -> Iterator[Violation]:

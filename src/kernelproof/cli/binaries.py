@@ -42,7 +42,7 @@ def diff(
 ) -> None:
     """Compare two builds kernel by kernel. The exit code is 0 only if nothing real differs."""
     from kernelproof.binaries import diff as work
-    from kernelproof.report import binaries as report
+    from kernelproof.report import diff as report
     from kernelproof.workflows.setting import Setting
 
     found = work.diff(old, new, Setting(chips or []).chips.machines)

@@ -24,11 +24,11 @@ def doctor(
     as_json: Json = False,
 ) -> None:
     """Say which chip is here, what it can do, and what could make a test on it mislead."""
-    from kernelproof.report import machine
+    from kernelproof.report import doctor as report
     from kernelproof.workflows.doctor import examine
     from kernelproof.workflows.setting import Setting
 
     table = Setting(chips or []).chips
     found = examine(os.environ, table, wanted=targets or [], one_gpu=one_gpu, captures=captures or [])
-    print(machine.as_json(found) if as_json else "\n".join(machine.as_lines(found)))
+    print(report.as_json(found) if as_json else "\n".join(report.as_lines(found)))
     raise typer.Exit(ExitCode.NOTHING_RUN if found.refusals else ExitCode.GOOD)

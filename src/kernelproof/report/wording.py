@@ -52,6 +52,10 @@ def totals(report: Report) -> collections.Counter[Outcome]:
     return sum(report.counts.values(), collections.Counter())
 
 
+def counted(count: int, noun: str) -> str:
+    return f"{count:,} {noun}{'s' * (count != 1)}"
+
+
 def tally(counts: Mapping[Outcome, int]) -> str:
     return ", ".join(f"{counts[outcome]:,} {outcome}" for outcome in Outcome if counts.get(outcome)) or "no tests"
 

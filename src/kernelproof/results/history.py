@@ -9,7 +9,7 @@ import msgspec
 from msgspec.structs import replace
 
 from kernelproof.errors import InputError
-from kernelproof.results.journal import HEADER_FILE, Run, holds_run, read_run
+from kernelproof.results.journal import HEADER_FILE, Run, holds_run, read_run, with_whole_plan
 from kernelproof.results.outcome import Outcome, Result
 from kernelproof.results.phrases import UNNAMED
 from kernelproof.results.scrubbed import scrubbed
@@ -40,17 +40,6 @@ def start_time(text: str, place: object) -> datetime.datetime:
         return time.astimezone(datetime.UTC) if time.tzinfo else time.replace(tzinfo=datetime.UTC)
     except (ValueError, OverflowError) as error:
         raise InputError(f"{place}: started is {text[:40]!r}; expected a time such as 2026-01-31T02:00:00Z") from error
-
-
-def with_whole_plan(run: Run) -> Run:
-    """Its plan names every suite and test that it speaks of, even after an edit by hand."""
-    plan = {suite: dict.fromkeys(tests) for suite, tests in run.plan.items()}
-    for result in run.results:
-        plan.setdefault(result.suite, {})[result.id] = None
-    of_steps = [suite for step in (run.header.job.steps if run.header.job else ()) for suite in step.suites]
-    for suite in (*of_steps, *(each.suite for each in run.header.loaded)):
-        plan.setdefault(suite, {})
-    return Run(run.header, {suite: list(tests) for suite, tests in plan.items()}, run.results, run.incidents)
 
 
 def remembered(run: Run, place: object, secrets: Secrets | None) -> Past:

@@ -82,6 +82,17 @@ def describing(header: RunHeader, plan: Plan) -> RunHeader:
     )
 
 
+def with_whole_plan(run: Run) -> Run:
+    """Its plan names every suite and test that it speaks of, even after an edit by hand."""
+    plan = {suite: dict.fromkeys(tests) for suite, tests in run.plan.items()}
+    for result in run.results:
+        plan.setdefault(result.suite, {})[result.id] = None
+    of_steps = [suite for step in (run.header.job.steps if run.header.job else ()) for suite in step.suites]
+    for suite in (*of_steps, *(each.suite for each in run.header.loaded)):
+        plan.setdefault(suite, {})
+    return Run(run.header, {suite: list(tests) for suite, tests in plan.items()}, run.results, run.incidents)
+
+
 def holds_run(folder: Path) -> bool:
     return any((folder / name).exists() for name in (HEADER_FILE, RESULTS_FILE))
 

@@ -5,7 +5,7 @@ import re
 from collections.abc import Mapping
 from dataclasses import dataclass
 from pathlib import Path
-from typing import Annotated, Literal
+from typing import Annotated, Literal, get_args
 
 import msgspec
 from msgspec import Meta
@@ -13,6 +13,10 @@ from msgspec import Meta
 CHIPS_VARIABLE = "KERNELPROOF_CHIPS"
 Name = Annotated[str, Meta(pattern=r"^[a-z][a-z0-9_]*(-[a-z0-9]+)*$")]
 Machine = Annotated[str, Meta(pattern=r"^(0x[0-9a-fA-F]{1,2})?$")]
+Feature = Literal["sramecc", "xnack"]
+FEATURE = f"(?:{'|'.join(get_args(Feature))})"
+# A stepping's suffix has no sign, and a feature's has. File names put a dash before features, and target IDs a colon.
+SETTINGS = f"(?:[:-]{FEATURE}[+-])*"
 InputType = Literal["f64", "f32", "tf32", "f16", "bf16", "f8", "f6", "f4", "i8", "i4"]
 Shapes = dict[InputType, tuple[Annotated[str, Meta(pattern=r"^\d+x(\d+|N)x\d+$")], ...]]
 NEEDS = "f64 f32 tf32 f16 bf16 f8 f8e4m3 f8e5m2 f8e4m3fnuz f8e5m2fnuz f6e2m3 f6e3m2 f4e2m1 i8 mx".split()  # noqa: SIM905
@@ -43,7 +47,7 @@ class Chip(msgspec.Struct, frozen=True, forbid_unknown_fields=True):
     machine: Machine = ""  # Its number in the header of an AMD code object.
     kind: Literal["dcgpu", "dgpu", "igpu", "cpu"] | None = None
     architecture: str | None = None
-    features: tuple[Literal["sramecc", "xnack"], ...] = ()
+    features: tuple[Feature, ...] = ()
     wave: int | None = None
     unit: str | None = None
     shapes: Shapes | None = None
@@ -105,6 +109,15 @@ class Target:
 
     def __str__(self) -> str:
         return self.chip.name + self.features
+
+
+def features(target: str) -> dict[str, str]:
+    """The sign of each that it states."""
+    return dict(re.findall(f"({FEATURE})([+-])", target))
+
+
+def target_id(name: str, signs: Mapping[str, str]) -> str:
+    return name + "".join(f":{feature}{sign}" for feature, sign in sorted(signs.items()))
 
 
 def chip_files_in(environment: Mapping[str, str]) -> list[Path]:

@@ -10,12 +10,11 @@ import msgspec
 from kernelproof.config.text import read_text
 from kernelproof.config.yaml_nodes import Node, load_yaml, to_text
 from kernelproof.errors import InputError, unknown
-from kernelproof.targets.chip import Chip, Target
+from kernelproof.targets.chip import SETTINGS, Chip, Target, features, target_id
 
 _BUILT_IN = Path(__file__).with_name("chips.yaml")
 _NOT_INHERITED = ("name", "main", "old_names", "stepping", "pci_ids", "machine")
-# A stepping's suffix has no sign, and a feature's has. File names put a dash before features, and target IDs a colon.
-_FEATURES = re.compile(r"(?:[:-](?:sramecc|xnack)[+-])+$")
+_SETTINGS = re.compile(f"{SETTINGS}$")
 _NVIDIA_VARIANT = re.compile(r"(sm_\d+)[af]")
 _ADD_IT = "For a chip that is not released, give --chips FILE"
 
@@ -132,6 +131,5 @@ def _split(text: str) -> tuple[str, str]:
     text = text.strip().lower()
     if variant := _NVIDIA_VARIANT.fullmatch(text):
         return variant[1], ""
-    if features := _FEATURES.search(text):
-        return text[: features.start()], "".join(f":{each}" for each in re.findall(r"\w+[+-]", features[0]))
-    return text, ""
+    name = _SETTINGS.sub("", text)
+    return name, target_id("", features(text.removeprefix(name)))

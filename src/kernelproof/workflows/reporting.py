@@ -12,8 +12,8 @@ from kernelproof.report.model import Report, describe
 from kernelproof.report.pages import as_mail, as_page
 from kernelproof.report.text import as_text
 from kernelproof.report.webhook import post
-from kernelproof.results.history import Past, read_history, remembered, start_time, with_whole_plan
-from kernelproof.results.journal import HEADER_FILE, Journal, Run, refuse_if_occupied
+from kernelproof.results.history import Past, read_history, remembered, start_time
+from kernelproof.results.journal import HEADER_FILE, Journal, Run, refuse_if_occupied, with_whole_plan
 from kernelproof.results.scrubbed import scrubbed
 from kernelproof.results.sources import read_sources
 from kernelproof.results.steps import JobRecord
