@@ -8,6 +8,7 @@ import subprocess
 import pytest
 
 from kernelproof import InputError
+from kernelproof.binaries.audit import wanted_targets
 from kernelproof.targets.chips import Chips
 
 CHIPS = Chips()
@@ -42,6 +43,13 @@ def test_a_name_selects_exactly_what_it_asks_for(name, selected):
 def test_an_unknown_name_is_an_error(name, message):
     with pytest.raises(InputError, match=message):
         CHIPS.select(name)
+
+
+@pytest.mark.parametrize("texts", [[""], ["gfx942", " ;"]])
+def test_an_empty_target_is_an_error(texts):
+    for read in (CHIPS.targets, lambda texts: wanted_targets(texts, CHIPS)):
+        with pytest.raises(InputError, match="names no chip"):
+            read(texts)
 
 
 def test_a_family_is_not_one_chip():

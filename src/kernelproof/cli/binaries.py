@@ -15,7 +15,11 @@ def audit(
     path: Annotated[Path, Argument(metavar="PATH", help="A code object, a host library, a folder or a prefix.")],
     targets: Annotated[
         list[str] | None,
-        Option("--target", metavar="NAME", help="It must serve this chip. Also a;b, or all that it has."),
+        Option(
+            "--target",
+            metavar="NAME",
+            help="It must serve this chip, or one of a family. Also a;b. all: just what it has.",
+        ),
     ] = None,
     types: Annotated[bool, Option("--types", help="List the problem types that have kernels.")] = False,
     chips: ChipFiles = None,

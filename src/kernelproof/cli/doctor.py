@@ -13,7 +13,12 @@ from kernelproof.errors import ExitCode
 
 def doctor(
     targets: Annotated[
-        list[str] | None, Option("--target", metavar="NAME", help="Exit with 3 on any other chip. A family will do.")
+        list[str] | None,
+        Option(
+            "--target",
+            metavar="NAME",
+            help="Exit with 3 on any other chip. A family: any of its chips. all: any, even the CPU.",
+        ),
     ] = None,
     one_gpu: Annotated[bool, Option("--one-gpu", help="Exit with 3 unless exactly one GPU is selected.")] = False,
     captures: Annotated[

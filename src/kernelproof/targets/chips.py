@@ -20,8 +20,13 @@ _ADD_IT = "For a chip that is not released, give --chips FILE"
 
 
 def split_names(texts: Iterable[str]) -> list[str]:
-    """Each text may be a list, as in `gfx942;gfx950`."""
-    return [name for text in texts for name in re.split(r"[;,\s]+", text) if name]
+    """Each text may be a list, as in `gfx942;gfx950`. An empty one, as an unset variable gives, must not end a check."""
+    names = []
+    for text in texts:
+        if not (found := re.findall(r"[^;,\s]+", text)):
+            raise InputError(f"the target {text[:80]!r} names no chip; is a variable unset? Give one, as in gfx942")
+        names += found
+    return names
 
 
 class Chips:
