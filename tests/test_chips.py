@@ -9,6 +9,7 @@ import pytest
 
 from kernelproof import InputError
 from kernelproof.binaries.audit import wanted_targets
+from kernelproof.binaries.names import runs_on
 from kernelproof.targets.chips import Chips
 
 CHIPS = Chips()
@@ -28,6 +29,9 @@ CHIPS = Chips()
         ("gfx103X-igpu", "gfx1033 gfx1035 gfx1036"),
         ("gfx12-generic", "gfx1200 gfx1201"),
         ("dcgpu-all", "gfx908 gfx90a gfx942 gfx940 gfx941 gfx950 gfx1250 gfx1250-strict gfx1251"),
+        ("gfx9-generic", "gfx900 gfx902 gfx904 gfx906 gfx909 gfx90c"),
+        ("gfx9-4-generic", "gfx942 gfx950"),
+        ("gfx12-5-generic", "gfx1250 gfx1251"),
         ("sm_90a", "sm_90"),
         ("sm_10X", "sm_100 sm_103"),
     ],
@@ -87,6 +91,17 @@ def test_a_user_adds_a_chip_and_its_stepping(tmp_path):
     assert (added.name, added.shapes["f16"], added.fp8, added.main) == ("gfx1259-early", ("16x16x32",), None, False)
 
 
+def test_what_code_a_new_chip_runs_follows_from_its_row(tmp_path):
+    (tmp_path / "chips.yaml").write_text(
+        "generic: {gfx13-generic: 0xf0}\nchips:\n- {name: gfx1209, like: gfx1201}\n- {name: gfx960, like: gfx950}\n"
+        "- {name: gfx1310, like: gfx1250, machine: 0x50, generic: gfx13-generic}\n"
+    )
+    chips = Chips([tmp_path / "chips.yaml"])
+    assert runs_on("gfx12-generic", "gfx1209", chips)
+    assert (chips.members("gfx13-generic"), chips.find("gfx960").custom_kernels) == (["gfx1310"], True)
+    assert [runs_on(f"{name}:xnack+", f"{name}:xnack-", chips) for name in ("gfx1310", "gfx960")] == [True, False]
+
+
 @pytest.mark.parametrize(
     ("row", "message"),
     [
@@ -94,6 +109,9 @@ def test_a_user_adds_a_chip_and_its_stepping(tmp_path):
         ("{name: gfx1, fp9: ocp}", "unknown field `fp9`"),
         ("{name: gfx1, fp8: opc}", "'opc'.*fp8"),
         ("{name: gfx1, shapes: {f16: [16]}}", "shapes"),
+        ("{name: gfx1, machine: 0x4C}", "machine 0x4C is gfx942's"),
+        ("{name: gfx1, machine: 0x59}", "is gfx12-generic's"),
+        ("{name: gfx1, generic: gfx13-generic}", "unknown generic target"),
         ("{wave: 32}", "name"),
         ("gfx1", "a chip is a mapping"),
     ],

@@ -7,7 +7,7 @@ from kernelproof.binaries.libraries import HIPBLASLT, Library, is_library_file
 from kernelproof.binaries.names import FOLDER, processor, runs_on
 from kernelproof.binaries.violations import Violation
 
-_CUSTOM, _CUSTOM_TARGET = "rr_custom_kernels_", "gfx950"
+_CUSTOM = "rr_custom_kernels_"
 _HELPERS = "Kernels.so-000-"
 _CLEAN = "install into an empty prefix"
 _REBUILD = "build the library for these targets, and install all of it"
@@ -43,8 +43,8 @@ def _why_stale(library: Library, folder: str) -> str:
 
 def _why_misplaced(library: Library, folder: str, name: str) -> str:
     target, is_strict = library.target_of(folder, name), library.owner == HIPBLASLT
-    if name.startswith(_CUSTOM) and target != _CUSTOM_TARGET:
-        return f"only {_CUSTOM_TARGET} has custom kernels"
+    if name.startswith(_CUSTOM) and target not in (owners := _with_custom_kernels(library)):
+        return f"only {' or '.join(owners) or 'a chip with `custom_kernels`'} has custom kernels"
     if library.is_flat:
         return ""
     if not folder:
@@ -54,6 +54,10 @@ def _why_misplaced(library: Library, folder: str, name: str) -> str:
     if target is None:
         return "files are named for no target" * (is_strict and name != "metadata.yaml")
     return f"files named for {processor(target)} lie in the folder of {folder}" * (processor(target) != folder)
+
+
+def _with_custom_kernels(library: Library) -> list[str]:
+    return [chip.name for chip in library.chips if chip.custom_kernels]
 
 
 def check_required(library: Library, is_wanted: Callable[[str], bool]) -> Iterator[Violation]:
@@ -95,4 +99,6 @@ def _hipblaslts(library: Library, target: str) -> list[tuple[str, tuple[str, ...
     if library.owner != HIPBLASLT:
         return []
     needed = [("hipblasltTransform", (".hsaco",)), ("hipblasltExtOpLibrary", indexes.SUFFIXES), ("extop", (".co",))]
-    return needed + [(_CUSTOM.rstrip("_"), (".co",))] * (target == _CUSTOM_TARGET and not library.is_flat)
+    return needed + [(_CUSTOM.rstrip("_"), (".co",))] * (
+        target in _with_custom_kernels(library) and not library.is_flat
+    )

@@ -8,7 +8,6 @@ from kernelproof.targets.chips import Chips
 _TOKEN = re.compile(rf"(?:^|[._-])(gfx\d[a-z0-9]*(?:-(?!{FEATURE})[a-z0-9]+)*|sm_\d+(?=[af]?(?:[._-]|$)))")
 FOLDER = re.compile(rf"gfx[a-z0-9]+(-(?!{FEATURE})[a-z0-9]+)*")
 _SPECIFIC = re.compile(r"(?<=_\d\d)a$|(?<=_\d\d\d)a$")
-_FEATURELESS = "gfx125"  # The runtime ignores their feature bits, and compilers set them differently.
 
 
 def processor(target: str) -> str:
@@ -33,7 +32,8 @@ def agree(first: str, second: str, chips: Chips) -> bool:
     )
     settings = features(second)
     return one == other and (
-        one.startswith(_FEATURELESS) or all(settings.get(key, sign) == sign for key, sign in features(first).items())
+        all(settings.get(key, sign) == sign for key, sign in features(first).items())
+        or chips.detected(one).chip.ignores_features
     )
 
 

@@ -48,6 +48,9 @@ class Chip(msgspec.Struct, frozen=True, forbid_unknown_fields=True):
     kind: Literal["dcgpu", "dgpu", "igpu", "cpu"] | None = None
     architecture: str | None = None
     features: tuple[Feature, ...] = ()
+    ignores_features: bool = False  # The runtime ignores an object's feature bits, and compilers set them differently.
+    generic: Name | None = None  # The generic target whose code it runs, or `none`.
+    custom_kernels: bool = False  # hipBLASLt ships `rr_custom_kernels` for it.
     wave: int | None = None
     unit: str | None = None
     shapes: Shapes | None = None

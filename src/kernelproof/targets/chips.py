@@ -37,6 +37,7 @@ class Chips:
         for path in (_BUILT_IN, *files):
             self._read(path)
         self._names = {old: chip for chip in self for old in chip.old_names} | self._chips
+        self._generic = {name: [chip.name for chip in self if chip.generic == name] for name in self._generic}
 
     def __iter__(self) -> Iterator[Chip]:
         return iter(self._chips.values())
@@ -84,9 +85,7 @@ class Chips:
         if chip := self.find(text):
             return [chip]
         name = _split(text)[0]
-        if name in self._generic:
-            return [self._chips[member] for member in self._generic[name]]
-        if chosen := [chip for chip in self if chip.is_in(name)]:
+        if chosen := [chip for chip in self if chip.is_in(name) or chip.name in self.members(name)]:
             return chosen
         if "*" in name:
             raise InputError(f"{text[:80]}: a target takes no *; write gfx1250-all for all steppings, or gfx125X")
@@ -97,21 +96,26 @@ class Chips:
         root = load_yaml(read_text(path), str(path))
         if root is None or not isinstance(root.value, dict) or not root.value.keys() <= {"chips", "generic"}:
             raise InputError(f"{path}:1: expected a list under `chips:`, such as: - {{name: gfx1260, like: gfx1250}}")
+        generic = root.get("generic").value
+        if generic and not isinstance(generic, dict):
+            raise InputError(f"{path}:{root.get('generic').line}: expected a mapping, as in {{gfx12-generic: 0x59}}")
+        for name, row in generic.items() if isinstance(generic, dict) else ():
+            if not (isinstance(row.value, str) and re.fullmatch(r"0x[0-9a-fA-F]{1,2}", row.value)):
+                raise InputError(f"{path}:{row.line}: {name} needs its machine number, a byte; write it as in 0x59")
+            self._generic[name] = []
+            self._take_machine(row.value, name, f"{path}:{row.line}")
         for row in root.get("chips").items:
             try:
                 chip = self._chip(row)
             except (InputError, msgspec.ValidationError) as error:
                 raise InputError(f"{path}:{row.line}: {error}; docs/targets.md lists a chip's keys") from None
             self._chips[chip.name] = chip
-            self.machines |= {int(chip.machine, 16): chip.name} if chip.machine else {}
-        generic = root.get("generic").value
-        for name, row in generic.items() if isinstance(generic, dict) else ():
-            members = row.get("chips") if isinstance(row.value, dict) else row
-            if isinstance(row.value, dict) and "machine" in row.value:
-                if not re.fullmatch(r"0x[0-9a-fA-F]{1,2}", number := str(row.get("machine").value)):
-                    raise InputError(f"{path}:{row.line}: machine: {number[:80]} is no byte; write it as in 0x4c")
-                self.machines[int(number, 16)] = name
-            self._generic[name] = [self._row(member.value, f"{path}:{member.line}: ").name for member in members.items]
+            if chip.machine:
+                self._take_machine(chip.machine, chip.name, f"{path}:{row.line}")
+
+    def _take_machine(self, number: str, name: str, place: str) -> None:
+        if (owner := self.machines.setdefault(int(number, 16), name)) != name:
+            raise InputError(f"{place}: machine {number} is {owner}'s; give {name} its own number, or leave it out")
 
     def _chip(self, row: Node) -> Chip:
         if not isinstance(row.value, dict):
@@ -123,11 +127,13 @@ class Chips:
         chip = msgspec.convert(facts, Chip, strict=False)
         if chip.stepping:
             self._row(chip.stepping.of)
+        if chip.generic and chip.generic not in ("none", *self._generic):
+            raise unknown("generic target", chip.generic, [*self._generic, "none"])
         return chip
 
-    def _row(self, name: object, place: str = "") -> Chip:
+    def _row(self, name: object) -> Chip:
         if str(name) not in self._chips:
-            raise InputError(f"{place}{unknown('chip', str(name), self._chips)}")
+            raise unknown("chip", str(name), self._chips)
         return self._chips[str(name)]
 
 

@@ -6,17 +6,17 @@ chips:
 
   # AMD, without a matrix unit.
   - {name: gfx803, machine: 0x2a, kind: dgpu, architecture: GCN3, wave: 64, unit: none, shapes: {}, sparse: {}, fp8: none, mx: []}
-  - {name: gfx900, machine: 0x2c, like: gfx803, architecture: GCN5, features: [xnack], pci_ids: 6860-687f}
+  - {name: gfx900, machine: 0x2c, like: gfx803, architecture: GCN5, features: [xnack], pci_ids: 6860-687f, generic: gfx9-generic}
   - {name: gfx902, machine: 0x2d, like: gfx900, kind: igpu}
   - {name: gfx904, machine: 0x2e, like: gfx900}
   - {name: gfx906, machine: 0x2f, like: gfx900, features: [sramecc, xnack], pci_ids: 66a0-66af}
   - {name: gfx909, machine: 0x31, like: gfx902}
   - {name: gfx90c, machine: 0x32, like: gfx902}
-  - {name: gfx1010, machine: 0x33, like: gfx900, architecture: RDNA1, wave: 32}
+  - {name: gfx1010, machine: 0x33, like: gfx900, architecture: RDNA1, wave: 32, generic: gfx10-1-generic}
   - {name: gfx1011, machine: 0x34, like: gfx1010}
   - {name: gfx1012, machine: 0x35, like: gfx1010}
   - {name: gfx1013, machine: 0x42, like: gfx1010, kind: igpu}
-  - {name: gfx1030, machine: 0x36, like: gfx1010, architecture: RDNA2, features: []}
+  - {name: gfx1030, machine: 0x36, like: gfx1010, architecture: RDNA2, features: [], generic: gfx10-3-generic}
   - {name: gfx1031, machine: 0x37, like: gfx1030}
   - {name: gfx1032, machine: 0x38, like: gfx1030}
   - {name: gfx1033, machine: 0x39, like: gfx1030, kind: igpu}
@@ -30,6 +30,7 @@ chips:
     like: gfx906
     kind: dcgpu
     architecture: CDNA1
+    generic: none
     pci_ids: 7388-7390
     unit: MFMA
     shapes:
@@ -56,6 +57,7 @@ chips:
     like: gfx90a
     main: true
     architecture: CDNA3
+    generic: gfx9-4-generic
     shapes:
       f64: *f64
       f32: *f32
@@ -71,13 +73,14 @@ chips:
       f16: &cdna3 {products: 8, fraction_bits: 24, rounding: down}
       bf16: *cdna3
       f8: {products: 16, fraction_bits: 24, rounding: down}
-  - {name: gfx940, machine: 0x40, like: gfx942}
-  - {name: gfx941, machine: 0x4b, like: gfx942}
+  - {name: gfx940, machine: 0x40, like: gfx942, generic: none}
+  - {name: gfx941, machine: 0x4b, like: gfx942, generic: none}
   - name: gfx950
     machine: 0x4f
     like: gfx942
     main: true
     architecture: CDNA4
+    custom_kernels: true
     shapes:
       f64: *f64
       f32: *f32
@@ -103,6 +106,7 @@ chips:
     like: gfx1030
     main: true
     architecture: RDNA3
+    generic: gfx11-generic
     unit: WMMA
     shapes: {f16: &w16 [16x16x16], bf16: *w16, i8: *w16, i4: *w16}
   - {name: gfx1101, machine: 0x46, like: gfx1100}
@@ -120,6 +124,7 @@ chips:
     machine: 0x48
     like: gfx1100
     architecture: RDNA4
+    generic: gfx12-generic
     shapes: {f16: *w16, bf16: *w16, f8: *w16, i8: *w16, i4: [16x16x32, 16x16x16]}
     sparse: {f16: &w32 [16x16x32], bf16: *w32, f8: *w32, i8: *w32, i4: [16x16x64, 16x16x32]}
     fp8: ocp
@@ -129,6 +134,8 @@ chips:
     main: true
     kind: dcgpu
     architecture: GFX12.5
+    generic: gfx12-5-generic
+    ignores_features: true
     wave: 32
     unit: WMMA
     shapes: &gfx1250
@@ -149,6 +156,7 @@ chips:
     main: true
     old_names: [gfx1250v0]
     stepping: {of: gfx1250, revision: 0, needs: HSA_DISABLE_GFX12_STRICT=0}
+    generic: none
     # Compilers choose other instructions for it than for gfx1250.
     shapes: unknown
     sparse: unknown
@@ -232,12 +240,12 @@ chips:
   - {name: sm_120, like: sm_100, kind: dgpu, unit: mma, shapes: {<<: *ada, f6: [16x8x32], f4: [16x8x64, 16x8x32]}}
   - {name: sm_121, like: sm_120, kind: igpu}
 
-# Code built for one of these runs on each of its chips.
+# The machine number of each generic target. Its code runs on the chips whose rows name it.
 generic:
-  gfx9-generic: {machine: 0x51, chips: [gfx900, gfx902, gfx904, gfx906, gfx909, gfx90c]}
-  gfx9-4-generic: {machine: 0x5f, chips: [gfx942, gfx950]}
-  gfx10-1-generic: {machine: 0x52, chips: [gfx1010, gfx1011, gfx1012, gfx1013]}
-  gfx10-3-generic: {machine: 0x53, chips: [gfx1030, gfx1031, gfx1032, gfx1033, gfx1034, gfx1035, gfx1036]}
-  gfx11-generic: {machine: 0x54, chips: [gfx1100, gfx1101, gfx1102, gfx1103, gfx1150, gfx1151, gfx1152, gfx1153]}
-  gfx12-generic: {machine: 0x59, chips: [gfx1200, gfx1201]}
-  gfx12-5-generic: {machine: 0x5b, chips: [gfx1250, gfx1251]}
+  gfx9-generic: 0x51
+  gfx9-4-generic: 0x5f
+  gfx10-1-generic: 0x52
+  gfx10-3-generic: 0x53
+  gfx11-generic: 0x54
+  gfx12-generic: 0x59
+  gfx12-5-generic: 0x5b
