@@ -9,6 +9,7 @@ from code_objects import SHARD, bundle, files_for, install, library, master, nee
 from support import EXAMPLES
 
 from kernelproof.binaries.audit import audit, wanted_targets
+from kernelproof.report.binaries import audit_json
 from kernelproof.targets.chips import Chips
 
 pytestmark = needs_clang
@@ -159,6 +160,28 @@ def test_rocblas_has_shards_for_all_targets_and_code_for_each_setting(tmp_path):
     assert "gfx90a:xnack+ lacks" in findings(tmp_path)[0].text
     (root / "Kernels.so-000-gfx90a-xnack+.hsaco").unlink()
     assert (codes(tmp_path, "gfx90a:xnack-"), codes(tmp_path, "gfx90a:xnack+")) == ([], ["missing-target"])
+
+
+def test_empty_folders_lack_their_files_whatever_other_code_is_there(root, tmp_path):
+    (tmp_path / "other.hsaco").write_bytes(plain("gfx942"))
+    for path in root.glob("gfx950/*"):
+        path.unlink()
+    assert [(each.code, each.items) for each in findings(tmp_path)] == [("missing-file", ["gfx950"])]
+    assert codes(tmp_path, "gfx942") == []
+    for path in root.glob("*/*"):
+        path.unlink()
+    assert (codes(tmp_path), codes(tmp_path, "gfx942")) == (["missing-file"], ["missing-file", "missing-target"])
+    for path in root.iterdir():
+        path.rmdir()
+    assert codes(tmp_path) == ["missing-file"]
+
+
+def test_a_master_in_yaml_is_noted_and_an_empty_one_is_damaged(tmp_path):
+    name = "TensileLibrary_lazy_gfx942.yaml"
+    install(tmp_path, {name: b"solutions: []", "Kernels.so-000-gfx942.hsaco": plain("gfx942")})
+    found = json.loads(audit_json(audit(tmp_path, CHIPS, {})))
+    assert (found["findings"], ["was not checked" in each for each in found["notes"]]) == ([], [True])
+    assert codes(install(tmp_path, {name: b""}), "gfx942") == ["damaged"]
 
 
 def test_a_folder_that_was_moved_aside_serves_no_target(root):

@@ -7,7 +7,7 @@ from dataclasses import dataclass, field
 from pathlib import Path
 
 from kernelproof.binaries import layout
-from kernelproof.binaries.files import File, in_parallel, read_file, walk
+from kernelproof.binaries.files import File, in_parallel, read_file, tree
 from kernelproof.binaries.libraries import Library, find_libraries
 from kernelproof.binaries.names import FOLDER, agree, named_target, processor, runs_on
 from kernelproof.binaries.references import check_references
@@ -48,8 +48,9 @@ def audit(path: Path, chips: Chips, wanted: Wanted) -> Audit:
     read = functools.partial(read_file, machines=chips.machines, alone=not path.is_dir())
     if path.is_dir() and path.name in ("", ".."):  # Its name may be a target's.
         path = path.resolve()
-    files = list(in_parallel(read, walk(path)))
-    libraries = find_libraries(files, chips) if path.is_dir() else []
+    paths, folders = tree(path)
+    files = list(in_parallel(read, paths))
+    libraries = find_libraries(files, chips, walked=folders) if path.is_dir() else []
     # The runtime opens no other folder of `library` than a target's.
     unopened = [each for each in libraries if each.root.parent.name == "library" and each.root != path]
     libraries = [each for each in libraries if each not in unopened]
@@ -77,7 +78,7 @@ def audit(path: Path, chips: Chips, wanted: Wanted) -> Audit:
     notes = [
         f"{file.path} is YAML, so what it refers to was not checked"
         for file in masters
-        if file and file.path.suffix == ".yaml"
+        if file and file.path.suffix == ".yaml" and not file.damage
     ]
     notes += [f"{each.root} is no target's folder, so it serves none and was not checked" for each in unopened]
     return Audit(libraries, _tallies(opened, libraries), len(opened), fold(violations), list(dict.fromkeys(notes)))
@@ -136,7 +137,7 @@ def _check_wanted(
         alike = {
             place: built
             for place, built in holders.items()
-            if any(each.startswith("gfx") == targets[0].startswith("gfx") for each in built)
+            if not built or any(each.startswith("gfx") == targets[0].startswith("gfx") for each in built)
         }
         for place, built in (alike or holders or {path: set()}).items():
             if not _serves(built, targets, chips):

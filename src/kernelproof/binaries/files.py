@@ -32,16 +32,20 @@ class File:
 
 
 def walk(path: Path) -> list[Path]:
-    """Every file, in order. A link to a folder is followed unless that folder is reached anyway."""
+    return tree(path)[0]
+
+
+def tree(path: Path) -> tuple[list[Path], list[Path]]:
+    """Every file and every folder, in order. A link to a folder is followed unless that folder is reached anyway."""
     if not path.exists():
         raise InputError(f"{path}: there is no such file or folder; give a code object, a library folder or a prefix")
     if not path.is_dir():
-        return [path]
+        return [path], []
 
     def refuse(error: OSError) -> None:
         raise InputError(f"{error.filename}: {error.strerror}; make it readable, or give a folder below it")
 
-    found, trees = [], [path.resolve()]
+    found, folders, trees = [], [], [path.resolve()]
     for folder, subfolders, names in os.walk(path, onerror=refuse, followlinks=True):
         for link in [name for name in subfolders if Path(folder, name).is_symlink()]:
             real = Path(folder, link).resolve()
@@ -52,7 +56,8 @@ def walk(path: Path) -> list[Path]:
             else:
                 trees.append(real)
         found += [Path(folder, name) for name in names]
-    return sorted(found)
+        folders.append(Path(folder))
+    return sorted(found), sorted(folders)
 
 
 def is_index(path: Path) -> bool:
@@ -83,6 +88,8 @@ def read_file(path: Path, machines: Machines, *, alone: bool = False) -> File:
     try:
         if is_index(path) or (alone and path.name.endswith(indexes.SUFFIXES) and not may_hold_code(head_of(path))):
             return File(path, index=indexes.read_index(path))
+        if path.name.startswith(INDEX_PREFIXES) and path.suffix == ".yaml" and not head_of(path).strip():
+            raise Damaged("its index is damaged: it is empty")
         if not (is_code(path) or (alone and may_hold_code(head_of(path)))):
             return File(path)
         objects = read_objects(path, machines, checksums=True)

@@ -26,7 +26,7 @@ def check_places(library: Library) -> Iterator[Violation]:
             if name.endswith(".dat") and f"{name}.zlib" in files:
                 text = "an index is there both plain and compressed, so a stale one may be read"
                 yield Violation("two-indexes", place, text, f"remove the older, or {_CLEAN}", name)
-    if not library.served and library.is_flat:
+    if not library.served:
         yield Violation("missing-file", library.root, "this library has no file for any target", _REBUILD)
 
 
@@ -67,6 +67,9 @@ def check_required(library: Library, is_wanted: Callable[[str], bool]) -> Iterat
         for name in library.folders[folder]
         if name.startswith(_HELPERS)
     }
+    for folder, files in library.folders.items() if library.served else ():
+        if not files and FOLDER.fullmatch(folder) and not library.is_outdated(folder) and is_wanted(folder):
+            yield Violation("missing-file", library.root, "targets' folders are empty", _REBUILD, folder)
     for target, folder in library.served.items():
         if not is_wanted(target):
             continue

@@ -92,8 +92,9 @@ def is_library_file(name: str) -> bool:
     return name.endswith(_SUFFIXES)
 
 
-def find_libraries(files: Iterable[File], chips: Chips) -> list[Library]:
-    by_folder = collections.defaultdict[Path, dict[str, File]](dict)
+def find_libraries(files: Iterable[File], chips: Chips, *, walked: Iterable[Path] = ()) -> list[Library]:
+    """With the folders that were `walked`, also one that has lost its files."""
+    by_folder = collections.defaultdict[Path, dict[str, File]](dict, {folder: {} for folder in walked})
     for file in files:
         by_folder[file.path.parent][file.path.name] = file
     roots = collections.defaultdict[Path, dict[str, dict[str, File]]](dict)

@@ -62,5 +62,6 @@ def audit_json(found: Audit) -> str:
             "targets": targets,
             "files": found.files,
             "findings": list(map(dataclasses.asdict, found.findings)),
+            "notes": found.notes,
         }
     )
