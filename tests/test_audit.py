@@ -162,6 +162,15 @@ def test_rocblas_has_shards_for_all_targets_and_code_for_each_setting(tmp_path):
     assert (codes(tmp_path, "gfx90a:xnack-"), codes(tmp_path, "gfx90a:xnack+")) == ([], ["missing-target"])
 
 
+def test_the_elf_headers_say_which_setting_a_library_serves(tmp_path):
+    root = install(tmp_path / "hipblaslt/library/gfx942", files_for("gfx942", plain("gfx942:xnack+")))
+    assert (codes(tmp_path, "gfx942;gfx942:xnack+"), codes(tmp_path, "gfx942:xnack-")) == ([], ["missing-target"])
+    helpers = {f"Kernels.so-000-gfx942-xnack{sign}.hsaco": plain(f"gfx942:xnack{sign}", "helper") for sign in "+-"}
+    assert codes(install(root, helpers)) == ["missing-kernel"]
+    install(root, {f"{SHARD}_gfx942.co": plain("gfx942")})  # The extra ops are still for xnack+ alone.
+    assert (codes(tmp_path), codes(tmp_path, "gfx942:xnack-")) == ([], ["missing-target"])
+
+
 def test_empty_folders_lack_their_files_whatever_other_code_is_there(root, tmp_path):
     (tmp_path / "other.hsaco").write_bytes(plain("gfx942"))
     for path in root.glob("gfx950/*"):

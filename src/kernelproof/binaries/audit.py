@@ -128,7 +128,7 @@ def _check_wanted(
 ) -> Iterator[Violation]:
     """Each library and each host file must serve them. Other objects are one for each target, so any may."""
     holders = {
-        each.root: {setting for target in each.served for setting in each.settings(target)} for each in libraries
+        each.root: {setting for target in each.served for setting in each.whole_settings(target)} for each in libraries
     }
     for file in loose:
         if file.objects:

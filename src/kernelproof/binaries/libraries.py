@@ -2,15 +2,17 @@
 
 import collections
 import functools
+import itertools
+import re
 from collections.abc import Iterable, Iterator, Mapping
 from dataclasses import dataclass
 from pathlib import Path
 
 from kernelproof.binaries import indexes
 from kernelproof.binaries.files import INDEX_PREFIXES, File
-from kernelproof.binaries.names import named_target, processor
+from kernelproof.binaries.names import agree, named_target, processor, runs_on
 from kernelproof.binaries.problem_types import ProblemType
-from kernelproof.targets.chip import features
+from kernelproof.targets.chip import SETTINGS, features, target_id
 from kernelproof.targets.chips import Chips
 
 OWNERS = {"hipblaslt": "hipBLASLt", "hipsparselt": "hipSPARSELt", "rocblas": "rocBLAS"}
@@ -18,6 +20,7 @@ HIPBLASLT = OWNERS["hipblaslt"]
 _HIPBLASLTS = ("hipblasltTransform", "hipblasltExtOp", "extop_")
 _TELLING = (*INDEX_PREFIXES, *_HIPBLASLTS, "Kernels.so-000-")
 _SUFFIXES = (".dat", ".zlib", ".co", ".hsaco", ".yaml")
+_CODE = re.compile(rf"(.*?){SETTINGS}\.(?:co|hsaco)")
 
 
 @dataclass(frozen=True)
@@ -40,10 +43,33 @@ class Library:
         """Each target, and its folder. A folder that holds nothing of its own serves none."""
         return dict.fromkeys(sorted(self._named("")), "") if self.is_flat else {each: each for each in self._live}
 
+    def code(self, target: str, *, shared: bool = False) -> dict[str, list[File]]:
+        """By stem, since an object may be built once for each setting of a feature. `shared` ones name no target."""
+        folder, named = self.served[target], "" if shared else target
+        code = collections.defaultdict[str, list[File]](list)
+        for name, file in self.folders[folder].items():
+            if (found := _CODE.fullmatch(name)) and processor(self.target_of(folder, name) or "") == named:
+                code[found[1].removesuffix(target)[:-1]].append(file)
+        return dict(code)
+
+    def settings_of(self, file: File, target: str) -> set[str]:
+        """The target IDs that a file serves a chip under. Its ELF headers outrank its name."""
+        named = features(file.path.name)
+        held = [features(each.target) for each in file.objects if runs_on(each.target, target, self.chips)]
+        return {target_id(target, named | each) for each in held or [{}]}
+
     def settings(self, target: str) -> set[str]:
-        """The target IDs that it serves a chip under. Objects may be built once for each setting of a feature."""
-        named = (self.target_of(self.served[target], name) or "" for name in self.folders[self.served[target]])
-        return {each for each in named if processor(each) == target and features(each)} or {target}
+        """Those that any of its files is built for."""
+        files = (file for files in self.code(target).values() for file in files)
+        return {each for file in files for each in self.settings_of(file, target) if features(each)} or {target}
+
+    def whole_settings(self, target: str) -> set[str]:
+        """Those under which all its code loads."""
+        whole = {target}
+        for files in (*self.code(target).values(), *self.code(target, shared=True).values()):
+            pairs = itertools.product(whole, {each for file in files for each in self.settings_of(file, target)})
+            whole = {target_id(target, features(a) | features(b)) for a, b in pairs if agree(a, b, self.chips)}
+        return whole
 
     @functools.cached_property
     def _live(self) -> list[str]:

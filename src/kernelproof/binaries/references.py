@@ -1,6 +1,5 @@
 """What a library's indexes refer to must be there, and what is there must be referred to."""
 
-import collections
 import re
 from collections.abc import Iterator, Sequence
 
@@ -9,10 +8,8 @@ from kernelproof.binaries.files import File
 from kernelproof.binaries.libraries import Library
 from kernelproof.binaries.names import processor, runs_on
 from kernelproof.binaries.violations import Violation
-from kernelproof.targets.chip import SETTINGS
 
 _REBUILD = "build the library again, and install it into an empty prefix"
-_CODE = re.compile(rf"(.*?){SETTINGS}\.(?:co|hsaco)")
 
 
 def check_references(library: Library) -> Iterator[Violation]:
@@ -51,11 +48,7 @@ def _of_target(library: Library, target: str, used: set[str]) -> Iterator[Violat
         yield Violation("wrong-target", master.path, text, _REBUILD)
     if not (master.index.shards or master.index.solutions):
         yield Violation("missing-kernel", master.path, "this index has no solution", _REBUILD)
-    code = collections.defaultdict[str, list[File]](list)
-    for name, file in library.folders[folder].items():
-        if (found := _CODE.fullmatch(name)) and processor(library.target_of(folder, name) or "") == target:
-            code[found[1].removesuffix(target)[:-1]].append(file)
-    settings = library.settings(target)
+    code, settings = library.code(target), library.settings(target)
     for stem in (indexes.stem_of(master.path.name), *sorted(master.index.shards)):
         shard, own = library.index(folder, stem), code.get(stem.removesuffix(f"_{target}"), [])
         if shard is master and master.index.solutions:  # It is not lazy, and all objects are loaded with it.
@@ -74,7 +67,7 @@ def _of_target(library: Library, target: str, used: set[str]) -> Iterator[Violat
                 fitting = [
                     file
                     for file in (*own, *code.get("Kernels.so-000", ()))
-                    if runs_on(library.target_of(folder, file.path.name) or "", setting, library.chips)
+                    if any(runs_on(each, setting, library.chips) for each in library.settings_of(file, target))
                 ]
                 if missing := _absent(shard.index.kernels, fitting):
                     text = f"solutions name kernels that their shard's code for {setting} lacks"
