@@ -2,12 +2,27 @@
 
 import json
 import os
+import shutil
 import zlib
 
 import pytest
-from code_objects import CUDA, SHARD, bundle, compile_cuda, compile_hip, library, needs_clang, needs_nvcc, plain, shard
+from code_objects import (
+    CUDA,
+    SHARD,
+    bundle,
+    compile_cuda,
+    compile_hip,
+    install,
+    library,
+    needs_clang,
+    needs_nvcc,
+    plain,
+    shard,
+)
 
 from kernelproof.binaries.diff import diff
+from kernelproof.errors import InputError
+from kernelproof.report.diff import diff_lines
 from kernelproof.targets.chips import Chips
 
 pytestmark = needs_clang
@@ -95,12 +110,30 @@ def test_libraries_differ_by_their_indexes_and_not_by_compression(tmp_path, cli)
     index.unlink()
     index.with_suffix(".dat.zlib").write_bytes(zlib.compress(shard("gemm")))
     index.with_suffix(".co").write_bytes(bundle({"gfx942": plain("gfx942")}))
-    assert cli("diff", old, new).stdout == "kernels: 3 identical; indexes: 4; nothing real differs\n"
+    assert cli("diff", old, new).stdout == "kernels: 3 identical; indexes: 4; no kernel differs\n"
     index.with_suffix(".dat.zlib").write_bytes(zlib.compress(shard("other")))
     assert [each.parts for each in diff(old, new, MACHINES).differences] == [["the index's solutions"]]
     index.with_suffix(".co").write_bytes(b"CCOB")
     done = cli("diff", old, new)
     assert (done.returncode, "cut short" in done.stderr) == (2, True)
+
+
+def test_a_lost_host_library_is_named_and_a_dead_link_is_blamed_on_its_side(tmp_path):
+    old, new = tmp_path / "old", tmp_path / "new"
+    for side in (old, new):
+        install(side, {"k.co": plain("gfx942"), "version": side.name.encode()})
+        (side / "libblas.so").symlink_to("libblas.so.1")
+    shutil.copy(shutil.which("true"), old / "libblas.so.1")
+    assert list(diff_lines(diff(old, new, MACHINES))) == [
+        "changed, and not counted as a difference: 1 file with no GPU code: version",
+        "removed, and not counted as a difference: 2 files with no GPU code: libblas.so, libblas.so.1",
+        "kernels: 1 identical; no kernel differs",
+    ]
+    assert diff(new, old, MACHINES).other_files["libblas.so.1"] == "added"
+    (new / "k.co").unlink()
+    (new / "k.co").symlink_to("gone")
+    with pytest.raises(InputError, match=r"^\S*/new/k.co: .*dead link"):
+        diff(old, new, MACHINES)
 
 
 def test_nothing_to_compare_is_no_pass(cli):

@@ -47,7 +47,7 @@ class Comparison:
     kernels: collections.Counter[Status] = field(default_factory=collections.Counter)
     differences: list[Difference] = field(default_factory=list)
     indexes: int = 0
-    other_files: list[str] = field(default_factory=list)  # They differ, and hold no GPU code.
+    other_files: dict[str, Status] = field(default_factory=dict)  # Those that hold no GPU code, and are not the same.
 
 
 class _Entry(NamedTuple):
@@ -69,7 +69,7 @@ def diff(old: Path, new: Path, machines: Machines) -> Comparison:
         total.kernels += found.kernels
         total.differences += found.differences
         total.indexes += found.indexes
-        total.other_files += found.other_files
+        total.other_files |= found.other_files
     if not (total.kernels or total.indexes or total.differences):
         raise SetupError(f"neither {old} nor {new} holds a kernel or an index, so nothing was compared")
     return total
@@ -86,20 +86,22 @@ def _by_name(root: Path) -> dict[str, Path]:
 
 def _compare(pair: tuple[str, Path | None, Path | None], machines: Machines) -> Comparison:
     name, old, new = pair
-    same = bool(old and new and _read(old, lambda path: filecmp.cmp(path, new, shallow=False)))
+    was, is_now = (bool(path and _read(path, Path.exists)) for path in (old, new))  # A dead link is not there.
+    status = Status.CHANGED if was == is_now else Status.REMOVED if was else Status.ADDED
+    same = bool(old and new and was and is_now and _read(old, lambda path: filecmp.cmp(path, new, shallow=False)))
     there = [path for path in (old, new) if path]
     if any(_read(path, _indexes) for path in there):
         return Comparison(differences=[] if same else list(_compare_indexes(name, old, new)), indexes=1)
     if not any(_read(path, is_code) for path in there):
-        return Comparison(other_files=[name] * (not same and not any(path.is_symlink() for path in there)))
+        is_an_alias = status is Status.CHANGED and any(path.is_symlink() for path in there)
+        return Comparison(other_files={} if same or is_an_alias else {name: status})
     if old and same:
         count = sum(len(each.kernels) for each in _read(old, lambda path: read_objects(path, machines)))
         return Comparison(collections.Counter({Status.IDENTICAL: count}))
     before, after = (_read(path, lambda path: _entries(path, machines)) if path else {} for path in (old, new))
     if not (before or after):
         if all(is_host(memoryview(head_of(path))) for path in there):
-            return Comparison(other_files=[name])
-        status = Status.CHANGED if old and new else Status.REMOVED if old else Status.ADDED
+            return Comparison(other_files={name: status})
         return Comparison(differences=[Difference(status, name, parts=["bitcode or SPIR-V, compared byte by byte"])])
     found = Comparison()
     found.differences = [
@@ -123,7 +125,9 @@ def _indexes(path: Path) -> bool:
 def _read(path: Path, reader: Callable[[Path], T]) -> T:
     try:
         return reader(path)
-    except (Damaged, OSError, RecursionError) as error:
+    except OSError as error:  # It may be the other build's file.
+        raise InputError(f"{error.filename or path}: {error.strerror}; build or copy it again") from error
+    except (Damaged, RecursionError) as error:
         raise InputError(f"{path}: {error}; build or copy it again") from error
 
 

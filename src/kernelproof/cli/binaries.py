@@ -44,7 +44,7 @@ def diff(
     chips: ChipFiles = None,
     as_json: Json = False,
 ) -> None:
-    """Compare two builds kernel by kernel. The exit code is 0 only if nothing real differs."""
+    """Compare two builds kernel by kernel. The exit code is 0 only if no kernel or index differs."""
     from kernelproof.binaries import diff as work
     from kernelproof.report import diff as report
     from kernelproof.workflows.setting import Setting

@@ -31,13 +31,13 @@ def diff_lines(found: Comparison) -> Iterator[str]:
         yield on_one_line(f"{each.status} {each.file}{f' [{each.target}]' * bool(each.target)}: {_what(each)}{held}")
     if len(shown) > _MOST_DIFFERENCES:
         yield f"and {len(shown) - _MOST_DIFFERENCES:,} more, which --json has"
-    if others := found.other_files:
-        yield on_one_line(
-            f"not compared, though they differ: {counted(len(others), 'file')} with no GPU code: {_some(others)}"
-        )
+    for status in Status:
+        if others := [name for name, each in found.other_files.items() if each is status]:
+            files = counted(len(others), "file")
+            yield on_one_line(f"{status}, and not counted as a difference: {files} with no GPU code: {_some(others)}")
     counts = ", ".join(f"{found.kernels[status]:,} {status}" for status in Status if found.kernels[status])
     compared = f"kernels: {counts or 'none'}" + f"; indexes: {found.indexes:,}" * bool(found.indexes)
-    yield f"{compared}; " + ("the builds differ" if found.differences else "nothing real differs")
+    yield f"{compared}; " + ("the builds differ" if found.differences else "no kernel differs")
 
 
 def diff_json(found: Comparison) -> str:
