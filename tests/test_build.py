@@ -157,6 +157,11 @@ def test_each_source_takes_its_own_vendors_chips(build, tmp_path):
     assert "it uses no matrix unit" in build("k.cu", "--target", "sm_90", "--require", "matrix").stdout
 
 
+def test_a_target_that_no_source_takes_is_no_pass(build):
+    done = build("k.hip", "--target", "gfx942;sm_90")
+    assert (done.returncode, outcomes(done)) == (1, {"gfx942": "passed", "sm_90": "unsupported"})
+
+
 def test_a_pin_may_end_a_line_of_code(build, tmp_path):
     (tmp_path / "k.cl").write_text("kernel void k(global int *x) { *x = 1; } // kernelproof: target gfx942")
     assert build("k.cl", "--target", "gfx950").targets == ["gfx942"]

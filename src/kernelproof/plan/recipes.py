@@ -1,5 +1,6 @@
 """What to build: sources with their own pins, lists of such cases, and the targets that the command line asks for."""
 
+import itertools
 import re
 import shlex
 from collections.abc import Callable, Iterator, Sequence
@@ -70,10 +71,19 @@ def plan_builds(inputs: Sequence[Path], asked: Asked, chips: Chips, notes: list[
         for value in values:
             common.add(key, value, f"--{key}", chips)
     recipes: dict[str, Recipe] = {}
-    for source, case, place in (each for path in inputs for each in _cases(path, chips)):
+    cases = [each for path in inputs for each in _cases(path, chips)]
+    for source, case, place in cases:
         for recipe in _recipes(source, case, place, common, asked.detect, chips, notes):
             earlier = recipes.get(recipe.id, recipe)
             recipes[recipe.id] = replace(recipe, requires=tuple(dict.fromkeys(earlier.requires + recipe.requires)))
+    # A target that no source takes is `unsupported` for one that has no pin. A pin has said what it overrides.
+    taken = {recipe.target for recipe in recipes.values()}
+    unpinned = (
+        (source, place) for source, case, place in cases if not (case.targets or _directives(source, chips).targets)
+    )
+    for source, place in itertools.islice(unpinned, 1):
+        left = (Recipe(str(source), target, place=place) for target in common.targets if target not in taken)
+        recipes |= {recipe.id: recipe for recipe in left}
     return list(recipes.values())
 
 
