@@ -20,7 +20,7 @@ _ADD_IT = "For a chip that is not released, give --chips FILE"
 
 
 def split_names(texts: Iterable[str]) -> list[str]:
-    """Each text may be a list, as in `gfx942;gfx950`. An empty one, as an unset variable gives, must not end a check."""
+    """Each text may be a list: `gfx942;gfx950`. An empty one, from an unset variable, must not turn a check off."""
     names = []
     for text in texts:
         if not (found := re.findall(r"[^;,\s]+", text)):
