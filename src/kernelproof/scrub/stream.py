@@ -16,7 +16,7 @@ from kernelproof.scrub.words import MARK, words_of
 LONGEST_LINE = 64 << 10
 _TOO_LONG = b"<redacted: too long a line>"
 
-_COMMA = ord(",")  # `in` finds a number several times faster than it does bytes.
+_COMMA, _ESC = b",\x1b"  # `in` finds a number several times faster than it does bytes.
 _ESCAPE = re.compile(ESCAPE.pattern.encode(), re.VERBOSE)
 _GTEST_TIME = re.compile(rb" \(\d++ ms(?: total)?\)")  # Without it, a line is as under GTEST_PRINT_TIME=0.
 
@@ -51,7 +51,8 @@ class Scrubber:
     def _scrubbed(self, block: bytes) -> bytes:
         if max(map(len, block.splitlines())) > LONGEST_LINE:
             block = b"".join(map(_bounded, block.splitlines(keepends=True)))
-        block = _GTEST_TIME.sub(b"", _ESCAPE.sub(b"", block.replace(codecs.BOM_UTF8, b"")))
+        block = block.replace(codecs.BOM_UTF8, b"")
+        block = _GTEST_TIME.sub(b"", _ESCAPE.sub(b"", block) if _ESC in block else block)
         words = words_of(block)
         devices = DeviceLines(block, words)
         has_devices = bool(devices)

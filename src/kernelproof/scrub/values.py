@@ -18,7 +18,8 @@ class _Rule:
     pattern: re.Pattern[bytes]
     leaves: bytes | Callable[[re.Match[bytes]], bytes] = MARK
     word: bytes = b""  # It cannot match a text that lacks this word,
-    hint: re.Pattern[bytes] | None = None  # or, in lower case, this quicker pattern.
+    hint: re.Pattern[bytes] | None = None  # or, in lower case, this quicker pattern,
+    byte: int = 0  # or this byte.
 
 
 def _label_alone(found: re.Match[bytes]) -> bytes:
@@ -59,7 +60,7 @@ _LABELLED = (
     _Rule(
         re.compile(rb"(?:assert|\|) [^\r\n]{0,300}?\xc2\xb1[^\r\n]*+|%s \xc2\xb1 [\d.e+-]++" % _ANY_NUMBER.pattern),
         lambda found: _ANY_NUMBER.sub(MARK, found[0]),
-        hint=re.compile("±".encode()),
+        byte=0xB1,
     ),
     _Rule(re.compile(rb"(Obtained: )%s" % _NUMBER), rb"\1" + MARK, b"obtained"),
     _Rule(re.compile(rb"(Max (?:absolute|relative) difference: )%s" % _NUMBER), rb"\1" + MARK, b"difference"),
@@ -85,6 +86,7 @@ _NAMES = (
 def scrub_values(text: bytes, words: set[bytes], *, labelled: bool = True) -> bytes:
     lower_case = text.lower()
     for rule in (_PCI, *_LABELLED * labelled, *_NAMES):
-        if (not rule.word or rule.word in words) and (not rule.hint or rule.hint.search(lower_case)):
+        may_match = (not rule.word or rule.word in words) and (not rule.byte or rule.byte in text)
+        if may_match and (not rule.hint or rule.hint.search(lower_case)):
             text = rule.pattern.sub(rule.leaves, text)
     return text
