@@ -43,7 +43,7 @@ def planned(path, only=()):
         (f"{STEP}- name: b\n  run: x\n  workers: 2", ":5: unknown key of this run step 'workers'"),
         (f"{STEP}- name: b\n  gtest: x\n  workers: many", ":5: workers: 'many' is not a whole number"),
         (f"{STEP}- name: b\n  gtest: x\n  timeout: soon", ":5: timeout: 'soon' is not a time"),
-        (f"{STEP}- name: b\n  pytest: -k 'x", ":4: pytest: No closing quotation"),
+        (f"{STEP}- name: b\n  pytest: -k 'x", ":4: pytest: no closing quotation"),
         (f"{STEP}- name: b\n  cases:\n  - {{op: matmul, m: 1, n: 1, k: x}}", ":5: .*k"),
         (f"{STEP}- {{name: b, cases: smoek}}", ":3: unknown suite 'smoek'; did you mean 'smoke'"),
         (f"{STEP}- {{name: b, cases: smoke, backend: nump}}", ":3: unknown backend 'nump'"),

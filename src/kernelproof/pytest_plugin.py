@@ -33,7 +33,8 @@ def pytest_configure(config: pytest.Config) -> None:
             "markers", f"{name}(*targets, reason, until=None, simulator=None): {verb} on these chips"
         )
     config.stash[_COMPLAINTS] = []
-    if config.getini("kp_rules") or any(map(config.getoption, ("kp_rules", "kp_target", "kp_dashed_marks"))):
+    option = config.option
+    if config.getini("kp_rules") or option.kp_rules or option.kp_target is not None or option.kp_dashed_marks:
         _rules(config)
 
 

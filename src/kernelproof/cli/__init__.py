@@ -79,6 +79,9 @@ def _root(
 
 
 def main() -> None:
+    if sys.stdout is None:
+        print("kernelproof: stdout is closed; the output is not whole", file=sys.stderr)
+        sys.exit(ExitCode.NOTHING_RUN)
     if isinstance(sys.stdout, io.TextIOWrapper):  # Names may hold what the locale cannot.
         sys.stdout.reconfigure(errors="backslashreplace")
     try:

@@ -15,7 +15,8 @@ def build(
         list[Path], Argument(metavar="SOURCE", help="A .hip, .cl, .cu or Triton .py file; a folder; or a YAML list.")
     ],
     targets: Annotated[
-        Texts, Option("--target", metavar="NAME", help="For sources with no pin. Default: this GPU.")
+        Texts,
+        Option("--target", metavar="NAME", help="For sources with no pin: a chip, a family or all. Default: this GPU."),
     ] = None,
     require: Annotated[
         Texts, Option(metavar="INSTRUCTION", help="A name or pattern; or matrix, fp8, mx, tf32.")

@@ -36,7 +36,7 @@ def list_cases(
         raise InputError("--rules needs a chip to hold them against; add --target NAME")
     if explain and as_json:
         raise InputError("--explain writes for people; for one case as JSON, give -k ID instead")
-    chip = setting.chips.target(target) if target else None
+    chip = None if target is None else setting.chips.target(target)
     cases = select_cases(inputs or [], includes or [], keyword)
     if explain:
         _print(listing.explain(explain, cases, [chip] if chip else setting.chips.targets([]), setting, backend))
@@ -71,7 +71,7 @@ def coverage(
     from kernelproof.workflows.suites import select_cases
 
     setting = Setting(chips or [], rules or [], versions or [])
-    columns, model = setting.chips.targets(targets or []), setting.chips.target(against) if against else None
+    columns, model = setting.chips.targets(targets or []), None if against is None else setting.chips.target(against)
     shipped = Shipped(library, setting.chips) if library else None
     columns = list(shipped.targets) if shipped and not targets else columns
     cases = select_cases(inputs or [], includes or [], keyword)

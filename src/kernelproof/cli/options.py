@@ -54,7 +54,8 @@ Versions = Annotated[
     list[str] | None, typer.Option("--version-of", metavar="NAME=VERSION", help="A library's version, for rules.")
 ]
 Targets = Annotated[
-    list[str] | None, typer.Option("--target", metavar="NAME", help="A chip or a family. Default: the main AMD chips.")
+    list[str] | None,
+    typer.Option("--target", metavar="NAME", help="A chip, each of a family, or all. Default: the main AMD chips."),
 ]
 RuleBackend = Annotated[str | None, typer.Option("--backend", metavar="NAME", help="The backend that rules see.")]
 

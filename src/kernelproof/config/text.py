@@ -38,4 +38,4 @@ def split_words(text: str) -> tuple[str, ...]:
     try:
         return tuple(shlex.split(text))
     except ValueError as error:
-        raise InputError(f"{error}; quote it as a shell would") from None
+        raise InputError(f"{str(error).lower()}; quote it as a shell would") from None

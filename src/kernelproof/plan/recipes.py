@@ -2,7 +2,6 @@
 
 import itertools
 import re
-import shlex
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass, field
 from pathlib import Path
@@ -10,9 +9,9 @@ from pathlib import Path
 from msgspec.structs import replace
 
 from kernelproof.binaries.recipe import LANGUAGES, VENDORS, Recipe
-from kernelproof.config.text import read_text
+from kernelproof.config.text import read_text, split_words
 from kernelproof.config.yaml_nodes import load_yaml
-from kernelproof.errors import InputError, unknown
+from kernelproof.errors import InputError, about, unknown
 from kernelproof.targets.chips import Chips, split_names
 
 _KEYS = ("target", "require", "flags", "kernel")
@@ -46,7 +45,7 @@ class _Wishes:
     kernels: list[str] = field(default_factory=list)
 
     def add(self, key: str, value: str, place: str, chips: Chips) -> None:
-        try:
+        with about(place):
             if key not in _KEYS:
                 raise unknown("key", key, _KEYS)
             if not value:
@@ -61,8 +60,6 @@ class _Wishes:
                 self.kernels.append(spelled)
             else:
                 raise InputError(f"{value[:80]}: expected a kernel and its arguments, as in scale(*fp16, i32, 64)")
-        except InputError as error:
-            raise InputError(f"{place}: {error}") from None
 
 
 def plan_builds(inputs: Sequence[Path], asked: Asked, chips: Chips, notes: list[str]) -> list[Recipe]:
@@ -97,10 +94,7 @@ def _targets(text: str, chips: Chips) -> Iterator[str]:
 
 
 def _flags(text: str) -> list[str]:
-    try:
-        words = shlex.split(text)
-    except ValueError as error:
-        raise InputError(f"{str(error).lower()}; quote it as a shell would") from None
+    words = list(split_words(text))
     for word in filter(_CHOOSES_TARGET.match, words):
         raise InputError(f"{word} would choose the target behind a pin's back; give it as a target")
     return words

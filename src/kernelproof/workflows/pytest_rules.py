@@ -46,7 +46,7 @@ class TargetName(str):
 class PytestRules:
     def __init__(self, setting: Setting, target: str | None, *, dashed_marks: bool) -> None:
         self._setting, self._dashed_marks = setting, dashed_marks
-        self._target = setting.chips.target(target) if target else None
+        self._target = None if target is None else setting.chips.target(target)
         self._rules = setting.rules  # A mistake in them shows before anything is collected.
 
     @property
