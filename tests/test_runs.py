@@ -273,3 +273,9 @@ def test_merge_refuses_a_missing_shard_a_duplicate_and_another_plan(cli, faulty,
 )
 def test_bad_flags_are_exit_2(cli, faulty, flags):
     assert cli("run", "--gtest", faulty, *flags.split()).returncode == 2
+
+
+def test_a_run_with_every_option_of_a_check_opens_again(cli):
+    options = "--repeat 2 --seed 3 --compare host --reference full --declare tf32 --solutions all --time --out run"
+    command = ("run", "matmul:m=4,n=4,k=8,dtype=f32", "--backend", "numpy", *options.split())
+    assert [cli(*each).returncode for each in (command, (*command, "--resume"), ("report", "run"))] == [0, 0, 0]

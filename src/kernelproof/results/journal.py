@@ -26,7 +26,7 @@ class Suite(msgspec.Struct, frozen=True):
     name: str
     tests: int  # In all shards together, as is the digest.
     plan_digest: str
-    settings: dict[str, str | int] = {}
+    settings: dict[str, str | bool | int] = {}
 
 
 class Loaded(msgspec.Struct, frozen=True):

@@ -1,0 +1,2 @@
+chips:
+  - {name: gfx1260, like: gfx1250, main: true, shapes: unknown}
