@@ -2,6 +2,7 @@
 
 import os
 import subprocess
+from codecs import BOM_UTF8
 from pathlib import Path
 
 from kernelproof.errors import InputError, KernelproofError
@@ -34,7 +35,9 @@ def merged_files(root: Path, head: str) -> list[bytes]:
 
 def listed_files(listing: bytes, place: str) -> list[bytes]:
     """One name on each line, or NUL bytes between them."""
-    names = listing.split(b"\0") if b"\0" in listing else listing.splitlines()
+    names = (
+        listing.split(b"\0") if b"\0" in listing else [*map(bytes.strip, listing.removeprefix(BOM_UTF8).splitlines())]
+    )
     for name in names:
         if name.startswith(b"/") or (name.startswith(b'"') and b"\0" not in listing):
             raise InputError(

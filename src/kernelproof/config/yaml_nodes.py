@@ -5,6 +5,7 @@ and `no` is a word, none of which plain PyYAML gives. Other projects' files mean
 `to_python` gives.
 """
 
+import re
 from collections.abc import Callable, Iterator, Mapping
 from dataclasses import dataclass, field
 from typing import Any
@@ -15,6 +16,7 @@ from kernelproof.errors import InputError
 
 MOST_DEPTH = 32
 MOST_NODES = 5_000_000
+_TITLE = re.compile(r"(?:[ \t]*+(?:#.*)?\n)*+(\w[^:\n]*+)\n")
 _MERGE = "<<"
 _RESOLVER, _CONSTRUCTOR = yaml.resolver.Resolver(), yaml.constructor.SafeConstructor()
 _TYPED = tuple(f"tag:yaml.org,2002:{name}" for name in ("null", "bool", "int", "float"))
@@ -100,7 +102,7 @@ def _typed(node: Node) -> Any:
 class _Builder:
     def __init__(self, text: str, place: Place, *, ours: bool) -> None:
         self._events = yaml.parse(text, Loader=getattr(yaml, "CSafeLoader", yaml.SafeLoader))
-        self._place = place
+        self._text, self._place = text, place
         self._ours = ours
         self._anchors: dict[str | None, Node] = {}
 
@@ -112,6 +114,9 @@ class _Builder:
                     documents.append(self._node(event, 0))
                     self._anchors.clear()
         except yaml.MarkedYAMLError as error:
+            if title := _TITLE.match(self._text):  # The parser stumbles only later.
+                line = self._text.count("\n", 0, title.start(1)) + 1
+                raise self._error(line, f"{title[1][:80]!r} is no key; make a title a comment, with #") from None
             line = error.problem_mark.line + 1 if error.problem_mark else 1
             way_out = "; indent with plain blanks, and put a value that has { [ , : or # in quotes" * self._ours
             raise self._error(line, f"this is not valid YAML: {error.problem}{way_out}") from None

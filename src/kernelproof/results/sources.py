@@ -26,7 +26,7 @@ from kernelproof.scrub.escapes import ESCAPE
 
 _TIME = r"\ufeff?(?:\d{4}-\d\d-\d\dT[\d:.]+Z|<redacted>)(?: |$)"
 _PREFIX = re.compile(rf"^(?:[^\t\n]*\t[^\t\n]*\t)?{_TIME}", re.MULTILINE)  # `gh run view --log` adds job and step.
-_XML = re.compile(r"\s*<(?:\?xml|!|testsuite)")
+_XML = re.compile(r"\s*<!|(?:.*\n)??\s*<(?:\?xml|testsuite)")  # After a title too, so that the error names it.
 _SPEC = re.compile(r"(?:([^=/]+)=)?(.*?)(?:#(-?\d{1,6}))?", re.DOTALL)
 _BAD_EXIT = re.compile(r"(?:: FAIL code|\[error\]Process completed with exit code) -?\d+")  # tox, and GitHub.
 _CRASH = re.compile(r"(?:^|\d )(?:Segmentation fault|Aborted|Bus error|Killed)\b|^Fatal Python error", re.MULTILINE)

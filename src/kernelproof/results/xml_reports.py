@@ -63,7 +63,9 @@ def _parse(path: Path) -> Element:
 
     parser.buffer_text = True
     parser.StartDoctypeDeclHandler = refuse  # Entities can be declared nowhere else.
-    parser.StartElementHandler, parser.EndElementHandler = builder.start, builder.end
+    # In any letter case, since a test whose <Failure> went unseen would read as passed.
+    parser.StartElementHandler = lambda tag, attributes: builder.start(tag.lower(), attributes)
+    parser.EndElementHandler = lambda tag: builder.end(tag.lower())
     parser.CharacterDataHandler = builder.data
     try:
         with path.open("rb") as file:
@@ -151,7 +153,7 @@ def _junit(case: Element, suite: str, *, by_pytest: bool) -> Result:
     if (skip := case.find("skipped")) is not None:
         outcome = Outcome.XFAILED if skip.get("type") == "pytest.xfail" else Outcome.SKIPPED
         return Result(suite, test, outcome, phrases.one_line(skip.get("message", "")), "", _seconds(case))
-    if retries := [each for each in case if each.tag in ("flakyFailure", "flakyError")]:
+    if retries := [each for each in case if each.tag in ("flakyfailure", "flakyerror")]:
         return Result(suite, test, Outcome.FLAKY, "it passed on a retry", _detail(case, retries), _seconds(case))
     return Result(suite, test, Outcome.PASSED, "", "", _seconds(case))
 
