@@ -13,7 +13,10 @@ from support import why_no_gpu
 
 settings.register_profile("seeded", derandomize=True, deadline=None, database=None)
 settings.load_profile("seeded")
-os.environ.setdefault("OMP_WAIT_POLICY", "passive")  # Threads that spin would starve the tests beside them.
+# Threads that spin would starve the tests beside them.
+os.environ.setdefault("OMP_WAIT_POLICY", "passive")
+os.environ.setdefault("OPENBLAS_THREAD_TIMEOUT", "4")
+os.environ.pop("PYTHONDONTWRITEBYTECODE", None)  # Or each of some thousand processes would compile the source again.
 # What the tests start is on a desk unless they say otherwise, even where they themselves run in CI.
 for name in list(os.environ):
     if re.match(r"CI$|GITHUB_|RUNNER_|WEBHOOK_|KERNELPROOF_(?!TEST_)", name):

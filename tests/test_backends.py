@@ -178,7 +178,7 @@ def test_edges_find_pytorchs_faults_as_few_findings_and_the_rules_excuse_them(cl
     if not torch.__version__.startswith("2.13."):
         pytest.skip("these faults are known for torch 2.13")
     arguments = ("run", "edges:attention", "edges:group_norm", "-k", "dtype=f32", "--backend", "torch", *CPU)
-    done = cli(*arguments, "--out", "run")
+    done = cli(*arguments, "--triage", "0", "--out", "run")
     symptoms = {line["symptom"] for line in journal(tmp_path / "run") if line["outcome"] == "failed"}
     assert symptoms >= {"attention (flash): NaN where a number is due", "group_norm: wrong values with a large mean"}
     assert done.stdout.count("FAILED ") == len(symptoms) <= 4

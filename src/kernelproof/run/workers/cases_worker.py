@@ -1,6 +1,7 @@
 """Open a backend and a device, and check a batch of cases on them: `python -m ... JOB.json`."""
 
 import contextlib
+import gc
 import importlib.metadata
 import json
 import os
@@ -127,13 +128,23 @@ def serve(lane: Lane, job: dict[str, Any]) -> None:
         link.end(question["id"], **message)
 
 
+def _open_lane(job: dict[str, Any]) -> Lane:
+    """Importing torch makes a great many objects that live to the end. Not walking them saves a third of a start."""
+    gc.disable()
+    try:
+        return Lane.choose(**job["lane"])
+    finally:
+        gc.freeze()
+        gc.enable()
+
+
 def main() -> None:
     job = json.loads(Path(sys.argv[1]).read_text())
     if "answer" not in job:
-        (run_batch if "cases" in job else serve)(Lane.choose(**job["lane"]), job)
+        (run_batch if "cases" in job else serve)(_open_lane(job), job)
         return
     try:
-        answer = describe(Lane.choose(**job["lane"]))
+        answer = describe(_open_lane(job))
     except KernelproofError as error:
         answer = {"error": str(error), "bad_input": isinstance(error, InputError)}
     Path(job["answer"]).write_text(json.dumps(answer))
