@@ -19,7 +19,7 @@ os.environ.setdefault("OPENBLAS_THREAD_TIMEOUT", "4")
 os.environ.pop("PYTHONDONTWRITEBYTECODE", None)  # Or each of some thousand processes would compile the source again.
 # What the tests start is on a desk unless they say otherwise, even where they themselves run in CI.
 for name in list(os.environ):
-    if re.match(r"CI$|GITHUB_|RUNNER_|WEBHOOK_|KERNELPROOF_(?!TEST_)", name):
+    if re.match(r"CI$|PYTEST_ADDOPTS|GITHUB_|RUNNER_|WEBHOOK_|KERNELPROOF_(?!TEST_)", name):
         del os.environ[name]
 if why_no_gpu():
     os.environ["TRITON_INTERPRET"] = "1"

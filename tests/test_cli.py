@@ -252,12 +252,12 @@ def test_the_commands_speak_with_one_voice():
     assert {flag: kinds for flag, kinds in meanings.items() if len(kinds) > 1} == {}
 
 
-def test_help_needs_neither_numpy_nor_torch():
+def test_help_imports_nothing_large():
     done = subprocess.run(
         [sys.executable, "-X", "importtime", *COMMAND[1:], "run", "--help"], capture_output=True, text=True, check=True
     )
     assert "Example:" in done.stdout
-    assert not {"numpy", "torch"} & {line.split("|")[-1].strip() for line in done.stderr.splitlines()}
+    assert not {"numpy", "torch", "pydantic"} & {line.split("|")[-1].strip() for line in done.stderr.splitlines()}
 
 
 def test_selftest_catches_every_kind_and_passes_every_correct_kernel(cli):

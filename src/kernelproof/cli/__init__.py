@@ -1,5 +1,7 @@
 """Arguments in, exit code out. Commands import their work late, so that `--help` needs no NumPy."""
 
+import atexit
+import gc
 import io
 import os
 import sys
@@ -16,7 +18,8 @@ app = typer.Typer(
     add_completion=False,
     rich_markup_mode=None,
     pretty_exceptions_enable=False,
-    context_settings={"help_option_names": ["-h", "--help"]},
+    # Typer imports pydantic to validate a flag that has no default, which would double the time of `COMMAND --help`.
+    context_settings={"help_option_names": ["-h", "--help"], "default_map": {"help": False}},
     epilog="Example: kernelproof run matmul:m=4095,n=4095,k=1024,dtype=bf16",
 )
 _COMMANDS = (  # The name, the function, its line in the list of commands, and an example.
@@ -79,6 +82,7 @@ def _root(
 
 
 def main() -> None:
+    atexit.register(gc.freeze)  # Python would walk every object of NumPy and torch as it ends.
     if sys.stdout is None:
         print("kernelproof: stdout is closed; the output is not whole", file=sys.stderr)
         sys.exit(ExitCode.NOTHING_RUN)
