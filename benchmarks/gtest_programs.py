@@ -18,13 +18,13 @@ def why_not():
 
 
 class Build:
-    def __init__(self, folder):
-        self.folder = folder
+    def __init__(self, folder, level="-O2"):
+        self.folder, self._level = folder, level
         if prefix := os.environ.get("GTEST_PREFIX"):
             self._flags = [f"-I{prefix}/include", f"-L{prefix}/lib", f"-Wl,-rpath,{prefix}/lib", "-lgtest"]
         else:
             self._flags = [f"-I{SOURCES}/include"]
-            self._flags.append(self.compile("gtest.o", SOURCES / "src/gtest-all.cc", f"-I{SOURCES}", "-c", "-O2"))
+            self._flags.append(self.compile("gtest.o", SOURCES / "src/gtest-all.cc", f"-I{SOURCES}", "-c", level))
 
     def compile(self, name, *arguments):
         subprocess.run(
@@ -39,4 +39,4 @@ class Build:
             shutil.copy(self.folder / "gtest.o", lane / "build/gtest-all.o")
 
     def faulty(self):
-        return self.compile("faulty", Path(__file__).parent / "faulty.cc", "-O1")
+        return self.compile("faulty", Path(__file__).parent / "faulty.cc", self._level)

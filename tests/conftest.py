@@ -1,3 +1,4 @@
+import dataclasses
 import importlib.util
 import os
 import re
@@ -31,6 +32,10 @@ def pytest_runtest_setup(item):
             pytest.skip(f"{package} is not installed; `make torch` installs it")
     if item.get_closest_marker("gpu") and why_no_gpu():
         pytest.skip(why_no_gpu())
+    if item.get_closest_marker("triton"):
+        # The interpreter spends much of its time on overflow conditions, which it asserts only in debug mode.
+        builder = importlib.import_module("triton.runtime.interpreter").interpreter_builder
+        builder.options = dataclasses.replace(builder.options, sanitize_overflow=False)
 
 
 @pytest.fixture
@@ -51,7 +56,7 @@ def real_data():
 def gtest_build(tmp_path_factory):
     if reason := gtest_programs.why_not():
         pytest.skip(reason)
-    return gtest_programs.Build(tmp_path_factory.mktemp("gtest"))
+    return gtest_programs.Build(tmp_path_factory.mktemp("gtest"), "-O0")
 
 
 @pytest.fixture(scope="session")
