@@ -1,7 +1,5 @@
 """Arguments in, exit code out. Commands import their work late, so that `--help` needs no NumPy."""
 
-import atexit
-import gc
 import io
 import os
 import sys
@@ -82,7 +80,6 @@ def _root(
 
 
 def main() -> None:
-    atexit.register(gc.freeze)  # Python would walk every object of NumPy and torch as it ends.
     if sys.stdout is None:
         print("kernelproof: stdout is closed; the output is not whole", file=sys.stderr)
         sys.exit(ExitCode.NOTHING_RUN)

@@ -1,6 +1,5 @@
 """Open a backend and a device, and check a batch of cases on them: `python -m ... JOB.json`."""
 
-import atexit
 import contextlib
 import gc
 import importlib.metadata
@@ -140,7 +139,6 @@ def _open_lane(job: dict[str, Any]) -> Lane:
 
 
 def main() -> None:
-    atexit.register(gc.freeze)  # A defined problem may import torch later.
     job = json.loads(Path(sys.argv[1]).read_text())
     if "answer" not in job:
         (run_batch if "cases" in job else serve)(_open_lane(job), job)
