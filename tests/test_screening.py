@@ -36,8 +36,8 @@ import triton
 from triton.backends.compiler import GPUTarget
 from kernelproof.devices.batched import _sweep
 
-constants = {"MOST_TASKS": 64, "TILE_BITS": 12}
-signature = {"words": "*i64", "flags": "*i32", "first": "i32", "count": "i32", "slot": "i32"}
+constants = {"MOST_TASKS": 64, "LANE_BITS": 11}
+signature = {"words": "*i64", "counters": "*i64", "first": "i32", "count": "i32", "slot": "i32"}
 source = triton.compiler.ASTSource(_sweep, signature | dict.fromkeys(constants, "constexpr"), constants)
 assert triton.compile(source, target=GPUTarget("cuda", 90, 32), options={"num_warps": 8}).asm["cubin"]
 """
@@ -78,10 +78,11 @@ class Variants:
         return next(iter(self.kernels)), dict(list(self.kernels.items())[1:])
 
 
-def verdict(line, kernels, *, screened=True, **options):
+def verdict(line, kernels, *, screened=True, ordered=False, **options):
     problem, device = parse_problem(line), open_device("cpu" if why_no_gpu() else "cuda", "torch")
     kernel, options = Variants(kernels), Options(**options)
-    rig = Rig(problem, Caller(kernel, problem), Sweeper(device), may_screen=screened)
+    kernel.is_ordered = ordered
+    rig = Rig(problem, Caller(kernel, problem), Sweeper(device), screened=screened)
     return run_passes(rig, sampling_on(device.target, options), kernel, options)
 
 
@@ -126,15 +127,48 @@ def test_screening_passes_a_correct_kernel_at_once_and_misses_no_damage(line):
     assert [name for name in kernels if f"wrong: {name}\n" not in str(quick)] == ["right"]
 
 
-def test_a_write_into_padding_is_found():
+@pytest.mark.parametrize("ordered", [False, True])
+def test_a_write_into_padding_is_found(ordered):
     kernel = damaging(correct(parse_problem(PROBLEMS[0])), "out", lambda tensor: tensor.shape[1])
-    assert "in its padding" in verdict(PROBLEMS[0], {"": kernel}).reason
+    assert "in its padding" in verdict(PROBLEMS[0], {"": kernel}, ordered=ordered).reason
+
+
+def screened_verdict(line, kernel):
+    problem, device = parse_problem(line), open_device("cpu" if why_no_gpu() else "cuda", "torch")
+    rig = Rig(problem, Caller(kernel, problem), Sweeper(device), screened=True)
+    return run_passes(rig, sampling_on(device.target, Options()), None, Options())
+
+
+@pytest.mark.parametrize("keys", ["", ",beta=1,c=inplace"])
+def test_what_a_kernel_returns_is_judged_as_it_lies_in_memory(keys):
+    def returning(change):
+        return lambda a, b, c=0: change(a @ b + c)
+
+    line = f"matmul:m=33,n=35,k=9{keys}"
+    assert screened_verdict(line, returning(lambda d: d.T.contiguous().T)).passed
+    assert screened_verdict(line, returning(lambda d: d[:1].expand_as(d))).wrong > 30 * 30
+
+
+@pytest.mark.parametrize("ordered", [False, True])
+def test_a_call_whose_tables_are_too_large_takes_the_plain_path(ordered, monkeypatch):
+    monkeypatch.setattr("kernelproof.devices.batched._MOST_BYTES", 0)
+    good = correct(parse_problem(PROBLEMS[0]))
+    assert verdict(PROBLEMS[0], {"": good}, ordered=ordered).passed
+    assert verdict(PROBLEMS[0], {"": damaging(good, "out", last)}, ordered=ordered).wrong == 1
+
+
+def test_a_correct_kernel_needs_no_closer_look(monkeypatch):
+    monkeypatch.delattr(Rig, "wrong_outputs")
+    for line in PROBLEMS:
+        assert verdict(line, {"": correct(parse_problem(line))}).passed
 
 
 def test_a_fault_that_does_not_come_again_still_fails():
     good, turns = correct(parse_problem(PROBLEMS[2])), iter(range(99))
     bad = damaging(good, "out", last)
-    found = verdict(PROBLEMS[2], {"": lambda *a, **k: (bad if next(turns) == 1 else good)(*a, **k)}, repeat=3)
+    found = verdict(
+        PROBLEMS[2], {"": lambda *a, **k: (bad if next(turns) == 1 else good)(*a, **k)}, ordered=True, repeat=3
+    )
     assert not found.passed
     assert all(text in str(found) for text in ("1 of 3 runs", "repeats 2", "a second check on the same data"))
 

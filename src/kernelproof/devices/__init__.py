@@ -26,17 +26,15 @@ def open_device(name: str = "cpu", arrays: str | None = None) -> Device:
 
 
 def sweeper_for(device: Device, *, compare_on_host: bool = False) -> Sweeper:
-    """The fastest way to fill and compare a device's arrays."""
+    """The plain way to fill and compare a device's arrays."""
     if device.arrays == "numpy":
         return TwinSweeper(device)
-    if compare_on_host:
-        return Sweeper(device, open_device())
-    # Someone who debugs a kernel in Triton's interpreter should not wait for ours there.
-    if device.is_gpu and _has_triton() and os.environ.get("TRITON_INTERPRET") != "1":
-        from kernelproof.devices.fused import FusedSweeper
+    return Sweeper(device, open_device() if compare_on_host else None)
 
-        return FusedSweeper(device)
-    return Sweeper(device)
+
+def has_sweeps(device: Device) -> bool:
+    """Whether to try `batched`. Someone who debugs a kernel in Triton's interpreter should not wait for ours there."""
+    return device.is_gpu and _has_triton() and os.environ.get("TRITON_INTERPRET") != "1"
 
 
 @functools.cache

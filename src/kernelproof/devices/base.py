@@ -25,6 +25,7 @@ class Device(abc.ABC):
     target: str  # The chip: cpu, sm_90, gfx942.
     features = ""  # Of an AMD chip, as in `:sramecc+:xnack-`.
     block_bytes: int  # How much of an array is worked on at once.
+    usual_bytes = 16 << 20  # A check of this size is tried at once, since asking for the free memory is slow.
     memory_errors: tuple[type[Exception], ...] = (MemoryError,)
 
     @property

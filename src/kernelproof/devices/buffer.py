@@ -1,11 +1,12 @@
 """An operand in a device's memory, between guard bands."""
 
+import functools
 from dataclasses import dataclass
-from typing import NamedTuple
 
 import numpy as np
 
 from kernelproof.devices.base import ALIGNMENT_BYTES, Array
+from kernelproof.devices.regions import Region
 from kernelproof.devices.sweep import Sweeper
 from kernelproof.numerics.layout import Operand, Triple
 
@@ -32,26 +33,6 @@ class Damage:
     first: int  # In elements from the operand's lowest; negative before it.
 
 
-class Region(NamedTuple):
-    """A batch of matrices at an address on a device."""
-
-    address: int
-    itemsize: int
-    shape: Triple
-    strides: Triple
-
-    @property
-    def is_turned(self) -> bool:
-        """Whether it is the rows' axis that runs along memory."""
-        return self.shape[1] > 1 and (self.shape[2] == 1 or abs(self.strides[1]) < abs(self.strides[2]))
-
-    def part(self, origin: Triple, shape: Triple) -> "Region":
-        """A broadcast axis has one element in memory."""
-        start = sum(at * stride for at, stride in zip(origin, self.strides, strict=True))
-        batch, rows, cols = (n if stride else min(n, 1) for n, stride in zip(shape, self.strides, strict=True))
-        return Region(self.address + start * self.itemsize, self.itemsize, (batch, rows, cols), self.strides)
-
-
 class Buffer:
     def __init__(self, sweeper: Sweeper, operand: Operand) -> None:
         self.operand = operand
@@ -61,31 +42,32 @@ class Buffer:
         self._flat = device.allocate(buffer_bytes(operand) // operand.format.itemsize, operand.format)
         self._start = guard + operand.start
         self._lowest = guard + operand.offset
-        self._poison = 0
+        self.guard = 0  # The bits around the operand.
+        self.is_padded = operand.has_padding
         self.bits = device.strided(self._flat, operand.shape, operand.strides, self._start)
-        if operand.has_padding:
-            self._surroundings = [self._flat]
-        else:  # Both bands as one view, since each call to a GPU costs more than a band does.
-            bands = device.strided(self._flat, (2, guard), (len(self._flat) - guard, 1), 0)
-            self._surroundings = [bands, self._flat[guard : self._lowest]] if operand.offset else [bands]
 
-    @property
+    @functools.cached_property
     def region(self) -> Region:
         """Of a torch tensor, as is the next."""
-        operand = self.operand
-        return Region(self.bits.data_ptr(), operand.format.itemsize, operand.shape, operand.strides).part(
-            (0, 0, 0), operand.shape
-        )
+        return Region.of(self.bits)
 
-    @property
+    @functools.cached_property
     def surrounding_regions(self) -> list[Region]:
         """Where there is padding, that is all of the buffer."""
-        address, size = self._flat.data_ptr(), self.operand.format.itemsize
         return [
-            Region(address + start * size, size, (1, 1, min(end - start, _REGION_ELEMENTS)), (1, 1, 1))
-            for begin, end in self._extents()
-            for start in range(begin, end, _REGION_ELEMENTS)
+            Region.of(each[(None,) * (3 - each.ndim)][..., start : start + _REGION_ELEMENTS])
+            for each in self._surroundings
+            for start in range(0, each.shape[-1], _REGION_ELEMENTS)
         ]
+
+    @functools.cached_property
+    def _surroundings(self) -> list[Array]:
+        if self.is_padded:
+            return [self._flat]
+        # Both bands as one view, since each call to a GPU costs more than a band does.
+        band = self._lowest - self.operand.offset
+        bands = self._device.strided(self._flat, (2, band), (len(self._flat) - band, 1), 0)
+        return [bands, self._flat[band : self._lowest]] if self.operand.offset else [bands]
 
     def argument(self, *, batched: bool) -> Array:
         """A fresh view for the kernel, so that nothing it does to the view's shape reaches ours."""
@@ -101,36 +83,36 @@ class Buffer:
 
     def poison(self, bits: int) -> None:
         """Fill guard bands and padding. The operand's own elements may be lost."""
-        self._poison = bits
+        self.guard = bits
         for region in self._surroundings:
             self._sweeper.fill(region, bits)
 
     def fill(self, bits: int) -> None:
         """Set the operand's own elements."""
-        if self.operand.has_padding:
+        if self.is_padded:
             self.bits[tuple(slice(None if stride else 1) for stride in self.operand.strides)] = bits
         else:
             self._sweeper.fill(self._flat[self._lowest : self._lowest + self.operand.span], bits)
 
     def damaged(self) -> list[Array]:
         """Flags, of which one is true if the poison was overwritten. The operand's own elements may be lost."""
-        if self.operand.has_padding:
+        if self.is_padded:
             # Padding can have any shape. With the elements poisoned too, the whole buffer is one flat region.
-            self.fill(self._poison)
-        return [flag for region in self._surroundings for flag in self._sweeper.not_all(region, self._poison)]
+            self.fill(self.guard)
+        return [flag for region in self._surroundings for flag in self._sweeper.not_all(region, self.guard)]
 
     def damage(self) -> Damage | None:
         """What `damaged` found."""
         count, first = 0, None
         for begin, end in self._extents():
             for start in range(begin, end, _SCAN_ELEMENTS):
-                changed = self._device.download(self._flat[start : min(end, start + _SCAN_ELEMENTS)]) != self._poison
+                changed = self._device.download(self._flat[start : min(end, start + _SCAN_ELEMENTS)]) != self.guard
                 count += int(np.count_nonzero(changed))
                 if count and first is None:
                     first = start + int(changed.argmax()) - self._lowest
         return None if first is None else Damage(count, first)
 
     def _extents(self) -> list[tuple[int, int]]:
-        if self.operand.has_padding:
+        if self.is_padded:
             return [(0, len(self._flat))]
         return [(0, self._lowest), (self._lowest + self.operand.span, len(self._flat))]

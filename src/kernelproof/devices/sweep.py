@@ -29,8 +29,6 @@ class Block:
 class Sweeper:
     """Fills and compares the arrays of `device`. With another device as `judge`, comparisons happen there."""
 
-    is_fused = False  # It has Triton.
-
     def __init__(self, device: Device, judge: Device | None = None) -> None:
         self.device = device
         self.judge = judge or device

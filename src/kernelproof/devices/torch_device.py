@@ -45,6 +45,7 @@ class TorchDevice(Device):
             self.target = chip.gcnArchName.split(":")[0] if torch.version.hip else f"sm_{chip.major}{chip.minor}"
             self.features = chip.gcnArchName.removeprefix(self.target) if torch.version.hip else ""
             self.block_bytes = 64 << 20  # Long enough to hide a launch.
+            self.usual_bytes = chip.total_memory // 8
 
     def free_bytes(self, wanted: int) -> int:
         if not self.is_gpu:

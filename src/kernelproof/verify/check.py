@@ -5,7 +5,7 @@ import functools
 
 from kernelproof.backends import with_variants
 from kernelproof.backends.base import Kernel
-from kernelproof.devices import open_device, sweeper_for
+from kernelproof.devices import has_sweeps, open_device, sweeper_for
 from kernelproof.devices.base import Device
 from kernelproof.errors import InputError, SetupError, Unsupported
 from kernelproof.numerics.declarations import DECLARATIONS
@@ -22,7 +22,7 @@ from kernelproof.verify.reproducer import reproducer
 from kernelproof.verify.rig import Rig, bytes_needed
 from kernelproof.verify.verdict import Verdict
 
-_ALWAYS_FITS_BYTES = 16 << 20  # Asking for the free memory would cost more than a check of this size.
+_FEWEST_SCREENED_BYTES = 16 << 20  # Less is not worth loading Triton for.
 
 
 def check(
@@ -129,11 +129,13 @@ def _check(kernel: Kernel, problem: Problem, device: Device, options: Options) -
             f"{device.name} is unusable after an earlier error ({str(error).splitlines()[0]}); start a new process"
         ) from error
     needed = bytes_needed(problem)
-    if needed > _ALWAYS_FITS_BYTES and needed > device.free_bytes(needed):
+    if needed > device.usual_bytes and needed > device.free_bytes(needed):
         return _out_of_memory(problem, device, "")
     try:
         sweeper = sweeper_for(device, compare_on_host=options.compare == "host")
-        rig = Rig(problem, caller, sweeper, may_screen=sweeper.is_fused and getattr(kernel, "is_ordered", False))
+        is_worth_it = needed >= _FEWEST_SCREENED_BYTES or getattr(kernel, "is_ordered", False)
+        is_usual = (options.compare, options.reference) == ("device", "expanded")
+        rig = Rig(problem, caller, sweeper, screened=is_worth_it and is_usual and has_sweeps(device))
         verdict = run_passes(rig, sampling_on(device.target, options), varied, options)
     except Unsupported as error:
         return Verdict(str(problem), Outcome.UNSUPPORTED, str(error) or "the kernel does not support this problem")

@@ -21,8 +21,7 @@ class Course:
     failure: Verdict | None = None
     refusal: str = ""  # Not the exception, whose frames would keep the operands alive.
     raised: bool = False
-    is_done: bool = False  # Screening found nothing.
-    screened: list[tuple[Pass, bool]] = dataclasses.field(default_factory=list)  # With whether each call failed.
+    screened: list[tuple[Pass, bool]] = dataclasses.field(default_factory=list)  # Hurried calls, and which failed.
     repeats: list[bool] = dataclasses.field(default_factory=list)
     good_calls: int = 0
 
@@ -47,14 +46,13 @@ class Course:
                 failed = (failure := first_failure(rig, trial, previous)) is not None
                 self.failure, self.good_calls = failure, self.good_calls + (not failed)
             else:
-                failed = bool(rig.wrong_outputs(rig.call(trial), trial) or rig.trespasses(trial))
+                bits = rig.call(trial)
+                failed = not rig.is_cleared(bits) and bool(rig.wrong_outputs(bits, trial) or rig.trespasses(trial))
             self.repeats += [failed] * (trial.kind is self.repeated)
 
     def goes_on(self, trial: Trial) -> bool:
         """After a failure, only to learn its rate."""
-        return not (self.refusal or self.raised or self.is_done) and (
-            self.failure is None or trial.kind is self.repeated
-        )
+        return not (self.refusal or self.raised) and (self.failure is None or trial.kind is self.repeated)
 
     @property
     def has_failed(self) -> bool:

@@ -8,7 +8,8 @@ from kernelproof.devices.base import Array, Device
 from kernelproof.numerics.formats import Floats
 from kernelproof.numerics.layout import Operand, Triple
 from kernelproof.ops.base import WHOLE, Evidence, Problem, Reader, Trial
-from kernelproof.verify.rig import Trespass, sentinel
+from kernelproof.verify.guards import sentinel
+from kernelproof.verify.rig import Trespass
 from kernelproof.verify.survey import Survey
 
 NEVER_WRITTEN = "never written: these outputs still hold what was there before the call, or were computed from it"

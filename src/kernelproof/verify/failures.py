@@ -9,7 +9,8 @@ from kernelproof.devices.base import Array
 from kernelproof.ops.base import Pass, Trial
 from kernelproof.results.outcome import Outcome
 from kernelproof.verify import diagnosis, places
-from kernelproof.verify.rig import Poison, Rig
+from kernelproof.verify.guards import Poison
+from kernelproof.verify.rig import Rig
 from kernelproof.verify.survey import Survey, count_wrong, survey
 from kernelproof.verify.verdict import Verdict
 
@@ -43,6 +44,8 @@ def first_failure(rig: Rig, trial: Trial, previous: Trial | None) -> Verdict | N
     """One call of the kernel, and its diagnosis if anything is amiss."""
     problem = rig.problem
     bits = rig.call(trial)
+    if rig.is_cleared(bits):
+        return None
     wrong = rig.wrong_outputs(bits, trial)
     found = survey(rig.sweeper, bits[wrong[0]], rig.outputs[wrong[0]], trial.answers(wrong[0])) if wrong else None
     cause = _cause_from_values(rig, bits, found, trial, previous) if found else None

@@ -1,5 +1,6 @@
 """Take a kernel through the calls of one problem, and each of its variants too."""
 
+import contextlib
 import dataclasses
 import itertools
 from collections.abc import Callable, Iterator, Mapping
@@ -19,6 +20,10 @@ Step = Callable[[Course, Trial, Trial | None], None]
 
 
 class _DeviceLost(Exception):
+    pass
+
+
+class _Unscreened(Exception):
     pass
 
 
@@ -100,41 +105,48 @@ class _Passes:
 
     def _check(self, declares: tuple[str, ...]) -> None:
         problem = self._rig.problem = self._problem.declaring(declares)
-        if self._rig.may_screen and not self._options.time and self._screen(problem, declares):
-            return
-        self._walk(problem, declares, self._look_closely)
+        if not (self._may_hurry and self._hurry(problem)):
+            self._walk(problem, declares, self._look_closely)
+
+    @property
+    def _may_hurry(self) -> bool:
+        """Among several variants, a fault on the GPU must show in the call that made it."""
+        rig, options = self._rig, self._options
+        is_alone = getattr(self._varied, "is_ordered", False) and (options.most_variants or 1) == 1
+        return is_alone and rig.given.keys() == rig.outputs.keys() and not options.time
 
     def _look_closely(self, course: Course, trial: Trial, previous: Trial | None) -> None:
         course.take(self._rig, trial, previous)
         if self._options.time and trial.kind is Pass.ACCURACY and course.goes_on(trial):
             self._times.append(self._rig.median_seconds(trial))
 
-    def _screen(self, problem: Problem, declares: tuple[str, ...]) -> bool:
-        """Whether that has settled all. The others are left for a closer look."""
-        from kernelproof.verify.screening import Screen, can_screen
-
-        if not can_screen(self._rig):
+    def _hurry(self, problem: Problem) -> bool:
+        """Make all calls with no wait for the device. Returns whether that has settled it."""
+        rig, course, kinds = self._rig, self._courses[""], list[Pass]()
+        if (screen := rig.screen) is None:
             return False
-        screen, calls = Screen(self._rig), list[tuple[int, Course, Pass]]()
+        arrays = rig.views()
 
         def step(course: Course, trial: Trial, previous: Trial | None) -> None:
-            with course.calling(self._rig):
-                wait = len(self._courses) > 1 or not getattr(self._varied, "is_ordered", False)
-                calls.append((screen.call(course.caller, trial, wait=wait), course, trial.kind))
+            if not screen.set_up(trial):
+                raise _Unscreened
+            kinds.append(trial.kind)
+            with course.calling(rig):
+                rig.invoke(course.caller, arrays, wait=False)
+                screen.compare({})
 
+        is_whole = False
         try:
-            self._walk(problem, declares, step)
-            failed = screen.failed()
+            with contextlib.suppress(_Unscreened):
+                self._walk(problem, (), step)
+                is_whole = True
+            course.screened = list(zip(kinds, screen.failed(), strict=True))
         except RuntimeError as error:
-            if self._rig.sweeper.device.is_usable() or not calls:
+            if rig.sweeper.device.is_usable() or not kinds:
                 raise
-            calls[-1][1].raised_in(self._rig, BadCall.raised(error, None))
+            course.raised_in(rig, BadCall.raised(error, None))
             raise _DeviceLost from None
-        for number, course, kind in calls:
-            course.screened.append((kind, bool(failed[number])))
-        for course in self._courses.values():
-            course.is_done |= bool(course.screened) and not any(wrong for _, wrong in course.screened)
-        return all(course.is_done or course.raised for course in self._courses.values() if course.screened)
+        return is_whole and not any(failed for _, failed in course.screened)
 
     def _walk(self, problem: Problem, declares: tuple[str, ...], step: Step) -> None:
         previous, calls = None, 0

@@ -1,58 +1,24 @@
 """The guarded operands of one problem, and one call of the kernel on them."""
 
-import enum
-import functools
-import math
 import statistics
 from collections.abc import Iterable, Mapping
 from dataclasses import dataclass
+from typing import TYPE_CHECKING
 
 from kernelproof.devices.base import Array
 from kernelproof.devices.buffer import Buffer, Damage, buffer_bytes
 from kernelproof.devices.sweep import Sweeper
 from kernelproof.errors import Unsupported
-from kernelproof.numerics.formats import Format, Specials
 from kernelproof.numerics.layout import Operand
-from kernelproof.ops.base import Pass, Problem, Trial
+from kernelproof.ops.base import Problem, Trial
 from kernelproof.verify.calling import BadCall, Caller, match_results, returned_bits
+from kernelproof.verify.guards import Poison, output_guard, poison_for, sentinel
+
+if TYPE_CHECKING:
+    from kernelproof.verify.screening import Screen
 
 _WORKING_BYTES = 256 << 20  # Blocks and tables, at most.
 _TIMED_CALLS, _TIMED_S = (3, 25), 0.2
-
-
-class Poison(enum.Enum):
-    """What lies around the inputs."""
-
-    LARGE = enum.auto()  # Shows in any sum that it gets into.
-    NAN = enum.auto()  # Shows even when multiplied by zero.
-    ZERO = enum.auto()  # Harmless: tells whether a fault comes from reading the others.
-
-    @functools.cache
-    def bits(self, fmt: Format) -> int:
-        if self is Poison.ZERO:
-            return 0
-        if self is Poison.NAN and fmt.has_nan:
-            return int(fmt.encode([math.nan])[0])
-        return int(fmt.encode([min(0.75 * fmt.largest, 3.0 * 2**40)])[0])
-
-
-def poison_for(trial: Trial) -> Poison:
-    return Poison.NAN if trial.kind is Pass.SPECIAL else Poison.LARGE
-
-
-@functools.cache
-def sentinel(fmt: Format) -> int:
-    """The bits of an output that was never written: a NaN that no arithmetic makes, or an unlikely integer."""
-    if fmt.specials is Specials.FNUZ:
-        return int(fmt.encode([math.nan])[0])
-    pattern = int.from_bytes(b"\x5a" * fmt.itemsize)
-    return pattern if fmt.is_integer else int(fmt.encode([math.nan])[0]) & ~(-1 << 8 * fmt.itemsize - 1) | pattern
-
-
-@functools.cache
-def output_guard(fmt: Format) -> int:
-    """Small and finite, so that adding to it or scaling it shows too. A NaN would keep its bits."""
-    return int(fmt.encode([-93 if fmt.is_integer else -0.0123])[0])
 
 
 def bytes_needed(problem: Problem) -> int:
@@ -70,8 +36,7 @@ class Trespass:
 
 
 class Rig:
-    def __init__(self, problem: Problem, caller: Caller, sweeper: Sweeper, *, may_screen: bool = False) -> None:
-        self.may_screen = may_screen
+    def __init__(self, problem: Problem, caller: Caller, sweeper: Sweeper, *, screened: bool = False) -> None:
         self.problem = problem
         self.sweeper = sweeper
         self.caller = caller
@@ -82,11 +47,21 @@ class Rig:
         self.given = {name: Buffer(sweeper, operand) for name, operand in self.outputs.items() if name in ours}
         self.returned_another = False  # The kernel was given `out`, and returned other memory.
         self.unguarded: list[str] = []  # The outputs that were not in our buffers.
+        self.screen = self._new_screen() if screened else None
+        self._was_screened = False  # The latest call.
 
     def call(self, trial: Trial, poison: Poison | None = None) -> dict[str, Array]:
         """Set up the operands, call the kernel, and return the bits of each output."""
-        arrays = self._arguments(trial, poison or poison_for(trial))
+        arrays = self._arguments(trial, poison)
         return self._results(self.invoke(self.caller, arrays, wait=True), arrays)
+
+    def is_cleared(self, bits: Mapping[str, Array]) -> bool:
+        """Whether screening finds nothing amiss after a call. Otherwise all is left as it is, for a closer look."""
+        returned = {name: each for name, each in bits.items() if name not in self.given}
+        # What a kernel returns in place of an operand that it leaves alone is not what the screen would judge.
+        ours = all(bits[name] is buffer.bits for name, buffer in self.given.items())
+        screen = self.screen if self._was_screened and ours else None
+        return bool(screen and screen.compare(returned) and not screen.latest_failed())
 
     def invoke(self, caller: Caller, arrays: dict[str, Array], *, wait: bool) -> object:
         """Without `wait`, the kernel must work on the current stream."""
@@ -114,7 +89,7 @@ class Rig:
 
     def median_seconds(self, trial: Trial) -> float:
         """Of calls that follow one another on the same operands."""
-        arrays, times = self._arguments(trial, Poison.LARGE), list[float]()
+        arrays, times = self._arguments(trial, None), list[float]()
         while len(times) < _TIMED_CALLS[0] or (len(times) < _TIMED_CALLS[1] and sum(times) < _TIMED_S):
             times.append(self._device.seconds(lambda: self.caller(arrays, self._device)))
         return statistics.median(times)
@@ -137,21 +112,31 @@ class Rig:
             if self._any([flags])
         ]
 
-    def _arguments(self, trial: Trial, poison: Poison) -> dict[str, Array]:
-        problem = self.problem
+    def _new_screen(self) -> "Screen | None":
+        from kernelproof.verify.screening import Screen, can_screen
+
+        fits = can_screen(self.problem, self._device)
+        return Screen(self.problem, self._device, self.inputs, self.given) if fits else None
+
+    def _arguments(self, trial: Trial, poison: Poison | None) -> dict[str, Array]:
+        self._was_screened = bool(self.screen and poison is None and self.screen.set_up(trial))
+        if not self._was_screened:
+            self._set_up(trial, poison or poison_for(trial))
+        for name, output in self.outputs.items():
+            if name not in self.given:
+                self._device.dirty_allocator(output.size, output.format, sentinel(output.format))
+        return self.views()
+
+    def _set_up(self, trial: Trial, poison: Poison) -> None:
         for name, buffer in self.inputs.items():
             buffer.poison(poison.bits(buffer.operand.format))
             self.sweeper.write(buffer.bits, trial.data(name))
-        for name, output in self.outputs.items():
-            if (ours := self.given.get(name)) is None:
-                self._device.dirty_allocator(output.size, output.format, sentinel(output.format))
-                continue
-            ours.poison(output_guard(output.format))
-            if source := problem.in_place.get(name):
-                self.sweeper.write(ours.bits, trial.data(source))
+        for name, buffer in self.given.items():
+            buffer.poison(output_guard(buffer.operand.format))
+            if source := self.problem.in_place.get(name):
+                self.sweeper.write(buffer.bits, trial.data(source))
             else:
-                ours.fill(sentinel(output.format))
-        return self.views()
+                buffer.fill(sentinel(buffer.operand.format))
 
     def _results(self, result: object, arrays: Mapping[str, Array]) -> dict[str, Array]:
         device, bits = self._device, {name: buffer.bits for name, buffer in self.given.items()}

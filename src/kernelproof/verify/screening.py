@@ -1,79 +1,96 @@
-"""The quick way through a check: every pass and guard, but one flag for each call, and one wait at the end."""
+"""The quick way through a call: every operand and guard, but one launch before it, one after it, and one count."""
 
-import numpy as np
-from numpy.typing import NDArray
+from collections.abc import Mapping
 
-from kernelproof.devices.base import Array
-from kernelproof.devices.batched import Sweeps
-from kernelproof.numerics.formats import I32, Specials
-from kernelproof.ops.base import Trial
-from kernelproof.verify.calling import Caller
-from kernelproof.verify.rig import Rig, output_guard, poison_for, sentinel
+from kernelproof.devices.base import Array, Device
+from kernelproof.devices.batched import Counters, Sweeps, TooLarge, works_on
+from kernelproof.devices.buffer import Buffer
+from kernelproof.devices.regions import Region
+from kernelproof.numerics.formats import Specials
+from kernelproof.ops.base import Problem, Trial
+from kernelproof.verify.guards import output_guard, poison_for, sentinel
 
-# Padding lies among an operand's elements, so it is written before them, and compared once they look the same.
-_POISON, _WRITE, _COMPARE, _COVER, _COMPARE_PADDED = range(5)
-_FLAGS = 1 << 12
+_POISON, _WRITE, _COMPARE = range(3)  # Padding lies among an operand's elements, so it is written before them.
 
 
-def can_screen(rig: Rig) -> bool:
-    formats = [operand.format for operand in rig.outputs.values()]
-    operands = (*rig.problem.inputs, *rig.problem.outputs)
+def can_screen(problem: Problem, device: Device) -> bool:
+    operands = (*problem.inputs, *problem.outputs)
     return (
-        rig.given.keys() == rig.outputs.keys()
-        and all(fmt.specials is not Specials.FNUZ for fmt in formats)
+        all(each.format.specials is not Specials.FNUZ for each in problem.outputs)
         # Tiles are counted in 32 bits.
-        and all(max(each.shape) < 2**31 and each.shape[0] < 2**24 and each.size < 2**36 for each in operands)
+        and all(max(each.shape) < 2**31 - 2**16 and each.shape[0] < 2**24 and each.size < 2**36 for each in operands)
+        and works_on(device)
     )
 
 
 class Screen:
-    def __init__(self, rig: Rig) -> None:
-        self._rig, self._device = rig, rig.sweeper.device
-        self._flags = [self._new_flags()]
-        self._calls = 0
-        self._prepared: tuple[Trial, Sweeps] | None = None
-        self._arguments = rig.views()
+    def __init__(
+        self, problem: Problem, device: Device, inputs: Mapping[str, Buffer], given: Mapping[str, Buffer]
+    ) -> None:
+        self._problem, self._device, self._inputs, self._given = problem, device, inputs, given
+        self._counters = Counters(device)
+        self._counter: tuple[Array, int] = None, 0
+        self._trial: Trial | None = None
+        self._sweeps = Sweeps(device, 0)
 
-    def call(self, caller: Caller, trial: Trial, *, wait: bool) -> int:
-        """Returns the number of this call. With `wait`, a fault on the GPU shows in the call that made it."""
-        if self._prepared is None or self._prepared[0] is not trial:
-            self._prepared = trial, self._sweeps(trial)
-        sweeps, (page, slot) = self._prepared[1], divmod(self._calls, _FLAGS)
-        self._flags += [self._new_flags()] if page == len(self._flags) else []
-        self._calls += 1
+    def set_up(self, trial: Trial) -> bool:
+        """False, with nothing done, if the call's tables do not fit in a launch."""
+        if trial is not self._trial:
+            try:
+                self._sweeps, self._trial = self._prepare(trial), trial
+            except TooLarge:
+                return False
+        for buffer in self._inputs.values():
+            buffer.guard = poison_for(trial).bits(buffer.operand.format)
+        for buffer in self._given.values():
+            buffer.guard = output_guard(buffer.operand.format)
+        self._counter = self._counters.new()
         for stage in (_POISON, _WRITE):
-            sweeps.launch(stage, self._flags[page], slot)
-        self._rig.invoke(caller, self._arguments, wait=wait)
-        for stage in (_COMPARE, _COVER, _COMPARE_PADDED):
-            sweeps.launch(stage, self._flags[page], slot)
-        return self._calls - 1
+            self._sweeps.launch(stage, self._counter)
+        return True
 
-    def failed(self) -> NDArray[np.bool_]:
+    def compare(self, returned: Mapping[str, Array]) -> bool:
+        """Count what is amiss after a call, with the outputs that are not in our buffers. False as for `set_up`."""
+        assert self._trial is not None
+        self._sweeps.launch(_COMPARE, self._counter)
+        if returned:
+            sweeps, formats = Sweeps(self._device, 1), {each.name: each.format for each in self._problem.outputs}
+            try:
+                for name, bits in returned.items():
+                    sweeps.judge(0, Region.of(bits), formats[name], self._trial.answers(name))
+            except TooLarge:
+                return False
+            sweeps.launch(0, self._counter)
+        return True
+
+    def latest_failed(self) -> bool:
+        return self._counters.latest() != 0
+
+    def failed(self) -> list[bool]:
         """For each call."""
-        return np.concatenate([self._device.download(page) for page in self._flags]).astype(np.bool_)
+        return [count != 0 for count in self._counters.all()]
 
-    def _new_flags(self) -> Array:
-        return self._device.allocate(_FLAGS, I32).zero_()
-
-    def _sweeps(self, trial: Trial) -> Sweeps:
-        rig, sweeps, poison = self._rig, Sweeps(self._device, 5), poison_for(trial)
-        for name, buffer in (*rig.inputs.items(), *rig.given.items()):
-            fmt, padded, region = buffer.operand.format, buffer.operand.has_padding, buffer.region
-            is_input = rig.inputs.get(name) is buffer
-            guard = poison.bits(fmt) if is_input else output_guard(fmt)
-            for around in buffer.surrounding_regions:
-                sweeps.fill(_POISON if padded else _WRITE, around, guard)
-                sweeps.fill(_COMPARE_PADDED if padded else _COMPARE, around, guard, compare=True)
-            if padded:
-                sweeps.fill(_COVER, region, guard)
-            if is_input:
-                patches = list(trial.data(name))
-                sweeps.gather(_WRITE, region, patches)
-                sweeps.gather(_COMPARE, region, patches, compare=True)
-                continue
-            if source := rig.problem.in_place.get(name):
-                sweeps.gather(_WRITE, region, trial.data(source))
+    def _prepare(self, trial: Trial) -> Sweeps:
+        problem, sweeps, poison = self._problem, Sweeps(self._device, 3), poison_for(trial)
+        for name, buffer in self._inputs.items():
+            _guard(sweeps, buffer, poison.bits(buffer.operand.format))
+            check = None if name in problem.clobbered else _COMPARE
+            sweeps.gather(_WRITE, buffer.region, trial.data(name), check=check)
+        for name, buffer in self._given.items():
+            fmt = buffer.operand.format
+            _guard(sweeps, buffer, output_guard(fmt))
+            if source := problem.in_place.get(name):
+                sweeps.gather(_WRITE, buffer.region, trial.data(source))
             else:
-                sweeps.fill(_WRITE, region, sentinel(fmt))
-            sweeps.judge(_COMPARE, region, fmt, trial.answers(name))
+                sweeps.fill(_WRITE, buffer.region, sentinel(fmt))
+            sweeps.judge(_COMPARE, buffer.region, fmt, trial.answers(name))
         return sweeps
+
+
+def _guard(sweeps: Sweeps, buffer: Buffer, bits: int) -> None:
+    padded = buffer.is_padded
+    for around in buffer.surrounding_regions:
+        sweeps.fill(_POISON if padded else _WRITE, around, bits)
+        sweeps.count_others(_COMPARE, around, bits)
+    if padded:
+        sweeps.count_others(_COMPARE, buffer.region.stored(), bits, subtract=True)

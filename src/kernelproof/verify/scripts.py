@@ -22,9 +22,9 @@ from kernelproof.ops.base import Problem, Trial
 from kernelproof.results.outcome import Outcome
 from kernelproof.verify.calling import caller_for
 from kernelproof.verify.check import sampling_on
+from kernelproof.verify.guards import output_guard, poison_for, sentinel
 from kernelproof.verify.lane import Lane
 from kernelproof.verify.options import Options
-from kernelproof.verify.rig import output_guard, poison_for, sentinel
 from kernelproof.verify.verdict import Verdict
 
 _ATTEMPTS = 50  # For a fault that comes and goes.
