@@ -3,7 +3,8 @@
 python benchmarks/speed.py [--device cuda]
 
 Our side is everything else: allocating, making data, the reference, all three passes and all guards. The usual way
-is one call on normal data: making that data, the reference and the comparison.
+is one call on normal data: making that data, the reference and the comparison. On a GPU the host prepares a call
+during the one before. What that hides shows in the rows where the kernel makes the host wait.
 """
 
 import argparse
@@ -14,7 +15,6 @@ import tracemalloc
 import numpy as np
 
 import kernelproof
-from kernelproof.backends import load_backend
 from kernelproof.devices import open_device
 from kernelproof.ops import parse_problem
 from kernelproof.ops.matmul.small import clear_cache
@@ -31,23 +31,30 @@ TOLERANCE = {"rtol": 2e-2, "atol": 1.0}
 class Stopwatch:
     """Times a block, less the time spent in `kernel`."""
 
-    def __init__(self, problem, device):
-        self.device = open_device(device)
-        self._kernel = load_backend(self.device.arrays).kernel_for(problem, self.device.is_gpu)
-        self._kernel_s = 0.0
+    def __init__(self, device):
+        self.device, self.waits = open_device(device), True
+        self._kernel_s, self._events = 0.0, []
 
     def kernel(self, a, b, out):
-        self.device.synchronize()
-        started = time.perf_counter()
-        self._kernel(a, b, out=out)
-        self.device.synchronize()
-        self._kernel_s += time.perf_counter() - started
+        if self.device.is_gpu:
+            import torch
+
+            self._events.append([torch.cuda.Event(enable_timing=True) for _ in range(2)])
+            self._events[-1][0].record()
+            torch.matmul(a, b, out=out)
+            self._events[-1][1].record()
+            if self.waits:
+                self._events[-1][1].synchronize()
+        else:
+            with np.errstate(all="ignore"):
+                self._kernel_s += self.device.seconds(lambda: np.matmul(a, b, out=out))
 
     def seconds(self, work):
-        self._kernel_s, started = 0.0, time.perf_counter()
+        self._kernel_s, self._events, started = 0.0, [], time.perf_counter()
         work()
         self.device.synchronize()
-        return time.perf_counter() - started - self._kernel_s
+        elapsed_s = time.perf_counter() - started
+        return elapsed_s - self._kernel_s - sum(start.elapsed_time(end) for start, end in self._events) / 1e3
 
 
 def usual_numpy(problem, watch):
@@ -104,7 +111,7 @@ def floor_seconds(problem, watch):
 
 def measure(line, device):
     problem = parse_problem(line)
-    watch = Stopwatch(problem, device)
+    watch = Stopwatch(device)
 
     def ours():
         kernelproof.assert_correct(watch.kernel, line, device=device)
@@ -113,10 +120,16 @@ def measure(line, device):
         clear_cache()
         return watch.seconds(ours)
 
-    runs = 3 if device == "cpu" else 7
+    def medians(waits):
+        watch.waits = waits
+        cold_s = statistics.median(cold() for _ in range(3))
+        return statistics.median(watch.seconds(ours) for _ in range(3 if device == "cpu" else 9)), cold_s
+
     ours()  # Libraries load their kernels on first use.
-    cold_s = statistics.median(cold() for _ in range(3))
-    cached_s = statistics.median(watch.seconds(ours) for _ in range(runs))
+    cached_s, cold_s = medians(waits=False)
+    rows = {"kernelproof, cached": cached_s, "kernelproof, cold": cold_s}
+    if device != "cpu":
+        rows |= zip(("cached, the host waiting", "cold, the host waiting"), medians(waits=True), strict=True)
     if device == "cpu":
         peers = {"fp64 reference, assert_allclose": lambda: usual_numpy(problem, watch)}
     else:
@@ -125,7 +138,7 @@ def measure(line, device):
             "fp64 GPU reference, assert_close": lambda: usual_torch(problem, watch, "cuda"),
         }
     print(line)
-    for name, seconds in (("kernelproof, cached", cached_s), ("kernelproof, cold", cold_s)):
+    for name, seconds in rows.items():
         floor = "" if device == "cpu" else f"  {seconds / floor_seconds(problem, watch):7.1f}× the bandwidth's floor"
         print(f"  {name:34}{seconds * 1e3:10,.1f} ms{floor}")
     for name, work in peers.items():
@@ -143,6 +156,10 @@ def main():
     parser.add_argument("--device", choices=PROBLEMS, default="cpu")
     parser.add_argument("problems", nargs="*", help="plain row-major problems, instead of the standard ones")
     args = parser.parse_args()
+    if args.device != "cpu":
+        import torch
+
+        torch.backends.cuda.matmul.allow_bf16_reduced_precision_reduction = False
     print(f"{open_device(args.device).target}, {usable_cpus()} CPUs")
     for line in args.problems or [f"matmul:{fields}" for fields in PROBLEMS[args.device]]:
         measure(line, args.device)

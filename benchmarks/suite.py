@@ -3,6 +3,7 @@
 python benchmarks/suite.py FOLDER [-j 8 16] [--out DIR]
 
 FOLDER has gtest/hipblaslt_gtest.yaml and include/. Our time is the whole command, listing and start-up included.
+The large cases then run again in this one process, which has all CPUs, as the usual way has.
 """
 
 import argparse
@@ -18,19 +19,24 @@ from speed import TOLERANCE
 
 from kernelproof.ops import parse_problem
 from kernelproof.results.journal import read_run
-from kernelproof.run.workers.cases_worker import TWIN
+from kernelproof.verify.lane import Lane
+from kernelproof.verify.options import Options
 
 LARGE = 10**9  # Of M·N·K.
+ONLY_HIPBLASLT = re.compile("amaxscale|compute_input_type|grouped_gemm")  # Features that cuBLASLt lacks on Hopper.
+RULES = Path(__file__).parents[1] / "rules/cublaslt.yaml"
 
 
 def run(folder, jobs, out):
     inputs = [folder / "gtest/hipblaslt_gtest.yaml", "-I", folder / "include"]
     flags = ["--backend", "cublaslt", "-j", str(jobs), "--allow", "unsupported", "--triage", "0", "--out", out]
-    started = time.perf_counter()
-    subprocess.run(
-        [sys.executable, "-m", "kernelproof", "run", *inputs, *flags], stdout=subprocess.DEVNULL, check=False
-    )
-    return time.perf_counter() - started, read_run(out).results
+    command = [sys.executable, "-m", "kernelproof", "run", *inputs, *flags, "--rules", RULES]
+    started, journal = time.perf_counter(), out / "results.jsonl"
+    with subprocess.Popen(command, stdout=subprocess.DEVNULL) as process:
+        while process.poll() is None and not (journal.exists() and b'"passed"' in journal.read_bytes()):
+            time.sleep(0.1)
+        start_up_s = time.perf_counter() - started
+    return time.perf_counter() - started, start_up_s, read_run(out).results
 
 
 def usual_seconds(problem):
@@ -45,9 +51,10 @@ def usual_seconds(problem):
 
 
 def describe(results):
-    checked = [each for each in results if each.outcome in ("passed", "failed")]
+    checked = [each for each in results if each.outcome in ("passed", "failed", "xfailed")]
     lacking = [each for each in results if each.id.startswith("matmul:") and "kernelproof cannot" in each.reason]
-    twins = sum(each.reason.startswith(TWIN) for each in checked)
+    lacking = [each for each in lacking if not ONLY_HIPBLASLT.search(each.reason)]
+    twins = sum("fnuz" in each.id for each in checked)
     print(dict(collections.Counter(str(each.outcome) for each in results)), f"{twins:,} of the checked are twins")
     # The library may have no kernel for some of those that we lack, so this is the least.
     print(f"at least {len(checked) / max(len(checked) + len(lacking), 1):.0%} of the matmuls that have a kernel")
@@ -65,13 +72,19 @@ def main():
     args = parser.parse_args()
     with tempfile.TemporaryDirectory() as scratch:
         for jobs in args.jobs:
-            seconds, results = run(args.folder, jobs, Path(args.out or scratch, f"j{jobs}"))
+            seconds, start_up_s, results = run(args.folder, jobs, Path(args.out or scratch, f"j{jobs}"))
             checked = describe(results)
             print(f"-j {jobs}: {len(checked):,} checked in {seconds:.0f} s, {len(checked) / seconds:.0f} a second")
-    problems = ((parse_problem(each.id), each.duration_s) for each in checked if each.outcome == "passed")
-    if large := [(problem, ours) for problem, ours in problems if problem.m * problem.n * problem.k >= LARGE]:
-        ours, usual = sum(ours for _, ours in large), sum(usual_seconds(problem) for problem, _ in large)
-        print(f"{len(large):,} large cases: {ours:.1f} s, and the usual way {usual:.1f} s ({usual / ours:.1f}×)")
+            print(f"  from the first pass, at {start_up_s:.1f} s: {len(checked) / (seconds - start_up_s):.0f} a second")
+    problems = (parse_problem(each.id.replace("fnuz", "")) for each in checked if each.outcome == "passed")
+    large = [problem for problem in problems if problem.m * problem.n * problem.k >= LARGE]
+    lane = Lane.choose("cublaslt", None, None)
+    lane.check(parse_problem("matmul:m=8,n=8,k=8"), Options())  # Libraries load on first use.
+    usual_seconds(large[0])
+    started = time.perf_counter()
+    assert all(lane.check(problem, Options()).passed for problem in large)
+    ours, usual = time.perf_counter() - started, sum(map(usual_seconds, large))
+    print(f"{len(large):,} large cases: {ours:.1f} s, and the usual way {usual:.1f} s ({usual / ours:.1f}×)")
 
 
 if __name__ == "__main__":

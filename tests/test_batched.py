@@ -31,7 +31,7 @@ def count(device, add):
 def test_both_paths_write_and_judge_alike(number, problem, monkeypatch):
     if number % 2:  # As large arrays are walked: a row at a time, and several rounds in a tile.
         monkeypatch.setattr("kernelproof.devices.batched._FEWEST_TILES", 1)
-        monkeypatch.setattr("kernelproof.devices.batched._LANE_BITS", 11 if not why_no_gpu() else 5)
+        monkeypatch.setattr("kernelproof.devices.batched._LANE_BITS", 10 if not why_no_gpu() else 5)
     device = open_device("cpu" if why_no_gpu() else "cuda", "torch")
     plain, out, rng = Sweeper(device), problem.output.format, np.random.default_rng(0)
     *_, trial = problem.trials(Sampling(0, 1, False, False))

@@ -36,7 +36,7 @@ import triton
 from triton.backends.compiler import GPUTarget
 from kernelproof.devices.batched import _sweep
 
-constants = {"MOST_TASKS": 64, "LANE_BITS": 11}
+constants = {"MOST_TASKS": 64, "LANE_BITS": 10}
 signature = {"words": "*i64", "counters": "*i64", "first": "i32", "count": "i32", "slot": "i32"}
 source = triton.compiler.ASTSource(_sweep, signature | dict.fromkeys(constants, "constexpr"), constants)
 assert triton.compile(source, target=GPUTarget("cuda", 90, 32), options={"num_warps": 8}).asm["cubin"]

@@ -122,5 +122,8 @@ class Device(abc.ABC):
     def resident(self, table: Table, transposed: bool) -> Array:
         key = (f"{self.arrays}:{self.name}", transposed)
         if key not in table.copies:
-            table.copies[key] = self.upload(np.ascontiguousarray(table.bits.T if transposed else table.bits))
+            table.copies[key] = self._upload_by_rows(table.bits.T if transposed else table.bits)
         return table.copies[key]
+
+    def _upload_by_rows(self, matrix: NDArray[Any]) -> Array:
+        return self.upload(np.ascontiguousarray(matrix))

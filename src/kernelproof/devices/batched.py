@@ -18,9 +18,11 @@ from kernelproof.numerics.intervals import Intervals
 _FILL, _ADD_OTHERS, _SUBTRACT_OTHERS, _WRITE, _DIFFERS, _OUTSIDE = (tl.constexpr(mode) for mode in range(6))
 _FIELDS = tl.constexpr(19)  # Of a task, as `Sweeps._add` lists them.
 _MOST_TASKS = 64  # In one launch.
-_LANE_BITS, _WARPS = 11, 8
+_LANE_BITS = 10
+# Many threads with few elements each: with twice the lanes and no limit on registers, an H200 takes twice as long.
+_OPTIONS = {"num_warps": 8} | ({} if torch.version.hip else {"maxnreg": 40})
 _MOST_ROUNDS, _FEWEST_TILES = 16, 2048  # A tile takes several rounds of lanes, once there are tiles to fill the chip.
-_MOST_BYTES = 256 << 20  # Of tables and maps.
+_MOST_BYTES = 128 << 20  # Of tables and maps.
 _COUNTERS = 256  # On a page.
 
 
@@ -156,7 +158,7 @@ class Sweeps:
         page, slot = counter
         for tiles, first, count in self._launches[stage]:
             with torch.cuda.device(page.get_device()):
-                _sweep[(tiles,)](self._words, page, first, count, slot, _MOST_TASKS, _LANE_BITS, num_warps=_WARPS)
+                _sweep[(tiles,)](self._words, page, first, count, slot, _MOST_TASKS, _LANE_BITS, **_OPTIONS)
 
     def _sources(self, box: Region, patch: Patch[Any], tables: Sequence[Table]) -> list[int]:
         """The fields of a task that say where its maps and tables are."""

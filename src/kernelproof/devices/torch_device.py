@@ -93,6 +93,10 @@ class TorchDevice(Device):
     def upload(self, array: NDArray[Any]) -> Array:
         return torch.from_numpy(array).to(self._device, non_blocking=True)
 
+    def _upload_by_rows(self, matrix: NDArray[Any]) -> Array:
+        """A GPU transposes far faster."""
+        return self.upload(matrix.T).T.contiguous() if matrix.T.flags.c_contiguous else super()._upload_by_rows(matrix)
+
     def indices(self, codes: Codes) -> Array:
         return self.upload(codes.copy(order="C"))
 
@@ -137,4 +141,4 @@ class TorchDevice(Device):
 
     def synchronize(self) -> None:
         if self.is_gpu:
-            torch.cuda.synchronize(self._device)
+            torch.cuda.synchronize(self._device.index)

@@ -46,7 +46,8 @@ class Patch(Generic[T]):
 
 def generator(seed: int, *purpose: object) -> np.random.Generator:
     """A stream that depends on the seed and the purpose alone, so that any piece of data can be drawn again."""
-    return np.random.default_rng([seed, *(zlib.crc32(str(part).encode()) for part in purpose)])
+    words = [seed, *(zlib.crc32(str(part).encode()) for part in purpose)]
+    return np.random.default_rng(np.array(words, np.uint32) if seed < 2**32 else words)  # The same stream, sooner.
 
 
 def draw_map(rng: np.random.Generator, codes: Codes, length: int) -> Codes:

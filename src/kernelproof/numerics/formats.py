@@ -6,7 +6,7 @@ from dataclasses import dataclass, field
 from typing import Any
 
 import numpy as np
-from numpy.typing import ArrayLike, NDArray
+from numpy.typing import ArrayLike, DTypeLike, NDArray
 
 from kernelproof.errors import unknown
 
@@ -74,6 +74,9 @@ class Format:
 
     def encode(self, values: ArrayLike) -> Bits:
         """Round to nearest, ties to even. What overflows becomes Inf, or else NaN, or else the largest value."""
+        if isinstance(values, np.ndarray) and values.dtype == np.float32 and not self.is_integer:
+            with np.errstate(all="ignore"):
+                return values.astype(self.dtype).view(self.bits_dtype)
         wide = np.asarray(values, dtype=np.float64)
         if self.is_integer:
             wide = np.clip(np.rint(wide), *self._ends)
@@ -91,9 +94,11 @@ class Format:
         """Of an integer, as far as fp64 holds them."""
         return -(self.largest + 1) * (self.dtype.kind == "i"), min(self.largest, 2.0**63 - 2**10)
 
-    def decode(self, bits: Bits) -> Floats:
+    def decode(self, bits: Bits, dtype: DTypeLike = np.float64) -> Floats:
+        if self.itemsize == 1 and not self.is_integer and bits.size > _FEW:  # A look-up is several times faster.
+            return self.decode(np.arange(256, dtype=np.uint8).view(np.int8), dtype).take(bits.view(np.uint8))
         with np.errstate(invalid="ignore"):  # Widening a signalling NaN sets the flag.
-            return bits.view(self.dtype).astype(np.float64)
+            return bits.view(self.dtype).astype(dtype)
 
     def round(self, values: ArrayLike) -> Floats:
         return self.decode(self.encode(values))

@@ -88,6 +88,7 @@ class Problem(abc.ABC):
     """One case of an operation. `str()` gives its id."""
 
     is_defined: ClassVar[bool] = False  # By a user's reference. To ask its class would load torch.
+    solves_on_demand: ClassVar[bool] = False  # A trial holds no tables, so it costs nothing to take the next early.
     free_axis: ClassVar[str] = ""  # A slice along it is a problem of its own, for a script's reference.
     repeated: ClassVar[Pass] = Pass.EXACT  # By `repeat`.
     way_out: ClassVar[str] = "give scalars that keep the results in range, or declare less"  # If zeros would pass.

@@ -51,6 +51,7 @@ class Result(msgspec.Struct, frozen=True, omit_defaults=True, gc=False):
     symptom: str = ""  # Of a kernel's failure. Those of one bug have the same.
     kernel_us: float | None = None
     picture: Picture | None = None
+    variants: dict[str, str] | None = None  # What is wrong with each; empty if it is right.
 
     def is_good(self, allowed: Collection[Outcome]) -> bool:
         return self.outcome in HARMLESS or self.outcome is self.expected or self.outcome in allowed

@@ -1,7 +1,9 @@
 """Kernel cases. The backend and the device are only ever touched in a worker."""
 
 import dataclasses
+import itertools
 import json
+import re
 import sys
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
@@ -11,7 +13,10 @@ from kernelproof.plan.case import Case
 from kernelproof.results.outcome import Outcome
 from kernelproof.run.channel import ChannelSession
 from kernelproof.run.child import Child
-from kernelproof.run.driver import Driver, Judged, Listing, Place, Session, finish_listing
+from kernelproof.run.driver import Driver, Judged, Listing, Place, Session, finish_listing, split
+
+_HANDS = 64  # Runs of cases that each worker is dealt.
+_SHARED = re.compile(r"(?<=[:,])(?:k|dtype)=\w+")
 
 
 @dataclass
@@ -45,6 +50,13 @@ class CasesDriver(Driver):
             target=answer["target"] + answer["features"],
             cases=list(self.cases.values()),
         )
+
+    def deal(self, tests: Sequence[str], count: int) -> list[list[str]]:
+        """Cases of one length and type share small problems. Costly ones come in crowds, so workers take turns."""
+        if count == 1 or len(tests) < count * _HANDS:
+            return split(tests, count)
+        runs = split(sorted(tests, key=_SHARED.findall), count * _HANDS)
+        return [list(itertools.chain.from_iterable(runs[first::count])) for first in range(count)]
 
     def start(self, batch: Sequence[str], place: Place) -> Session:
         cases = [(id_, self.cases[id_].built_in) for id_ in batch]

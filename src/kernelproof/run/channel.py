@@ -26,6 +26,7 @@ class _Message(msgspec.Struct):
     symptom: str = ""
     kernel_us: float | None = None
     picture: Picture | None = None
+    variants: dict[str, str] | None = None
 
 
 class ChannelSession(Session):
@@ -82,6 +83,7 @@ class ChannelSession(Session):
                         message.symptom,
                         message.kernel_us,
                         message.picture,
+                        message.variants,
                     ),
                 ]
             case "wait":

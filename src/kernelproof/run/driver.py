@@ -48,6 +48,7 @@ class Judged:
     symptom: str = ""
     kernel_us: float | None = None
     picture: Picture | None = None
+    variants: dict[str, str] | None = None
 
 
 @dataclass(frozen=True, slots=True)
@@ -144,6 +145,16 @@ class Driver(abc.ABC):
 
     def largest_batch(self, startup_s: float) -> int | None:
         return None
+
+    def deal(self, tests: Sequence[str], count: int) -> list[list[str]]:
+        """Into at most `count` batches."""
+        return split(tests, count)
+
+
+def split(tests: Sequence[str], count: int) -> list[list[str]]:
+    """Neighbours stay together, since they share their set-up."""
+    parts = (list(tests[len(tests) * part // count : len(tests) * (part + 1) // count]) for part in range(count))
+    return [part for part in parts if part]
 
 
 def finish_listing(child: Child, name: str, limit_s: float, answer: Path) -> bytes:

@@ -9,7 +9,7 @@ from dataclasses import dataclass
 from kernelproof.errors import SetupError
 from kernelproof.results.outcome import HARMLESS, Outcome
 from kernelproof.run.batch import Batch, Limits, Sink
-from kernelproof.run.driver import TICK_S, Driver, Judged, Place, Trouble, Undecided
+from kernelproof.run.driver import TICK_S, Driver, Judged, Place, Trouble, Undecided, split
 from kernelproof.run.slots import Slot, disk_errors
 
 _LEAST_GAIN_S = 2.0  # A takeover costs a gtest process its tear-down, so it must be worth that.
@@ -59,7 +59,7 @@ class Supervisor:
         workers = len(self._crew.slots)
         largest = self._driver.largest_batch(self._startup_s) or len(tests) or 1
         count = max(1, round(len(tests) / largest / workers)) * workers
-        self._queue.extend(_split(tests, count))
+        self._queue.extend(self._driver.deal(tests, count))
         self._work(lambda: True)
 
     def run_alone(self, tests: Iterable[str], go_on: Callable[[], bool]) -> None:
@@ -134,7 +134,7 @@ class Supervisor:
                 keep = min(left - 1, int((left + idle * self._startup_s / mean_s) / (idle + 1)))
             else:
                 continue
-            self._queue.extend(_split(batch.give_away(keep), idle))
+            self._queue.extend(split(batch.give_away(keep), idle))
             return
 
     def _judged(self, verdict: Judged, was_alone: bool) -> None:
@@ -162,9 +162,3 @@ class Supervisor:
             return
         self._closed.add(event.id)
         self._judged(Judged(event.id, Outcome.FAILED, "it did not pass, and its process died", event.detail), True)
-
-
-def _split(tests: Sequence[str], count: int) -> list[list[str]]:
-    """Neighbours stay together, since they share their set-up."""
-    parts = (list(tests[len(tests) * part // count : len(tests) * (part + 1) // count]) for part in range(count))
-    return [part for part in parts if part]

@@ -100,7 +100,7 @@ class _Passes:
             note=note,
             _details=details,
             _kernel_us=fastest,
-            _variants=len(checked),
+            _right=tuple(checked),
         )
 
     def _check(self, declares: tuple[str, ...]) -> None:
@@ -151,7 +151,7 @@ class _Passes:
     def _walk(self, problem: Problem, declares: tuple[str, ...], step: Step) -> None:
         previous, calls = None, 0
         untested = {name for name in self._rig.outputs if not problem.may_be_zero(name)}
-        for trial in problem.trials(self._sampling):
+        for trial in self._trials(problem):
             taken, self.bound = False, self.bound or problem.estimated(trial)
             for course in self._due(trial, declares):
                 step(course, trial, previous)
@@ -168,6 +168,16 @@ class _Passes:
             previous, calls = trial, calls + 1
         self._untested |= untested
         self._calls = max(self._calls, calls)
+
+    def _trials(self, problem: Problem) -> Iterator[Trial]:
+        trials = problem.trials(self._sampling)
+        if not problem.solves_on_demand:
+            yield from trials
+            return
+        for trial, upcoming in itertools.pairwise(itertools.chain(trials, [None])):
+            assert trial is not None
+            self._rig.upcoming = upcoming
+            yield trial
 
     def _due(self, trial: Trial, declares: tuple[str, ...]) -> Iterator[Course]:
         first = None
@@ -188,7 +198,12 @@ def _combined(courses: Mapping[str, Course]) -> Verdict:
     lines = [*_listed("wrong", list(failures)), *_listed("right", right)]
     reason = f"with {name}{f' and {len(failures) - 1} more' if len(failures) > 1 else ''}, {verdict.reason}"
     return dataclasses.replace(
-        verdict, reason=reason, _details=(*verdict._details, ("variant", "\n".join(lines))), _variant=name
+        verdict,
+        reason=reason,
+        _details=(*verdict._details, ("variant", "\n".join(lines))),
+        _variant=name,
+        _right=tuple(right),
+        _wrong=tuple((key, each.cause or each.reason) for key, each in failures.items()),
     )
 
 

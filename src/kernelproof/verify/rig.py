@@ -48,6 +48,7 @@ class Rig:
         self.returned_another = False  # The kernel was given `out`, and returned other memory.
         self.unguarded: list[str] = []  # The outputs that were not in our buffers.
         self.screen = self._new_screen() if screened else None
+        self.upcoming: Trial | None = None
         self._was_screened = False  # The latest call.
 
     def call(self, trial: Trial, poison: Poison | None = None) -> dict[str, Array]:
@@ -70,6 +71,8 @@ class Rig:
             device.synchronize()
         try:
             result = caller(arrays, device)
+            if wait and self.screen and self.upcoming:
+                self.screen.look_ahead(self.upcoming)
             if wait:
                 device.synchronize()
         except (Exception, SystemExit) as error:

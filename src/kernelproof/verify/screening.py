@@ -32,14 +32,24 @@ class Screen:
         self._counter: tuple[Array, int] = None, 0
         self._trial: Trial | None = None
         self._sweeps = Sweeps(device, 0)
+        self._next: tuple[Trial, Sweeps] | None = None
+        self._fits = True
+
+    def look_ahead(self, trial: Trial) -> None:
+        """Draw and solve a call, as the host can while the device works on the one before."""
+        if self._fits and not (self._next and self._next[0] is trial):
+            try:
+                self._next = trial, self._prepare(trial)
+            except TooLarge:
+                self._next, self._fits = None, False
 
     def set_up(self, trial: Trial) -> bool:
         """False, with nothing done, if the call's tables do not fit in a launch."""
         if trial is not self._trial:
-            try:
-                self._sweeps, self._trial = self._prepare(trial), trial
-            except TooLarge:
+            self.look_ahead(trial)
+            if self._next is None:
                 return False
+            (self._trial, self._sweeps), self._next = self._next, None
         for buffer in self._inputs.values():
             buffer.guard = poison_for(trial).bits(buffer.operand.format)
         for buffer in self._given.values():

@@ -22,7 +22,9 @@ def symptom(problem: Problem, verdict: Verdict) -> str:
         what = (
             _general(re.split(r"[:;,] ", cause)[0].replace("term is", "terms are") if cause else "wrong values") + when
         )
-    return f"{problem.op}{f' ({verdict._variant})' if verdict._variant else ''}: {what}"
+    # A library tunes one algorithm anew for each size, and names it first.
+    variant = verdict._variant if "(" in verdict._variant else verdict._variant.partition(",")[0]
+    return f"{problem.op}{f' ({variant})' if variant else ''}: {what}"
 
 
 def likeness(verdict: Verdict) -> str:

@@ -24,7 +24,8 @@ class Verdict:
     _number: int = 0  # Of the call that failed.
     _output: str = ""  # The one that the diagnosis is about.
     _variant: str = ""
-    _variants: int = 1  # That passed.
+    _right: tuple[str, ...] = ()  # Variants.
+    _wrong: tuple[tuple[str, str], ...] = ()  # Variants, each with its cause or else its reason.
     _kernel_us: float | None = None
     _picture: Picture | None = None
 

@@ -126,6 +126,7 @@ def _run_suite(suite: Listed, crew: Crew, ledger: Ledger) -> set[str]:
         result = Result(
             *(name, verdict.id, verdict.outcome, verdict.reason, verdict.detail, verdict.duration_s, source),
             symptom=verdict.symptom,
+            variants=verdict.variants,
             kernel_us=verdict.kernel_us,
             picture=verdict.picture,
         )

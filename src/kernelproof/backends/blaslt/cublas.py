@@ -78,15 +78,17 @@ def _configurations(plan: Plan, algo: Any) -> Iterator[Solution]:
             return
     can = {name: capability(attribute) for name, attribute in _CAPS.items()}
     schemes = [scheme for scheme in _REDUCTIONS if can["split"][0] and can["reduce"][0] & scheme]
-    splits = [(1, 0), *itertools.product(_SPLITS, schemes)]
-    variations = list(itertools.product(range(can["option"][0] + 1), range(can["swizzle"][0] + 1), splits))
-    for tile, stages, cluster in itertools.product(can["tile"], can["stages"], _CLUSTERS):
-        for number, (option, swizzle, (split, scheme)) in enumerate(variations):
-            base = {"tile": tile, "stages": stages, "cluster": cluster}
-            if solution := checked(base | {"option": option, "swizzle": swizzle, "split": split, "reduce": scheme}):
-                yield solution
-            elif not number:
-                break
+    # All combinations would be millions, so each tile has its settings changed one at a time.
+    changes = [
+        *({"split": split, "reduce": scheme} for split, scheme in itertools.product(_SPLITS, schemes)),
+        *({name: value} for name in ("option", "swizzle") for value in range(1, can[name][0] + 1)),
+    ]
+    for tile, stages in itertools.product(can["tile"], can["stages"]):
+        plain = {"tile": tile, "stages": stages, "option": 0, "swizzle": 0, "split": 1, "reduce": 0}
+        found = {cluster: each for cluster in _CLUSTERS if (each := checked(plain | {"cluster": cluster}))}
+        yield from found.values()
+        for cluster in itertools.islice(found, 1):
+            yield from filter(None, (checked(plain | {"cluster": cluster} | change) for change in changes))
 
 
 CUBLAS = Vendor(

@@ -121,14 +121,17 @@ class Sums:
 
     @classmethod
     def of(cls, blocks: Iterable[tuple[Floats, Floats]], exponent: NDArray[np.int32], *, integers: bool) -> "Sums":
-        """Add up blocks of K, each given as rows × K and columns × K. The order of the terms must be random."""
+        """Add up blocks of K, each given as rows × K and columns × K. The order of the terms must be random.
+
+        Blocks in f32 are added in f32, but for the total of terms that are not whole.
+        """
         count = 0
         total, squares, magnitude = np.zeros((3, *exponent.shape))
         # Waking threads for a small product costs more than it saves, and far more on a busy host.
         with np.errstate(all="ignore"), reference_threads(most=1 if exponent.size < _FEWEST_SHARED_OUTPUTS else None):
             for a, b in blocks:
                 count += a.shape[1]
-                total += a @ b.T
+                total += a @ b.T if integers else a.astype(np.float64, copy=False) @ b.astype(np.float64, copy=False).T
                 squares += (a * a) @ (b * b).T
                 magnitude += abs(a) @ abs(b).T
             norm = np.sqrt(squares)
@@ -145,7 +148,9 @@ class Sums:
 
     def times(self, factor: float, values: Floats) -> Floats:
         """At their true scale. As in BLAS, a factor of zero gives zero even for NaN."""
-        return np.ldexp(factor * values, self.exponent) if factor else np.zeros_like(values)
+        if not factor:
+            return np.zeros_like(values)
+        return np.ldexp(factor * values, self.exponent) if self.exponent.any() else factor * values
 
 
 @dataclass(frozen=True, slots=True)
@@ -175,15 +180,18 @@ def estimate(
     *,
     c_unit: float = 1.0,
     bias: Floats | None = None,
+    signs: Floats | None = None,
 ) -> Estimate:
-    """Of alpha·A·B + beta·C + bias. With `sums.integers`, `bias` is whole, and `c` holds multiples of `c_unit`."""
+    """Of alpha·A·B + beta·C + bias. With `sums.integers`, `bias` is whole, and `c` holds multiples of `c_unit`.
+
+    With `signs`, the table is repeated twice along each axis, and A·B is multiplied by those.
+    """
     alpha, beta = arithmetic.alpha, arithmetic.beta
     with np.errstate(all="ignore"):
         addend = beta * c if c is not None and beta else np.zeros_like(sums.total)
         size, grain = abs(addend), c_unit * quantum(beta)
         if bias is not None:
             addend, size, grain = addend + bias, size + abs(bias), min(grain, 1.0)
-        reference = sums.times(alpha, sums.total) + addend
         if arithmetic.dtype.is_integer:
             # The sum is exact. Alpha and beta are applied in i32 for an i32 output, and otherwise in f32.
             steps = 0 if arithmetic.out is I32 else 4 + 2 * sum(each.scales for each in arithmetic.scalings)
@@ -197,7 +205,11 @@ def estimate(
             step = np.minimum(unit * quantum(alpha), grain)
             reach = np.maximum((sums.times(abs(alpha), sums.reach) + size) / step, sums.reach)
             bound[(reach <= 2.0**working.precision) & (np.minimum(step, unit) >= working.smallest)] = 0.0
-        undefined = _depends_on_order(sums, addend, arithmetic)
+        product, undefined = sums.times(alpha, sums.total), _depends_on_order(sums, addend, arithmetic)
+        if signs is not None:
+            product, addend = np.tile(product, (2, 2)) * signs, np.tile(addend, (2, 2))
+            bound, undefined = np.tile(bound, (2, 2)), np.tile(undefined, (2, 2))
+        reference = product + addend
     return Estimate(reference, np.where(np.isfinite(reference), bound, 0.0), undefined)
 
 
@@ -210,9 +222,9 @@ def _depends_on_order(sums: Sums, addend: Floats, arithmetic: Arithmetic) -> NDA
     peak = sums.times(max(1, alpha) if alpha else 0, sums.reach) + np.nan_to_num(abs(addend), posinf=0)
     if not (overflows := np.isfinite(sums.total) & (peak > ceiling)).any():
         return overflows
-    # Terms of one sign give Inf in any order.
+    # Terms of one sign give Inf in any order, if they do against an addend of the other sign.
     certain = overflows & (sums.magnitude == abs(sums.total)) & np.isfinite(addend) & (alpha >= 1)
-    for value in (sums.times(1, sums.total), sums.times(arithmetic.alpha, sums.total) + addend):
+    for value in (sums.times(1, sums.total), sums.times(alpha, abs(sums.total)) - abs(addend)):
         certain[certain] = np.isinf(arithmetic.out.round(value[certain]))
     return np.asarray(overflows & ~certain)
 

@@ -8,11 +8,11 @@ import math
 from dataclasses import dataclass, replace
 
 import numpy as np
-from numpy.typing import NDArray
+from numpy.typing import DTypeLike, NDArray
 
 from kernelproof.numerics.drawing import draw_values
 from kernelproof.numerics.expansion import generator
-from kernelproof.numerics.formats import Floats, Format
+from kernelproof.numerics.formats import F64, Floats, Format
 from kernelproof.numerics.packing import element_bits
 from kernelproof.ops.base import Pass
 from kernelproof.ops.matmul.arithmetic import Arithmetic, quantum
@@ -154,6 +154,11 @@ class Codebook:
         return self.recipe.dtypes[self.side == "b"]
 
     @property
+    def dtype(self) -> DTypeLike:
+        """Of its values, while they are drawn."""
+        return np.float64 if self.format is F64 else np.float32
+
+    @property
     def exponents(self) -> NDArray[np.int32]:
         """Code i is `draw(...)[i]` times 2^exponents[i]."""
         exponents = np.zeros(self.codes, np.int32)
@@ -196,14 +201,14 @@ class Codebook:
         recipe, fmt = self.recipe, self.format
         if self.side != recipe.probed:
             places = generator(recipe.seed, "probe", self.panel).integers(recipe.k, size=(self.codes, 1))
-            return np.asarray(places == np.arange(start, start + length), np.float64)
-        every = fmt.decode(np.arange(2 ** element_bits(fmt)).astype(np.int8))
+            return np.asarray(places == np.arange(start, start + length), self.dtype)
+        every = fmt.decode(np.arange(2 ** element_bits(fmt)).astype(np.int8), self.dtype)
         return generator(recipe.seed, "bits", self.panel, block).choice(every[np.isfinite(every)], (self.codes, length))
 
     def _random(self, part: object, length: int) -> Floats:
         recipe = self.recipe
         rng = generator(recipe.seed, recipe.kind, self.side, self.panel, part)
-        values = draw_values(rng, (self.codes, length), recipe.amplitude, self.format)
+        values = draw_values(rng, (self.codes, length), recipe.amplitude, self.format, self.dtype)
         if recipe.density < 1 and self.side == "a" and not self.flat_k:
             values[rng.random(values.shape, dtype=np.float32) >= recipe.density] = 0.0
         return values

@@ -34,6 +34,7 @@ class Matmul(BuiltIn):
     op: ClassVar[str] = "matmul"
     positional: ClassVar[tuple[str, ...]] = ("a", "b")
     suites: ClassVar[Mapping[str, Suite]] = SUITES
+    solves_on_demand: ClassVar[bool] = True
 
     m: int
     n: int

@@ -8,10 +8,11 @@ from typing import Any, TypeVar
 
 import cachetools
 import numpy as np
+from numpy.typing import DTypeLike, NDArray
 
 from kernelproof.numerics.drawing import draw_values
 from kernelproof.numerics.expansion import Table, generator
-from kernelproof.numerics.formats import F32, F64, Floats, Format
+from kernelproof.numerics.formats import F32, F64, Bits, Floats, Format
 from kernelproof.numerics.intervals import Estimate, Intervals, allow, summing_error
 from kernelproof.numerics.packing import pack, unpack
 from kernelproof.ops.base import Pass
@@ -23,6 +24,7 @@ F = TypeVar("F", bound=Callable[..., Any])
 
 _CACHE_BYTES = 128 << 20  # With the copies that devices make.
 _ENTRY_BYTES = 2048  # The Python objects of an entry, which outweigh the data of a tiny one.
+_LARGEST_IN_F32 = 3
 _NON_FINITE_SHARE = 1 / 64  # Of C in the special pass.
 
 _cache: cachetools.LRUCache[Any, Any] = cachetools.LRUCache(_CACHE_BYTES, lambda entry: entry.nbytes + _ENTRY_BYTES)
@@ -56,21 +58,33 @@ class Small:
 def codes_table(book: Codebook, block: int, signed: bool) -> Table:
     """Laid out as the operand is: codes × K for A, K × codes for B."""
     values, fmt = book.draw(block), book.format
-    if book.exponents.any():
-        values = np.ldexp(values, book.exponents[:, None])
+    _scale_specials(values, book.exponents)
     bits = fmt.encode(values)
     if signed:
-        negated = fmt.encode(values * book.flips[:, None]) if fmt.itemsize == 1 else bits ^ np.iinfo(bits.dtype).min
-        bits = np.vstack([bits, negated])
+        bits = np.vstack([bits, _negated(bits, book)])
     bits = pack(bits, fmt) if book.scaling.packed else bits
     return Table(bits if book.side == "a" else bits.T)
 
 
-def _stored(book: Codebook, block: int, signed: bool) -> Floats:
+def _negated(bits: Bits, book: Codebook) -> Bits:
+    fmt = book.format
+    if fmt.is_integer:
+        return bits * book.flips.astype(bits.dtype)[:, None]
+    if fmt.itemsize == 1:
+        return fmt.encode(-fmt.decode(np.arange(256, dtype=np.uint8).view(np.int8))).take(bits.view(np.uint8))
+    return bits ^ np.iinfo(bits.dtype).min
+
+
+def _scale_specials(values: Floats, exponents: NDArray[np.int32]) -> None:
+    for code in np.flatnonzero(exponents):
+        values[code] = np.ldexp(values[code], exponents[code])
+
+
+def _stored(book: Codebook, block: int, signed: bool, dtype: DTypeLike = np.float64) -> Floats:
     """Codes × K, from the very bits that the kernel is given."""
     bits = codes_table(book, block, signed).bits
     bits = (bits if book.side == "a" else bits.T)[: book.codes]
-    return book.format.decode(unpack(bits, book.format) if book.scaling.packed else bits)
+    return book.format.decode(unpack(bits, book.format) if book.scaling.packed else bits, dtype)
 
 
 @_cached
@@ -100,7 +114,7 @@ def output_scale(book: Codebook, name: str) -> float:
 
 @_cached
 def c_table(small: Small) -> Table:
-    return Table(small.arithmetic.out.encode(_c_values(small)))
+    return Table(np.tile(small.arithmetic.out.encode(_c_values(small)), (1 + small.signed,) * 2))
 
 
 @_cached
@@ -157,28 +171,22 @@ activated = _cached(_activated)
 
 def _sum(small: Small) -> Estimate:
     """What the activation is given."""
-    arithmetic, epilogue, copies = small.arithmetic, small.epilogue, (1 + small.signed,) * 2
+    arithmetic, epilogue, signs = small.arithmetic, small.epilogue, None
     sums = _sums(small.a, small.b, small.signed)
     if small.signed:
         signs = np.outer(*(np.concatenate([np.ones(book.codes), book.flips]) for book in (small.a, small.b)))
-        total, norm, magnitude, one_sided = (
-            np.tile(part, copies) for part in (sums.total, sums.norm, sums.magnitude, sums.one_sided)
-        )
-        sums = Sums(
-            sums.count, total * signs, norm, magnitude, one_sided, np.tile(sums.exponent, copies), sums.integers
-        )
     if 0 < abs(arithmetic.alpha) < 1:
         # A kernel may apply alpha to an input first, and a subnormal one then loses bits.
         units = np.ldexp(abs(arithmetic.alpha), np.minimum.outer(small.a.exponents, small.b.exponents))
         loss = arithmetic.acc.smallest / np.maximum(units, arithmetic.acc.smallest)
-        sums = replace(sums, underflow=np.tile(loss, copies) * np.nan_to_num(sums.magnitude, posinf=0))
+        sums = replace(sums, underflow=loss * np.nan_to_num(sums.magnitude, posinf=0))
     c = _c_values(small) * (output_scale(small.a, "scale_c") if epilogue.scale_c else 1) if arithmetic.beta else None
     bias = None
     if epilogue.bias and epilogue.adds_bias:
         along_m = epilogue.bias_axis == "m"
-        bias = np.tile(biases(small.a if along_m else small.b, epilogue.bias), copies[0])
+        bias = biases(small.a if along_m else small.b, epilogue.bias)
         bias = bias[:, None] if along_m else bias
-    value = estimate(sums, c, arithmetic, small.units, c_unit=c_unit(arithmetic), bias=bias)
+    value = estimate(sums, c, arithmetic, small.units, c_unit=c_unit(arithmetic), bias=bias, signs=signs)
     if epilogue == PLAIN or arithmetic.narrowest.itemsize != 2:
         return value
     # The epilogue is given Inf or the sum itself, as the kernel chooses.
@@ -188,19 +196,23 @@ def _sum(small: Small) -> Estimate:
 @_cached
 def _sums(a: Codebook, b: Codebook, signed: bool) -> Sums:
     whole = a.recipe.amplitude > 0
+    # f32 holds such values and their squares, and the sums of a block's few and small whole numbers.
+    is_plain = a.format is not F64 and a.recipe.amplitude <= _LARGEST_IN_F32
+    is_plain &= not any(book.scaling.block or (book.scaling.scales and not whole) for book in (a, b))
 
     def row_scales(book: Codebook) -> Floats:
         own = scales(book)[:, 0] if book.scaling.mode in ("tensor", "row") else np.ones(book.codes)
         return own * alphas(book) if book.scaling.vector else own
 
     def values(book: Codebook, block: int) -> Floats:
-        wide = _stored(book, block, signed)
+        wide = _stored(book, block, signed, np.float32 if is_plain else np.float64)
         if book.scaling.block:
             k = np.arange(book.recipe.start(block), book.recipe.start(block + 1))
             wide *= scales(book)[:, k // book.scaling.block]
         if book.scaling.scales and not whole:
             wide *= row_scales(book)[:, None]
-        return np.ldexp(wide, -book.exponents[:, None]) if book.exponents.any() else wide
+        _scale_specials(wide, -book.exponents)
+        return wide
 
     def blocks() -> Iterator[tuple[Floats, Floats]]:
         for block in range(a.recipe.blocks):
@@ -223,8 +235,7 @@ def _c_values(small: Small) -> Floats:
         elif recipe.kind is Pass.SPECIAL:
             chosen = rng.random(shape) < _NON_FINITE_SHARE
             values[chosen] = arithmetic.out.round(rng.choice([math.nan, math.inf, -math.inf], np.count_nonzero(chosen)))
-    copies = 2 if small.signed else 1
-    return np.tile(np.broadcast_to(values, (small.a.codes, small.b.codes)), (copies, copies))
+    return np.broadcast_to(values, (small.a.codes, small.b.codes))
 
 
 def _addends(rng: np.random.Generator, shape: tuple[int, int], book: Codebook, fmt: Format, unit: float) -> Floats:

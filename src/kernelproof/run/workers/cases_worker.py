@@ -48,7 +48,9 @@ def judge(lane: Lane, problem: Problem, options: Options, *, built_in: bool) -> 
         verdict = Verdict(str(problem), Outcome.NOT_RUN, str(error))
     message = _message(lane, problem, verdict, built_in=built_in)
     if verdict.passed and options.solutions:
-        message["reason"] = "; ".join(filter(None, (f"variants checked: {verdict._variants:,}", message["reason"])))
+        message["reason"] = "; ".join(filter(None, (f"variants checked: {len(verdict._right):,}", message["reason"])))
+    if options.solutions and any((*verdict._right, *verdict._wrong)):
+        message["variants"] = dict(verdict._wrong) | dict.fromkeys(verdict._right, "")
     return verdict, message
 
 

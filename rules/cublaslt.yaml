@@ -1,0 +1,11 @@
+# What cuBLASLt's first choices are known to get wrong in hipBLASLt's suite. docs/findings.md describes each entry.
+expect:
+  - when: {<<: &hopper {version: {nvidia-cublas: 13.1}, target: sm_90, backend: "cublaslt*", op: matmul}, act: gelu_tanh, dtype: bf16}
+    xfail: GELU gives Inf above half the largest f32
+    symptom: "(algo=66): overflow"
+  - when: {<<: *hopper, act: gelu_tanh, dtype: [f16, bf16]}
+    xfail: the sum is stored in the output's type before GELU or its gradient is applied
+    symptom: ["(algo=24): NaN where a number is due", "(algo=24): overflow", "(algo=24): intermediate results are rounded"]
+  - when: {<<: *hopper, beta: 1, dtype: [f16, bf16]}
+    xfail: the product is rounded before C is added
+    symptom: before C is added
