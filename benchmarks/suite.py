@@ -24,13 +24,12 @@ from kernelproof.verify.options import Options
 
 LARGE = 10**9  # Of M·N·K.
 ONLY_HIPBLASLT = re.compile("amaxscale|compute_input_type|grouped_gemm")  # Features that cuBLASLt lacks on Hopper.
-RULES = Path(__file__).parents[1] / "rules/cublaslt.yaml"
 
 
 def run(folder, jobs, out):
     inputs = [folder / "gtest/hipblaslt_gtest.yaml", "-I", folder / "include"]
     flags = ["--backend", "cublaslt", "-j", str(jobs), "--allow", "unsupported", "--triage", "0", "--out", out]
-    command = [sys.executable, "-m", "kernelproof", "run", *inputs, *flags, "--rules", RULES]
+    command = [sys.executable, "-m", "kernelproof", "run", *inputs, *flags]
     started, journal = time.perf_counter(), out / "results.jsonl"
     with subprocess.Popen(command, stdout=subprocess.DEVNULL) as process:
         while process.poll() is None and not (journal.exists() and b'"passed"' in journal.read_bytes()):
@@ -51,7 +50,7 @@ def usual_seconds(problem):
 
 
 def describe(results):
-    checked = [each for each in results if each.outcome in ("passed", "failed", "xfailed")]
+    checked = [each for each in results if each.outcome in ("passed", "failed")]
     lacking = [each for each in results if each.id.startswith("matmul:") and "kernelproof cannot" in each.reason]
     lacking = [each for each in lacking if not ONLY_HIPBLASLT.search(each.reason)]
     twins = sum("fnuz" in each.id for each in checked)

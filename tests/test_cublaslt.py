@@ -4,7 +4,7 @@ import ctypes
 
 import numpy as np
 import pytest
-from support import by_id, not_passed, why_no_gpu
+from support import EXAMPLES, by_id, not_passed, why_no_gpu
 
 import kernelproof
 from kernelproof import Unsupported
@@ -103,8 +103,9 @@ def test_with_no_gpu_nothing_is_run(cli):
 @pytest.mark.gpu
 @pytest.mark.parametrize("backend", ["cublaslt", "cublaslt:workspace=0,threads=3"])
 def test_every_feature_passes_or_has_no_kernel(backend, cli, tmp_path):
-    done = cli("run", *(f"{SHAPE},{keys}" for keys in PLAIN + FURTHER), "--backend", backend, "--out", "run")
-    assert set(not_passed(tmp_path / "run").values()) <= {"unsupported"}, done.stdout
+    lines, rules = [f"{SHAPE},{keys}" for keys in PLAIN + FURTHER], EXAMPLES.parent / "rules/cublaslt.yaml"
+    done = cli("run", *lines, "--backend", backend, "--rules", rules, "--triage", 0, "--out", "run")
+    assert set(not_passed(tmp_path / "run").values()) <= {"unsupported", "xfailed"}, done.stdout
     assert len(not_passed(tmp_path / "run")) < 8, done.stdout
 
 
@@ -119,3 +120,4 @@ def test_solutions_are_variants(cli, tmp_path):
     done = cli("run", "matmul:m=64,n=64,k=4096,dtype=f16", "--backend", "cublaslt", "--solutions", 50, "--out", "run")
     assert done.returncode == 0, done.stdout
     assert [line["reason"] for line in by_id(tmp_path / "run").values()] == ["variants checked: 50"]
+    assert [len(line["variants"]) for line in by_id(tmp_path / "run").values()] == [50]

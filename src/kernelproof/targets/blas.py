@@ -18,7 +18,7 @@ from kernelproof.targets.host import usable_cpus
 @contextlib.contextmanager
 def reference_threads(most: int | None = None) -> Iterator[None]:
     """Give the BLAS every CPU that this process may use, then restore the caller's setting."""
-    cpus = usable_cpus()
+    cpus = 1 if most == 1 else usable_cpus()
     with contextlib.ExitStack() as restore:
         for library, built_for in _libraries():
             restore.callback(library.set_num_threads, library.num_threads)

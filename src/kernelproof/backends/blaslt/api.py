@@ -11,6 +11,7 @@ from kernelproof.backends.blaslt.gemm import Gemm, Matrix
 from kernelproof.errors import Unsupported
 from kernelproof.numerics.formats import F16, Format
 
+MOST_FROM_THE_HEURISTIC = 256
 _ALIGNED = 256  # Stands for a pointer that is not known yet.
 _SCALARS: dict[str, Any] = {"f64": ctypes.c_double, "f32": ctypes.c_float, "i32": c_int32}
 

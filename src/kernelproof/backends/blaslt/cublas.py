@@ -2,11 +2,12 @@
 
 import ctypes
 import itertools
-from collections.abc import Iterator, Mapping
+import re
+from collections.abc import Iterator, Mapping, Sequence
 from ctypes import byref, c_int, c_size_t, c_uint16, c_uint32, c_uint64
 from typing import Any
 
-from kernelproof.backends.blaslt.api import Plan, Solution, Vendor
+from kernelproof.backends.blaslt.api import MOST_FROM_THE_HEURISTIC, Plan, Solution, Vendor
 
 _Algo = c_uint64 * 8
 _CONFIG: dict[str, tuple[int, Any]] = {
@@ -43,14 +44,15 @@ def _further_solutions(plan: Plan) -> Iterator[Solution]:
     types = [*plan.types, *(library.type_of(matrix.format) for matrix in (gemm.a, gemm.b, gemm.c, gemm.d))]
     ids, found = (c_int * _MOST_IDS)(), c_int()
     library.call("MatmulAlgoGetIds", library.handle, *types, _MOST_IDS, ids, byref(found))
-    families = []
+    chosen = " ".join(each.name for each in plan.heuristic(MOST_FROM_THE_HEURISTIC, any_reduction=True))
+    families, splits = [], sorted({*_SPLITS, *map(int, re.findall(r"split=(\d+)", chosen))})
     for number in ids[: found.value]:
         if not library.function("MatmulAlgoInit")(library.handle, *types, number, algo := _Algo()):
-            families.append(_configurations(plan, algo))
+            families.append(_configurations(plan, algo, splits))
     return filter(None, itertools.chain.from_iterable(itertools.zip_longest(*families)))
 
 
-def _configurations(plan: Plan, algo: Any) -> Iterator[Solution]:
+def _configurations(plan: Plan, algo: Any, splits: Sequence[int]) -> Iterator[Solution]:
     library, gemm = plan.library, plan.gemm
     configure, check = library.function("MatmulAlgoConfigSetAttribute"), library.function("MatmulAlgoCheck")
 
@@ -80,13 +82,13 @@ def _configurations(plan: Plan, algo: Any) -> Iterator[Solution]:
     schemes = [scheme for scheme in _REDUCTIONS if can["split"][0] and can["reduce"][0] & scheme]
     # All combinations would be millions, so each tile has its settings changed one at a time.
     changes = [
-        *({"split": split, "reduce": scheme} for split, scheme in itertools.product(_SPLITS, schemes)),
+        *({"split": split, "reduce": scheme} for split, scheme in itertools.product(splits, schemes)),
         *({name: value} for name in ("option", "swizzle") for value in range(1, can[name][0] + 1)),
     ]
     for tile, stages in itertools.product(can["tile"], can["stages"]):
         plain = {"tile": tile, "stages": stages, "option": 0, "swizzle": 0, "split": 1, "reduce": 0}
         found = {cluster: each for cluster in _CLUSTERS if (each := checked(plain | {"cluster": cluster}))}
-        yield from found.values()
+        yield from itertools.islice(found.values(), 1 if len(found) == len(_CLUSTERS) else None)  # It ignores them.
         for cluster in itertools.islice(found, 1):
             yield from filter(None, (checked(plain | {"cluster": cluster} | change) for change in changes))
 

@@ -15,12 +15,11 @@ import torch
 from torch import Tensor
 
 from kernelproof.backends.base import Kernel
-from kernelproof.backends.blaslt.api import Library, LibraryError, Plan, Solution, Vendor
+from kernelproof.backends.blaslt.api import MOST_FROM_THE_HEURISTIC, Library, LibraryError, Plan, Solution, Vendor
 from kernelproof.backends.blaslt.gemm import Gemm, gemm_of
 from kernelproof.errors import InputError, SetupError, Unsupported
 from kernelproof.ops.base import Problem
 
-_MOST_FROM_THE_HEURISTIC = 256
 _UNITS = {"": 1, "kib": 1 << 10, "mib": 1 << 20, "gib": 1 << 30}
 _MOST_THREADS = 64
 
@@ -84,7 +83,7 @@ class _Call:
     def variants(self, most: int | None) -> tuple[str, Mapping[str, Kernel]]:
         plan, found = self.plans[0], {self.solution.name: self.solution}
         if most and most > 1:
-            offered = plan.heuristic(min(most, _MOST_FROM_THE_HEURISTIC), any_reduction=True)
+            offered = plan.heuristic(min(most, MOST_FROM_THE_HEURISTIC), any_reduction=True)
             for solution in itertools.chain(offered, plan.library.vendor.further_solutions(plan)):
                 if found.setdefault(solution.name, solution) and len(found) >= most:
                     break

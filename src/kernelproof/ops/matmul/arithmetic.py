@@ -21,7 +21,7 @@ _MOST_SPLITS = 32  # Parts of K whose sums a kernel may round to `partials`.
 _TF32_LOSS = 2.0**-9  # Of one product, when both factors are truncated to 11 bits.
 _FAST = replace(F32, name="a 14-bit accumulator", precision=14)  # As in the FP8 units of Ada and Hopper.
 _PROMOTION = 128  # Terms after which a kernel moves an FP8 unit's sum to f32.
-_FEWEST_SHARED_OUTPUTS = 64 * 64
+_FEWEST_SHARED_TERMS = 1 << 27
 _SIGMAS = 8  # A sum of random signs strays this many deviations once in 10^15.
 
 
@@ -127,13 +127,14 @@ class Sums:
         """
         count = 0
         total, squares, magnitude = np.zeros((3, *exponent.shape))
-        # Waking threads for a small product costs more than it saves, and far more on a busy host.
-        with np.errstate(all="ignore"), reference_threads(most=1 if exponent.size < _FEWEST_SHARED_OUTPUTS else None):
+        with np.errstate(all="ignore"):
             for a, b in blocks:
                 count += a.shape[1]
-                total += a @ b.T if integers else a.astype(np.float64, copy=False) @ b.astype(np.float64, copy=False).T
-                squares += (a * a) @ (b * b).T
-                magnitude += abs(a) @ abs(b).T
+                # Waking threads for a small product costs more than it saves, and far more on a busy host.
+                with reference_threads(most=1 if a.size * len(b) < _FEWEST_SHARED_TERMS else None):
+                    total += a @ b.T if integers else np.matmul(a, b.T, dtype=np.float64)
+                    squares += (a * a) @ (b * b).T
+                    magnitude += abs(a) @ abs(b).T
             norm = np.sqrt(squares)
             return cls(count, total, norm, magnitude, np.maximum(abs(total) - 6 * norm, 0), exponent, integers)
 

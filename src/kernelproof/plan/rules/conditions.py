@@ -9,6 +9,8 @@ from collections.abc import Callable, Collection, Mapping
 from dataclasses import dataclass, field
 from typing import TYPE_CHECKING
 
+import cachetools
+
 from kernelproof.errors import InputError
 from kernelproof.targets.chip import Target
 
@@ -26,6 +28,10 @@ COMPARISONS: dict[str, Callable[[float, float], bool]] = {
     ">": operator.gt,
 }
 _PROBLEM = re.compile(r"(\w+):(\w+=[^\s#\]]*)")
+_SIZES = re.compile(r"(?<=^matmul:)m=\d+,n=\d+,k=\d+")
+_SIZED = {*"mnk", *(f"{key}{letter}" for key in ("ld", "stride_") for letter in "abcd")}  # Keys that follow those.
+Parsed = tuple["Problem | None", dict[str, str]]
+_KIN: cachetools.LRUCache[str, Parsed] = cachetools.LRUCache(4096)
 
 
 @dataclass(frozen=True, slots=True)
@@ -105,33 +111,50 @@ class Subject:
         return found[1] if (found := _PROBLEM.search(self.id)) else None
 
     def has(self, wanted: Mapping[str, Collection[Choice]]) -> bool:
-        problem, fields = self._problem
-        for key, choices in wanted.items():
-            values = {key: [choice for choice in choices if isinstance(choice, str)]}
-            if key not in fields or not (
-                _compares(choices, fields[key]) or (problem.matches(values) if problem else fields[key] in values[key])
-            ):
+        for key in sorted(wanted, key=_SIZED.__contains__):
+            problem, fields = self._problem if key in _SIZED else self._kin
+            values = [choice for choice in wanted[key] if isinstance(choice, str)]
+            if key not in fields:
+                return False
+            # Only the problem knows whether its f32 is TF32.
+            is_named = (
+                problem.matches({key: values}) if problem and fields.get("tf32") == "1" else fields[key] in values
+            )
+            if not (is_named or _compares(wanted[key], fields[key])):
                 return False
         return True
 
     @functools.cached_property
-    def _problem(self) -> "tuple[Problem | None, dict[str, str]]":
-        """With its defaults. A case that we cannot check has those of the nearest one that we can."""
-        from kernelproof.ops import find_operation, make_problem, parse_problem
+    def _problem(self) -> Parsed:
+        return _parsed(self.id)
 
-        if not (found := _PROBLEM.search(self.id)):
-            return None, {}
-        for text in (found[0], re.sub(r"(?<=[^=])-[^,]*$", "", found[0])):  # pytest joins parameters with a dash.
-            with contextlib.suppress(InputError):
-                problem = parse_problem(text)
-                return problem, problem.fields(defaults=True)
-        given = dict(pair.partition("=")[::2] for pair in found[2].split(","))
+    @functools.cached_property
+    def _kin(self) -> Parsed:
+        """One that differs in its sizes at most. A vendor's suite has a hundred sizes of each matmul."""
+        found = _PROBLEM.search(self.id)
+        name = _SIZES.sub("", found[0]) if found else ""
+        if name not in _KIN:
+            if _SIZED - self._problem[1].keys():
+                return self._problem
+            _KIN[name] = self._problem
+        return _KIN[name]
+
+
+def _parsed(test: str) -> Parsed:
+    """With its defaults. A case that we cannot check has those of the nearest one that we can."""
+    from kernelproof.ops import find_operation, make_problem, parse_problem
+
+    if not (found := _PROBLEM.search(test)):
+        return None, {}
+    for text in (found[0], re.sub(r"(?<=[^=])-[^,]*$", "", found[0])):  # pytest joins parameters with a dash.
         with contextlib.suppress(InputError):
-            keys = find_operation(found[1]).key_names()
-            given = (
-                make_problem(found[1], {key: given[key] for key in given if key in keys}).fields(defaults=True) | given
-            )
-        return None, given
+            problem = parse_problem(text)
+            return problem, problem.fields(defaults=True)
+    given = dict(pair.partition("=")[::2] for pair in found[2].split(","))
+    with contextlib.suppress(InputError):
+        keys = find_operation(found[1]).key_names()
+        given = make_problem(found[1], {key: given[key] for key in given if key in keys}).fields(defaults=True) | given
+    return None, given
 
 
 @dataclass(frozen=True, slots=True)
