@@ -108,3 +108,11 @@ def test_a_swizzle_puts_each_scale_where_its_library_looks(swizzle, padded, plac
     assert padded_shape(swizzle, 130, 9) == padded
     rows, cols = np.indices(padded)
     np.testing.assert_array_equal(swizzled_order(swizzle, 130, 9)[place(rows, cols)], rows * padded[1] + cols)
+
+
+@pytest.mark.parametrize(("fmt", "oracle"), ORACLES.items(), ids=str)
+def test_the_short_cuts_agree(fmt, oracle):
+    values = np.tile(probes(oracle).astype(np.float32), 8)
+    bits = fmt.encode(values.astype(np.float64))
+    np.testing.assert_array_equal(fmt.encode(values), bits)
+    np.testing.assert_array_equal(fmt.decode(bits, np.float32), values_of(oracle)[bits.view(np.uint8)])

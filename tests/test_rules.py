@@ -28,6 +28,11 @@ def book(tmp_path):
     return read
 
 
+def test_cases_that_differ_in_size_alone_are_told_apart_by_what_follows_from_it(book):
+    cases = [f"matmul:m={m},n=8,k={k},dtype=f16,act=relu" for m in (1, 2) for k in (3, 4)]
+    assert list(book("{when: {act: relu, m: 2, lda: 4}, skip: why}").treat(SCENE, cases)) == cases[-1:]
+
+
 @pytest.mark.parametrize(
     ("when", "holds"),
     [

@@ -16,6 +16,7 @@ from hypothesis import strategies as st
 from support import COMMAND, by_id, journal, not_passed
 
 from kernelproof.plan.shards import select_shard
+from kernelproof.run.cases_driver import CasesDriver
 
 
 def workers_of(program):
@@ -279,3 +280,10 @@ def test_a_run_with_every_option_of_a_check_opens_again(cli):
     options = "--repeat 2 --seed 3 --compare host --reference full --declare tf32 --solutions all --time --out run"
     command = ("run", "matmul:m=4,n=4,k=8,dtype=f32", "--backend", "numpy", *options.split())
     assert [cli(*each).returncode for each in (command, (*command, "--resume"), ("report", "run"))] == [0, 0, 0]
+
+
+def test_a_long_list_is_dealt_evenly_with_kin_together():
+    tests = [f"matmul:m={m},n=1,k={k},dtype=f32" for m in range(1, 9) for k in range(1, 257)]
+    batches = CasesDriver("", {}, {}, {}).deal(tests, 4)
+    assert sorted(test for batch in batches for test in batch) == sorted(tests)
+    assert [len({test.split(",")[2] for test in batch}) for batch in batches] == [64] * 4
