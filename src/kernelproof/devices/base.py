@@ -104,13 +104,16 @@ class Device(abc.ABC):
         work()
         return time.perf_counter() - started
 
-    def is_usable(self) -> bool:
+    def fault(self) -> RuntimeError | None:
         """After an illegal access, a GPU stays unusable for the rest of the process."""
         try:
             self.synchronize()
-        except RuntimeError:
-            return False
-        return True
+        except RuntimeError as error:
+            return error
+        return None
+
+    def is_usable(self) -> bool:
+        return self.fault() is None
 
     def release_memory(self, *, keep_bytes: int) -> None:  # noqa: B027
         """Hand back what the allocator has cached, if that is more than `keep_bytes`, for other processes to use."""

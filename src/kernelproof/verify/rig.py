@@ -78,7 +78,11 @@ class Rig:
         except (Exception, SystemExit) as error:
             if isinstance(error, (BadCall, Unsupported, *device.memory_errors)):
                 raise
-            raise BadCall.raised(error, caller.mismatch(arrays)) from error
+            # After a fault on the GPU, the kernel's next library call fails with some error of its own.
+            fault = device.fault()
+            raise BadCall.raised(
+                fault.with_traceback(error.__traceback__) if fault else error, caller.mismatch(arrays)
+            ) from error
         return result
 
     def views(self) -> dict[str, Array]:
