@@ -22,8 +22,8 @@ from kernelproof.targets.host import usable_cpus
 
 ATTENTION = [
     f"attention:{heads},len=8192,dim=128,dtype=bf16,{keys}"
-    for heads in ("batch=2,heads=16", "batch=8,heads=32")
-    for keys in ("", "causal=1", "backward=1,partials=bf16")
+    for heads, further in (("batch=2,heads=16", ["backward=1,partials=bf16"]), ("batch=8,heads=32", []))
+    for keys in ("", "causal=1", *further)
 ]
 LONG = [f"attention:heads=2,len=32768,dim=128,dtype=bf16,{keys}" for keys in ("", "causal=1", "causal=1,backward=1")]
 

@@ -8,7 +8,7 @@ expect:
     symptom: ["(algo=24): NaN where a number is due", "(algo=24): overflow", "(algo=24): intermediate results are rounded"]
   - when: {<<: *hopper, act: gelu_tanh, backward: 1, dtype: [f16, bf16]}
     xfail: the sum is rounded to the output's type before it is multiplied by GELU's slope
-    symptom: ["(algo=35): overflow", "(algo=66): overflow", "(algo=66): intermediate results are rounded"]
+    symptom: ["(algo=35): overflow", "(algo=66): intermediate results are rounded"]
   - when: {<<: *hopper, dtype: [f16, bf16], k: ">8192"}
     xfail: some splits of K lose its last terms
     symptom: "(algo=66): N terms are missing"
