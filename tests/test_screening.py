@@ -209,6 +209,12 @@ def test_each_variant_is_judged_by_its_own_arithmetic(screened):
     assert verdict(line, kernels | {"undeclared": halves}, screened=screened, variant="declared").passed
 
 
+def test_a_result_with_no_memory_is_judged():
+    assert screened_verdict(
+        "matmul:m=8,n=8,k=8", lambda a, b: torch._efficientzerotensor((8, 8), device=a.device)
+    ).wrong
+
+
 def test_the_sweep_compiles_for_a_gpu():
     environment = {name: value for name, value in os.environ.items() if name != "TRITON_INTERPRET"}
     subprocess.run([sys.executable, "-c", AHEAD_OF_TIME], env=environment, check=True)

@@ -53,6 +53,12 @@ def test_random_problems_raise_no_false_alarm(seed):
     kernelproof.assert_correct(correct_kernel(problem), str(problem), seed=seed)
 
 
+@pytest.mark.parametrize("keys", ["dtype=f32,beta=1", "dtype=f32,alpha=3", "dtype=bf16,out=f32,beta=1"])
+def test_ties_of_f32_in_a_wider_accumulator_raise_no_false_alarm(keys):
+    line = f"matmul:m=64,n=64,k=64,acc=f64,{keys}"
+    kernelproof.assert_correct(correct_kernel(parse_problem(line)), line)
+
+
 @pytest.mark.parametrize("arrays", ["numpy", TORCH])
 @pytest.mark.parametrize("mode", [{}, {"reference": "full"}, {"compare": "host"}], ids=str)
 @pytest.mark.parametrize("seed", range(1000, 1025))

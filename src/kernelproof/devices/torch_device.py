@@ -75,6 +75,7 @@ class TorchDevice(Device):
         return str(value.dtype).removeprefix("torch."), self.name if here else str(value.device)
 
     def untyped(self, array: Array, fmt: Format) -> Array:
+        array = array if array.data_ptr() else array.clone()  # Autograd's zeros have no memory until then.
         return array.detach().resolve_neg().view(_bits_dtype(fmt))
 
     def permuted(self, array: Array, order: Sequence[int]) -> Array:

@@ -7,6 +7,8 @@ import msgspec
 
 from kernelproof.errors import ExitCode
 
+AND = " | "  # Between the symptoms of one failure.
+
 
 class Outcome(enum.StrEnum):
     PASSED = "passed"

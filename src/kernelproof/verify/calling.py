@@ -2,6 +2,7 @@
 
 import copy
 import inspect
+import re
 import traceback
 from collections.abc import Mapping, Sequence
 from pathlib import Path
@@ -18,6 +19,10 @@ if TYPE_CHECKING:
 
 MISMATCH = "the call is kernel"  # How the cause starts if a signature does not fit.
 _FRAMES = 4  # Of a kernel's traceback.
+_HINTS = {
+    r"'numpy.ndarray' object has no attribute '(stride|data_ptr)'": 'give arrays="torch", or --arrays torch',
+    r"^0 active drivers": "Triton finds no GPU; set TRITON_INTERPRET=1 to run it on the CPU",
+}
 _WRAPPERS = ("kernelproof/backends/autotune.py", "kernelproof/ops/defined/calls.py")
 
 
@@ -41,7 +46,7 @@ class BadCall(Exception):
         return cls(
             f"the kernel raised {type(error).__name__}: {first[:500]}".removesuffix(": "),
             inspect.cleandoc("\n" + trace),
-            hint,
+            hint or next((way_out for text, way_out in _HINTS.items() if re.search(text, first)), None),
         )
 
 

@@ -98,30 +98,41 @@ def check_problem(
     verdict = _check(kernel, problem, device, options)
     if verdict.outcome not in (Outcome.FAILED, Outcome.CRASHED):
         return verdict
-    cause = verdict.cause
-    if verdict.wrong and cause in (None, SEEMS_UNWRITTEN) and not verdict._trespassed:
+    failures = verdict._wrong or (verdict,)
+    if puzzling := [each for each in failures if _has_no_cause(each)]:
         if not_taken := caller_for(kernel, problem).not_taken:
-            cause = f"the kernel has no parameter {' or '.join(not_taken)}, so it was not told; add that, by this name"
-        elif verdict._call and verdict._call[0] is not Pass.SPECIAL:  # Cheaper arithmetic shows on ordinary data.
-            cause = _undeclared(kernel, problem, device, options) or cause
+            told = f"the kernel has no parameter {' or '.join(not_taken)}, so it was not told; add that, by this name"
+            causes = dict.fromkeys((each._variant for each in puzzling), told)
+        else:  # Cheaper arithmetic shows on ordinary data.
+            names = {each._variant for each in puzzling if each._call and each._call[0] is not Pass.SPECIAL}
+            causes = _undeclared(kernel, problem, device, options, names)
+        verdict, *wrong = (
+            dataclasses.replace(each, cause=causes.get(each._variant, each.cause))
+            for each in (verdict, *verdict._wrong)
+        )
+        verdict = dataclasses.replace(verdict, _wrong=tuple(wrong))
     options = dataclasses.replace(options, variant=verdict._variant)
-    return dataclasses.replace(verdict, cause=cause, reproducer=reproducer(kernel, backend, problem, device, options))
+    return dataclasses.replace(verdict, reproducer=reproducer(kernel, backend, problem, device, options))
 
 
-def _undeclared(kernel: Kernel, problem: Problem, device: Device, options: Options) -> str | None:
-    """The cheaper arithmetic that would make the kernel right."""
+def _has_no_cause(verdict: Verdict) -> bool:
+    return bool(verdict.wrong) and verdict.cause in (None, SEEMS_UNWRITTEN) and not verdict._trespassed
+
+
+def _undeclared(kernel: Kernel, problem: Problem, device: Device, options: Options, names: set[str]) -> dict[str, str]:
+    """For those of these variants that cheaper arithmetic would make right, which kind."""
+    causes: dict[str, str] = {}
+    doubt = "; a small fault would too, since that bound is far wider" if problem.is_defined else ""
     for name, what in DECLARATIONS.items():
         relaxed = problem.declaring([name])
-        if name != "subnormals" and relaxed != problem and _check(kernel, relaxed, device, options).passed:
-            doubt = "; a small fault would too, since that bound is far wider" if problem.is_defined else ""
-            return f"{what}: it passes with {name}={relaxed.fields()[name]} declared{doubt}"
-    return None
+        if name != "subnormals" and relaxed != problem and (left := names - causes.keys()):
+            right = left.intersection(_check(kernel, relaxed, device, options)._right)
+            causes |= dict.fromkeys(right, f"{what}: it passes with {name}={relaxed.fields()[name]} declared{doubt}")
+    return causes
 
 
 def _check(kernel: Kernel, problem: Problem, device: Device, options: Options) -> Verdict:
     caller = caller_for(kernel, problem)
-    if varied := with_variants(kernel):
-        caller = caller.calling(varied)
     try:
         device.synchronize()
     except RuntimeError as error:
@@ -136,6 +147,8 @@ def _check(kernel: Kernel, problem: Problem, device: Device, options: Options) -
         is_worth_it = needed >= _FEWEST_SCREENED_BYTES or getattr(kernel, "is_ordered", False)
         is_usual = (options.compare, options.reference) == ("device", "expanded")
         rig = Rig(problem, caller, sweeper, screened=is_worth_it and is_usual and has_sweeps(device))
+        if varied := with_variants(kernel):  # Only now, since the rig may have imported Triton.
+            rig.caller = caller.calling(varied)
         verdict = run_passes(rig, sampling_on(device.target, options), varied, options)
     except Unsupported as error:
         return Verdict(str(problem), Outcome.UNSUPPORTED, str(error) or "the kernel does not support this problem")
@@ -143,7 +156,10 @@ def _check(kernel: Kernel, problem: Problem, device: Device, options: Options) -
         return _out_of_memory(problem, device, f", and an allocation failed ({str(error).split('. ')[0][:200]})")
     del rig
     # A kernel may import Triton only when it is called, and its configs then went unseen.
-    return _check(kernel, problem, device, options) if varied is None and with_variants(kernel) else verdict
+    if varied is None and with_variants(kernel) and device.is_usable():
+        again = _check(kernel, problem, device, options)
+        return again if verdict.passed or again._wrong else verdict
+    return verdict
 
 
 def sampling_on(target: str, options: Options) -> Sampling:

@@ -21,6 +21,7 @@ class Course:
     failure: Verdict | None = None
     refusal: str = ""  # Not the exception, whose frames would keep the operands alive.
     raised: bool = False
+    is_finished: bool = False  # No lost device kept it from a call.
     screened: list[tuple[Pass, bool]] = dataclasses.field(default_factory=list)  # Hurried calls, and which failed.
     repeats: list[bool] = dataclasses.field(default_factory=list)
     good_calls: int = 0

@@ -166,6 +166,8 @@ class _Passes:
                     name for name in untested if any(each.content.rejects_blanks for each in trial.answers(name))
                 }
             previous, calls = trial, calls + 1
+        for course in self._courses.values():
+            course.is_finished |= course.declares == declares and not course.refusal
         self._untested |= untested
         self._calls = max(self._calls, calls)
 
@@ -194,7 +196,7 @@ def _combined(courses: Mapping[str, Course]) -> Verdict:
     name, verdict = max(failures.items(), key=lambda pair: bool(pair[1].cause))
     if not name:
         return verdict
-    right = [key for key, course in courses.items() if key not in failures and not course.refusal]
+    right = [key for key, course in courses.items() if course.is_finished and key not in failures]
     lines = [*_listed("wrong", list(failures)), *_listed("right", right)]
     reason = f"with {name}{f' and {len(failures) - 1} more' if len(failures) > 1 else ''}, {verdict.reason}"
     return dataclasses.replace(
@@ -203,7 +205,7 @@ def _combined(courses: Mapping[str, Course]) -> Verdict:
         _details=(*verdict._details, ("variant", "\n".join(lines))),
         _variant=name,
         _right=tuple(right),
-        _wrong=tuple((key, each.cause or each.reason) for key, each in failures.items()),
+        _wrong=tuple(dataclasses.replace(each, _variant=key) for key, each in failures.items()),
     )
 
 

@@ -1,5 +1,6 @@
 """The guarded operands of one problem, and one call of the kernel on them."""
 
+import contextlib
 import statistics
 from collections.abc import Iterable, Mapping
 from dataclasses import dataclass
@@ -72,7 +73,10 @@ class Rig:
         try:
             result = caller(arrays, device)
             if wait and self.screen and self.upcoming:
-                self.screen.look_ahead(self.upcoming)
+                with contextlib.suppress(
+                    Exception
+                ):  # No fault of the kernel's. It comes again when that call is set up.
+                    self.screen.look_ahead(self.upcoming)
             if wait:
                 device.synchronize()
         except (Exception, SystemExit) as error:

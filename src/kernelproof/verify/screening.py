@@ -63,6 +63,8 @@ class Screen:
         """Count what is amiss after a call, with the outputs that are not in our buffers. False as for `set_up`."""
         assert self._trial is not None
         self._sweeps.launch(_COMPARE, self._counter)
+        if not all(bits.data_ptr() for bits in returned.values()):  # A subclass of Tensor may only wrap others.
+            return False
         if returned:
             sweeps, formats = Sweeps(self._device, 1), {each.name: each.format for each in self._problem.outputs}
             try:

@@ -4,13 +4,19 @@ import re
 
 from kernelproof.numerics.declarations import DECLARATIONS
 from kernelproof.ops.base import Pass, Problem
+from kernelproof.results.outcome import AND
 from kernelproof.verify.verdict import Verdict
 
 _PARTICULARS = re.compile(r"\b(b?f16|f32|f64)\b|(?<![\w.])-?\d[\d,.^]*\w*")
 
 
 def symptom(problem: Problem, verdict: Verdict) -> str:
-    """Bugs that show alike share one. Where the data names no cause, the type tells them apart too."""
+    """Bugs that show alike share one. Variants that fail in different ways each add theirs."""
+    return AND.join(dict.fromkeys(_one_symptom(problem, each) for each in (verdict, *verdict._wrong)))
+
+
+def _one_symptom(problem: Problem, verdict: Verdict) -> str:
+    """Where the data names no cause, the type tells bugs apart too."""
     if verdict._call is None:
         what = _general(_own_reason(verdict))[:120]
     else:
@@ -24,7 +30,7 @@ def symptom(problem: Problem, verdict: Verdict) -> str:
         )
     # A library tunes one algorithm anew for each size, and names it first.
     variant = verdict._variant if "(" in verdict._variant else verdict._variant.partition(",")[0]
-    return f"{problem.op}{f' ({variant})' if variant else ''}: {what}"
+    return f"{problem.op}{f' ({variant})' if variant else ''}: {what}".replace(AND, " ")
 
 
 def likeness(verdict: Verdict) -> str:

@@ -24,8 +24,8 @@ class Verdict:
     _number: int = 0  # Of the call that failed.
     _output: str = ""  # The one that the diagnosis is about.
     _variant: str = ""
-    _right: tuple[str, ...] = ()  # Variants.
-    _wrong: tuple[tuple[str, str], ...] = ()  # Variants, each with its cause or else its reason.
+    _right: tuple[str, ...] = ()  # The variants that went through every call.
+    _wrong: tuple["Verdict", ...] = ()  # Of each named variant that failed.
     _kernel_us: float | None = None
     _picture: Picture | None = None
 

@@ -31,7 +31,7 @@ def as_tensor(values: Floats, fmt: Format) -> Tensor:
 def as_floats(tensor: Tensor) -> Floats:
     if tensor.dtype is torch.int64 and ((tensor > WHOLE_NUMBERS) | (tensor < -WHOLE_NUMBERS)).any():
         raise InputError("it gives integers beyond 2^53; return their two halves")
-    return tensor.detach().double().numpy()
+    return tensor.detach().double().clone().numpy()  # Autograd's zeros have no memory until then.
 
 
 def format_of(tensor: Tensor) -> Format:

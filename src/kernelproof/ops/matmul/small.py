@@ -17,7 +17,7 @@ from kernelproof.numerics.intervals import Estimate, Intervals, allow, summing_e
 from kernelproof.numerics.packing import pack, unpack
 from kernelproof.ops.base import Pass
 from kernelproof.ops.matmul.arithmetic import Arithmetic, Sums, Units, estimate, rounded
-from kernelproof.ops.matmul.codebooks import Codebook, c_unit
+from kernelproof.ops.matmul.codebooks import Codebook, Special, c_unit
 from kernelproof.ops.matmul.epilogue import PLAIN, Epilogue
 
 F = TypeVar("F", bound=Callable[..., Any])
@@ -198,6 +198,7 @@ def _sums(a: Codebook, b: Codebook, signed: bool) -> Sums:
     whole = a.recipe.amplitude > 0
     # f32 holds such values and their squares, and the sums of a block's few and small whole numbers.
     is_plain = a.format is not F64 and a.recipe.amplitude <= _LARGEST_IN_F32
+    is_plain &= Special.TIE not in a.recipe.specials or 16 * a.recipe.tie < 2**F32.precision
     is_plain &= not any(book.scaling.block or (book.scaling.scales and not whole) for book in (a, b))
 
     def row_scales(book: Codebook) -> Floats:

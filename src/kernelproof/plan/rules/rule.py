@@ -8,7 +8,7 @@ from dataclasses import dataclass, field
 
 from kernelproof.plan.case import Effect, Fate
 from kernelproof.plan.rules.conditions import Scene, Subject, Where, Which
-from kernelproof.results.outcome import Outcome
+from kernelproof.results.outcome import AND, Outcome
 
 _FOR_CASES = {"backend", "repeat", "declare"}  # These overrides mean nothing to a gtest or a pytest.
 
@@ -104,7 +104,12 @@ class Treatment:
         return dataclasses.replace(Override(), **settings)  # type: ignore[arg-type]
 
     def knowing(self, symptom: str) -> Rule | None:
-        return next((rule for rule in self.rules if any(text in symptom.lower() for text in rule.symptoms)), None)
+        """One variant's known fault does not excuse another's."""
+        found = [
+            next((rule for rule in self.rules if any(text in part for text in rule.symptoms)), None)
+            for part in symptom.lower().split(AND)
+        ]
+        return found[0] if all(found) else None
 
     def allowing(self, outcome: Outcome) -> Rule | None:
         return next((rule for rule in self.rules if outcome in rule.allows), None)

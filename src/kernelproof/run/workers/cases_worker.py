@@ -50,7 +50,8 @@ def judge(lane: Lane, problem: Problem, options: Options, *, built_in: bool) -> 
     if verdict.passed and options.solutions:
         message["reason"] = "; ".join(filter(None, (f"variants checked: {len(verdict._right):,}", message["reason"])))
     if options.solutions and any((*verdict._right, *verdict._wrong)):
-        message["variants"] = dict(verdict._wrong) | dict.fromkeys(verdict._right, "")
+        wrong = {each._variant: each.cause or each.reason for each in verdict._wrong}
+        message["variants"] = wrong | dict.fromkeys(verdict._right, "")
     return verdict, message
 
 

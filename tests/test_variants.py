@@ -1,0 +1,77 @@
+"""What is said of each of a kernel's variants."""
+
+import re
+
+import numpy as np
+import pytest
+from support import by_id
+
+import kernelproof
+from kernelproof.devices import open_device
+
+LINE = "matmul:m=32,n=32,k=64,dtype=f16"
+KERNELS = """
+import numpy as np
+
+def whole(a, b, out):
+    out[...] = a.astype("f4") @ b.astype("f4")
+
+def halves(a, b, out):
+    out[...] = sum((a[:, part].astype("f4") @ b[part].astype("f4")).astype("f2") for part in (slice(32), slice(32, 64)))
+
+def short(a, b, out):
+    whole(a[:, :-1], b[:-1], out)
+
+class Varied:
+    def __call__(self, a, b, out):
+        whole(a, b, out)
+
+    def variants(self, most):
+        return "whole", {"halves": halves, "short": short}
+
+kernel = Varied()
+"""
+
+
+@pytest.mark.parametrize(
+    ("known", "outcome"), [("missing", "failed"), ("bits", "failed"), ("missing, bits", "xfailed")]
+)
+def test_one_variants_known_fault_excuses_no_other(known, outcome, cli, tmp_path):
+    (tmp_path / "k.py").write_text(KERNELS)
+    (tmp_path / "rules.yaml").write_text(f"expect: [{{when: {{k: 64}}, xfail: known, symptom: [{known}]}}]")
+    flags = ("--solutions", "all", "--rules", "rules.yaml", "--triage", 0, "--out", "run")
+    cli("run", LINE, "--backend", "k.py:kernel", "--device", "cpu", *flags)
+    result = by_id(tmp_path / "run")[LINE]
+    causes = {name: re.split("[:,]", cause)[0] for name, cause in result["variants"].items()}
+    assert result["outcome"] == outcome
+    assert causes == {"whole": "", "halves": "only 11 bits are correct", "short": "1 term is missing"}
+
+
+def test_variants_that_a_lost_device_cut_short_are_not_called_right(monkeypatch):
+    def losing(a, b, out):
+        monkeypatch.setattr(open_device(), "fault", lambda: RuntimeError("lost"))
+        raise RuntimeError
+
+    class Varied:
+        def __call__(self, a, b, out):
+            np.matmul(a, b, out=out)
+
+        def variants(self, most):
+            return "first", {"losing": losing, "never called": self}
+
+    text = str(kernelproof.check(Varied(), "matmul:m=8,n=8,k=8"))
+    assert ("with losing, the kernel raised RuntimeError: lost" in text, "right:" in text) == (True, False)
+
+
+@pytest.mark.triton
+def test_a_fault_in_the_call_that_imports_triton_counts(cli, tmp_path):
+    (tmp_path / "k.py").write_text(
+        "import sys\ndef kernel(a, b, out):\n    out[...] = a @ b + ('triton' not in sys.modules)\n    import triton\n"
+    )
+    assert (
+        cli("run", "matmul:m=8,n=8,k=8", "--backend", "k.py:kernel", "--device", "cpu", "--triage", 0).returncode == 1
+    )
+
+
+def test_a_kernel_that_wants_tensors_is_told_how():
+    assert 'arrays="torch"' in kernelproof.check(lambda a, b: a.stride(), LINE).cause
