@@ -60,8 +60,8 @@ expect:
     xfail: cuDNN attention returns None for an empty batch
     symptom: None
   - when: {<<: *hopper, op: attention, pad: "%8!=0"}
-    xfail: flash and cuDNN attention accept rows that are not aligned
-    symptom: [misaligned address, "(cudnn): wrong values", mha_graph.execute]
+    xfail: attention kernels are chosen for rows that are not aligned
+    symptom: [misaligned address, "(cudnn): wrong values", mha_graph.execute, "(efficient): the kernel raised RuntimeError: query is not"]
   - when: {<<: *hopper, op: attention, batch: ">65535"}
     xfail: &grid attention kernels are launched with too large a grid
     symptom: [invalid argument, mha_graph.execute]
@@ -80,12 +80,15 @@ expect:
   - when: {<<: *hopper, op: conv, dtype: bf16, size: 571x1031x517}
     xfail: cuDNN's conv3d is wrong everywhere if one image has over 2^32 elements
     symptom: wrong values in the exact pass
+  - when: {<<: *hopper, op: conv, dtype: f32, filter: 5, backward: [1, w]}
+    xfail: cuDNN's gradient of a 5x5 filter keeps only 8 bits
+    symptom: wrong values in the exact pass
   - when: {<<: *hopper, op: conv, dtype: [f16, bf16]}
     xfail: some cuDNN convolutions turn NaN into -Inf
     symptom: wrong values with NaN
   - when: {<<: *hopper, op: batch_norm, dtype: f16, backward: [1, x]}
     xfail: batch_norm's gradient overflows on large inputs
-    symptom: ["overflow with constant", "NaN where a number is due with constant"]
+    symptom: ["overflow with constant", "NaN where a number is due with constant", "wrong values with constant"]
   - when: {<<: *hopper, op: [layer_norm, rms_norm], rows: ">1048576"}
     xfail: rows beyond 2^32 elements are never written
     symptom: [never written, the wrong values begin]

@@ -155,6 +155,8 @@ def _check(kernel: Kernel, problem: Problem, device: Device, options: Options) -
     except device.memory_errors as error:
         return _out_of_memory(problem, device, f", and an allocation failed ({str(error).split('. ')[0][:200]})")
     del rig
+    if needed > device.usual_bytes:  # Tests in other processes may need that room next.
+        device.release_memory(keep_bytes=device.usual_bytes)
     # A kernel may import Triton only when it is called, and its configs then went unseen.
     if varied is None and with_variants(kernel) and device.is_usable():
         again = _check(kernel, problem, device, options)
