@@ -25,6 +25,7 @@ F = TypeVar("F", bound=Callable[..., Any])
 _CACHE_BYTES = 128 << 20  # With the copies that devices make.
 _ENTRY_BYTES = 2048  # The Python objects of an entry, which outweigh the data of a tiny one.
 _LARGEST_IN_F32 = 3
+_SLICE = 512  # Of K. Its temporaries stay in the CPU's cache, and need no fresh pages.
 _NON_FINITE_SHARE = 1 / 64  # Of C in the special pass.
 
 _cache: cachetools.LRUCache[Any, Any] = cachetools.LRUCache(_CACHE_BYTES, lambda entry: entry.nbytes + _ENTRY_BYTES)
@@ -80,11 +81,14 @@ def _scale_specials(values: Floats, exponents: NDArray[np.int32]) -> None:
         values[code] = np.ldexp(values[code], exponents[code])
 
 
-def _stored(book: Codebook, block: int, signed: bool, dtype: DTypeLike = np.float64) -> Floats:
-    """Codes × K, from the very bits that the kernel is given."""
-    bits = codes_table(book, block, signed).bits
-    bits = (bits if book.side == "a" else bits.T)[: book.codes]
-    return book.format.decode(unpack(bits, book.format) if book.scaling.packed else bits, dtype)
+def _stored(book: Codebook, signed: bool, step: int, dtype: DTypeLike = np.float64) -> Iterator[tuple[int, Floats]]:
+    """Codes × a slice of K, from the very bits that the kernel is given, with the slice's start."""
+    for block in range(book.recipe.blocks):
+        bits = codes_table(book, block, signed).bits
+        bits = (bits if book.side == "a" else bits.T)[: book.codes]
+        bits = unpack(bits, book.format) if book.scaling.packed else bits
+        for start in range(0, bits.shape[1], step):
+            yield book.recipe.start(block) + start, book.format.decode(bits[:, start : start + step], dtype)
 
 
 @_cached
@@ -148,8 +152,7 @@ def code_sums(book: Codebook, signed: bool, fmt: Format) -> Intervals:
     total, squares, magnitude = np.zeros((3, 1, book.codes * (1 + signed)))
     working = F64 if book.format is F64 else F32
     with np.errstate(all="ignore"):
-        for block in range(book.recipe.blocks):
-            values = _stored(book, block, signed)
+        for _, values in _stored(book, signed, _SLICE):
             values = np.vstack([values, values * book.flips[:, None]]) if signed else values
             total, squares = total + values.sum(axis=1), squares + (values * values).sum(axis=1)
             magnitude = magnitude + abs(values).sum(axis=1)
@@ -205,23 +208,21 @@ def _sums(a: Codebook, b: Codebook, signed: bool) -> Sums:
         own = scales(book)[:, 0] if book.scaling.mode in ("tensor", "row") else np.ones(book.codes)
         return own * alphas(book) if book.scaling.vector else own
 
-    def values(book: Codebook, block: int) -> Floats:
-        wide = _stored(book, block, signed, np.float32 if is_plain else np.float64)
-        if book.scaling.block:
-            k = np.arange(book.recipe.start(block), book.recipe.start(block + 1))
-            wide *= scales(book)[:, k // book.scaling.block]
-        if book.scaling.scales and not whole:
-            wide *= row_scales(book)[:, None]
-        _scale_specials(wide, -book.exponents)
-        return wide
-
-    def blocks() -> Iterator[tuple[Floats, Floats]]:
-        for block in range(a.recipe.blocks):
-            yield values(a, block), values(b, block)
+    def slices(book: Codebook) -> Iterator[Floats]:
+        exponents = -book.exponents
+        by_row = row_scales(book)[:, None] if book.scaling.scales and not whole else None
+        # A full reference has no signs, and panels that are worth the BLAS's threads.
+        for start, wide in _stored(book, signed, _SLICE if signed else 2**31, np.float32 if is_plain else np.float64):
+            if book.scaling.block:
+                wide *= scales(book)[:, np.arange(start, start + wide.shape[1]) // book.scaling.block]
+            if by_row is not None:
+                wide *= by_row
+            _scale_specials(wide, exponents)
+            yield wide
 
     # Scales that are powers of two go into the exponents, so that the terms stay whole numbers.
     down, across = (book.exponents + whole * (np.frexp(row_scales(book))[1] - 1) for book in (a, b))
-    return Sums.of(blocks(), down[:, None] + across, integers=whole)
+    return Sums.of(zip(slices(a), slices(b), strict=True), down[:, None] + across, integers=whole)
 
 
 def _c_values(small: Small) -> Floats:
