@@ -427,3 +427,43 @@ def test_edges_find_each_assumption_about_the_layout():
     assert failing(lambda x, y: x + y.as_strided(y.shape, (y.stride(0), 1))) == ["stepped", "transposed"]
     assert failing(lambda x, y: x + y.as_strided(y.shape, x.stride())) == ["padded", "stepped"]
     assert failing(lambda x, y: x + y.as_strided(y.shape, y.stride(), y.storage_offset() // 4 * 4)) == ["offset"]
+
+
+def test_a_dict_is_matched_by_its_keys():
+    problem = define(lambda x: {"low": x.amin(-1), "high": x.amax(-1)})
+    assert kernelproof.check(lambda x: {"high": x.amax(-1), "low": x.amin(-1)}, problem).passed
+    assert kernelproof.check(lambda x: {"high": x.amin(-1), "low": x.amax(-1)}, problem).wrong
+    assert "the key 'top'" in kernelproof.check(lambda x: {"low": x.amin(-1), "top": x.amax(-1)}, problem).reason
+
+
+def test_a_row_of_zeros_may_have_any_gradient_but_nan():
+    problem = define(lambda x: functional.normalize(x, dim=-1), backward=True)
+    unguarded = kernelproof.check(lambda x: x / x.square().sum(-1, keepdim=True).sqrt().clamp(min=1e-12), problem)
+    assert ("(zeros)" in unguarded.reason, unguarded.cause) == (True, "NaN where a number is due")
+    kernelproof.assert_correct(lambda x: torch.where(x < 0, 0, x), define(torch.relu, backward=True).at(rows=9))
+
+
+def test_a_verdict_says_how_much_ties_leave_unchecked_and_their_values_can_be_checked():
+    def chosen(x, indexes):
+        return x.gather(-1, indexes), indexes.sort().values.diff() != 0
+
+    def first_of_each_value(x):
+        return (x[:, None, :] == x.topk(8).values[:, :, None]).int().argmax(-1)
+
+    inputs = {"x": "bf16[rows,256] finite"}
+    verdict = kernelproof.check(first_of_each_value, define(lambda x: x.topk(8).indices, inputs))
+    assert re.search(r"any value will do for \d+% of out", str(verdict))
+    strict = define(lambda x: chosen(x, x.topk(8).indices), inputs)
+    assert kernelproof.check(lambda x: chosen(x, first_of_each_value(x)), strict).wrong
+
+
+@pytest.mark.parametrize(
+    ("kernel", "way_out"),
+    [
+        (lambda x, y: None, "name the output `out`"),
+        (lambda x: None, "return the result, or take `out`"),
+        (lambda x: x.mul_(2), "mutates="),
+    ],
+)
+def test_a_wrappers_mistake_gets_a_way_out(kernel, way_out):
+    assert way_out in kernelproof.check(kernel, define(lambda x: 2 * x)).cause

@@ -28,6 +28,9 @@ class Varied(Protocol):
     def variants(self, most: int | None) -> tuple[str, Mapping[str, Kernel]]:
         """After a call: the name of the one that ran, and the others by theirs.
 
-        No more than `most` are needed, and None asks for the usual ones. A variant may have `declares`: the names of
-        cheaper arithmetic that it is allowed. A kernel that works only on the current stream may say `is_ordered`.
+        No more than `most` are needed, and None asks for the usual ones. Each, this one too, may have:
+            declares: The names of cheaper arithmetic that it is allowed.
+            is_ordered: It works only on the current stream.
+            around: A context manager for the whole of a call, with its way back through autograd.
+            suspects: It is the first one, used in another way. It counts only if it fails alone, with this cause.
         """

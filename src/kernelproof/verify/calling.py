@@ -1,10 +1,11 @@
 """Call a user's kernel as its signature asks."""
 
+import contextlib
 import copy
 import inspect
 import re
 import traceback
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from pathlib import Path
 from typing import TYPE_CHECKING, Any, cast
 
@@ -20,7 +21,7 @@ if TYPE_CHECKING:
 MISMATCH = "the call is kernel"  # How the cause starts if a signature does not fit.
 _FRAMES = 4  # Of a kernel's traceback.
 _HINTS = {
-    r"'numpy.ndarray' object has no attribute '(stride|data_ptr)'": 'give arrays="torch", or --arrays torch',
+    r"'numpy.ndarray' object has no attribute|Tensor, not numpy.ndarray": 'give arrays="torch", or --arrays torch',
     r"^0 active drivers": "Triton finds no GPU; set TRITON_INTERPRET=1 to run it on the CPU",
 }
 _WRAPPERS = ("kernelproof/backends/autotune.py", "kernelproof/ops/defined/calls.py")
@@ -62,6 +63,7 @@ class Caller:
         except (TypeError, ValueError):  # Functions written in C often have no signature.
             parameters, takes_any = {}, True
         self._kernel = kernel
+        self._around: Callable[[], contextlib.AbstractContextManager[object]] = contextlib.nullcontext
         self._parameters = parameters
         # A kernel that knows nothing of gradients is a forward one, for autograd to take through the rest.
         self._differentiated = () if GRAD in parameters else problem.differentiated
@@ -97,7 +99,7 @@ class Caller:
     def calling(self, kernel: Kernel) -> "Caller":
         """A variant, which is called as its kernel is."""
         caller = copy.copy(self)
-        caller._kernel = kernel
+        caller._kernel, caller._around = kernel, getattr(kernel, "around", contextlib.nullcontext)
         return caller
 
     def mismatch(self, arrays: dict[str, Array]) -> str | None:
@@ -143,6 +145,10 @@ class Caller:
         )
 
     def __call__(self, arrays: dict[str, Array], device: Device) -> object:
+        with self._around():
+            return self._call(arrays, device)
+
+    def _call(self, arrays: dict[str, Array], device: Device) -> object:
         keywords = dict(arrays)
         positional = [keywords.pop(name) for name in self._positional]
         if not self._differentiated:

@@ -2,6 +2,8 @@
 
 import dataclasses
 import functools
+import os
+import sys
 
 from kernelproof.backends import with_variants
 from kernelproof.backends.base import Kernel
@@ -9,7 +11,7 @@ from kernelproof.devices import has_sweeps, open_device, sweeper_for
 from kernelproof.devices.base import Device
 from kernelproof.errors import InputError, SetupError, Unsupported
 from kernelproof.numerics.declarations import DECLARATIONS
-from kernelproof.numerics.formats import F32
+from kernelproof.numerics.formats import BF16, F32
 from kernelproof.ops import parse_problem
 from kernelproof.ops.base import Pass, Problem, Sampling
 from kernelproof.results.outcome import Outcome
@@ -23,6 +25,10 @@ from kernelproof.verify.rig import Rig, bytes_needed
 from kernelproof.verify.verdict import Verdict
 
 _FEWEST_SCREENED_BYTES = 16 << 20  # Less is not worth loading Triton for.
+_DOUBT = "; a wrong formula may too, as that bound is far wider, so first let the reference round where the kernel does"
+_INTERPRETED = (
+    "Triton's interpreter gives garbage for arithmetic on bf16; widen as you load, or check f16 and f32 there"
+)
 
 
 def check(
@@ -103,8 +109,9 @@ def check_problem(
         if not_taken := caller_for(kernel, problem).not_taken:
             told = f"the kernel has no parameter {' or '.join(not_taken)}, so it was not told; add that, by this name"
             causes = dict.fromkeys((each._variant for each in puzzling), told)
-        else:  # Cheaper arithmetic shows on ordinary data.
-            names = {each._variant for each in puzzling if each._call and each._call[0] is not Pass.SPECIAL}
+        else:  # A built-in problem shows cheaper arithmetic on ordinary data.
+            kinds = set(Pass) if problem.is_defined else set(Pass) - {Pass.SPECIAL}
+            names = {each._variant for each in puzzling if each._call and each._call[0] in kinds}
             causes = _undeclared(kernel, problem, device, options, names)
         verdict, *wrong = (
             dataclasses.replace(each, cause=causes.get(each._variant, each.cause))
@@ -112,7 +119,15 @@ def check_problem(
         )
         verdict = dataclasses.replace(verdict, _wrong=tuple(wrong))
     options = dataclasses.replace(options, variant=verdict._variant)
-    return dataclasses.replace(verdict, reproducer=reproducer(kernel, backend, problem, device, options))
+    is_garbage = not verdict._number and 2 * verdict.wrong > min(each.size for each in problem.outputs)
+    note = _INTERPRETED if is_garbage and _may_be_interpreted_bf16(problem, device) else None
+    return dataclasses.replace(verdict, note=note, reproducer=reproducer(kernel, backend, problem, device, options))
+
+
+def _may_be_interpreted_bf16(problem: Problem, device: Device) -> bool:
+    has_bf16 = any(each.format is BF16 for each in problem.inputs)
+    is_interpreted = os.environ.get("TRITON_INTERPRET") == "1" and "triton.runtime.interpreter" in sys.modules
+    return has_bf16 and is_interpreted and device.arrays == "torch"
 
 
 def _has_no_cause(verdict: Verdict) -> bool:
@@ -122,12 +137,12 @@ def _has_no_cause(verdict: Verdict) -> bool:
 def _undeclared(kernel: Kernel, problem: Problem, device: Device, options: Options, names: set[str]) -> dict[str, str]:
     """For those of these variants that cheaper arithmetic would make right, which kind."""
     causes: dict[str, str] = {}
-    doubt = "; a small fault would too, since that bound is far wider" if problem.is_defined else ""
     for name, what in DECLARATIONS.items():
         relaxed = problem.declaring([name])
         if name != "subnormals" and relaxed != problem and (left := names - causes.keys()):
             right = left.intersection(_check(kernel, relaxed, device, options)._right)
-            causes |= dict.fromkeys(right, f"{what}: it passes with {name}={relaxed.fields()[name]} declared{doubt}")
+            cause = f"{what}: it passes with {name}={relaxed.fields()[name]} declared"
+            causes |= dict.fromkeys(right, cause + _DOUBT * problem.is_defined)
     return causes
 
 

@@ -18,6 +18,7 @@ class Course:
     caller: Caller
     repeated: Pass
     declares: tuple[str, ...] = ()  # The cheaper arithmetic that this variant has, beyond the problem's.
+    suspects: str = ""  # As `Varied.variants` has it.
     failure: Verdict | None = None
     refusal: str = ""  # Not the exception, whose frames would keep the operands alive.
     raised: bool = False
@@ -62,7 +63,7 @@ class Course:
     def verdict(self) -> Verdict | None:
         if self.failure is None:
             return self._unrepeated() if self.has_failed else None
-        failure = dataclasses.replace(self.failure, _number=self.good_calls)
+        failure = dataclasses.replace(self.failure, cause=self.suspects or self.failure.cause, _number=self.good_calls)
         rated = any(self.repeats) and len(self.repeats) > 1 and not self.raised
         return with_rate(failure, self.repeats) if rated else failure
 

@@ -1,6 +1,7 @@
 """Call the kernel of a defined problem: every input by position, and autograd for the way back."""
 
 import inspect
+from collections.abc import Mapping
 from typing import Any
 
 from kernelproof.backends.base import Kernel
@@ -30,17 +31,19 @@ class DefinedCaller(Caller):
         except TypeError:
             if self._parameters:
                 call = ", ".join([*positional, *(f"{name}=" for name in self.takes)])
-                return f"{MISMATCH}({call}); give other parameters defaults, or wrap it in a lambda"
+                output = "name the output `out`" if len(self._returned) == 1 else "name the outputs out0, out1, ..."
+                output = "return the result, which autograd needs" if self._problem.backward else output
+                return f"{MISMATCH}({call}); {output}, and give other parameters defaults"
         return None
 
     def source(self, problem: Problem, output: str) -> str:
-        ours, inputs = self._problem, self._problem.positional
+        ours, inputs, keys = self._problem, self._problem.positional, self._problem.signature.keys or "result"
         lines = [f"{name} = t[{name!r}]" + ".requires_grad_()" * (name in ours.differentiated) for name in inputs]
         lines += [f"leaves = [{', '.join(ours.differentiated)}]"] * ours.backward
         lines += [f"{name} = {name}.clone()" for name in ours.differentiated if name in self._writable]
         lines += [
             f"result = function({', '.join([*inputs, *(f'{name}=t[{name!r}]' for name in self.takes)])})",
-            "result = list(result.values()) if isinstance(result, dict) else result",
+            f"result = [result.get(key) for key in {keys}] if isinstance(result, dict) else result",
             "result = [x for x in (result if isinstance(result, (tuple, list)) else [result]) if x is not None]",
             f"found = dict(t{''.join(f', {name}={name}' for name in ours.in_place)})",
         ]
@@ -53,10 +56,10 @@ class DefinedCaller(Caller):
             lines += [f"found |= zip({list(ours.gradients)}, torch.autograd.grad({outputs}, leaves, {grads}))"]
         return "def kernel(**t):\n" + "".join(f"    {line}\n" for line in (*lines, f"return found[{output!r}]"))
 
-    def __call__(self, arrays: dict[str, Array], device: Device) -> object:
+    def _call(self, arrays: dict[str, Array], device: Device) -> object:
         problem, outs = self._problem, {name: arrays[name] for name in self.takes}
         call = Call(
-            lambda *inputs: self._kernel(*inputs, **outs),
+            lambda *inputs: self._in_order(self._kernel(*inputs, **outs)),
             {name: arrays[name] for name in problem.positional},
             differentiated=problem.differentiated,
             writable=self._writable,
@@ -68,6 +71,8 @@ class DefinedCaller(Caller):
             hint = "write them into the inputs that the definition mutates" if problem.in_place and others else None
             if self.takes and others:
                 hint = f"write into {' and '.join(self.takes)}, which it takes, or leave that parameter out"
+            elif not others:
+                hint = "return the result" + f", or take `{self._returned[0]}` as an argument" * (not problem.backward)
             raise BadCall(f"the kernel returned {len(others)} new values, where the reference has: {due}", hint=hint)
         found: dict[str, Any] = dict(zip(self._returned, others, strict=True))
         if not problem.backward:
@@ -83,6 +88,17 @@ class DefinedCaller(Caller):
                 hint = "if it is not meant to, list the inputs that have one, as in backward=['x']"
                 raise BadCall(f"the kernel gives no gradient for {name}", hint=hint)
         return found | dict(zip(problem.gradients, gradients, strict=True))
+
+    def _in_order(self, result: object) -> object:
+        """Where the reference gives a dict too, values are matched by their keys."""
+        keys = self._problem.signature.keys
+        if not (keys and isinstance(result, Mapping)):
+            return result
+        if others := [key for key, value in result.items() if key not in keys and value is not None]:
+            raise BadCall(
+                f"the kernel returned the key {others[0]!r}, where the reference has: {', '.join(map(repr, keys))}"
+            )
+        return [result.get(key) for key in keys]
 
     @property
     def _writable(self) -> tuple[str, ...]:

@@ -50,8 +50,8 @@ def first_failure(rig: Rig, trial: Trial, previous: Trial | None) -> Verdict | N
     found = survey(rig.sweeper, bits[wrong[0]], rig.outputs[wrong[0]], trial.answers(wrong[0])) if wrong else None
     cause = _cause_from_values(rig, bits, found, trial, previous) if found else None
     del bits
-    trespasses = [diagnosis.trespass_text(each) for each in rig.trespasses(trial)]
-    guards = [("guards", text) for text in trespasses]
+    trespasses = rig.trespasses(trial)
+    guards = [("guards", diagnosis.trespass_text(each)) for each in trespasses]
     if found:
         cause = _cause_from_replays(rig, trial, found, cause)
         others = [("also", f"wrong values in {', '.join(wrong[1:])}")] * (len(wrong) > 1)
@@ -61,11 +61,11 @@ def first_failure(rig: Rig, trial: Trial, previous: Trial | None) -> Verdict | N
         return dataclasses.replace(
             failure, _call=(trial.kind, trial.theme), _output=wrong[0], _picture=places.picture(found)
         )
-    return (
-        Verdict(str(problem), Outcome.FAILED, trespasses[0], _details=(("guards", ""), *guards[1:]))
-        if trespasses
-        else None
-    )
+    if not trespasses:
+        return None
+    is_in_place = problem.is_defined and trespasses[0].damage is None
+    hint = "if it is meant to, name that in the definition's mutates= or clobbers=" if is_in_place else None
+    return Verdict(str(problem), Outcome.FAILED, guards[0][1], hint, _details=(("guards", ""), *guards[1:]))
 
 
 def _cause_from_values(

@@ -65,7 +65,12 @@ class _Passes:
             most = 1
         name, others = self._varied.variants(most) if self._varied else ("", {})
         found = {name: first} | {
-            key: Course(first.caller.calling(kernel), first.repeated, getattr(kernel, "declares", ()))
+            key: Course(
+                first.caller.calling(kernel),
+                first.repeated,
+                getattr(kernel, "declares", ()),
+                getattr(kernel, "suspects", ""),
+            )
             for key, kernel in itertools.islice(others.items(), most and most - 1)
         }
         if only and only not in found and not first.raised:
@@ -73,7 +78,12 @@ class _Passes:
         self._courses = {only: found[only]} if only in found else found
 
     def verdict(self) -> Verdict:
-        problem, courses = self._problem, self._courses
+        problem, first = self._problem, next(iter(self._courses.values()))
+        courses = {
+            name: each
+            for name, each in self._courses.items()
+            if each is first or not each.suspects or (each.has_failed and not first.has_failed)
+        }
         if any(course.has_failed for course in courses.values()):
             return dataclasses.replace(_combined(courses), problem=str(problem))
         if not (checked := [name for name, course in courses.items() if not course.refusal]):

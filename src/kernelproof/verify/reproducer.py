@@ -1,6 +1,7 @@
 """Say how to make a check again."""
 
 import inspect
+import json
 import shlex
 import sys
 from collections.abc import Mapping
@@ -30,15 +31,22 @@ def reproducer(kernel: Kernel, backend: str | None, problem: Problem, device: De
     if located and (backend := backend or _file_and_name(kernel)):
         flags = [word for name, value in settings.items() for word in (f"--{name}", str(value))]
         return shlex.join(["kernelproof", "run", str(located), "--backend", backend, *flags])
-    name, text = getattr(kernel, "__name__", ""), f'"{problem}"'
+    text = f'"{problem}"'
     if problem.is_defined:
         keys = {key: int(value) if value.isdigit() else value for key, value in problem.fields().items()}
         text = f"{cast('Defined', problem).name or 'problem'}.at({_keywords(keys)})"
-    return f"kernelproof.check({name if name.isidentifier() else 'kernel'}, {text}, {_keywords(settings)})"
+    return f"kernelproof.check({_name(kernel)}, {text}, {_keywords(settings)})"
+
+
+def _name(kernel: Kernel) -> str:
+    name, owner = getattr(kernel, "__name__", ""), getattr(kernel, "__self__", None)
+    if isinstance(owner, type):  # As for an autograd.Function's apply.
+        return f"{owner.__name__}.{name}"
+    return name if name.isidentifier() and not inspect.ismethod(kernel) else "kernel"
 
 
 def _keywords(values: Mapping[str, object]) -> str:
-    return ", ".join(f"{key}={value!r}".replace("'", '"') for key, value in values.items())
+    return ", ".join(f"{key}={json.dumps(value)}" for key, value in values.items())
 
 
 def _file_and_name(kernel: Kernel) -> str | None:

@@ -18,7 +18,7 @@ class Verdict:
     cause: str | None = None  # Where the data shows one.
     wrong: int = 0  # Wrong output values in the call that the diagnosis is about.
     reproducer: str | None = None
-    note: str | None = None  # What a pass did not cover.
+    note: str | None = None  # What a pass did not cover, or what else may explain a failure.
     _details: tuple[tuple[str, str], ...] = ()  # Labelled parts of the diagnosis.
     _call: tuple[Pass, str] | None = None  # The pass and the theme that gave wrong values.
     _number: int = 0  # Of the call that failed.

@@ -34,7 +34,9 @@ class Call:
                 name: _Writable.apply(tensor) if name in writable and name in differentiated else tensor  # type: ignore[no-untyped-call]
                 for name, tensor in inputs.items()
             }
-            self._returned = listed(function(*self.arguments.values()))
+            result = function(*self.arguments.values())
+        self._returned = listed(result)
+        self.keys = tuple(result) if isinstance(result, Mapping) else ()
 
     def results(self, mutated: Sequence[str]) -> tuple[dict[str, Tensor], list[Any]]:
         """The inputs that it wrote to, and all else that it returned.

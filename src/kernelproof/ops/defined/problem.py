@@ -17,7 +17,7 @@ from kernelproof.ops.defined import edges, trials
 from kernelproof.ops.defined.definition import SETTINGS, Definition, Names
 from kernelproof.ops.defined.inputs import Input, unused
 from kernelproof.ops.defined.placement import VIEWS, place
-from kernelproof.ops.defined.signature import Output, outputs_of
+from kernelproof.ops.defined.signature import Output, Signature, signature_of
 from kernelproof.ops.keyed import parse_wide_format
 from kernelproof.ops.values import MOST_ELEMENTS, choice, parse_count, parse_optional_format, parse_switch, spell
 
@@ -129,11 +129,15 @@ class Defined(Problem):
         swaps = {self._main_type: self.dtype} if self.dtype else {}
         return tuple(replace(each, format=swaps.get(each.format, each.format)) for each in self.definition.inputs)
 
-    @functools.cached_property
+    @property
     def results(self) -> tuple[Output, ...]:
         """Of the forward call."""
+        return self.signature.outputs
+
+    @functools.cached_property
+    def signature(self) -> Signature:
         fixed = tuple(pair for pair in self.sizes.items() if pair[0] not in self.definition.free)
-        return outputs_of(self.definition, self.specs, fixed, self.differentiated)
+        return signature_of(self.definition, self.specs, fixed, self.differentiated)
 
     @functools.cached_property
     def grads(self) -> dict[str, str]:
@@ -216,7 +220,11 @@ class Defined(Problem):
             each.name: trials.smallest_caught(trial, each.name) for each in self.outputs if not each.format.is_integer
         }
         caught = ", ".join(f"{_share(share)} in {name}" for name, share in shares.items())
-        return "estimated" + f"; 9 of 10 values would show a relative error of {caught}" * bool(caught)
+        parts = ["estimated", *[f"9 of 10 values would show a relative error of {caught}"] * bool(caught)]
+        for each in self.outputs:
+            if share := float(trial.estimate(each.name).undefined.mean()):
+                parts.append(f"any value will do for {_share(share) if share < 1 else 'all'} of {each.name}")
+        return "; ".join([*parts, *["gradients are not compared at NaN and Inf"] * self.backward])
 
     @property
     def name(self) -> str | None:

@@ -41,6 +41,12 @@ class Output:
         return tuple(sizes[dim] if isinstance(dim, str) else dim for dim in self.dims)
 
 
+@dataclass(frozen=True, slots=True)
+class Signature:
+    outputs: tuple[Output, ...]
+    keys: tuple[object, ...]  # Of the dict that the reference returns, if it does.
+
+
 class _OnlyTorch(TorchFunctionMode):
     def __torch_function__(self, function: Any, types: Any, arguments: Any = (), keywords: Any = None) -> Any:
         if function in (torch.Tensor.numpy, torch.Tensor.__array__):
@@ -49,30 +55,30 @@ class _OnlyTorch(TorchFunctionMode):
 
 
 @functools.lru_cache(256)
-def outputs_of(
+def signature_of(
     definition: Definition,
     inputs: tuple[Input, ...],
     fixed: tuple[tuple[str, int], ...],
     differentiated: tuple[str, ...],
-) -> tuple[Output, ...]:
+) -> Signature:
     """`fixed` has the sizes that are not free."""
     sizes = dict(fixed) | dict.fromkeys(definition.free, _TRIED)
     refuse_if_large("input", [each.shape(sizes) for each in inputs])
 
-    def attempt(sizes: Mapping[str, int]) -> dict[str, torch.Tensor]:
+    def attempt(sizes: Mapping[str, int]) -> reference.Ran:
         values = draw_inputs(generator(0, "signature"), inputs, sizes, definition.free, "")
         tensors = {each.name: reference.as_tensor(values[each.name], each.format) for each in inputs}
         with _OnlyTorch():
-            return reference.run(definition, tensors, differentiated).outputs
+            return reference.run(definition, tensors, differentiated)
 
     with reference.blamed(_at(sizes, definition)):
-        first = attempt(sizes)
+        first = (ran := attempt(sizes)).outputs
         formats = {name: reference.format_of(tensor) for name, tensor in first.items()}
     refuse_if_large("output", [tensor.shape for tensor in first.values()])
     dims: dict[str, list[str | int]] = {name: list(tensor.shape) for name, tensor in first.items()}
     for free in definition.free:
         with reference.blamed(_at(longer := sizes | {free: _EXPANDED}, definition)):
-            second = attempt(longer)
+            second = attempt(longer).outputs
         for name, tensor in first.items():
             other = tuple(second[name].shape) if name in second else ()
             changed = [axis for axis, pair in enumerate(zip(tensor.shape, other, strict=False)) if len(set(pair)) > 1]
@@ -91,7 +97,7 @@ def outputs_of(
         if not math.prod(output.shape(sizes)):
             raise InputError(f"the reference's {output.name} is empty, so there is nothing to check; raise the sizes")
     _verify(definition, inputs, sizes, outputs, differentiated)
-    return outputs
+    return Signature(outputs, ran.call.keys)
 
 
 def _verify(

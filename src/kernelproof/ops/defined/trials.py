@@ -27,6 +27,7 @@ T = TypeVar("T")
 _BUDGET = 1 << 15  # Elements of the small problem's largest operand, unless the fewest codes have more.
 _CODES = (4, 256)
 _FEWEST_VALUES = 16  # Of an output, over the calls of the accuracy pass. A few can be lucky.
+_ANY_NUMBER = 2.0**900  # A bound that stays finite in a sum over all copies.
 _SUMMING, _PARTS = 4, 32  # Roundoffs for each root of a term · the parts that `partials` may round.
 
 
@@ -84,21 +85,24 @@ def _solve(problem: "Defined", sizes: Mapping[str, int], theme: str, seed: int, 
     data = values.draw_inputs(rng, problem.specs, sizes, free, theme)
     results = [each for each in problem.results if each.name in problem.grads]
     grads = {each.name: (values.normal(rng, each.shape(sizes), each.format), each.format) for each in results}
-    differentiated = () if theme in values.FORWARD_ONLY else problem.differentiated
+    differentiated = () if theme in values.NON_FINITE else problem.differentiated
     small = Small(problem.definition, problem.specs, data, grads if differentiated else {}, differentiated)
     names = [each.name for each in problem.outputs]
     with reference.blamed(), np.errstate(all="ignore"):
         recording = Recording(small)
         estimates = recording.estimates(rng, Arithmetic(problem.tf32, problem.partials))
-        if theme == values.ZEROS:  # A kernel may guard against a 0/0 that the reference runs into.
-            estimates = [
-                Estimate(each.reference, each.bound, each.undefined | ~np.isfinite(each.reference))
-                for each in estimates
-            ]
+        if theme == values.ZEROS:
+            estimates = [_at_zeros(each, is_gradient=at >= len(problem.results)) for at, each in enumerate(estimates)]
         axes = {each.name: [axis for axis, dim in enumerate(each.dims) if dim in free] for each in results}
         term_sizes = recording.term_sizes(rng, axes) if differentiated and problem.summed else []
     data |= {problem.grads[name]: grad for name, (grad, _) in grads.items()}
     return Solution(data, dict(zip(names, estimates, strict=False)), dict(zip(names, term_sizes, strict=False)))
+
+
+def _at_zeros(found: Estimate, *, is_gradient: bool) -> Estimate:
+    """A kernel may guard against a 0/0 that the reference runs into. At a kink it may take any slope, but no NaN."""
+    bound = np.full_like(found.bound, _ANY_NUMBER) if is_gradient else found.bound
+    return Estimate(found.reference, bound, found.undefined | ~np.isfinite(found.reference))
 
 
 @dataclass

@@ -10,8 +10,7 @@ from kernelproof.ops.defined.inputs import Input
 
 LARGE, SMALL, OFFSET, PEAKS = "large values", "small values", "a large mean", "peaks at the ends"
 ZEROS, NAN, INF = "zeros", "NaN", "Inf"
-NON_FINITE = (NAN, INF)
-FORWARD_ONLY = (ZEROS, NAN, INF)  # The gradient there depends on the formula, and no formula is the right one.
+NON_FINITE = (NAN, INF)  # The gradient there depends on the formula, and no formula is the right one.
 # exp overflows f32 from 89, and a square overflows f16 from 256. An eps of 1e-6 matters beside small squares.
 _SCALES = {LARGE: 2.0**7, SMALL: 2.0**-10}
 _MEAN, _PEAK = 112.0, 16.0

@@ -1,0 +1,60 @@
+"""What Triton's autotuner does beyond choosing a config for the forward pass."""
+
+import pytest
+from support import why_no_gpu
+
+import kernelproof
+
+torch = pytest.importorskip("torch")
+triton = pytest.importorskip("triton")
+tl = triton.language
+DEVICE = "cpu" if why_no_gpu() else "cuda"
+pytestmark = pytest.mark.triton
+
+
+@triton.jit
+def add_into(x, y, n, TILE: tl.constexpr):
+    at = tl.program_id(0) * TILE + tl.arange(0, TILE)
+    tl.store(y + at, tl.load(x + at, at < n) + tl.load(y + at, at < n), at < n)
+
+
+def tuned(**options):
+    return triton.autotune([triton.Config({"TILE": tile}) for tile in (32, 16)], ["n"], **options)(add_into)
+
+
+def copy_by(tuner, grid):
+    def copy(x):
+        tuner[grid](x, y := torch.zeros_like(x), len(x))
+        return y
+
+    return copy
+
+
+def tiles(given):
+    return (triton.cdiv(given["n"], given["TILE"]),)
+
+
+def problem(**options):
+    return kernelproof.define(lambda x: 1 * x, inputs={"x": "f32[40] -1..1"}, **options)
+
+
+@pytest.mark.parametrize(("grid", "wrong"), [(tiles, []), ((2,), ["add_into(TILE=16"])])
+def test_the_configs_of_a_backward_pass_are_checked(grid, wrong):
+    class Copy(torch.autograd.Function):
+        forward = staticmethod(lambda context, x: x.clone())
+        backward = staticmethod(lambda context, grad: copy(grad))
+
+    copy = copy_by(tuned(reset_to_zero=["y"]), grid)
+    verdict = kernelproof.check(Copy.apply, problem(backward=True), device=DEVICE)
+    assert [line.split("wrong: ")[1][:16] for line in str(verdict).splitlines() if "wrong: " in line] == wrong
+    assert verdict.passed or verdict.reproducer.startswith("kernelproof.check(Copy.apply, ")
+    assert "right: add_into(TILE=32" in str(verdict)
+
+
+@pytest.mark.parametrize("option", ["reset_to_zero", "restore_value"])
+def test_a_kernel_that_updates_its_output_must_have_it_reset_while_it_is_tuned(option):
+    verdict = kernelproof.check(copy_by(tuned(**{option: ["y"]}), tiles), problem(), device=DEVICE)
+    assert (verdict.passed, "tuning" in str(verdict)) == (True, False)
+    for variant in ("", "tuning"):
+        forgotten = kernelproof.check(copy_by(tuned(), tiles), problem(), device=DEVICE, variant=variant)
+        assert (forgotten.reason[:13], option in forgotten.cause) == ("with tuning, ", True)
