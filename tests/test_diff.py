@@ -3,11 +3,14 @@
 import json
 import os
 import shutil
+import subprocess
 import zlib
 
 import pytest
 from code_objects import (
     CUDA,
+    HOST,
+    KERNEL,
     SHARD,
     bundle,
     compile_cuda,
@@ -180,3 +183,18 @@ def test_bitcode_that_differs_is_a_difference(compare):
 def test_a_pipe_is_refused(cli, tmp_path):
     os.mkfifo(tmp_path / "k.co")
     assert cli("diff", "k.co", "k.co").returncode == 2
+
+
+def test_a_static_archive_is_opened(compare, tmp_path):
+    def archive(factor):
+        for name, text in (("same", KERNEL.format("same")), ("other", KERNEL.format("other").replace("3", factor))):
+            (tmp_path / f"a-long-name-for-{name}.o").write_bytes(compile_hip(HOST + text, "gfx942", flags=("-c",)))
+        (tmp_path / "odd.txt").write_text("odd")
+        subprocess.run("ar rcs lib.a odd.txt *.o", shell=True, cwd=tmp_path, check=True)
+        return (tmp_path / "lib.a").read_bytes()
+
+    old = archive("3")
+    found = compare(old, archive("5"))
+    assert (changes(found), found.kernels.total()) == ([("changed", "other")], 2)
+    with pytest.raises(InputError, match="archive"):
+        compare(old, old[:-100])

@@ -1,6 +1,7 @@
 """What the log filter removes, what it keeps, and that cutting a log anywhere changes neither."""
 
 import gzip
+import os
 import random
 import re
 import socket
@@ -308,3 +309,36 @@ def test_a_log_that_cannot_be_copied_is_an_error(redirection):
 def test_it_starts_without_numpy():
     command = [sys.executable, "-X", "importtime", *COMMAND[1:]]
     assert "numpy" not in subprocess.run(command, input="", capture_output=True, text=True, check=True).stderr
+
+
+@pytest.mark.parametrize(
+    ("line", "left"),
+    [
+        ("falcon_gflops: 1234.5", "#: #"),
+        ("on bringup7.falcon.example.com now", "on # now"),
+        ("a falcon-mi450-b0 board", "a # board"),
+        ("on lab-mi450-07, and on rack3.mi450.example.com", "on #, and on #"),
+        ("assert {'name': 'fal...lops': 1234.5} == {}", "assert {'name': '#...#} == {}"),
+        ("test_a.py F...", "test_a.py F..."),
+        ("BM_gemm items_per_second=9.9T/s", "BM_gemm items_per_second=#"),
+    ],
+)
+def test_one_secret_does_not_hide_the_cue_to_another(line, left):
+    assert scrubbed(line, r"falcon(_\w+|-\w+-b0)?", host="lab-mi450-07").replace("<redacted>", "#") == left
+
+
+@given(st.lists(st.sampled_from([*PIECES, " time: ", ".example.com", "'", "..."]), max_size=30))
+def test_a_pattern_only_ever_takes_more_away(pieces):
+    without, with_one = (scrubbed("".join(pieces), *patterns, host="box") for patterns in ([], ["word|ime"]))
+    letters = iter(without)
+    assert all(letter in letters for letter in with_one.replace("<redacted>", ""))
+    assert "word" not in with_one
+
+
+def test_the_variables_patterns_hold_wherever_text_is_given_out(cli, tmp_path):
+    (tmp_path / "a.log").write_text("[ RUN      ] A.falcon\n")
+    (tmp_path / "kernelproof.yaml").write_text("version: 1\nsteps: [{name: a, run: 'kernel=falcon; echo a$kernel'}]")
+    secret = {"KERNELPROOF_SCRUB_PATTERNS": "falc.n"}
+    filtered = subprocess.run(COMMAND, input="a falcon", env=os.environ | secret, capture_output=True, text=True)
+    for done in (filtered, cli("report", "a.log", **secret), cli("run", **secret)):
+        assert ("<redacted>" in done.stdout + done.stderr, "falcon" in done.stdout + done.stderr) == (True, False)

@@ -1,4 +1,4 @@
-"""Find the code objects in a file, by its magic bytes: bundles, compressed bundles, fatbins and host libraries."""
+"""Find the code objects in a file, by its magic bytes: bundles, compressed bundles, fatbins and libraries."""
 
 import hashlib
 import re
@@ -10,6 +10,7 @@ from kernelproof.binaries import elf
 from kernelproof.binaries.raw import Damaged, expand, fields, part
 
 _BUNDLE, _COMPRESSED, _FATBIN = b"__CLANG_OFFLOAD_BUNDLE__", b"CCOB", b"\x50\xed\x55\xba"
+_ARCHIVE = b"!<arch>\n"
 _EMBEDDING = (".hip_fatbin", ".nv_fatbin", "__nv_relfatbin")
 _COMPRESSED_HEADERS = {1: "<8xI8s", 2: "<8xII8s", 3: "<8xQQ8s"}  # The whole size but in 1, the expanded size, a hash.
 _PTX, _CUBIN = 1, 2
@@ -28,24 +29,38 @@ class Piece(NamedTuple):
 
 
 def may_hold_code(head: bytes) -> bool:
-    return head.startswith((elf.MAGIC, _BUNDLE, _COMPRESSED, _FATBIN))
+    return head.startswith((elf.MAGIC, _BUNDLE, _COMPRESSED, _FATBIN, _ARCHIVE))
 
 
 def is_host(data: memoryview) -> bool:
-    return data[:6] == elf.MAGIC and int.from_bytes(data[18:20], "little") not in (elf.AMDGPU, elf.CUDA)
+    is_elf = data[:6] == elf.MAGIC and int.from_bytes(data[18:20], "little") not in (elf.AMDGPU, elf.CUDA)
+    return is_elf or data[:8] == _ARCHIVE
 
 
 def pieces(data: memoryview, *, checksums: bool = False) -> Iterator[Piece]:
     """One container is expanded at a time."""
     if not may_hold_code(bytes(data[:32])):
         raise Damaged("it is no code object: " + ("its first bytes are of no known format" if data else "it is empty"))
-    if is_host(data):
+    if data[:8] == _ARCHIVE:
+        for member in _members(data):
+            yield from pieces(member, checksums=checksums) if member[:6] == elf.MAGIC else ()
+    elif is_host(data):
         for section in elf.Elf(data).sections:
             yield from _sequence(section.data, checksums) if section.name in _EMBEDDING else ()
     elif data[:6] == elf.MAGIC:
         yield Piece(data)
     else:
         yield from _sequence(data, checksums)
+
+
+def _members(archive: memoryview) -> Iterator[memoryview]:
+    at = len(_ARCHIVE)
+    while at < len(archive):
+        size, end = fields("48x10s2s", archive, at, "an archive's header")
+        if end != b"`\n" or not size.strip().isdigit():
+            raise Damaged("its archive is damaged: something else stands where a member should start")
+        yield part(archive, at + 60, int(size), "an archive's member")
+        at += 60 + int(size) + int(size) % 2
 
 
 def _sequence(data: memoryview, checksums: bool) -> Iterator[Piece]:

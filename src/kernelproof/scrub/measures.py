@@ -32,12 +32,12 @@ _PLACE = re.compile(rb" 0(?=[0.,]{0,24}+(?: ?a| 00[ ,\]])|0{0,2}\.0++\.)")
 
 _CUT = re.compile(rb"\.\.\.(?<=[\w>]\.\.\.)")
 _NUMBER_AT_THE_END = re.compile(rb"(?<![\w.])[\w.]*?\d[\d.]*+ ?[A-Za-z]*+\Z")
-_NUMBER_AT_THE_START = re.compile(rb"\A[\w.]{0,64}?\d[\w.]*+")
+_NUMBER_AT_THE_START = re.compile(rb"""\A(?:\w*+["']?[:=] ?["']?|[\w.]{0,64}?)\d[\w.]*+""")
 _REACH = 64
 
 
 def _without_cut_numbers(text: bytes) -> bytes:
-    """Where pytest shortens a line, a number may have lost its unit or its row."""
+    """Where pytest shortens a line, a number may have lost its unit, its label or its row."""
     parts = _CUT.split(text)
     for number in range(len(parts) - 1):
         parts[number] = parts[number][:-_REACH] + _NUMBER_AT_THE_END.sub(MARK, parts[number][-_REACH:])

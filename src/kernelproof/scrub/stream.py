@@ -45,8 +45,8 @@ class Scrubber:
 
     def without_names(self, block: bytes) -> bytes:
         """Whole lines, with only product codes, hosts and the user's patterns removed."""
-        lines = _ESCAPE.sub(b"", block.replace(b"\0", b"")).splitlines(keepends=True)
-        return self._without_host(scrub_values(self._without_patterns(lines), set(), labelled=False))
+        block = _ESCAPE.sub(b"", block.replace(b"\0", b""))
+        return self._without_patterns(block, scrub_values(self._without_host(block), set(), labelled=False))
 
     def _scrubbed(self, block: bytes) -> bytes:
         if max(map(len, block.splitlines())) > LONGEST_LINE:
@@ -61,11 +61,15 @@ class Scrubber:
             if _COMMA in line or STARTS_WITH_A_NUMBER.match(line) or (has_devices and devices.includes(line)):
                 text = line.rstrip(b"\r\n")
                 lines[place] = self._line(text, devices) + line[len(text) :]
-        # In this order, or `K: 64 GFLOPS: 9` would keep its 9.
-        return self._without_host(scrub_measures(scrub_values(self._without_patterns(lines), words)))
+        block = b"".join(lines)
+        # In this order, or `K: 64 GFLOPS: 9` would keep its 9, and a host with a product code the rest of its name.
+        return self._without_patterns(block, scrub_measures(scrub_values(self._without_host(block), words)))
 
-    def _without_patterns(self, lines: list[bytes]) -> bytes:
-        return b"".join([scrub_patterns(line, self._patterns) for line in lines] if self._patterns else lines)
+    def _without_patterns(self, block: bytes, scrubbed: bytes) -> bytes:
+        if not self._patterns:
+            return scrubbed
+        pairs = zip(block.splitlines(keepends=True), scrubbed.splitlines(keepends=True), strict=True)
+        return b"".join([scrub_patterns(*pair, self._patterns) for pair in pairs])
 
     def _without_host(self, block: bytes) -> bytes:
         return self._host_name.sub(MARK, block) if self._host and self._host in block.lower() else block

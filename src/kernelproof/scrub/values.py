@@ -8,7 +8,7 @@ from kernelproof.scrub.names import is_in_a_name
 from kernelproof.scrub.words import MARK, fold
 
 _LABELS = """time timestamp duration duration_s elapsed latency throughput bandwidth efficiency speedup gflops tflops
-    ns us ms host hostname host_name serial"""
+    ns us ms per_second host hostname host_name serial"""
 
 
 @dataclass(frozen=True, slots=True)
@@ -66,7 +66,11 @@ _LABELLED = (
     _Rule(re.compile(rb"(Max (?:absolute|relative) difference: )%s" % _NUMBER), rb"\1" + MARK, b"difference"),
     _Rule(re.compile(rb"(End - [^\r\n]{0,80}?)\d++\.\d++"), rb"\1" + MARK),
 )
-_NAMES = (
+_NAMES = (  # Hosts first, since their names may hold a product code.
+    _Rule(
+        re.compile(rb"(?<![\w-])[\w-]{1,63}+(?:(?:\.[\w-]{1,63}+){1,8}%s|\.com(?![\w-]))" % _DOMAIN),
+        hint=re.compile(_DOMAIN),
+    ),
     # MI128x16 is the shape of a matrix instruction, and N1_H100 that of an image.
     _Rule(
         re.compile(rb"[Mm][Ii](?<![A-Za-z]..)[ _-]?\d{3}(?!x?\d)[A-Za-z]{0,2}+(?![A-Za-z])"),
@@ -75,10 +79,6 @@ _NAMES = (
     _Rule(
         re.compile(rb"[ABGHLV](?<!\w.)[BH]?(?:[1-38]00|40S|(?<=GB)10)(?:\b|(?=_[SPN][XCV]))"),
         hint=re.compile(rb"0(?:0(?<=[abhlv].00)|s|(?<=gb10))(?![^\W_])"),
-    ),
-    _Rule(
-        re.compile(rb"(?<![\w-])[\w-]{1,63}+(?:(?:\.[\w-]{1,63}+){1,8}%s|\.com(?![\w-]))" % _DOMAIN),
-        hint=re.compile(_DOMAIN),
     ),
 )
 
