@@ -289,3 +289,8 @@ def test_the_gate_reads_stdin_and_starts_without_numpy_or_torch(job):
     imported = {line.rpartition("|")[2].strip() for line in done.stderr.splitlines()}
     assert "kernelproof.ci.gate" in imported
     assert not imported & {"numpy", "torch"}
+
+
+def test_a_list_with_statuses_is_refused():
+    with pytest.raises(InputError, match="has a status"):
+        listed_files(b"M\tsrc/a.cc\n", "files.txt")

@@ -300,3 +300,14 @@ def test_what_may_not_do_what_it_seems_to_is_named(faulty, job):
     assert "select no test: Typo.*" in job.stderr
     assert "--junitxml sees only one of the processes" in job.stderr
     assert "the version of mylib is not known" in job.report["warnings"][0]
+
+
+def test_a_job_writes_over_none_of_the_users_files(job, tmp_path):
+    (tmp_path / "junit.xml").write_text("mine")
+    assert job.run("version: 1\nsteps: [{name: a, run: 'true'}]", "--out", ".") == 2
+    assert (tmp_path / "junit.xml").read_text() == "mine"
+
+
+def test_a_dry_run_names_a_rule_for_no_step(job):
+    text = "version: 1\nsteps: [{name: unit, pytest: .}]\nexpect: [{when: {suite: unti}, skip: slow}]"
+    assert (job.run(text, "--dry-run"), "is the suite unti" in job.stdout) == (0, True)

@@ -174,3 +174,23 @@ def test_numpys_tests_give_the_counts_of_a_direct_run(cli, tmp_path):
     ours = collections.Counter(line["outcome"] for line in by_id(tmp_path / "run").values())
     assert ours == {outcome: int(count) for count, outcome in counts}
     assert ours["passed"] > 500
+
+
+def test_a_test_is_repeated_until_it_fails(run, tmp_path):
+    source = """
+    def count(name):
+        with open(name, "a") as file:
+            return file.write("x") and file.tell()
+
+    def test_steady(): count("steady")
+    def test_racy(): assert count("racy") < 2
+    """
+    assert run(source, "--repeat", 3) == (1, {"test_racy": "failed"})
+    assert [(tmp_path / name).read_text() for name in ("steady", "racy")] == ["xxx", "xx"]
+    assert by_id(tmp_path / "run")["test_it.py::test_racy"]["reason"].startswith("in repeat 2 of 3: ")
+
+
+@pytest.mark.parametrize("flags", [("--csv", "t.csv"), ("--gtest-filter", "A.*")])
+def test_a_flag_for_another_kind_of_suite_is_refused(cli, flags):
+    done = cli("run", "--pytest", ".", *flags)
+    assert (done.returncode, f"{flags[0]} is for" in done.stderr) == (2, True)

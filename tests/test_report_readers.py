@@ -322,3 +322,28 @@ def test_xml_ids_are_unique_and_its_totals_are_believed(tmp_path):
     path.write_text('<testsuite errors="1"><testcase name="a" time="nan"/><testcase name="a"/></testsuite>')
     results, incidents = read_xml(path, "s")
     assert ([(each.id, each.duration_s) for each in results], len(incidents)) == ([("a", None), ("a #2", None)], 1)
+
+
+@pytest.mark.skipif(shutil.which("ctest") is None, reason="needs CTest (Debian: apt-get install cmake)")
+@pytest.mark.parametrize(("other", "outcome"), [("true", "passed"), ("false", "tests_incomplete")])
+def test_a_good_gtest_program_does_not_hide_what_else_failed(faulty, tmp_path, read, other, outcome):
+    (tmp_path / "CTestTestfile.cmake").write_text(f"add_test(good {faulty})\nadd_test(other /bin/{other})\n")
+    (tmp_path / "Makefile").write_text(f"test:\n\t{faulty}\n\t{other}\n")
+    logs = [output(["ctest", "-V"], tmp_path), (tmp_path / "Testing/Temporary/LastTest.log").read_text()]
+    assert [outcome_of(read(log)) for log in (*logs, output(["make"], tmp_path))] == [outcome] * 3
+
+
+@pytest.mark.parametrize(
+    "line",
+    [
+        "SUMMARY: LeakSanitizer: 64 byte(s) leaked in 1 allocation(s).",
+        "./b: error while loading shared libraries: libb.so: cannot open shared object file",
+    ],
+)
+def test_an_error_after_gtests_summary_is_no_pass(gtest, read, line):
+    assert outcome_of(read(f"{gtest()}{line}\n")) == "tests_incomplete"
+
+
+def test_a_listing_is_no_pass(gtest, tmp_path):
+    gtest("--gtest_list_tests", "--gtest_output=xml:a.xml")
+    assert {each.outcome for each in read_xml(tmp_path / "a.xml", "s")[0]} == {"not-run"}

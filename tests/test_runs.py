@@ -287,3 +287,11 @@ def test_a_long_list_is_dealt_evenly_with_kin_together():
     batches = CasesDriver("", {}, {}, {}).deal(tests, 4)
     assert sorted(test for batch in batches for test in batch) == sorted(tests)
     assert [len({test.split(",")[2] for test in batch}) for batch in batches] == [64] * 4
+
+
+def test_a_lost_shard_or_file_is_no_pass(cli, faulty, tmp_path):
+    assert cli("run", "--gtest", faulty, "--shard", "1/2", "--out", "one").returncode == 0
+    done = cli("report", "one")
+    assert (done.returncode, "only shard 1 of 2" in done.stdout) == (1, True)
+    (tmp_path / "one/incidents.jsonl").unlink()
+    assert "has lost its incidents.jsonl" in cli("report", "one").stderr

@@ -1,6 +1,7 @@
 """The files of a repository, and those that a pull request changes. Names are bytes from the root, as git has them."""
 
 import os
+import re
 import subprocess
 from codecs import BOM_UTF8
 from pathlib import Path
@@ -39,9 +40,9 @@ def listed_files(listing: bytes, place: str) -> list[bytes]:
         listing.split(b"\0") if b"\0" in listing else [*map(bytes.strip, listing.removeprefix(BOM_UTF8).splitlines())]
     )
     for name in names:
-        if name.startswith(b"/") or (name.startswith(b'"') and b"\0" not in listing):
+        if name.startswith(b"/") or (re.match(rb'"|[A-Z]\d*\t', name) and b"\0" not in listing):
             raise InputError(
-                f"{place}: {os.fsdecode(name[:80])!r} is quoted or absolute; "
+                f"{place}: {os.fsdecode(name[:80])!r} is quoted or absolute, or has a status; "
                 "give the output of git diff -z --name-only --no-renames"
             )
     if not any(names):  # Which is also what a failed command leaves in a pipe.

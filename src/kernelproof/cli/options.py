@@ -1,5 +1,6 @@
 """Flags that mean the same in several commands."""
 
+import os
 import re
 from pathlib import Path
 from typing import TYPE_CHECKING, Annotated
@@ -40,7 +41,9 @@ Keyword = Annotated[str | None, typer.Option("-k", metavar="TEXT", help="Keep th
 Seed = Annotated[int, typer.Option(metavar="N", help="The same seed gives the same data.")]
 Device = Annotated[str | None, typer.Option(metavar="cpu|cuda", help="ROCm is cuda too. Default: a GPU if any.")]
 Arrays = Annotated[str | None, typer.Option(metavar="numpy|torch", help="What FILE.py:FUNC gets on the CPU.")]
-Repeat = Annotated[int, typer.Option(metavar="N", help="Call the kernel N times on new data, to find races.")]
+Repeat = Annotated[
+    int, typer.Option(metavar="N", min=1, help="Run each test N times, a kernel on new data, to find races.")
+]
 Variant = Annotated[str, typer.Option(metavar="NAME", help="Check only this config or implementation.")]
 Timeout = Annotated[float, typer.Option(metavar="TIME", parser=duration, help="For each test, as in 90, 20m or 2h.")]
 Allow = Annotated[Texts, typer.Option(metavar="unsupported|oom", help="An outcome that does not fail the run.")]
@@ -69,7 +72,8 @@ def allowed_outcomes(names: Texts) -> list["Outcome"]:
 
 
 def own_patterns(texts: Texts, files: list[Path] | None) -> list[re.Pattern[str]]:
-    from kernelproof.scrub.patterns import compile_pattern, patterns_in
+    from kernelproof.scrub.patterns import compile_pattern, patterns_in, patterns_of
 
     own = [compile_pattern(text, f"--pattern number {number}") for number, text in enumerate(texts or (), 1)]
-    return own + [each for file in files or () for each in patterns_in(read_text(file), str(file))]
+    own += [each for file in files or () for each in patterns_in(read_text(file), str(file))]
+    return own + patterns_of(os.environ)

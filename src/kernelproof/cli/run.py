@@ -32,6 +32,7 @@ from kernelproof.config.text import read_text
 from kernelproof.errors import InputError
 
 _FOR_JOBS = {"inputs", "out", "step", "dry_run", "cancel", "as_json"}
+_FOR_CASES = ("compare", "reference", "variant", "solutions", "declare", "time", "csv")
 
 
 def run(
@@ -93,17 +94,12 @@ def run(
 
     With a job file, or with no input where kernelproof.yaml is, run that job.
     """
+    given = _given(context)
     if job := None if gtest or pytest else _job_file(inputs or []):
         from kernelproof.workflows.job.runner import cancel_job, run_job
 
-        for flag in context.command.params:
-            if (
-                flag.name not in _FOR_JOBS
-                and getattr(context.get_parameter_source(flag.name or ""), "name", "") != "DEFAULT"
-            ):
-                raise InputError(
-                    f"{flag.opts[0]} does not go with the job {job}; use a key of docs/jobs.md, or give an input"
-                )
+        for flag in (flag for name, flag in given.items() if name not in _FOR_JOBS):
+            raise InputError(f"{flag} does not go with the job {job}; use a key of docs/jobs.md, or give an input")
         if as_json and (dry_run or cancel):
             raise InputError("--dry-run and --cancel write for people; leave --json out")
         if cancel:
@@ -114,6 +110,13 @@ def run(
         raise InputError(
             "--step, --dry-run and --cancel are for a job; give its file, or write one with `kernelproof init`"
         )
+    for names, is_there, what in (
+        (_FOR_CASES, inputs or not (gtest or pytest), "kernel cases"),
+        (("gtest_filter", "gtest_args"), gtest, "--gtest"),
+        (("python",), pytest, "--pytest"),
+    ):
+        for name in () if is_there else given.keys() & names:
+            raise InputError(f"{given[name]} is for {what}, and this run has none; leave it out")
     from kernelproof.plan.shards import parse_shard
     from kernelproof.run.batch import Limits
     from kernelproof.run.sharing import Sharing
@@ -133,6 +136,7 @@ def run(
         as_json=as_json,
         allowed=allowed_outcomes(allow),
         seed=seed,
+        repeat=repeat,
         environment=variables,
         sharing=Sharing(jobs, runners, not no_pin, gpu_lock),
         limits=Limits(timeout, startup_timeout, harmless_exit or ()),
@@ -177,6 +181,16 @@ def merge(
     from kernelproof.workflows.merge_runs import merge_runs
 
     raise typer.Exit(merge_runs(folders, out, as_json=as_json))
+
+
+def _given(context: typer.Context) -> dict[str, str]:
+    """The flags of the command line, by their parameters' names."""
+    flags = {flag.name or "": flag.opts[0] for flag in context.command.params}
+    return {
+        name: flag
+        for name, flag in flags.items()
+        if getattr(context.get_parameter_source(name), "name", "") != "DEFAULT"
+    }
 
 
 def _job_file(inputs: list[str]) -> Path | None:

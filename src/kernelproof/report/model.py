@@ -155,8 +155,6 @@ def _doubts(run: Run, baseline: Past | None, changes: list[Entry], lost: list[st
     doubts = []
     if run.header.job and run.header.job.left_out:
         doubts.append(f"this is only part of the job, without {', '.join(run.header.job.left_out)}")
-    if (shard := run.header.shard)[1] > 1:
-        doubts.append(f"this is only shard {shard[0]} of {shard[1]}; give all shards' folders for the whole run")
     if baseline and baseline.outcomes.keys().isdisjoint(run.plan):
         doubts.append("the previous run has none of this run's suites; give both the same labels")
     elif lost:

@@ -111,6 +111,8 @@ def read_run(folder: Path) -> Run:
         header = msgspec.json.decode(text, type=RunHeader)
         place = folder / PLAN_FILE
         plan = msgspec.json.decode(place.read_bytes(), type=Plan)
+        if (folder / RESULTS_FILE).exists() and not (folder / INCIDENTS_FILE).exists():
+            raise InputError(f"{folder} has lost its {INCIDENTS_FILE}, which may have failed the run; copy all of it")
         return Run(
             header, plan, _read_lines(folder / RESULTS_FILE, Result), _read_lines(folder / INCIDENTS_FILE, Incident)
         )

@@ -28,8 +28,23 @@ _TIME = r"\ufeff?(?:\d{4}-\d\d-\d\dT[\d:.]+Z|<redacted>)(?: |$)"
 _PREFIX = re.compile(rf"^(?:[^\t\n]*\t[^\t\n]*\t)?{_TIME}", re.MULTILINE)  # `gh run view --log` adds job and step.
 _XML = re.compile(r"\s*<!|(?:.*\n)??\s*<(?:\?xml|testsuite)")  # After a title too, so that the error names it.
 _SPEC = re.compile(r"(?:([^=/]+)=)?(.*?)(?:#(-?\d{1,6}))?", re.DOTALL)
-_BAD_EXIT = re.compile(r"(?:: FAIL code|\[error\]Process completed with exit code) -?\d+")  # tox, and GitHub.
-_CRASH = re.compile(r"(?:^|\d )(?:Segmentation fault|Aborted|Bus error|Killed)\b|^Fatal Python error", re.MULTILINE)
+_BAD_ENDS = [  # Each has a fixed start, which Python finds quickly.
+    re.compile(pattern, re.MULTILINE)
+    for pattern in (
+        r": FAIL code -?\d+",  # tox.
+        r"\[error\]Process completed with exit code -?\d+",  # GitHub.
+        r" [1-9]\d* tests? failed out of \d+",  # CTest, and its LastTest.log.
+        r"\nTest Failed\.$",
+        r"\*\*\*(?:Failed|Timeout|Exception|Not Run)\b",
+        r": \*\*\* \[.{0,200}\] \w.{0,40}",  # make.
+        r"ninja: build stopped",
+        r"SUMMARY: (?:Address|Leak|Thread|Memory)Sanitizer",
+        r"error while loading shared libraries",
+    )
+]
+_CRASH = re.compile(
+    r"(?:^|(?<=\d ))(?:Segmentation fault|Aborted|Bus error|Killed)\b|^Fatal Python error", re.MULTILINE
+)
 _Part = tuple[str, list[Result], list[Incident]]  # A suite's name, and what one file holds of it.
 
 
@@ -47,7 +62,7 @@ def read_sources(specs: Sequence[str], origin: JobRecord | None = None, *, warni
     folders = {
         str(path): _of_folder(path) for each in sources if not each.label for path in each.paths if path.is_dir()
     }
-    runs = [merge(folders)] if len(folders) > 1 and _are_shards(folders) else list(folders.values())
+    runs = [merge(folders)] if len(folders) > 1 and _are_shards(folders) else list(map(_whole, folders.values()))
     if plain := [each for each in sources if not each.paths or not all(map(Path.is_dir, each.paths)) or each.label]:
         runs.append(_of_files(plain, origin, [] if warnings is None else warnings))
     return runs[0] if len(runs) == 1 else _joined(runs)
@@ -60,6 +75,15 @@ def _of_folder(path: Path) -> Run:
             "or a folder of run folders as --history"
         )
     return read_run(path)
+
+
+def _whole(run: Run) -> Run:
+    """One shard alone must not read as passed, since the others' folders may have been lost."""
+    index, count = run.header.shard
+    if count == 1:
+        return run
+    reason = f"this is only shard {index} of {count}; give all shards' folders"
+    return Run(run.header, run.plan, run.results, [*run.incidents, Incident(next(iter(run.plan), ""), reason)])
 
 
 def _are_shards(folders: dict[str, Run]) -> bool:
@@ -111,6 +135,7 @@ def _of_files(sources: list[_Source], origin: JobRecord | None, warnings: list[s
                 incidents += [replace(each, reason=f"{path.name}: {each.reason}") for each in errors]
                 if not found and not errors:
                     what = "no tests" if source.number is None or parts else f"no pytest run number {source.number}"
+                    what += "; for CTest, give the XML of --output-junit" * ("Test project " in text)
                     empty.append(Incident(suite, f"{path} holds {what}", phrases.last_words(text)))
             if parts:
                 shards[parts[0][0]] |= shards_in(text)
@@ -177,10 +202,10 @@ def _of_log(log: str, source: _Source) -> list[_Part]:
         parts.append((suite, *read_pytest_run(run, suite)))
     if parts and not any(errors or not all(each.is_good(()) for each in found) for _, found, errors in parts):
         ending = phrases.last_words(log)
-        if bad := _BAD_EXIT.search(log) or _CRASH.search("\n".join(ending.split("\n")[-5:])):
-            parts[-1][2].append(
-                Incident(parts[-1][0], f"no test failed, but the log says: {bad[0].lstrip(': 0123456789')}", ending)
-            )
+        told = next(filter(None, (each.search(log) for each in _BAD_ENDS)), None)
+        if bad := told or _CRASH.search("\n".join(ending.split("\n")[-5:])):
+            reason = f"no test failed, but the log says: {bad[0].lstrip(':').strip()}"
+            parts[-1][2].append(Incident(parts[-1][0], reason, ending))
     return parts
 
 

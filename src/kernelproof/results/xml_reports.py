@@ -33,6 +33,9 @@ def read_xml(path: Path, suite: str) -> tuple[list[Result], list[Incident]]:
                 continue
             if "result" in case.attrib or ("status" in case.attrib and root.get("name") == "AllTests"):
                 result = _gtest(case, group, suite)
+            elif root.get("name") == "AllTests" and "time" not in case.attrib and not len(case):
+                test = f"{group.get('name')}.{case.get('name')}"
+                result = Result(suite, test, Outcome.NOT_RUN, "it is only listed, as by --gtest_list_tests")
             elif case.get("status") in ("run", "fail", "notrun", "disabled"):
                 result = _ctest(case, suite)
             else:

@@ -35,7 +35,8 @@ def _matcher(pattern: str) -> Callable[[str], object]:
 
 def check_arguments(arguments: Sequence[str]) -> None:
     for argument in filter(_OURS.match, arguments):
-        raise InputError(f"{argument} would change what runs or how it is reported; leave it out")
+        way_out = "leave it out" + ", and give run --repeat" * argument.startswith("--gtest_repeat")
+        raise InputError(f"{argument} would change what runs or how it is reported; {way_out}")
 
 
 @dataclass(frozen=True)

@@ -1,7 +1,8 @@
 """Run the planned tests of each suite, then look again at those that failed."""
 
 import dataclasses
-from collections.abc import Iterable, Mapping, Sequence
+import functools
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from contextlib import AbstractContextManager, nullcontext
 from dataclasses import dataclass
 from typing import TYPE_CHECKING
@@ -18,6 +19,8 @@ from kernelproof.workflows.notes import note
 
 if TYPE_CHECKING:
     from kernelproof.workflows.loads import Prefix
+
+Take = Callable[[Finding], None]
 
 
 @dataclass(frozen=True, slots=True)
@@ -116,6 +119,27 @@ def _at_base(
         yield test, "the base cannot collect its file" if test.partition("::")[0] in broken - {test} else text
 
 
+def _rounds(
+    suite: Listed, tests: list[str], rounds: int, found: Take
+) -> Iterator[tuple[Override, Sequence[str], Take]]:
+    """A test goes on to the next round as long as it passes."""
+
+    def take(number: int, again: list[str], finding: Finding) -> None:
+        verdict = finding.verdict
+        if verdict.outcome is Outcome.PASSED and not finding.followed and number < rounds:
+            again.append(verdict.id)
+            return
+        if verdict.outcome is not Outcome.PASSED and number > 1:
+            verdict = dataclasses.replace(verdict, reason=f"in repeat {number} of {rounds}: {verdict.reason}")
+            finding = dataclasses.replace(finding, verdict=verdict, was_alone=True)  # It has passed in that company.
+        found(finding)
+
+    for number in range(1, rounds + 1):
+        groups, tests = list(suite.expectations.groups(tests)), []
+        for override, group in groups:
+            yield override, group, found if rounds == 1 else functools.partial(take, number, tests)
+
+
 def _run_suite(suite: Listed, crew: Crew, ledger: Ledger) -> set[str]:
     """Returns the tests that were the first of their process."""
     name, alone, cut_short = suite.driver.name, set(), 0
@@ -140,11 +164,12 @@ def _run_suite(suite: Listed, crew: Crew, ledger: Ledger) -> set[str]:
         if verdict.id in left:
             del left[verdict.id]
             found(Finding(verdict, was_alone=False))
-    for override, tests in suite.expectations.groups(left):
+    rounds = int(suite.listing.settings.get("repeat", 1)) if suite.driver.is_foreign else 1
+    for override, tests, take in _rounds(suite, list(left), rounds, found):
         supervisor = Supervisor(
             *suite.under(override, crew),
             suite.startup_s,
-            found,
+            take,
             lambda trouble: ledger.add_incident(Incident(name, trouble.reason, trouble.detail)),
         )
         try:

@@ -53,6 +53,7 @@ class Request:
     as_json: bool = False
     allowed: Sequence[Outcome] = ()
     seed: int = 0
+    repeat: int = 1  # For gtest and pytest. A kernel's check has it among its options.
     environment: Mapping[str, str] = dataclasses.field(default_factory=dict)  # On top of our own.
     takeover: bool = True
     triage_runs: int = 0
@@ -78,7 +79,7 @@ def run_suites(drivers: Sequence[Driver], request: Request) -> ExitCode:
         slots = [Slot(each, folder) for each in worker_environments(request.sharing, request.setting.for_workers())]
         with on_signal(at_once=True):
             try:
-                suites = [_list(driver, slots[0], request.limits) for driver in drivers]
+                suites = [_repeated(_list(driver, slots[0], request.limits), request.repeat) for driver in drivers]
                 suites = [_with_expectations(suite, slots[0], request) for suite in suites]
                 bases = [
                     _list_base(*pair, slots[0], request.limits) for pair in zip(drivers, request.bases, strict=False)
@@ -146,6 +147,13 @@ def _list(driver: Driver, slot: Slot, limits: Limits) -> Listed:
             return Listed(driver, driver.list_tests(place, limits.startup_s), time.monotonic() - began)
     finally:
         slot.release()
+
+
+def _repeated(suite: Listed, times: int) -> Listed:
+    if times == 1 or not suite.driver.is_foreign:
+        return suite
+    settings = {**suite.listing.settings, "repeat": times}
+    return dataclasses.replace(suite, listing=dataclasses.replace(suite.listing, settings=settings))
 
 
 def _with_expectations(suite: Listed, slot: Slot, request: Request) -> Listed:

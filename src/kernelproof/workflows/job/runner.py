@@ -15,7 +15,7 @@ from kernelproof.ci.event import Trigger, read_event
 from kernelproof.ci.hygiene import hand_back
 from kernelproof.config.job import Job, Step, read_job
 from kernelproof.config.text import read_text
-from kernelproof.errors import ExitCode, KernelproofError, SetupError
+from kernelproof.errors import ExitCode, InputError, KernelproofError, SetupError
 from kernelproof.results.journal import Journal, refuse_if_occupied
 from kernelproof.results.outcome import Outcome
 from kernelproof.results.steps import Conclusion
@@ -23,7 +23,7 @@ from kernelproof.run.child import no_strays
 from kernelproof.run.signals import on_signal
 from kernelproof.run.slots import disk_errors
 from kernelproof.scrub.fields import Secrets
-from kernelproof.scrub.patterns import compile_pattern, patterns_in
+from kernelproof.scrub.patterns import PATTERNS, compile_pattern, patterns_in, patterns_of
 from kernelproof.workflows import reporting
 from kernelproof.workflows.job import ending, planning
 from kernelproof.workflows.job.cancelling import cancel, cancellable
@@ -35,8 +35,6 @@ from kernelproof.workflows.job.steps import Bench, Done, perform
 from kernelproof.workflows.job.validation import doubts, validate
 from kernelproof.workflows.job.variables import extended
 
-PATTERNS = "KERNELPROOF_SCRUB_PATTERNS"
-
 
 def run_job(path: Path, *, out: Path | None, only: Sequence[str], dry_run: bool, as_json: bool) -> ExitCode:
     job = read_job(path)
@@ -46,7 +44,7 @@ def run_job(path: Path, *, out: Path | None, only: Sequence[str], dry_run: bool,
         validate(job, setting)
         plan = planning.schedule(job, only)
         if dry_run:
-            text = "\n".join(preview(job, plan))
+            text = "\n".join([*preview(job, plan), *(f"warning: {each}" for each in doubts(job, setting))])
             print(secrets.text(text) if secrets else text)
             return ExitCode.GOOD
         return _run(
@@ -66,15 +64,13 @@ def _own_folder(path: Path) -> Path:
 
 
 def _secrets(job: Job) -> Secrets | None:
-    if job.scrub is None:
-        return None
-    place = f"{job.path}:{job.scrub.line}: pattern number"
-    patterns = [compile_pattern(text, f"{place} {number}") for number, text in enumerate(job.scrub.patterns, 1)]
-    for name in job.scrub.files:
-        patterns += patterns_in(read_text(job.path.parent / name), name)
-    if (given := os.environ.get(PATTERNS, "")).strip():
-        patterns += patterns_in(given, PATTERNS)
-    return Secrets(patterns, host=socket.gethostname())
+    patterns = patterns_of(os.environ)
+    if job.scrub is not None:
+        place = f"{job.path}:{job.scrub.line}: pattern number"
+        patterns += [compile_pattern(text, f"{place} {number}") for number, text in enumerate(job.scrub.patterns, 1)]
+        for name in job.scrub.files:
+            patterns += patterns_in(read_text(job.path.parent / name), name)
+    return Secrets(patterns, host=socket.gethostname()) if patterns or job.scrub is not None else None
 
 
 def _run(
@@ -171,6 +167,9 @@ class _Walk:
 def _open_journal(job: Job, out: Path | None) -> tuple[Journal, Path]:
     """Our own folder is used again and again. One that the user names is not."""
     refuse_if_occupied(out)
+    for name in (*ending.REPORTS.values(), *(f"logs/{step.name}.log" for step in job.steps)):
+        if out and os.path.lexists(out / name):
+            raise InputError(f"the job would write over {out / name}; give another folder, or remove that")
     folder = out or _own_folder(job.path)
     journal = Journal(folder)
     if not out:
