@@ -297,9 +297,10 @@ def test_pytest_runs_in_the_venv_that_a_step_has_activated(job):
 def test_what_may_not_do_what_it_seems_to_is_named(faulty, job):
     steps = f"[{{name: g, gtest: {faulty}, filter: 'Many.Case1:Typo.*'}}, {{name: p, pytest: --junitxml=j.xml}}]"
     assert job.run(f"steps: {steps}\nexpect: [{{when: {{version: {{mylib: 2}}}}, skip: old}}]") == 0
-    assert "select no test: Typo.*" in job.stderr
-    assert "--junitxml sees only one of the processes" in job.stderr
-    assert "the version of mylib is not known" in job.report["warnings"][0]
+    for told in (job.stderr, " ".join(job.report["warnings"])):
+        assert "select no test: Typo.*" in told
+        assert "--junitxml sees only one of the processes" in told
+        assert "the version of mylib is not known" in told
 
 
 def test_a_job_writes_over_none_of_the_users_files(job, tmp_path):

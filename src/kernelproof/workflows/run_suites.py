@@ -6,7 +6,7 @@ import datetime
 import platform
 import tempfile
 import time
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
 from pathlib import Path
 
@@ -59,6 +59,7 @@ class Request:
     triage_runs: int = 0
     triage_budget_s: float = 120
     bases: Sequence[str] = ()
+    warn: Callable[[str], None] = note  # Of what a gtest or pytest suite may leave out.
     is_a_step: bool = False  # Of a job, which cannot be resumed, and whose rules are for its other steps too.
 
 
@@ -160,7 +161,7 @@ def _with_expectations(suite: Listed, slot: Slot, request: Request) -> Listed:
     """Leave out the cases that do not exist on this chip, and settle what holds for the other tests."""
     driver, listing, setting = suite.driver, suite.listing, request.setting
     if listing.remark:
-        note(listing.remark)
+        (request.warn if driver.is_foreign else note)(listing.remark)
     if not (listing.target or listing.marks or setting.rules):
         return suite
     if listing.targets:

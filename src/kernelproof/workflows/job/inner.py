@@ -20,9 +20,9 @@ def perform(order: Order, folder: Path, answer: Answer) -> ExitCode:
     job, step = order.job, order.step
     setting = setting_of(job, Path(os.path.relpath(order.root)))
     if isinstance(step, Tests):
-        code = run_tests(order, step, setting, folder / RUN)
+        code = run_tests(order, step, setting, folder / RUN, answer.warnings.append)
         answer.rules = setting.rulebook.usage()
-        answer.warnings = setting.rulebook.unknown_versions("the job versions: [{}=VERSION]")
+        answer.warnings += setting.rulebook.unknown_versions("the job versions: [{}=VERSION]")
         return code
     if isinstance(step, Audit):
         return _audit(step, job, setting)

@@ -3,6 +3,7 @@
 import dataclasses
 import os
 import sys
+from collections.abc import Callable
 from pathlib import Path
 
 from kernelproof.config.job import Build, Cases, Foreign, Gtest, Job, Pytest, Tests
@@ -15,7 +16,7 @@ from kernelproof.workflows.job.variables import expanded
 from kernelproof.workflows.setting import Setting
 
 
-def run_tests(order: Order, step: Tests, setting: Setting, out: Path) -> ExitCode:
+def run_tests(order: Order, step: Tests, setting: Setting, out: Path, warn: Callable[[str], None]) -> ExitCode:
     from kernelproof.run.batch import Limits
     from kernelproof.run.sharing import Sharing
     from kernelproof.workflows.run_suites import Request, run_suites
@@ -32,6 +33,7 @@ def run_tests(order: Order, step: Tests, setting: Setting, out: Path) -> ExitCod
         allowed=list(map(Outcome, step.allow)),
         triage_runs=0 if isinstance(step, Build) else step.triage,
         takeover=not isinstance(step, Gtest),  # It would cost a tear-down, and with it a leak's report.
+        warn=warn,
         is_a_step=True,
     )
     return run_suites(_drivers(order, step, setting), request)
