@@ -58,3 +58,33 @@ def test_a_kernel_that_updates_its_output_must_have_it_reset_while_it_is_tuned(o
     for variant in ("", "tuning"):
         forgotten = kernelproof.check(copy_by(tuned(), tiles), problem(), device=DEVICE, variant=variant)
         assert (forgotten.reason[:13], option in forgotten.cause) == ("with tuning, ", True)
+
+
+def test_two_tuners_of_one_function_are_both_varied():
+    wrong, right = copy_by(tuned(reset_to_zero=["y"]), (2,)), copy_by(tuned(reset_to_zero=["y"]), tiles)
+    verdict = kernelproof.check(lambda x: right(wrong(x)), problem(), device=DEVICE)
+    assert ("TILE=16" in verdict.reason, "num_stages=3)#2" in str(verdict)) == (True, True)
+
+
+def test_a_first_config_that_does_not_fit_the_chip_hides_nothing():
+    def too_large(arguments):
+        raise triton.runtime.errors.OutOfResources(2, 1, "shared memory")
+
+    tuner = tuned()
+    tuner.configs.insert(0, triton.Config({"TILE": 64}, pre_hook=too_large))
+    verdict = kernelproof.check(copy_by(tuner, tiles), problem(), device=DEVICE)
+    assert (verdict.reason[:13], "TILE=64" in str(verdict)) == ("with tuning, ", False)
+
+
+def test_a_tuner_makes_its_trial_launch_for_each_new_key():
+    def halves(first):
+        def copy(x):
+            y = torch.zeros_like(x)
+            tuner[tiles](torch.zeros_like(x), torch.zeros_like(x), first)
+            tuner[tiles](x, y, len(x))
+            return y
+
+        return copy
+
+    tuner = tuned()
+    assert [kernelproof.check(halves(first), problem(), device=DEVICE).passed for first in (40, 20)] == [True, False]

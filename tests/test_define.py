@@ -433,6 +433,8 @@ def test_a_dict_is_matched_by_its_keys():
     problem = define(lambda x: {"low": x.amin(-1), "high": x.amax(-1)})
     assert kernelproof.check(lambda x: {"high": x.amax(-1), "low": x.amin(-1)}, problem).passed
     assert kernelproof.check(lambda x: {"high": x.amin(-1), "low": x.amax(-1)}, problem).wrong
+    absent = define(lambda x: {"low": x.amin(-1), "high": None})
+    assert not kernelproof.check(lambda x: {"low": None, "high": x.amin(-1)}, absent).passed
     assert "the key 'top'" in kernelproof.check(lambda x: {"low": x.amin(-1), "top": x.amax(-1)}, problem).reason
 
 
@@ -441,6 +443,14 @@ def test_a_row_of_zeros_may_have_any_gradient_but_nan():
     unguarded = kernelproof.check(lambda x: x / x.square().sum(-1, keepdim=True).sqrt().clamp(min=1e-12), problem)
     assert ("(zeros)" in unguarded.reason, unguarded.cause) == (True, "NaN where a number is due")
     kernelproof.assert_correct(lambda x: torch.where(x < 0, 0, x), define(torch.relu, backward=True).at(rows=9))
+
+
+def test_a_summed_gradient_may_be_nan_at_zeros_where_the_references_is():
+    def scaled(x, w):
+        return functional.normalize(x, dim=-1) * w
+
+    problem = define(scaled, {"x": "f16[rows,64]", "w": "f16[64]"}, rows=2000, backward=True)
+    kernelproof.assert_correct(scaled, problem)
 
 
 def test_a_verdict_says_how_much_ties_leave_unchecked_and_their_values_can_be_checked():

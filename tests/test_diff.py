@@ -185,12 +185,14 @@ def test_a_pipe_is_refused(cli, tmp_path):
     assert cli("diff", "k.co", "k.co").returncode == 2
 
 
-def test_a_static_archive_is_opened(compare, tmp_path):
+@pytest.mark.parametrize("form", ["gnu", "bsd"])
+def test_a_static_archive_is_opened(compare, tmp_path, form):
     def archive(factor):
+        flags = ("-c", *["--cuda-device-only"] * (form == "bsd"))  # That gives a bare bundle.
         for name, text in (("same", KERNEL.format("same")), ("other", KERNEL.format("other").replace("3", factor))):
-            (tmp_path / f"a-long-name-for-{name}.o").write_bytes(compile_hip(HOST + text, "gfx942", flags=("-c",)))
+            (tmp_path / f"a-long-name-for-{name}.o").write_bytes(compile_hip(HOST + text, "gfx942", flags=flags))
         (tmp_path / "odd.txt").write_text("odd")
-        subprocess.run("ar rcs lib.a odd.txt *.o", shell=True, cwd=tmp_path, check=True)
+        subprocess.run(f"llvm-ar-22 --format={form} rcs lib.a odd.txt *.o", shell=True, cwd=tmp_path, check=True)
         return (tmp_path / "lib.a").read_bytes()
 
     old = archive("3")

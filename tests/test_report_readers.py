@@ -337,11 +337,13 @@ def test_a_good_gtest_program_does_not_hide_what_else_failed(faulty, tmp_path, r
     "line",
     [
         "SUMMARY: LeakSanitizer: 64 byte(s) leaked in 1 allocation(s).",
+        "make: *** No rule to make target 'missing'.  Stop.",
         "./b: error while loading shared libraries: libb.so: cannot open shared object file",
     ],
 )
 def test_an_error_after_gtests_summary_is_no_pass(gtest, read, line):
     assert outcome_of(read(f"{gtest()}{line}\n")) == "tests_incomplete"
+    assert outcome_of(read(f"{gtest()}a skip's reason: {line}\n")) == "passed"
 
 
 def test_a_listing_is_no_pass(gtest, tmp_path):

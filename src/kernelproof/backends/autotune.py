@@ -1,5 +1,6 @@
 """Every config of the `@triton.autotune` kernels that a function launches."""
 
+import collections
 import contextlib
 import functools
 from collections.abc import Callable, Iterator, Mapping
@@ -9,53 +10,55 @@ from typing import Any
 from triton.runtime.autotuner import Autotuner
 from triton.runtime.errors import OutOfResources
 
-from kernelproof.backends.base import Kernel
+from kernelproof.backends.base import TUNING, Kernel
 from kernelproof.errors import Unsupported
 
-_TUNING = "tuning"
 _NOT_RESET = "a second launch changes the result; name what it updates in reset_to_zero or restore_value"
 
 
 @dataclass(frozen=True)
 class Autotuned:
-    """Nothing is timed: each launch takes its first config, unless `chosen` says otherwise."""
+    """Nothing is timed: each launch takes its first config that fits the chip, unless `chosen` says otherwise."""
 
     kernel: Kernel
     configs: dict[Any, list[Any]] = field(default_factory=dict)  # By tuner: those that it would try on this problem.
     chosen: Mapping[Any, Any] = field(default_factory=dict)
-    suspects: str = ""  # If so, each tuner first makes a trial launch, as it does before it has chosen.
+    is_tuning: bool = False  # Each tuner first makes a trial launch, as it does for a key that is new to it.
 
     def __call__(self, *arguments: Any, **keywords: Any) -> object:
         return self.kernel(*arguments, **keywords)
 
+    @property
+    def suspects(self) -> str:
+        return _NOT_RESET * self.is_tuning
+
     def variants(self, most: int | None) -> tuple[str, Mapping[str, Kernel]]:
-        others = {
-            _name(tuner, config): Autotuned(self.kernel, self.configs, {tuner: config})
-            for tuner, configs in self.configs.items()
-            for config in configs[1:]
-        }
+        firsts, others, seen = [], {}, collections.Counter[str]()
+        for tuner, configs in self.configs.items():
+            for config in configs:
+                seen[name := _name(tuner, config)] += 1
+                name += f"#{seen[name]}" * (seen[name] > 1)  # Two tuners may wrap one function.
+                if config is configs[0]:
+                    firsts.append(name)
+                else:
+                    others[name] = Autotuned(self.kernel, self.configs, {tuner: config})
         if others:
-            others[_TUNING] = Autotuned(self.kernel, self.configs, suspects=_NOT_RESET)
-        return " + ".join(_name(tuner, configs[0]) for tuner, configs in self.configs.items()), others
+            others[TUNING] = Autotuned(self.kernel, self.configs, is_tuning=True)
+        return " + ".join(firsts), others
 
     @contextlib.contextmanager
     def around(self) -> Iterator[None]:
-        original, tried = Autotuner.run, set()
+        original, tuned = Autotuner.run, set[object]()
 
         def run(tuner: Any, *arguments: Any, **keywords: Any) -> object:
-            launch, configs = functools.partial(original, tuner, *arguments, **keywords), []
-            named = dict(zip(tuner.arg_names, arguments, strict=False))
-            if len(everything := tuner.configs) > 1:  # A user's pruning keeps out configs that cannot do these sizes.
-                tuner.nargs = named
-                configs, known = list(tuner.prune_configs(keywords)), self.configs.setdefault(tuner, [])
-                known += [config for config in configs if config not in known]
-                is_offered = tuner in self.chosen and self.chosen[tuner] in configs
-                tuner.configs = [self.chosen[tuner] if is_offered else configs[0]]
+            launch = functools.partial(original, tuner, *arguments, **keywords)
+            tuner.nargs = dict(zip(tuner.arg_names, arguments, strict=False))
+            everything = tuner.configs
             try:
-                if self.suspects and len(configs) > 1 and tuner not in tried:
-                    tried.add(tuner)
-                    _try_out(tuner, launch, {**named, **keywords, **configs[0].all_kwargs()})
-                return launch()
+                if len(everything) == 1:
+                    return launch()
+                # A user's pruning keeps out configs that cannot do these sizes.
+                return self._launch(tuner, launch, list(tuner.prune_configs(keywords)), tuner.nargs | keywords, tuned)
             except OutOfResources as error:
                 raise Unsupported(str(error)) from error
             finally:
@@ -66,6 +69,28 @@ class Autotuned:
             yield
         finally:
             Autotuner.run = original
+
+    def _launch(
+        self, tuner: Any, launch: Callable[[], object], offered: list[Any], given: dict[str, Any], tuned: set[object]
+    ) -> object:
+        known = self.configs.setdefault(tuner, [])
+        known += [config for config in offered if config not in known]
+        is_chosen = tuner in self.chosen and self.chosen[tuner] in offered
+        *earlier, last = [self.chosen[tuner]] if is_chosen else [config for config in known if config in offered]
+        key = (tuner, *map(given.get, tuner.keys), *(getattr(each, "dtype", None) for each in given.values()))
+
+        def attempt(config: Any) -> object:
+            tuner.configs = [config]
+            if self.is_tuning and len(offered) > 1 and key not in tuned:
+                _try_out(tuner, launch, given | config.all_kwargs())
+                tuned.add(key)
+            return launch()
+
+        for config in earlier:
+            with contextlib.suppress(OutOfResources):
+                return attempt(config)
+            known.append(known.pop(known.index(config)))
+        return attempt(last)
 
 
 def _try_out(tuner: Any, launch: Callable[[], object], arguments: Mapping[str, Any]) -> None:

@@ -7,6 +7,7 @@ from typing import Any, Protocol, runtime_checkable
 from kernelproof.ops.base import Problem
 
 Kernel = Callable[..., object]
+TUNING = "tuning"  # The variant in which Triton's autotuner makes trial launches.
 
 
 @dataclass(frozen=True, slots=True)

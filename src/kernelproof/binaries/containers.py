@@ -10,7 +10,7 @@ from kernelproof.binaries import elf
 from kernelproof.binaries.raw import Damaged, expand, fields, part
 
 _BUNDLE, _COMPRESSED, _FATBIN = b"__CLANG_OFFLOAD_BUNDLE__", b"CCOB", b"\x50\xed\x55\xba"
-_ARCHIVE = b"!<arch>\n"
+_CODE, _ARCHIVE = (elf.MAGIC, _BUNDLE, _COMPRESSED, _FATBIN), b"!<arch>\n"
 _EMBEDDING = (".hip_fatbin", ".nv_fatbin", "__nv_relfatbin")
 _COMPRESSED_HEADERS = {1: "<8xI8s", 2: "<8xII8s", 3: "<8xQQ8s"}  # The whole size but in 1, the expanded size, a hash.
 _PTX, _CUBIN = 1, 2
@@ -29,7 +29,7 @@ class Piece(NamedTuple):
 
 
 def may_hold_code(head: bytes) -> bool:
-    return head.startswith((elf.MAGIC, _BUNDLE, _COMPRESSED, _FATBIN, _ARCHIVE))
+    return head.startswith((*_CODE, _ARCHIVE))
 
 
 def is_host(data: memoryview) -> bool:
@@ -43,7 +43,7 @@ def pieces(data: memoryview, *, checksums: bool = False) -> Iterator[Piece]:
         raise Damaged("it is no code object: " + ("its first bytes are of no known format" if data else "it is empty"))
     if data[:8] == _ARCHIVE:
         for member in _members(data):
-            yield from pieces(member, checksums=checksums) if member[:6] == elf.MAGIC else ()
+            yield from pieces(member, checksums=checksums) if bytes(member[:32]).startswith(_CODE) else ()
     elif is_host(data):
         for section in elf.Elf(data).sections:
             yield from _sequence(section.data, checksums) if section.name in _EMBEDDING else ()
@@ -56,10 +56,11 @@ def pieces(data: memoryview, *, checksums: bool = False) -> Iterator[Piece]:
 def _members(archive: memoryview) -> Iterator[memoryview]:
     at = len(_ARCHIVE)
     while at < len(archive):
-        size, end = fields("48x10s2s", archive, at, "an archive's header")
+        name, size, end = fields("16s32x10s2s", archive, at, "an archive's header")
         if end != b"`\n" or not size.strip().isdigit():
             raise Damaged("its archive is damaged: something else stands where a member should start")
-        yield part(archive, at + 60, int(size), "an archive's member")
+        long_name = re.match(rb"#1/(\d+)", name)  # BSD puts it before the content.
+        yield part(archive, at + 60, int(size), "an archive's member")[int(long_name[1]) if long_name else 0 :]
         at += 60 + int(size) + int(size) % 2
 
 

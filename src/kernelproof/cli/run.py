@@ -98,8 +98,8 @@ def run(
     if job := None if gtest or pytest else _job_file(inputs or []):
         from kernelproof.workflows.job.runner import cancel_job, run_job
 
-        for flag in (flag for name, flag in given.items() if name not in _FOR_JOBS):
-            raise InputError(f"{flag} does not go with the job {job}; use a key of docs/jobs.md, or give an input")
+        if idle := [flag for name, flag in given.items() if name not in _FOR_JOBS]:
+            raise InputError(f"{idle[0]} does not go with the job {job}; use a key of docs/jobs.md, or give an input")
         if as_json and (dry_run or cancel):
             raise InputError("--dry-run and --cancel write for people; leave --json out")
         if cancel:
@@ -115,8 +115,8 @@ def run(
         (("gtest_filter", "gtest_args"), gtest, "--gtest"),
         (("python",), pytest, "--pytest"),
     ):
-        for name in () if is_there else given.keys() & names:
-            raise InputError(f"{given[name]} is for {what}, and this run has none; leave it out")
+        if not is_there and (idle := [given[name] for name in names if name in given]):
+            raise InputError(f"{idle[0]} is for {what}, and this run has none; leave it out")
     from kernelproof.plan.shards import parse_shard
     from kernelproof.run.batch import Limits
     from kernelproof.run.sharing import Sharing

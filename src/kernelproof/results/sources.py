@@ -35,11 +35,11 @@ _BAD_ENDS = [  # Each has a fixed start, which Python finds quickly.
         r"\[error\]Process completed with exit code -?\d+",  # GitHub.
         r" [1-9]\d* tests? failed out of \d+",  # CTest, and its LastTest.log.
         r"\nTest Failed\.$",
-        r"\*\*\*(?:Failed|Timeout|Exception|Not Run)\b",
-        r": \*\*\* \[.{0,200}\] \w.{0,40}",  # make.
-        r"ninja: build stopped",
-        r"SUMMARY: (?:Address|Leak|Thread|Memory)Sanitizer",
-        r"error while loading shared libraries",
+        r"\.\*\*\*(?:Failed|Timeout|Exception|Not Run)\b",
+        r"\ng?make(?:\[\d+\])?: \*\*\* .{0,200}",
+        r"\nninja: build stopped",
+        r"\nSUMMARY: (?:Address|Leak|Thread|Memory)Sanitizer",
+        r"\n\S+: error while loading shared libraries",
     )
 ]
 _CRASH = re.compile(
@@ -80,10 +80,9 @@ def _of_folder(path: Path) -> Run:
 def _whole(run: Run) -> Run:
     """One shard alone must not read as passed, since the others' folders may have been lost."""
     index, count = run.header.shard
-    if count == 1:
-        return run
-    reason = f"this is only shard {index} of {count}; give all shards' folders"
-    return Run(run.header, run.plan, run.results, [*run.incidents, Incident(next(iter(run.plan), ""), reason)])
+    alone = Incident(next(iter(run.plan), ""), f"this is only shard {index} of {count}; give all shards' folders")
+    is_new = count > 1 and alone not in run.incidents
+    return Run(run.header, run.plan, run.results, [*run.incidents, *[alone] * is_new])
 
 
 def _are_shards(folders: dict[str, Run]) -> bool:
@@ -204,7 +203,7 @@ def _of_log(log: str, source: _Source) -> list[_Part]:
         ending = phrases.last_words(log)
         told = next(filter(None, (each.search(log) for each in _BAD_ENDS)), None)
         if bad := told or _CRASH.search("\n".join(ending.split("\n")[-5:])):
-            reason = f"no test failed, but the log says: {bad[0].lstrip(':').strip()}"
+            reason = f"no test failed, but the log says: {bad[0].lstrip(':.').strip()}"
             parts[-1][2].append(Incident(parts[-1][0], reason, ending))
     return parts
 

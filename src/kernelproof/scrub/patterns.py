@@ -1,15 +1,16 @@
 """The user's own patterns."""
 
 import re
-from collections.abc import Mapping
+from collections.abc import Iterator, Mapping
 
 from kernelproof.errors import InputError
 from kernelproof.scrub.words import MARK
 
 PATTERNS = "KERNELPROOF_SCRUB_PATTERNS"
 _MARK = MARK.decode()
-# Where pytest shortens a quoted text, a pattern would not know what is left of its word.
-_CUT_WORDS = re.compile(r"(?<![\w-])[\w-]++(?=\.\.\.)|(?<=[^\s.]\.\.\.)[\w-]++")
+# pytest shortens quoted texts and the lines of its summary, and a pattern would not know what is left of its word.
+_MAY_BE_CUT = re.compile(r"""['"]| - """)
+_CUT_WORDS = re.compile(r"(?<![\w-])[\w-]++(?=\.\.\.)|(?<=\.\.\.)(?!(?i:passed|failed|ok|done)\b)[\w-]++")
 
 
 def compile_pattern(text: str, place: str) -> re.Pattern[str]:
@@ -36,25 +37,28 @@ def patterns_of(environment: Mapping[str, str]) -> list[re.Pattern[str]]:
 
 def scrub_patterns(line: bytes, scrubbed: bytes, patterns: list[re.Pattern[str]]) -> bytes:
     """`scrubbed` is what our own rules leave of the line. Both look at the whole, or one would hide the other's cue."""
-    text, left = (each.rstrip(b"\r\n").decode(errors="surrogateescape") for each in (line, scrubbed))
-    if "..." in text and ("'" in text or '"' in text):
+    body = line.rstrip(b"\r\n")
+    text = body.decode(errors="surrogateescape")
+    if "..." in text and _MAY_BE_CUT.search(text):
         patterns = [*patterns, _CUT_WORDS]
-    if not any(pattern.search(text) for pattern in patterns):
+    if not (spans := [found.span() for pattern in patterns for found in pattern.finditer(text) if found[0]]):
         return scrubbed
-    kept = _kept(text, left)
-    for pattern in patterns:
-        for found in pattern.finditer(text):
-            kept[found.start() : found.end()] = bytes(len(found[0]))
-    left = "".join(text[run.start() : run.end()] if run[1] else _MARK for run in re.finditer(b"(\1+)|\0+", kept))
-    return left.encode(errors="surrogateescape") + line[len(line.rstrip(b"\r\n")) :]
+    pieces, done = list[str](), 0
+    for start, end in sorted([*spans, *_marked(text, scrubbed.rstrip(b"\r\n").decode(errors="surrogateescape"))]):
+        if start > done or not pieces:
+            pieces.append(text[done:start])
+        done = max(done, end)
+    return _MARK.join([*pieces, text[done:]]).encode(errors="surrogateescape") + line[len(body) :]
 
 
-def _kept(text: str, left: str) -> bytearray:
-    """For each character, whether it is among what is left, where marks stand for the others."""
-    kept, (first, *others) = bytearray(len(text)), left.split(_MARK)
-    kept[: len(first)], end = b"\1" * len(first), len(first)
+def _marked(text: str, scrubbed: str) -> Iterator[tuple[int, int]]:
+    """The spans of a text that marks stand for."""
+    first, *others = scrubbed.split(_MARK)
+    start = len(first)
     for number, piece in enumerate(others, 1):
-        start = len(text) - len(piece) if number == len(others) else text.find(piece, end + 1)
-        if start > end:
-            kept[start : (end := start + len(piece))] = b"\1" * len(piece)
-    return kept
+        end = len(text) - len(piece) if number == len(others) else text.find(piece, start + 1)
+        if end > start:
+            yield start, end
+            start = end + len(piece)
+        elif number == len(others):
+            yield start, len(text)

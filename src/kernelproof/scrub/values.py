@@ -1,7 +1,7 @@
 """Secrets that a name gives away: labelled values, product codes, hosts and PCI addresses."""
 
 import re
-from collections.abc import Callable
+from collections.abc import Callable, Iterable
 from dataclasses import dataclass
 
 from kernelproof.scrub.names import is_in_a_name
@@ -66,11 +66,11 @@ _LABELLED = (
     _Rule(re.compile(rb"(Max (?:absolute|relative) difference: )%s" % _NUMBER), rb"\1" + MARK, b"difference"),
     _Rule(re.compile(rb"(End - [^\r\n]{0,80}?)\d++\.\d++"), rb"\1" + MARK),
 )
-_NAMES = (  # Hosts first, since their names may hold a product code.
-    _Rule(
-        re.compile(rb"(?<![\w-])[\w-]{1,63}+(?:(?:\.[\w-]{1,63}+){1,8}%s|\.com(?![\w-]))" % _DOMAIN),
-        hint=re.compile(_DOMAIN),
-    ),
+_HOST = _Rule(
+    re.compile(rb"(?<![\w-])[\w-]{1,63}+(?:(?:\.[\w-]{1,63}+){1,8}%s|\.com(?![\w-]))" % _DOMAIN),
+    hint=re.compile(_DOMAIN),
+)
+_PRODUCT_CODES = (
     # MI128x16 is the shape of a matrix instruction, and N1_H100 that of an image.
     _Rule(
         re.compile(rb"[Mm][Ii](?<![A-Za-z]..)[ _-]?\d{3}(?!x?\d)[A-Za-z]{0,2}+(?![A-Za-z])"),
@@ -84,8 +84,16 @@ _NAMES = (  # Hosts first, since their names may hold a product code.
 
 
 def scrub_values(text: bytes, words: set[bytes], *, labelled: bool = True) -> bytes:
+    return _apply((_PCI, *_LABELLED * labelled, _HOST), text, words)
+
+
+def scrub_product_codes(text: bytes) -> bytes:
+    return _apply(_PRODUCT_CODES, text, set())
+
+
+def _apply(rules: Iterable[_Rule], text: bytes, words: set[bytes]) -> bytes:
     lower_case = text.lower()
-    for rule in (_PCI, *_LABELLED * labelled, *_NAMES):
+    for rule in rules:
         may_match = (not rule.word or rule.word in words) and (not rule.byte or rule.byte in text)
         if may_match and (not rule.hint or rule.hint.search(lower_case)):
             text = rule.pattern.sub(rule.leaves, text)

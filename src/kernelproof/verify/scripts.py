@@ -15,6 +15,7 @@ from typing import Any
 import numpy as np
 
 from kernelproof.backends import reference_source
+from kernelproof.backends.base import TUNING
 from kernelproof.numerics.expansion import Patch
 from kernelproof.numerics.formats import PACKED_F4
 from kernelproof.numerics.layout import Operand
@@ -177,5 +178,10 @@ def _loading(lane: Lane, problem: Problem, variant: str) -> str:
         lines += [
             f"tuner, wanted = names[{tuner!r}], set({settings.split(',')!r})",
             "tuner.configs = [c for c in tuner.configs if wanted <= {f'{k}={v}' for k, v in c.all_kwargs().items()}]",
+        ]
+    if variant == TUNING:
+        lines += [
+            "from triton.runtime.autotuner import Autotuner",
+            "Autotuner.do_bench = staticmethod(lambda launch, **_: [launch() or 1.0] * 3)  # This timer needs no GPU.",
         ]
     return "\n".join(lines) + "\n\n\n"

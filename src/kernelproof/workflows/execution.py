@@ -1,8 +1,7 @@
 """Run the planned tests of each suite, then look again at those that failed."""
 
 import dataclasses
-import functools
-from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
+from collections.abc import Iterable, Mapping, Sequence
 from contextlib import AbstractContextManager, nullcontext
 from dataclasses import dataclass
 from typing import TYPE_CHECKING
@@ -11,6 +10,7 @@ from kernelproof.plan.rules.rule import Override
 from kernelproof.results.outcome import Incident, Outcome, Result
 from kernelproof.run import triage
 from kernelproof.run.driver import Driver, Judged, Listing
+from kernelproof.run.rounds import Rounds
 from kernelproof.run.signals import Interrupted
 from kernelproof.run.supervisor import Crew, Finding, Supervisor
 from kernelproof.workflows.expectations import Expectations
@@ -19,8 +19,6 @@ from kernelproof.workflows.notes import note
 
 if TYPE_CHECKING:
     from kernelproof.workflows.loads import Prefix
-
-Take = Callable[[Finding], None]
 
 
 @dataclass(frozen=True, slots=True)
@@ -119,27 +117,6 @@ def _at_base(
         yield test, "the base cannot collect its file" if test.partition("::")[0] in broken - {test} else text
 
 
-def _rounds(
-    suite: Listed, tests: list[str], rounds: int, found: Take
-) -> Iterator[tuple[Override, Sequence[str], Take]]:
-    """A test goes on to the next round as long as it passes."""
-
-    def take(number: int, again: list[str], finding: Finding) -> None:
-        verdict = finding.verdict
-        if verdict.outcome is Outcome.PASSED and not finding.followed and number < rounds:
-            again.append(verdict.id)
-            return
-        if verdict.outcome is not Outcome.PASSED and number > 1:
-            verdict = dataclasses.replace(verdict, reason=f"in repeat {number} of {rounds}: {verdict.reason}")
-            finding = dataclasses.replace(finding, verdict=verdict, was_alone=True)  # It has passed in that company.
-        found(finding)
-
-    for number in range(1, rounds + 1):
-        groups, tests = list(suite.expectations.groups(tests)), []
-        for override, group in groups:
-            yield override, group, found if rounds == 1 else functools.partial(take, number, tests)
-
-
 def _run_suite(suite: Listed, crew: Crew, ledger: Ledger) -> set[str]:
     """Returns the tests that were the first of their process."""
     name, alone, cut_short = suite.driver.name, set(), 0
@@ -164,12 +141,12 @@ def _run_suite(suite: Listed, crew: Crew, ledger: Ledger) -> set[str]:
         if verdict.id in left:
             del left[verdict.id]
             found(Finding(verdict, was_alone=False))
-    rounds = int(suite.listing.settings.get("repeat", 1)) if suite.driver.is_foreign else 1
-    for override, tests, take in _rounds(suite, list(left), rounds, found):
+    rounds = Rounds(int(suite.listing.settings.get("repeat", 1)) if suite.driver.is_foreign else 1, found)
+    for override, tests in (group for due in rounds.of(list(left)) for group in suite.expectations.groups(due)):
         supervisor = Supervisor(
             *suite.under(override, crew),
             suite.startup_s,
-            take,
+            rounds.take,
             lambda trouble: ledger.add_incident(Incident(name, trouble.reason, trouble.detail)),
         )
         try:

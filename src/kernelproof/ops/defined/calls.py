@@ -36,7 +36,7 @@ class Call:
             }
             result = function(*self.arguments.values())
         self._returned = listed(result)
-        self.keys = tuple(result) if isinstance(result, Mapping) else ()
+        self.keys = tuple(key for key in result if result[key] is not None) if isinstance(result, Mapping) else ()
 
     def results(self, mutated: Sequence[str]) -> tuple[dict[str, Tensor], list[Any]]:
         """The inputs that it wrote to, and all else that it returned.

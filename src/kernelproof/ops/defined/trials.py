@@ -162,7 +162,7 @@ class DefinedTrial:
         steps += problem.partials.roundoff * math.sqrt(_PARTS) if problem.partials else 0
         with np.errstate(all="ignore"):
             bound = net * found.bound + _SUMMING * steps * math.sqrt(copies) * self.solution.term_sizes[output]
-            return Estimate(net * found.reference, bound, ~np.isfinite(bound))
+            return Estimate(net * found.reference, bound, found.undefined | ~np.isfinite(bound))
 
     def _expanded(self, name: str, kind: type[T], make: Callable[..., T], *tables: NDArray[Any]) -> Iterator[Patch[T]]:
         """Under a negative sign, only the first table is negated."""
