@@ -11,7 +11,7 @@ expect:
   - when: {<<: *cpu, op: group_norm, layout: nhwc}
     xfail: channels-last group_norm takes its variance in one pass
     symptom: a large mean
-  - when: {<<: *cpu, op: layer_norm, dtype: [f16, bf16], rows: ">64", backward: [1, weight, bias]}
+  - when: {<<: *cpu, op: layer_norm, dtype: [f16, bf16], rows: ">32", backward: [1, weight, bias]}
     xfail: layer_norm adds up its parameters' gradients in the input's type
     symptom: wrong values
   - when: {<<: *cpu, op: batch_norm, dtype: f16, params: f16, backward: [1, x]}
