@@ -149,6 +149,7 @@ def test_each_backend_is_a_suite(cli, mine, tmp_path):
         (("run", TINY, "--backend", "broken.py:f"), "broken.py:2: importing it raised ModuleNotFoundError"),
         (("run", TINY, "--backend", "numpy", "--device", "cuda"), "NumPy arrays cannot live on 'cuda'"),
         (("run", TINY, "--repeat", "0"), "repeat is 0"),
+        (("run", "--pytest", ".", "--repeat", "0"), "repeat is 0"),
         (("selftest", "--seed", "-1"), "seed is -1"),
     ],
 )

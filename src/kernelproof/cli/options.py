@@ -41,9 +41,7 @@ Keyword = Annotated[str | None, typer.Option("-k", metavar="TEXT", help="Keep th
 Seed = Annotated[int, typer.Option(metavar="N", help="The same seed gives the same data.")]
 Device = Annotated[str | None, typer.Option(metavar="cpu|cuda", help="ROCm is cuda too. Default: a GPU if any.")]
 Arrays = Annotated[str | None, typer.Option(metavar="numpy|torch", help="What FILE.py:FUNC gets on the CPU.")]
-Repeat = Annotated[
-    int, typer.Option(metavar="N", min=1, help="Run each test N times, a kernel on new data, to find races.")
-]
+Repeat = Annotated[int, typer.Option(metavar="N", help="Run each test N times, a kernel on new data, to find races.")]
 Variant = Annotated[str, typer.Option(metavar="NAME", help="Check only this config or implementation.")]
 Timeout = Annotated[float, typer.Option(metavar="TIME", parser=duration, help="For each test, as in 90, 20m or 2h.")]
 Allow = Annotated[Texts, typer.Option(metavar="unsupported|oom", help="An outcome that does not fail the run.")]

@@ -122,6 +122,8 @@ def run_suites(drivers: Sequence[Driver], request: Request) -> ExitCode:
 def _validate(drivers: Sequence[Driver], request: Request) -> None:
     if request.loads and not any(driver.is_foreign for driver in drivers):
         raise InputError("--loads is for gtest programs and pytest suites; give one, or leave it out")
+    if request.repeat < 1:
+        raise InputError(f"--repeat is {request.repeat}; give 1 or more")
     if request.resume and not request.out:
         raise InputError("--resume needs the run's folder; give it with --out")
     if request.bases and len(request.bases) != len(drivers):
