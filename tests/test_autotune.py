@@ -9,6 +9,7 @@ torch = pytest.importorskip("torch")
 triton = pytest.importorskip("triton")
 tl = triton.language
 DEVICE = "cpu" if why_no_gpu() else "cuda"
+ENOUGH, TOO_FEW = (3,), (2,)  # Grids, for 40 values in tiles of 16.
 pytestmark = pytest.mark.triton
 
 
@@ -30,15 +31,11 @@ def copy_by(tuner, grid):
     return copy
 
 
-def tiles(given):
-    return (triton.cdiv(given["n"], given["TILE"]),)
-
-
 def problem(**options):
     return kernelproof.define(lambda x: 1 * x, inputs={"x": "f32[40] -1..1"}, **options)
 
 
-@pytest.mark.parametrize(("grid", "wrong"), [(tiles, []), ((2,), ["add_into(TILE=16"])])
+@pytest.mark.parametrize(("grid", "wrong"), [(ENOUGH, []), (TOO_FEW, ["add_into(TILE=16"])])
 def test_the_configs_of_a_backward_pass_are_checked(grid, wrong):
     class Copy(torch.autograd.Function):
         forward = staticmethod(lambda context, x: x.clone())
@@ -53,15 +50,15 @@ def test_the_configs_of_a_backward_pass_are_checked(grid, wrong):
 
 @pytest.mark.parametrize("option", ["reset_to_zero", "restore_value"])
 def test_a_kernel_that_updates_its_output_must_have_it_reset_while_it_is_tuned(option):
-    verdict = kernelproof.check(copy_by(tuned(**{option: ["y"]}), tiles), problem(), device=DEVICE)
+    verdict = kernelproof.check(copy_by(tuned(**{option: ["y"]}), ENOUGH), problem(), device=DEVICE)
     assert (verdict.passed, "tuning" in str(verdict)) == (True, False)
     for variant in ("", "tuning"):
-        forgotten = kernelproof.check(copy_by(tuned(), tiles), problem(), device=DEVICE, variant=variant)
+        forgotten = kernelproof.check(copy_by(tuned(), ENOUGH), problem(), device=DEVICE, variant=variant)
         assert (forgotten.reason[:13], option in forgotten.cause) == ("with tuning, ", True)
 
 
 def test_two_tuners_of_one_function_are_both_varied():
-    wrong, right = copy_by(tuned(reset_to_zero=["y"]), (2,)), copy_by(tuned(reset_to_zero=["y"]), tiles)
+    wrong, right = copy_by(tuned(reset_to_zero=["y"]), TOO_FEW), copy_by(tuned(reset_to_zero=["y"]), ENOUGH)
     verdict = kernelproof.check(lambda x: right(wrong(x)), problem(), device=DEVICE)
     assert ("TILE=16" in verdict.reason, "num_stages=3)#2" in str(verdict)) == (True, True)
 
@@ -72,7 +69,7 @@ def test_a_first_config_that_does_not_fit_the_chip_hides_nothing():
 
     tuner = tuned()
     tuner.configs.insert(0, triton.Config({"TILE": 64}, pre_hook=too_large))
-    verdict = kernelproof.check(copy_by(tuner, tiles), problem(), device=DEVICE)
+    verdict = kernelproof.check(copy_by(tuner, ENOUGH), problem(), device=DEVICE)
     assert (verdict.reason[:13], "TILE=64" in str(verdict)) == ("with tuning, ", False)
 
 
@@ -80,8 +77,8 @@ def test_a_tuner_makes_its_trial_launch_for_each_new_key():
     def halves(first):
         def copy(x):
             y = torch.zeros_like(x)
-            tuner[tiles](torch.zeros_like(x), torch.zeros_like(x), first)
-            tuner[tiles](x, y, len(x))
+            tuner[ENOUGH](torch.zeros_like(x), torch.zeros_like(x), first)
+            tuner[ENOUGH](x, y, len(x))
             return y
 
         return copy
