@@ -10,7 +10,7 @@ from pathlib import Path
 import msgspec
 import pytest
 
-TOOLS = ("clang-22", "ld.lld-22", "clang-offload-bundler-22", "llvm-readelf-22", "gcc")
+TOOLS = ("clang-22", "ld.lld-22", "clang-offload-bundler-22", "llvm-readelf-22", "llvm-ar-22", "gcc")
 needs_clang = pytest.mark.skipif(
     not all(map(shutil.which, TOOLS)), reason="needs Debian's gcc, clang-22, lld-22, llvm-22 and clang-tools-22"
 )

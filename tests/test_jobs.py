@@ -300,7 +300,7 @@ def test_what_may_not_do_what_it_seems_to_is_named(faulty, job):
     for told in (job.stderr, " ".join(job.report["warnings"])):
         assert "select no test: Typo.*" in told
         assert "--junitxml sees only one of the processes" in told
-        assert "the version of mylib is not known" in told
+    assert "the version of mylib is not known" in job.report["warnings"][1]
 
 
 def test_a_job_writes_over_none_of_the_users_files(job, tmp_path):

@@ -10,7 +10,7 @@ from kernelproof.scrub.measures import scrub_measures
 from kernelproof.scrub.names import TEST
 from kernelproof.scrub.patterns import scrub_patterns
 from kernelproof.scrub.rows import STARTS_WITH_A_NUMBER, Rows, without_header
-from kernelproof.scrub.values import scrub_product_codes, scrub_values
+from kernelproof.scrub.values import scrub_values
 from kernelproof.scrub.words import MARK, words_of
 
 LONGEST_LINE = 64 << 10
@@ -27,7 +27,6 @@ class Scrubber:
     def __init__(self, patterns: Iterable[re.Pattern[str]] = (), *, host: str = "") -> None:
         self._patterns = list(patterns)
         self._host = host.partition(".")[0].lower().encode()
-        self._host_name = re.compile(rb"(?<!\w)%s(?!\w)(?:\.[\w-]++)*+" % re.escape(self._host), re.IGNORECASE)
         self._rows = Rows()
         self._unfinished = b""
 
@@ -46,7 +45,7 @@ class Scrubber:
     def without_names(self, block: bytes) -> bytes:
         """Whole lines, with only product codes, hosts and the user's patterns removed."""
         block = _ESCAPE.sub(b"", block.replace(b"\0", b""))
-        return self._without_patterns(block, self._without_own_names(scrub_values(block, set(), labelled=False)))
+        return self._without_patterns(block, scrub_values(block, set(), self._host, labelled=False))
 
     def _scrubbed(self, block: bytes) -> bytes:
         if max(map(len, block.splitlines())) > LONGEST_LINE:
@@ -63,18 +62,13 @@ class Scrubber:
                 lines[place] = self._line(text, devices) + line[len(text) :]
         block = b"".join(lines)
         # In this order, or `K: 64 GFLOPS: 9` would keep its 9.
-        return self._without_patterns(block, scrub_measures(self._without_own_names(scrub_values(block, words))))
+        return self._without_patterns(block, scrub_measures(scrub_values(block, words, self._host)))
 
     def _without_patterns(self, block: bytes, scrubbed: bytes) -> bytes:
         if not self._patterns:
             return scrubbed
         pairs = zip(block.splitlines(keepends=True), scrubbed.splitlines(keepends=True), strict=True)
         return b"".join([scrub_patterns(*pair, self._patterns) for pair in pairs])
-
-    def _without_own_names(self, block: bytes) -> bytes:
-        """The host first, since its name may hold a product code."""
-        has_host = self._host and self._host in block.lower()
-        return scrub_product_codes(self._host_name.sub(MARK, block) if has_host else block)
 
     def _line(self, line: bytes, devices: DeviceLines) -> bytes:
         if _COMMA in line and (row := self._rows.scrubbed(line)):

@@ -1,7 +1,8 @@
 """Secrets that a name gives away: labelled values, product codes, hosts and PCI addresses."""
 
+import functools
 import re
-from collections.abc import Callable, Iterable
+from collections.abc import Callable
 from dataclasses import dataclass
 
 from kernelproof.scrub.names import is_in_a_name
@@ -83,17 +84,16 @@ _PRODUCT_CODES = (
 )
 
 
-def scrub_values(text: bytes, words: set[bytes], *, labelled: bool = True) -> bytes:
-    return _apply((_PCI, *_LABELLED * labelled, _HOST), text, words)
+@functools.cache
+def _own_host(name: bytes) -> tuple[_Rule, ...]:
+    pattern = re.compile(rb"(?<!\w)%s(?!\w)(?:\.[\w-]++)*+" % re.escape(name), re.IGNORECASE)
+    return (_Rule(pattern, hint=re.compile(re.escape(name))),) if name else ()
 
 
-def scrub_product_codes(text: bytes) -> bytes:
-    return _apply(_PRODUCT_CODES, text, set())
-
-
-def _apply(rules: Iterable[_Rule], text: bytes, words: set[bytes]) -> bytes:
+def scrub_values(text: bytes, words: set[bytes], host: bytes, *, labelled: bool = True) -> bytes:
+    """Hosts go before product codes, which their names may hold."""
     lower_case = text.lower()
-    for rule in rules:
+    for rule in (_PCI, *_LABELLED * labelled, _HOST, *_own_host(host), *_PRODUCT_CODES):
         may_match = (not rule.word or rule.word in words) and (not rule.byte or rule.byte in text)
         if may_match and (not rule.hint or rule.hint.search(lower_case)):
             text = rule.pattern.sub(rule.leaves, text)

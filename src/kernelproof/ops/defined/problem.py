@@ -216,15 +216,17 @@ class Defined(Problem):
 
     def estimated(self, trial: Trial) -> str:
         assert isinstance(trial, trials.DefinedTrial)
-        shares = {
-            each.name: trials.smallest_caught(trial, each.name) for each in self.outputs if not each.format.is_integer
-        }
-        caught = ", ".join(f"{_share(share)} in {name}" for name, share in shares.items())
-        parts = ["estimated", *[f"9 of 10 values would show a relative error of {caught}"] * bool(caught)]
+        caught, unchecked = [], []
         for each in self.outputs:
-            if share := float(trial.estimate(each.name).undefined.mean()):
-                parts.append(f"any value will do for {_share(share) if share < 1 else 'all'} of {each.name}")
-        return "; ".join([*parts, *["gradients are not compared at NaN and Inf"] * self.backward])
+            found = trial.estimate(each.name)
+            if not each.format.is_integer:
+                caught.append(f"{_share(trials.smallest_caught(found, each.format))} in {each.name}")
+            if share := float(found.undefined.mean()):
+                unchecked.append(f"any value will do for {_share(share) if share < 1 else 'all'} of {each.name}")
+        shown = [f"9 of 10 values would show a relative error of {', '.join(caught)}"] * bool(caught)
+        return "; ".join(
+            ["estimated", *shown, *unchecked, *["gradients are not compared at NaN and Inf"] * self.backward]
+        )
 
     @property
     def name(self) -> str | None:

@@ -12,7 +12,7 @@ from numpy.typing import NDArray
 
 from kernelproof.errors import InputError
 from kernelproof.numerics.expansion import Patch, Table, folded_table, generator
-from kernelproof.numerics.formats import F32, F64, Floats
+from kernelproof.numerics.formats import F32, F64, Floats, Format
 from kernelproof.numerics.intervals import Estimate, Intervals, allow, with_any_non_finite
 from kernelproof.ops.base import Pass, Sampling
 from kernelproof.ops.defined import maps, reference, values
@@ -187,9 +187,8 @@ class DefinedTrial:
         )
 
 
-def smallest_caught(trial: DefinedTrial, output: str) -> float:
+def smallest_caught(found: Estimate, fmt: Format) -> float:
     """The relative error that would show in nine of ten values that are finite and not zero."""
-    found, fmt = trial.estimate(output), trial.problem.operands[output].format
     with np.errstate(all="ignore"):
         # One spacing more, for the rounding of the interval's end and of the wrong value.
         spacing = np.maximum(2 * fmt.roundoff * (abs(found.reference) + found.bound), fmt.smallest)
