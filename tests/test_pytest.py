@@ -194,3 +194,18 @@ def test_a_test_is_repeated_until_it_fails(run, tmp_path):
 def test_a_flag_for_another_kind_of_suite_is_refused(cli, flags):
     done = cli("run", "--pytest", ".", *flags)
     assert (done.returncode, f"{flags[0]} is for" in done.stderr) == (2, True)
+
+
+def test_an_interrupted_repeat_keeps_a_failure_that_followed_another(run):
+    source = """
+    @pytest.mark.xfail
+    def test_spoils(): lost.append(1); assert 0
+
+    def test_spoiled():
+        assert not lost
+        if os.path.exists("passed once"):
+            os.kill(os.getppid(), signal.SIGTERM)
+            time.sleep(99)
+        open("passed once", "w").close()
+    """
+    assert run(source, "--repeat", 2)[1]["test_spoiled"] == "flaky"

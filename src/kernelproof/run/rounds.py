@@ -13,7 +13,7 @@ class Rounds:
         self._count, self._found = count, found
         self._number = 0
         self._passed: list[str] = []
-        self._doubts: dict[str, Judged] = {}  # A test that failed only after another keeps that to its last round.
+        self.doubts: dict[str, Judged] = {}  # As a supervisor's, of the tests that have rounds to go.
 
     def of(self, tests: list[str]) -> Iterator[list[str]]:
         """Those of each round. `take` must have had the findings of one before the next is asked for."""
@@ -24,6 +24,7 @@ class Rounds:
 
     def take(self, finding: Finding) -> None:
         verdict = finding.verdict
+        doubt = self.doubts.pop(verdict.id, finding.followed)
         if verdict.outcome is not Outcome.PASSED:
             if self._number > 1:
                 reason = f"in repeat {self._number} of {self._count}: {verdict.reason}"
@@ -31,7 +32,7 @@ class Rounds:
             self._found(finding)
         elif self._number < self._count:
             self._passed.append(verdict.id)
-            if finding.followed:
-                self._doubts[verdict.id] = finding.followed
+            if doubt:
+                self.doubts[verdict.id] = doubt
         else:
-            self._found(replace(finding, followed=self._doubts[verdict.id]) if verdict.id in self._doubts else finding)
+            self._found(replace(finding, followed=doubt) if doubt else finding)

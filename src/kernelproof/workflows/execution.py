@@ -153,7 +153,7 @@ def _run_suite(suite: Listed, crew: Crew, ledger: Ledger) -> set[str]:
             supervisor.run(tests)
         except Interrupted:
             # A resumed run would know nothing of these failures, and could end green.
-            for doubt in [] if ledger.is_red() else supervisor.doubts.values():
+            for doubt in [] if ledger.is_red() else (rounds.doubts | supervisor.doubts).values():
                 reason = (
                     f"{doubt.outcome} after {doubt.reason} had failed; the run ended before a fresh process could tell"
                 )
