@@ -286,7 +286,16 @@ def test_a_long_list_is_dealt_evenly_with_kin_together():
     tests = [f"matmul:m={m},n=1,k={k},dtype=f32" for m in range(1, 9) for k in range(1, 257)]
     batches = CasesDriver("", {}, {}, {}).deal(tests, 4)
     assert sorted(test for batch in batches for test in batch) == sorted(tests)
-    assert [len({test.split(",")[2] for test in batch}) for batch in batches] == [64] * 4
+    assert all(len({test.split(",")[2] for test in batch}) <= 2 * 64 for batch in batches)
+    assert all(480 < len(batch) < 540 for batch in batches)
+
+
+def test_a_crowd_of_long_cases_is_spread_over_the_workers():
+    short = [f"matmul:m={m},n=1,k=8,dtype=f32" for m in range(1, 4000)]
+    long = [f"matmul:m={m},n=1,k=30000,dtype=f32" for m in range(1, 13)]
+    batches = CasesDriver("", {}, {}, {}).deal([*short, *long, "matmul:m=1,n=1,k=4000000000,dtype=f32"], 4)
+    assert [2 <= len(set(long) & set(batch)) <= 4 for batch in batches] == [True] * 4
+    assert all(900 < len(batch) < 1100 for batch in batches)
 
 
 def test_a_lost_shard_or_file_is_no_pass(cli, faulty, tmp_path):

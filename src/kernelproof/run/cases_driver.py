@@ -15,8 +15,11 @@ from kernelproof.run.channel import ChannelSession
 from kernelproof.run.child import Child
 from kernelproof.run.driver import Driver, Judged, Listing, Place, Session, finish_listing, split
 
-_HANDS = 64  # Runs of cases that each worker is dealt.
+_HANDS = 64  # Runs of cases, of about equal cost, that each worker is dealt.
 _SHARED = re.compile(r"(?<=[:,])(?:k|dtype)=\w+")
+_LENGTH = re.compile(r"[:,]k=(\d+)")
+_FIXED_COST = 1000  # What any check costs the host, in terms of K.
+_MOST_COST = 64 * _FIXED_COST  # Or one very long case would leave all the others in one run.
 
 
 @dataclass
@@ -55,8 +58,12 @@ class CasesDriver(Driver):
         """Cases of one length and type share small problems. Costly ones come in crowds, so workers take turns."""
         if count == 1 or len(tests) < count * _HANDS:
             return split(tests, count)
-        runs = split(sorted(tests, key=_SHARED.findall), count * _HANDS)
-        return [list(itertools.chain.from_iterable(runs[first::count])) for first in range(count)]
+        ordered = sorted(tests, key=_SHARED.findall)
+        *starts, total = itertools.accumulate(map(_cost, ordered), initial=0)
+        batches: dict[int, list[str]] = {}
+        for test, start in zip(ordered, starts, strict=True):
+            batches.setdefault(start * count * _HANDS // total % count, []).append(test)
+        return list(batches.values())
 
     def start(self, batch: Sequence[str], place: Place) -> Session:
         cases = [(id_, self.cases[id_].built_in) for id_ in batch]
@@ -91,3 +98,8 @@ class CasesDriver(Driver):
             str(path),
         ]
         return Child(command, place.environment, None, pass_fds)
+
+
+def _cost(test: str) -> int:
+    length = _LENGTH.search(test)
+    return min(_FIXED_COST + (int(length[1]) if length else 0), _MOST_COST)
