@@ -7,6 +7,7 @@ from support import not_passed
 
 import kernelproof
 from kernelproof import check
+from kernelproof.devices import open_device
 
 torch = pytest.importorskip("torch")
 pytestmark = pytest.mark.gpu
@@ -138,6 +139,17 @@ def test_an_expected_illegal_access_leaves_the_run_green(cli, tmp_path):
     problems = [f"matmul:m={m},n=64,k=64" for m in (3, 4)]
     done = cli("run", *problems, "--backend", "illegal.py:kernel", "--rules", "rules.yaml")
     assert (done.returncode, done.stdout.splitlines()[-1][:19]) == (0, "1 passed, 1 xfailed"), done.stdout
+
+
+def test_cached_memory_goes_back_only_above_what_is_to_be_kept():
+    device = open_device("cuda")
+    torch.cuda.empty_cache()
+    torch.empty(1 << 30, dtype=torch.uint8, device="cuda")
+    cached = torch.cuda.memory_reserved()
+    device.release_memory(keep_bytes=cached)
+    assert torch.cuda.memory_reserved() == cached
+    device.release_memory(keep_bytes=cached - 1)
+    assert torch.cuda.memory_reserved() <= cached - (1 << 30)
 
 
 def test_cases_that_fit_only_one_at_a_time_take_turns(cli, tmp_path, room):

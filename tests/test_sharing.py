@@ -155,3 +155,34 @@ def test_a_memory_hungry_case_runs_alone(cli, tmp_path):
     for line in (tmp_path / "trace").read_text().splitlines():
         running ^= {int(line.split()[1])}
         assert len(running) < 2 or max(running) < 1000
+
+
+MEETING = """
+import pathlib, time, numpy as np
+from kernelproof.devices.numpy_device import NumpyDevice
+
+NumpyDevice.free_bytes = lambda self, wanted: 60 << 20  # A share is 7.5 MiB, and a large case needs over 10.
+
+def meet(mine, theirs):
+    pathlib.Path(mine).touch()
+    while not pathlib.Path(theirs).exists():
+        time.sleep(0.01)
+
+@np.errstate(all="ignore")
+def kernel(a, b, out):
+    if len(a) < 1000:
+        meet("small", "large")
+    else:
+        pathlib.Path("busy").touch(exist_ok=False)
+        meet("large", "small")
+        time.sleep(0.1)
+        pathlib.Path("busy").unlink()
+    np.matmul(a, b, out=out)
+"""
+
+
+def test_cases_a_little_over_their_share_take_turns_beside_the_small_ones(cli, tmp_path):
+    (tmp_path / "meeting.py").write_text(MEETING)
+    problems = [f"matmul:m={m},n=1000,k=40,dtype=f32" for m in (1000, 1001, 1002, 41)]
+    done = cli("run", *problems, "--backend", "meeting.py:kernel", "--device", "cpu", "-j", 4, "--timeout", 30)
+    assert done.returncode == 0, done.stdout

@@ -136,7 +136,9 @@ class TorchDevice(Device):
         return started.elapsed_time(ended) / 1e3
 
     def release_memory(self, *, keep_bytes: int) -> None:
-        if self.is_gpu and torch.cuda.memory_reserved(self._device) > keep_bytes:
+        # `memory_reserved` flattens and sorts all the statistics, which shows in a suite of small cases.
+        counts = torch.cuda.memory_stats_as_nested_dict(self._device) if self.is_gpu else {}
+        if counts and counts["reserved_bytes"]["all"]["current"] > keep_bytes:
             with contextlib.suppress(RuntimeError):  # After a fault on the GPU, this process is about to be replaced.
                 torch.cuda.empty_cache()
 

@@ -82,19 +82,20 @@ def _ocp_twin(problem: Problem) -> Problem:
 
 def run_batch(lane: Lane, job: dict[str, Any]) -> None:
     link, options, device = Link(job["fd"], len(job["cases"])), Options(**job["options"]), lane.device
-    workers = int(os.environ.get(WORKERS, 1))
-    share_bytes = device.free_bytes(2**63) // (2 * workers) if workers > 1 else None
+    workers, folder = int(os.environ.get(WORKERS, 1)), job["folder"]
+    free_bytes = device.free_bytes(2**63) if workers > 1 else None
 
     @contextlib.contextmanager
     def room(needed: int) -> Iterator[None]:
-        """A case that needs more than its worker's share of memory runs alone."""
-        if share_bytes is None:
+        """The workers share half of the memory. One case at a time may take a quarter; a larger one runs alone."""
+        if free_bytes is None:
             yield
             return
-        with contextlib.ExitStack() as held:
+        share_bytes, is_alone = free_bytes // (2 * workers), needed > free_bytes // 4
+        with link.turn(f"{folder}/quarter.lock" if needed > share_bytes else None), contextlib.ExitStack() as held:
             # Through a door first, or a stream of small cases would keep a large one out for ever.
-            with link.turn(f"{job['folder']}/door.lock"):
-                held.enter_context(link.turn(f"{job['folder']}/memory.lock", shared=needed <= share_bytes))
+            with link.turn(f"{folder}/door.lock"):
+                held.enter_context(link.turn(f"{folder}/memory.lock", shared=not is_alone))
             yield
             device.release_memory(keep_bytes=share_bytes // 4)
 
