@@ -290,12 +290,16 @@ def test_a_long_list_is_dealt_evenly_with_kin_together():
     assert all(480 < len(batch) < 540 for batch in batches)
 
 
-def test_a_crowd_of_long_cases_is_spread_over_the_workers():
-    short = [f"matmul:m={m},n=1,k=8,dtype=f32" for m in range(1, 4000)]
-    long = [f"matmul:m={m},n=1,k=30000,dtype=f32" for m in range(1, 13)]
-    batches = CasesDriver("", {}, {}, {}).deal([*short, *long, "matmul:m=1,n=1,k=4000000000,dtype=f32"], 4)
-    assert [2 <= len(set(long) & set(batch)) <= 4 for batch in batches] == [True] * 4
-    assert all(900 < len(batch) < 1100 for batch in batches)
+@pytest.mark.parametrize("workers", [2, 3, 4, 16])
+@pytest.mark.parametrize(("short", "k"), [(2150, 65536), (1080, 31000), (3000, 4_000_000_000), (4000, 30000)])
+def test_a_crowd_of_long_cases_is_spread_over_the_workers(short, k, workers):
+    long = {f"matmul:m={m},n=1,k={k},dtype=f32" for m in range(1, 31)}
+    tests = [*(f"matmul:m={m + 1},n=1,k=8,dtype=f32" for m in range(short)), *sorted(long)]
+    batches = CasesDriver("", {}, {}, {}).deal(tests, workers)
+    counts = [len(long.intersection(batch)) for batch in batches]
+    assert sorted(test for batch in batches for test in batch) == sorted(tests)
+    assert len(counts) == workers
+    assert max(counts) - min(counts) <= 2
 
 
 def test_a_lost_shard_or_file_is_no_pass(cli, faulty, tmp_path):

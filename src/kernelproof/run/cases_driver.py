@@ -1,7 +1,6 @@
 """Kernel cases. The backend and the device are only ever touched in a worker."""
 
 import dataclasses
-import itertools
 import json
 import re
 import sys
@@ -55,15 +54,19 @@ class CasesDriver(Driver):
         )
 
     def deal(self, tests: Sequence[str], count: int) -> list[list[str]]:
-        """Cases of one length and type share small problems. Costly ones come in crowds, so workers take turns."""
+        """Cases of one length and type share small problems. Each run of them goes to the batch that has least."""
         if count == 1 or len(tests) < count * _HANDS:
             return split(tests, count)
-        ordered = sorted(tests, key=_SHARED.findall)
-        *starts, total = itertools.accumulate(map(_cost, ordered), initial=0)
-        batches: dict[int, list[str]] = {}
-        for test, start in zip(ordered, starts, strict=True):
-            batches.setdefault(start * count * _HANDS // total % count, []).append(test)
-        return list(batches.values())
+        costs = {test: _cost(test) for test in sorted(tests, key=_SHARED.findall)}
+        run_cost = sum(costs.values()) / (count * _HANDS)
+        batches, loads, taker, full = [list[str]() for _ in range(count)], [0] * count, 0, run_cost
+        for test, cost in costs.items():
+            if loads[taker] >= full:
+                taker = loads.index(min(loads))
+                full = loads[taker] + run_cost
+            batches[taker].append(test)
+            loads[taker] += cost
+        return list(filter(None, batches))
 
     def start(self, batch: Sequence[str], place: Place) -> Session:
         cases = [(id_, self.cases[id_].built_in) for id_ in batch]

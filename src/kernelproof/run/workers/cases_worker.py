@@ -87,7 +87,7 @@ def run_batch(lane: Lane, job: dict[str, Any]) -> None:
 
     @contextlib.contextmanager
     def room(needed: int) -> Iterator[None]:
-        """The workers share half of the memory. One case at a time may take a quarter; a larger one runs alone."""
+        """Workers share half of the memory. Beside them one case may take a quarter; a larger one runs alone."""
         if free_bytes is None:
             yield
             return
