@@ -62,6 +62,10 @@ def matmul_kernel(  # type: ignore[no-untyped-def]
     tl.store(_tile(out, batch, rows, cols, out_strides), total.to(out.dtype.element_ty), inside)
 
 
+# Tuning launches a kernel many times, and each launch would add to C again.
+_in_place_kernel = triton.autotune(matmul_kernel.configs, matmul_kernel.keys, restore_value=["out"])(matmul_kernel.fn)
+
+
 def kernel_for(problem: Problem, on_gpu: bool) -> Kernel:
     if not isinstance(problem, Matmul):
         raise Unsupported("the triton backend has only a plain matmul")
@@ -70,6 +74,7 @@ def kernel_for(problem: Problem, on_gpu: bool) -> Kernel:
     batch, m, n = shape = problem.output.shape
     whole = arithmetic.dtype is I8
     number = int if whole else float
+    kernel = _in_place_kernel if problem.in_place else matmul_kernel
 
     def matmul(a: Tensor, b: Tensor, *, out: Tensor, **given: Any) -> None:
         if along_m:
@@ -79,7 +84,7 @@ def kernel_for(problem: Problem, on_gpu: bool) -> Kernel:
         addends = {name: given[name].expand(shape) for name in _OPERANDS & set(given)}
         tensors = {"a": a.expand(batch, m, -1), "b": b.expand(batch, -1, n), "out": out.expand(shape), **addends}
         if out.numel():
-            matmul_kernel[lambda tiles: (batch * triton.cdiv(m, tiles["TILE_M"]) * triton.cdiv(n, tiles["TILE_N"]),)](
+            kernel[lambda tiles: (batch * triton.cdiv(m, tiles["TILE_M"]) * triton.cdiv(n, tiles["TILE_N"]),)](
                 **{name: tensors.get(name) for name in _OPERANDS},
                 **{f"{name}_strides": tensors[name].stride() if name in tensors else None for name in _OPERANDS},
                 **{"m": m, "n": n, "k": problem.k, "alpha": number(arithmetic.alpha), "beta": number(arithmetic.beta)},
