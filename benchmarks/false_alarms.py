@@ -22,9 +22,9 @@ def wide(array):
 def plain_findings(kernel, problem, **options):
     """Run the check again, and judge each call with none of its expansion, intervals or comparison.
 
-    An output counts as really wrong in two cases only. It is beyond the textbook bound on |A||B|. Or its terms are
-    whole numbers that every order adds exactly, and it is not the true sum, rounded once. Where fp64 itself
-    overflows, it is no judge.
+    An output counts as really wrong in three cases only. It is beyond the textbook bound on |A||B|. Or its terms are
+    whole numbers that every order adds exactly, and it is not the true sum, rounded once. Or it is over two roundings
+    off, in a result that is bit for bit the rounded product plus C. Where fp64 itself overflows, it is no judge.
     """
     arithmetic, findings = problem.arithmetic, []
     growth = 2 * (problem.k + 4)
@@ -37,14 +37,18 @@ def plain_findings(kernel, problem, **options):
         kernel(a, b, **keywords)
         got = wide(keywords["out"])
         with np.errstate(all="ignore"):
-            true = (arithmetic.alpha * (x @ y) if arithmetic.alpha else np.zeros_like(got)) + arithmetic.beta * c
+            product = arithmetic.alpha * (x @ y) if arithmetic.alpha else np.zeros_like(got)
+            true, out = product + arithmetic.beta * c, arithmetic.out
             size = abs(arithmetic.alpha) * (abs(x) @ abs(y)) + abs(arithmetic.beta * c)
             slack = (growth * arithmetic.narrowest.roundoff + 2.0**-9 * arithmetic.tf32) * size
             whole = all((part == np.rint(part)).all() for part in (x, y, 2 * arithmetic.alpha, 2 * arithmetic.beta * c))
             slack = np.where(~np.isfinite(true) | (whole & (2 * size < 2.0**arithmetic.narrowest.precision)), 0, slack)
-            low, high = arithmetic.out.round(true - slack), arithmetic.out.round(true + slack)
+            low, high = out.round(true - slack), out.round(true + slack)
             wrong = ~(((low <= got) & (got <= high)) | (np.isnan(true) & np.isnan(got)))
             wrong &= ~(np.isinf(size) & np.isfinite(x).all(-1)[..., None] & np.isfinite(y).all(-2)[..., None, :])
+            is_narrower = not out.is_integer and out.precision < arithmetic.narrowest.precision
+            if is_narrower and arithmetic.beta and (got == out.round(out.round(product) + arithmetic.beta * c)).all():
+                wrong |= np.isfinite(got) & (abs(got - true) > 2 * out.roundoff * abs(true) + out.smallest)
         if wrong.any():
             findings.append(f"{wrong.sum()} wrong, as {float(got[wrong][0])!r} for {float(true[wrong][0])!r}")
 
