@@ -34,8 +34,8 @@ def plain_findings(kernel, problem, **options):
     @functools.wraps(kernel)
     def spy(a, b, **keywords):
         x, y, c = wide(a), wide(b), wide(keywords["c"]) if arithmetic.beta else 0.0
-        kernel(a, b, **keywords)
-        got = wide(keywords["out"])
+        returned = kernel(a, b, **keywords)
+        got = wide((returned if isinstance(returned, dict) else keywords)["out"])
         with np.errstate(all="ignore"):
             product = arithmetic.alpha * (x @ y) if arithmetic.alpha else np.zeros_like(got)
             true, out = product + arithmetic.beta * c, arithmetic.out
@@ -51,6 +51,7 @@ def plain_findings(kernel, problem, **options):
                 wrong |= np.isfinite(got) & (abs(got - true) > 2 * out.roundoff * abs(true) + out.smallest)
         if wrong.any():
             findings.append(f"{wrong.sum()} wrong, as {float(got[wrong][0])!r} for {float(true[wrong][0])!r}")
+        return returned
 
     kernelproof.check(spy, str(problem), **options)
     return findings
