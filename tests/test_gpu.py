@@ -144,7 +144,8 @@ def test_an_expected_illegal_access_leaves_the_run_green(cli, tmp_path):
 def test_cached_memory_goes_back_only_above_what_is_to_be_kept():
     device = open_device("cuda")
     torch.cuda.empty_cache()
-    torch.empty(1 << 30, dtype=torch.uint8, device="cuda")
+    # Too large for any segment that an earlier test still holds a part of, which could not go back.
+    torch.empty(torch.cuda.memory_reserved() + (1 << 30), dtype=torch.uint8, device="cuda")
     cached = torch.cuda.memory_reserved()
     device.release_memory(keep_bytes=cached)
     assert torch.cuda.memory_reserved() == cached
