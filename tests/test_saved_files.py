@@ -66,8 +66,8 @@ def read(tmp_path, monkeypatch, capfd):
     monkeypatch.chdir(tmp_path)
     monkeypatch.setenv("KERNELPROOF_EVENT", "pull_request")
 
-    def run(text, command):
-        (tmp_path / "given.yaml").write_bytes(text.encode())
+    def run(text, command, encoding="utf-8"):
+        (tmp_path / "given.yaml").write_bytes(text.encode(encoding))
         monkeypatch.setattr(sys, "argv", ["kernelproof", *command.replace("FILE", "given.yaml").split()])
         with pytest.raises(SystemExit) as end:
             main()
@@ -91,3 +91,21 @@ def test_a_file_as_it_is_saved(reader, form, read):
         assert re.search(r"given.yaml.*(:1: |line 1)" if form == "title" else "given.yaml", err), err
     else:
         assert (code, out) == clean[:2], err
+
+
+@pytest.mark.parametrize("reader", ["problems", "cases", "hipblaslt", "tensile", "rules", "chips", "job"])
+def test_a_written_file_that_is_not_utf8_is_refused_at_its_line(reader, read):
+    text, command, _ = READERS[reader]
+    code, _, err = read(f"# Shapes\r\n# für gfx942\r\n{text}", command, "cp1252")
+    assert (code, "given.yaml:2: the byte 0xfc is not UTF-8; save the file as UTF-8" in err) == (2, True), err
+
+
+def test_a_pattern_file_that_is_not_utf8_is_refused(read):
+    code, out, err = read("Zürich\n", "scrub --pattern-file FILE", "cp1252")
+    assert (code, out, "given.yaml:1: the byte 0xfc" in err) == (2, "", True), err
+
+
+@pytest.mark.parametrize("reader", ["bench commands", "miopen", "gtest log", "pytest log", "rocminfo"])
+def test_a_stray_byte_in_a_log_changes_nothing(reader, read):
+    text, command, _ = READERS[reader]
+    assert read(f"{text}[worker 0] done \xff\n", command, "latin-1")[:2] == read(text, command)[:2]

@@ -28,7 +28,7 @@ from kernelproof.cli.options import (
     budget,
     duration,
 )
-from kernelproof.config.text import read_text
+from kernelproof.config.text import read_log
 from kernelproof.errors import InputError
 
 _FOR_JOBS = {"inputs", "out", "step", "dry_run", "cancel", "as_json"}
@@ -200,7 +200,7 @@ def _job_file(inputs: list[str]) -> Path | None:
     # Reading a pipe would use it up.
     if len(inputs) > 1 or not os.path.isfile(path):  # noqa: PTH113  Path.is_file raises on a long problem.
         return None
-    return path if not inputs or path.name == job.DEFAULT_FILE or job.recognise(read_text(path)) else None
+    return path if not inputs or path.name == job.DEFAULT_FILE or job.recognise(read_log(path)) else None
 
 
 def _variable(text: str) -> tuple[str, str]:

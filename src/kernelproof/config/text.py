@@ -1,5 +1,6 @@
 """Read a user's text file, and the words that mean the same in files and flags."""
 
+import io
 import re
 import shlex
 from pathlib import Path
@@ -12,19 +13,52 @@ _SECONDS = {"": 1, "s": 1, "m": 60, "h": 3600}
 
 
 def read_text(path: Path) -> str:
-    """UTF-8, with or without a BOM, and any line ending. A stray byte, as logs have, becomes U+FFFD."""
+    """Read a file that a person wrote: UTF-8, with or without a BOM, and with any line ending.
+
+    Anything else is refused, since a repaired name or pattern would quietly match nothing.
+    """
+    return decode_text(read_bytes(path), path)
+
+
+def read_log(path: Path) -> str:
+    """Read what a program printed, in which a stray byte becomes U+FFFD."""
+    return decode_log(read_bytes(path))
+
+
+def read_bytes(path: Path) -> bytes:
+    """Read a text file or a pipe of at most `MOST_BYTES`, for a caller that does not yet know who wrote it."""
     try:
-        with path.open(encoding="utf-8-sig", errors="replace") as file:
-            text = "" if (too_large := path.stat().st_size > MOST_BYTES) else file.read(MOST_BYTES + 1)
+        with path.open("rb") as file:
+            too_large = path.stat().st_size > MOST_BYTES
+            data = b"" if too_large else file.read(MOST_BYTES + 1)
     except OSError as error:
         raise InputError(f"{path}: {error.strerror}; give a readable file") from error
-    if too_large or len(text) > MOST_BYTES:
+    if too_large or len(data) > MOST_BYTES:
         raise InputError(
             f"{path} is larger than the limit of {MOST_BYTES >> 20} MiB; split it, or shrink a log with sort -u"
         )
-    if "\0" in text[:1024]:
+    if b"\0" in data[:1024]:
         raise InputError(f"{path} is not UTF-8 text (it may be UTF-16, or compressed); unpack it, or save it as UTF-8")
-    return text
+    return data
+
+
+def decode_text(data: bytes, path: Path) -> str:
+    """Decode as `read_text` does. The error does not quote the line, which may hold a secret."""
+    try:
+        return _decode(data, "strict")
+    except UnicodeDecodeError as error:
+        line = len(error.object[: error.start + 1].splitlines())
+        byte = error.object[error.start]
+        raise InputError(f"{path}:{line}: the byte {byte:#04x} is not UTF-8; save the file as UTF-8") from None
+
+
+def decode_log(data: bytes) -> str:
+    """Decode as `read_log` does."""
+    return _decode(data, "replace")
+
+
+def _decode(data: bytes, errors: str) -> str:
+    return io.TextIOWrapper(io.BytesIO(data), encoding="utf-8-sig", errors=errors).read()
 
 
 def parse_duration(text: str) -> float:

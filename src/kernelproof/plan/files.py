@@ -5,7 +5,7 @@ import re
 from collections.abc import Iterator, Sequence
 from pathlib import Path
 
-from kernelproof.config.text import read_text
+from kernelproof.config.text import decode_log, decode_text, read_bytes
 from kernelproof.errors import InputError
 from kernelproof.plan import bench_logs, case_lists
 from kernelproof.plan.case import Case
@@ -36,8 +36,8 @@ FORMATS = (  # The first that fits.
     Format(traces.recognise, traces.read),
     Format(tensile.recognise, tensile.read, tensile_lint.lint, _YAML, _NOT_TESTS),
     Format(hipblaslt.recognise, hipblaslt.read, hipblaslt_lint.lint, suffixes=_YAML),
-    Format(bench_logs.is_bench_log, _bench_and_other_commands),
-    Format(commands.recognise, commands.read),
+    Format(bench_logs.is_bench_log, _bench_and_other_commands, is_log=True),
+    Format(commands.recognise, commands.read, is_log=True),
     Format(case_lists.is_problem_lines, lambda file: case_lists.read_problem_lines(file.text, str(file.path))),
     _CASE_LIST,
 )
@@ -50,8 +50,11 @@ def open_files(path: Path, includes: Sequence[Path], notes: list[str]) -> Iterat
     if path.is_dir():
         yield from _in_folder(path, includes, notes)
     else:
-        text = read_text(path)
+        data = read_bytes(path)
+        text = decode_log(data)
         kind = next((kind for kind in FORMATS if kind.recognise(text)), _CASE_LIST)
+        if not kind.is_log:
+            text = decode_text(data, path)
         yield kind, File(path, text, path.parent, includes, notes)
 
 
@@ -64,12 +67,13 @@ def _in_folder(root: Path, includes: Sequence[Path], notes: list[str]) -> Iterat
     includes = [*includes, *sorted({path.parent for path in paths})]
     found, others = [], []
     for path in sorted(paths):
-        text = read_text(path)
+        data = read_bytes(path)
+        text = decode_log(data)
         kind = next(
             (kind for kind in FORMATS if path.name.lower().endswith(kind.suffixes) and kind.recognise(text)), None
         )
         if kind and not (kind.left_out and kind.left_out.search(path.relative_to(root).as_posix())):
-            found.append((kind, File(path, text, root, includes, notes)))
+            found.append((kind, File(path, decode_text(data, path), root, includes, notes)))
         else:
             others.append(path)
     included = {file.path.resolve(): _included(file) for _, file in found}

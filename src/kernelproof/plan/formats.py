@@ -30,6 +30,7 @@ class Format:
     lint: Callable[[Sequence[File], Chips, Sequence[Target]], Iterable[Finding]] | None = None
     suffixes: tuple[str, ...] = ()  # A folder is searched for such files.
     left_out: re.Pattern[str] | None = None  # Paths within that folder.
+    is_log: bool = False  # Programs write it, so the lines around the cases may hold any bytes.
 
 
 def shell_lines(text: str) -> Iterator[tuple[int, str]]:

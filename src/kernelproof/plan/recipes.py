@@ -9,7 +9,7 @@ from pathlib import Path
 from msgspec.structs import replace
 
 from kernelproof.binaries.recipe import LANGUAGES, VENDORS, Recipe
-from kernelproof.config.text import read_text, split_words
+from kernelproof.config.text import read_log, read_text, split_words
 from kernelproof.config.yaml_nodes import load_yaml
 from kernelproof.errors import InputError, about, unknown
 from kernelproof.targets.chips import Chips, split_names
@@ -137,7 +137,8 @@ def _listed(path: Path, chips: Chips) -> Iterator[tuple[Path, _Wishes, str]]:
 
 def _directives(source: Path, chips: Chips) -> _Wishes:
     wishes = _Wishes()
-    for number, line in enumerate(read_text(source).split("\n"), 1):
+    # The compiler reads the source, and takes any bytes in a comment. Only the directives matter here.
+    for number, line in enumerate(read_log(source).split("\n"), 1):
         if "kernelproof" in line.lower() and (found := _DIRECTIVE.search(line.strip()[:2000])):
             wishes.add(found[1].lower(), found[2], f"{source}:{number}", chips)
     return wishes

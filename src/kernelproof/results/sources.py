@@ -10,7 +10,7 @@ from pathlib import Path
 
 from msgspec.structs import replace
 
-from kernelproof.config.text import read_text
+from kernelproof.config.text import read_log
 from kernelproof.errors import InputError
 from kernelproof.results import phrases
 from kernelproof.results.gtest_logs import read_gtest_log, shards_in
@@ -126,7 +126,7 @@ def _of_files(sources: list[_Source], origin: JobRecord | None, warnings: list[s
                 raise InputError(f"{path} is a folder; give a run folder with no label, or files as {path}/*.log")
             if path.is_dir() or (key := (source.label, path.resolve(), source.number)) in read:
                 continue
-            text, read[key] = read_text(path), path.stat().st_mtime
+            text, read[key] = read_log(path), path.stat().st_mtime
             parts = _of_xml(path, text, source) if _XML.match(text) else _of_log(text := _plain(text), source)
             for suite, found, errors in parts or [(source.label or path.name, [], [])]:
                 results[suite] += found

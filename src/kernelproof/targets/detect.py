@@ -8,7 +8,7 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import TYPE_CHECKING
 
-from kernelproof.config.text import read_text
+from kernelproof.config.text import read_log
 from kernelproof.errors import InputError, SetupError
 from kernelproof.targets import programs
 from kernelproof.targets.chip import Target
@@ -77,7 +77,7 @@ def sight_capture(path: Path, environment: Mapping[str, str], chips: "Chips") ->
         if not (path / "nodes").is_dir():
             raise InputError(f"{path} holds no folder `nodes`; give a copy of /{TOPOLOGY}")
         return _filtered(Source.KFD, read_topology(path, chips, environment, None), environment)
-    text = read_text(path)
+    text = read_log(path)
     try:
         return _filtered(Source.ROCMINFO, programs.parse_rocminfo(text), environment)
     except SetupError as error:

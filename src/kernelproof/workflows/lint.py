@@ -6,7 +6,7 @@ from collections.abc import Sequence
 from pathlib import Path
 
 from kernelproof.config import job
-from kernelproof.config.text import read_text
+from kernelproof.config.text import read_log
 from kernelproof.errors import InputError
 from kernelproof.plan.files import open_files
 from kernelproof.plan.findings import Finding
@@ -61,7 +61,7 @@ def lint(
     findings += rule_lint.lint(rules, tests, setting.chips, today(), has_runs=has_runs)
     for text in dict.fromkeys(notes):
         note(text)
-    lines = functools.cache(lambda path: read_text(Path(path)).split("\n"))
+    lines = functools.cache(lambda path: read_log(Path(path)).split("\n"))
     kept = {}
     for finding in findings:  # An included file is seen once for each document.
         name, _, line = finding.place.rpartition(":")
