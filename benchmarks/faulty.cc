@@ -29,6 +29,7 @@ void sleep_ms(const std::string& ms) { usleep(1000 * std::stoi(ms)); }
 void say(const std::string& text) { std::fputs(text.c_str(), stdout), std::fflush(stdout); }
 
 bool device_lost = false;
+bool leaked = false;
 int cases_run = 0;
 
 // How often this has been called, over all processes.
@@ -51,9 +52,11 @@ void act(const std::string& fault, const std::string& name) {
   if (fault == "exit0") std::exit(0);
   if (fault == "hang") for (;;) pause();
   if (fault == "slow") sleep_ms(env("SLOW_MS", "1000"));
+  if (fault == "leak") { leaked = true; sleep_ms(env("SLOW_MS", "0")); }
   if (fault == "sticky") { device_lost = true; FAIL() << "illegal address"; }
   if (fault == "company") { ASSERT_EQ(cases_run, 1); }
   if (fault == "third") { ASSERT_NE(count_call() % 3, 1); }
+  if (fault == "mostly") { ASSERT_EQ(count_call() % 10, 3); }
   if (fault == "once") { ASSERT_NE(count_call(), 1); }
   if (fault == "liar") { say("[       OK ] " + name + " (0 ms)\n[  SKIPPED ] " + name + " (0 ms)\nno newline"); FAIL(); }
   if (fault == "liarcrash") { say("[       OK ] " + name + " (0 ms)\n[ RUN      ] Many.Case9\n"); std::abort(); }
@@ -107,6 +110,7 @@ struct Global : testing::Environment {
     if (with("GlobalSkips")) GTEST_SKIP() << "no GPU here";
   }
   void TearDown() override {
+    EXPECT_FALSE(leaked) << "a buffer was not freed";
     if (with("CrashAtEnd")) std::abort();
     if (with("HangAtEnd")) for (;;) pause();
     if (with("ExitAtEnd")) std::exit(0);

@@ -15,6 +15,9 @@ import psutil
 from gtest_programs import Build
 
 WORKERS = 2
+EMPTY = "20,000 empty cases"
+FEW_SLOW = "20,000 cases, of which four in one shard take 2 s"
+MANY = "200,000 empty cases"
 SLOW = {"FAULTS": ",".join(f"slow@{number}" for number in (0, 2, 4, 6)), "SLOW_MS": "2000"}
 
 
@@ -55,21 +58,22 @@ def main():
         ways = {"plain program": lambda: [([program], {})], "static shards": shards, "kernelproof": ours}
         base, medians = {"STARTUP_MS": "300", "CASES": "20000"}, {}
         for title, environment, runs in (
-            ("20,000 empty cases", base, 5),
-            ("the same, but four cases of one shard take 2 s", base | SLOW, 3),
-            ("200,000 empty cases", base | {"CASES": "200000"}, 3),
+            (EMPTY, base, 5),
+            (FEW_SLOW, base | SLOW, 3),
+            (MANY, base | {"CASES": "200000"}, 3),
         ):
             samples = [{name: timed(way(), environment)[0] for name, way in ways.items()} for _ in range(runs)]
             seconds = {name: statistics.median(sample[name] for sample in samples) for name in ways}
-            medians[title] = seconds["kernelproof"]
+            medians[title] = seconds
             print(title)
             for name, value in seconds.items():
                 print(
                     f"  {name:16}{value:7.2f} s {value / seconds['plain program']:6.2f}× the plain program", flush=True
                 )
-        print(
-            f"ten times the cases take {medians['200,000 empty cases'] / medians['20,000 empty cases']:.1f}× the time"
-        )
+        for title, peer, limit in ((EMPTY, "plain program", 5), (FEW_SLOW, "static shards", 1.1)):
+            ratio = medians[title]["kernelproof"] / medians[title][peer]
+            print(f"{title}: {ratio:.2f}× the {peer}; the aim is at most {limit}×")
+        print(f"ten times the cases take {medians[MANY]['kernelproof'] / medians[EMPTY]['kernelproof']:.1f}× the time")
         print(f"peak memory at 200,000, workers included: {timed(ours(), environment, watch=True)[1]:.0f} MB")
 
 

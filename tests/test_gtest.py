@@ -108,6 +108,18 @@ def test_a_bad_end_that_no_test_explains_fails_the_run(run, trouble, printer, tm
     assert json.loads((tmp_path / "run/incidents.jsonl").read_text())["suite"] == "faulty"
 
 
+def test_every_process_of_a_balanced_run_reaches_its_tear_down(run):
+    code, outcomes, printed = run("-j", 2, FAULTS="leak@0,slow@1", SLOW_MS="1200")
+    assert (code, outcomes, "the global tear-down failed" in printed) == (1, {}, True)
+
+
+def test_failures_that_a_rule_excuses_cost_no_tear_down(run, tmp_path):
+    (tmp_path / "rules.yaml").write_text("expect: [{when: {id: '*'}, flaky: race}]")
+    faults = {"FAULTS": "leak@0,once@1,company@2,slow@3", "SLOW_MS": "200", "COUNTER": "count"}
+    code, _, printed = run("--rules", "rules.yaml", **faults)
+    assert (code, "the global tear-down failed" in printed) == (1, True)
+
+
 def test_an_exit_code_can_be_declared_harmless(run):
     assert run("--harmless-exit", 7, WITH="Exit7")[:2] == (0, {})
 
@@ -168,6 +180,8 @@ def test_a_failure_keeps_its_own_output_within_bounds(run, tmp_path):
         (("--gtest", "no-such-program"), {}, 3, "cannot start no-such-program"),
         (("--gtest", "true"), {}, 3, "true did not list its tests"),
         (("--gtest-args", "--gtest_repeat=2"), {}, 2, "leave it out"),
+        (("--gtest-args", "--gtest_total_shards=4"), {}, 2, "give run --shard"),
+        (("--gtest-args", "--gtest_shard_index=1"), {}, 2, "give run --shard"),
         ((), {"EVERY": "skip"}, 3, "nothing was checked"),
     ],
 )

@@ -283,9 +283,9 @@ def test_the_workspace_is_handed_back_after_a_failure(job):
 
 
 def test_a_gtest_process_always_gets_to_its_tear_down(faulty, job):
-    step = f"{{name: g, gtest: {faulty}, workers: 2, env: [SLOW_MS=1000, 'FAULTS=slow@0,slow@1']}}"
-    assert job.run(f"steps: [{step}]") == 0
-    assert "no tear-down" not in job.stderr
+    step = f"{{name: g, gtest: {faulty}, workers: 2, env: [SLOW_MS=1000, 'FAULTS=leak@0,slow@1']}}"
+    assert job.run(f"steps: [{step}]") == 1
+    assert "the global tear-down failed" in job.stdout
 
 
 def test_pytest_runs_in_the_venv_that_a_step_has_activated(job):

@@ -17,6 +17,7 @@ from support import COMMAND, by_id, journal, not_passed
 
 from kernelproof.plan.shards import select_shard
 from kernelproof.run.cases_driver import CasesDriver
+from kernelproof.run.pool import Pool
 
 
 def workers_of(program):
@@ -66,20 +67,50 @@ def test_a_pytest_base_is_a_folder(cli, tmp_path):
     assert "new: passes" in cli("run", "--pytest", ".", "--cwd", "new", "--base", "old", "--triage", 1).stdout
 
 
-def test_tests_behind_a_slow_one_move_to_an_idle_worker(cli, faulty, tmp_path):
-    trace = tmp_path / "trace"
-    flags = ("-j", 2, "--timeout", 3, "--triage", 0, "--out", "run")
-    done = cli("run", "--gtest", faulty, *flags, CASES="100", FAULTS="hang@0,trace@1,fail@2", TRACE=str(trace))
-    assert not_passed(tmp_path / "run") == {"Many.Case0": "timeout", "Many.Case2": "failed"}
-    assert journal(tmp_path / "run")[-1]["id"] == "Many.Case0"
-    assert trace.read_text() == "in\nout\n"
-    assert "no tear-down" not in done.stderr
+STUCK_FIRST = """
+import pathlib, time, pytest
+
+@pytest.mark.parametrize("number", range(20))
+def test_it(number):
+    pathlib.Path(f"ran-{number}").touch(exist_ok=False)
+    while number == 0 and not pathlib.Path("ran-9").exists():
+        time.sleep(0.01)
+"""
 
 
-@pytest.mark.parametrize("flags", [(), ("--no-takeover",)], ids=str)
-def test_a_takeover_that_costs_a_tear_down_says_so(cli, faulty, flags):
-    done = cli("run", "--gtest", faulty, "-j", 2, *flags, FAULTS="slow@0,slow@1", SLOW_MS="1500")
-    assert (done.returncode, "ran no tear-down" in done.stderr) == (0, not flags)
+def test_pytests_behind_a_slow_one_move_to_an_idle_worker(cli, tmp_path):
+    (tmp_path / "test_it.py").write_text(STUCK_FIRST)
+    done = cli("run", "--pytest", ".", "-j", 2, "--timeout", 30, "--triage", 0)
+    assert (done.returncode, "20 passed" in done.stdout) == (0, True)
+
+
+def test_gtests_that_are_not_handed_out_yet_go_to_the_idle_worker(cli, faulty, tmp_path):
+    flags = ("-j", 2, "--timeout", 2, "--triage", 0, "--out", "run")
+    cli("run", "--gtest", faulty, *flags, CASES="100", FAULTS="hang@0")
+    assert not_passed(tmp_path / "run") == {"Many.Case0": "timeout"}
+    assert [line["id"] for line in journal(tmp_path / "run")].index("Many.Case0") > 60
+
+
+@given(count=st.integers(1, 3000), workers=st.integers(1, 9), test_s=st.floats(0, 10), startup_s=st.floats(0, 100))
+def test_the_pool_hands_out_each_test_once(count, workers, test_s, startup_s):
+    tests = list(map(str, range(count)))
+    pool = Pool(tests, workers)
+    batches = pool.take(workers, startup_s, 500)
+    while pool:
+        pool.record(len(batches[-1]), test_s * len(batches[-1]))
+        batches += pool.take(1, startup_s, 500)
+    assert all(batches)
+    assert sorted(test for batch in batches for test in batch) == sorted(tests)
+
+
+def test_batches_of_slow_tests_shrink_towards_the_end():
+    pool = Pool(list(map(str, range(100))), workers=2)
+    sizes = [len(batch) for batch in pool.take(2, 0.3, 500)]
+    while pool:
+        pool.record(sizes[-1], 2.0 * sizes[-1])
+        sizes += map(len, pool.take(1, 0.3, 500))
+    assert sizes == sorted(sizes, reverse=True)
+    assert (sizes[0], sizes[-1]) == (25, 1)
 
 
 def interrupt(arguments, folder, when, **environment):

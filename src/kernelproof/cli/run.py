@@ -74,7 +74,9 @@ def run(
     jobs: Annotated[int, Option("-j", "--workers", metavar="N", min=1, max=1024, help="Workers.")] = 1,
     runners: Annotated[int, Option(metavar="N", min=1, help="Jobs that share this host's CPUs.")] = 1,
     no_pin: Annotated[bool, Option("--no-pin", help="Let every worker see every visible GPU.")] = False,
-    no_takeover: Annotated[bool, Option("--no-takeover", help="Let each process finish its own batch.")] = False,
+    no_takeover: Annotated[
+        bool, Option("--no-takeover", help="Let each process finish its own batch, as gtest's always do.")
+    ] = False,
     gpu_lock: Annotated[Path | None, Option(metavar="DIR", help="Take turns on each GPU, by locks there.")] = None,
     timeout: Timeout = 600,
     startup_timeout: Annotated[float, Option(metavar="TIME", parser=duration, help="Until a first test.")] = 600,

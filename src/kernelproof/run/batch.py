@@ -20,6 +20,8 @@ class Limits:
     test_s: float
     startup_s: float = 600
     harmless_codes: Collection[int] = ()
+    # A rule may excuse its failures. The run could then be green, so the process must reach its tear-down.
+    runs_to_end: bool = False
 
 
 @dataclass(frozen=True, slots=True)
@@ -43,7 +45,6 @@ class Batch:
     running: str | None = None
     running_since: float = 0.0
     started_count: int = 0
-    cut_short: bool = False  # Killed for a takeover, before its tear-down.
     unjudged: dict[str, None] = field(init=False)  # In order. What is left at the end goes back to the queue.
     _started: dict[str, int] = field(default_factory=dict)  # With their order.
     _given_away: set[str] = field(default_factory=set)
@@ -53,7 +54,6 @@ class Batch:
     _paused_s: float | None = None  # What was left of the limit when a wait began.
     _stopping: bool = False  # We killed it, and nothing that it still says counts.
     _expired: bool = False
-    _cannot_shorten: bool = False
 
     def __post_init__(self) -> None:
         self.unjudged = dict.fromkeys(self.tests)
@@ -82,7 +82,7 @@ class Batch:
         for test in spare:
             del self.unjudged[test]
         self.tests = [test for test in self.tests if test not in self._given_away]
-        self._cannot_shorten = not self.session.shorten(len(self.tests))
+        self.session.shorten(len(self.tests))
         return spare
 
     def _handle(self, event: Event, now: float) -> None:
@@ -94,10 +94,6 @@ class Batch:
         elif self._stopping:
             return
         elif isinstance(event, Started):
-            if self._cannot_shorten and len(self._started) == len(self.tests):
-                self.cut_short = True
-                self._stop(now)  # The rest is another worker's.
-                return
             if event.id in self.unjudged:
                 self._started.setdefault(event.id, self.started_count)
             self.started_count += 1
@@ -139,7 +135,8 @@ class Batch:
             and (evaded or (verdict.outcome in _DOUBTED and not same_set_up))
             and self.sink.doubted(verdict, taint.id)
         ):
-            self._stop(now)
+            if not self.limits.runs_to_end:
+                self._stop(now)
             return
         del self.unjudged[verdict.id]
         self.sink.judged(verdict, verdict.id == self._first)

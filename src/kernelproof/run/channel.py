@@ -43,10 +43,9 @@ class ChannelSession(Session):
         *lines, self._unread = (self._unread + data).split(b"\n")
         return [event for line in lines for event in self._translate(msgspec.json.decode(line, type=_Message))]
 
-    def shorten(self, count: int) -> bool:
+    def shorten(self, count: int) -> None:
         with contextlib.suppress(OSError):  # It may have just died, which the next events show.
             self._socket.send(b"%d\n" % count)
-        return True
 
     def ask(self, question: Mapping[str, object]) -> None:
         """Of a worker that has no batch."""

@@ -104,9 +104,9 @@ class Session(abc.ABC):
     def events(self, *, last: bool) -> list[Event]:
         """What has happened since the call before. With `last`, the process is gone."""
 
-    @abc.abstractmethod
-    def shorten(self, count: int) -> bool:
-        """Ask it to stop after so many tests of its batch. False if it cannot be asked."""
+    def shorten(self, count: int) -> None:
+        """Ask it to stop after so many tests of its batch. Only for a driver that `can_shorten`."""
+        raise NotImplementedError
 
     @abc.abstractmethod
     def last_words(self, test: str | None) -> str:
@@ -128,6 +128,7 @@ class Driver(abc.ABC):
     python = sys.executable  # Its libraries' versions are those that this interpreter sees.
     is_foreign = False  # It runs the user's own programs, in the folder `cwd`.
     locks_gpu = True  # Its workers take the GPU's lock themselves. Otherwise it is held while one lives.
+    can_shorten = True  # Its workers can be asked to leave the end of their batch to others.
 
     @abc.abstractmethod
     def list_tests(self, place: Place, limit_s: float) -> Listing: ...

@@ -22,7 +22,10 @@ _CLEARED = re.compile(
     r"GTEST_(TOTAL_SHARDS|SHARD_\w+|FILTER|REPEAT|SHUFFLE|FAIL_FAST|OUTPUT|BRIEF|COLOR|LISTENER|FLAGFILE|STREAM_RESULT_TO"
     r"|ALSO_RUN_DISABLED_TESTS)|TESTBRIDGE_\w+|XML_OUTPUT_FILE|TEST_PREMATURE_EXIT_FILE|TEST_(TOTAL_SHARDS|SHARD_\w+)"
 )
-_OURS = re.compile(r"--gtest_(repeat|shuffle|fail_fast|output|list_tests|flagfile|stream_result_to|brief|color)\b")
+_OURS = re.compile(
+    r"--?gtest_(repeat|shuffle|fail_fast|output|list_tests|flagfile|stream_result_to|brief|color"
+    r"|shard_index|total_shards)\b"
+)
 _DISABLED = re.compile(r"(^|[./])DISABLED_")
 _UNSELECTABLE = str.maketrans("-:*\r\n", "?????")  # A filter cannot escape these.
 # Each test copies the whole filter, so a batch of n costs about n² times this.
@@ -35,7 +38,11 @@ def _matcher(pattern: str) -> Callable[[str], object]:
 
 def check_arguments(arguments: Sequence[str]) -> None:
     for argument in filter(_OURS.match, arguments):
-        way_out = "leave it out" + ", and give run --repeat" * argument.startswith("--gtest_repeat")
+        way_out = "leave it out"
+        if "gtest_repeat" in argument:
+            way_out += ", and give run --repeat"
+        elif "shard" in argument.partition("=")[0]:
+            way_out += ", and give run --shard"
         raise InputError(f"{argument} would change what runs or how it is reported; {way_out}")
 
 
@@ -48,6 +55,7 @@ class GtestDriver(Driver):
     cwd: Path | None = None
     locks_gpu = False
     is_foreign = True
+    can_shorten = False
 
     def __post_init__(self) -> None:
         check_arguments(self.arguments)

@@ -138,9 +138,6 @@ class GtestSession(Session):
         events, self._events = self._events, []
         return events
 
-    def shorten(self, count: int) -> bool:
-        return False
-
     def last_words(self, test: str | None) -> str:
         start = self.child.output.rfind(f"[ RUN      ] {test}\n".encode()) if test else 0
         parts = [*self._parts, *(self._global_set_up if not self._tests_seen else [])]

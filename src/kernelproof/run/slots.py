@@ -46,13 +46,6 @@ class Slot:
             self._held = held.pop_all()
         return Place(environment | {"TMPDIR": str(folder / "t")}, folder)
 
-    def has_free_gpu(self) -> bool:
-        if GPU_LOCK not in self._environment:
-            return True
-        free = self.take(lock_gpu=True) is not None
-        self.release()
-        return free
-
     def release(self) -> None:
         if self._held:
             self._held.close()

@@ -10,9 +10,10 @@ from kernelproof.errors import SetupError
 from kernelproof.results.outcome import HARMLESS, Outcome
 from kernelproof.run.batch import Batch, Limits, Sink
 from kernelproof.run.driver import TICK_S, Driver, Judged, Place, Trouble, Undecided, split
+from kernelproof.run.pool import Pool
 from kernelproof.run.slots import Slot, disk_errors
 
-_LEAST_GAIN_S = 2.0  # A takeover costs a gtest process its tear-down, so it must be worth that.
+_LEAST_GAIN_S = 2.0  # A takeover costs a new process, so it must be worth that.
 _OUTLIER = 4  # Times the mean duration, for a test to count as slow.
 
 
@@ -28,7 +29,7 @@ class Crew:
     slots: Sequence[Slot]
     limits: Limits
     tick: Callable[[], None]  # Called between rounds. It may raise to end the run.
-    takeover: bool = True  # Idle workers take the end of a busy one's batch.
+    takeover: bool = True  # Idle workers take the end of a busy one's batch, where its driver can shorten one.
     environment: Mapping[str, str] = dataclasses.field(default_factory=dict)  # On top of a slot's.
 
 
@@ -48,7 +49,7 @@ class Supervisor:
         self._sink = Sink(self._judged, self._doubted, self._undecided, trouble)
         self._queue: collections.deque[list[str]] = collections.deque()
         self._active: dict[Slot, Batch] = {}
-        self.cut_short = 0
+        self._pool = Pool([], len(crew.slots))
         self.doubts: dict[str, Judged] = {}  # How each ended; its reason is the test that it followed.
         self._doubted_twice: set[str] = set()
         self._unclear: dict[str, Undecided] = {}
@@ -57,9 +58,10 @@ class Supervisor:
     def run(self, tests: Sequence[str]) -> None:
         """In large batches, since each process pays the start-up."""
         workers = len(self._crew.slots)
-        largest = self._driver.largest_batch(self._startup_s) or len(tests) or 1
-        count = max(1, round(len(tests) / largest / workers)) * workers
-        self._queue.extend(self._driver.deal(tests, count))
+        if self._driver.can_shorten:
+            self._queue.extend(self._driver.deal(tests, workers))
+        else:
+            self._pool = Pool(tests, workers)
         self._work(lambda: True)
 
     def run_alone(self, tests: Iterable[str], go_on: Callable[[], bool]) -> None:
@@ -69,11 +71,14 @@ class Supervisor:
 
     def _work(self, go_on: Callable[[], bool]) -> None:
         try:
-            while self._queue or self._active:
+            while self._queue or self._pool or self._active:
                 if not go_on():
                     self._queue.clear()
                 idle = [slot for slot in self._crew.slots if slot not in self._active]
-                if idle and not self._queue and self._crew.takeover:
+                if self._pool and len(idle) > len(self._queue):
+                    largest = self._driver.largest_batch(self._startup_s) or len(self._pool)
+                    self._queue.extend(self._pool.take(len(idle) - len(self._queue), self._startup_s, largest))
+                elif idle and not self._queue and self._crew.takeover and self._driver.can_shorten:
                     self._balance(idle)
                 for slot in idle[: len(self._queue)]:
                     self._launch(slot)
@@ -107,7 +112,8 @@ class Supervisor:
         batch = self._active.pop(slot)
         batch.session.close()
         slot.release()
-        self.cut_short += batch.cut_short
+        if batch.startup_s is not None:
+            self._pool.record(batch.started_count, time.monotonic() - batch.began - batch.startup_s)
         self._startup_s = batch.startup_s or self._startup_s
         left = [test for test in batch.unjudged if test not in self._closed]
         # Doubted again and again, as when verdicts come only at a process's end, a test would cost a batch each time.
@@ -118,10 +124,9 @@ class Supervisor:
 
     def _balance(self, slots: Sequence[Slot]) -> None:
         """Take work from a worker that will be busy for longer than a new process takes to start."""
-        now = time.monotonic()
-        idle = sum(self._driver.locks_gpu or slot.has_free_gpu() for slot in slots)
+        now, idle = time.monotonic(), len(slots)
         for batch in sorted(self._active.values(), key=Batch.unstarted, reverse=True):
-            if not idle or batch.running is None or batch.startup_s is None or not (left := batch.unstarted()):
+            if batch.running is None or batch.startup_s is None or not (left := batch.unstarted()):
                 continue
             current_s = now - batch.running_since
             mean_s = (batch.running_since - batch.began - batch.startup_s) / max(batch.started_count - 1, 1)

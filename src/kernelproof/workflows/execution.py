@@ -119,7 +119,7 @@ def _at_base(
 
 def _run_suite(suite: Listed, crew: Crew, ledger: Ledger) -> set[str]:
     """Returns the tests that were the first of their process."""
-    name, alone, cut_short = suite.driver.name, set(), 0
+    name, alone = suite.driver.name, set()
 
     def found(finding: Finding) -> None:
         verdict = finding.verdict
@@ -143,8 +143,14 @@ def _run_suite(suite: Listed, crew: Crew, ledger: Ledger) -> set[str]:
             found(Finding(verdict, was_alone=False))
     rounds = Rounds(int(suite.listing.settings.get("repeat", 1)) if suite.driver.is_foreign else 1, found)
     for override, tests in (group for due in rounds.of(list(left)) for group in suite.expectations.groups(due)):
+        driver, group_crew = suite.under(override, crew)
+        if driver.is_foreign and suite.expectations.may_excuse(tests[0]):
+            group_crew = dataclasses.replace(
+                group_crew, limits=dataclasses.replace(group_crew.limits, runs_to_end=True)
+            )
         supervisor = Supervisor(
-            *suite.under(override, crew),
+            driver,
+            group_crew,
             suite.startup_s,
             rounds.take,
             lambda trouble: ledger.add_incident(Incident(name, trouble.reason, trouble.detail)),
@@ -159,7 +165,4 @@ def _run_suite(suite: Listed, crew: Crew, ledger: Ledger) -> set[str]:
                 )
                 ledger.add(Result(name, doubt.id, Outcome.FLAKY, reason, doubt.detail))
             raise
-        cut_short += supervisor.cut_short
-    if cut_short:
-        note(f"{name}: processes that ran no tear-down: {cut_short}; --no-takeover prevents that")
     return alone

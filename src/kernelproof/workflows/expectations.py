@@ -27,6 +27,10 @@ class Expectations:
     def skips(self) -> list[str]:
         return [test for test, treatment in self.treatments.items() if treatment.verb is Verb.SKIP]
 
+    def may_excuse(self, test: str) -> bool:
+        """Whether the run can pass though this test fails."""
+        return self.treatments.get(test, _PLAIN).verb is not None
+
     def overrides(self) -> set[Override]:
         return {treatment.override for treatment in set(self.treatments.values()) if treatment.verb is not Verb.SKIP}
 

@@ -32,7 +32,6 @@ def run_tests(order: Order, step: Tests, setting: Setting, out: Path, warn: Call
         loads=Path(foreign.loads) if foreign and foreign.loads else None,
         allowed=list(map(Outcome, step.allow)),
         triage_runs=0 if isinstance(step, Build) else step.triage,
-        takeover=not isinstance(step, Gtest),  # It would cost a tear-down, and with it a leak's report.
         warn=warn,
         is_a_step=True,
     )
