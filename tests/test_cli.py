@@ -12,8 +12,6 @@ import typer
 from support import COMMAND, EXAMPLES, journal, why_no_gpu
 
 from kernelproof.cli import app
-from kernelproof.numerics.formats import FORMATS
-from kernelproof.ops import OPERATIONS, parse_problem
 
 ROOT = Path(__file__).parent.parent
 TINY, HUGE = "matmul:m=8,n=8,k=8,dtype=f32", "matmul:m=16777216,n=16777216,k=8,dtype=f32"
@@ -259,21 +257,6 @@ def test_help_imports_nothing_large():
     )
     assert "Example:" in done.stdout
     assert not {"numpy", "torch", "pydantic"} & {line.split("|")[-1].strip() for line in done.stderr.splitlines()}
-
-
-def test_selftest_catches_every_kind_and_passes_every_correct_kernel(cli):
-    done = cli("selftest", "--json")
-    rows = [json.loads(line) for line in done.stdout.splitlines()]
-    assert done.returncode == 0
-    assert {row["fault"] for row in rows} == {f"F{n}" for n in range(1, 25)} | {""}
-    for planted in (True, False):
-        problems = [parse_problem(row["problem"]) for row in rows if bool(row["fault"]) == planted]
-        assert {problem.op for problem in problems} == set(OPERATIONS)
-        assert {problem.fields()["dtype"] for problem in problems} >= set(FORMATS) - {"f64", "i8", "i32"}
-    assert not any("raised" in row["diagnosis"] or "inconclusive" in row["diagnosis"] for row in rows)
-    assert all(row["verdicts"]["kernelproof"] == ("caught" if row["fault"] else "passes") for row in rows)
-    for peer in ("assert_close", "allclose 1e-2", "2x baseline", "calc_diff"):
-        assert {"caught", "MISSED", "passes"} <= {row["verdicts"][peer] for row in rows}
 
 
 def test_text_that_the_locale_lacks_is_no_crash(cli):

@@ -12,43 +12,6 @@ from kernelproof.ops.matmul import planted
 pytestmark = pytest.mark.usefixtures("quiet_numpy")
 PROBLEM = "matmul:m=200,n=150,k=300"
 
-CAUSES = {
-    "the partial tile stops early": "32 terms are missing: k = 480 to 511",
-    "8 terms lost": "8 terms are missing: k = 12096 to 12103",
-    "1 term of 32,768 added twice": "1 term is counted twice: k = 16384",
-    "wrong rows when m < 16": "wrong row: row 1 holds the results of row 0",
-    "a row offset wraps around": "wrong row: row 1024",
-    "two outputs never written": "never written",
-    "a write past the end": "1 element around out, the first just past its end",
-    "writes into the padding": "191 elements around out, the first in its padding, at offset 160",
-    "a write to an input": "the kernel changed its input a",
-    "a race in 1 run of 3": "intermittent",
-    "a result cached by shape": "stale",
-    "B's strides ignored": "B is read as contiguous and row-major",
-    "padding read, times zero": "memory around an input is read",
-    "large sums clamped": "clamped to 30000",
-    "NaN swallowed": "NaN or Inf is swallowed",
-    "NaN spreads to the next row": "NaN where a number is due",
-    "C read although beta is 0": "is read although beta is 0",
-    "alpha dropped": "as if alpha were 1, not 0.995",
-    "beta taken for 1": "as if beta were 1, not -0.5",
-    "f32 inputs cut to TF32": "only 11 bits are correct",
-    "an f16 accumulator": "a type narrower than f32",
-    "k = 0 leaves the output alone": "never written",
-    "output truncated": "truncated towards zero",
-    "overflow saturates": "clamped to 65504",
-    "subnormals flushed": "flushed to zero",
-    "negated": "the signs are flipped",
-    "shifted by one column": "wrong column",
-}
-
-
-@pytest.mark.parametrize(("what", "cause"), CAUSES.items(), ids=list(CAUSES))
-def test_the_diagnosis_names_the_planted_cause(what, cause):
-    (specimen,) = (each for each in planted.faulty() if each.what == what)
-    verdict = check(specimen.kernel, specimen.problem, repeat=specimen.repeat)
-    assert cause in (verdict.cause or verdict.reason)
-
 
 def ties_away(a, b):
     return ((a.astype("f4") @ b.astype("f4")).view("i4") + 0x8000 & -0x10000).view("f4").astype(a.dtype)

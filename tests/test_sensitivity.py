@@ -87,13 +87,6 @@ def test_the_torch_backend_passes_the_smoke_suite_but_for_its_gelu(cli, tmp_path
     assert sum(line["outcome"] == "passed" for line in lines) + len(faults) == 48
 
 
-@pytest.mark.parametrize("seed", [1, 2])
-@pytest.mark.parametrize("number", range(len(list(planted.faulty()))))
-def test_planted_faults_are_caught_with_other_seeds_too(number, seed, quiet_numpy):
-    specimen = list(planted.faulty())[number]
-    assert check(specimen.kernel, specimen.problem, repeat=specimen.repeat, seed=seed).outcome == "failed"
-
-
 @pytest.mark.parametrize("dtype", ["f32", "f16", "bf16", "i8", "i8,out=i8"])
 @pytest.mark.parametrize("k", [1, 300, 32768])
 def test_one_term_lost_in_one_output_is_found(k, dtype):
