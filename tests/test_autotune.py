@@ -85,3 +85,63 @@ def test_a_tuner_makes_its_trial_launch_for_each_new_key():
 
     tuner = tuned()
     assert [kernelproof.check(halves(first), problem(), device=DEVICE).passed for first in (40, 20)] == [True, False]
+
+
+@triton.jit
+def add_whole_tiles(x, y, N: tl.constexpr, TILE: tl.constexpr, LOST: tl.constexpr):
+    tl.static_assert(N % TILE == 0)
+    at = tl.program_id(0) * TILE + tl.arange(0, TILE)
+    tl.store(y + at, tl.load(x + at), at < N - LOST)
+
+
+def copy_in_parts(configs, parts=(40,)):
+    """Each config is a tile, and how many values it loses."""
+    configs = [triton.Config({"TILE": tile, "LOST": lost}) for tile, lost in configs]
+    tuner = triton.autotune(configs, ["N"])(add_whole_tiles)
+
+    def copy(x):
+        y = torch.zeros_like(x)
+        for source, target in zip(x.split(parts), y.split(parts), strict=True):
+            tuner[lambda meta: (triton.cdiv(meta["N"], meta["TILE"]),)](source, target, N=len(source))
+        return y
+
+    return copy
+
+
+@pytest.mark.parametrize("tiles", [(16, 8, 4), (8, 16, 4), (8, 4, 16)], ids=str)
+def test_a_config_that_fails_a_static_assert_is_passed_over(tiles):
+    verdict = kernelproof.check(copy_in_parts([(tile, 0) for tile in tiles]), problem(), device=DEVICE)
+    assert verdict.passed, verdict
+    assert "right: add_whole_tiles(TILE=8" in str(verdict)
+    assert "right: add_whole_tiles(TILE=4" in str(verdict)
+    assert "TILE=16" not in str(verdict)
+
+
+def test_a_kernel_whose_every_config_fails_a_static_assert_fails():
+    assert kernelproof.check(copy_in_parts([(16, 0), (32, 0)]), problem(), device=DEVICE).outcome == "failed"
+
+
+def test_a_config_that_is_dropped_for_one_launch_is_checked_on_the_other():
+    verdict = kernelproof.check(copy_in_parts([(8, 0), (16, 1)], parts=(8, 32)), problem(), device=DEVICE)
+    assert "wrong: add_whole_tiles(TILE=16" in str(verdict)
+    assert verdict.wrong == 1
+
+
+@pytest.mark.parametrize("place", [0, 2])
+@pytest.mark.parametrize(
+    ("error", "outcome"),
+    [
+        (lambda: triton.compiler.errors.CompileTimeAssertionFailure(None, None, "too wide"), "passed"),
+        (lambda: triton.runtime.errors.PTXASError("too many registers"), "passed"),
+        (lambda: triton.compiler.errors.CompilationError(None, None, "a typo"), "failed"),
+        (lambda: AssertionError("not a static one"), "failed"),
+    ],
+    ids=["static_assert", "ptxas", "compilation", "assert"],
+)
+def test_only_the_errors_that_tritons_tuner_forgives_are_forgiven(error, outcome, place):
+    def refuse(arguments):
+        raise error()
+
+    tuner = tuned(reset_to_zero=["y"])
+    tuner.configs.insert(place, triton.Config({"TILE": 64}, pre_hook=refuse))
+    assert kernelproof.check(copy_by(tuner, ENOUGH), problem(), device=DEVICE).outcome == outcome

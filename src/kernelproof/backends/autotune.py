@@ -3,12 +3,14 @@
 import collections
 import contextlib
 import functools
+import traceback
 from collections.abc import Callable, Iterator, Mapping
 from dataclasses import dataclass, field
 from typing import Any
 
+from triton.compiler.errors import CompileTimeAssertionFailure
 from triton.runtime.autotuner import Autotuner
-from triton.runtime.errors import OutOfResources
+from triton.runtime.errors import InterpreterError, OutOfResources, PTXASError
 
 from kernelproof.backends.base import TUNING, Kernel
 from kernelproof.errors import Unsupported
@@ -16,9 +18,18 @@ from kernelproof.errors import Unsupported
 _NOT_RESET = "a second launch changes the result; name what it updates in reset_to_zero or restore_value"
 
 
+@dataclass
+class _Seen:
+    """What has happened in one call of the user's function, which may launch a tuned kernel many times."""
+
+    tuned: set[object] = field(default_factory=set)  # The keys that have had their trial launch.
+    ran_chosen: bool = False
+    why_dropped: str = ""  # Why the tuner would drop the chosen config for one of the launches.
+
+
 @dataclass(frozen=True)
 class Autotuned:
-    """Nothing is timed: each launch takes its first config that fits the chip, unless `chosen` says otherwise."""
+    """Nothing is timed: each launch takes the `chosen` config, or else the first that Triton's tuner would keep."""
 
     kernel: Kernel
     configs: dict[Any, list[Any]] = field(default_factory=dict)  # By tuner: those that it would try on this problem.
@@ -48,7 +59,7 @@ class Autotuned:
 
     @contextlib.contextmanager
     def around(self) -> Iterator[None]:
-        original, tuned = Autotuner.run, set[object]()
+        original, seen = Autotuner.run, _Seen()
 
         def run(tuner: Any, *arguments: Any, **keywords: Any) -> object:
             launch = functools.partial(original, tuner, *arguments, **keywords)
@@ -58,7 +69,7 @@ class Autotuned:
                 if len(everything) == 1:
                     return launch()
                 # A user's pruning keeps out configs that cannot do these sizes.
-                return self._launch(tuner, launch, list(tuner.prune_configs(keywords)), tuner.nargs | keywords, tuned)
+                return self._launch(tuner, launch, list(tuner.prune_configs(keywords)), tuner.nargs | keywords, seen)
             except OutOfResources as error:
                 raise Unsupported(str(error)) from error
             finally:
@@ -69,28 +80,50 @@ class Autotuned:
             yield
         finally:
             Autotuner.run = original
+        if seen.why_dropped and not seen.ran_chosen:
+            raise Unsupported(seen.why_dropped)
 
     def _launch(
-        self, tuner: Any, launch: Callable[[], object], offered: list[Any], given: dict[str, Any], tuned: set[object]
+        self, tuner: Any, launch: Callable[[], object], offered: list[Any], given: dict[str, Any], seen: _Seen
     ) -> object:
         known = self.configs.setdefault(tuner, [])
         known += [config for config in offered if config not in known]
-        is_chosen = tuner in self.chosen and self.chosen[tuner] in offered
-        *earlier, last = [self.chosen[tuner]] if is_chosen else [config for config in known if config in offered]
+        *earlier, last = [config for config in known if config in offered]
         key = (tuner, *map(given.get, tuner.keys), *(getattr(each, "dtype", None) for each in given.values()))
 
         def attempt(config: Any) -> object:
             tuner.configs = [config]
-            if self.is_tuning and len(offered) > 1 and key not in tuned:
+            if self.is_tuning and len(offered) > 1 and key not in seen.tuned:
                 _try_out(tuner, launch, given | config.all_kwargs())
-                tuned.add(key)
+                seen.tuned.add(key)
             return launch()
 
+        if tuner in self.chosen and self.chosen[tuner] in offered:
+            try:
+                result = attempt(self.chosen[tuner])
+            except Exception as error:
+                if not _tuner_drops(error):
+                    raise
+                seen.why_dropped = f"Triton's tuner drops this config: {type(error).__name__}: {error}"
+            else:
+                seen.ran_chosen = True
+                return result
         for config in earlier:
-            with contextlib.suppress(OutOfResources):
+            try:
                 return attempt(config)
+            except Exception as error:
+                if not _tuner_drops(error):
+                    raise
             known.append(known.pop(known.index(config)))
         return attempt(last)
+
+
+def _tuner_drops(error: Exception) -> bool:
+    """Whether Triton's tuner passes over a config that raises this, as `Autotuner._bench` does on a GPU."""
+    if isinstance(error, InterpreterError) and isinstance(error.__cause__, AssertionError):
+        # The interpreter has no compile time, and runs `tl.static_assert` as a plain assertion.
+        return traceback.extract_tb(error.__cause__.__traceback__)[-1].name == "_new_static_assert"
+    return isinstance(error, OutOfResources | CompileTimeAssertionFailure | PTXASError)
 
 
 def _try_out(tuner: Any, launch: Callable[[], object], arguments: Mapping[str, Any]) -> None:
