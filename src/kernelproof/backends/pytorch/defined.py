@@ -6,7 +6,7 @@ from typing import Any
 from torch import Tensor
 
 from kernelproof.backends.base import Kernel
-from kernelproof.backends.pytorch.switches import switched, switches_for
+from kernelproof.backends.pytorch.switches import switched
 from kernelproof.ops.defined.calls import listed
 from kernelproof.ops.defined.problem import Defined
 
@@ -19,7 +19,7 @@ def reference_kernel(problem: Defined, compile: Callable[[Any], Any] | None = No
         given = dict(zip(problem.positional, inputs, strict=True))
         own = {name: tensor.clone() if name in problem.in_place else tensor for name, tensor in given.items()}
         versions = {name: own[name]._version for name in problem.in_place}
-        with switched(switches_for(problem, on_gpu=inputs[0].is_cuda)):
+        with switched(problem, on_gpu=inputs[0].is_cuda):
             results = listed(reference(*own.values()))
         results = [each for each in results if not any(each is own[name] for name in problem.in_place)]
         for name in problem.in_place:

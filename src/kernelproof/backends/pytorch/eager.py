@@ -2,6 +2,7 @@
 
 import contextlib
 import re
+import traceback
 import warnings
 from collections.abc import Callable, Iterator, Mapping
 from dataclasses import dataclass, field, replace
@@ -11,10 +12,10 @@ import torch
 from torch import Tensor
 
 from kernelproof.backends.base import Kernel
-from kernelproof.backends.pytorch import layers, matmul
+from kernelproof.backends.pytorch import epilogue, layers, matmul
 from kernelproof.backends.pytorch.defined import reference_kernel
 from kernelproof.backends.pytorch.layers import Forward, Tensors
-from kernelproof.backends.pytorch.switches import ATTENTION, switched, switches_for
+from kernelproof.backends.pytorch.switches import ATTENTION, switched
 from kernelproof.errors import Unsupported
 from kernelproof.ops.attention.problem import Attention
 from kernelproof.ops.base import GRAD, Problem
@@ -34,6 +35,10 @@ _BAD_ARGUMENT = re.compile(
     r"must be|must have|should be|only supported|not supported|only support|requires|Invalid scaling|[Ee]xpected"
     r"|Only .* (is|are) supported|Invalid strides"
 )
+# What a runtime, a library or one of torch's own assertions reports is a fault, whatever words it uses.
+_FAULT = re.compile(
+    r"(CUDA|HIP)( driver)? error|(CU|HIP)BLAS_STATUS_|rocblas_status_|INTERNAL ASSERT|(?i:cutlass (cannot|error))"
+)
 
 
 def forward_for(problem: Problem, *, on_gpu: bool) -> tuple[Forward, bool]:
@@ -45,7 +50,7 @@ def forward_for(problem: Problem, *, on_gpu: bool) -> tuple[Forward, bool]:
     if isinstance(problem, Attention):
         return layers.attention(problem), False
     if isinstance(problem, Conv):
-        return layers.conv(problem), False
+        return layers.conv(problem, on_gpu=on_gpu), False
     if isinstance(problem, Norm):
         return layers.norm(problem, on_gpu=on_gpu), False
     raise Unsupported(f"the torch backend has no {problem.op}")
@@ -68,6 +73,7 @@ class TorchKernel:
     attention: str = ""  # The implementation. Otherwise torch chooses.
     compile: Callable[[Forward], Forward] | None = None
     _forward: list[Forward] = field(default_factory=list, init=False)
+    _returned: list[bool] = field(default_factory=list, init=False)  # Not empty once a call has gone through.
 
     def __call__(self, *operands: Tensor, grad: Tensor | None = None, **keywords: Any) -> object:
         problem, on_gpu = self.problem, operands[0].is_cuda
@@ -76,8 +82,9 @@ class TorchKernel:
         if not self._forward:
             forward, _ = forward_for(problem, on_gpu=on_gpu)
             self._forward.append(self.compile(forward) if self.compile else forward)
-        with self._refusals(), switched(switches_for(problem, on_gpu=on_gpu), self.attention):
+        with self._refusals(), switched(problem, on_gpu=on_gpu, attention=self.attention):
             found = differentiate(problem, self._forward[0], tensors)
+        self._returned[:] = [True]
         return None if "out" in tensors else found
 
     @contextlib.contextmanager
@@ -94,14 +101,19 @@ class TorchKernel:
                 warnings.simplefilter("ignore")  # A line for each implementation that does not apply.
                 yield
         except (RuntimeError, ValueError) as error:
-            for line in () if self.compile else str(error).splitlines():
-                if _NO_KERNEL.search(line) or (
-                    choosy and "CUDA error" not in str(error) and _BAD_ARGUMENT.search(line)
-                ):
+            if self.compile or self._returned:  # Calls differ only in their values, which torch does not refuse.
+                raise
+            may_be_argument_check = choosy and not _FAULT.search(str(error)) and not _is_from_epilogue(error)
+            for line in str(error).splitlines():
+                if _NO_KERNEL.search(line) or (may_be_argument_check and _BAD_ARGUMENT.search(line)):
                     raise Unsupported(
                         f"torch refuses it: {re.split(r'[.,;] (but )?[Gg]ot |[.] ', line.strip())[0][:200]}"
                     ) from error
             raise
+
+
+def _is_from_epilogue(error: Exception) -> bool:
+    return any(frame.filename == epilogue.__file__ for frame in traceback.extract_tb(error.__traceback__))
 
 
 class _WithOut(TorchKernel):

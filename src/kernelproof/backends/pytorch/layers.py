@@ -34,7 +34,9 @@ def attention(problem: Attention) -> Forward:
     return forward
 
 
-def conv(problem: Conv) -> Forward:
+def conv(problem: Conv, *, on_gpu: bool) -> Forward:
+    if problem.tf32 and on_gpu and torch.version.hip:
+        raise Unsupported("on ROCm, torch does not ask MIOpen for TF32, so this would check the plain f32 kernel")
     function = getattr(torch, f"conv{'_transpose' * problem.transposed}{len(problem.size)}d")
     settings = {name: value for name, value in problem.scalars.items() if name != "transposed"}
     return lambda t: {"out": function(t["x"], t["w"], t.get("bias"), **settings)}

@@ -11,7 +11,7 @@ from torch.overrides import TorchFunctionMode, resolve_name
 from kernelproof.backends.pytorch.eager import forward_for
 from kernelproof.backends.pytorch.epilogue import finisher, steps_of
 from kernelproof.backends.pytorch.layers import Forward, Tensors
-from kernelproof.backends.pytorch.switches import ATTENTION, switches_for
+from kernelproof.backends.pytorch.switches import ATTENTION, environment_for, switches_for
 from kernelproof.errors import Unsupported
 from kernelproof.ops.base import GRAD, Problem
 from kernelproof.ops.matmul.grouped import GroupedMatmul
@@ -24,6 +24,8 @@ def kernel_source(problem: Problem, on_gpu: bool, output: str, variant: str, *, 
     forward, writes = forward_for(problem, on_gpu=on_gpu)
     names = [*_inputs(problem), *["out"] * (writes and not compile)]
     switches = [f"torch.backends.{name} = {value}\n" for name, value in switches_for(problem, on_gpu=on_gpu).items()]
+    if environment := environment_for(on_gpu=on_gpu):
+        switches.insert(0, f"import os\n\nos.environ.update({environment})\n")
     decorators = [f"torch.compile({compile}, fullgraph=True)"] * bool(compile)
     return "".join(
         [*switches, "\n\n" * bool(switches), _function("kernel", problem, forward, names, output, decorators, variant)]

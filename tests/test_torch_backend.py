@@ -1,0 +1,103 @@
+"""The torch backend runs the kernel that a problem names, and takes only a refusal for `unsupported`."""
+
+import os
+import subprocess
+import sys
+
+import pytest
+
+import kernelproof
+from kernelproof.backends import load_backend
+from kernelproof.ops import parse_problem
+
+torch = pytest.importorskip("torch")
+FP8 = "matmul:m=32,n=32,k=32,dtype=f8e4m3,out=bf16,layout=nt,scale=tensor"
+
+
+def outcome_of(problem):
+    kernel = load_backend("torch").kernel_for(parse_problem(problem), False)
+    return kernelproof.check(kernel, problem, arrays="torch").outcome
+
+
+@pytest.mark.parametrize(
+    ("good_calls", "message", "outcome"),
+    [
+        (0, "mat2 must be col_major", "unsupported"),
+        (1, "mat2 must be col_major", "failed"),
+        (1, "No available kernel", "failed"),
+        (0, "HIP error: operation not supported", "failed"),
+        (0, "HIPBLAS_STATUS_INTERNAL_ERROR: the workspace must be larger", "failed"),
+        (0, "INTERNAL ASSERT FAILED at Blas.cpp:12. Expected a result", "failed"),
+    ],
+)
+def test_only_torchs_check_of_the_arguments_is_a_refusal(monkeypatch, good_calls, message, outcome):
+    real, calls = torch._scaled_mm, []
+
+    def scaled_mm(*arguments, **keywords):
+        calls.append(True)
+        if len(calls) > good_calls:
+            raise RuntimeError(message)
+        return real(*arguments, **keywords)
+
+    monkeypatch.setattr(torch, "_scaled_mm", scaled_mm)
+    assert outcome_of(FP8) == outcome
+
+
+def test_an_error_after_the_product_is_no_refusal(monkeypatch):
+    assert outcome_of(f"{FP8},bias=f32") == "passed"
+    # Adding the bias then raises that a tensor "is not on the expected device".
+    monkeypatch.setattr(torch, "_scaled_mm", lambda *arguments: torch.zeros(32, 32, device="meta"))
+    assert outcome_of(f"{FP8},bias=f32") == "failed"
+
+
+SWITCHING = """
+import torch
+from torch import backends
+from kernelproof.backends.pytorch.switches import switched
+from kernelproof.ops import parse_problem
+
+twins = backends.cuda.matmul, backends.cudnn.conv, backends.cudnn.rnn
+
+def state():
+    found = [each.fp32_precision for each in twins]
+    for owner in (backends.cuda.matmul, backends.cudnn):
+        try:
+            found.append(owner.allow_tf32)
+        except RuntimeError:
+            found.append("mixed")
+    return found
+
+for owner, precision in [(backends, "none"), (twins[0], "tf32"), (twins[1], "ieee"), (backends, "tf32")]:
+    owner.fp32_precision = precision
+    before = state()
+    for tf32 in (False, True):
+        with switched(parse_problem(f"matmul:m=8,n=8,k=8,tf32={tf32:d}"), on_gpu=True):
+            assert state() == ["tf32" if tf32 else "ieee"] * 3 + [tf32] * 2, state()
+        assert state() == before, (before, state())
+"""
+
+
+@pytest.mark.skipif(not hasattr(torch.backends, "fp32_precision"), reason="torch has fp32_precision from 2.9")
+def test_tf32_is_switched_and_restored_after_the_caller_has_set_fp32_precision():
+    done = subprocess.run([sys.executable, "-c", SWITCHING], capture_output=True, text=True, check=False)
+    assert done.returncode == 0, done.stderr
+
+
+def test_on_rocm_the_variables_for_nhwc_and_tf32_are_set_for_the_call_and_in_its_script(monkeypatch):
+    from kernelproof.backends.pytorch.switches import switched
+
+    names = "PYTORCH_MIOPEN_SUGGEST_NHWC", "HIPBLASLT_ALLOW_TF32"
+    monkeypatch.setattr(torch.version, "hip", "7.0")
+    monkeypatch.setenv(names[0], "0")
+    monkeypatch.delenv(names[1], raising=False)
+    problem = parse_problem("conv:c=2,k=2,size=6x6,filter=3,layout=nhwc")
+    with switched(problem, on_gpu=True):
+        assert list(map(os.getenv, names)) == ["1", "1"]
+    assert list(map(os.getenv, names)) == ["0", None]
+    assert f"os.environ.update({dict.fromkeys(names, '1')})" in load_backend("torch").source(problem, True, "out", "")
+
+
+def test_on_rocm_a_tf32_convolution_is_not_passed_by_the_f32_kernel(monkeypatch):
+    monkeypatch.setattr(torch.version, "hip", "7.0")
+    with pytest.raises(kernelproof.Unsupported, match="MIOpen"):
+        load_backend("torch").kernel_for(parse_problem("conv:c=2,k=2,size=6x6,filter=3,tf32=1"), True)
