@@ -327,7 +327,7 @@ def test_with_no_free_axis_it_is_a_full_reference():
 
 def test_a_verdict_claims_no_special_values_where_the_domain_has_none():
     verdict = kernelproof.check(torch.sin, define(torch.sin, {"x": "f32[rows,cols] -1..1"}))
-    assert verdict.reason.endswith("in one call: ordinary values")
+    assert verdict.reason.endswith("in each of 2 calls: ordinary values")
 
 
 def test_no_tensor_waits_for_the_garbage_collector():

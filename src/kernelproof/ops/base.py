@@ -54,6 +54,18 @@ class Trial(Protocol):
     def answers(self, output: str) -> Iterator[Patch[Intervals]]: ...
 
 
+@dataclass(frozen=True, slots=True)
+class LeftOut:
+    """A kind of data that other problems of the operation are checked on, and this one is not."""
+
+    what: str
+    reason: str
+
+
+NO_SPECIAL_VALUES = "special values"  # The `what` of a problem whose special pass holds none at all.
+NAN_IN_GRADIENTS = LeftOut("NaN", "how far it spreads in a gradient depends on the formula")
+
+
 class Reader(Protocol):
     def __call__(
         self, operand: str, batch: int, rows: slice = WHOLE, cols: slice = WHOLE, *, strides: Triple | None = None
@@ -154,6 +166,15 @@ class Problem(abc.ABC):
 
     @abc.abstractmethod
     def trials(self, sampling: Sampling) -> Iterator[Trial]: ...
+
+    def left_out(self) -> Iterator[LeftOut]:
+        """The kinds of data that the problem's keys rule out."""
+        return iter(())
+
+    def planned(self, sampling: Sampling) -> Iterator[Trial | LeftOut]:
+        """The trials, and among them each kind of data that gets none."""
+        yield from self.left_out()
+        yield from self.trials(sampling)
 
     def estimated(self, trial: Trial) -> str | None:
         """What to say of a bound that is not derived, given the first call."""

@@ -140,7 +140,10 @@ def _undeclared(kernel: Kernel, problem: Problem, device: Device, options: Optio
     for name, what in DECLARATIONS.items():
         relaxed = problem.declaring([name])
         if name != "subnormals" and relaxed != problem and (left := names - causes.keys()):
-            right = left.intersection(_check(kernel, relaxed, device, options)._right)
+            try:
+                right = left.intersection(_check(kernel, relaxed, device, options)._right)
+            except InputError:  # The kernel has failed either way, and this was only a guess at the cause.
+                continue
             cause = f"{what}: it passes with {name}={relaxed.fields()[name]} declared"
             causes |= dict.fromkeys(right, cause + _DOUBT * problem.is_defined)
     return causes

@@ -6,8 +6,8 @@ import itertools
 from collections.abc import Callable, Iterator, Mapping
 
 from kernelproof.backends.base import Varied
-from kernelproof.errors import Unsupported, unknown
-from kernelproof.ops.base import Pass, Problem, Sampling, Trial
+from kernelproof.errors import InputError, Unsupported, unknown
+from kernelproof.ops.base import NO_SPECIAL_VALUES, LeftOut, Pass, Problem, Sampling, Trial
 from kernelproof.results.outcome import Outcome
 from kernelproof.verify.calling import BadCall
 from kernelproof.verify.course import Course
@@ -34,6 +34,9 @@ def run_passes(rig: Rig, sampling: Sampling, varied: Varied | None, options: Opt
         passes.run()
     except _DeviceLost:
         passes.discover(most=1)
+    except InputError:
+        if not passes.has_failed:  # Trouble with a later call's reference must not hide a fault that has shown.
+            raise
     verdict = passes.verdict()
     if (verdict.passed or verdict.wrong) and passes.bound:
         return dataclasses.replace(verdict, _details=(*verdict._details, ("bound", passes.bound)))
@@ -47,9 +50,15 @@ class _Passes:
         self._courses = {"": Course(rig.caller, rig.problem.repeated)}
         self._discovered = False
         self._untested: set[str] = set()
-        self._calls, self._had_special = 0, False
+        self._calls = 0
+        self._kinds: set[Pass] = set()  # Of the calls that were made.
+        self._left_out: dict[str, str] = {}  # The reason for each kind of data.
         self._times: list[float] = []
         self.bound: str | None = None
+
+    @property
+    def has_failed(self) -> bool:
+        return any(course.has_failed and not course.suspects for course in self._courses.values())
 
     def run(self) -> None:
         self._check(())
@@ -93,25 +102,30 @@ class _Passes:
             return Verdict(str(problem), Outcome.FAILED, reason.replace("negated out ", "negated result "))
         size = sum(output.size for output in problem.outputs)
         how = "within an estimated bound" if problem.is_defined else "right"
-        kinds = "exact, accuracy and special"
-        if problem.is_defined:  # Inputs with ranges leave no room for special values.
-            kinds = "ordinary" + " and special" * self._had_special
+        kinds = _in_words(self._kinds_of_values())
         calls = f"each of {self._calls} calls" if self._calls > 1 else "one call"
         reason = f"all {size:,} values are {how} in {calls}: {kinds} values"
-        note = None
+        notes = [_left_out_text(self._left_out)] if self._left_out else []
         if self._rig.unguarded and not (problem.is_defined and problem.differentiated):
-            note = f"the kernel takes no `{self._rig.unguarded[0]}`, so the output had no guards and no set layout"
+            name = self._rig.unguarded[0]
+            notes.insert(0, f"the kernel takes no `{name}`, so the output had no guards and no set layout")
         details = (("variant", "\n".join(_listed("right", checked))),) * (checked != [""])
         fastest = round(1e6 * min(self._times), 1) if self._times else None
         return Verdict(
             str(problem),
             Outcome.PASSED,
             reason,
-            note=note,
+            note="; ".join(notes) or None,
             _details=details,
             _kernel_us=fastest,
             _right=tuple(checked),
         )
+
+    def _kinds_of_values(self) -> list[str]:
+        kinds = [kind for kind in Pass if kind in self._kinds]
+        if NO_SPECIAL_VALUES in self._left_out:
+            kinds = [kind for kind in kinds if kind is not Pass.SPECIAL]
+        return ["ordinary" if self._problem.is_defined and kind is Pass.ACCURACY else kind for kind in kinds]
 
     def _check(self, declares: tuple[str, ...]) -> None:
         problem = self._rig.problem = self._problem.declaring(declares)
@@ -170,7 +184,7 @@ class _Passes:
                     raise _DeviceLost
             if not taken:
                 return
-            self._had_special |= trial.kind is Pass.SPECIAL
+            self._kinds.add(trial.kind)
             if trial.kind is not Pass.SPECIAL:
                 untested -= {
                     name for name in untested if any(each.content.rejects_blanks for each in trial.answers(name))
@@ -182,7 +196,7 @@ class _Passes:
         self._calls = max(self._calls, calls)
 
     def _trials(self, problem: Problem) -> Iterator[Trial]:
-        trials = problem.trials(self._sampling)
+        trials = self._noting_left_out(problem)
         if not problem.solves_on_demand:
             yield from trials
             return
@@ -190,6 +204,15 @@ class _Passes:
             assert trial is not None
             self._rig.upcoming = upcoming
             yield trial
+
+    def _noting_left_out(self, problem: Problem) -> Iterator[Trial]:
+        for planned in problem.planned(self._sampling):
+            if not isinstance(planned, LeftOut):
+                yield planned
+            elif problem == self._problem:
+                self._left_out[planned.what] = planned.reason
+            else:
+                self._left_out.setdefault(planned.what, f"for some variants, {planned.reason}")
 
     def _due(self, trial: Trial, declares: tuple[str, ...]) -> Iterator[Course]:
         first = None
@@ -199,6 +222,19 @@ class _Passes:
         for course in self._courses.values():
             if course is not first and course.declares == declares and course.goes_on(trial):
                 yield course
+
+
+def _in_words(names: list[str]) -> str:
+    *others, last = names
+    return f"{', '.join(others)} and {last}" if others else last
+
+
+def _left_out_text(reasons: Mapping[str, str]) -> str:
+    """Name each kind of data that was left out. Kinds with the same reason share it."""
+    by_reason: dict[str, list[str]] = {}
+    for what, reason in reasons.items():
+        by_reason.setdefault(reason, []).append(what)
+    return "left out: " + "; ".join(f"{_in_words(kinds)} ({reason})" for reason, kinds in by_reason.items())
 
 
 def _combined(courses: Mapping[str, Course]) -> Verdict:

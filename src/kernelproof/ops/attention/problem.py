@@ -10,7 +10,7 @@ from kernelproof.numerics.formats import BOOL, F32, Format
 from kernelproof.numerics.layout import Operand, tensor
 from kernelproof.ops.attention import suites
 from kernelproof.ops.attention.trials import trials
-from kernelproof.ops.base import GRAD, Sampling, Suite, Trial
+from kernelproof.ops.base import GRAD, NAN_IN_GRADIENTS, LeftOut, Sampling, Suite, Trial
 from kernelproof.ops.keyed import Gradients, Keyed, accumulator, key, parse_wide_format, same_as
 from kernelproof.ops.values import choice, parse_count, parse_scalar, parse_switch
 
@@ -119,6 +119,10 @@ class Attention(Keyed):
 
     def trials(self, sampling: Sampling) -> Iterator[Trial]:
         return trials(self, sampling)
+
+    def left_out(self) -> Iterator[LeftOut]:
+        if self.backward:
+            yield NAN_IN_GRADIENTS
 
     def _tensor(self, name: str, *, placed: bool = False) -> Operand:
         is_key = name in ("k", "v", "dk", "dv")

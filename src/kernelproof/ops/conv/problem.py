@@ -8,9 +8,9 @@ from typing import ClassVar
 from kernelproof.errors import InputError
 from kernelproof.numerics.formats import F32, Format
 from kernelproof.numerics.layout import Operand, tensor
-from kernelproof.ops.base import GRAD, Sampling, Suite, Trial
+from kernelproof.ops.base import GRAD, LeftOut, Sampling, Suite, Trial
 from kernelproof.ops.conv import suites
-from kernelproof.ops.conv.trials import trials
+from kernelproof.ops.conv.trials import left_out, trials
 from kernelproof.ops.conv.windows import Span
 from kernelproof.ops.keyed import Gradients, Keyed, accumulator, key, parse_wide_format, same_as
 from kernelproof.ops.matmul.arithmetic import Arithmetic
@@ -123,6 +123,9 @@ class Conv(Keyed):
 
     def trials(self, sampling: Sampling) -> Iterator[Trial]:
         return trials(self, sampling)
+
+    def left_out(self) -> Iterator[LeftOut]:
+        return left_out(self)
 
     def _tensor(self, name: str, like: str, *, placed: bool = False) -> Operand:
         if like == "bias":

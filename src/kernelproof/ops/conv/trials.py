@@ -12,7 +12,7 @@ from numpy.typing import NDArray
 from kernelproof.numerics.expansion import Codes
 from kernelproof.numerics.formats import F16, Floats
 from kernelproof.numerics.intervals import Estimate
-from kernelproof.ops.base import GRAD, Pass, Sampling
+from kernelproof.ops.base import GRAD, LeftOut, Pass, Sampling
 from kernelproof.ops.conv.reference import correlate, slide
 from kernelproof.ops.conv.windows import Windows, walk
 from kernelproof.ops.matmul.arithmetic import Sums, Units, estimate
@@ -51,6 +51,17 @@ def trials(problem: "Conv", sampling: Sampling) -> Iterator[Solved]:
         with np.errstate(all="ignore"), reference_threads(None if sampling.full else 1):
             _Small(problem, trial).fill()
         yield trial
+
+
+def left_out(problem: "Conv") -> Iterator[LeftOut]:
+    """The kinds of data that `trials` gives to other convolutions of the same type, and not to this one."""
+    if problem.backward:
+        yield LeftOut(LARGE, "only a forward problem has them")
+        if problem.dtype is F16:
+            yield LeftOut(SUBNORMAL, "only a forward problem has them")
+    elif problem.dtype is F16 and problem.algo != "direct":
+        for what in ("overflow", SUBNORMAL):
+            yield LeftOut(what, "a transform may lose them; algo=direct has them")
 
 
 class _Small:

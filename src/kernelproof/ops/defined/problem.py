@@ -12,7 +12,7 @@ from kernelproof.config.python_file import importable_file
 from kernelproof.errors import InputError, about, unknown
 from kernelproof.numerics.formats import BF16, F16, Format
 from kernelproof.numerics.layout import Operand
-from kernelproof.ops.base import Pass, Problem, Sampling, Trial, format_id
+from kernelproof.ops.base import LeftOut, Pass, Problem, Sampling, Trial, format_id
 from kernelproof.ops.defined import edges, trials
 from kernelproof.ops.defined.definition import SETTINGS, Definition, Names
 from kernelproof.ops.defined.inputs import Input, unused
@@ -212,7 +212,10 @@ class Defined(Problem):
         return False
 
     def trials(self, sampling: Sampling) -> Iterator[Trial]:
-        return trials.trials(self, sampling)
+        return (each for each in self.planned(sampling) if not isinstance(each, LeftOut))
+
+    def planned(self, sampling: Sampling) -> Iterator[Trial | LeftOut]:
+        return trials.planned(self, sampling)
 
     def estimated(self, trial: Trial) -> str:
         assert isinstance(trial, trials.DefinedTrial)

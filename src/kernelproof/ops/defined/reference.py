@@ -18,6 +18,12 @@ from kernelproof.ops.defined.definition import Definition
 from kernelproof.ops.defined.inputs import TYPES, WHOLE_NUMBERS, unused
 
 
+class ReferenceRaised(InputError):
+    """The reference raised an exception. `summary` says which and where, without the advice."""
+
+    summary = ""
+
+
 @dataclass(frozen=True, slots=True)
 class Ran:
     call: Call
@@ -69,6 +75,15 @@ def run(definition: Definition, inputs: Mapping[str, Tensor], differentiated: Se
     return Ran(call, outputs)
 
 
+def require_shape(name: str, shape: Sequence[int], expected: Sequence[int]) -> None:
+    """Refuse an output whose shape is not the one that it had for other values of the same inputs."""
+    if tuple(shape) != tuple(expected):
+        raise InputError(
+            f"the shape of {name} depends on the data: it is {tuple(expected)} for some values and {tuple(shape)} "
+            "for others; pad it to a fixed shape, and let the kernel's wrapper do the same"
+        )
+
+
 def gradients(ran: Ran, grads: Mapping[str, Tensor], differentiated: Sequence[str]) -> list[Tensor]:
     """`grads` is by output."""
     found = ran.call.gradients([ran.outputs[name] for name in grads], list(grads.values()))
@@ -99,7 +114,10 @@ def blamed(where: str = "") -> Iterator[None]:
         own = [frame for frame in frames if not any(map(Path(frame.filename).is_relative_to, others))]
         place = f" at {Path(own[-1].filename).name}:{own[-1].lineno}" if own else ""
         first = str(error).strip().partition("\n")[0][:300]
-        raise InputError(
-            f"the reference{where} raised {type(error).__name__}{place}: {first}. It gets CPU tensors by position, "
-            "must take sizes from their shapes, and a range includes both its ends"
-        ) from error
+        summary = f"the reference{where} raised {type(error).__name__}{place}: {first}"
+        raised = ReferenceRaised(
+            f"{summary}. It gets CPU tensors by position, must take sizes from their shapes, "
+            "and a range includes both its ends"
+        )
+        raised.summary = summary
+        raise raised from error

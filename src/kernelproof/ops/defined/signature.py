@@ -27,6 +27,7 @@ _EXPANSIONS = (  # Codes, and the signs of their gradients.
     ((1, 1), ()),
 )
 _LONGEST, _PROBED = 256, 1 << 18  # Indexes and values of a further one, for what shows only at later indexes.
+_SHAPE_DRAWS = 4  # Further sets of values, on which the outputs must keep their shapes.
 _AGREEMENT = 1e-9  # Of two fp64 results, relative to the largest value.
 
 
@@ -65,8 +66,8 @@ def signature_of(
     sizes = dict(fixed) | dict.fromkeys(definition.free, _TRIED)
     refuse_if_large("input", [each.shape(sizes) for each in inputs])
 
-    def attempt(sizes: Mapping[str, int]) -> reference.Ran:
-        values = draw_inputs(generator(0, "signature"), inputs, sizes, definition.free, "")
+    def attempt(sizes: Mapping[str, int], draw: int = 0) -> reference.Ran:
+        values = draw_inputs(generator(draw, "signature"), inputs, sizes, definition.free, "", draw)
         tensors = {each.name: reference.as_tensor(values[each.name], each.format) for each in inputs}
         with _OnlyTorch():
             return reference.run(definition, tensors, differentiated)
@@ -75,6 +76,10 @@ def signature_of(
         first = (ran := attempt(sizes)).outputs
         formats = {name: reference.format_of(tensor) for name, tensor in first.items()}
     refuse_if_large("output", [tensor.shape for tensor in first.values()])
+    with reference.blamed(_at(sizes, definition)):
+        for draw in range(1, 1 + _SHAPE_DRAWS):
+            for (name, tensor), again in zip(first.items(), attempt(sizes, draw).outputs.values(), strict=False):
+                reference.require_shape(name, again.shape, tensor.shape)
     dims: dict[str, list[str | int]] = {name: list(tensor.shape) for name, tensor in first.items()}
     for free in definition.free:
         with reference.blamed(_at(longer := sizes | {free: _EXPANDED}, definition)):

@@ -19,7 +19,7 @@ from kernelproof.ops.defined import reference
 from kernelproof.ops.defined.definition import Definition
 from kernelproof.ops.defined.inputs import Input
 from kernelproof.ops.defined.rounding import Arithmetic, Noise, is_elementary, take_quantising
-from kernelproof.ops.defined.tape import Tape
+from kernelproof.ops.defined.tape import SizeChanged, Take, Tape
 from kernelproof.ops.defined.whims import has_whims, take_whimsically
 
 _NOISY_RUNS = 24  # Two errors that cancel in all of them leave a bound too tight, so there must be many.
@@ -60,15 +60,31 @@ class Recording:
         self._formats = list(map(reference.format_of, results))
 
     def exact(self) -> list[Floats]:
-        return list(map(reference.as_floats, self._tape.replay(self._wanted, take_quantising)))
+        return self._replay(take_quantising)
+
+    def _replay(self, take: Take, other_grads: Mapping[str, Floats] | None = None) -> list[Floats]:
+        """Take the steps in fp64. If a mask then picks another number of values, the reference itself runs again."""
+        other_grads = other_grads or {}
+        instead = {self._grads[name]: reference.as_tensor(grad, F64) for name, grad in other_grads.items()}
+        try:
+            results = self._tape.replay(self._wanted, take, instead)
+        except SizeChanged:
+            inputs, grads = self._small.tensors()
+            grads |= {name: reference.as_tensor(grad, self._small.grads[name][1]) for name, grad in other_grads.items()}
+            with _plain_attention(), Tape(is_elementary, steered_by=take) as tape:
+                tensors = self._small.run(inputs, grads)
+            results = list(map(tape.steered, tensors))
+            for result, recorded in zip(results, self._wanted, strict=True):
+                reference.require_shape("a result", result.shape, recorded.shape)
+        return list(map(reference.as_floats, results))
 
     def estimates(self, rng: np.random.Generator, arithmetic: Arithmetic) -> list[Estimate]:
         exact, noise = self.exact(), Noise(rng, arithmetic)
         spreads = [np.zeros(each.shape) for each in exact]
         for number in range(_NOISY_RUNS):
             noise.underflows = number < 2
-            for spread, right, noisy in zip(spreads, exact, self._tape.replay(self._wanted, noise), strict=True):
-                np.maximum(spread, _distance(reference.as_floats(noisy), right), out=spread)
+            for spread, right, noisy in zip(spreads, exact, self._replay(noise), strict=True):
+                np.maximum(spread, _distance(noisy, right), out=spread)
         estimates = []
         working = map(reference.as_floats, self._small.run(*self._small.tensors()))
         unsettled = self._unsettled(rng, exact)
@@ -86,8 +102,8 @@ class Recording:
         """The values that depend on a choice which torch leaves open."""
         unsettled = [np.zeros(each.shape, np.bool_) for each in exact]
         for _ in range(_NOISY_RUNS if any(map(has_whims, self._tape.steps)) else 0):
-            found = self._tape.replay(self._wanted, functools.partial(take_whimsically, rng))
-            for mask, right, other in zip(unsettled, exact, map(reference.as_floats, found), strict=True):
+            found = self._replay(functools.partial(take_whimsically, rng))
+            for mask, right, other in zip(unsettled, exact, found, strict=True):
                 mask |= ~np.isclose(other, right, rtol=1e-9, atol=0, equal_nan=True)
         return unsettled
 
@@ -95,11 +111,11 @@ class Recording:
         """For a gradient that sums over free axes, about the root of the sum of its terms' squares."""
         sizes = list(map(abs, self.exact()))
         for _ in range(_SIGNED_RUNS):
-            instead = {}
+            signed = {}
             for name, (grad, _) in self._small.grads.items():
                 shape = [length if axis in free_axes[name] else 1 for axis, length in enumerate(grad.shape)]
-                instead[self._grads[name]] = reference.as_tensor(grad * rng.choice([-1.0, 1.0], shape), F64)
-            found = map(reference.as_floats, self._tape.replay(self._wanted, take_quantising, instead))
+                signed[name] = grad * rng.choice([-1.0, 1.0], shape)
+            found = self._replay(take_quantising, signed)
             sizes = [np.maximum(size, abs(each)) for size, each in zip(sizes, found, strict=True)]
         return sizes
 

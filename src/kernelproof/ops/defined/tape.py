@@ -71,6 +71,10 @@ class Step:
 Take = Callable[[Step, list[Any], dict[str, Any]], list[Any]]  # Gives a step's results from its arguments.
 
 
+class SizeChanged(InputError):
+    """A step such as `nonzero` gave another number of values in fp64 than it did when it was recorded."""
+
+
 def name_of(operator: Any) -> str:
     """One for all overloads, in place or not."""
     return str(operator.overloadpacket.__name__).strip("_")
@@ -82,12 +86,17 @@ def take_exactly(step: Step, arguments: list[Any], keywords: dict[str, Any]) -> 
 
 
 class Tape(TorchDispatchMode):
-    """Records while it is entered. An operator for which `is_elementary` is false is taken apart, if torch can."""
+    """Records while it is entered. An operator for which `is_elementary` is false is taken apart, if torch can.
 
-    def __init__(self, is_elementary: Callable[[str], bool]) -> None:
+    With `steered_by`, each step is taken in fp64 at once, and the reference goes on with the masks and indexes that
+    this gives. `steered` then has the fp64 results, and the tape cannot be replayed.
+    """
+
+    def __init__(self, is_elementary: Callable[[str], bool], steered_by: Take | None = None) -> None:
         super().__init__()  # type: ignore[no-untyped-call]
         self.steps: list[Step] = []
         self._is_elementary = is_elementary
+        self._steered_by = steered_by
         self._opened: set[Any] = set()
         self._seen: dict[int, Tensor] = {}  # They are kept alive, so that no address comes twice.
         self._given: Memory = {}  # What no step made.
@@ -107,7 +116,17 @@ class Tape(TorchDispatchMode):
             self._seen |= tensors
             slots = [self.slot(each) if isinstance(each, Tensor) else None for each in results]
             self.steps.append(Step(operator, recorded[0], recorded[1], slots))
+            if self._steered_by:
+                with _default_type(torch.float64):
+                    _take_step(self.steps[-1], self._steered_by, self._given)
+                for slot, tensor in zip(slots, results, strict=True):
+                    if slot and not slot.is_float:
+                        tensor.copy_(slot.within(self._given))
         return result
+
+    def steered(self, tensor: Tensor) -> Tensor:
+        """The fp64 twin of a tensor that a steered run made."""
+        return self.slot(tensor).within(self._given)
 
     def slot(self, tensor: Tensor) -> Slot:
         if tensor.device.type != "cpu":
@@ -130,13 +149,7 @@ class Tape(TorchDispatchMode):
         kept = {slot.storage for slot in wanted}
         with _default_type(torch.float64):
             for step in self.steps:
-                keywords = {key: _fetch(each, memory) for key, each in step.keywords.items()}
-                results = take(step, _fetch(step.arguments, memory), keywords)
-                for place, result in zip(step.results, results, strict=True):
-                    if place and result.shape != place.shape:
-                        raise InputError(f"the size of what {name_of(step.operator)} gives depends on rounding")
-                    if place:
-                        place.store(memory, result)
+                _take_step(step, take, memory)
                 for storage in self._last_used[step] - kept:
                     del memory[storage]
         return [slot.within(memory) for slot in wanted]
@@ -163,6 +176,16 @@ class Tape(TorchDispatchMode):
         for storage, step in last.items():
             ending[step].add(storage)
         return ending
+
+
+def _take_step(step: Step, take: Take, memory: Memory) -> None:
+    keywords = {key: _fetch(each, memory) for key, each in step.keywords.items()}
+    results = take(step, _fetch(step.arguments, memory), keywords)
+    for place, result in zip(step.results, results, strict=True):
+        if place and result.shape != place.shape:
+            raise SizeChanged(f"the size of what {name_of(step.operator)} gives depends on rounding")
+        if place:
+            place.store(memory, result)
 
 
 def _fetch(argument: Any, memory: Memory) -> Any:

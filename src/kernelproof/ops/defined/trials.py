@@ -14,7 +14,7 @@ from kernelproof.errors import InputError
 from kernelproof.numerics.expansion import Patch, Table, folded_table, generator
 from kernelproof.numerics.formats import F32, F64, Floats, Format
 from kernelproof.numerics.intervals import Estimate, Intervals, allow, with_any_non_finite
-from kernelproof.ops.base import Pass, Sampling
+from kernelproof.ops.base import LeftOut, Pass, Sampling
 from kernelproof.ops.defined import maps, reference, values
 from kernelproof.ops.defined.rounding import Arithmetic
 from kernelproof.ops.defined.small import Recording, Small, refuse_if_large
@@ -27,6 +27,7 @@ T = TypeVar("T")
 _BUDGET = 1 << 15  # Elements of the small problem's largest operand, unless the fewest codes have more.
 _CODES = (4, 256)
 _FEWEST_VALUES = 16  # Of an output, over the calls of the accuracy pass. A few can be lucky.
+_MOST_REDRAWS = 32  # In search of data that differs from the first call's.
 _ANY_NUMBER = 2.0**900  # A bound that stays finite in a sum over all copies.
 _SUMMING, _PARTS = 4, 32  # Roundoffs for each root of a term · the parts that `partials` may round.
 
@@ -57,22 +58,44 @@ def small_sizes(problem: "Defined", *, full: bool) -> dict[str, int]:
     return sizes | small
 
 
-def trials(problem: "Defined", sampling: Sampling) -> Iterator["DefinedTrial"]:
+def planned(problem: "Defined", sampling: Sampling) -> Iterator["DefinedTrial | LeftOut"]:
+    """The calls on ordinary values, and then the special ones. At least two of them differ in their data."""
     sizes = small_sizes(problem, full=sampling.full)
     refuse_if_large("input", [each.shape(sizes) for each in problem.specs])
     refuse_if_large("output", [each.shape(sizes) for each in problem.results])
+    ruled_out = values.ruled_out(problem.specs)
     draws = -(-_FEWEST_VALUES // min(output.size for output in problem.outputs))
-    plan = [("", draw, len(range(draw, max(sampling.repeat, draws), draws))) for draw in range(draws)]
-    for theme, draw, calls in [*plan, *((theme, 0, 1) for theme in values.themes(problem.specs))]:
-        try:
-            solution = _solve(problem, sizes, theme, sampling.seed, draw)
-        except InputError:
-            if not theme:
-                raise
-            continue  # The reference refuses such values itself.
-        for call in range(calls):
+    if values.LARGE in ruled_out:  # The special pass will bring little or no other data.
+        draws = max(draws, 2)
+    first, has_varied = _solve(problem, sizes, "", sampling.seed, 0), False
+
+    def calls(theme: str, draw: int, count: int = 1) -> Iterator[DefinedTrial]:
+        nonlocal has_varied
+        solution = _solve(problem, sizes, theme, sampling.seed, draw) if theme or draw else first
+        has_varied = has_varied or not _has_same_data(solution, first)
+        for call in range(count):
             rng = generator(sampling.seed, "maps", theme, draw, call, *problem.lengths)
             yield DefinedTrial(problem, sizes, solution, theme, rng)
+
+    for draw in range(draws):
+        yield from calls("", draw, len(range(draw, max(sampling.repeat, draws), draws)))
+    for theme in values.THEMES:
+        if theme in ruled_out:
+            yield LeftOut(theme, "the inputs' domains leave no room for them")
+            continue
+        try:
+            yield from calls(theme, 0)
+        except InputError as error:
+            yield LeftOut(theme, error.summary if isinstance(error, reference.ReferenceRaised) else str(error))
+    for draw in range(draws, draws + _MOST_REDRAWS):
+        if not has_varied:
+            yield from calls("", draw)
+    if not has_varied:
+        yield LeftOut("a call with other data", "every draw from the inputs' ranges gave the same values")
+
+
+def _has_same_data(one: Solution, other: Solution) -> bool:
+    return all(np.array_equal(one.data[name], other.data[name]) for name in one.data)
 
 
 def _key(problem: "Defined", sizes: Mapping[str, int], *rest: object) -> object:
@@ -82,7 +105,7 @@ def _key(problem: "Defined", sizes: Mapping[str, int], *rest: object) -> object:
 @cachetools.cached(cachetools.LRUCache(256 << 20, lambda solution: solution.nbytes), _key, threading.Lock())
 def _solve(problem: "Defined", sizes: Mapping[str, int], theme: str, seed: int, draw: int) -> Solution:
     rng, free = generator(seed, "defined", theme, draw), problem.definition.free
-    data = values.draw_inputs(rng, problem.specs, sizes, free, theme)
+    data = values.draw_inputs(rng, problem.specs, sizes, free, theme, draw)
     results = [each for each in problem.results if each.name in problem.grads]
     grads = {each.name: (values.normal(rng, each.shape(sizes), each.format), each.format) for each in results}
     differentiated = () if theme in values.NON_FINITE else problem.differentiated
@@ -91,6 +114,8 @@ def _solve(problem: "Defined", sizes: Mapping[str, int], theme: str, seed: int, 
     with reference.blamed(), np.errstate(all="ignore"):
         recording = Recording(small)
         estimates = recording.estimates(rng, Arithmetic(problem.tf32, problem.partials))
+        for output, found in zip(problem.results, estimates, strict=False):
+            reference.require_shape(output.name, found.reference.shape, output.shape(sizes))
         if theme == values.ZEROS:
             estimates = [_at_zeros(each, is_gradient=at >= len(problem.results)) for at, each in enumerate(estimates)]
         axes = {each.name: [axis for axis, dim in enumerate(each.dims) if dim in free] for each in results}

@@ -10,6 +10,7 @@ from kernelproof.ops.defined.inputs import Input
 
 LARGE, SMALL, OFFSET, PEAKS = "large values", "small values", "a large mean", "peaks at the ends"
 ZEROS, NAN, INF = "zeros", "NaN", "Inf"
+THEMES = (LARGE, SMALL, OFFSET, PEAKS, ZEROS, NAN, INF)
 NON_FINITE = (NAN, INF)  # The gradient there depends on the formula, and no formula is the right one.
 # exp overflows f32 from 89, and a square overflows f16 from 256. An eps of 1e-6 matters beside small squares.
 _SCALES = {LARGE: 2.0**7, SMALL: 2.0**-10}
@@ -18,15 +19,25 @@ _ZERO_SHARE = 1 / 16
 _FURTHER_SHARE = 1 / 4  # Of a range's `or` value.
 
 
-def themes(inputs: Sequence[Input]) -> list[str]:
-    """Those of the special pass that these inputs leave room for."""
+def ruled_out(inputs: Sequence[Input]) -> list[str]:
+    """The themes of the special pass that these inputs leave no room for."""
     domains = {each.domain for each in inputs if not each.format.is_integer and not each.range}
     has_zeros = bool(domains - {"positive"}) or any(each.format is BOOL for each in inputs)
-    return [*[LARGE, SMALL, OFFSET, PEAKS] * bool(domains), *[ZEROS] * has_zeros, *NON_FINITE * ("" in domains)]
+    themes = [] if domains else [LARGE, SMALL, OFFSET, PEAKS]
+    if not has_zeros:
+        themes.append(ZEROS)
+    if "" not in domains:
+        themes += NON_FINITE
+    return themes
 
 
 def draw_inputs(
-    rng: np.random.Generator, inputs: Sequence[Input], sizes: Mapping[str, int], free: Sequence[str], theme: str
+    rng: np.random.Generator,
+    inputs: Sequence[Input],
+    sizes: Mapping[str, int],
+    free: Sequence[str],
+    theme: str,
+    draw: int = 0,
 ) -> dict[str, Floats]:
     # One NaN in a weight could leave nothing else to check.
     unbounded = [each for each in inputs if not (each.format.is_integer or each.range or each.domain)]
@@ -35,7 +46,7 @@ def draw_inputs(
     for each in inputs:
         shape, fmt = each.shape(sizes), each.format
         if each.range or fmt is BOOL:
-            values = _within(rng, shape, fmt, each.limits(sizes) or (0, 1))
+            values = _within(rng, shape, fmt, each.limits(sizes) or (0, 1), is_first=not theme and not draw)
         else:
             values = _themed(rng, normal(rng, shape, fmt), theme, [dim not in free for dim in each.dims])
             values = np.clip(values, -fmt.largest, fmt.largest)
@@ -53,7 +64,9 @@ def normal(rng: np.random.Generator, shape: Sequence[int], fmt: Format) -> Float
     return draw_values(rng, [int(np.prod(shape))], 0, fmt).reshape(shape)
 
 
-def _within(rng: np.random.Generator, shape: Sequence[int], fmt: Format, limits: Sequence[float]) -> Floats:
+def _within(
+    rng: np.random.Generator, shape: Sequence[int], fmt: Format, limits: Sequence[float], *, is_first: bool
+) -> Floats:
     (low, high, *further), count = limits, int(np.prod(shape))
     if fmt.is_integer:
         values = rng.integers(int(low), int(high), count, endpoint=True).astype(np.float64)
@@ -62,7 +75,8 @@ def _within(rng: np.random.Generator, shape: Sequence[int], fmt: Format, limits:
     places = rng.permutation(count)
     if further:
         values[places[2 : 2 + round(count * _FURTHER_SHARE)]] = further[0]
-    if fmt.is_integer:  # A float's end is too often a pole, as 0 is for log.
+    # A float's end is too often a pole, as 0 is for log. One or two integers would never be anything but the ends.
+    if fmt.is_integer and (is_first or count > 2):
         values[places[:2]] = [high, low][:count]
     return values.reshape(shape)
 

@@ -5,6 +5,7 @@ A codebook is a recipe, not data. Any block of K can be drawn from it again, so 
 
 import enum
 import math
+from collections.abc import Iterator
 from dataclasses import dataclass, replace
 
 import numpy as np
@@ -14,7 +15,7 @@ from kernelproof.numerics.drawing import draw_values
 from kernelproof.numerics.expansion import generator
 from kernelproof.numerics.formats import F64, Floats, Format
 from kernelproof.numerics.packing import element_bits
-from kernelproof.ops.base import Pass
+from kernelproof.ops.base import NO_SPECIAL_VALUES, LeftOut, Pass
 from kernelproof.ops.matmul.arithmetic import Arithmetic, quantum
 from kernelproof.ops.matmul.scaling import Scaling
 
@@ -91,6 +92,32 @@ def designs(seed: int, k: int, arithmetic: Arithmetic, *, flat_k: bool) -> list[
         _design_special(seed, k, arithmetic, flat_k),
         *probes,
     ]
+
+
+def left_out(k: int, arithmetic: Arithmetic, *, flat_k: bool) -> Iterator[LeftOut]:
+    """The special values that the inputs' types have, and that `designs` does not use for this problem."""
+    recipes = [each for each in designs(0, k, arithmetic, flat_k=flat_k) if each.kind is Pass.SPECIAL]
+    specials, is_probed = recipes[0].specials, any(each.probed for each in recipes)
+    if not specials:
+        in_c = arithmetic.beta and not arithmetic.out.is_integer
+        what = "special values in A and B" if in_c or (is_probed and arithmetic.alpha) else NO_SPECIAL_VALUES
+        if k and arithmetic.alpha:
+            yield LeftOut(what, "the types and keys leave room for none")
+        else:
+            yield LeftOut(what, "alpha is 0, so A and B need not be read" if k else "k is 0")
+        return
+    if arithmetic.dtype.is_integer:
+        return
+    scaled, broadcast = "a kernel may scale before or after it multiplies", "an operand is broadcast along k"
+    flushed = "subnormals=flush is declared"
+    if Special.HUGE not in specials:
+        yield LeftOut("huge values", broadcast if flat_k else scaled)
+    if flat_k and Special.TIE in _design_special(0, k, arithmetic, flat_k=False).specials:
+        yield LeftOut("ties", broadcast)
+    if Special.SUBNORMAL not in specials:
+        yield LeftOut("subnormal values", flushed if arithmetic.may_flush else scaled)
+    if not is_probed and any(fmt.itemsize == 1 for fmt in arithmetic.dtypes):
+        yield LeftOut("the calls with every code", broadcast if flat_k else flushed)
 
 
 def _design_special(seed: int, k: int, arithmetic: Arithmetic, flat_k: bool) -> Recipe:

@@ -10,7 +10,7 @@ from kernelproof.errors import InputError
 from kernelproof.numerics.formats import F32, I32, Floats, Format
 from kernelproof.numerics.intervals import Estimate
 from kernelproof.numerics.layout import Operand, tensor
-from kernelproof.ops.base import Pass, Sampling, Trial
+from kernelproof.ops.base import NO_SPECIAL_VALUES, LeftOut, Pass, Sampling, Trial
 from kernelproof.ops.keyed import Keyed, Values, accumulator, key, parse_wide_format, same_as
 from kernelproof.ops.matmul.arithmetic import Arithmetic, Sums, Units, estimate
 from kernelproof.ops.solved import Solved, calls
@@ -94,6 +94,10 @@ class GroupedMatmul(Keyed):
         for trial in calls(self, self.operands, sampling, ["NaN"]):
             self._fill(trial)
             yield trial
+
+    def left_out(self) -> Iterator[LeftOut]:
+        if not (self.m and self.k):
+            yield LeftOut(NO_SPECIAL_VALUES, "A is empty")
 
     def _fill(self, trial: Solved) -> None:
         (rows, row_codes), (cols, col_codes) = trial.coded(self.m, _CODES), trial.coded(self.n, _CODES)

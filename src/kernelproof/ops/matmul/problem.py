@@ -10,8 +10,8 @@ from kernelproof.errors import InputError
 from kernelproof.numerics.formats import BF16, F32, I32, PACKED_F4, PACKED_F6, Format
 from kernelproof.numerics.layout import Operand, Triple
 from kernelproof.numerics.packing import element_bits
-from kernelproof.ops.base import BuiltIn, Evidence, Problem, Sampling, Suite, Trial
-from kernelproof.ops.matmul import causes, extras, trials
+from kernelproof.ops.base import BuiltIn, Evidence, LeftOut, Problem, Sampling, Suite, Trial
+from kernelproof.ops.matmul import causes, codebooks, extras, trials
 from kernelproof.ops.matmul.arithmetic import Arithmetic, default_accumulator
 from kernelproof.ops.matmul.epilogue import PLAIN, Epilogue
 from kernelproof.ops.matmul.grouped import GroupedMatmul
@@ -198,6 +198,10 @@ class Matmul(BuiltIn):
 
     def trials(self, sampling: Sampling) -> Iterator[Trial]:
         return trials.plan(str(self), self.operands, self.k, self.arithmetic, self.epilogue, sampling)
+
+    def left_out(self) -> Iterator[LeftOut]:
+        flat_k = self.operands["a"].broadcasts(2) or self.operands["b"].broadcasts(1)
+        return codebooks.left_out(self.k, self.arithmetic, flat_k=flat_k)
 
     def explain(self, evidence: Evidence) -> str | None:
         arithmetic = self.arithmetic

@@ -9,7 +9,7 @@ from typing import ClassVar
 from kernelproof.errors import InputError
 from kernelproof.numerics.formats import F32, Format
 from kernelproof.numerics.layout import Operand, tensor
-from kernelproof.ops.base import GRAD, Sampling, Suite, Trial
+from kernelproof.ops.base import GRAD, NAN_IN_GRADIENTS, LeftOut, Sampling, Suite, Trial
 from kernelproof.ops.keyed import Gradients, Keyed, accumulator, key, parse_wide_format, same_as
 from kernelproof.ops.norm import suites
 from kernelproof.ops.norm.trials import Shape, trials
@@ -92,6 +92,10 @@ class Norm(Keyed):
 
     def trials(self, sampling: Sampling) -> Iterator[Trial]:
         return trials(self, sampling)
+
+    def left_out(self) -> Iterator[LeftOut]:
+        if self.backward:
+            yield NAN_IN_GRADIENTS
 
 
 @dataclass(frozen=True)
