@@ -1,18 +1,20 @@
 import collections
+from pathlib import Path
 
 import pytest
 
 from kernelproof import InputError
-from kernelproof.plan.bench_logs import is_bench_log, read_bench_log
+from kernelproof.plan.formats import File
 from kernelproof.plan.inputs import make_plan
+from kernelproof.plan.logs import reader
 
 ROCBLAS, HIPBLASLT = "./rocblas-bench -m 4 -n 5 -k 6", "hipblaslt-bench -m 4 -n 5 -k 6"
 ROWS = "[0]:transA,transB,batch_count,m,n,k,alpha,lda,beta,a_type,b_type,c_type,d_type,compute_type,hipblaslt-Gflops,us"
 
 
 def read(text):
-    assert is_bench_log(text)
-    return list(read_bench_log(text, "log"))
+    assert reader.recognise(text)
+    return list(reader.read(File(Path("log"), text, Path())))
 
 
 @pytest.mark.parametrize(
@@ -95,7 +97,7 @@ def test_what_we_cannot_check_is_unsupported_by_name_and_never_simplified(text, 
 @pytest.mark.parametrize(
     ("line", "message"),
     [
-        ("hipblaslt-bench -m $M", r"m=\$m: expected a whole number"),
+        ("hipblaslt-bench -m $M", r"\$m is left to a shell"),
         ("hipblaslt-bench -n 4 -m", "m needs a value"),
         ("hipblaslt-bench -m 4 5", "'5' follows no option"),
         ("hipblaslt-bench --transA X", "transa=x: expected N, T or C"),

@@ -3,8 +3,10 @@
 import json
 import re
 import sys
+import textwrap
 
 import pytest
+from logged_calls import hipblaslt_trace
 from support import EXAMPLES, rocminfo
 
 from kernelproof.cli import main
@@ -24,6 +26,17 @@ READERS = {  # The text, the command, and a word to put in another letter case, 
         "f16_r",
     ),
     "bench table": (f"{HEADER}\nN,T,3,4,5,f16_r,f16_r,f16_r,f16_r,f32_r,1.5\n", LIST, "transA"),
+    "bench profile": (
+        "- { function: matmul, M: 3, N: 4, K: 5, transA: T, alpha: -1, call_count: 2 }\n",
+        LIST,
+        "transA",
+    ),
+    "tunableop": (
+        "Validator,PT_VERSION,2.9.0\nGemmTunableOp_Half_TN,tn_30_40_50_ld_64_64_32,Gemm_Rocblas_-624,0.01\n",
+        LIST,
+        "GemmTunableOp_Half",
+    ),
+    "hipblaslt trace": (hipblaslt_trace(tail="alpha=-1 beta=0"), LIST, "Adesc"),
     "boo": ("convbfp16 -n 2 -c 3 -H 8 -W 8 -k 4 -y 3 -x 3 -F 1\ngemm -m 3 -n 4 -k 5\n", LIST, "convbfp16"),
     "miopen": ("MIOpenDriver convfp16 -n 2 -c 3 -H 8 -W 8 -k 4 -y 3 -x 3 -F 1\n", LIST, "MIOpenDriver"),
     "trace": (json.dumps({"traceEvents": [MM]}, indent=1) + "\n", LIST, "traceEvents"),
@@ -59,6 +72,15 @@ FORMS = {
     "letter case": lambda text, word: text.replace(word, word.swapcase()),
     "title": lambda text, word: "Nightly shapes\n" + text,
 }
+OF_CASES = [name for name, (_, command, _) in READERS.items() if command.startswith(LIST)]
+WRITTEN = ["rules", "chips", "job"]
+
+
+def wrapped(text, width, *, within_words):
+    if within_words:
+        return re.sub(f"(.{{{width}}})(?=.)", "\\1\n", text)
+    options = {"break_long_words": False, "break_on_hyphens": False}
+    return "".join(textwrap.fill(line, width, **options) + "\n" for line in text.splitlines())
 
 
 @pytest.fixture
@@ -109,3 +131,33 @@ def test_a_pattern_file_that_is_not_utf8_is_refused(read):
 def test_a_stray_byte_in_a_log_changes_nothing(reader, read):
     text, command, _ = READERS[reader]
     assert read(f"{text}[worker 0] done \xff\n", command, "latin-1")[:2] == read(text, command)[:2]
+
+
+@pytest.mark.parametrize("reader", [name for name in READERS if name != "changed files"])  # That one takes NULs.
+def test_utf16_is_refused_by_name(reader, read):
+    text, command, _ = READERS[reader]
+    code, out, err = read(text, command, "utf-16")
+    assert (code, out) == read(text, command)[:2] or (code == 2 and "UTF-16" in err), err
+
+
+@pytest.mark.parametrize("encoding", ["utf-8", "cp1252"])
+@pytest.mark.parametrize("reader", [name for name in OF_CASES + WRITTEN if "-" in READERS[name][0]])
+def test_an_en_dash_is_a_hyphen_or_is_named(reader, encoding, read):
+    text, command, _ = READERS[reader]
+    clean = read(text, command)[:2]
+    dashes = [found.span() for found in re.finditer(r"(?<![-\w])--?(?!-)|(?<=_)-|-(?=bench|Gflops)", text)]
+    assert dashes
+    for start, end in dashes[:8]:
+        code, out, err = read(f"{text[:start]}\u2013{text[end:]}", command, encoding)
+        cause = "en dash" if encoding == "utf-8" else "not UTF-8"
+        assert (code, out) == clean or (code == 2 and re.search(rf"given.yaml:\d+: .*{cause}", err)), (start, out, err)
+
+
+@pytest.mark.parametrize("within_words", [False, True])
+@pytest.mark.parametrize("reader", OF_CASES)
+def test_wrapped_lines_give_the_same_cases_or_an_error_at_a_line(reader, within_words, read):
+    text, command, _ = READERS[reader]
+    clean = read(text, command)[:2]
+    for saved in {wrapped(text, width, within_words=within_words) for width in (16, 25, 32, 40, 60, 72)}:
+        code, out, err = read(saved, command)
+        assert (code, out) == clean or (code == 2 and re.search(r"given.yaml:\d+: ", err)), (saved, out, err)

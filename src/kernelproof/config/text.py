@@ -3,12 +3,21 @@
 import io
 import re
 import shlex
+import unicodedata
 from pathlib import Path
 
 from kernelproof.errors import InputError
 
 MOST_BYTES = 256 << 20
 SWITCHES = dict.fromkeys(("1", "true", "yes", "on"), True) | dict.fromkeys(("0", "false", "no", "off"), False)
+# What word processors, wikis and chat programs put in place of plain characters.
+LOOKALIKES = {
+    **dict.fromkeys("\u2010\u2011\u2012\u2013\u2014\u2015\u2212", "-"),
+    **dict.fromkeys("\u2018\u2019", "'"),
+    **dict.fromkeys("\u201c\u201d", '"'),
+    **dict.fromkeys("\u00a0\u2007\u2009\u202f", " "),
+    **dict.fromkeys("\u00ad\u200b\u2060\ufeff", ""),
+}
 _SECONDS = {"": 1, "s": 1, "m": 60, "h": 3600}
 
 
@@ -59,6 +68,17 @@ def decode_log(data: bytes) -> str:
 
 def _decode(data: bytes, errors: str) -> str:
     return io.TextIOWrapper(io.BytesIO(data), encoding="utf-8-sig", errors=errors).read()
+
+
+def lookalike_in(line: str) -> str:
+    """Say which character of a line only looks like a plain one, or nothing. It is hard to see in an error."""
+    for character in line.partition("#")[0]:
+        if character in LOOKALIKES:
+            way_out = f"type {LOOKALIKES[character]!r} in its place" if LOOKALIKES[character] else "remove it"
+            return (
+                f"this line has the character {unicodedata.name(character).lower()} (U+{ord(character):04X}); {way_out}"
+            )
+    return ""
 
 
 def parse_duration(text: str) -> float:

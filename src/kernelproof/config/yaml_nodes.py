@@ -12,6 +12,7 @@ from typing import Any
 
 import yaml
 
+from kernelproof.config.text import LOOKALIKES, lookalike_in
 from kernelproof.errors import InputError
 
 MOST_DEPTH = 32
@@ -99,6 +100,11 @@ def _typed(node: Node) -> Any:
     return node.value
 
 
+def _starts_with_a_lookalike(text: str) -> bool:
+    """Whether it starts with what only looks like a dash or a blank, which YAML takes for a letter."""
+    return LOOKALIKES.get(text[:1]) in ("-", " ", "")
+
+
 class _Builder:
     def __init__(self, text: str, place: Place, *, ours: bool) -> None:
         self._events = yaml.parse(text, Loader=getattr(yaml, "CSafeLoader", yaml.SafeLoader))
@@ -114,10 +120,13 @@ class _Builder:
                     documents.append(self._node(event, 0))
                     self._anchors.clear()
         except yaml.MarkedYAMLError as error:
+            line = error.problem_mark.line + 1 if error.problem_mark else 1
+            for number, text in enumerate(self._text.split("\n")[:line], 1):
+                if _starts_with_a_lookalike(text.lstrip(" ")) or (number == line and lookalike_in(text)):
+                    raise self._error(number, f"this is not valid YAML: {lookalike_in(text)}") from None
             if title := _TITLE.match(self._text):  # The parser stumbles only later.
                 line = self._text.count("\n", 0, title.start(1)) + 1
                 raise self._error(line, f"{title[1][:80]!r} is no key; make a title a comment, with #") from None
-            line = error.problem_mark.line + 1 if error.problem_mark else 1
             way_out = "; indent with plain blanks, and put a value that has { [ , : or # in quotes" * self._ours
             raise self._error(line, f"this is not valid YAML: {error.problem}{way_out}") from None
         except yaml.YAMLError as error:
@@ -134,6 +143,8 @@ class _Builder:
                 )
             return self._anchors[event.anchor]
         if isinstance(event, yaml.ScalarEvent):
+            if not event.style and _starts_with_a_lookalike(event.value):  # No list item, and no negative number.
+                raise self._error(line, lookalike_in(event.value))
             node = Node(line, event.value, quoted=not event.implicit[0])
         else:
             node = self._collection(event, line, depth)

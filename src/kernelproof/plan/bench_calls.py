@@ -1,5 +1,6 @@
 """What one call of rocBLAS or hipBLASLt means as a problem. Their matrices are column-major."""
 
+import re
 from collections.abc import Mapping
 from dataclasses import dataclass
 from typing import Any
@@ -12,11 +13,13 @@ from kernelproof.ops.values import parse_count, parse_scalar
 from kernelproof.plan.bench_features import FEATURES, QUALIFIERS, feature_keys, features_on, is_on, unfit_shape
 from kernelproof.plan.case import Case
 from kernelproof.plan.gemm_ids import Part, arithmetic_part, join, shape_part
+from kernelproof.plan.refusals import JOIN_IT
+from kernelproof.plan.solutions import Solution, tagged
 
-_SYNONYMS = {
+SYNONYMS = {
     **{"sizem": "m", "sizen": "n", "sizek": "k", "transposea": "transa", "transposeb": "transb"},
     **{"f": "function", "rocblas_function": "function", "r": "precision", "batch": "batch_count"},
-    **{"swizzle_a": "swizzlea", "swizzle_b": "swizzleb"},
+    **{"swizzle_a": "swizzlea", "swizzle_b": "swizzleb", "activation": "activation_type"},
 }
 _FP8 = {"f8": "f8e4m3", "bf8": "f8e5m2"}
 _LETTERS = {
@@ -40,33 +43,73 @@ HARMLESS = """
     atomics_not_allowed outofplace c_noalias_d use_user_args hmm scale_type lde stride_e
     skip_slow_solution_ratio flush_batch_count flush_memory_size
 """
+# Only records and test YAML have these. They name a test, or choose data, a flavour of the API or a way to time.
+HARMLESS_FIELDS = """
+    name category call_count solution_name kernel_name atomics_mode pad use_ext use_ext_setproblem print_solution_found
+    dump_matrix integer_exact_pattern allow_no_solution fast_check_repeat tensile_solution_selection_method warmup_time
+    sample_time measure_time max_measure_time noise_threshold min_iters max_iters stability_threshold stability_window
+    stability_interval allclose_check ulp_check fast_check norm_check_assert
+"""
 GEMMS = ("matmul", "gemm", "gemm_ex", "gemm_strided_batched", "gemm_strided_batched_ex")
+KNOWN = frozenset(f"{_READ} {HARMLESS} {FEATURES} {QUALIFIERS}".split())
+NEEDS_A_VALUE = frozenset(f"{_READ} {FEATURES}".split())  # In a record. On a command line, some are switches.
+_OPTIONS_WITH_VALUES = frozenset(
+    f"{_READ} {QUALIFIERS} activation_type batch_mode alphai betai flags solution_index".split()
+) - {"any_stride", "c_equal_d"}
 
 
 @dataclass(frozen=True, slots=True)
 class BenchCall:
-    library: str  # rocblas or hipblaslt.
+    library: str  # rocblas or hipblaslt: whose names and defaults the fields follow.
     fields: dict[str, str]  # In lower case, as written.
-    is_command: bool = False  # Otherwise it is a record of what ran, with other fields beside the arguments.
+    is_command: bool = False  # Otherwise it is a record of what ran.
+    solution: Solution | None = None  # If the fields do not say it.
+    trouble: str = ""  # Why its line does not say enough for a check.
 
 
 def to_case(call: BenchCall, source: str) -> Case:
-    given = {_SYNONYMS.get(key, key): value for key, value in call.fields.items()}
-    for key in given if call.is_command else ():
-        if not given[key] and key in _READ.split() and key not in ("any_stride", "c_equal_d"):
-            raise InputError(f"{key} needs a value; complete or remove the line")
-        given[key] = given[key] or "1"
+    given = {SYNONYMS.get(key, key): value for key, value in call.fields.items()}
+    for key in [key for key, value in given.items() if not value]:
+        if key in (_OPTIONS_WITH_VALUES if call.is_command else NEEDS_A_VALUE):
+            raise InputError(f"{key} needs a value; add one, or {JOIN_IT}")
+        if call.is_command:
+            given[key] = "1"
     function, precision = _function(call, given)
     given = ({"precision": precision} if precision else {}) | given
     if function not in GEMMS:
         named: dict[str, str] = {key: given[key] for key in ("m", "n", "k", "precision") if key in given}
         return Case(format_id(function, named), source, not_a_gemm(function))
-    # An option that we do not know may change anything.
-    known = f"{_READ} {HARMLESS} {FEATURES} {QUALIFIERS}".split()
-    unknown = {key: value for key, value in given.items() if call.is_command and key not in known}
-    call = BenchCall(call.library, given | {"function": function}, call.is_command)
-    name, unsupported = join(shape_of(call), arithmetic_of(call, unknown))
-    return Case(name, source, unsupported)
+    solution = call.solution or solution_of(call.library, given.get("solution_index", ""))
+    # An option that we do not know may change anything. A record also lists the fields that are off.
+    unknown = {key: value for key, value in given.items() if key not in KNOWN}
+    if not call.is_command:
+        unknown = {key: value for key, value in unknown.items() if is_on(given, key)}
+        unknown = {key: value for key, value in unknown.items() if key not in HARMLESS_FIELDS.split()}
+    complete = BenchCall(call.library, given | {"function": function}, call.is_command)
+    name, unsupported = join(shape_of(complete), arithmetic_of(complete, unknown))
+    if call.trouble:  # Its id must differ from that of a complete line, which would otherwise count as a repeat.
+        return Case(f"{name}#incomplete", source, call.trouble)
+    return Case(tagged(name, solution), source, unsupported)
+
+
+def solution_of(library: str, index: str) -> Solution | None:
+    """None if the index leaves the choice to the library: 0 or -1 in rocBLAS, and any negative one in hipBLASLt."""
+    if not index:
+        return None
+    if not re.fullmatch(r"-?[0-9]{1,19}", index):
+        raise InputError(f"solution_index={index[:80]}: expected a whole number")
+    leaves_the_choice = int(index) in (0, -1) if library == "rocblas" else int(index) < 0
+    return None if leaves_the_choice else Solution(library, str(int(index)))
+
+
+def require_room(fields: Mapping[str, str]) -> None:
+    """Refuse a record with a leading dimension that no call can have had. Only the bench programs raise one."""
+    m, n, k = (_count(fields, key, 0) for key in "mnk")
+    stored = {"a": (m, k) if fields["transa"] == "n" else (k, m), "b": (k, n) if fields["transb"] == "n" else (n, k)}
+    for letter in "abcd":
+        rows, columns = stored.get(letter, (m, n))
+        if columns > 1 and (ld := _count(fields, f"ld{letter}", rows)) < rows:
+            raise InputError(f"ld{letter}={ld} is less than the matrix's {rows} rows; correct it, or {JOIN_IT}")
 
 
 def not_a_gemm(function: str) -> str:
@@ -118,8 +161,7 @@ def _function(call: BenchCall, given: dict[str, str]) -> tuple[str, str]:
     """Its name without the type's letter, and that letter if it has one."""
     if call.library == "hipblaslt":
         return given.get("function", "matmul"), ""
-    # An old header has no such column, and rocblas-bench's own default is gemv.
-    name = given.get("function", "gemv" if call.is_command else "gemm_strided_batched" if "transb" in given else "blas")
+    name = given.get("function", "gemv")  # rocblas-bench's own default.
     name = name.removeprefix("rocblas_").removesuffix("_64")
     return (name[1:], name[0]) if name[1:].startswith("gemm") else (name, "")
 
@@ -181,12 +223,12 @@ def _geometry(call: BenchCall, function: str, given: dict[str, str]) -> dict[str
         ld = fields[f"ld{letter}"] = max(_count(given, f"ld{theirs}", 0), line, 1)
         if batch > 1:
             stride = _count(given, f"stride_{theirs}", ld * lines)
-            kept = not call.is_command or "any_stride" in given or (call.library == "rocblas" and letter in "ab")
+            kept = not call.is_command or is_on(given, "any_stride") or (call.library == "rocblas" and letter in "ab")
             fields[f"stride_{letter}"] = stride if kept and (stride or letter != "d") else max(stride, ld * lines, 1)
     return fields
 
 
-def _count(given: dict[str, str], key: str, default: int) -> int:
+def _count(given: Mapping[str, str], key: str, default: int) -> int:
     try:
         return parse_count(given[key]) if key in given else default
     except InputError as error:

@@ -1,5 +1,6 @@
 """hipBLASLt's scales and epilogues as keys of a problem."""
 
+import re
 from collections.abc import Mapping
 
 from kernelproof.numerics.formats import BF16, F16, Format, find_format
@@ -10,15 +11,24 @@ FEATURES = """
     gradient swizzlea swizzleb grouped_gemm batch_mode alphai betai flags
 """
 QUALIFIERS = "bias_type bias_source bias_stride aux_type activation_arg1 activation_arg2"  # Of one of those.
-_OFF = ("0", "0.0", "0.000000", "none", "false")
+_OFF = re.compile(r"-?0+(?:\.0*)?|none|false|no|off")
 _UNSET = ("", "default", "invalid", "non-supported type")
-_SCALES = {"1": "tensor", "s": "tensor", "true": "tensor", "2": "row", "v": "row", "3": "mx", "6": "nvfp4"}
+_SCALES = {
+    "1": "tensor",
+    "s": "tensor",
+    "true": "tensor",
+    "f32_r": "tensor",
+    "2": "row",
+    "v": "row",
+    "3": "mx",
+    "6": "nvfp4",
+}
 _SWITCHES = {"scaled": "scale_d", "scalealpha_vector": "alpha_vector", "amaxd": "amax"}
 _ACTIVATIONS = {"relu": "relu", "gelu": "gelu_tanh", "swish": "swish", "silu": "swish", "clamp": "clamp"}
 
 
 def is_on(given: Mapping[str, str], key: str) -> bool:
-    return given.get(key, "0") not in _OFF
+    return not _OFF.fullmatch(given.get(key, "0"))
 
 
 def features_on(given: Mapping[str, str]) -> dict[str, str]:

@@ -6,6 +6,7 @@ from collections.abc import Iterable
 from dataclasses import dataclass
 from typing import TYPE_CHECKING, NamedTuple
 
+from kernelproof.plan.solutions import Solution
 from kernelproof.targets.chip import Target
 
 if TYPE_CHECKING:
@@ -63,6 +64,11 @@ class Case(NamedTuple):
         from kernelproof.ops import parse_problem  # Brings NumPy, which a gtest or pytest run should not wait for.
 
         return None if self.unsupported else parse_problem(self.id)
+
+    @property
+    def solution(self) -> Solution | None:
+        """The library's kernel that its line asks for."""
+        return Solution.of(self.id)
 
 
 def fates_on(target: Target, cases: Iterable[Case]) -> dict[str, Fate]:

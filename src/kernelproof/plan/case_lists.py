@@ -11,6 +11,7 @@ from kernelproof.errors import InputError, about, unknown
 from kernelproof.ops import OPERATIONS, find_operation, is_defined, make_problem, parse_problem
 from kernelproof.ops.base import format_id
 from kernelproof.plan.case import MOST_CASES, Case
+from kernelproof.plan.solutions import Solution, tagged
 
 _EXAMPLE = "- {op: matmul, m: [1, 33], n: 64, k: 64}"
 _PROBLEM_LINE = re.compile(r"^[ \t]*(\w+[ \t]*:[ \t]*\w+[ \t]*=|[^\s:]+\.py:\w)", re.MULTILINE)
@@ -20,18 +21,24 @@ def is_problem_lines(text: str) -> bool:
     return bool(_PROBLEM_LINE.search(text))
 
 
+def case_of_line(line: str, source: str = "") -> Case:
+    """Read a problem. Of what follows a `#`, only a library's solution says anything about the check."""
+    problem = parse_problem(line.partition("#")[0].strip())
+    return Case(tagged(str(problem), Solution.of(line)), source)
+
+
 def problem_among_others(line: str, source: str) -> Case | None:
     """In a log, where `WORD:KEY=` may mean anything. A word that is nearly an operation is a mistake."""
     word = line.partition(":")[0].strip().lower()
     if _PROBLEM_LINE.match(line) and (is_defined(line) or difflib.get_close_matches(word, OPERATIONS, cutoff=0.85)):
-        return Case.of(parse_problem(line.partition("#")[0]), source)
+        return case_of_line(line, source)
     return None
 
 
 def read_problem_lines(text: str, name: str) -> Iterator[Case]:
     for number, line in enumerate(text.split("\n"), 1):
-        if problem := line.partition("#")[0].strip():
-            yield _parsed(problem, f"{name}:{number}")
+        if line.partition("#")[0].strip():
+            yield _parsed(line, f"{name}:{number}")
 
 
 def read_yaml_cases(text: str, name: str) -> Iterator[Case]:
@@ -68,7 +75,7 @@ def cases_of_entries(entries: Sequence[Node], name: str) -> Iterator[Case]:
 
 def _parsed(problem: str, source: str) -> Case:
     with about(source):
-        return Case.of(parse_problem(problem), source)
+        return case_of_line(problem, source)
 
 
 def _expand(entry: Node, name: str) -> Iterator[Case]:

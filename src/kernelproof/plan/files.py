@@ -5,15 +5,16 @@ import re
 from collections.abc import Iterator, Sequence
 from pathlib import Path
 
-from kernelproof.config.text import decode_log, decode_text, read_bytes
+from kernelproof.config.text import decode_log, decode_text, lookalike_in, read_bytes
 from kernelproof.errors import InputError
-from kernelproof.plan import bench_logs, case_lists
+from kernelproof.plan import case_lists
 from kernelproof.plan.case import Case
 from kernelproof.plan.formats import File, Format
 from kernelproof.plan.hipblaslt import lint as hipblaslt_lint
 from kernelproof.plan.hipblaslt import reader as hipblaslt
 from kernelproof.plan.includes import INCLUDE, find_include
-from kernelproof.plan.shapes import commands, traces
+from kernelproof.plan.logs import reader as logs
+from kernelproof.plan.shapes import traces
 from kernelproof.plan.tensile import lint as tensile_lint
 from kernelproof.plan.tensile import reader as tensile
 
@@ -26,20 +27,14 @@ _CASE_LIST = Format(
 )
 
 
-def _bench_and_other_commands(file: File) -> Iterator[Case]:
-    """One model's log has the calls of several libraries."""
-    yield from bench_logs.read_bench_log(file.text, str(file.path))
-    yield from commands.read(file) if commands.recognise(file.text) else ()
-
-
 FORMATS = (  # The first that fits.
     Format(traces.recognise, traces.read),
     Format(tensile.recognise, tensile.read, tensile_lint.lint, _YAML, _NOT_TESTS),
     Format(hipblaslt.recognise, hipblaslt.read, hipblaslt_lint.lint, suffixes=_YAML),
-    Format(bench_logs.is_bench_log, _bench_and_other_commands, is_log=True),
-    Format(commands.recognise, commands.read, is_log=True),
+    Format(logs.recognise, logs.read, is_log=True),
     Format(case_lists.is_problem_lines, lambda file: case_lists.read_problem_lines(file.text, str(file.path))),
     _CASE_LIST,
+    Format(logs.has_suspects, logs.read, is_log=True),
 )
 
 
@@ -58,11 +53,27 @@ def open_files(path: Path, includes: Sequence[Path], notes: list[str]) -> Iterat
         yield kind, File(path, text, path.parent, includes, notes)
 
 
+def read_cases(kind: Format, file: File) -> Iterator[Case]:
+    """Read a file. An error at a line with a character such as an en dash also names that."""
+    try:
+        yield from kind.read(file)
+    except InputError as error:
+        place = re.match(rf"{re.escape(str(file.path))}:(\d+):", str(error))
+        if place and not kind.is_log:  # The reader of logs takes such a character for the plain one.
+            line = "".join(file.text.split("\n")[int(place[1]) - 1 : int(place[1])])
+            if (remark := lookalike_in(line)) and remark not in str(error):
+                raise InputError(f"{error}; {remark}") from None
+        raise
+
+
 def _in_folder(root: Path, includes: Sequence[Path], notes: list[str]) -> Iterator[tuple[Format, File]]:
     """But for those that another includes."""
     paths, suffixes = [], tuple(suffix for kind in FORMATS for suffix in kind.suffixes)
-    for folder, subfolders, names in os.walk(root):
+    for folder, subfolders, names in os.walk(root, onerror=_refuse_unreadable):
         subfolders[:] = [name for name in subfolders if not name.startswith(".")]
+        for link in filter(Path.is_symlink, (Path(folder, name) for name in subfolders)):
+            if not link.resolve().is_relative_to(root.resolve()):
+                notes.append(f"{root}: passed over {link}, a link to another folder; give it as an input of its own")
         paths += [Path(folder, name) for name in names if name.lower().endswith(suffixes)]
     includes = [*includes, *sorted({path.parent for path in paths})]
     found, others = [], []
@@ -85,6 +96,10 @@ def _in_folder(root: Path, includes: Sequence[Path], notes: list[str]) -> Iterat
         notes.append(f"{root}: passed over {len(others):,} YAML files that are no suites, such as {others[0]}")
     # Files that only include each other are read too, which names their cycle.
     yield from (pair for pair in found if (path := pair[1].path.resolve()) not in inner or path not in reached)
+
+
+def _refuse_unreadable(error: OSError) -> None:
+    raise InputError(f"{error.filename}: {error.strerror}; make the folder readable, or give the others by name")
 
 
 def _included(file: File) -> set[Path]:

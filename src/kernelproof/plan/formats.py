@@ -33,18 +33,6 @@ class Format:
     is_log: bool = False  # Programs write it, so the lines around the cases may hold any bytes.
 
 
-def shell_lines(text: str) -> Iterator[tuple[int, str]]:
-    """Without comments, and with a shell's continued lines joined."""
-    parts: list[str] = []
-    for number, raw in enumerate([*text.split("\n"), ""], 1):
-        line = "" if raw.lstrip().startswith("#") else raw.strip()
-        parts.append(line.removesuffix("\\"))
-        if not line.endswith("\\"):
-            if joined := " ".join(parts).strip():
-                yield number - len(parts) + 1, joined
-            parts = []
-
-
 def remarks(lines: Sequence[str]) -> Iterator[tuple[str, str]]:
     """The chips and the text of each `# Not on CHIP: TEXT` comment, which may go on over the next lines."""
     for number, line in enumerate(lines):

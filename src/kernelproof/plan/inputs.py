@@ -11,7 +11,8 @@ from pathlib import Path
 from kernelproof.errors import InputError, unknown
 from kernelproof.ops import OPERATIONS, defined_suite, find_operation, parse_problem
 from kernelproof.plan.case import MOST_CASES, Case
-from kernelproof.plan.files import open_files
+from kernelproof.plan.case_lists import case_of_line
+from kernelproof.plan.files import open_files, read_cases
 
 SUITES = tuple(dict.fromkeys(name for operation in OPERATIONS.values() for name in operation.suites))
 
@@ -119,12 +120,12 @@ def _cases(name: str, includes: Sequence[Path], notes: list[str]) -> Iterator[Ca
     elif is_file(name):
         case = None
         for kind, file in open_files(Path(name), includes, notes):
-            for case in kind.read(file):
+            for case in read_cases(kind, file):
                 yield case
         if case is None:
             raise InputError(f"{name}: found no cases in it; add some, or leave it out")
     elif ":" in name or "=" in name or name.lower() in OPERATIONS:
-        yield Case.of(parse_problem(name))
+        yield case_of_line(name)
     elif "." in name or os.sep in name:
         raise InputError(f"{name}: there is no such file; give a path from the current folder")
     else:

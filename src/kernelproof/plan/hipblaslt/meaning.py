@@ -5,7 +5,16 @@ from dataclasses import dataclass
 from typing import Any
 
 from kernelproof.errors import InputError
-from kernelproof.plan.bench_calls import GEMMS, HARMLESS, BenchCall, arithmetic_of, not_a_gemm, shape_of
+from kernelproof.plan.bench_calls import (
+    GEMMS,
+    HARMLESS,
+    HARMLESS_FIELDS,
+    BenchCall,
+    arithmetic_of,
+    not_a_gemm,
+    shape_of,
+    solution_of,
+)
 from kernelproof.plan.bench_features import FEATURES, QUALIFIERS, is_on
 from kernelproof.plan.gemm_ids import Part, raw_part
 from kernelproof.plan.hipblaslt.schema import Field
@@ -21,6 +30,8 @@ SHAPE = (
     "batch_count",
     *(f"{kind}{x}" for kind in ("ld", "stride_") for x in "abcde"),
 )
+# In rocBLAS's tests, each size that is this placeholder takes the value of the field `scan`.
+SCAN, _SCANNED = "scan", -999
 _TYPES = ("a_type", "b_type", "c_type", "d_type", "compute_input_typea", "compute_input_typeb")
 _LABELLED = (*_TYPES, "bias_type", "aux_type")
 _ARITHMETIC = {
@@ -39,13 +50,7 @@ _UNSAID = """
     name category gpu_arch gpu_arch_exclude known_bug_platforms scale_type unit_check norm_check allclose_check
     ulp_check fast_check norm_check_assert
 """
-# Beyond those of the bench programs, these choose data, one solution, a flavour of the API or a way to time.
-_ALSO_HARMLESS = """
-    pad use_ext use_ext_setproblem print_solution_found dump_matrix integer_exact_pattern allow_no_solution
-    fast_check_repeat tensile_solution_selection_method warmup_time sample_time measure_time max_measure_time
-    noise_threshold min_iters max_iters stability_threshold stability_window stability_interval
-"""
-_HARMLESS = {*HARMLESS.split(), *_ALSO_HARMLESS.split(), *_UNSAID.split()} - {"hmm"}
+_HARMLESS = {*HARMLESS.split(), *HARMLESS_FIELDS.split(), *_UNSAID.split()} - {"hmm", "atomics_mode"}
 # Any other value of these asks for something that we cannot do, whatever a file's defaults are.
 NEUTRAL = {
     **dict.fromkeys(("hmm", "threads", "streams", "devices", "gsu_vector", "wgm_vector", "requires_streamk"), 0),
@@ -66,11 +71,16 @@ class Computation:
 
 def is_arithmetic(name: str) -> bool:
     """A field that we do not know may change anything."""
-    return name not in SHAPE and name.lower() not in _HARMLESS
+    return name not in (*SHAPE, SCAN) and name.lower() not in _HARMLESS
 
 
 def is_unknown(name: str) -> bool:
     return is_arithmetic(name) and name.lower() not in {*_ARITHMETIC, *NEUTRAL}
+
+
+def with_scan(given: Mapping[str, Any]) -> dict[str, Any]:
+    scan = given.get(SCAN, _SCANNED)
+    return {key: scan if value == _SCANNED else value for key, value in given.items()}
 
 
 def complete_shape(given: Mapping[str, Any]) -> dict[str, Any]:
@@ -148,7 +158,12 @@ def shape_part_of(shape: Spelled, context: Spelled) -> Part:
 
 def tag_of(changed: Spelled) -> str:
     """What tells a case from others of the same problem and entry."""
-    return ",".join(f"{key}={value}" for key, value in changed.items() if key not in _UNSAID.split())
+    words = [f"{key}={value}" for key, value in changed.items() if key not in _UNSAID.split()]
+    # The test programs ignore an index unless these fields tell them to use it.
+    for library, key, by_index in (("hipblaslt", "algo_method", "2"), ("rocblas", "algo", "1")):
+        if changed.get(key) == by_index and (solution := solution_of(library, changed.get("solution_index", ""))):
+            words.append(solution.tag)
+    return ",".join(words)
 
 
 def _spell(field: Field, value: object) -> str:

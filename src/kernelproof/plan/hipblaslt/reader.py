@@ -3,7 +3,7 @@
 import re
 from collections.abc import Iterator, Sequence
 
-from kernelproof.config.yaml_nodes import Node, load_foreign_yaml, to_python
+from kernelproof.config.yaml_nodes import Node, load_foreign_yaml, to_python, walk
 from kernelproof.errors import InputError
 from kernelproof.plan.case import MOST_CASES, Case
 from kernelproof.plan.formats import File, remarks
@@ -12,9 +12,11 @@ from kernelproof.plan.hipblaslt.filters import read_known_bugs
 from kernelproof.plan.hipblaslt.records import Records, Seen
 from kernelproof.plan.hipblaslt.schema import read_schema
 from kernelproof.plan.includes import Joined
+from kernelproof.plan.refusals import refuse_other_letter_case
 
 recognise = re.compile(r"^(include|Tests|Known bugs|Arguments|Datatypes|Definitions)[ \t]*:", re.MULTILINE).search
 _TABLES = ("Defaults", "Dictionary lists to expand", "Lists to not expand", "Functions")
+_SECTIONS = (*_TABLES, "Tests", "Known bugs", "Arguments", "Datatypes", "include")
 
 
 def load(file: File) -> tuple[Joined, list[Node]]:
@@ -40,6 +42,7 @@ def read(file: File) -> Iterator[Case]:
 
 
 def expand(joined: Joined, documents: Sequence[Node], seen: Seen) -> Iterator[Case]:
+    refuse_other_letter_case(documents, _SECTIONS, joined.place)
     suites = [_Suite(document, joined) for document in documents if document.get("Tests").items]
     total = 0
     for suite in suites:  # All are counted before any is made, so that too many are refused at once.
@@ -84,6 +87,9 @@ class _Suite:
                 f"{place(document.get('Tests').line)}: no `Arguments` say what fields these tests have; include the "
                 "file that declares them, such as hipblaslt_common.yaml"
             )
+        rows = [name for name in to_python(document.get("Dictionary lists to expand")) or () if isinstance(name, str)]
+        for section in ("Defaults", "Tests", "Known bugs"):
+            refuse_other_letter_case(walk(document.get(section), set()), {*fields, *rows}, place)
         bugs, source = read_known_bugs(document, place), place(document.get("Defaults").line)
         try:
             records = Records(fields, self._defaults, bugs, seen)

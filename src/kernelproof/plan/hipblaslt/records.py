@@ -19,6 +19,7 @@ from kernelproof.plan.hipblaslt.schema import Field
 
 T = TypeVar("T")
 _UNSET = object()
+_SHAPE_KEYS = (*meaning.SHAPE, meaning.SCAN)
 _SLOTS = ("gsu_vector", "wgm_vector")
 
 
@@ -60,17 +61,25 @@ class _Group(dict[tuple[Any, ...], tuple[int, int, T]], Generic[T]):
         return self[raw]
 
 
+def _only_value(default: object) -> object:
+    """A list of one value expands to that value, so that is the default."""
+    while isinstance(default, list) and len(default) == 1:
+        default = default[0]
+    return default
+
+
 class Records:
     def __init__(self, fields: Mapping[str, Field], defaults: Values, bugs: Sequence[KnownBug], seen: Seen) -> None:
         self._fields, self._bugs, self._seen = fields, bugs, seen
         names = [name for name in fields if name != PLATFORMS]  # The generator overwrites that one.
         arithmetic = [name for name in names if meaning.is_arithmetic(name)]
-        placed = {*arithmetic, *meaning.SHAPE}
+        placed = {*arithmetic, *_SHAPE_KEYS}
         rest = [
             name
             for name in dict.fromkeys([*names, *(key for bug in bugs for key in bug.conditions)])
             if name not in placed
         ]
+        defaults = {key: _only_value(value) for key, value in defaults.items()}
         plain = {key: value for key, value in defaults.items() if is_plain(value)}
         self._base = dict.fromkeys(["", *placed, *rest], _UNSET) | plain
         self._defaults = {
@@ -79,7 +88,7 @@ class Records:
         seen.assumed |= {name: None for name in arithmetic if meaning.is_unknown(name) and plain.get(name)}
         self._stored: dict[tuple[str, object], object] = {}
         self._arithmetic_keys, self._rest_keys = arithmetic, rest
-        self._shapes = _Group(meaning.SHAPE, self._shape)
+        self._shapes = _Group(_SHAPE_KEYS, self._shape)
         self._computations = _Group(arithmetic, self._computation)
         self._rests = _Group(rest, self._rest)
 
@@ -140,10 +149,10 @@ class Records:
         return entry, "#" + "/".join(filter(None, (category, rest.name, rest.tag)))
 
     def _shape(self, given: Values) -> tuple[int, int, tuple[meaning.Spelled, dict[object, Part]]]:
-        values = meaning.complete_shape(given)
+        values = meaning.complete_shape(meaning.with_scan(given))
         declared = {key: self._fields[key] for key in meaning.SHAPE if key in self._fields}
         spelled = {key.lower(): each.spell(values.get(key)) for key, each in declared.items()}
-        return self._identify(self._store(values, meaning.SHAPE)), self._allowed(values, meaning.SHAPE), (spelled, {})
+        return self._identify(self._store(values, meaning.SHAPE)), self._allowed(values, _SHAPE_KEYS), (spelled, {})
 
     def _computation(self, values: Values) -> tuple[int, int, meaning.Computation]:
         stored = self._store(values, self._arithmetic_keys)

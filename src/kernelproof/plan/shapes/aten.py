@@ -149,7 +149,7 @@ SIGNATURES: dict[str, tuple[Callable[[Arguments], tuple[str, Fields, Arguments]]
     ),
     "aten::_addmm_activation": (_matmul, "c a b beta alpha gelu"),
     "aten::_scaled_mm": (_matmul, "a b scale_a scale_b bias scale_d out fast"),
-    "aten::convolution": (_conv, f"x w bias {_WINDOW}"),
+    **dict.fromkeys(("aten::convolution", "aten::_convolution"), (_conv, f"x w bias {_WINDOW}")),
     "aten::convolution_backward": (_conv, f"grad x w _ {_WINDOW} wanted"),
     "aten::scaled_dot_product_attention": (_attention, "q k v mask dropout causal scale"),
     f"{_SDPA}_flash_attention": (_attention, "q k v dropout causal _ scale"),

@@ -16,7 +16,14 @@ _BETWEEN = re.compile(r"[\s,]*")
 _ARGUMENTS = ("Input Dims", "Input type", "Input Strides", "Concrete Inputs")
 _RECORD = "record it with torch.profiler.profile(record_shapes=True), in torch 2.3 or later"
 # Kernels of our operations that have no meaning here yet. Leaving them out in silence would look like a check.
-_KINDRED = re.compile(r"aten::_?(\w*(_mm|_mm_v2|_attention|_attention_backward)|\w*_rnn\w*|mv|addmv_?|dot|addbmm_?)")
+_KINDRED = re.compile(
+    r"""aten::_?(
+        \w*(_mm|_mm_v2|_attention|_attention_forward|_attention_backward) | \w*_rnn\w* | mv | addmv_? | v?dot | addbmm_?
+      | (cudnn|miopen|mkldnn)_(\w*convolution\w*|batch_norm|linear)
+      | native_batch_norm_legit\w* | batch_norm_(with|no)_update\w* | batch_norm_(elemt|backward_elemt)
+    )""",
+    re.VERBOSE,
+)
 
 
 @dataclass(frozen=True, slots=True)
@@ -55,15 +62,22 @@ def _calls(file: File) -> Iterator[_Call]:
         line, counted = line + text.count("\n", counted, start), start
         try:
             event, end = decoder.raw_decode(text, start)
-            name = str(event.get("name"))
+            # The decoder lets a string hold a line break, so a wrap may have fallen within a key or a name.
+            event = {key.replace("\n", "").lower(): value for key, value in event.items()}
+            name = str(event.get("name")).replace("\n", "").lower()
             if name in aten.SIGNATURES or _KINDRED.fullmatch(name):
+                if "\\n" in json.dumps(event.get("args")):
+                    raise ValueError
                 began, arguments = float(event["ts"]), tuple(map(event.get("args", {}).get, _ARGUMENTS))
                 thread = f"{event.get('pid')} {event.get('tid')}"
                 yield _Call(name, thread, began, began + float(event["dur"]), arguments, line)
         except (ValueError, KeyError, TypeError, AttributeError, RecursionError, OverflowError):
             raise InputError(
-                f"{file.path}:{line}: this event is damaged or cut short; export the trace again"
+                f"{file.path}:{line}: this event is damaged, wrapped or cut short; export the trace again"
             ) from None
+    if second := _EVENTS.search(text, end):
+        line += text.count("\n", counted, second.start())
+        raise InputError(f"{file.path}:{line}: a second trace starts here; give each as a file of its own")
 
 
 def _outermost(calls: Iterator[_Call]) -> list[_Call]:

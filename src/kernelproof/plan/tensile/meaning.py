@@ -28,7 +28,10 @@ _HARMLESS = """
     DataTypeAmaxD DataTypeMXSA DataTypeMXSB MetadataLayout SilentHighPrecisionAccumulate TileAwareSelection
     UseInitialStridesAB UseInitialStridesCD
 """
-_SWITCHES = {
+_SETTINGS = "DataInitTypeAlpha DataInitTypeBeta CEqualD BufferOffsetA BufferOffsetB BufferOffsetC BufferOffsetD"
+KEYS = f"{_READ} {_SETTINGS}".split()
+SWITCHES = ("TransposeA", "TransposeB", "UseBeta", "Batched", "StridedBatched", "HighPrecisionAccumulate")
+_FEATURES = {
     **{"UseBias": "bias_vector", "UseScaleCD": "scalec scaled", "UseScaleAlphaVec": "scalealpha_vector"},
     **{"UseE": "use_e", "Gradient": "gradient", "OutputAmaxD": "amaxd"},
 }
@@ -104,7 +107,7 @@ class ProblemType:
         return [lacking | {key: value for key, value in choice.items() if value != "none"} for choice in choices]
 
     def arithmetic(self, variant: Mapping[str, str]) -> Part:
-        if self.operation != "GEMM":
+        if self.operation.upper() != "GEMM":
             return raw_part({}, trouble=f"{self.operation} is not a GEMM")
         lacking, given = dict(variant), self.given
         act = lacking.pop("activation", "none")
@@ -157,7 +160,7 @@ class ProblemType:
     def _features(self) -> dict[str, str]:
         """By hipBLASLt's names."""
         given = self.given
-        fields = {name: "1" for key, names in _SWITCHES.items() if given.get(key) for name in names.split()}
+        fields = {name: "1" for key, names in _FEATURES.items() if given.get(key) for name in names.split()}
         if scales := given.get("UseScaleAB"):
             fields |= dict.fromkeys(
                 ("scalea", "scaleb"), {"scalar": "1", "vector": "2"}.get(_word(scales), _word(scales))

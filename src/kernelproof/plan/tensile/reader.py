@@ -4,16 +4,21 @@ import re
 from collections.abc import Iterator
 from dataclasses import dataclass
 
-from kernelproof.config.yaml_nodes import Node, load_foreign_yaml, to_python
+from kernelproof.config.yaml_nodes import Node, load_foreign_yaml, to_python, walk
 from kernelproof.errors import InputError, about
 from kernelproof.plan.case import MOST_CASES, Case
 from kernelproof.plan.formats import File, remarks
 from kernelproof.plan.gemm_ids import join
+from kernelproof.plan.refusals import refuse_other_letter_case
 from kernelproof.plan.tensile.marks import Config, read_marks, relative_path
-from kernelproof.plan.tensile.meaning import ProblemType
+from kernelproof.plan.tensile.meaning import KEYS, SWITCHES, ProblemType
 from kernelproof.plan.tensile.sizes import Sizes, read_sizes
 
 recognise = re.compile(r"^(BenchmarkProblems|GlobalParameters|TestParameters)[ \t]*:", re.MULTILINE).search
+_STRUCTURE = """
+    BenchmarkProblems GlobalParameters TestParameters marks BenchmarkFinalParameters ProblemSizes ActivationArgs Enum
+    BiasTypeArgs FactorDimArgs
+"""
 
 
 @dataclass(frozen=True, slots=True)
@@ -34,12 +39,16 @@ def groups(file: File, root: Node) -> Iterator[Group]:
     for problem in root.get("BenchmarkProblems").items:
         if not problem.items or not all(isinstance(node.value, dict) for node in problem.items):
             raise InputError(f"{file.path}:{problem.line}: expected a list of a problem type and its groups")
+        for key in SWITCHES:
+            if isinstance(value := to_python(node := problem.items[0].get(key)), str) and value:
+                raise InputError(f"{file.path}:{node.line}: {key}: {value[:80]} is text; write True or False")
         problem_type = ProblemType(to_python(problem.items[0]), settings if isinstance(settings, dict) else {})
         yield from (Group(problem_type, node) for node in problem.items[1:])
 
 
 def read(file: File) -> Iterator[Case]:
     root, name = load(file), relative_path(file).as_posix()
+    refuse_other_letter_case(walk(root, set()), {*KEYS, *_STRUCTURE.split()}, lambda line: f"{file.path}:{line}")
     marks, comments = read_marks(file, root), tuple(remarks(file.text.split("\n")))
     work, total = [], 0
     for group in groups(file, root):  # All are counted before any is made, so that too many are refused at once.

@@ -15,6 +15,7 @@ import msgspec
 from kernelproof.errors import InputError, KernelproofError
 from kernelproof.ops import parse_problem
 from kernelproof.ops.base import Problem
+from kernelproof.plan.solutions import Solution
 from kernelproof.results.outcome import Outcome
 from kernelproof.run.sharing import WORKERS
 from kernelproof.run.workers.link import GPU_LOCK, Link
@@ -52,6 +53,20 @@ def judge(lane: Lane, problem: Problem, options: Options, *, built_in: bool) -> 
     if options.solutions and any((*verdict._right, *verdict._wrong)):
         wrong = {each._variant: each.cause or each.reason for each in verdict._wrong}
         message["variants"] = wrong | dict.fromkeys(verdict._right, "")
+    return verdict, message
+
+
+def _judge_solution(
+    lane: Lane, problem: Problem, solution: Solution | None, options: Options, *, built_in: bool
+) -> tuple[Verdict, dict[str, Any]]:
+    """Like `judge`, for a case that may ask for one kernel of a library. Every backend picks its own."""
+    if solution and solution.belongs_to(lane.backend.name):
+        verdict = Verdict(str(problem), Outcome.UNSUPPORTED, f"this backend cannot select {solution}")
+        return verdict, _message(lane, problem, verdict, built_in=built_in)
+    verdict, message = judge(lane, problem, options, built_in=built_in)
+    if solution and verdict.outcome in (Outcome.PASSED, Outcome.FAILED):
+        remark = f"another kernel was checked, not {solution}"
+        message["reason"] = "; ".join(filter(None, (message["reason"], remark)))
     return verdict, message
 
 
@@ -107,7 +122,7 @@ def run_batch(lane: Lane, job: dict[str, Any]) -> None:
         with room(bytes_needed(problem)), link.turn(os.environ.get(GPU_LOCK) if device.is_gpu else None):
             link.start(name)
             twin = _ocp_twin(problem) if lane.backend.lacks_fnuz and "#" in name else problem
-            verdict, message = judge(lane, twin, options, built_in=built_in)
+            verdict, message = _judge_solution(lane, twin, Solution.of(name), options, built_in=built_in)
             if twin != problem:
                 message["reason"] = "; ".join(filter(None, (TWIN, message["reason"])))
             link.end(name, **message)
