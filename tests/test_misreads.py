@@ -164,6 +164,21 @@ def test_a_prefix_on_each_line_changes_nothing(read, prefix):
     assert read("\n".join(prefix + line for line in lines)) == clean
 
 
+@pytest.mark.parametrize("separator", [";", "\t", ", "])
+def test_a_table_that_a_spreadsheet_saved_gives_the_same_case(read, separator):
+    table = f"{HEADER.replace('bias_vector', 'Bias Vector')}\n{ROW.replace(',0,7.5', ',TRUE,7.5')}"
+    assert read(table.replace(",", separator)) == [f"{GEMM},bias=f16,bias_axis=m"]
+
+
+def test_a_link_to_another_folder_is_not_passed_over_in_silence(tmp_path):
+    for name in ("suites", "elsewhere"):
+        (tmp_path / name).mkdir()
+        (tmp_path / name / "cases.yaml").write_text(f"cases: ['{GEMM}']")
+    (tmp_path / "suites/more").symlink_to(tmp_path / "elsewhere")
+    (note,) = make_plan([str(tmp_path / "suites")]).notes
+    assert "more, a link to another folder" in note
+
+
 def test_the_other_lines_of_a_script_or_a_log_are_passed_over(read):
     others = [
         *("make -j 8", "rm -f out.log", "done", "mpirun -n 4 python -m train --alpha 3", "cp hipblaslt-bench $DEST"),
@@ -317,6 +332,9 @@ CONFIG = "BenchmarkProblems:\n- - {DataType: h, %s}\n  - BenchmarkFinalParameter
     [
         (f"{ROCBLAS_SUITE}- {{m: 1}}", ":7: m has the wrong letter case, and would be ignored; write M"),
         (f"{ROCBLAS_SUITE}- {{M: 1}}\n---\ntests: [{{M: 2}}]", ":9: tests has the wrong letter case"),
+        (f"{ROCBLAS_SUITE}- {{M:1}}", ":7: M:1 is one word to YAML; write M: 1"),
+        (f"{ROCBLAS_SUITE}- {{M:\u00a01}}", ":7: this line has the character no-break space"),
+        (f"{ROCBLAS_SUITE}- N: 1\n  M:\u00a01\n  K: 1", ":8: this is not valid YAML: .* no-break space"),
         (CONFIG % "transposeB: False", ":2: transposeB has the wrong letter case"),
         (CONFIG % "TransposeA: N", ":2: TransposeA: N is text; write True or False"),
     ],

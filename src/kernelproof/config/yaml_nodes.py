@@ -100,9 +100,12 @@ def _typed(node: Node) -> Any:
     return node.value
 
 
-def _starts_with_a_lookalike(text: str) -> bool:
-    """Whether it starts with what only looks like a dash or a blank, which YAML takes for a letter."""
-    return LOOKALIKES.get(text[:1]) in ("-", " ", "")
+def _has_false_syntax(text: str) -> bool:
+    """Whether a dash or a blank that matters only looks like one. YAML takes it for a letter."""
+    if text.isascii():
+        return False
+    after_colons = (part[:1] for part in text.partition("#")[0].split(":")[1:])
+    return LOOKALIKES.get(text[0]) in ("-", " ", "") or " " in map(LOOKALIKES.get, after_colons)
 
 
 class _Builder:
@@ -122,13 +125,13 @@ class _Builder:
         except yaml.MarkedYAMLError as error:
             line = error.problem_mark.line + 1 if error.problem_mark else 1
             for number, text in enumerate(self._text.split("\n")[:line], 1):
-                if _starts_with_a_lookalike(text.lstrip(" ")) or (number == line and lookalike_in(text)):
+                if _has_false_syntax(text.lstrip(" ")) or (number == line and lookalike_in(text)):
                     raise self._error(number, f"this is not valid YAML: {lookalike_in(text)}") from None
             if title := _TITLE.match(self._text):  # The parser stumbles only later.
                 line = self._text.count("\n", 0, title.start(1)) + 1
                 raise self._error(line, f"{title[1][:80]!r} is no key; make a title a comment, with #") from None
-            way_out = "; indent with plain blanks, and put a value that has { [ , : or # in quotes" * self._ours
-            raise self._error(line, f"this is not valid YAML: {error.problem}{way_out}") from None
+            way_out = "indent with plain blanks, and put a value that has { [ , : or # in quotes"
+            raise self._error(line, f"this is not valid YAML: {error.problem}; {way_out}") from None
         except yaml.YAMLError as error:
             raise self._error(1, f"this file is not valid YAML: {str(error).splitlines()[0]}") from None
         return [document for document in documents if document.value != ""]
@@ -143,7 +146,7 @@ class _Builder:
                 )
             return self._anchors[event.anchor]
         if isinstance(event, yaml.ScalarEvent):
-            if not event.style and _starts_with_a_lookalike(event.value):  # No list item, and no negative number.
+            if not event.style and _has_false_syntax(event.value):
                 raise self._error(line, lookalike_in(event.value))
             node = Node(line, event.value, quoted=not event.implicit[0])
         else:

@@ -16,11 +16,14 @@ def refuse_variable(word: str) -> None:
         )
 
 
-def refuse_other_letter_case(mappings: Iterable[Node], known: Collection[str], place: Place) -> None:
-    """Refuse a key that is a known one but for its letter case. It would be ignored, and a default checked."""
+def refuse_mistyped_keys(mappings: Iterable[Node], known: Collection[str], place: Place) -> None:
+    """Refuse a key that is a known one but for its letter case, or a blank. A default would be checked in its place."""
     spellings = {name.lower(): name for name in known}
     for mapping in mappings:
         for key, node in mapping.value.items() if isinstance(mapping.value, dict) else ():
+            name, colon, value = key.partition(":")
+            if colon and name in known:
+                raise InputError(f"{place(node.line)}: {key[:80]} is one word to YAML; write {name}: {value[:80]}")
             if key not in known and key.lower() in spellings:
                 raise InputError(
                     f"{place(node.line)}: {key} has the wrong letter case, and would be ignored; "

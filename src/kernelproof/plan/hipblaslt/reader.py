@@ -12,7 +12,7 @@ from kernelproof.plan.hipblaslt.filters import read_known_bugs
 from kernelproof.plan.hipblaslt.records import Records, Seen
 from kernelproof.plan.hipblaslt.schema import read_schema
 from kernelproof.plan.includes import Joined
-from kernelproof.plan.refusals import refuse_other_letter_case
+from kernelproof.plan.refusals import refuse_mistyped_keys
 
 recognise = re.compile(r"^(include|Tests|Known bugs|Arguments|Datatypes|Definitions)[ \t]*:", re.MULTILINE).search
 _TABLES = ("Defaults", "Dictionary lists to expand", "Lists to not expand", "Functions")
@@ -42,7 +42,7 @@ def read(file: File) -> Iterator[Case]:
 
 
 def expand(joined: Joined, documents: Sequence[Node], seen: Seen) -> Iterator[Case]:
-    refuse_other_letter_case(documents, _SECTIONS, joined.place)
+    refuse_mistyped_keys(documents, _SECTIONS, joined.place)
     suites = [_Suite(document, joined) for document in documents if document.get("Tests").items]
     total = 0
     for suite in suites:  # All are counted before any is made, so that too many are refused at once.
@@ -89,7 +89,7 @@ class _Suite:
             )
         rows = [name for name in to_python(document.get("Dictionary lists to expand")) or () if isinstance(name, str)]
         for section in ("Defaults", "Tests", "Known bugs"):
-            refuse_other_letter_case(walk(document.get(section), set()), {*fields, *rows}, place)
+            refuse_mistyped_keys(walk(document.get(section), set()), {*fields, *rows}, place)
         bugs, source = read_known_bugs(document, place), place(document.get("Defaults").line)
         try:
             records = Records(fields, self._defaults, bugs, seen)

@@ -11,7 +11,10 @@ from kernelproof.plan.refusals import JOIN_IT
 PROFILE = re.compile(r"-\s*\{(?=(?:[^{}]*,)?\s*[\"']?(rocblas_)?function[\"']?\s*:)", re.IGNORECASE)
 HEADER = re.compile(r"\b(rocblas|hipblaslt)-Gflops\b", re.IGNORECASE)
 _GEMM_COLUMNS = ("transa", "transb", "m", "n", "k", "a_type", "b_type", "c_type", "d_type", "compute_type")
-_ROW_LIKE = re.compile(r"^(?:[ntc]|\w*gemm\w*)\s*[,;\t]|,[ntc],[ntc]\b|[,;\t]\s*\"?[bfi]+\d+_[rc]\b", re.IGNORECASE)
+_ROW_LIKE = re.compile(
+    r"^(?:[ntc]|\w*gemm\w*)\s*[,;\t]|[,;\t][ntc][,;\t][ntc]\b|[,;\t]\s*\"?[bfi]+\d+_[rc]\b", re.IGNORECASE
+)
+_COLUMN_NAMES = {name.replace("_", ""): SYNONYMS.get(name, name) for name in (*KNOWN, *SYNONYMS)}
 _NUMBER = re.compile(r"-?[\d.]+(?:e[-+]?\d+)?")
 
 
@@ -48,28 +51,29 @@ class Table:
 
     library: str
     columns: list[str]
+    separator: str
 
     @classmethod
     def of(cls, line: str) -> "Table | None":
         if not (title := HEADER.search(line)):
             return None
         library = title[1].lower()
-        columns = [re.sub(r"[ -]", "_", cell) for cell in _cells(line)]
-        columns = [SYNONYMS.get(name, name) for name in columns]
+        separator = max(",;\t", key=line.count)  # A spreadsheet may have saved it.
+        columns = [_COLUMN_NAMES.get(re.sub(r"[ _-]", "", cell), cell) for cell in _cells(line, separator)]
         if len(columns) < 2:
             raise InputError(
-                "this header is not separated by commas; give the bench program's output as it was printed"
+                "this header is not separated by commas, semicolons or tabs; give it as the bench program printed it"
             )
         if repeated := [name for name in KNOWN.intersection(columns) if columns.count(name) > 1]:
             raise InputError(f"this header has {min(repeated)} twice; remove one of the columns")
-        table = cls(library, columns)
+        table = cls(library, columns, separator)
         if library == "hipblaslt" or "transb" in columns:
             table._require_gemm_columns()
         return table
 
     def read_row(self, line: str) -> BenchCall | None:
         """None for a line that is no row, such as the description of a device."""
-        cells = _cells(line)
+        cells = _cells(line, self.separator)
         if len(cells) != len(self.columns):
             numbers = sum(bool(_NUMBER.fullmatch(cell)) for cell in cells)
             if _ROW_LIKE.search(line) or numbers > max(len(self.columns) // 2, 2):
@@ -105,8 +109,9 @@ class Table:
         return f"{name}_ex" if "ldd" in self.columns else name
 
 
-def _cells(line: str) -> list[str]:
+def _cells(line: str, separator: str) -> list[str]:
     try:
-        return [cell.strip() for cell in next(csv.reader([line.lower().rstrip(",")], skipinitialspace=True))]
+        rows = csv.reader([line.lower().rstrip(separator)], delimiter=separator, skipinitialspace=True)
+        return [cell.strip() for cell in next(rows)]
     except csv.Error:  # Not a row.
         return []

@@ -9,7 +9,7 @@ from kernelproof.errors import InputError, about
 from kernelproof.plan.case import MOST_CASES, Case
 from kernelproof.plan.formats import File, remarks
 from kernelproof.plan.gemm_ids import join
-from kernelproof.plan.refusals import refuse_other_letter_case
+from kernelproof.plan.refusals import refuse_mistyped_keys
 from kernelproof.plan.tensile.marks import Config, read_marks, relative_path
 from kernelproof.plan.tensile.meaning import KEYS, SWITCHES, ProblemType
 from kernelproof.plan.tensile.sizes import Sizes, read_sizes
@@ -48,7 +48,7 @@ def groups(file: File, root: Node) -> Iterator[Group]:
 
 def read(file: File) -> Iterator[Case]:
     root, name = load(file), relative_path(file).as_posix()
-    refuse_other_letter_case(walk(root, set()), {*KEYS, *_STRUCTURE.split()}, lambda line: f"{file.path}:{line}")
+    refuse_mistyped_keys(walk(root, set()), {*KEYS, *_STRUCTURE.split()}, lambda line: f"{file.path}:{line}")
     marks, comments = read_marks(file, root), tuple(remarks(file.text.split("\n")))
     work, total = [], 0
     for group in groups(file, root):  # All are counted before any is made, so that too many are refused at once.
