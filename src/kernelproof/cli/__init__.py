@@ -1,6 +1,5 @@
 """Arguments in, exit code out. Commands import their work late, so that `--help` needs no NumPy."""
 
-import io
 import os
 import sys
 from typing import Annotated
@@ -8,8 +7,9 @@ from typing import Annotated
 import typer
 
 import kernelproof
-from kernelproof.cli import binaries, build, ci, doctor, listing, report, run, scrub, selftest, shrink
+from kernelproof.cli import binaries, build, ci, doctor, listing, report, run, scrub, selftest, shrink, streams
 from kernelproof.errors import ExitCode, InputError, KernelproofError
+from kernelproof.report.inert import printable
 
 app = typer.Typer(
     no_args_is_help=True,
@@ -57,6 +57,7 @@ _COMMANDS = (  # The name, the function, its line in the list of commands, and a
     ("init", ci.init, "Write a job file and a GitHub workflow.", "--target gfx942 --runs-on linux-gfx942"),
     ("selftest", selftest.selftest, "Plant faults, and show who catches them.", "--json"),
 )
+_WITH_COLOURS = ("run", "merge", "build", "selftest")
 for name, function, line, example in _COMMANDS:
     app.command(name, short_help=line, epilog=f"\b\nExample: kernelproof {name} {example}")(function)
 
@@ -69,6 +70,7 @@ def _print_version(wanted: bool) -> None:
 
 @app.callback()
 def _root(
+    context: typer.Context,
     version: Annotated[
         bool, typer.Option("--version", callback=_print_version, is_eager=True, help="Print the version.")
     ] = False,
@@ -77,14 +79,15 @@ def _root(
 
     Exit codes: 0 all good, 1 findings, 2 bad usage or input, 3 set-up failed or nothing was run.
     """
+    if context.invoked_subcommand in _WITH_COLOURS:
+        streams.allow_styles()
 
 
 def main() -> None:
     if sys.stdout is None:
         print("kernelproof: stdout is closed; the output is not whole", file=sys.stderr)
         sys.exit(ExitCode.NOTHING_RUN)
-    if isinstance(sys.stdout, io.TextIOWrapper):  # Names may hold what the locale cannot.
-        sys.stdout.reconfigure(errors="backslashreplace")
+    streams.make_inert()
     try:
         try:
             app(prog_name="kernelproof")
@@ -96,5 +99,5 @@ def main() -> None:
             print(f"kernelproof: {error}; the output is not whole", file=sys.stderr)
         sys.exit(ExitCode.FINDINGS if isinstance(error, BrokenPipeError) else ExitCode.NOTHING_RUN)
     except KernelproofError as error:
-        print(f"kernelproof: {error}", file=sys.stderr)
+        print(f"kernelproof: {printable(str(error))}", file=sys.stderr)
         sys.exit(ExitCode.BAD_INPUT if isinstance(error, InputError) else ExitCode.NOTHING_RUN)

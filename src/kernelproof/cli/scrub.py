@@ -9,6 +9,7 @@ import typer
 
 from kernelproof.cli.options import Texts, own_patterns
 from kernelproof.errors import InputError
+from kernelproof.report.inert import without_commands
 
 _PIECE_BYTES = 256 << 10
 _COMPRESSED = (b"\x1f\x8b", b"\x28\xb5\x2f\xfd", b"\xfd7zXZ", b"BZh9", b"PK\x03\x04")  # gzip, zstd, xz, bzip2, zip.
@@ -21,7 +22,7 @@ def scrub(
         list[Path] | None, typer.Option(metavar="FILE", help="One REGEX on each line, so that no command shows them.")
     ] = None,
 ) -> None:
-    """Copy stdin to stdout, without device details, product names, hosts, times and performance."""
+    """Copy stdin to stdout, without device names, addresses and every number that is not known to be safe."""
     from kernelproof.scrub.stream import Scrubber
 
     if stray:  # Not shown, since it may be the second word of a secret pattern.
@@ -32,7 +33,12 @@ def scrub(
         raise InputError("stdin is compressed, so nothing in it can be scrubbed; unpack it first, as with zcat")
     with open(1, "wb", closefd=False) as out:
         while piece:
-            out.write(scrubber.feed(piece))
+            out.write(_inert(scrubber.feed(piece)))
             out.flush()
             piece = os.read(0, _PIECE_BYTES)
-        out.write(scrubber.close())
+        out.write(_inert(scrubber.close()))
+
+
+def _inert(lines: bytes) -> bytes:
+    """Disarm the commands of CI services, and leave every other byte as it is."""
+    return without_commands(lines.decode(errors="surrogateescape")).encode(errors="surrogateescape")

@@ -3,17 +3,30 @@
 import json
 import re
 
-import msgspec
-
-_WORKFLOW_COMMAND = re.compile(r"(?:^|(?<=[\r\n]))(?=[^\S\r\n]*+::)")
+# Each starts with a fixed character, which Python finds quickly.
+_LINE_COMMANDS = [(re.compile(rf"{end}(?=[^\S\r\n]*+::)"), f"{end}| ") for end in "\n\r"]
+_INLINE_COMMAND = re.compile(r"##(?=(?:vso|teamcity)?\[)")
+_MASK_REQUEST = re.compile(r"(^[ \t|]*+::add-mask::|##\[add-mask\])[^\r\n]++", re.MULTILINE)
 _MARKUP_COMMAND = re.compile(r"(\n[^\S\n]*+)::")
 _UNPRINTABLE = re.compile(r"[\x00-\x08\x0b-\x1f\x7f-\x9f\u2028-\u202e\u2066-\u2069\ud800-\udfff\ufffe\uffff]")
 
 
 def in_a_log(text: str) -> str:
-    """A GitHub runner obeys `::` at the start of a line, and `##[` anywhere."""
-    text = text.replace("##[", "## [")
-    return _WORKFLOW_COMMAND.sub("| ", text) if "::" in text else text
+    """Make text that neither a terminal nor a CI service obeys."""
+    return without_commands(printable(text))
+
+
+def without_commands(text: str) -> str:
+    """Disarm what a CI service obeys: `::` at the start of a line, and `##[` or its kin anywhere.
+
+    A request to mask a secret is disarmed too, so the secret must not be shown in its place.
+    """
+    if "add-mask" in text:
+        text = _MASK_REQUEST.sub(r"\1***", text)
+    text = "\n" + _INLINE_COMMAND.sub("## ", text)
+    for command, disarmed in _LINE_COMMANDS:
+        text = command.sub(disarmed, text)
+    return text[1:]
 
 
 def in_a_cell(text: str) -> str:
@@ -56,12 +69,19 @@ def _fence(text: str, *, least: int) -> str:
 
 def markup_in_a_log(markup: str) -> str:
     """As `in_a_log`, for HTML or XML, whose reader gets the text unchanged."""
-    return _MARKUP_COMMAND.sub(r"\1&#58;:", markup.replace("##[", "##&#91;"))
+    return _MARKUP_COMMAND.sub(r"\1&#58;:", _INLINE_COMMAND.sub("#&#35;", markup))
 
 
 def json_line(value: object) -> str:
     """As `in_a_log`, for JSON, whose reader gets the text unchanged. It is ASCII, so any locale can print it."""
-    return json.dumps(value, separators=(",", ":"), default=msgspec.to_builtins).replace("##[", "##\\u005b")
+    line = json.dumps(value, separators=(",", ":"), default=_to_builtins)
+    return _INLINE_COMMAND.sub(r"#\\u0023", line)
+
+
+def _to_builtins(value: object) -> object:
+    import msgspec  # Late, since every command starts with this module.
+
+    return msgspec.to_builtins(value)
 
 
 def is_link(url: str) -> bool:

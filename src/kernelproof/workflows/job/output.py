@@ -9,6 +9,7 @@ from typing import BinaryIO
 from kernelproof.errors import SetupError
 from kernelproof.report.inert import in_a_log
 from kernelproof.results.phrases import MOST_DETAIL
+from kernelproof.scrub.escapes import ESCAPE
 from kernelproof.scrub.fields import Secrets
 from kernelproof.scrub.stream import LONGEST_LINE
 
@@ -75,7 +76,9 @@ class Log:
 
 
 def _show(lines: bytes, fd: int = 2) -> None:
-    view = memoryview(in_a_log(lines.decode(errors="replace")).encode())
+    """Print without a step's colours and other escapes. Its progress bars may still return to a line's start."""
+    text = ESCAPE.sub("", lines.decode(errors="replace"))
+    view = memoryview("\r".join(map(in_a_log, text.split("\r"))).encode())
     with contextlib.suppress(OSError):  # The terminal may be gone, and the job still has a report to write.
         while view:
             view = view[os.write(fd, view) :]
