@@ -37,7 +37,7 @@ steps:
   - name: tensilelite # It builds its own client, so it runs even if hipBLASLt does not build.
     run: tox -e py3 -- Tensile/Tests -m common -n 4 --timeout 1200 --junitxml=reports/common.xml
     cwd: projects/hipblaslt/tensilelite
-    results: reports/*.xml
+    results: reports/common.xml
     timeout: 2h
 
 expect:

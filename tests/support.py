@@ -3,6 +3,7 @@
 import functools
 import importlib.util
 import json
+import os
 import subprocess
 import sys
 from pathlib import Path
@@ -46,6 +47,14 @@ def program(folder, name, output, code=0):
     (folder / name).write_text(f"#!/bin/sh\n/bin/cat '{folder / name}.txt'\nexit {code}\n")
     (folder / name).chmod(0o755)
     return folder
+
+
+def fake_gpus(folder, *agents):
+    """The variables under which these GPUs are found. torch is hidden, since asking it takes seconds."""
+    program(folder, "rocminfo", rocminfo(*agents))
+    (folder / "torch.py").write_text("raise ModuleNotFoundError('No module named torch')")
+    paths = {"PATH": [folder, os.environ["PATH"]], "PYTHONPATH": [folder, os.environ.get("PYTHONPATH")]}
+    return {name: os.pathsep.join(map(str, filter(None, parts))) for name, parts in paths.items()}
 
 
 def rocminfo(*agents):

@@ -67,7 +67,7 @@ steps: [{{name: use, run: python -c 'import tinysdk'; test ! -e $VIRTUAL_ENV/mar
 """
     job, offline = Job(tmp_path), {"PIP_INDEX_URL": (tmp_path / "none").as_uri(), "PIP_CONFIG_FILE": os.devnull}
     for event, cached in (("pull_request", "stale"), ("nightly", wheel.name)):
-        assert job.run(text, KERNELPROOF_EVENT=event, **offline) == 0, job.stderr
+        assert job.run(text, "--step", "use", KERNELPROOF_EVENT=event, **offline) == 0, job.stderr
         assert [path.name for path in cache.iterdir()] == [cached]
     wheel.unlink()
-    assert job.run(text, KERNELPROOF_EVENT="pull_request", **offline) == 0, job.stderr
+    assert job.run(text, "--step", "use", KERNELPROOF_EVENT="pull_request", **offline) == 0, job.stderr

@@ -24,6 +24,8 @@ def test_third(): pass
 """
 XML = 'echo \'<testsuite><testcase classname="a" name="b"/></testsuite>\' > '
 
+ONE_TEST = json.dumps({"name": "one", "run": f"{XML}one.xml", "results": "one.xml"})
+
 
 @pytest.fixture
 def job(tmp_path):
@@ -113,7 +115,7 @@ setup: [{name: rocm, run: 'echo "PATH=$PWD/sdk:$PATH" >> $KERNELPROOF_ENV'}]
 compiler: {found: echo clang abc, expected: "${LOOKUP}"}
 steps: [{name: b, run: 'test "$ROCR_VISIBLE_DEVICES" = 0'}]
 """
-    assert job.run(text, RUNNER_NAME="box-gpu0", LOOKUP="echo def") == 0, job.stderr
+    assert job.run(text, "--step", "b", RUNNER_NAME="box-gpu0", LOOKUP="echo def") == 0, job.stderr
     assert "compiler is not the expected one" in job.stderr
     assert job.run(text, LOOKUP="false") == 3
     assert job.verdict == ("setup_failed", "machine")
@@ -205,7 +207,8 @@ def test_the_report_is_sent_nightly_or_on_request_and_never_for_a_pull_request(e
     summary = job.folder / "summary.md"
     with webhook() as (url, received):
         variables = {"KERNELPROOF_EVENT": event, "KERNELPROOF_SEND": asked, "GITHUB_STEP_SUMMARY": str(summary)}
-        assert job.run("steps: [{name: leak, run: env; echo ::error::x}]", WEBHOOK_URL=url, **variables) == 0
+        text = f"steps: [{{name: leak, run: env; echo ::error::x}}, {ONE_TEST}]"
+        assert job.run(text, WEBHOOK_URL=url, **variables) == 0
     assert len(received) == sent
     assert "hook-token" not in job.everything()
     assert "\n::error" not in job.stderr
@@ -221,12 +224,12 @@ steps:
 - name: x
   results: x.xml
   run: {XML}x.xml
-expect: [{{when: {{suite: x}}, skip: no effect}}]
+expect: [{{when: {{suite: build}}, skip: no effect}}]
 """
     for broken, status in (("", 1), ("1", 3), ("", 1)):
         assert job.run(text, SECOND="assert 0", BROKEN=broken) == status
     assert [each["change"] for each in job.report["tests"]] == ["existing"]
-    assert "no step that obeys rules is the suite x" in job.stderr
+    assert "no step that has tests is the suite build" in job.stderr
     assert job.run(text, "--step", "x") == 0
     assert (job.report["tests"], "only part of the job, without build, p" in job.stdout) == ([], True)
 
@@ -240,7 +243,7 @@ def test_a_second_interrupt_stops_the_clean_up(job):
 
 
 def test_a_closed_stdout_changes_no_outcome(job):
-    process = job.start("steps: [{name: a, run: 'true'}]")
+    process = job.start(f"steps: [{ONE_TEST}]")
     process.stdout.close()
     with process:
         assert process.wait() == 0
@@ -270,7 +273,7 @@ def test_a_log_whose_tests_passed_and_whose_run_did_not_is_red(command, second, 
 def test_a_failed_send_only_warns(job):
     with webhook() as (url, _):
         pass
-    assert job.run("steps: [{name: a, run: 'true'}]", WEBHOOK_URL=url, KERNELPROOF_EVENT="nightly") == 0
+    assert job.run(f"steps: [{ONE_TEST}]", WEBHOOK_URL=url, KERNELPROOF_EVENT="nightly") == 0
     assert "warning" in job.stderr
     assert "127.0.0.1" not in job.everything()
 

@@ -6,6 +6,8 @@ import sys
 
 import pytest
 from code_objects import SHARD, library, needs_clang, plain
+from jobs import Job
+from support import fake_gpus, program, rocminfo, why_no_gpu
 
 pytestmark = needs_clang
 LIBRARY = r"""
@@ -113,3 +115,34 @@ def test_a_link_to_the_sdks_library_is_not_the_prefixs(prefixes, run_pytest, tmp
     (link := tmp_path / "install/lib/libhipblaslt.so").unlink()
     link.symlink_to(prefixes["sdk"])
     assert run_pytest(CALL.format(str(link))).returncode == 1
+
+
+@pytest.mark.skipif(not why_no_gpu(), reason="there is a GPU")
+@pytest.mark.parametrize(("chip", "code"), [("gfx942", 0), ("gfx950", 1)])
+def test_it_must_read_the_kernels_of_the_jobs_chip(prefixes, tmp_path, chip, code):
+    gpus = fake_gpus(tmp_path / "bin", (chip, 1))
+    (tmp_path / "test_it.py").write_text(f"def test(): {CALL.format(prefixes['install'])}")
+    job = Job(tmp_path)
+    assert job.run(f"target: {chip}\nsteps: [{{name: p, pytest: test_it.py, loads: install}}]", **gpus) == code
+    assert ("the chip is gfx950, and it read kernels only for gfx942" in job.stdout) == bool(code)
+
+
+@pytest.mark.skipif(not why_no_gpu(), reason="there is a GPU")
+def test_in_a_flat_library_the_files_names_give_their_chip(prefixes, run_pytest, tmp_path):
+    program(tmp_path / "bin", "rocminfo", rocminfo(("gfx942", 1)))
+    flat = tmp_path / "install/lib/rocblas/library"
+    flat.mkdir(parents=True)
+    for chip in ("gfx942", "gfx950"):
+        (flat / f"Kernels.so-000-{chip}.hsaco").write_bytes(plain(chip))
+    load = f"import ctypes; ctypes.CDLL({prefixes['install']!r})"
+    read = f"open('{flat}/Kernels.so-000-gfx950.hsaco').close()"
+    done = run_pytest(load, read, flags=("--env", f"PATH={tmp_path}/bin"))
+    assert "the chip is gfx942, and it read kernels only for gfx950" in done.stdout
+
+
+def test_reading_no_kernels_is_no_pass_unless_none_are_needed(prefixes, cli, tmp_path):
+    (tmp_path / "test_it.py").write_text(f"def test(): import ctypes; ctypes.CDLL({prefixes['install']!r})")
+    job, step = Job(tmp_path), "name: p, pytest: test_it.py, loads: install"
+    assert (job.run(f"steps: [{{{step}}}]"), "it read none of the kernels" in job.stdout) == (1, True)
+    assert job.run(f"steps: [{{{step}, needs_kernels: false}}]") == 0
+    assert cli("run", "--pytest", "test_it.py", "--loads", "install", "--needs-no-kernels").returncode == 0

@@ -91,8 +91,8 @@ def test_marks_rules_and_the_fixture(plain_pytest, workers):
     for text in (
         "rules.yaml:4: this rule matches no test",
         "this rule expired",
-        "fails in 1 of 4 runs",
-        "10 of 10 runs",
+        "fails in 1 of 5 runs",
+        "11 of 11 runs",
     ):
         assert text in done.stdout
 

@@ -146,7 +146,7 @@ def test_rules_for_a_gtest_program_on_the_detected_chip(run, faulty, tmp_path):
     outcomes = ["skipped", "xfailed", "xfailed", "passed", "flaky", "passed", "skipped", "passed"]
     assert [lines[f"Many.Case{number}"]["outcome"] for number in range(8)] == outcomes
     assert done.returncode == 0, done.stdout
-    assert lines["Many.Case4"]["triage"] == "known flaky: fails in 2 of 4 runs (50%)"
+    assert lines["Many.Case4"]["triage"] == "known flaky: fails in 2 of 6 runs (33%)"
     assert "known flaky (rules.yaml:5): 1 of 1 tests failed at first" in done.stdout
     assert "for another target, backend, suite or version: rules.yaml:2" in done.stderr
     assert '"target": "gfx1250-strict"' in (tmp_path / "r/run.json").read_text()
@@ -160,7 +160,7 @@ def test_rules_excuse_no_more_than_they_say(run, cli, faulty):
     ]
     done, lines = run(rules, "--gtest", faulty, "--triage", 0, CASES="3", FAULTS="fail@1,once@2", COUNTER="count")
     assert [lines[f"Many.Case{number}"]["outcome"] for number in range(3)] == ["xpassed", "failed", "failed"]
-    assert "fails in 10 of 10 runs" in lines["Many.Case1"]["triage"]
+    assert "fails in 11 of 11 runs" in lines["Many.Case1"]["triage"]
     assert (done.returncode, done.stdout.count("FAILED Many")) == (1, 2)
     assert cli("run", "--gtest", faulty, "--out", "r", "--resume", CASES="3").returncode == 2
 

@@ -122,13 +122,15 @@ def interrupt(arguments, folder, when, **environment):
     return process.returncode
 
 
-def test_an_interrupted_tear_down_is_not_green(faulty, tmp_path):
+def test_an_interrupted_tear_down_is_not_green(cli, faulty, tmp_path):
     def all_passed():
         return (tmp_path / "run/results.jsonl").exists() and (tmp_path / "run/results.jsonl").read_text().count(
             "\n"
         ) == 10
 
     assert interrupt(["--gtest", faulty], tmp_path, all_passed, WITH="HangAtEnd") == 1
+    assert cli("report", "run").returncode == 1
+    assert cli("merge", "run", "--out", "merged").returncode == 1
 
 
 POISONED = """

@@ -23,6 +23,14 @@ def tracked_files(root: Path) -> list[bytes]:
     return _git(root, "ls-tree", "-r", "-z", "--name-only", "HEAD").split(b"\0")[:-1]
 
 
+def checked_out_commit(folder: Path) -> str:
+    """git's HEAD, or empty text outside a repository."""
+    try:
+        return _git(folder, "rev-parse", "--verify", "HEAD").decode().strip()
+    except Unknown:
+        return ""
+
+
 def merged_files(root: Path, head: str) -> list[bytes]:
     """What HEAD, as the merge of the commit `head`, changes in the base. It reads two commits' trees, and no blob."""
     parents = _git(root, "rev-parse", "HEAD^@").decode().split()

@@ -63,6 +63,9 @@ def run(
     loads: Annotated[
         Path | None, Option(metavar="PREFIX", help="Fail unless they load its libraries from there.")
     ] = None,
+    needs_no_kernels: Annotated[
+        bool, Option("--needs-no-kernels", help="Under --loads, they need not read any of its kernels.")
+    ] = False,
     keyword: Keyword = None,
     rules: Rules = None,
     versions: Versions = None,
@@ -97,6 +100,11 @@ def run(
     With a job file, or with no input where kernelproof.yaml is, run that job.
     """
     given = _given(context)
+    if not (gtest or pytest or out or dry_run or cancel) and len(inputs or []) <= 1:
+        from kernelproof.workflows.job.folder import supersede_last_run
+
+        # Before the file is read, since a typo can keep it from being recognised as a job.
+        supersede_last_run(inputs[0] if inputs else None)
     if job := None if gtest or pytest else _job_file(inputs or []):
         from kernelproof.workflows.job.runner import cancel_job, run_job
 
@@ -116,18 +124,26 @@ def run(
         (_FOR_CASES, inputs or not (gtest or pytest), "kernel cases"),
         (("gtest_filter", "gtest_args"), gtest, "--gtest"),
         (("python",), pytest, "--pytest"),
+        (("needs_no_kernels",), loads, "--loads"),
     ):
         if not is_there and (idle := [given[name] for name in names if name in given]):
             raise InputError(f"{idle[0]} is for {what}, and this run has none; leave it out")
     from kernelproof.plan.shards import parse_shard
     from kernelproof.run.batch import Limits
+    from kernelproof.run.inherited import selections_in, without_selections
     from kernelproof.run.sharing import Sharing
+    from kernelproof.workflows.notes import note
     from kernelproof.workflows.run_suites import Request, run_suites
     from kernelproof.workflows.setting import Setting
     from kernelproof.workflows.suites import Suites, make_drivers
 
     variables = dict(map(_variable, env or []))
+    if pytest and os.environ.get("PYTEST_ADDOPTS") and "PYTEST_ADDOPTS" not in variables:
+        note("the inherited PYTEST_ADDOPTS is ignored; put its options into --pytest, or give it with --env")
+    choices = (inputs, backend, [Path(each).name for each in gtest or []], gtest_filter, gtest_args, pytest, keyword)
     request = Request(
+        selection=[repr((*choices, selections_in(variables), bool(rerun_failed)))],
+        needs_kernels=not needs_no_kernels,
         keyword=keyword,
         shard=parse_shard(shard),
         rerun_failed=rerun_failed,
@@ -146,7 +162,7 @@ def run(
         triage_runs=triage,
         triage_budget_s=triage_budget,
         bases=base or [],
-        setting=Setting(chips or [], rules or [], versions or [], os.environ | variables),
+        setting=Setting(chips or [], rules or [], versions or [], without_selections(os.environ) | variables),
     )
     suites = Suites(
         inputs=inputs or [],

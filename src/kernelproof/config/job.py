@@ -37,6 +37,8 @@ recognise = re.compile(r"^(?:(?i:steps)[ \t]*:|version: 1 *(?:#|$))", re.MULTILI
 
 # A name is also that of a log file.
 _NAME = matching(r"[A-Za-z0-9_][A-Za-z0-9_ .+-]{0,79}", "use up to 80 letters, digits, blanks and . _ + -")
+_COUNT = whole(1, 10**9)
+_MIN_TESTS = "The fewest tests that it must check. Default: over four fifths of those in the last passing run."
 _ALLOW = several(choice("unsupported", "oom"))
 
 
@@ -55,6 +57,7 @@ class Command(Step):
     run: str = key(TEXT, "A bash script. It may append NAME=VALUE lines to $KERNELPROOF_ENV, for later steps.")
     results: tuple[str, ...] = key(TEXTS, "JUnit or gtest XML files that it must write; * and ** are wildcards.", ())
     timeout: float | None = key(DURATION, "Its time limit.", None)
+    min_tests: int | None = key(_COUNT, _MIN_TESTS, None)
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -70,6 +73,7 @@ class Tests(Step):
     keyword: str | None = key(TEXT, "Keep the tests whose id contains this.", None)
     allow: tuple[str, ...] = key(_ALLOW, "Outcomes that do not fail the step.", ())
     triage: int = key(whole(0, 1000), "How often each failure is rerun alone.", 3)
+    min_tests: int | None = key(_COUNT, _MIN_TESTS, None)
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -84,6 +88,7 @@ class Build(Tests):
 @dataclass(frozen=True, kw_only=True)
 class Foreign(Tests):
     loads: str | None = key(TEXT, "The prefix that it must load its libraries from.", None)
+    needs_kernels: bool = key(SWITCH, "With loads, it must read some of the prefix's kernels, if there are any.", True)
     startup_timeout: float = key(DURATION, "The time limit until a process's first test.", 600.0)
     harmless_exit: tuple[int, ...] = key(several(whole(0, 255)), "Exit codes outside tests that are no failure.", ())
 
@@ -109,7 +114,7 @@ class Cases(Tests):
         Kind(LATER.read, {"anyOf": [{"type": "string"}, LATER.schema]}),
         "Problems, suites, files, and mappings in which lists multiply out.",
     )
-    backend: tuple[str, ...] = key(TEXTS, "Default: torch on a GPU if there is one, else numpy.", ())
+    backend: tuple[str, ...] = key(TEXTS, "Default: torch on the GPU, or numpy if the device is cpu.", ())
     device: str | None = key(TEXT, "cpu or cuda. Default: cuda if the job's target is a GPU.", None)
     arrays: str | None = key(choice("numpy", "torch"), "What FILE.py:FUNC gets on the CPU.", None)
     include: tuple[str, ...] = key(TEXTS, "Folders where include: lines look too.", ())
@@ -265,6 +270,8 @@ def _validate(job: Job, root: Node) -> None:
         if step.name.lower() in ours | {name.lower() for name in earlier}:
             whose = "one of kernelproof's own" if step.name.lower() in ours else "an earlier step"
             raise Misplaced(step.line, f"{step.name} is the name of {whose}; give another")
+        if isinstance(step, Command) and step.min_tests and not step.results:
+            raise Misplaced(step.line, f"{step.name} has min_tests, and no tests to count; name its XML under results")
         for need in (each for each in step.needs if each not in earlier):
             if any(need == each.name for each in steps):
                 raise Misplaced(step.line, f"{step.name} needs {need}, which does not come before it; reorder them")

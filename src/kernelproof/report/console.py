@@ -15,6 +15,7 @@ from rich.text import Text
 
 from kernelproof.errors import ExitCode
 from kernelproof.report import side_by_side
+from kernelproof.report.backends import ran_on
 from kernelproof.report.findings import describe_groups
 from kernelproof.report.inert import in_a_log, json_line
 from kernelproof.results.journal import Run
@@ -108,6 +109,12 @@ class LiveReport:
     def add_incident(self, incident: Incident) -> None:
         self._print("ERROR", f"{incident.suite}: {incident.reason}", _excerpt(incident.detail))
 
+    def add_backends(self) -> None:
+        """Say what each suite of kernel cases ran on, which a live run says as it starts."""
+        for suite in self._run.header.suites:
+            if suite.backend_settings:
+                self._out.print(in_a_log(f"checked {ran_on(suite.backend_settings)}"), style="dim")
+
     def add_triage(self, notes: Mapping[str, str]) -> None:
         for test, text in itertools.islice(notes.items(), _MOST_SHOWN):
             self._print("TRIAGE", f"{test}: {text}", [])
@@ -135,7 +142,7 @@ class LiveReport:
         if len(remarks) > _MOST_REMARKS:
             self._out.print(f"and {len(remarks) - _MOST_REMARKS:,} more such reasons", style="dim")
         for line in _flaky_rates(self._run.results):
-            self._out.print(line, style="yellow")
+            self._out.print(in_a_log(line), style="yellow")
         line = summary(collections.Counter(result.outcome for result in self._run.results))
         if errors := len(self._run.incidents):
             line += f", {errors:,} error{'s' * (errors > 1)} outside tests"
@@ -187,10 +194,12 @@ def _flaky_rates(results: Iterable[Result]) -> Iterable[str]:
     by_rule = collections.defaultdict(list)
     for result in results:
         if result.expected is Outcome.FLAKY and result.outcome in (Outcome.PASSED, Outcome.FLAKY):
-            by_rule[result.rule].append(result.outcome is Outcome.FLAKY)
-    for rule, failed in by_rule.items():
-        count, tests = sum(failed), len(failed)
-        yield f"known flaky ({rule}): {count:,} of {tests:,} tests failed at first ({count / tests:.0%})"
+            by_rule[result.rule].append(result)
+    for rule, tests in by_rule.items():
+        flaky = [test.id for test in tests if test.outcome is Outcome.FLAKY]
+        share = len(flaky) / len(tests)
+        yield f"known flaky ({rule}): {len(flaky):,} of {len(tests):,} tests failed at first ({share:.0%})"
+        yield from (f"  {test}" for test in flaky[:_MOST_SHOWN])
 
 
 def _excerpt(output: str) -> list[str]:

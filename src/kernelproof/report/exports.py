@@ -35,6 +35,8 @@ def as_json(report: Report) -> str:
         and {"started": baseline.started.isoformat(), "commit": baseline.commit, "run_url": baseline.run_url},
         "steps": [{"name": step.name, "conclusion": step.conclusion, "reason": step.reason} for step in report.steps],
         "counts": {suite: {each: counts[each] for each in Outcome} for suite, counts in report.counts.items()},
+        "backends": report.backends,
+        "flaky": [{"suite": test.suite, "test": test.id, "triage": test.triage} for test in report.flaky],
         "incidents": [{"suite": each.suite, "reason": each.reason} for each in report.incidents],
         "warnings": wording.all_warnings(report),
         "tests": [
@@ -81,15 +83,22 @@ def as_csv(report: Report) -> str:
     changes = {(entry.suite, entry.id): entry.change or "" for entry in (*report.failures, *report.changes)}
     present = {(test.suite, test.id) for test in report.tests} if report.changes else set()
     writer = csv.writer(out := io.StringIO(), lineterminator="\n")
-    writer.writerow(["suite", "test", "outcome", "change", "reason", "symptom", "duration_s"])
+    of_cases = ("backend", "device") if report.backends else ()
+    writer.writerow(["suite", "test", "outcome", "change", "reason", "symptom", "duration_s", *of_cases])
+
+    def ran_on(suite: str) -> list[str]:
+        return [_cell(report.backends.get(suite, {}).get(key, "")) for key in of_cases]
+
     for test in (*report.tests, *_beside_tests(report)):
         change = changes.get((test.suite, test.id), "")
         texts = (_cell(test.reason), _cell(test.symptom))
-        writer.writerow([_cell(test.suite), _cell(test.id), test.outcome, change, *texts, test.duration_s])
+        names = (_cell(test.suite), _cell(test.id))
+        writer.writerow([*names, test.outcome, change, *texts, test.duration_s, *ran_on(test.suite)])
     for entry in report.changes:
         if (entry.suite, entry.id) not in present:
             outcome = entry.result and entry.result.outcome
-            writer.writerow([_cell(entry.suite), _cell(entry.id), outcome, entry.change, _cell(entry.reason), "", ""])
+            names = (_cell(entry.suite), _cell(entry.id))
+            writer.writerow([*names, outcome, entry.change, _cell(entry.reason), "", "", *ran_on(entry.suite)])
     return out.getvalue()
 
 
@@ -119,7 +128,11 @@ def as_junit(report: Report) -> str:
     for name, suite in suites.items():
         failures, errors, skipped = (suite.tags.get(tag, 0) for tag in ("failure", "error", "skipped"))
         counts = f'tests="{len(suite.cases)}" failures="{failures}" errors="{errors}" skipped="{skipped}"'
-        lines += [f'  <testsuite name="{_attribute(name)}" {counts}>', *suite.cases, "  </testsuite>"]
+        lines.append(f'  <testsuite name="{_attribute(name)}" {counts}>')
+        if settings := report.backends.get(name):
+            properties = (f'<property name="{key}" value="{_attribute(value)}"/>' for key, value in settings.items())
+            lines.append(f"    <properties>{''.join(properties)}</properties>")
+        lines += [*suite.cases, "  </testsuite>"]
     return markup_in_a_log("\n".join([*lines, "</testsuites>\n"]))
 
 

@@ -3,6 +3,7 @@
 from collections.abc import Iterator
 
 from kernelproof.report import wording
+from kernelproof.report.backends import ran_on
 from kernelproof.report.inert import in_a_code_block, in_a_code_span, in_a_log, in_a_table_cell, is_link, on_one_line
 from kernelproof.report.model import JobOutcome, Report
 from kernelproof.results.outcome import Outcome
@@ -38,6 +39,9 @@ def _pieces(report: Report) -> Iterator[str]:
         yield f"\n| Suite | {' | '.join(columns)} |\n|---|{'--:|' * len(columns)}"
         for suite, counts in report.counts.items():
             yield f"| {_cell(suite)} | {' | '.join(f'{counts[each]:,}' if counts[each] else '' for each in columns)} |"
+    if report.backends:
+        yield "\n| Suite | Backend and device |\n|---|---|"
+        yield from (f"| {_cell(suite)} | {_cell(ran_on(each))} |" for suite, each in report.backends.items())
     for step in report.steps:
         if step.detail and step.conclusion is not Conclusion.SUCCESS:
             yield f"\n### Step {_span(step.name)}\n\n{_block(step.detail)}"

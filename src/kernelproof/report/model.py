@@ -56,6 +56,8 @@ class Report:
     incidents: list[Incident]
     failures: list[Entry]  # The tests that fail the run.
     changes: list[Entry]  # The others that differ from the baseline.
+    flaky: list[Result]  # Those that failed at first, and that a rule excuses.
+    backends: dict[str, dict[str, str]]  # The backend, device and target of each suite of kernel cases.
     baseline: Past | None
     history: Sequence[Past]  # The oldest first.
     warnings: list[str]
@@ -101,6 +103,8 @@ def describe(run: Run, baseline: Past | None, history: Sequence[Past] = (), warn
         incidents=run.incidents,
         failures=failures,
         changes=changes + left,
+        flaky=[test for test in tests if test.outcome is Outcome.FLAKY and test.is_good(allowed)],
+        backends={suite.name: suite.backend_settings for suite in header.suites if suite.backend_settings},
         baseline=baseline,
         history=history,
         warnings=[*warnings, *_doubts(run, baseline, changes + left, lost)],

@@ -9,6 +9,7 @@ import jinja2
 from markupsafe import Markup
 
 from kernelproof.report import inert, wording
+from kernelproof.report.backends import ran_on
 from kernelproof.report.model import Report
 from kernelproof.report.page_data import page_data
 from kernelproof.results.outcome import Outcome
@@ -58,6 +59,6 @@ def _environment() -> jinja2.Environment:
         finalize=lambda value: inert.printable(value) if type(value) is str else value,
     )
     environment.globals["wording"] = wording
-    environment.filters |= {"line": inert.on_one_line, "number": "{:,}".format}
+    environment.filters |= {"line": inert.on_one_line, "number": "{:,}".format, "ran_on": ran_on}
     environment.tests["link"] = inert.is_link
     return environment

@@ -3,6 +3,7 @@
 from collections.abc import Iterator
 
 from kernelproof.report import wording
+from kernelproof.report.backends import ran_on
 from kernelproof.report.inert import in_a_log, on_one_line, printable
 from kernelproof.report.model import Report
 from kernelproof.results.steps import Conclusion
@@ -29,6 +30,9 @@ def _lines(report: Report) -> Iterator[str]:
     if report.counts:
         yield "\nTests"
         yield from (f"  {on_one_line(name):{width}}  {wording.tally(each)}" for name, each in report.counts.items())
+    if report.backends:
+        yield "\nBackends"
+        yield from (f"  {on_one_line(name):{width}}  {ran_on(each)}" for name, each in report.backends.items())
     if report.incidents:
         yield f"\nErrors outside tests ({len(report.incidents):,})"
         for incident in report.incidents[:_MOST_LISTED]:

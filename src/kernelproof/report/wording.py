@@ -5,6 +5,8 @@ import datetime
 from collections.abc import Mapping
 from dataclasses import dataclass
 
+from msgspec.structs import replace
+
 from kernelproof.report.comparison import Change, Entry
 from kernelproof.report.inert import on_one_line
 from kernelproof.report.model import JobOutcome, Report
@@ -22,6 +24,7 @@ _LISTS = {  # The title and the tone of each.
     "existing": ("Existing failures", "bad"),
     "failures": ("Failures", "bad"),
     "not-run": ("Not run", "bad"),
+    "flaky": ("Flaky, and excused by a rule", "plain"),
     "fixed": ("Fixed", "good"),
     "skipped": ("No longer checked", "plain"),
     "removed": ("Removed", "plain"),
@@ -45,6 +48,8 @@ def listings(report: Report) -> list[Listing]:
         found["not-run" if not_run else entry.change or "failures"].append(entry)
     for entry in report.changes:
         found[entry.change].append(entry)
+    for test in report.flaky:
+        found["flaky"].append(Entry(test.suite, test.id, replace(test, reason=test.triage or test.reason), None))
     return [Listing(key, title, tone, found[key]) for key, (title, tone) in _LISTS.items() if key in found]
 
 

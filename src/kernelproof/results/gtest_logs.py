@@ -41,7 +41,12 @@ def read_gtest_log(log: str, suite: str) -> tuple[list[Result], list[Incident]] 
     real = [each for each in processes if each.planned is not None or each.ran is not None or each.results]
     if not real:
         return None
-    return [result for each in real for result in each.results], [error for each in real for error in each.incidents]
+    results = [result for each in real for result in each.results]
+    incidents = [error for each in real for error in each.incidents]
+    # One shard of many may rightly be empty.
+    if results and any(each.ran == 0 for each in real) and not _SHARD.search(log):
+        incidents.append(Incident(suite, "one of its programs ran 0 tests; check that program's filter"))
+    return results, incidents
 
 
 def _name_and_seconds(rest: str) -> tuple[str, float | None]:

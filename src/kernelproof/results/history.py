@@ -62,29 +62,42 @@ def remembered(run: Run, place: object, secrets: Secrets | None) -> Past:
     return Past(start_time(run.header.started, place), commit, run_url, outcomes, failed, step_of, has_verdicts)
 
 
-def read_history(
-    folder: Path, before: datetime.datetime, *, most: int, secrets: Secrets | None
-) -> tuple[Past | None, list[Past], list[str]]:
-    """The baseline, the `most` latest runs with the oldest first, and warnings."""
+def run_folders(folder: Path, *, until: str | None = None) -> list[Path]:
+    """The runs of a history, with the oldest first. With `until`, only those that started no later."""
+    starts, _ = _starts(folder)
+    return [child for started, child in starts if until is None or started <= start_time(until, HEADER_FILE)]
+
+
+def _starts(folder: Path) -> tuple[list[tuple[datetime.datetime, Path]], list[str]]:
+    """When each run started, with the oldest first, and warnings. Of runs in one second, the first written is older."""
     starts, warnings = [], []
     try:
         children = sorted(folder.iterdir())
     except OSError as error:
-        return None, [], [f"no history: {folder}: {error.strerror}"]
+        return [], [f"no history: {folder}: {error.strerror}"]
     if holds_run(folder):
         warnings.append(f"{folder} is one run, not a history; give the folder above it, or use --previous")
     for child in children:
         try:
             if child.is_dir():
-                text = msgspec.json.decode((child / HEADER_FILE).read_bytes(), type=_Start).started
-                starts.append((start_time(text, HEADER_FILE), child))
+                header = child / HEADER_FILE
+                text = msgspec.json.decode(header.read_bytes(), type=_Start).started
+                starts.append((start_time(text, HEADER_FILE), header.stat().st_mtime_ns, child))
         except (OSError, ValueError, msgspec.DecodeError) as error:
             why = f"{HEADER_FILE}: {error.strerror}" if isinstance(error, OSError) else error
             warnings.append(f"left out of the history: {child} is damaged ({why})")
+    return [(started, child) for started, _, child in sorted(starts)], warnings
+
+
+def read_history(
+    folder: Path, before: datetime.datetime, *, most: int, secrets: Secrets | None
+) -> tuple[Past | None, list[Past], list[str]]:
+    """The baseline, the `most` latest runs with the oldest first, and warnings."""
+    starts, warnings = _starts(folder)
     baseline: Past | None = None
     latest: list[Past] = []
     gaps: set[str] = set()  # Its suites with tests that did not run.
-    for started, child in sorted((each for each in starts if each[0] < before), reverse=True):
+    for started, child in reversed([each for each in starts if each[0] < before]):
         may_be_baseline = (baseline is None or bool(gaps)) and before - started <= WINDOW
         if len(latest) >= most and not may_be_baseline:
             break

@@ -11,8 +11,8 @@ from typing import TypeVar
 
 import msgspec
 
-from kernelproof.errors import InputError, SetupError
-from kernelproof.results.outcome import Incident, Outcome, Result
+from kernelproof.errors import ExitCode, InputError, SetupError
+from kernelproof.results.outcome import Incident, Outcome, Result, exit_code
 from kernelproof.results.steps import JobRecord
 
 FORMAT_VERSION = 1
@@ -27,6 +27,18 @@ class Suite(msgspec.Struct, frozen=True):
     tests: int  # In all shards together, as is the digest.
     plan_digest: str
     settings: dict[str, str | bool | int] = {}
+    selection: str = ""  # A digest of what chose its tests, such as a filter. Empty if that is not known.
+    min_tests: int | None = None  # As its step states it.
+
+    @property
+    def identity(self) -> tuple[object, ...]:
+        """What its shards, and the parts of a resumed run, must agree on."""
+        return self.name, self.tests, self.plan_digest, self.settings
+
+    @property
+    def backend_settings(self) -> dict[str, str]:
+        """The backend, device and target that its kernel cases ran on. Empty for other suites."""
+        return {key: str(self.settings[key]) for key in ("backend", "device", "target") if key in self.settings}
 
 
 class Loaded(msgspec.Struct, frozen=True):
@@ -35,6 +47,14 @@ class Loaded(msgspec.Struct, frozen=True):
     suite: str
     libraries: list[str]  # Those that have the name of one in the prefix.
     kernel_folders: list[str]
+
+
+class Origin(msgspec.Struct, frozen=True, kw_only=True):
+    """What a shard ran. A text is empty where it is not known."""
+
+    commit: str = ""  # As a CI system states it.
+    checkout: str = ""  # git's HEAD in the folder that it ran in.
+    programs_digest: str = ""  # Of the contents of its programs and test files, and the versions of its libraries.
 
 
 class _Version(msgspec.Struct):
@@ -52,6 +72,8 @@ class RunHeader(msgspec.Struct, frozen=True, kw_only=True):
     shard: tuple[int, int] = (1, 1)
     allowed: list[Outcome] = []
     build_digest: str = ""  # Of what must not change before a resume, though shards may differ in it.
+    origin: Origin | None = None  # Of a shard.
+    finished: bool = True  # False until the end of its last process has been seen.
     loaded: list[Loaded] = []
     job: JobRecord | None = None
 
@@ -69,14 +91,29 @@ class Run:
         planned = ((suite, test) for suite, tests in self.plan.items() for test in tests)
         return [Result(*key, Outcome.NOT_RUN, UNREACHED) for key in planned if key not in done]
 
+    def with_incidents(self, incidents: Iterable[Incident]) -> "Run":
+        return Run(self.header, self.plan, self.results, [*self.incidents, *incidents])
+
+    def unseen_end(self) -> list[Incident]:
+        """An error for a run whose tests all look good, and which was stopped before its processes had ended."""
+        lines = [*self.results, *self.unreached()]
+        if self.header.finished or exit_code(lines, self.incidents, self.header.allowed) is not ExitCode.GOOD:
+            return []
+        return [Incident(lines[-1].suite, "the run was stopped before its last process had ended; run it again")]
+
 
 def digest(names: Iterable[str]) -> str:
     """The same for the same names in any order."""
     return hashlib.sha256(msgspec.json.encode(sorted(names))).hexdigest()
 
 
-def describing(header: RunHeader, plan: Plan) -> RunHeader:
-    suites = [Suite(name, len(tests), digest(tests)) for name, tests in plan.items()]
+def describing(header: RunHeader, plan: Plan, known: Iterable[Suite] = ()) -> RunHeader:
+    """The header with the suites of this plan. Those in `known` keep their settings, selection and `min_tests`."""
+    by_name = {suite.name: suite for suite in known}
+    suites = [
+        msgspec.structs.replace(by_name.get(name, Suite(name, 0, "")), tests=len(tests), plan_digest=digest(tests))
+        for name, tests in plan.items()
+    ]
     return msgspec.structs.replace(
         header, suites=suites, plan_digest=digest(f"{suite.name} {suite.plan_digest}" for suite in suites)
     )
@@ -159,9 +196,12 @@ class Journal:
 
     def write(self, run: Run) -> None:
         self._replace(PLAN_FILE, self._encoder.encode(run.plan))
-        self._replace(HEADER_FILE, msgspec.json.format(self._encoder.encode(run.header)) + b"\n")
+        self.write_header(run.header)
         self._replace(INCIDENTS_FILE, self._encoder.encode_lines(run.incidents))
         self._replace(RESULTS_FILE, self._encoder.encode_lines(run.results))
+
+    def write_header(self, header: RunHeader) -> None:
+        self._replace(HEADER_FILE, msgspec.json.format(self._encoder.encode(header)) + b"\n")
 
     def append(self, lines: Sequence[Result] | Sequence[Incident]) -> None:
         if lines:

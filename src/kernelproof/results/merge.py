@@ -1,12 +1,13 @@
 """Join the shards of one plan."""
 
 import collections
+import itertools
 from collections.abc import Mapping
 
 import msgspec
 
 from kernelproof.errors import InputError
-from kernelproof.results.journal import Plan, Run, digest
+from kernelproof.results.journal import Origin, Plan, Run, RunHeader, digest
 
 
 def merge(runs: Mapping[str, Run]) -> Run:
@@ -16,7 +17,7 @@ def merge(runs: Mapping[str, Run]) -> Run:
     by_shard: dict[int, str] = {}
     for name, run in runs.items():
         other = run.header
-        if (other.plan_digest, other.shard[1], other.suites) != (header.plan_digest, header.shard[1], header.suites):
+        if _plan_of(other) != _plan_of(header):
             raise InputError(
                 f"{name} is of another plan than {first_name}: their tests, settings or numbers of shards differ"
             )
@@ -25,6 +26,9 @@ def merge(runs: Mapping[str, Run]) -> Run:
                 f"{name} and {by_shard[other.shard[0]]} are duplicates: both are shard {other.shard[0]}; give one"
             )
         by_shard[other.shard[0]] = name
+    for (name, run), (other_name, other_run) in itertools.combinations(runs.items(), 2):
+        if difference := different_code(run.header.origin, other_run.header.origin):
+            raise InputError(f"{name} and {other_name} {difference}")
     if len(by_shard) < header.shard[1]:
         missing = next(number for number in range(1, header.shard[1] + 1) if number not in by_shard)
         raise InputError(f"shard {missing}/{header.shard[1]} is missing; run it, and give its folder too")
@@ -46,11 +50,31 @@ def merge(runs: Mapping[str, Run]) -> Run:
         msgspec.structs.replace(
             header,
             shard=(1, 1),
+            finished=True,
             loaded=[each for run in ordered for each in run.header.loaded],
             started=min(run.header.started for run in ordered),
             allowed=[outcome for outcome in header.allowed if all(outcome in run.header.allowed for run in ordered)],
         ),
         plan,
         [result for run in ordered for result in (*run.results, *run.unreached())],
-        [incident for run in ordered for incident in run.incidents],
+        [incident for run in ordered for incident in (*run.incidents, *run.unseen_end())],
     )
+
+
+def different_code(first: Origin | None, second: Origin | None) -> str:
+    """How two shards differ in what they ran, and the way out. Empty if nothing shows that they do."""
+    first, second = first or Origin(), second or Origin()
+    for one, other in ((first.commit, second.commit), (first.checkout, second.checkout)):
+        if one and other and one != other:
+            return f"ran different commits, {one[:12]} and {other[:12]}; run every shard at one commit"
+    # Each host may build its own program from one commit, and builds need not be reproducible.
+    if (first.commit and second.commit) or first.programs_digest == second.programs_digest:
+        return ""
+    return (
+        "ran different programs, test files or library versions; give every shard the same ones, "
+        "or set KERNELPROOF_COMMIT to the commit that each host builds"
+    )
+
+
+def _plan_of(header: RunHeader) -> tuple[object, ...]:
+    return header.plan_digest, header.shard[1], [suite.identity for suite in header.suites]

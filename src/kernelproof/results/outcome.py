@@ -26,7 +26,7 @@ class Outcome(enum.StrEnum):
 
 HARMLESS = frozenset({Outcome.PASSED, Outcome.SKIPPED, Outcome.XFAILED})
 ALLOWABLE = frozenset({Outcome.UNSUPPORTED, Outcome.OOM})  # What `--allow` may excuse.
-_UNCHECKED = ALLOWABLE | {Outcome.SKIPPED}
+UNCHECKED = ALLOWABLE | {Outcome.SKIPPED}
 
 
 class Picture(msgspec.Struct, frozen=True):
@@ -70,7 +70,7 @@ class Incident(msgspec.Struct, frozen=True, omit_defaults=True):
 def idle_suites(results: Iterable[Result]) -> list[str]:
     """Those in which nothing was checked."""
     seen = {(result.suite, result.outcome) for result in results}
-    return sorted({suite for suite, _ in seen} - {suite for suite, outcome in seen if outcome not in _UNCHECKED})
+    return sorted({suite for suite, _ in seen} - {suite for suite, outcome in seen if outcome not in UNCHECKED})
 
 
 def exit_code(results: Collection[Result], incidents: Collection[Incident], allowed: Collection[Outcome]) -> ExitCode:

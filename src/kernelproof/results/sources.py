@@ -15,7 +15,7 @@ from kernelproof.errors import InputError
 from kernelproof.results import phrases
 from kernelproof.results.gtest_logs import read_gtest_log, shards_in
 from kernelproof.results.history import start_time
-from kernelproof.results.journal import HEADER_FILE, Run, RunHeader, describing, read_run
+from kernelproof.results.journal import HEADER_FILE, Run, RunHeader, Suite, describing, digest, read_run
 from kernelproof.results.merge import merge
 from kernelproof.results.outcome import Incident, Outcome, Result
 from kernelproof.results.pytest_logs import read_pytest_run
@@ -81,8 +81,7 @@ def _whole(run: Run) -> Run:
     """One shard alone must not read as passed, since the others' folders may have been lost."""
     index, count = run.header.shard
     alone = Incident(next(iter(run.plan), ""), f"this is only shard {index} of {count}; give all shards' folders")
-    is_new = count > 1 and alone not in run.incidents
-    return Run(run.header, run.plan, run.results, [*run.incidents, *[alone] * is_new])
+    return run.with_incidents([alone] if count > 1 and alone not in run.incidents else run.unseen_end())
 
 
 def _are_shards(folders: dict[str, Run]) -> bool:
@@ -118,6 +117,7 @@ def _of_files(sources: list[_Source], origin: JobRecord | None, warnings: list[s
     empty: list[Incident] = []
     read: dict[tuple[str | None, Path, int | None], float] = {}
     files: dict[str, list[tuple[Path, list[Result]]]] = collections.defaultdict(list)
+    labels: dict[str, str] = {}  # By suite. One label may give several.
     for source in sources:
         if source.label and not source.paths:
             empty.append(Incident(source.label, f"no file matches {source.pattern}"))
@@ -130,6 +130,7 @@ def _of_files(sources: list[_Source], origin: JobRecord | None, warnings: list[s
             parts = _of_xml(path, text, source) if _XML.match(text) else _of_log(text := _plain(text), source)
             for suite, found, errors in parts or [(source.label or path.name, [], [])]:
                 results[suite] += found
+                labels[suite] = source.label or ""
                 files[suite].append((path, found))
                 incidents += [replace(each, reason=f"{path.name}: {each.reason}") for each in errors]
                 if not found and not errors:
@@ -155,7 +156,8 @@ def _of_files(sources: list[_Source], origin: JobRecord | None, warnings: list[s
     started = datetime.datetime.fromtimestamp(min([*read.values(), now.timestamp()]), datetime.UTC)
     header = RunHeader(started=started.isoformat(), target=None, versions={}, seed=0, plan_digest="", suites=[])
     lines = [result for found in unique.values() for result in found]
-    return Run(describing(replace(header, job=origin), plan), plan, lines, incidents)
+    known = [Suite(suite, 0, "", selection=digest([label])) for suite, label in labels.items()]
+    return Run(describing(replace(header, job=origin), plan, known), plan, lines, incidents)
 
 
 def _repeats(suite: str, files: list[tuple[Path, list[Result]]]) -> str:
@@ -227,4 +229,5 @@ def _joined(runs: list[Run]) -> Run:
     ]
     started = min(start_time(run.header.started, HEADER_FILE) for run in runs).isoformat()
     header = replace(runs[0].header, started=started, allowed=[], job=job)
-    return Run(describing(header, plan), plan, results, [each for run in runs for each in run.incidents])
+    known = [suite for run in runs for suite in run.header.suites]
+    return Run(describing(header, plan, known), plan, results, [each for run in runs for each in run.incidents])

@@ -11,12 +11,21 @@ from msgspec.structs import replace
 from kernelproof.config.text import MOST_BYTES
 from kernelproof.errors import InputError
 from kernelproof.results import phrases
+from kernelproof.results.gtest_logs import read_gtest_log
 from kernelproof.results.outcome import Incident, Outcome, Result
 
 _WAY_OUT = "give the XML of pytest --junitxml, ctest --output-junit or --gtest_output=xml"
 _TEST_MODULE = re.compile(r"test_.*|.*_test|tests?")
 _PHASE = re.compile(r'failed on (setup|teardown) with "(.*?)"?\Z', re.DOTALL)
 _CTEST_CRASH = re.compile(r"SEGFAULT|ILLEGAL|NUMERICAL|INTERRUPT|OTHER_FAULT|SIG[A-Z]+|.*(aborted|killed)|Bus error")
+# How GoogleTest, unittest, pytest and Catch2 say how many tests they ran.
+_TESTS_RUN = re.compile(
+    r"^\[=+\] (?:Running )?(\d{1,9}) tests? from |^Ran (\d{1,9}) tests? in |^[= ]*(\d{1,9}) passed\b"
+    r"|^[= ]*[Nn]o tests ran\b",
+    re.MULTILINE,
+)
+_COLOUR = re.compile(r"\[NON-XML-CHAR-0x1B\]\[[\d;]*m")  # As CTest writes it.
+_CUT_BY_CTEST = "was removed since it exceeds the threshold"
 _EPOCH = re.compile(r"1970-01-01|1969-12-31")  # In local time.
 
 
@@ -138,10 +147,30 @@ def _ctest(case: Element, suite: str) -> Result:
         # CTest also calls a test skipped whose program is missing, or whose fixture failed.
         outcome = Outcome.SKIPPED if message.startswith("SKIP_") or status == "run" else Outcome.NOT_RUN
         return Result(suite, test, outcome, phrases.one_line(message), phrases.shorten(output))
+    if unchecked := _unchecked_by_output(output):
+        return Result(suite, test, *unchecked, phrases.shorten(output), _seconds(case))
     # One entry may be a whole program, of which only some tests were skipped.
     if output.count("[ RUN      ]") <= 1 and (reason := phrases.hidden_skip(output)):
         return Result(suite, test, Outcome.SKIPPED, reason)
     return Result(suite, test, Outcome.PASSED, "", "", _seconds(case))
+
+
+def _unchecked_by_output(output: str) -> tuple[Outcome, str] | None:
+    """The outcome and reason of a CTest entry that exited with 0, if its output shows that it checked nothing."""
+    plain = _COLOUR.sub("", output)
+    counts = [int(found[found.lastindex]) if found.lastindex else 0 for found in _TESTS_RUN.finditer(plain)]
+    if counts and not any(counts):
+        return Outcome.NOT_RUN, "its output says that 0 tests ran"
+    if _CUT_BY_CTEST in plain or not (log := read_gtest_log(plain, "")):
+        return None
+    results, incidents = log
+    if died := next((each for each in results if each.outcome is Outcome.CRASHED), None):
+        return Outcome.CRASHED, f"its program ended in the middle of {died.id}"
+    if incidents and not results:
+        return Outcome.NOT_RUN, incidents[0].reason
+    if results and all(each.outcome is Outcome.SKIPPED for each in results):
+        return Outcome.SKIPPED, results[0].reason or "all its tests were skipped"
+    return None
 
 
 def _junit(case: Element, suite: str, *, by_pytest: bool) -> Result:

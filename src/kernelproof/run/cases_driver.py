@@ -6,6 +6,7 @@ import re
 import sys
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
+from pathlib import Path
 
 from kernelproof.errors import InputError, SetupError
 from kernelproof.plan.case import Case
@@ -29,12 +30,18 @@ class CasesDriver(Driver):
     options: Mapping[str, str | int]
     arrays: str | None = None  # As the user asked. Another backend may need others than this one chose.
     label: str = ""  # The suite's name, if that is not the backend's.
+    needs_gpu: bool = False  # Nobody asked for the CPU, so falling back on it is an error.
 
     def list_tests(self, place: Place, limit_s: float) -> Listing:
         path = place.folder / "lane.json"
         answer = json.loads(finish_listing(self._spawn(place, answer=str(path)), self.name, limit_s, path))
         if "error" in answer:
             raise (InputError if answer["bad_input"] else SetupError)(answer["error"])
+        if self.needs_gpu and answer["lane"]["device"] == "cpu":
+            raise SetupError(
+                f"there is no GPU to use, and the step would be {answer['remark']}; "
+                "run it on a GPU with torch, or give it `device: cpu` or a backend"
+            )
         self.lane = answer["lane"]
         self.name = self.label or answer["lane"]["backend"]
         settled = [
@@ -51,7 +58,13 @@ class CasesDriver(Driver):
             answer["remark"],
             target=answer["target"] + answer["features"],
             cases=list(self.cases.values()),
+            files=self._kernel_files(),
         )
+
+    def _kernel_files(self) -> list[Path]:
+        """The user's file, for a backend such as `kernels.py:matmul`."""
+        path = Path((self.lane["backend"] or "").rpartition(":")[0]).expanduser()
+        return [path] if path.suffix == ".py" and path.is_file() else []
 
     def deal(self, tests: Sequence[str], count: int) -> list[list[str]]:
         """Cases of one length and type share small problems. Each run of them goes to the batch that has least."""

@@ -87,6 +87,7 @@ class Listing:
     versions: dict[str, str] = field(default_factory=dict)
     remark: str = ""
     build: str = ""  # Tells this host's program from another, or from a rebuilt one.
+    files: Sequence[Path] = ()  # The program, or the user's Python files. All shards must have the same contents.
     target: str = ""  # With its features, where the suite itself says which chip it runs on.
     targets: Mapping[str, str] = field(default_factory=dict)  # Where each test is for a chip of its own.
     cases: Sequence[Case] = ()  # Of a suite of kernel cases, whose files may say where they run.

@@ -76,7 +76,7 @@ class GtestDriver(Driver):
         file = Path(self.program if Path(self.program).exists() else shutil.which(self.program) or "").resolve()
         build = f"{file} {file.stat().st_size} {file.stat().st_mtime_ns}"
         settings: dict[str, str | int] = {"kind": "gtest", "arguments": " ".join(self.arguments)}
-        return Listing(tests, settled, settings=settings, remark=self._idle_patterns(tests), build=build)
+        return Listing(tests, settled, settings=settings, remark=self._idle_patterns(tests), build=build, files=[file])
 
     def start(self, batch: Sequence[str], place: Place) -> Session:
         def spawn(port: int, report: Path) -> Child:

@@ -26,7 +26,9 @@ class Watch:
     def __init__(self, logs: Path, watched: Iterable[Path]) -> None:
         """`logs` is an empty folder. `watched` are files, and folders of files."""
         self.libraries: set[Path] = set()  # As the loader was given them, which may be from any folder.
-        self.opened: set[Path] = set()  # Among those watched.
+        self.opened: set[Path] = set()  # Among those watched: each that was opened, or may have been.
+        self.files_read: set[Path] = set()  # In the watched folders: each that was seen to be opened.
+        self.missed_some = False
         self.environment = {"LD_DEBUG": "files", "LD_DEBUG_OUTPUT": str(logs / "ld")}
         self._logs, self._due = logs, 0.0
         self._positions: dict[str, int] = {}
@@ -37,6 +39,7 @@ class Watch:
         for path in watched:
             if (number := self._libc.inotify_add_watch(self._inotify, os.fsencode(path), _IN_OPEN)) < 0:
                 self.opened.add(path)  # The host is out of watches, so it may have been.
+                self.missed_some = True
             self._watched[number] = path
 
     def poll(self, *, now: bool = False) -> None:
@@ -72,9 +75,14 @@ class Watch:
                 at = 0
                 while at < len(events):
                     number, mask, _, length = _EVENT.unpack_from(events, at)
+                    name = events[at + _EVENT.size : at + _EVENT.size + length].rstrip(b"\0")
                     at += _EVENT.size + length
                     if number < 0:  # Events were lost.
                         self.opened.update(self._watched.values())
+                        self.missed_some = True
                     elif mask & _IN_OPEN and not mask & _IN_ISDIR:
                         self.opened.add(self._watched[number])
-                        self._libc.inotify_rm_watch(self._inotify, number)
+                        if name:
+                            self.files_read.add(self._watched[number] / os.fsdecode(name))
+                        else:  # A library, of which one opening is enough.
+                            self._libc.inotify_rm_watch(self._inotify, number)

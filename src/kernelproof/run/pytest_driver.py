@@ -43,6 +43,7 @@ class PytestDriver(Driver):
             settings={"kind": "pytest"},
             versions=answer["versions"],
             build=build,
+            files=list(map(Path, answer["files"])),
             remark="\n".join(
                 f"{self.name}: {found[0]} sees only one of the processes that may run this suite"
                 for found in filter(None, map(_OF_ONE_PROCESS.match, self.arguments))

@@ -9,7 +9,6 @@ from kernelproof.run.driver import Driver
 from kernelproof.run.supervisor import Crew, Finding, Supervisor
 
 TRIAGED = frozenset({Outcome.FAILED, Outcome.CRASHED, Outcome.TIMEOUT})
-FLAKY_ROUNDS = (3, 6)  # Reruns of a known-flaky failure, and more if none of those passes.
 Reruns = Mapping[str, list[Outcome]]
 
 
@@ -36,15 +35,6 @@ def describe(alone: list[Outcome], *, was_alone: bool) -> str:
     if was_alone:
         return f"intermittent: fails in 1 of {runs + 1} runs alone ({1 / (runs + 1):.0%})"
     return f"fails only in company: 0 of {runs} runs alone"
-
-
-def describe_flaky(outcomes: list[Outcome]) -> str:
-    """Of every run of a test under a known-flaky rule."""
-    failures, runs = _tally(outcomes)
-    if failures < runs:
-        return f"known flaky: fails in {failures} of {runs} runs ({failures / runs:.0%})"
-    why = "that is not flaky" if runs > sum(FLAKY_ROUNDS) else "no rerun passed within the triage budget"
-    return f"fails in {failures} of {runs} runs, and its rule does not cover it: {why}"
 
 
 def describe_base(outcomes: list[Outcome] | None) -> str:

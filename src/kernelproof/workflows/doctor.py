@@ -52,6 +52,8 @@ def examine(
         refusals += _not_one_gpu(environment, variable, gpus)
     if accepted:
         refusals += _other_chips(gpus, accepted, chips)
+        if not refusals:
+            refusals += _overridden_to_another(environment, gpus, chips)
         refusals += [
             Remark("target", f"the chip is not certain: {each.text}", each.fix) for each in disputes + misnamed
         ]
@@ -164,6 +166,15 @@ def _not_one_gpu(environment: Mapping[str, str], variable: str, gpus: Sequence[G
         yield Remark("one-gpu", text, f"set it to exactly one GPU index, as in {variable}=0")
     elif len(gpus) != 1:
         yield Remark("one-gpu", f"{variable} {state}, and {len(gpus)} GPUs are visible", "name a GPU that is there")
+
+
+def _overridden_to_another(environment: Mapping[str, str], gpus: Sequence[Gpu], chips: Chips) -> Iterator[Remark]:
+    """The runtime obeys the override, though the source that named the chip may not have."""
+    value = environment.get("HSA_OVERRIDE_GFX_VERSION", "").strip()
+    if version := re.fullmatch(r"([0-9]{1,3})\.([0-9]{1,3})\.([0-9]{1,3})", value):
+        name = f"gfx{int(version[1])}{int(version[2]):x}{int(version[3]):x}"
+        if any(gpu.name.startswith("gfx") and chips.detected(gpu.name).chip.base_name != name for gpu in gpus):
+            yield Remark("target", f"HSA_OVERRIDE_GFX_VERSION makes the runtime load the kernels of {name}", "unset it")
 
 
 def _other_chips(gpus: Sequence[Gpu], accepted: Mapping[str, str], chips: Chips) -> Iterator[Remark]:

@@ -1,11 +1,13 @@
 """Run the planned tests of each suite, then look again at those that failed."""
 
 import dataclasses
+import time
 from collections.abc import Iterable, Mapping, Sequence
 from contextlib import AbstractContextManager, nullcontext
 from dataclasses import dataclass
 from typing import TYPE_CHECKING
 
+from kernelproof.plan.rules.flakiness import FlakyReruns
 from kernelproof.plan.rules.rule import Override
 from kernelproof.results.outcome import Incident, Outcome, Result
 from kernelproof.run import triage
@@ -96,14 +98,17 @@ def _rerun(suite: Listed, build: Listed, tests: Sequence[str], crew: Crew, rerun
 
 
 def _rate(suite: Listed, tests: Sequence[str], crew: Crew, ledger: Ledger, budget_s: float) -> None:
-    """A rule excuses a test that sometimes passes, and not one that has stopped passing."""
-    outcomes: dict[str, list[Outcome]] = {test: [Outcome.FAILED] for test in tests}
-    for times in triage.FLAKY_ROUNDS:
-        left = [test for test in tests if Outcome.PASSED not in outcomes[test]]
-        for test, more in _rerun(suite, suite, left, crew, Reruns(times, budget_s)).items():
-            outcomes[test] += more
-    flaky = {test for test in tests if Outcome.PASSED in outcomes[test]}
-    ledger.add_triage(suite.driver.name, {test: triage.describe_flaky(outcomes[test]) for test in tests}, flaky)
+    """Rerun known-flaky failures until it is clear whether they fail more often than their rules allow."""
+    reruns = {test: FlakyReruns(suite.expectations.flaky_rate(test)) for test in tests}
+    deadline = time.monotonic() + budget_s
+    unsettled = list(tests)
+    while unsettled and (left_s := deadline - time.monotonic()) > 0:
+        times = max(1, len(crew.slots) // len(unsettled))
+        for test, outcomes in _rerun(suite, suite, unsettled, crew, Reruns(times, left_s)).items():
+            reruns[test].outcomes += outcomes
+        unsettled = [test for test in unsettled if not reruns[test].is_settled]
+    excused = {test for test in tests if reruns[test].is_excused}
+    ledger.add_triage(suite.driver.name, {test: reruns[test].describe() for test in tests}, excused)
 
 
 def _at_base(

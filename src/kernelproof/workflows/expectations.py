@@ -31,6 +31,12 @@ class Expectations:
         """Whether the run can pass though this test fails."""
         return self.treatments.get(test, _PLAIN).verb is not None
 
+    def flaky_rate(self, test: str) -> float:
+        """The share of its runs in which a test under a `flaky` rule may fail."""
+        rule = self.treatments[test].deciding
+        assert rule is not None
+        return rule.rate
+
     def overrides(self) -> set[Override]:
         return {treatment.override for treatment in set(self.treatments.values()) if treatment.verb is not Verb.SKIP}
 
@@ -66,7 +72,7 @@ class Expectations:
         rule = (outcome in TRIAGED and treatment.knowing(result.symptom)) or rule
         if rule is None or not ran:
             return result
-        if rule.verb is Verb.FLAKY:  # A failure stays one until a rerun passes.
+        if rule.verb is Verb.FLAKY:  # A failure stays one until its reruns excuse it.
             return replace(result, expected=Outcome.FLAKY, rule=rule.source)
         if outcome in TRIAGED:
             detail = result.detail or f"{outcome}: {result.reason}"

@@ -62,6 +62,11 @@ class Ledger:
         self._written = len(self.run.results)
         self._report.refresh()
 
+    def mark_finished(self) -> None:
+        """Record that every process was seen to end. A folder without this does not read as passed."""
+        if self._journal:
+            self._journal.write_header(msgspec.structs.replace(self.run.header, finished=True))
+
     def is_red(self) -> bool:
         """Leaving aside the tests that failed only after another."""
         allowed, provisional = self.run.header.allowed, set(self._provisional)

@@ -17,7 +17,7 @@ from kernelproof.plan.rules import reader as rule_reader
 from kernelproof.results.journal import holds_run, read_run
 from kernelproof.targets.chip import Target
 from kernelproof.workflows.job.planning import setting_of
-from kernelproof.workflows.job.validation import validate
+from kernelproof.workflows.job.validation import rules_for_no_step, validate
 from kernelproof.workflows.notes import note
 from kernelproof.workflows.setting import Setting, today
 
@@ -30,6 +30,7 @@ def lint(
     """The findings, and how many files they are about. A run folder gives ids to hold the rules against."""
     rule_files, tests, notes = list(setting.rule_files), set[str](), list[str]()
     has_runs = False
+    findings: list[Finding] = []
     files: dict[Format, list[File]] = {}
     for name in inputs:
         if not is_file(name):
@@ -44,6 +45,7 @@ def lint(
                 if not kind.lint and job.recognise(file.text):
                     read = job.read_job(file.path)
                     validate(read, setting_of(read, file.path.parent))
+                    findings += _rules_for_no_step(read)
                     rule_files.append(file.path)
                 elif not kind.lint and rule_reader.recognise(file.text):
                     rule_files.append(file.path)
@@ -51,7 +53,6 @@ def lint(
                     files.setdefault(kind, []).append(file)
     if not (files or rule_files):
         raise InputError("there is nothing to lint; give test YAML, TensileLite configs, a folder of them, or rules")
-    findings: list[Finding] = []
     for kind, group in files.items():
         if kind.lint:
             findings += kind.lint(group, setting.chips, targets)
@@ -69,3 +70,14 @@ def lint(
         if not (allowed and finding.code in re.split(r"[, ]+", allowed[1])):
             kept[finding] = (name, int(line))
     return sorted(kept, key=kept.__getitem__), len(rule_files) + sum(map(len, files.values()))
+
+
+def _rules_for_no_step(read: job.Job) -> list[Finding]:
+    """Only of the job's own rules, since a file of rules may serve other jobs too."""
+    if read.expect is None:
+        return []
+    chips = setting_of(read, read.path.parent).chips
+    return [
+        Finding(rule.source, "dead-rule", "no step that has tests is a suite of this rule", "mend or remove it")
+        for rule in rules_for_no_step(read, rule_reader.rules_in(read.expect, str(read.path), chips))
+    ]

@@ -11,6 +11,7 @@ from pathlib import Path
 from kernelproof.binaries.audit import audit
 from kernelproof.binaries.files import walk
 from kernelproof.binaries.libraries import OWNERS
+from kernelproof.binaries.names import named_target, processor, runs_on
 from kernelproof.errors import InputError, KernelproofError, SetupError
 from kernelproof.report.binaries import finding_lines
 from kernelproof.results.journal import Loaded
@@ -30,7 +31,7 @@ _OVERRIDES = {
 
 
 class Prefix:
-    def __init__(self, path: Path, setting: Setting) -> None:
+    def __init__(self, path: Path, setting: Setting, *, needs_kernels: bool = True) -> None:
         if sys.platform != "linux":
             raise SetupError("--loads needs Linux; leave it out")
         if not path.is_dir():
@@ -45,6 +46,8 @@ class Prefix:
                 f"--loads {path}: it holds no shared library; give the prefix that the build is installed in"
             )
         self._folders = set(filter(_holds_kernels, {file.parent for file in files}))
+        self._kernel_files = {file for file in files if file.parent in self._folders}
+        self._needs_kernels = needs_kernels
 
     @contextlib.contextmanager
     def watching(self, suite: str, cwd: Path | None, crew: Crew, ledger: Ledger, *, has_work: bool) -> Iterator[Crew]:
@@ -81,6 +84,8 @@ class Prefix:
             ledger.add_incident(
                 Incident(suite, f"none of the libraries of {self.path} was seen to be loaded ({names})")
             )
+        elif ours <= self._real(*self._libraries) and (reason := self._missing_kernels(watch)):
+            ledger.add_incident(Incident(suite, reason))
         read = sorted(watch.opened & self._folders)
         for folder in read:
             self._audit(suite, folder, ledger)
@@ -88,6 +93,36 @@ class Prefix:
         if ours:
             kernels = ", ".join(map(str, read)) or f"no folder of {self.path}"
             note(f"{suite} loaded {', '.join(sorted(map(str, ours)))}, and read kernels from {kernels}")
+
+    def _missing_kernels(self, watch: Watch) -> str | None:
+        """Why the files that a suite read do not show that it ran this prefix's kernels for this chip."""
+        if not self._folders:
+            return None
+        chips = self._setting.chips
+        read = {target for file in watch.files_read if (target := self._target_of(file))}
+        # A manifest is no kernel. Only where no file has a target in its name does any file count.
+        if not read and not (watch.files_read and not any(map(self._target_of, self._kernel_files))):
+            if not self._needs_kernels:
+                return None
+            if watch.missed_some:
+                return f"the kernels of {self.path} could not be watched; raise the host's fs.inotify limits"
+            return (
+                f"it read none of the kernels of {self.path}; "
+                "if it needs none, give its step `needs_kernels: false`, or give --needs-no-kernels"
+            )
+        chip = self._setting.host_target.chip.name
+        if read and chip not in ("cpu", "unnamed") and not any(runs_on(target, chip, chips) for target in read):
+            return (
+                f"the chip is {chip}, and it read kernels only for {', '.join(sorted(read))}; "
+                "look for a variable or an old runtime that makes the library choose them"
+            )
+        return None
+
+    def _target_of(self, file: Path) -> str | None:
+        """The processor that a file of kernels is for, by its folder or else by its name."""
+        name = file.parent.name if file.parent.name.startswith("gfx") else file.name
+        target = named_target(name, self._setting.chips, file.parent.name)
+        return target and processor(target)
 
     def _real(self, *names: str) -> set[Path]:
         return {file.resolve() for name in names for file in self._libraries[name]}

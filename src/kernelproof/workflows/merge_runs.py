@@ -22,5 +22,6 @@ def merge_runs(folders: Sequence[Path], out: Path, *, as_json: bool) -> ExitCode
         journal.write(run)
     code = exit_code(run.results, run.incidents, run.header.allowed)
     with LiveReport(run, as_json=as_json) as report:
+        report.add_backends()
         report.finish(code)
     return code

@@ -7,10 +7,10 @@ import pytest
 from _pytest.runner import runtestprotocol
 
 from kernelproof.errors import unknown
+from kernelproof.plan.rules.flakiness import FlakyReruns
 from kernelproof.plan.rules.marks import MARKS, Mark
 from kernelproof.plan.rules.rule import Treatment, Verb
 from kernelproof.results.outcome import Outcome
-from kernelproof.run.triage import FLAKY_ROUNDS, describe_flaky
 from kernelproof.targets.chip import NEEDS, Target
 from kernelproof.targets.chips import Chips
 from kernelproof.workflows.setting import Setting
@@ -100,21 +100,20 @@ class PytestRules:
 
     @pytest.hookimpl(tryfirst=True)
     def pytest_runtest_protocol(self, item: pytest.Item, nextitem: pytest.Item | None) -> bool | None:
-        """A known-flaky test that fails is run again, and excused only if it then passes."""
+        """A known-flaky test that fails is run again, and excused only if its reruns bear the rule out."""
         rule = item.stash.get(_TREATMENT, Treatment()).deciding
         if rule is None or rule.verb is not Verb.FLAKY:
             return None
         item.ihook.pytest_runtest_logstart(nodeid=item.nodeid, location=item.location)
         reports = runtestprotocol(item, log=False, nextitem=nextitem)
         call = next((report for report in reports if report.when == "call"), None)
-        outcomes = [_outcome(reports)]
-        for times in FLAKY_ROUNDS if call and call.failed else ():
-            if Outcome.PASSED not in outcomes:
-                outcomes += [_outcome(runtestprotocol(item, log=False, nextitem=nextitem)) for _ in range(times)]
+        reruns = FlakyReruns(rule.rate)
+        while call and call.failed and not reruns.is_settled:
+            reruns.outcomes.append(_outcome(runtestprotocol(item, log=False, nextitem=nextitem)))
         if call:
-            rate = describe_flaky(outcomes) if call.failed else ""
+            rate = reruns.describe() if call.failed else ""
             call.user_properties = [*call.user_properties, (_FLAKY, rate)]
-            if call.failed and Outcome.PASSED in outcomes:
+            if call.failed and reruns.is_excused:
                 call.outcome, call.wasxfail = "skipped", f"{rule.reason}; {rate}"
         for report in reports:
             item.ihook.pytest_runtest_logreport(report=report)

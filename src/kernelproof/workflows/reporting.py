@@ -14,7 +14,8 @@ from kernelproof.report.text import as_text
 from kernelproof.report.webhook import post
 from kernelproof.results.history import Past, read_history, remembered, start_time
 from kernelproof.results.journal import HEADER_FILE, Journal, Run, refuse_if_occupied, with_whole_plan
-from kernelproof.results.scrubbed import scrubbed
+from kernelproof.results.published import published
+from kernelproof.results.sizes import PassingSizes, has_passed
 from kernelproof.results.sources import read_sources
 from kernelproof.results.steps import JobRecord
 from kernelproof.scrub.fields import Secrets
@@ -46,9 +47,21 @@ def report_on(
     refuse_if_occupied(out)
     warnings: list[str] = []
     run = read_sources(inputs, _origin(environment), warnings=warnings)
+    sizes = PassingSizes(secrets)
+    if history:
+        sizes.add_history(history, until=run.header.started)
+    earlier = None
+    if previous:
+        previous_run = read_sources(previous, warnings=warnings)
+        sizes.add(previous_run)
+        earlier = remembered(previous_run, previous[0], secrets)
+    if history or previous:
+        lines = [*run.results, *run.unreached()]
+        run = run.with_incidents(sizes.shortfalls(run.header.suites, lines, run.incidents))
+        if has_passed(run) and not (run.header.job and run.header.job.steps):
+            run = run.with_incidents(sizes.lost_suites(run.header.suites))
     if secrets:
-        run = scrubbed(with_whole_plan(run), secrets)
-    earlier = remembered(read_sources(previous, warnings=warnings), previous[0], secrets) if previous else None
+        run = published(with_whole_plan(run), secrets)
     report = build_report(
         run,
         previous=earlier,

@@ -21,6 +21,7 @@ from kernelproof.plan.shards import select_shard
 from kernelproof.report.console import LiveReport
 from kernelproof.report.side_by_side import write_csv
 from kernelproof.results.journal import UNREACHED, Journal, Plan, Run, RunHeader, Suite, digest, holds_run, read_run
+from kernelproof.results.merge import different_code
 from kernelproof.results.outcome import Outcome, exit_code
 from kernelproof.run.batch import Limits
 from kernelproof.run.child import no_strays
@@ -34,6 +35,7 @@ from kernelproof.workflows.execution import Listed, Reruns, execute
 from kernelproof.workflows.expectations import Expectations
 from kernelproof.workflows.ledger import Ledger
 from kernelproof.workflows.notes import note
+from kernelproof.workflows.origin import origin_of
 from kernelproof.workflows.setting import Setting
 from kernelproof.workflows.suites import cases_on
 
@@ -49,6 +51,8 @@ class Request:
     out: Path | None = None
     csv: Path | None = None
     loads: Path | None = None
+    needs_kernels: bool = True  # Under `loads`, a suite must read some of the prefix's kernels, if it has any.
+    selection: Sequence[str] = ()  # What the user chose the tests with. Runs are compared only if it is the same.
     resume: bool = False
     as_json: bool = False
     allowed: Sequence[Outcome] = ()
@@ -60,6 +64,7 @@ class Request:
     triage_budget_s: float = 120
     bases: Sequence[str] = ()
     warn: Callable[[str], None] = note  # Of what a gtest or pytest suite may leave out.
+    check_variables: Callable[[Mapping[str, str]], None] | None = None  # Those of a rule's override. It may raise.
     is_a_step: bool = False  # Of a job, which cannot be resumed, and whose rules are for its other steps too.
 
 
@@ -71,7 +76,7 @@ def run_suites(drivers: Sequence[Driver], request: Request) -> ExitCode:
     if request.loads:
         from kernelproof.workflows.loads import Prefix  # Other runs should not wait for the readers of binaries.
 
-        prefix = Prefix(request.loads, request.setting)
+        prefix = Prefix(request.loads, request.setting, needs_kernels=request.needs_kernels)
     earlier = read_run(request.rerun_failed) if request.rerun_failed else None
     with contextlib.ExitStack() as stack:
         with disk_errors():
@@ -113,6 +118,8 @@ def run_suites(drivers: Sequence[Driver], request: Request) -> ExitCode:
         code = exit_code(run.results, run.incidents, run.header.allowed)
         if signalled:  # Even if every test has passed, a process's end was not seen.
             code = ExitCode.FINDINGS
+        else:
+            ledger.mark_finished()
         report.finish(code, time.monotonic() - began)
         if request.csv:
             write_csv(run, request.csv)
@@ -189,6 +196,8 @@ def _with_expectations(suite: Listed, slot: Slot, request: Request) -> Listed:
         for each in expectations.overrides()
     }
     for override, variant in variants.items():
+        if override.env and request.check_variables:
+            request.check_variables(dict(override.env))
         if override.backend and variant is not driver:
             try:
                 _list(variant, slot, request.limits)
@@ -225,15 +234,21 @@ def _plan(suites: Sequence[Listed], request: Request, earlier: Run | None, rules
             else f"has an id that contains {request.keyword!r}"
         )
         raise SetupError(f"no test of these suites {why}, so there is nothing to run")
+    selection = digest(request.selection) if request.selection else ""
     described = [
-        Suite(name, len(tests), digest(tests), each.listing.settings)
+        Suite(name, len(tests), digest(tests), each.listing.settings, selection)
         for each, (name, tests) in zip(suites, whole.items(), strict=True)
     ]
     targets = [str(suite.settings["target"]) for suite in described if "target" in suite.settings]
     if rules and not targets:
         targets = [request.setting.host_target.chip.name]
     versions = {"kernelproof": kernelproof.__version__, "python": platform.python_version()}
+    origin = None
+    if request.shard[1] > 1:
+        origin = origin_of((suite.listing for suite in suites), request.setting.environment)
     header = RunHeader(
+        origin=origin,
+        finished=False,
         started=datetime.datetime.now(datetime.UTC).isoformat(timespec="seconds"),
         target=max(targets, key=lambda target: target != "cpu", default=None),
         versions=versions | {name: version for suite in suites for name, version in suite.listing.versions.items()},
@@ -260,7 +275,8 @@ def _resumed(run: Run, folder: Path, *, resume: bool) -> Run:
     if not resume:
         raise _occupied(folder)
     old = read_run(folder)
-    if (old.header.suites, old.header.shard) != (run.header.suites, run.header.shard):
+    old_suites, new_suites = ([suite.identity for suite in each.header.suites] for each in (old, run))
+    if (old_suites, old.header.shard) != (new_suites, run.header.shard):
         raise InputError(
             f"{folder} holds a run of other tests, settings or shard; give the same command, or another folder"
         )
@@ -268,6 +284,8 @@ def _resumed(run: Run, folder: Path, *, resume: bool) -> Run:
         raise InputError(
             f"{folder} holds a run of another program, interpreter, --env, --rules or --loads; give another folder"
         )
+    if old.header.origin and (difference := different_code(old.header.origin, run.header.origin)):
+        raise InputError(f"{folder} and this run {difference}")
     results = [result for result in old.results if result.reason != UNREACHED]
     note(f"resuming: {len(results):,} tests already have an outcome")
-    return Run(replace(old.header, allowed=run.header.allowed), run.plan, results, old.incidents)
+    return Run(replace(old.header, allowed=run.header.allowed, finished=False), run.plan, results, old.incidents)

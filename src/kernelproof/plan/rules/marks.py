@@ -5,6 +5,7 @@ from typing import NamedTuple
 
 from kernelproof.errors import InputError, about, unknown
 from kernelproof.plan.rules.conditions import Where
+from kernelproof.plan.rules.flakiness import DEFAULT_RATE, parse_rate
 from kernelproof.plan.rules.reader import parse_date
 from kernelproof.plan.rules.rule import Rule, Verb
 from kernelproof.targets.chips import Chips
@@ -22,8 +23,9 @@ class Mark(NamedTuple):
 
 def rule_of(mark: Mark, chips: Chips) -> Rule:
     with about(f"{mark.source}: {mark.name}"):
-        for key in mark.keywords.keys() - _KEYWORDS:
-            raise unknown("keyword", key, _KEYWORDS)
+        keywords = (*_KEYWORDS, "rate") if MARKS[mark.name] is Verb.FLAKY else _KEYWORDS
+        for key in mark.keywords.keys() - keywords:
+            raise unknown("keyword", key, keywords)
         if not (mark.targets and mark.keywords.get("reason")):
             raise InputError(f'it needs a chip and a reason, as in {mark.name}("gfx120X", reason="...")')
         if not isinstance(simulator := mark.keywords.get("simulator"), bool | None):
@@ -31,6 +33,12 @@ def rule_of(mark: Mark, chips: Chips) -> Rule:
         names = tuple(map(str, mark.targets))
         where = Where(frozenset(chip.name for name in names for chip in chips.select(name)), names, simulator)
         until = parse_date(str(mark.keywords["until"])) if mark.keywords.get("until") else None
+        rate = parse_rate(str(mark.keywords.get("rate", DEFAULT_RATE)))
     return Rule(
-        source=mark.source, reason=str(mark.keywords["reason"]), verb=MARKS[mark.name], until=until, where=where
+        source=mark.source,
+        reason=str(mark.keywords["reason"]),
+        verb=MARKS[mark.name],
+        rate=rate,
+        until=until,
+        where=where,
     )

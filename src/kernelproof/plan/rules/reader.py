@@ -15,6 +15,7 @@ from kernelproof.config.yaml_nodes import Node, load_yaml
 from kernelproof.errors import InputError, unknown
 from kernelproof.numerics.declarations import parse_declarations
 from kernelproof.plan.rules.conditions import COMPARISONS, Choice, Comparison, Where, Which
+from kernelproof.plan.rules.flakiness import DEFAULT_RATE, parse_rate
 from kernelproof.plan.rules.rule import Override, Rule, Verb
 from kernelproof.results.outcome import ALLOWABLE, Outcome
 from kernelproof.targets.chips import Chips
@@ -25,7 +26,7 @@ if TYPE_CHECKING:
 recognise = re.compile(r"^expect[ \t]*:|^[ \t]*-[ \t]*\{?[ \t]*when[ \t]*:", re.MULTILINE | re.IGNORECASE).search
 _EXAMPLE = '- {when: {target: gfx120X, m: "<16"}, xfail: NaN from autotuned kernels}'
 _VERBS = (Verb.SKIP, Verb.XFAIL, Verb.FLAKY)
-_KEYS = ("when", *_VERBS, "symptom", "allow", "override", "reason", "until")
+_KEYS = ("when", *_VERBS, "symptom", "rate", "allow", "override", "reason", "until")
 _CONDITIONS = ("target", "simulator", "suite", "backend", "version", "id", "op")
 _COMPARISON = re.compile(rf"(?:%([0-9]{{1,18}}))?({'|'.join(COMPARISONS)})(.+)")
 
@@ -102,6 +103,8 @@ class _Reader:
                 raise InputError("a rule says one of skip, xfail and flaky, or has allow or override; give one")
             if "symptom" in given and verbs != [Verb.XFAIL]:
                 raise InputError("symptom narrows an xfail; give that too, or leave it out")
+            if "rate" in given and verbs != [Verb.FLAKY]:
+                raise InputError("rate is how often a flaky test may fail; give flaky too, or leave it out")
             reasons = [self._text(given[key], key) for key in ("reason", *verbs) if key in given]
             if any(text.lower() in ("false", "no") for text in reasons):
                 raise InputError(f"{verbs[0] if verbs else 'reason'} takes a reason; to turn the rule off, remove it")
@@ -109,6 +112,8 @@ class _Reader:
                 raise InputError(f"this rule has no reason; say why, as in {verbs[0] if verbs else 'reason'}: TEXT")
         with self._at(node.get("until")):
             until = parse_date(self._text(given["until"], "until")) if "until" in given else None
+        with self._at(node.get("rate")):
+            rate = parse_rate(self._text(given["rate"], "rate")) if "rate" in given else DEFAULT_RATE
         when = self._mapping(node.get("when"), "when")
         symptoms = self._texts(given["symptom"], "symptom") if "symptom" in given else ()
         return Rule(
@@ -116,6 +121,7 @@ class _Reader:
             reason=reasons[0],
             verb=verbs[0] if verbs and not symptoms else None,
             symptoms=tuple(map(str.lower, symptoms)),
+            rate=rate,
             allows=self._allows(given["allow"]) if "allow" in given else (),
             override=self._override(given["override"]) if "override" in given else Override(),
             until=until,

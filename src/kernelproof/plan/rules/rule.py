@@ -8,6 +8,7 @@ from dataclasses import dataclass, field
 
 from kernelproof.plan.case import Effect, Fate
 from kernelproof.plan.rules.conditions import Scene, Subject, Where, Which
+from kernelproof.plan.rules.flakiness import DEFAULT_RATE
 from kernelproof.results.outcome import AND, Outcome
 
 _FOR_CASES = {"backend", "repeat", "declare"}  # These overrides mean nothing to a gtest or a pytest.
@@ -49,6 +50,7 @@ class Rule:
     reason: str
     verb: Verb | None = None
     symptoms: tuple[str, ...] = ()  # It excuses the failures that show one of these, and has no verb.
+    rate: float = DEFAULT_RATE  # The share of its runs in which a flaky test may fail.
     allows: tuple[Outcome, ...] = ()
     override: Override = Override()
     until: datetime.date | None = None  # The last day on which it holds.
@@ -76,7 +78,8 @@ class Rule:
             where.backends,
             [f"{a}{b}" for a, b in where.versions],
         )
-        return repr((self.verb, self.allows, self.override, places, self.which, *self.symptoms))
+        meaning = repr((self.verb, self.allows, self.override, places, self.which, *self.symptoms))
+        return meaning if self.rate == DEFAULT_RATE else f"{meaning} {self.rate}"
 
     def has_expired(self, today: datetime.date) -> bool:
         return self.until is not None and self.until < today

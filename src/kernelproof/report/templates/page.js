@@ -136,6 +136,7 @@ function group({ title, rows }) {
 
 function listOf(row) {
   if (row < data.failures && outcomeOf(row) === "not-run") return "not-run";
+  if (row >= data.failures && outcomeOf(row) === "flaky") return "flaky";
   return data.change[row] ?? (row < data.failures ? "failures" : "");
 }
 

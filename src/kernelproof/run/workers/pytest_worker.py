@@ -11,6 +11,7 @@ import platform
 import sys
 from collections.abc import Generator
 from pathlib import Path
+from types import ModuleType
 from typing import TYPE_CHECKING, Any
 
 if TYPE_CHECKING:
@@ -45,6 +46,19 @@ def _headline(report: Any) -> str:
 def _marks(item: Any) -> list[Any]:
     source = f"{item.location[0]}:{(item.location[1] or 0) + 1}"
     return [(mark.name, mark.args, mark.kwargs, source) for mark in item.iter_markers() if mark.name in _MARKS]
+
+
+def _own_files(session: Any) -> list[str]:
+    """The test files, and the modules that collecting them imported from the project's folders."""
+    files = {Path(str(item.fspath)) for item in session.items}
+    roots = {Path.cwd(), Path(str(session.config.rootdir))}
+    installed = {Path(sys.prefix), Path(sys.base_prefix), Path(__file__).parent}
+    for module in list(sys.modules.values()):
+        # Without the module's own lookup, since a lazy one would import more.
+        name = object.__getattribute__(module, "__dict__").get("__file__") if isinstance(module, ModuleType) else None
+        if isinstance(name, str) and roots & (folders := set(Path(name).parents)) and not installed & folders:
+            files.add(Path(name))
+    return sorted(str(file) for file in files if file.is_file())
 
 
 class Worker:
@@ -97,6 +111,7 @@ class Worker:
             versions = {"pytest": pytest.__version__, "pytest's python": platform.python_version()}
             marks = {name: found for name, found in zip(items, map(_marks, items.values())) if found}
             answer = {"tests": list(items), "uncollected": self.uncollected, "versions": versions, "marks": marks}
+            answer["files"] = _own_files(session)
             Path(self.job["answer"]).write_text(json.dumps(answer, default=str))
         else:
             self._run(self.link, items)

@@ -9,14 +9,16 @@ from pathlib import Path
 from kernelproof.ci.event import Event, Trigger
 from kernelproof.config.job import Job
 from kernelproof.config.text import SWITCHES
-from kernelproof.errors import SetupError
+from kernelproof.errors import InputError, SetupError
 from kernelproof.report.model import Report
-from kernelproof.results.journal import Journal, Run, holds_run
+from kernelproof.results.history import run_folders
+from kernelproof.results.journal import Journal, Run, read_run
+from kernelproof.results.sizes import has_passed
 from kernelproof.scrub.fields import Secrets
 from kernelproof.workflows import reporting
+from kernelproof.workflows.job.folder import REPORTS
 
 SEND, STEP_SUMMARY = "KERNELPROOF_SEND", "GITHUB_STEP_SUMMARY"
-REPORTS = {"html": "report.html", "json": "report.json", "junit": "junit.xml"}
 _KEPT_RUNS = 14
 
 
@@ -56,8 +58,23 @@ def keep(run: Run, history: Path, warn: Callable[[str], None]) -> None:
         folder.chmod(history.stat().st_mode & 0o777)
         with contextlib.closing(Journal(folder)) as journal:
             journal.write(run)
-        ours = sorted(each for each in history.glob("run-????-*") if not each.is_symlink() and holds_run(each))
-        for old in ours[:-_KEPT_RUNS]:
-            shutil.rmtree(old)
+        _prune(history)
     except (OSError, SetupError) as error:
         warn(f"cannot keep this run in {history}: {error}")
+
+
+def _prune(history: Path) -> None:
+    """Keep the latest runs, and the last that passed however old it is, since the next is held against it."""
+    ours = [each for each in run_folders(history) if each.match("run-????-*") and not each.is_symlink()]
+    if len(ours) > _KEPT_RUNS:
+        last_passing = next(filter(_holds_a_pass, reversed(ours)), None)
+        for old in ours[:-_KEPT_RUNS]:
+            if old != last_passing:
+                shutil.rmtree(old)
+
+
+def _holds_a_pass(folder: Path) -> bool:
+    try:
+        return has_passed(read_run(folder))
+    except InputError:
+        return False

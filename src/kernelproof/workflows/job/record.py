@@ -9,17 +9,28 @@ import kernelproof
 from kernelproof.ci.event import Event
 from kernelproof.config.job import Job, Step
 from kernelproof.results.journal import UNREACHED, Journal, Plan, Run, RunHeader, describing
-from kernelproof.results.outcome import Outcome, idle_suites
-from kernelproof.results.scrubbed import scrubbed
+from kernelproof.results.outcome import Outcome, Result, idle_suites
+from kernelproof.results.published import published
 from kernelproof.results.steps import STEP, Conclusion, JobRecord, StepRecord
 from kernelproof.scrub.fields import Secrets
 from kernelproof.workflows.job.steps import Done
 
+_TESTS = "(tests)"
+_NO_TESTS = "no step has tests, which is not a pass; name a command's XML under results, or add a step that has tests"
+
 
 class Record:
     def __init__(
-        self, job: Job, steps: Sequence[Step], event: Event, journal: Journal, secrets: Secrets | None
+        self,
+        job: Job,
+        steps: Sequence[Step],
+        event: Event,
+        journal: Journal,
+        secrets: Secrets | None,
+        *,
+        is_whole: bool,
     ) -> None:
+        self._is_whole = is_whole
         self._job, self._event, self._journal, self._secrets = job, event, journal, secrets
         self._started = datetime.datetime.now(datetime.UTC).isoformat(timespec="seconds")
         self._done = {step.name: Done.as_a_whole(step, Outcome.NOT_RUN, UNREACHED) for step in steps}
@@ -48,6 +59,11 @@ class Record:
     def write(self) -> Run:
         steps, event = self._done.values(), self._event
         results = [result for done in steps for result in done.results]
+        records = list(self.steps.values())
+        all_succeeded = all(record.conclusion is Conclusion.SUCCESS for record in records)
+        if self._is_whole and all_succeeded and all(result.id == STEP for result in results):
+            records.append(StepRecord(_TESTS, Conclusion.FAILURE, _NO_TESTS, [_TESTS]))
+            results.append(Result(_TESTS, STEP, Outcome.NOT_RUN, _NO_TESTS))
         plan: Plan = {}
         for result in results:
             plan.setdefault(result.suite, []).append(result.id)
@@ -62,17 +78,19 @@ class Record:
             loaded=[each for done in steps for each in done.loaded],
             job=JobRecord(
                 name=self._job.name,
-                steps=list(self.steps.values()),
+                steps=records,
                 left_out=[step.name for step in self._job.steps if step.name not in self.steps],
                 cancelled=self.cancelled,
+                scrubbed=bool(self._secrets),
                 commit=event.commit,
                 branch=event.branch,
                 run_url=event.run_url,
                 warnings=self.warnings,
             ),
         )
-        run = Run(describing(header, plan), plan, results, [incident for done in steps for incident in done.incidents])
-        run = scrubbed(run, self._secrets) if self._secrets else run
+        header = describing(header, plan, [suite for done in steps for suite in done.suites])
+        run = Run(header, plan, results, [incident for done in steps for incident in done.incidents])
+        run = published(run, self._secrets) if self._secrets else run
         self._journal.write(run)
         return run
 

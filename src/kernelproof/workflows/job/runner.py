@@ -2,7 +2,6 @@
 
 import contextlib
 import os
-import shutil
 import signal
 import socket
 import tempfile
@@ -13,11 +12,12 @@ from pathlib import Path
 
 from kernelproof.ci.event import Trigger, read_event
 from kernelproof.ci.hygiene import hand_back
-from kernelproof.config.job import Job, Step, read_job
+from kernelproof.config.job import MACHINE, Command, Job, Step, Tests, read_job
 from kernelproof.config.text import read_text
 from kernelproof.errors import ExitCode, InputError, KernelproofError, SetupError
-from kernelproof.results.journal import Journal, refuse_if_occupied
+from kernelproof.results.journal import Journal, Suite, refuse_if_occupied
 from kernelproof.results.outcome import Outcome
+from kernelproof.results.sizes import PassingSizes
 from kernelproof.results.steps import Conclusion
 from kernelproof.run.child import no_strays
 from kernelproof.run.signals import on_signal
@@ -27,13 +27,16 @@ from kernelproof.scrub.patterns import PATTERNS, compile_pattern, patterns_in, p
 from kernelproof.workflows import reporting
 from kernelproof.workflows.job import ending, planning
 from kernelproof.workflows.job.cancelling import cancel, cancellable
+from kernelproof.workflows.job.folder import REPORTS, clear_outputs, own_folder
 from kernelproof.workflows.job.order import Order
 from kernelproof.workflows.job.output import Output
 from kernelproof.workflows.job.preview import describe, preview
 from kernelproof.workflows.job.record import Record
+from kernelproof.workflows.job.selection import selection_of
 from kernelproof.workflows.job.steps import Bench, Done, perform
 from kernelproof.workflows.job.validation import doubts, validate
-from kernelproof.workflows.job.variables import extended
+from kernelproof.workflows.job.variables import extended, not_inherited
+from kernelproof.workflows.setting import Setting
 
 
 def run_job(path: Path, *, out: Path | None, only: Sequence[str], dry_run: bool, as_json: bool) -> ExitCode:
@@ -47,20 +50,14 @@ def run_job(path: Path, *, out: Path | None, only: Sequence[str], dry_run: bool,
             text = "\n".join([*preview(job, plan), *(f"warning: {each}" for each in doubts(job, setting))])
             print(secrets.text(text) if secrets else text)
             return ExitCode.GOOD
-        return _run(
-            job, plan, out, secrets, list(doubts(job, setting)), is_whole=not only, form="json" if as_json else "text"
-        )
+        return _run(job, plan, out, secrets, setting, is_whole=not only, form="json" if as_json else "text")
     except KernelproofError as error:
         raise type(error)(secrets.text(str(error)) if secrets else str(error)) from None
 
 
 def cancel_job(path: Path, out: Path | None) -> None:
-    folder = out or _own_folder(path)
+    folder = out or own_folder(path)
     print(f"the job in {folder} is cancelled" if cancel(folder) else f"no job is running in {folder}")
-
-
-def _own_folder(path: Path) -> Path:
-    return path.parent / ".kernelproof" / path.stem
 
 
 def _secrets(job: Job) -> Secrets | None:
@@ -78,7 +75,7 @@ def _run(
     plan: planning.Schedule,
     out: Path | None,
     secrets: Secrets | None,
-    warnings: Sequence[str],
+    setting: Setting,
     *,
     is_whole: bool,
     form: str,
@@ -97,28 +94,35 @@ def _run(
         stack.enter_context(cancellable(out))
         with disk_errors():
             scratch = Path(stack.enter_context(tempfile.TemporaryDirectory(prefix="kp-", ignore_cleanup_errors=True)))
-        record = Record(job, [*plan.steps, *plan.cleanup], event, journal, secrets)
+        record = Record(job, [*plan.steps, *plan.cleanup], event, journal, secrets, is_whole=is_whole)
         record.write()
         # A step could print these, or write around the scrubber.
         withheld = {job.report.webhook, *((PATTERNS, ending.STEP_SUMMARY) if secrets else ())}
-        environment = extended({name: value for name, value in os.environ.items() if name not in withheld}, job.env)
+        removed = not_inherited(job, os.environ)
+        inherited = {name: value for name, value in os.environ.items() if name not in withheld and name not in removed}
+        environment = extended(inherited, job.env, removed)
+        history, sizes = root / job.report.history, PassingSizes(secrets)
+        sizes.add_history(history)
 
         def order(step: Step) -> Order:
             return Order(
                 job, step, root, scratch / "venv", event.trigger is Trigger.NIGHTLY, os.environ.get("VIRTUAL_ENV")
             )
 
-        walk = _Walk(job, record, output, out, environment)
-        walk.warn(warnings)
+        def bench(is_cancelled: Callable[[], bool]) -> Bench:
+            return Bench(environment, root, scratch, order, is_cancelled, setting, removed)
+
+        walk = _Walk(job, record, output, out, environment, sizes, secrets)
+        walk.warn(list(doubts(job, setting)))
         with no_strays():
             for step in plan.steps:
-                walk.take(step, Bench(environment, root, scratch, order, lambda: bool(signalled)))
+                walk.take(step, bench(lambda: bool(signalled)))
             record.cancelled = bool(signalled)
             for step in plan.cleanup:
-                walk.take(step, Bench(environment, root, scratch, order, lambda: signalled.count(signal.SIGINT) > 1))
+                walk.take(step, bench(lambda: signalled.count(signal.SIGINT) > 1))
         if is_whole and all(each.conclusion is not Conclusion.SKIPPED for each in record.steps.values()):
             walk.warn([f"{place}: this rule matches no test" for place in record.idle_rules()])
-        run, history = record.write(), root / job.report.history
+        run = record.write()
         report = ending.publish(
             run, job, out=out, history=history, event=event, environment=os.environ, secrets=secrets, warn=warn
         )
@@ -131,13 +135,16 @@ def _run(
     return report.outcome.exit_code
 
 
-@dataclass(frozen=True, slots=True)
+@dataclass(slots=True)
 class _Walk:
     job: Job
     record: Record
     output: Output
     out: Path
     environment: dict[str, str]  # It grows with what the steps export.
+    sizes: PassingSizes
+    secrets: Secrets | None
+    chip_checked_in: dict[str, str] | None = None  # The environment that the `machine` step left.
 
     def take(self, step: Step, bench: Bench) -> None:
         unmet = [name for name in step.needs if self.record.steps[name].conclusion is not Conclusion.SUCCESS]
@@ -148,8 +155,11 @@ class _Walk:
             self.output.say(f"--- {step.name}: {describe(step, self.job)}")
             began = time.monotonic()
             with self.output.log(self.out / "logs" / f"{self.output.name(step.name)}.log") as log:
-                done = perform(step, bench, log)
+                done = perform(step, bench, log, self.chip_checked_in if MACHINE in step.needs else None)
+            self._hold_to_its_size(step, done, bench)
             self.environment.update(done.exports)
+            if isinstance(step, planning.MachineStep):
+                self.chip_checked_in = dict(self.environment)
             self.warn(
                 [*done.answer.warnings, *[f"the log of {step.name} is cut short: {log.trouble}"] * bool(log.trouble)]
             )
@@ -157,6 +167,17 @@ class _Walk:
         self.output.say(f"--- {step.name}: {ended.conclusion}" + (f": {ended.reason}" if ended.reason else ""))
         with contextlib.suppress(SetupError):  # The last write says so, after the clean-up.
             self.record.write()
+
+    def _hold_to_its_size(self, step: Step, done: Done, bench: Bench) -> None:
+        """Describe the step's suites for later runs, and fail those that checked too few tests."""
+        selection = selection_of(step, self.job, extended(self.environment, step.env, bench.removed), self.secrets)
+        min_tests = step.min_tests if isinstance(step, Command | Tests) else None
+        settings = {suite.name: suite.backend_settings for suite in done.suites}
+        done.suites = [
+            Suite(name, 0, "", {**settings.get(name, {})}, selection, min_tests)
+            for name in dict.fromkeys(result.suite for result in done.results)
+        ]
+        done.incidents += self.sizes.shortfalls(done.suites, done.results, done.incidents)
 
     def warn(self, texts: Sequence[str]) -> None:
         for text in texts:
@@ -167,17 +188,13 @@ class _Walk:
 def _open_journal(job: Job, out: Path | None) -> tuple[Journal, Path]:
     """Our own folder is used again and again. One that the user names is not."""
     refuse_if_occupied(out)
-    for name in (*ending.REPORTS.values(), *(f"logs/{step.name}.log" for step in job.steps)):
+    for name in (*REPORTS.values(), *(f"logs/{step.name}.log" for step in job.steps)):
         if out and os.path.lexists(out / name):
             raise InputError(f"the job would write over {out / name}; give another folder, or remove that")
-    folder = out or _own_folder(job.path)
+    folder = out or own_folder(job.path)
     journal = Journal(folder)
     if not out:
-        with contextlib.suppress(OSError):
-            (folder.parent / ".gitignore").write_text("*\n")
-            for name in ending.REPORTS.values():
-                (folder / name).unlink(missing_ok=True)
-        shutil.rmtree(folder / "logs", ignore_errors=True)
+        clear_outputs(folder)
     return journal, folder
 
 

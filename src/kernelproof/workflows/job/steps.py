@@ -2,6 +2,7 @@
 
 import os
 import pickle
+import re
 import sys
 import tempfile
 from collections.abc import Callable, Mapping
@@ -12,15 +13,21 @@ import msgspec
 
 from kernelproof.config.job import Audit, Command, Step
 from kernelproof.errors import ExitCode, InputError, KernelproofError
-from kernelproof.results.journal import Loaded, holds_run, read_run
+from kernelproof.results.journal import Loaded, Suite, holds_run, read_run
 from kernelproof.results.outcome import Incident, Outcome, Result, exit_code
 from kernelproof.results.steps import STEP
 from kernelproof.run.command import Ending, run_command
 from kernelproof.workflows.job import inner
+from kernelproof.workflows.job.chip import check_chip_again
 from kernelproof.workflows.job.order import ANSWER, RUN, Answer, Order
 from kernelproof.workflows.job.output import Log
 from kernelproof.workflows.job.result_files import ResultFiles
+from kernelproof.workflows.job.result_rules import apply_rules
 from kernelproof.workflows.job.variables import EXPORTS, expanded, extended, read_exports
+from kernelproof.workflows.setting import Setting
+
+_CODES_OF_FAILED_TESTS = (1, 2, 8)  # Of most test runners, of make, and of CTest.
+_STOPPED_EARLY = re.compile(r"! .*stopping after \S+ failures")
 
 
 @dataclass(slots=True)
@@ -32,6 +39,7 @@ class Done:
     answer: Answer = field(default_factory=Answer)
     versions: dict[str, str] = field(default_factory=dict)
     loaded: list[Loaded] = field(default_factory=list)
+    suites: list[Suite] = field(default_factory=list)
 
     @classmethod
     def as_a_whole(cls, step: Step, outcome: Outcome, reason: str = "", detail: str = "") -> "Done":
@@ -51,19 +59,28 @@ class Bench:
     scratch: Path
     order: Callable[[Step], Order]
     is_cancelled: Callable[[], bool]
+    setting: Setting
+    removed: Mapping[str, str]  # The caller's variables that are not passed on.
 
 
-def perform(step: Step, bench: Bench, log: Log) -> Done:
+def perform(step: Step, bench: Bench, log: Log, chip_checked_in: Mapping[str, str] | None) -> Done:
+    """`chip_checked_in` is the environment of the job's check of the chip, if the step relies on that check."""
     try:
+        environment = extended(bench.environment, step.env, bench.removed)
+        warnings = []
+        if chip_checked_in is not None:
+            warnings = check_chip_again(environment, chip_checked_in, bench.order(step).job.target, bench.setting.chips)
         with tempfile.TemporaryDirectory(dir=bench.scratch, ignore_cleanup_errors=True) as name:
-            return _perform(step, bench, log, Path(name))
+            done = _perform(step, bench, environment, log, Path(name))
+        done.answer.warnings += warnings
+        return done
     except (KernelproofError, OSError) as error:
         return Done.as_a_whole(step, Outcome.FAILED, str(error))
 
 
-def _perform(step: Step, bench: Bench, log: Log, folder: Path) -> Done:
-    environment = extended(bench.environment, step.env) | {EXPORTS: str(folder / "exports")}
-    step = expanded(step, environment)
+def _perform(step: Step, bench: Bench, environment: dict[str, str], log: Log, folder: Path) -> Done:
+    environment[EXPORTS] = str(folder / "exports")
+    step = expanded(step, {**bench.removed, **environment})
     if not (cwd := bench.root / step.cwd).is_dir():
         raise InputError(f"there is no folder {step.cwd}; make it in an earlier step, or correct cwd")
     environment["PWD"] = os.path.normpath(cwd)
@@ -80,6 +97,10 @@ def _perform(step: Step, bench: Bench, log: Log, folder: Path) -> Done:
         files = ResultFiles(step.results, cwd)
         ending = run(["bash", "-eo", "pipefail", "-c", step.run], step.timeout, step.total_timeout)
         done = _with_tests(step, ending, files, log) if step.results else _whole(step, ending, log)
+        if done.results[0].id != STEP:
+            done.results, done.answer = apply_rules(step.name, done.results, bench.setting, environment)
+            if done.passed and not ending.is_good and (reason := _beyond_failed_tests(ending, log)):
+                done.incidents.append(Incident(step.name, reason, log.last_words))
     else:
         (order := folder / "order").write_bytes(pickle.dumps(bench.order(step)))
         ending = run([sys.executable, "-u", "-P", "-m", inner.__name__, str(order)], step.total_timeout)
@@ -109,6 +130,15 @@ def _with_tests(step: Command, ending: Ending, files: ResultFiles, log: Log) -> 
     return Done(results or [Result(step.name, STEP, Outcome.NOT_RUN, "it gave no tests")], incidents)
 
 
+def _beyond_failed_tests(ending: Ending, log: Log) -> str | None:
+    """What else shows in the bad end of a command whose failed tests are all excused by rules."""
+    if ending.code not in _CODES_OF_FAILED_TESTS:
+        return f"{ending}, which the failures that rules excuse do not explain"
+    if _STOPPED_EARLY.search(log.last_words):
+        return "pytest stopped at a failure that a rule excuses; leave -x and --maxfail out"
+    return None
+
+
 def _ours(step: Step, ending: Ending, folder: Path, log: Log) -> Done:
     answered = (path := folder / ANSWER).exists()
     answer = msgspec.json.decode(path.read_bytes(), type=Answer) if answered else Answer()
@@ -119,7 +149,9 @@ def _ours(step: Step, ending: Ending, folder: Path, log: Log) -> Done:
             msgspec.structs.replace(each, expected=each.outcome) if each.outcome in allowed else each
             for each in (*run.results, *run.unreached())
         ]
-        done = Done(results, run.incidents, versions=run.header.versions, loaded=run.header.loaded)
+        done = Done(
+            results, run.incidents, versions=run.header.versions, loaded=run.header.loaded, suites=run.header.suites
+        )
         if answer.error or ending.expired_s or not answered or (ending.code and done.passed):
             done.incidents.append(Incident(results[0].suite, answer.error or str(ending), log.last_words))
     elif isinstance(step, Audit) and answered and not answer.error:

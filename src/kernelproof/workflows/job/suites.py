@@ -3,13 +3,14 @@
 import dataclasses
 import os
 import sys
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
 from pathlib import Path
 
 from kernelproof.config.job import Build, Cases, Foreign, Gtest, Job, Pytest, Tests
-from kernelproof.errors import ExitCode
+from kernelproof.errors import ExitCode, SetupError
 from kernelproof.results.outcome import Outcome
 from kernelproof.run.driver import Driver
+from kernelproof.workflows.job.chip import check_chip_again
 from kernelproof.workflows.job.order import Order
 from kernelproof.workflows.job.planning import gpu_targets, inline_cases
 from kernelproof.workflows.job.variables import expanded
@@ -23,7 +24,17 @@ def run_tests(order: Order, step: Tests, setting: Setting, out: Path, warn: Call
 
     host, foreign = expanded(order.job.host, os.environ), step if isinstance(step, Foreign) else None
     lock = order.root / host.gpu_lock if host.gpu_lock and not isinstance(step, Build) else None
+
+    def check_variables(variables: Mapping[str, str]) -> None:
+        try:
+            for text in check_chip_again({**os.environ, **variables}, os.environ, order.job.target, setting.chips):
+                warn(text)
+        except SetupError as error:
+            raise SetupError(f"a rule's override: {error}") from None
+
     request = Request(
+        check_variables=check_variables,
+        needs_kernels=foreign.needs_kernels if foreign else True,
         sharing=Sharing(step.workers, host.runners, not isinstance(step, Build), lock),
         limits=Limits(step.timeout, *((foreign.startup_timeout, foreign.harmless_exit) if foreign else ())),
         setting=setting,
@@ -78,5 +89,10 @@ def _cases_drivers(step: Cases, job: Job) -> list[Driver]:
         options={"repeat": step.repeat, "seed": step.seed, "solutions": step.solutions},
         declare=step.declare,
     )
-    several = len(drivers) > 1
-    return [dataclasses.replace(each, label=f"{step.name}/{each.name}" if several else step.name) for each in drivers]
+    chose_a_place = bool(step.backend or step.device or step.arrays or job.target)
+    return [
+        dataclasses.replace(
+            each, label=f"{step.name}/{each.name}" if len(drivers) > 1 else step.name, needs_gpu=not chose_a_place
+        )
+        for each in drivers
+    ]

@@ -2,15 +2,17 @@
 
 import os
 import re
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from fnmatch import fnmatchcase
 
 from kernelproof.backends import check_backend_name
 from kernelproof.ci.paths import read_paths
-from kernelproof.config.job import Build, Cases, Gtest, Job, Step, Tests
+from kernelproof.config.job import Build, Cases, Command, Gtest, Job, Step, Tests
 from kernelproof.errors import InputError, unknown
 from kernelproof.numerics.declarations import parse_declarations
+from kernelproof.plan.rules.rule import Rule
 from kernelproof.run.gtest import check_arguments
+from kernelproof.run.inherited import selections_in
 from kernelproof.workflows.job.planning import inline_cases
 from kernelproof.workflows.setting import Setting
 
@@ -59,11 +61,24 @@ def _check_cases(step: Cases, names: list[str], job: Job) -> None:
 
 def doubts(job: Job, setting: Setting) -> Iterator[str]:
     yield from setting.rulebook.expired()
-    if os.environ.get("PYTEST_ADDOPTS"):
-        yield "PYTEST_ADDOPTS is inherited, and may change which tests run; unset it, or give it under env"
-    names = [step.name for step in job.steps if isinstance(step, Tests)]
-    names += [f"{step.name}/{each}" for step in job.steps if isinstance(step, Cases) for each in step.backend]
-    for rule in setting.rules:
+    parts: list[Job | Step] = [job, *job.setup, *job.steps, *job.cleanup]
+    given = {name for part in parts for name, _ in part.env}
+    for name, value in selections_in(os.environ).items():
+        if value and name not in given:
+            yield f"the inherited {name} is removed, since it changes what is checked; give it under env to keep it"
+    for rule in rules_for_no_step(job, setting.rules):
+        yield f"{rule.source}: no step that has tests is the suite {' or '.join(rule.where.suites)}"
+
+
+def rules_for_no_step(job: Job, rules: Iterable[Rule]) -> Iterator[Rule]:
+    """The rules that name suites, of which the job has none."""
+    names = []
+    for step in (*job.setup, *job.steps, *job.cleanup):
+        if isinstance(step, Tests) or (isinstance(step, Command) and step.results):
+            names.append(step.name)
+        if isinstance(step, Cases):
+            names += (f"{step.name}/{backend}" for backend in step.backend)
+    for rule in rules:
         patterns = rule.where.suites
         if patterns and not any(fnmatchcase(name, pattern) for name in names for pattern in patterns):
-            yield f"{rule.source}: no step that obeys rules is the suite {' or '.join(patterns)}"
+            yield rule

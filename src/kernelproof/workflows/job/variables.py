@@ -6,10 +6,12 @@ from collections.abc import Mapping
 from pathlib import Path
 from typing import TypeVar
 
-from kernelproof.config.job import Variables
+from kernelproof.config.job import Job, Variables
 from kernelproof.config.keys import VARIABLE
 from kernelproof.config.text import read_text
 from kernelproof.errors import InputError
+from kernelproof.run.inherited import selections_in
+from kernelproof.workflows.job.planning import gpu_targets
 
 T = TypeVar("T")
 EXPORTS = "KERNELPROOF_ENV"
@@ -17,12 +19,24 @@ _REFERENCE = re.compile(rf"\$\{{({VARIABLE.pattern})\}}")
 _AS_WRITTEN = ("name", "needs", "env", "run")
 
 
-def extended(environment: Mapping[str, str], variables: Variables) -> dict[str, str]:
-    """As in a shell, a variable that is not set is empty."""
+def extended(environment: Mapping[str, str], variables: Variables, removed: Mapping[str, str]) -> dict[str, str]:
+    """As in a shell, a variable that is not set is empty. `${NAME}` can still ask for one of those `removed`."""
     result = dict(environment)
     for name, value in variables:
-        result[name] = _REFERENCE.sub(lambda found: result.get(found[1], ""), value)
+        result[name] = substituted(value, {**removed, **result})
     return result
+
+
+def substituted(text: str, environment: Mapping[str, str]) -> str:
+    return _REFERENCE.sub(lambda found: environment.get(found[1], ""), text)
+
+
+def not_inherited(job: Job, environment: Mapping[str, str]) -> dict[str, str]:
+    """The caller's variables that would make a step check less than the job file says."""
+    removed = selections_in(environment)
+    if gpu_targets(job) and "TRITON_INTERPRET" in environment:  # It would run Triton's kernels on the CPU.
+        removed["TRITON_INTERPRET"] = environment["TRITON_INTERPRET"]
+    return removed
 
 
 def expanded(record: T, environment: Mapping[str, str]) -> T:
