@@ -8,7 +8,6 @@ import random
 import subprocess
 import sys
 import tempfile
-import time
 
 MEGABYTES = 60
 SED = r"/Device ID|GB memory|Marketing Name|Serial Number|firmware/Id; s/MI[0-9]{3}[A-Z]*/-/gI; s/ \([0-9]+ ms\)//"
@@ -43,19 +42,17 @@ def build():
 
 
 def measured(command, log):
-    """Seconds and peak MB."""
+    """Return the seconds of CPU time, and the peak MB."""
     log.seek(0)
-    began = time.perf_counter()
     with subprocess.Popen(command, stdin=log, stdout=subprocess.DEVNULL) as process:
         usage = os.wait4(process.pid, 0)[2]
-    return time.perf_counter() - began, usage.ru_maxrss / 1e3
+    return usage.ru_utime + usage.ru_stime, usage.ru_maxrss / 1e3
 
 
 for kind in (gtest, pytest, bench, build):
     with tempfile.TemporaryFile(buffering=0) as log:
-        block = "".join(kind() for _ in range(5000)).encode()
-        while log.tell() < MEGABYTES * 1e6:
-            log.write(block)
+        while log.tell() < MEGABYTES * 1e6:  # No block is repeated, since the filter remembers what it has seen.
+            log.write("".join(kind() for _ in range(5000)).encode())
         size = log.tell() / 1e6
         ours, memory = min(measured([sys.executable, "-m", "kernelproof", "scrub"], log) for _ in range(3))
         theirs, _ = min(measured(["sed", "-E", SED], log) for _ in range(3))

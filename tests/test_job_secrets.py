@@ -1,12 +1,15 @@
 """Secrets planted in real logs reach no output of a scrubbed job."""
 
+import json
 import random
 import re
+import shutil
 
 import pytest
-from jobs import Job
-from support import journal
+from jobs import Job, webhook
+from support import EXAMPLES, journal
 from test_scrub import BENCH, BENCH_ROW, TENSILE, TENSILE_ROW, planted
+from test_scrub_numbers import random_sentence
 
 # Each has the mark in it, as has every measurement of the logs once `planted` has made those sevens.
 MARK = re.compile("7{3}|7[.]7")
@@ -81,5 +84,77 @@ def test_no_secret_survives_in_any_output(log, tmp_path, cli):
     assert sum(line["outcome"] == "failed" for line in journal(job.out)) == 41
     others = [cli("report", job.out, "--format", form).stdout for form in ("csv", "mail")]
     text = "\n".join([job.everything(), (tmp_path / "summary.md").read_text(), *others])
-    text = re.sub(r"[0-9a-f]{64}|kp-\w+/\w+|run-[\w-]+|sha256-[\w+/=]+", "", text).replace(str(tmp_path), "")  # Random.
-    assert not [line[:300] for line in text.splitlines() if MARK.search(line)][:5]
+    assert marked_lines(text, tmp_path) == []
+
+
+def marked_lines(text, folder):
+    text = re.sub(r"[0-9a-f]{64}|kp-\w+/\w+|run-[\w-]+|sha256-[\w+/=]+", "", text).replace(str(folder), "")  # Random.
+    return [line[:300] for line in text.splitlines() if MARK.search(line)][:5]
+
+
+FREE_TEXT_JOB = """
+scrub: true
+steps:
+- {name: prints, run: cat logs/*; cat logs/0 >&2; exit 3}
+- {name: ours, pytest: test_it.py --tb=short, triage: 0}
+- {name: theirs, run: pytest --junitxml=r.xml -o junit_logging=all -rA --tb=short, results: r.xml}
+- {name: kernel, backend: "kernel.py:talks", device: cpu, triage: 0, cases: ["matmul:m=33,n=5,k=9"]}
+"""
+KERNEL = """
+import pathlib
+
+def talks(a, b):
+    print(text := pathlib.Path("logs/1").read_text())
+    raise RuntimeError(text)
+"""
+
+
+def test_no_number_in_free_text_survives_in_any_output(tmp_path, cli):
+    draw, job, summary = random.Random(0), Job(tmp_path), tmp_path / "summary.md"
+    (tmp_path / "logs").mkdir()
+    for number in range(30):
+        (tmp_path / "logs" / str(number)).write_text("".join(f"{random_sentence(draw)}\n" for _ in range(12)))
+    (tmp_path / "test_it.py").write_text(TESTS)
+    (tmp_path / "kernel.py").write_text(KERNEL)
+
+    with webhook() as (url, received):
+        assert (
+            job.run(FREE_TEXT_JOB, KERNELPROOF_EVENT="nightly", WEBHOOK_URL=url, GITHUB_STEP_SUMMARY=str(summary)) == 1
+        )
+    assert len(MARK.findall((tmp_path / "r.xml").read_text())) > 500
+    assert (len(received), len(list((tmp_path / ".kernelproof/history").iterdir()))) == (1, 1)
+    others = [cli("report", job.out, "--format", form).stdout for form in ("csv", "mail", "markdown")]
+    assert (
+        marked_lines("\n".join([job.everything(), summary.read_text(), json.dumps(received), *others]), tmp_path) == []
+    )
+
+    assert [step["reason"] for step in job.report["steps"]] == ["exit code 3", "10 failed", "10 failed", "1 failed"]
+    assert job.outcomes("kernel") == {"matmul:m=33,n=5,k=9,dtype=f32": "failed"}
+    assert "test_it.py:7: in test_it" in (job.out / "junit.xml").read_text()
+
+
+@pytest.mark.skipif(not shutil.which("ctest"), reason="CTest is not installed")
+def test_colours_in_ctests_xml_hide_nothing(tmp_path):
+    (tmp_path / "said").write_text("took \x1b[32m777.7\x1b[0m ms on os\x1b[1mprey\n")
+    (tmp_path / "CTestTestfile.cmake").write_text('add_test(gemm_128 sh -c "cat said; exit 1")\n')
+    job = Job(tmp_path)
+    assert (
+        job.run("scrub: {patterns: [osprey]}\nsteps: [{name: c, run: ctest --output-junit r.xml, results: r.xml}]") == 1
+    )
+    assert "[NON-XML-CHAR-0x1B]" in (tmp_path / "r.xml").read_text()
+    assert marked_lines(job.everything(), tmp_path) == []
+    assert [(line["id"], line["detail"]) for line in journal(job.out)] == [
+        ("gemm_128", "took <redacted> on <redacted>")
+    ]
+
+
+def test_the_example_lanes_scrubbed_logs_show_which_test_failed_and_where(gtest_build, tmp_path):
+    shutil.copytree(EXAMPLES / "lane", tmp_path, dirs_exist_ok=True, ignore=shutil.ignore_patterns("build", ".*"))
+    gtest_build.lend_to(tmp_path)
+    (tmp_path / "axpy.cc").write_text((tmp_path / "axpy.cc").read_text().replace("i < n", "i < n && i < 64"))
+    job = Job(tmp_path)
+    assert job.run("", "--step", "axpy") == 1
+    for text in (job.stderr, (job.out / "logs/axpy.log").read_text(), (job.out / "junit.xml").read_text()):
+        assert "[  FAILED  ] Axpy/Lengths.AddsEveryElement/4, where GetParam() = 65" in text
+        assert "axpy_test.cc:14: Failure" in text
+        assert not re.search(r"Which is: \{ \d", text)

@@ -132,7 +132,8 @@ def test_a_gtest_log_gives_each_verdict(gtest, read, form):
     run = read(AS_SHIPPED[form](log))
     wrong = {1: "failed", 2: "skipped", 3: "failed", 5: "skipped", 9: "crashed"}
     assert verdicts(run) == {f"Many.Case{number}": wrong.get(number, "passed") for number in range(10)}
-    assert [each.reason for each in run.results[1:3]] == ["Failed planted: 100% = a&b", "no such device"]
+    number = "<redacted>" if "scrubbed" in form else "100"
+    assert [each.reason for each in run.results[1:3]] == [f"Failed planted: {number}% = a&b", "no such device"]
     assert not run.incidents
 
 
@@ -214,7 +215,8 @@ def test_a_verbose_pytest_log_gives_each_verdict(run_pytest, read, flags, form):
     run = read(AS_SHIPPED[form](run_pytest(f"tests {flags}")))
     assert (verdicts(run), run.incidents) == (VERDICTS, [])
     bad = next(each for each in run.results if each.id.endswith("test_bad"))
-    assert (bad.reason, "assert 1 == 2" in bad.detail) == ("AssertionError: one is - not two", True)
+    assertion = "assert <redacted> == <redacted>" if "scrubbed" in form else "assert 1 == 2"
+    assert (bad.reason, assertion in bad.detail) == ("AssertionError: one is - not two", True)
 
 
 def test_a_verdict_may_follow_a_tests_output(run_pytest, read):

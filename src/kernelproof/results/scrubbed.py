@@ -1,6 +1,7 @@
 """Scrub a run field by field, since its files would not survive the filter for logs."""
 
 import collections
+import re
 
 from msgspec.structs import replace
 
@@ -8,6 +9,8 @@ from kernelproof.results.journal import Loaded, Run, describing
 from kernelproof.results.outcome import Incident, Result
 from kernelproof.results.steps import JobRecord, StepRecord
 from kernelproof.scrub.fields import Secrets
+
+_CAUSE = re.compile(r"^  cause   (.+)", re.MULTILINE)
 
 
 def scrubbed(run: Run, secrets: Secrets) -> Run:
@@ -18,11 +21,11 @@ def scrubbed(run: Run, secrets: Secrets) -> Run:
     plan = {suites[suite]: list(names.values()) for suite, names in tests.items()}
     results = [
         Result(
-            *(suites[each.suite], tests[each.suite][each.id], each.outcome, text(each.reason), text(each.detail)),
-            source=text(each.source),
+            *(suites[each.suite], tests[each.suite][each.id], each.outcome, _reason(each, secrets), text(each.detail)),
+            source=secrets.name(each.source),
             triage=text(each.triage),
             expected=each.expected,
-            rule=text(each.rule),
+            rule=secrets.name(each.rule),
             symptom=text(each.symptom),
             picture=each.picture,
         )
@@ -35,7 +38,7 @@ def scrubbed(run: Run, secrets: Secrets) -> Run:
             versions={secrets.name(name): secrets.name(version) for name, version in header.versions.items()},
             build_digest="",
             loaded=[
-                Loaded(suites[each.suite], *(secrets.names(paths) for paths in (each.libraries, each.kernel_folders)))
+                Loaded(suites[each.suite], list(map(text, each.libraries)), list(map(text, each.kernel_folders)))
                 for each in header.loaded
             ],
             job=header.job and _job(header.job, suites, secrets),
@@ -44,6 +47,14 @@ def scrubbed(run: Run, secrets: Secrets) -> Run:
         results,
         [Incident(suites[each.suite], text(each.reason), text(each.detail)) for each in run.incidents],
     )
+
+
+def _reason(result: Result, secrets: Secrets) -> str:
+    """A kernel's reason ends with the cause in its verdict, which the filter knows only by its label there."""
+    labelled = _CAUSE.search(result.detail) if result.symptom else None
+    if not labelled or not (cause := _CAUSE.match(secrets.text(labelled[0]))):
+        return secrets.text(result.reason)
+    return cause[1].join(map(secrets.text, result.reason.split(labelled[1])))
 
 
 def _job(job: JobRecord, suites: dict[str, str], secrets: Secrets) -> JobRecord:

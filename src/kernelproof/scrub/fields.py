@@ -23,12 +23,12 @@ class Secrets:
         return self._texts[text]
 
     def names(self, names: Sequence[str]) -> list[str]:
-        """A name may hold any word or number. Only product codes, hosts and the user's patterns go."""
+        """A name may hold any word or number. Only identities and the user's patterns go."""
         block = "".join(f"{name.translate(_NO_BREAKS)}\n" for name in names).encode(errors="replace")
-        return self.stream().without_names(block).decode(errors="replace").split("\n")[:-1]
+        return self.stream().names(block).decode(errors="replace").split("\n")[:-1]
 
     def name(self, name: str) -> str:
-        return self.names([name])[0]
+        return name and self.names([name])[0]
 
     def allows_link(self, url: str) -> bool:
         """Any other host's name is a secret."""

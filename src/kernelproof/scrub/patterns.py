@@ -1,13 +1,13 @@
 """The user's own patterns."""
 
+import itertools
 import re
-from collections.abc import Iterator, Mapping
+from collections.abc import Mapping
 
 from kernelproof.errors import InputError
-from kernelproof.scrub.words import MARK
+from kernelproof.scrub.words import Span
 
 PATTERNS = "KERNELPROOF_SCRUB_PATTERNS"
-_MARK = MARK.decode()
 # pytest shortens quoted texts and the lines of its summary, and a pattern would not know what is left of its word.
 _MAY_BE_CUT = re.compile(r"""['"]| - """)
 _CUT_WORDS = re.compile(r"(?<![\w-])[\w-]++(?=\.\.\.)|(?<=\.\.\.)(?!(?i:passed|failed|ok|done)\b)[\w-]++")
@@ -35,30 +35,13 @@ def patterns_of(environment: Mapping[str, str]) -> list[re.Pattern[str]]:
     return patterns_in(given, PATTERNS) if (given := environment.get(PATTERNS, "")).strip() else []
 
 
-def scrub_patterns(line: bytes, scrubbed: bytes, patterns: list[re.Pattern[str]]) -> bytes:
-    """`scrubbed` is what our own rules leave of the line. Both look at the whole, or one would hide the other's cue."""
-    body = line.rstrip(b"\r\n")
-    text = body.decode(errors="surrogateescape")
+def matches(line: bytes, patterns: list[re.Pattern[str]]) -> list[Span]:
+    """Return the spans of bytes that the patterns take from a line."""
+    text = line.decode(errors="surrogateescape")
     if "..." in text and _MAY_BE_CUT.search(text):
         patterns = [*patterns, _CUT_WORDS]
-    if not (spans := [found.span() for pattern in patterns for found in pattern.finditer(text) if found[0]]):
-        return scrubbed
-    pieces, done = list[str](), 0
-    for start, end in sorted([*spans, *_marked(text, scrubbed.rstrip(b"\r\n").decode(errors="surrogateescape"))]):
-        if start > done or not pieces:
-            pieces.append(text[done:start])
-        done = max(done, end)
-    return _MARK.join([*pieces, text[done:]]).encode(errors="surrogateescape") + line[len(body) :]
-
-
-def _marked(text: str, scrubbed: str) -> Iterator[tuple[int, int]]:
-    """The spans of a text that marks stand for."""
-    first, *others = scrubbed.split(_MARK)
-    start = len(first)
-    for number, piece in enumerate(others, 1):
-        end = len(text) - len(piece) if number == len(others) else text.find(piece, start + 1)
-        if end > start:
-            yield start, end
-            start = end + len(piece)
-        elif number == len(others):
-            yield start, len(text)
+    spans = [found.span() for pattern in patterns for found in pattern.finditer(text) if found[0]]
+    if not spans or text.isascii():
+        return spans
+    offsets = [0, *itertools.accumulate(len(character.encode(errors="surrogateescape")) for character in text)]
+    return [(offsets[start], offsets[end]) for start, end in spans]

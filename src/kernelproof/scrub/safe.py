@@ -1,0 +1,189 @@
+"""The places where a number is known to be safe. Any other number goes.
+
+Each form is as narrow as the programs that print it allow: `2 failed` stays in a summary, but not in
+`a request for 450000000000 failed`. Of a digit a pattern sees only that it is one.
+"""
+
+from kernelproof.scrub.names import GTEST_NAME, GTEST_TAG, PROBLEM_KEYS, PYTEST_VERDICT, PYTHON_FILE, START
+from kernelproof.scrub.words import Rules
+
+UNIT = r"(?i:(?:[nmu]|\xc2\xb5)?s|secs?|seconds?|bytes|cus|[kmgtp](?:flops?|f|i?b|hz))(?![\w=:-])"
+_ALONE = r"(?<![\w.])(?<!\d[,:])"  # Before a number that is no part of another,
+_END = rf"(?![\w%]|[.,:]\d| {UNIT})"  # and after it. With a unit it is a measurement, wherever it stands.
+_WHOLE = r"(?:\d{1,3}(?:,\d{3})++|\d++)"
+_COUNT = r"(?:\d{1,3},\d{3}|\d{1,6})"
+_SHARE = r"\([\d.]{1,6}%\)"
+_VALUE = r"(?:-?(?:\d[\d.]*+(?:e[-+]?\d++)?|Inf)|NaN)"
+
+
+def _one_of(words: str) -> str:
+    return f"(?:{'|'.join(words.split())})"
+
+
+_SOURCES = """c cc cpp cxx cu cuh h hh hpp hxx hip cl inc inl ipp tcc s f py pyx pyi rs go js mlir ll ptx sh cmake mk
+    yaml yml toml ini"""
+_FILE = rf"(?<![\w.+-])(?:[\w+-]++(?:\.[\w+-]++){{0,4}}?\.(?i:{_one_of(_SOURCES)})|Makefile|CMakeLists\.txt)(?![\w-])"
+_PLACES = (
+    (r":(?<=\w:)0 \((?<=\w\()0", rf"{_FILE}(?::\d{{1,6}}(?::\d{{1,4}})?{_END}|\(\d{{1,6}}\)(?=:))"),
+    ("line", rf"""(?:{_FILE}["']?[,:]?(?: at)?|File "[^"]++",|\bbash:(?: -c:)?) line \d{{1,6}}{_END}"""),
+    ("from rule", rf"{START}(?<=  )(?:from|rule)    (?P<it>[\w./+-]++:\d++)$"),
+)
+
+_EXIT_CODES = (
+    (
+        "exit exited exitcode returncode return fail",
+        r"(?i)\b(?:exit(?:ed with)?(?: |_)?(?:code|status)|return(?: |_)?code|FAIL code)"
+        rf"(?:[:=] ?| )-?\d{{1,3}}{_END}",
+    ),
+    ("exit", rf"(?:: |\brun |; )exit -?\d{{1,3}}(?= \(|$)|{START}(?:\+ )?exit \d{{1,3}}$"),  # tox, and a script.
+    ("returned", r"\breturned \d{1,3} exit status"),
+    ("signal errno", rf"\b(?:(?:by|with|[Rr]eceived|[Cc]aught) signal \d\d?|Errno \d{{1,3}}){_END}"),
+    ("error", rf"(?:\] Error|\b(?:HIP|CUDA) error(?: code)?:?) \d{{1,3}}{_END}"),
+)
+
+_OUTCOMES = "passed failed skipped xfailed xpassed deselected selected crashed timeout flaky unsupported oom rerun"
+_OUTCOME = rf"(?:{_one_of(_OUTCOMES)}|not-run|warnings?|errors?(?: outside tests)?|subtests [a-z]++)"
+_SUMMARY = rf"{_COUNT} {_OUTCOME}(?:(?:,| /) {_COUNT} {_OUTCOME})*+"
+_PROGRESS = r"\[ *+(?:\d{1,3}%|\d{1,6}/\d{1,6})\]"
+_BUILD_STEPS = "Building Built Linking Generating Compiling Running Scanning Consolidate Performing Install Creating"
+_COUNTS = (
+    (
+        f"{_OUTCOMES} run warning warnings error errors",
+        rf"(?:{START}(?:[=!]++ )?|: failure: |Interrupted: |items? / )"
+        rf"(?P<it>{_SUMMARY})(?=$|;| in | =| generated| during)",
+    ),
+    (
+        "test tests",
+        rf"{_ALONE}(?:{_COUNT} of (?:its )?)?{_COUNT} (?:failed |FAILED |DISABLED |SKIPPED )?"
+        r"(?:tests?|TESTS?)(?![\w/]| per\b| a\b| each\b)(?: failed out of \d++$)?",
+    ),
+    ("from", r"\[-{10}\] \d++ tests? from [A-Za-z_][\w/]*+"),
+    ("passed", r"\d{1,3}% tests passed(?=,)"),
+    ("items item", rf"\bcollected {_COUNT} items?\b|\[{_COUNT} items?\]"),
+    ("failures errors", r"(?<=FAILED )\((?:(?:failures|errors|skipped)=\d++(?:, )?)++\)"),
+    ("testsuite testsuites", r'(?<= )(?:tests|failures|errors|skipped|disabled)="\d++"'),
+    ("shard", rf"\bshard \d{{1,4}} of \d{{1,4}}{_END}"),
+    (r"]$", rf"{START}(?:{PYTHON_FILE} )?[.FEsxXR]++ ++(?P<it>{_PROGRESS})$"),
+    (r"]$", rf"\b(?:{PYTEST_VERDICT})(?: \(.{{0,200}}\))? ++(?P<it>{_PROGRESS})$"),
+    ("gw", rf"\[gw\d++\] (?P<it>{_PROGRESS})"),
+    (_BUILD_STEPS.lower(), rf"{START}(?P<it>{_PROGRESS}) {_one_of(_BUILD_STEPS)}"),
+    ("test", r"(?<![\w.])\d{1,6}/\d{1,6}(?= Test ++#)"),
+    ("make gmake commands", r"\b(?:g?make|commands(?:_pre|_post)?)\[\d\d?\]"),
+    # The number of a test under `ctest -V`, and of a solution before a bench's header.
+    (r":(?<=0:)\x20", r"^\d{1,4}:(?= ++$| \[[ =-][ =R-]| \[\d++\]:| [a-z]++,[a-z])"),
+    ("]:", r"\[\d{1,4}\]:(?=transA,|function,)"),
+)
+
+_SOFTWARE = """rocm hip hipcc hipblas hipblaslt hipsparselt rocblas miopen tensile tensilelite rccl cuda nvcc cublas
+    cublaslt cudnn nccl triton torch pytorch numpy python pytest pluggy tox pip gcc gnu clang llvm lld cmake ninja
+    googletest gtest kernelproof ubuntu debian"""
+_SUFFIX = r"(?:\.?(?:a|b|rc|dev|post)\d*+|git)?(?:\+(?:rocm|cu|git|cpu)[\da-f.]*+)?"
+_VERSION = rf"v?\d{{1,2}}\.\d{{1,2}}(?:\.\d++){{0,2}}{_SUFFIX}{_END}"
+_VERSIONS = (
+    ("version", rf"(?i:version)(?:__)?[\"']?(?: ?[:=] ?| )[\"']?(?P<it>{_VERSION})"),
+    ("version", rf"(?i:\b{_one_of(_SOFTWARE)} version):? \d{{1,8}}{_END}"),
+    (_SOFTWARE, rf"(?i:(?<![a-z]){_one_of(_SOFTWARE)})(?:[ -]?v?)\d{{1,2}}\.\d{{1,2}}\.\d++{_SUFFIX}{_END}"),
+    ("python rocm cuda", r"(?i)\b(?:python|rocm-?|cuda-)\d\d?\.\d\d?(?![\w%]|[.,:]\d)"),
+    (
+        r"-0++\.0++\. =0++\.0++\.",
+        rf"(?<=[a-z])(?:-|[=~<>]=)\d{{1,4}}\.\d{{1,3}}\.\d{{1,2}}{_SUFFIX}{_END}",
+    ),  # A package.
+    ("so", rf"\.so(?:\.\d{{1,2}}){{1,3}}{_END}"),
+    ("git commit", r"(?:\bgit version:|\b[Cc]ommit:?) (?=\d*+[a-f])[\da-f]{7,40}\b"),
+)
+
+OPERATIONS = "matmul attention conv layer_norm rms_norm group_norm batch_norm"
+_WHOLE_KEYS = r"""m n k c batch heads kv_heads len kv_len dim v_dim rows cols size filter groups stride dilation padding
+    output_padding pad offset step ld[a-z] stride_[a-z]++ offset_[a-z]++ swizzle scale_[a-d] pack alpha_vector backward
+    amax saturate tf\d\d fast_acc causal masked_rows broadcast transposed bias weight training running"""
+_REAL_KEYS = "alpha beta scale clamp eps momentum"
+_PAIR = (
+    rf"(?:{_one_of(_WHOLE_KEYS)}=\d[\dx+]*+|{_one_of(_REAL_KEYS)}=-?\d[-+\d.ex]*+"
+    r"|(?:dtype|out|acc|aux|bias|scale|[a-z]++_dtype|dtype_[a-z]|scale_[a-z]|partials|logits|params)=[a-z]\w*+"
+    r"|[a-z_]++=[A-Za-z_+]++)(?!\w|\.\d)"
+)
+_SIZE_NAMES = """m n k lda ldb ldc ldd batch batch_count batch_size seqlen seq_len head_dim num_heads
+    block_m block_n block_k block_size block_size_m block_size_n block_size_k group_m group_size_m
+    num_warps num_stages"""
+_BENCH_FLAGS = """-[mnkcHWyxpquvljg] --size[mnk] --ld[a-e] --stride_[a-e] --batch_count --alpha --beta --solution_index
+    --batchsize --spatial_dim --(?:in|fil|pad|conv_stride|dilation|trans_output_pad)_[dhw] --(?:in|out)_channels
+    --group_count --forw"""
+_SIZES = (
+    (
+        "matmul attention conv norm have",
+        rf"(?:(?<![\w.]){_one_of(OPERATIONS)}:|^  all have ){_PAIR}(?:,{_PAIR})*+(?:#[A-Za-z_][\w/.-]*+)?",
+    ),
+    (
+        r"\.py:\w",
+        rf"\.py:[A-Za-z_]\w*+{PROBLEM_KEYS}|(?<=--backend ){PYTHON_FILE}:\w++",
+    ),  # A defined problem, and a kernel.
+    ("h r", rf"(?i)(?<!\w)(?:h(?:=|: )\d++,? w|r=\d++,? s|s=\d++,? r)(?:=|: )\d++{_END}"),  # An image, or a filter.
+    (
+        "m n k lda ldb ldc ldd batch seqlen seq head heads block group warps stages",
+        rf"(?i)(?<![\w/.-]){_one_of(_SIZE_NAMES)}(?: ?= ?|: )\d++{_END}(?!/)",
+    ),
+    ("bench miopendriver", rf"(?<= ){_one_of(_BENCH_FLAGS)} -?\d[\d.]*+(?= -|$)"),
+    (
+        "shape shapes size problem",
+        r"(?:(?<![A-Za-z])(?i:shapes?|problem(?: sizes?)?)(?:[:=] ?| )|torch\.Size\()"
+        rf"(?:[(\[]\d++(?:(?:, ?\d++)++|,)[)\]]|\d++(?:x\d++)++{_END})",
+    ),
+    ("solution", rf"(?i)\bsolution[ _]index(?:[:=] ?| )\d++{_END}"),
+    ("algo", rf"\balgo=\d++(?:,(?:tile|stages|split|reduction|swizzle|custom|cluster|inner)=\d++)*+{_END}"),
+    ("seed", rf"(?:--seed |\bseed=|with a seed of |--gtest_random_seed=)\d++{_END}"),
+    (
+        "getparam",
+        rf"{GTEST_TAG}{GTEST_NAME}, where (?:TypeParam = .{{1,200}}? and )?GetParam\(\) = "
+        r"""(?P<it>\([^()]*+\)|\{[^{}]*+\}|"[^"]*+"|-?[\w.]++$)""",
+    ),
+)
+
+_STEP = r"[A-Za-z_][\w.-]*+"
+_OUR_OWN = (
+    # The labelled lines of a verdict that hold nothing but places and values of the problem.
+    ("cause", rf"{START}(?<=  )(?P<it>cause   \S.*+)"),
+    ("where", rf"{START}(?<=  )(?P<it>where   (?:[\w ,():-]|\.\.\.)++)$"),
+    ("map", rf"{START}(?<=  )(?P<it>map     [.x#]++  \d++ \S++ \d++)(?=$|;)"),
+    ("repeats", rf"{START}(?<=  )(?P<it>repeats \d++(?:, \d++)*+)(?=$|, \.\.\.)"),
+    ("pass", r"\bin the special pass \(logits near -\d++ and \d++"),
+    ("allowed", rf"\b\w++\[[\d, ]*+\] = {_VALUE}, allowed: (?:exactly {_VALUE}|{_VALUE} to {_VALUE}|NaN or Inf)"),
+    ("sampled", rf"\(the worst of {_WHOLE} sampled\)"),
+    (
+        "values",
+        rf"(?:{_ALONE}{_WHOLE} of|\ball) {_WHOLE} values(?: of \w++)? (?:is|are) (?:wrong|right|exact|within)"
+        rf"(?: {_SHARE})?",
+    ),
+    (
+        "around",
+        rf"{_ALONE}{_WHOLE} elements? around \w++, the first "
+        rf"(?:{_WHOLE} (?:before|past) its|in its padding, at offset {_WHOLE}|just past)",
+    ),
+    ("runs", rf"(?:fails(?: only in company)?:?(?: in)?|passes in) {_COUNT} of {_COUNT} runs(?: alone)?(?: {_SHARE})?"),
+    ("flaky", rf"(?<= tests failed at first ){_SHARE}"),
+    ("calls", rf"\bin each of {_COUNT} calls"),
+    ("repeat", rf"\bin repeat \d++ of \d++:|(?:--repeat |, repeat=)\d++{_END}"),
+    ("rerunning", rf"\brerunning {_COUNT} (?:failed|known-flaky)|\balone, \d++ times each; --triage 0"),
+    ("more", rf"\band {_COUNT} more(?=[,;]| such reasons|$)|{START}{_COUNT} more findings"),
+    ("symptom", rf"{START}{_COUNT} failures share one symptom"),
+    ("variants", rf"\bvariants checked: {_COUNT}{_END}"),
+    ("skipped xfailed passed unsupported oom run", rf"^(?:skipped|xfailed|passed|unsupported|oom|not-run) {_COUNT}: "),
+    ("finding findings", r"\b(?:no|\d++) findings? in [\d,]++ files?, with [\d,]++ objects? and [\d,]++ kernels?"),
+    ("file", rf"(?:cases |, ){_COUNT} in this file"),
+    (r"---\x20", rf"^--- {_STEP}(?=: (?:success|failure|skipped|cancelled|run|gtest|pytest|cases|audit|build)\b)"),
+    ("needs", rf"\bit needs {_STEP}, which did not pass"),
+)
+
+NUMBERS = Rules(*_PLACES, *_EXIT_CODES, *_COUNTS, *_VERSIONS, *_SIZES, *_OUR_OWN)
+
+# Words that have digits in them: targets, types, tiles, and the names of common tools and formats.
+WORDS = r"""(?x:(?=[A-Za-z])(?<![A-Za-z\d])(?:
+        gfx\d\d?(?:-\d)?-generic | gfx\d{2,3}[\da-f]? | (?:sm|compute)_\d{2,3}[af]?
+        | (?i: (?:(?:mx|nv)?(?:b?fp?|b?float)|[tx]f|u?int|[iu]|complex) (?P<width>\d\d?) )?
+          (?:e\dm\d (?:fn)? (?:uz|u)?)?
+        | MT\d++x\d++(?:x\d++)? | MI\d++x\d++(?:x\d++)*+
+        | x\d\d_\d\d | (?:amd|arm|aarch|lib)\d\d | c\+\+\d\d | (?:py|cp|python|pip)\d{1,3} | gw\d++ | (?<=-)O\d
+        | (?i:utf-?\d\d?) | sha\d{1,3} | md\d | (?:conv|[Cc]onv|[Pp]ool|[Nn]orm)\dd | [Ll]\d
+    )(?<=[A-Za-z\d])(?![A-Za-z\d%]|\.\d)
+    | "\(\d++(?:,[ ]?\d++)*+\)"  # The sizes in a row of Tensile's.
+)"""
+TYPE_WIDTHS = frozenset({b"4", b"6", b"8", b"16", b"32", b"64"})
