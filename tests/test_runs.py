@@ -94,21 +94,27 @@ def test_gtests_that_are_not_handed_out_yet_go_to_the_idle_worker(cli, faulty, t
 @given(count=st.integers(1, 3000), workers=st.integers(1, 9), test_s=st.floats(0, 10), startup_s=st.floats(0, 100))
 def test_the_pool_hands_out_each_test_once(count, workers, test_s, startup_s):
     tests = list(map(str, range(count)))
-    pool = Pool(tests, workers)
-    batches = pool.take(workers, startup_s, 500)
+    pool = Pool(tests, workers, largest=500)
+    batches = pool.take(workers, startup_s)
     while pool:
         pool.record(len(batches[-1]), test_s * len(batches[-1]))
-        batches += pool.take(1, startup_s, 500)
+        batches += pool.take(1, startup_s)
     assert all(batches)
     assert sorted(test for batch in batches for test in batch) == sorted(tests)
 
 
+@pytest.mark.parametrize("stride", [1, 2])
+def test_three_neighbours_never_share_a_first_batch(stride):
+    first, _ = map(set, Pool(range(20_000), workers=2, largest=10_000).take(2, 0.3))
+    assert {len(first.intersection(range(at, at + 3 * stride, stride))) for at in range(19_990)} == {1, 2}
+
+
 def test_batches_of_slow_tests_shrink_towards_the_end():
-    pool = Pool(list(map(str, range(100))), workers=2)
-    sizes = [len(batch) for batch in pool.take(2, 0.3, 500)]
+    pool = Pool(list(map(str, range(100))), workers=2, largest=500)
+    sizes = [len(batch) for batch in pool.take(2, 0.3)]
     while pool:
         pool.record(sizes[-1], 2.0 * sizes[-1])
-        sizes += map(len, pool.take(1, 0.3, 500))
+        sizes += map(len, pool.take(1, 0.3))
     assert sizes == sorted(sizes, reverse=True)
     assert (sizes[0], sizes[-1]) == (25, 1)
 

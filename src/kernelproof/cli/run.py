@@ -1,5 +1,6 @@
 """`kernelproof run` and `kernelproof merge`."""
 
+import gc
 import os
 from pathlib import Path
 from typing import Annotated
@@ -31,6 +32,7 @@ from kernelproof.cli.options import (
 from kernelproof.config.text import read_log
 from kernelproof.errors import InputError
 
+_GC_THRESHOLD = 100_000  # At Python's own, collections take a tenth of our time in a run of many short tests.
 _FOR_JOBS = {"inputs", "out", "step", "dry_run", "cancel", "as_json"}
 _FOR_CASES = ("compare", "reference", "variant", "solutions", "declare", "time", "csv")
 
@@ -99,6 +101,7 @@ def run(
 
     With a job file, or with no input where kernelproof.yaml is, run that job.
     """
+    gc.set_threshold(_GC_THRESHOLD)
     given = _given(context)
     if not (gtest or pytest or out or dry_run or cancel) and len(inputs or []) <= 1:
         from kernelproof.workflows.job.folder import supersede_last_run

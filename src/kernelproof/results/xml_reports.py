@@ -164,8 +164,9 @@ def _unchecked_by_output(output: str) -> tuple[Outcome, str] | None:
     if _CUT_BY_CTEST in plain or not (log := read_gtest_log(plain, "")):
         return None
     results, incidents = log
-    if died := next((each for each in results if each.outcome is Outcome.CRASHED), None):
-        return Outcome.CRASHED, f"its program ended in the middle of {died.id}"
+    # A printer of the program's own may leave verdicts out, so the summary must be missing too.
+    if results and results[-1].outcome is Outcome.CRASHED and "[  PASSED  ]" not in plain:
+        return Outcome.CRASHED, f"its program ended in the middle of {results[-1].id}"
     if incidents and not results:
         return Outcome.NOT_RUN, incidents[0].reason
     if results and all(each.outcome is Outcome.SKIPPED for each in results):

@@ -7,7 +7,9 @@ still end together, because each batch is an even sample of the suite, and the b
 import math
 from collections.abc import Sequence
 
-_GOLDEN_RATIO = (1 + math.sqrt(5)) / 2
+# Multiples of this fill the interval from 0 to 1 evenly. No half of it gets three tests in a row, nor three that
+# alternate with others, as those of a parameter with two values do.
+_STEP = (math.sqrt(13) - 3) / 2
 _ASSUMED_TEST_S = 0.1  # Until a batch has shown what a test takes.
 _LEAST_STARTUPS = 4  # A batch should run for at least as long as this many start-ups.
 _EVEN_SAMPLE = 5000  # Samples of this many tests take about equally long, so a second start-up would not pay.
@@ -16,9 +18,10 @@ _EVEN_SAMPLE = 5000  # Samples of this many tests take about equally long, so a 
 class Pool:
     """The tests that no worker has been given yet."""
 
-    def __init__(self, tests: Sequence[str], workers: int) -> None:
+    def __init__(self, tests: Sequence[str], workers: int, largest: int) -> None:
         self._tests = _spread(tests) if workers > 1 else list(tests)
         self._workers = workers
+        self._largest = largest  # A longer filter would cost more than another start-up.
         self._timed_tests = 0
         self._timed_s = 0.0
 
@@ -30,27 +33,26 @@ class Pool:
         self._timed_tests += tests
         self._timed_s += duration_s
 
-    def take(self, idle_workers: int, startup_s: float, largest: int) -> list[list[str]]:
+    def take(self, idle_workers: int, startup_s: float) -> list[list[str]]:
         """Hand out at most one batch for each idle worker."""
-        size = self._batch_size(startup_s, largest)
+        size = self._batch_size(startup_s)
         count = min(len(self._tests), size * idle_workers)
         taken, self._tests = self._tests[:count], self._tests[count:]
         parts = min(idle_workers, count)
         return [taken[count * part // parts : count * (part + 1) // parts] for part in range(parts)]
 
-    def _batch_size(self, startup_s: float, largest: int) -> int:
-        left = len(self._tests)
-        share = math.ceil(left / self._workers)
-        if share > 1.5 * largest:
-            return largest
+    def _batch_size(self, startup_s: float) -> int:
+        share = math.ceil(len(self._tests) / self._workers)
+        if share > 1.5 * self._largest:
+            return self._largest
         if self._workers == 1 or (not self._timed_tests and share >= _EVEN_SAMPLE):
             return share
         test_s = max(self._timed_s / self._timed_tests, 1e-6) if self._timed_tests else _ASSUMED_TEST_S
-        worth_a_startup = min(math.ceil(_LEAST_STARTUPS * startup_s / test_s), largest)
+        worth_a_startup = min(math.ceil(_LEAST_STARTUPS * startup_s / test_s), self._largest)
         return max(math.ceil(share / 2), worth_a_startup)
 
 
 def _spread(tests: Sequence[str]) -> list[str]:
     """Reorder the tests so that every stretch samples the whole suite evenly. Slow tests are often neighbours."""
-    order = sorted(range(len(tests)), key=lambda index: index * _GOLDEN_RATIO % 1)
+    order = sorted(range(len(tests)), key=lambda index: index * _STEP % 1)
     return [tests[index] for index in order]

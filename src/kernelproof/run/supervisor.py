@@ -49,7 +49,7 @@ class Supervisor:
         self._sink = Sink(self._judged, self._doubted, self._undecided, trouble)
         self._queue: collections.deque[list[str]] = collections.deque()
         self._active: dict[Slot, Batch] = {}
-        self._pool = Pool([], len(crew.slots))
+        self._pool = Pool([], len(crew.slots), largest=1)
         self.doubts: dict[str, Judged] = {}  # How each ended; its reason is the test that it followed.
         self._doubted_twice: set[str] = set()
         self._unclear: dict[str, Undecided] = {}
@@ -61,7 +61,7 @@ class Supervisor:
         if self._driver.can_shorten:
             self._queue.extend(self._driver.deal(tests, workers))
         else:
-            self._pool = Pool(tests, workers)
+            self._pool = Pool(tests, workers, self._driver.largest_batch(self._startup_s) or len(tests))
         self._work(lambda: True)
 
     def run_alone(self, tests: Iterable[str], go_on: Callable[[], bool]) -> None:
@@ -76,8 +76,7 @@ class Supervisor:
                     self._queue.clear()
                 idle = [slot for slot in self._crew.slots if slot not in self._active]
                 if self._pool and len(idle) > len(self._queue):
-                    largest = self._driver.largest_batch(self._startup_s) or len(self._pool)
-                    self._queue.extend(self._pool.take(len(idle) - len(self._queue), self._startup_s, largest))
+                    self._queue.extend(self._pool.take(len(idle) - len(self._queue), self._startup_s))
                 elif idle and not self._queue and self._crew.takeover and self._driver.can_shorten:
                     self._balance(idle)
                 for slot in idle[: len(self._queue)]:
