@@ -8,7 +8,7 @@ _MANAGEMENT_TOOLS = """marketing name, product name, market name, card series, c
     unique id, device name, model name, machine name, runner name, model number, product architecture, product brand,
     hbm, gddr"""
 _BRANDS = "radeon, instinct, geforce, quadro, tesla, rtx, epyc, ryzen, xeon, threadripper, Core(TM)"
-_SAMPLES = "eng sample, engineering sample"
+_SAMPLES = "eng sample, engineering sample, NVIDIA Graphics Device"
 
 
 def _phrases_by_first_word() -> dict[str, list[str]]:
@@ -21,6 +21,8 @@ def _phrases_by_first_word() -> dict[str, list[str]]:
 
 
 _PHRASES = _phrases_by_first_word()
+# Every phrase has one of these. The words that are left out are common in paths, and make no phrase.
+TELLING_WORDS = frozenset(" ".join(map("".join, _PHRASES.values())).split()) - {"device", "core", "nvidia"}
 
 
 def names_a_device(words: list[str]) -> bool:

@@ -24,7 +24,7 @@ _SPELLED = (
 def without_escapes(text: bytes) -> bytes:
     """Remove terminal escapes, also where their control characters are spelled out, and NUL bytes."""
     for sign, spelled in _SPELLED:
-        if sign in text:
+        if sign[0] in text and sign in text:  # One byte is found many times faster than several.
             text = spelled.sub(_control_character, text)
     text = text.replace(b"\0", b"")
     return _ESCAPE.sub(b"", text) if b"\x1b" in text else text

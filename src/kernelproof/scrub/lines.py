@@ -6,16 +6,20 @@ one, so the stream can keep the answers.
 
 import functools
 import re
-from collections.abc import Iterable, Iterator
+import unicodedata
+from collections.abc import Iterator
 from typing import NamedTuple
 
 from kernelproof.scrub import identities, safe
 from kernelproof.scrub.devices import names_a_device
-from kernelproof.scrub.names import TESTS, common_name
+from kernelproof.scrub.names import TESTS
 from kernelproof.scrub.rows import fields_of_a_stray_row
 from kernelproof.scrub.words import Line, Span, fold
 
 _ZEROS = bytes.maketrans(b"123456789", b"0" * 9)
+_WIDE_CHARACTER = re.compile(
+    rb"[\xc2-\xdf][\x80-\xbf]|[\xe0-\xef][\x80-\xbf]{2}|[\xf0-\xf4][\x80-\xbf]{3}"
+)  # In UTF-8.
 _COVER = "\x01"  # Stands for what is settled, and is neither a letter, a digit nor a blank.
 
 # A number is any run of letters and digits that has a digit, or a long one of hexadecimal letters. Those that a sign
@@ -30,6 +34,8 @@ _PLAIN = r"[^A-Za-z0\"]++|[A-Za-z]++(?![-+0]|_0)(?<![A-Fa-f]{8})"
 _NUMBERS, _SAFE_WORDS = (
     re.compile(rf"(?:{_PLAIN})*+(?:(?P<it>{wanted})|[A-Za-z0]++|.|$)", re.ASCII) for wanted in (_NUMBER, safe.WORDS)
 )
+_DIGIT_IN_A_WORD = re.compile("0(?<=[A-Za-z_+(-]0)")  # Each safe word has one.
+_HEX_LETTERS = re.compile("[A-Fa-f][A-Fa-f]{7}")  # The one kind of number that has no digit.
 
 
 class Decision(NamedTuple):
@@ -38,7 +44,17 @@ class Decision(NamedTuple):
 
 
 def shape_of(text: bytes) -> bytes:
-    return text.translate(_ZEROS)
+    """Return the text with 0 for each byte of a digit, in any script."""
+    shape = text.translate(_ZEROS)
+    if shape.isascii():
+        return shape
+    return _WIDE_CHARACTER.sub(lambda found: _shape_of_a_wide_character(found[0]), shape)
+
+
+@functools.lru_cache(maxsize=4096)
+def _shape_of_a_wide_character(encoded: bytes) -> bytes:
+    category = unicodedata.category(encoded.decode(errors="replace")[0])
+    return b"0" * len(encoded) if category in ("Nd", "No") else encoded  # No: superscripts, fractions and the like.
 
 
 def for_a_name(shape: bytes) -> Decision:
@@ -48,47 +64,38 @@ def for_a_name(shape: bytes) -> Decision:
 
 def for_text(shape: bytes) -> Decision:
     """Decide what goes from a line of any program's output."""
-    if not (common := common_name(shape.decode("latin-1"))):
-        return _for_a_whole_line(shape)
-    # With a plain name in the place of its own, the line is most likely one that was decided a moment ago.
-    (start, end), plain = common
-    frame = _for_a_frame(shape[:start] + plain + shape[end:])
-    in_the_name = [(start + first, start + last) for first, last in for_a_name(shape[start:end]).hidden]
-    if not (frame.hidden or frame.widths):
-        return Decision(in_the_name, [])
-    growth = end - start - len(plain)
-    return Decision(in_the_name + _shifted(frame.hidden, start, growth), _shifted(frame.widths, start, growth))
-
-
-def _shifted(spans: list[Span], after: int, growth: int) -> list[Span]:
-    def moved(place: int) -> int:
-        return place + growth if place > after else place
-
-    return [(moved(start), moved(end)) for start, end in spans]
-
-
-def _for_a_whole_line(shape: bytes) -> Decision:
     line = Line.of(shape)
     hidden = identities.EVERYWHERE.spans(line)
+    if not (_may_have_a_number(line.text) or names_a_device(line.words) or identities.OUTSIDE_NAMES.cued(line)):
+        return Decision(hidden, [])
     # A test's name may hold any word, and another process's output may stand on either side of it.
     rest = _covered(line.text.replace(_COVER, " "), TESTS.spans(line))
     outside_names = line if rest == line.text else Line.of(rest.encode("latin-1"))
     if names_a_device(outside_names.words):
         hidden += _device_stretches(rest)
     hidden += identities.OUTSIDE_NAMES.spans(outside_names)
-    widths = []
     if "0" in rest:
         fields = fields_of_a_stray_row(rest.partition(_COVER)[0])
         hidden += fields
-        rest = _covered(rest, [*fields, *safe.NUMBERS.spans(line)])
-    if "0" in rest:
-        words = [word for word in _SAFE_WORDS.finditer(rest) if word["it"]]
+        rest = _covered(rest, fields + safe.NUMBERS.spans(line))
+    numbers = for_numbers(rest)
+    return Decision(hidden + numbers.hidden, numbers.widths)
+
+
+def for_numbers(text: str) -> Decision:
+    """Decide what goes from a shape in which no number is safe by its place."""
+    if not _may_have_a_number(text):
+        return Decision([], [])
+    widths = []
+    if _DIGIT_IN_A_WORD.search(text):
+        words = [word for word in _SAFE_WORDS.finditer(text) if word["it"]]
         widths = [word.span("width") for word in words if word["width"]]
-        rest = _covered(rest, [word.span("it") for word in words])
-    return Decision(hidden + [number.span("it") for number in _NUMBERS.finditer(rest) if number["it"]], widths)
+        text = _covered(text, [word.span("it") for word in words])
+    return Decision([number.span("it") for number in _NUMBERS.finditer(text) if number["it"]], widths)
 
 
-_for_a_frame = functools.lru_cache(maxsize=128)(_for_a_whole_line)
+def _may_have_a_number(text: str) -> bool:
+    return "0" in text or bool(_HEX_LETTERS.search(text))
 
 
 def _device_stretches(text: str) -> Iterator[Span]:
@@ -97,7 +104,9 @@ def _device_stretches(text: str) -> Iterator[Span]:
             yield stretch.span()
 
 
-def _covered(text: str, spans: Iterable[Span]) -> str:
+def _covered(text: str, spans: list[Span]) -> str:
+    if not spans:
+        return text
     pieces, done = [], 0
     for start, end in sorted(spans):
         if end > done:

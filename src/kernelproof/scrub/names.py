@@ -2,7 +2,8 @@
 
 import re
 
-from kernelproof.scrub.words import Rules, Span
+from kernelproof.scrub.identities import EVERYWHERE
+from kernelproof.scrub.words import WORD, Rules
 
 # What a CI service, CTest, pytest, a launcher or our own console puts before a line.
 PREFIX = (
@@ -12,20 +13,23 @@ PREFIX = (
 START = f"^{PREFIX}"
 
 GTEST_TAG = r"\[(?: RUN      |       OK |  FAILED  |  SKIPPED | DISABLED )\] "
-GTEST_NAME = r"\d*+[A-Za-z_][\w/-]*+\.[\w/-]++"
+GTEST_NAME = rf"\d*+[A-Za-z_][{WORD}/-]*+\.[{WORD}/-]++"
 # Where pytest has shortened a text with `...`, what follows is no longer the name.
-_PARAMETERS = r"\[(?:[^][.]++|\.(?!\.\.)|\[[^][]*+\]){0,500}+\]"
+_PARAMETERS = r"\[(?:[^][.\r\n]++|\.(?!\.\.)|\[[^][\r\n]*+\]){0,500}+\]"
 PYTEST_VERDICT = "PASSED|FAILED|ERROR|SKIPPED|XFAIL|XPASS"
-_PATH = r"(?:[A-Za-z_.]|\d{1,3}_)[\w/.-]{0,200}+"
+_PATH = rf"(?:[A-Za-z_.]|\d{{1,3}}_)[{WORD}/.-]{{0,200}}+"
 PYTHON_FILE = rf"{_PATH}(?<=\.py)"
 _PYTEST_FILE = rf"{_PATH}(?:(?<=\.py)|(?<=\.yaml)|(?<=\.rst)|(?<=\.txt))"
-_PYTEST_NAME = rf"{_PYTEST_FILE}::[\w:]++(?:{_PARAMETERS})?(?:@[A-Za-z_]\w*+)?"
+_PYTEST_NAME = rf"{_PYTEST_FILE}::[{WORD}:]++(?:{_PARAMETERS})?(?:@[A-Za-z_]\w*+)?"
+_RUST_NAME = r"[A-Za-z_]\w*+(?:::\w++)*+"
 _OUR_LABEL = "FAILED|CRASHED|TIMEOUT|XPASSED|NOT-RUN|FLAKY|UNSUPPORTED|OOM|TRIAGE"
 PROBLEM_KEYS = r":[a-z]\w*+=[\w.+-]++(?:,[a-z]\w*+=[\w.+-]++)*+(?:#[\w/.+-]++)?"
 
 # Nearly every line of a test log has one of these, and the names are all that sets most lines apart.
-_IN_A_GTEST_LINE = re.compile(rf"{GTEST_TAG}(?P<name>{GTEST_NAME})(?=$| |, where)", re.ASCII)
-_IN_A_PYTEST_LINE = re.compile(rf"(?P<name>{_PYTEST_NAME})(?=$| )", re.ASCII)
+_IN_A_GTEST_LINE = re.compile(rf"({GTEST_TAG})({GTEST_NAME})(?=[ \r\n]|, where)".encode())
+_IN_A_PYTEST_LINE = re.compile(rf"([ \r\n])({_PYTEST_NAME})(?=[ \r\n])".encode())
+_SIGN_OF_PYTEST = re.compile(rb"\.(?:py|yaml|rst|txt)::")
+_NAMES_IN_A_BATCH = 64
 
 TESTS = Rules(
     ("run ok failed skipped disabled", rf"{GTEST_TAG}{GTEST_NAME}(?=$| |, where)"),
@@ -36,13 +40,17 @@ TESTS = Rules(
         "_$",
         rf"{START}_++ (?:ERROR at \w++ of )?(?P<it>(?:\w++\.)*+test\w*+(?:{_PARAMETERS})?) _++$",
     ),  # pytest's titles.
-    ("test", r"\bTest ++#\d++: \S++ \.*+(?:\*\*\*| ++)[A-Za-z]++"),  # CTest.
+    ("test", r"\bTest ++#\d++: \S++ \.*+(?:\*\*\*| ++|(?=Subprocess |Child ))[A-Za-z]++"),  # CTest.
     ("start", rf"{START}(?P<it>Start ++\d++: [A-Za-z_]\S*+)$"),
     (
         "failed timeout segfault aborted killed illegal numerical run skipped disabled",
-        rf"{START}(?P<it>\d++ - [A-Za-z_]\S*+ \([A-Za-z ]++\))$",
+        rf"{START}(?P<it>\d++ - [A-Za-z_]\S*+ \([A-Za-z ]++\))(?=$|  )",  # CTest's list, where labels may follow.
     ),
     (r"\.\.\.", rf"{START}(?P<it>[A-Za-z_]\w*+ \([A-Za-z_][\w.]*+\) \.\.\. [A-Za-z]++)"),  # unittest.
+    (r"\.\.\.", rf"{START}(?P<it>test {_RUST_NAME} \.\.\. (?:ok|FAILED|ignored|bench))"),  # cargo.
+    ("panicked", rf"(?<=thread '){_RUST_NAME}(?=' (?:\(\d++\) )?panicked)"),
+    ("stdout", rf"{START}---- (?P<it>{_RUST_NAME}) stdout ----$"),
+    ("occurred", rf"{START}(?P<it>[A-Za-z_][\w/:<>,]*+) ++ERROR OCCURRED: '"),  # Google Benchmark.
     ("fail error", rf"{START}(?P<it>(?:FAIL|ERROR): test\w*+ \([A-Za-z_][\w.]*+\))"),
     (
         "failed crashed timeout xpassed run flaky unsupported oom triage",  # Our own console.
@@ -52,10 +60,30 @@ TESTS = Rules(
 )
 
 
-def common_name(line: str) -> tuple[Span, bytes] | None:
-    """Return the place of a gtest's or pytest's name in a line, and a plain name of the same form."""
-    if found := _IN_A_GTEST_LINE.search(line):
-        return found.span("name"), b"a.b"
-    if "::" in line and (found := _IN_A_PYTEST_LINE.match(line, line.rfind(" ", 0, line.index("::")) + 1)):
-        return found.span("name"), b"a.py::b"
-    return None
+def with_blank_names(shapes: bytes) -> bytes:
+    """Return the shapes of whole lines, with a blank name of the same length for each harmless name of a test.
+
+    The same spans go from a line either way, and a log has few such shapes however many names it has.
+    """
+    shapes = _blanked(shapes, _IN_A_GTEST_LINE, b"z.z")
+    if _SIGN_OF_PYTEST.search(shapes):
+        shapes = _blanked(b"\n" + shapes, _IN_A_PYTEST_LINE, b"z.py::z")[1:]
+    return shapes
+
+
+def _blanked(shapes: bytes, pattern: re.Pattern[bytes], blank: bytes) -> bytes:
+    pieces = pattern.split(shapes)  # In threes: other text, what leads up to a name, and the name.
+    names = pieces[2::3]
+    suspects = _suspects(list(set(names)))
+    pieces[2::3] = [name if name in suspects else blank.ljust(len(name), b"z") for name in names]
+    return b"".join(pieces)
+
+
+def _suspects(names: list[bytes]) -> set[bytes]:
+    """Return the names that may hold an identity. Few do, so they are first tried in batches."""
+    suspects: set[bytes] = set()
+    for first in range(0, len(names), _NAMES_IN_A_BATCH):
+        batch = names[first : first + _NAMES_IN_A_BATCH]
+        if EVERYWHERE.has_a_sign(b"\n".join(batch)):
+            suspects.update(filter(EVERYWHERE.has_a_sign, batch))
+    return suspects

@@ -7,9 +7,16 @@ Each form is as narrow as the programs that print it allow: `2 failed` stays in 
 from kernelproof.scrub.names import GTEST_NAME, GTEST_TAG, PROBLEM_KEYS, PYTEST_VERDICT, PYTHON_FILE, START
 from kernelproof.scrub.words import Rules
 
-UNIT = r"(?i:(?:[nmu]|\xc2\xb5)?s|secs?|seconds?|bytes|cus|[kmgtp](?:flops?|f|i?b|hz))(?![\w=:-])"
+UNIT = r"(?i:(?:[nmu]|\xc2\xb5)?s|secs?|(?:milli|micro|nano)?seconds?|bytes|cus|[kmgtp](?:flops?|f|i?b|hz))(?![\w=:-])"
+# These tell that a number is a measurement too, but say nothing of its size, and so may stay.
+_OTHER_UNIT = (
+    r"(?:%|\xc2\xb0|(?:[mk]?W|mV|(?i:watts?|kelvin|celsius|percent|cycles|minutes?|hours?|[tg]?ops|flops))(?![\w=:-])"
+    r"|[A-Za-z]{1,20}+(?:/| per )(?:s|sec|second|min|iter)\b)"
+)
 _ALONE = r"(?<![\w.])(?<!\d[,:])"  # Before a number that is no part of another,
-_END = rf"(?![\w%]|[.,:]\d| {UNIT})"  # and after it. With a unit it is a measurement, wherever it stands.
+_END = (
+    rf"(?![\w%]|[.,:]\d| {UNIT}| {_OTHER_UNIT})"  # and after it. With a unit it is a measurement, wherever it stands.
+)
 _WHOLE = r"(?:\d{1,3}(?:,\d{3})++|\d++)"
 _COUNT = r"(?:\d{1,3},\d{3}|\d{1,6})"
 _SHARE = r"\([\d.]{1,6}%\)"
@@ -22,7 +29,8 @@ def _one_of(words: str) -> str:
 
 _SOURCES = """c cc cpp cxx cu cuh h hh hpp hxx hip cl inc inl ipp tcc s f py pyx pyi rs go js mlir ll ptx sh cmake mk
     yaml yml toml ini"""
-_FILE = rf"(?<![\w.+-])(?:[\w+-]++(?:\.[\w+-]++){{0,4}}?\.(?i:{_one_of(_SOURCES)})|Makefile|CMakeLists\.txt)(?![\w-])"
+_BUILD_FILE = r"Makefile|Dockerfile|CMakeLists\.txt"
+_FILE = rf"(?<![\w.+-])(?:[\w+-]++(?:\.[\w+-]++){{0,4}}?\.(?i:{_one_of(_SOURCES)})|{_BUILD_FILE})(?![\w-])"
 _PLACES = (
     (r":(?<=\w:)0 \((?<=\w\()0", rf"{_FILE}(?::\d{{1,6}}(?::\d{{1,4}})?{_END}|\(\d{{1,6}}\)(?=:))"),
     ("line", rf"""(?:{_FILE}["']?[,:]?(?: at)?|File "[^"]++",|\bbash:(?: -c:)?) line \d{{1,6}}{_END}"""),
@@ -33,10 +41,14 @@ _EXIT_CODES = (
     (
         "exit exited exitcode returncode return fail",
         r"(?i)\b(?:exit(?:ed with)?(?: |_)?(?:code|status)|return(?: |_)?code|FAIL code)"
-        rf"(?:[:=] ?| )-?\d{{1,3}}{_END}",
+        rf"(?:\"?[:=] ?| )-?\d{{1,3}}{_END}",
     ),
     ("exit", rf"(?:: |\brun |; )exit -?\d{{1,3}}(?= \(|$)|{START}(?:\+ )?exit \d{{1,3}}$"),  # tox, and a script.
     ("returned", r"\breturned \d{1,3} exit status"),
+    ("zero", rf"\bnon-zero (?:code:|status) \d{{1,3}}{_END}"),  # Docker, and GNU time.
+    ("code", r"(?<=FAILED: )\[code=\d{1,3}\]"),  # Ninja.
+    ("signal", r"\(signal: \d\d?(?=, SIG)"),  # cargo.
+    ("error http", rf"\berror(?:\[E\d{{4}}\]| (?:C|LNK)\d{{4}})(?=:)|\bHTTP (?:[Ee]rror )?\d{{3}}{_END}"),
     ("signal errno", rf"\b(?:(?:by|with|[Rr]eceived|[Cc]aught) signal \d\d?|Errno \d{{1,3}}){_END}"),
     ("error", rf"(?:\] Error|\b(?:HIP|CUDA) error(?: code)?:?) \d{{1,3}}{_END}"),
 )
@@ -44,7 +56,7 @@ _EXIT_CODES = (
 _OUTCOMES = "passed failed skipped xfailed xpassed deselected selected crashed timeout flaky unsupported oom rerun"
 _OUTCOME = rf"(?:{_one_of(_OUTCOMES)}|not-run|warnings?|errors?(?: outside tests)?|subtests [a-z]++)"
 _SUMMARY = rf"{_COUNT} {_OUTCOME}(?:(?:,| /) {_COUNT} {_OUTCOME})*+"
-_PROGRESS = r"\[ *+(?:\d{1,3}%|\d{1,6}/\d{1,6})\]"
+PROGRESS = r"\[ *+(?:\d{1,3}%|\d{1,6}/\d{1,6})\]"
 _BUILD_STEPS = "Building Built Linking Generating Compiling Running Scanning Consolidate Performing Install Creating"
 _COUNTS = (
     (
@@ -55,18 +67,20 @@ _COUNTS = (
     (
         "test tests",
         rf"{_ALONE}(?:{_COUNT} of (?:its )?)?{_COUNT} (?:failed |FAILED |DISABLED |SKIPPED )?"
-        r"(?:tests?|TESTS?)(?![\w/]| per\b| a\b| each\b)(?: failed out of \d++$)?",
+        r"(?:tests?|TESTS?)(?![\w/]| per\b| an?\b| each\b| every\b| in an?\b)(?: failed out of \d++$)?",
     ),
+    ("result", r"\btest result: \w++\. \d++ passed; \d++ failed; \d++ ignored; \d++ measured; \d++ filtered"),  # cargo.
+    ("step", r"^Step \d{1,3}/\d{1,3}(?= : [A-Z])"),  # Docker.
     ("from", r"\[-{10}\] \d++ tests? from [A-Za-z_][\w/]*+"),
     ("passed", r"\d{1,3}% tests passed(?=,)"),
     ("items item", rf"\bcollected {_COUNT} items?\b|\[{_COUNT} items?\]"),
     ("failures errors", r"(?<=FAILED )\((?:(?:failures|errors|skipped)=\d++(?:, )?)++\)"),
     ("testsuite testsuites", r'(?<= )(?:tests|failures|errors|skipped|disabled)="\d++"'),
     ("shard", rf"\bshard \d{{1,4}} of \d{{1,4}}{_END}"),
-    (r"]$", rf"{START}(?:{PYTHON_FILE} )?[.FEsxXR]++ ++(?P<it>{_PROGRESS})$"),
-    (r"]$", rf"\b(?:{PYTEST_VERDICT})(?: \(.{{0,200}}\))? ++(?P<it>{_PROGRESS})$"),
-    ("gw", rf"\[gw\d++\] (?P<it>{_PROGRESS})"),
-    (_BUILD_STEPS.lower(), rf"{START}(?P<it>{_PROGRESS}) {_one_of(_BUILD_STEPS)}"),
+    (r"]$", rf"{START}(?:{PYTHON_FILE} )?[.FEsxXR]++ ++(?P<it>{PROGRESS})$"),
+    (r"]$", rf"\b(?:{PYTEST_VERDICT})(?: \(.{{0,200}}\))? ++(?P<it>{PROGRESS})$"),
+    ("gw", rf"\[gw\d++\] (?P<it>{PROGRESS})"),
+    (_BUILD_STEPS.lower(), rf"{START}(?P<it>{PROGRESS}) {_one_of(_BUILD_STEPS)}"),
     ("test", r"(?<![\w.])\d{1,6}/\d{1,6}(?= Test ++#)"),
     ("make gmake commands", r"\b(?:g?make|commands(?:_pre|_post)?)\[\d\d?\]"),
     # The number of a test under `ctest -V`, and of a solution before a bench's header.
@@ -83,7 +97,7 @@ _VERSIONS = (
     ("version", rf"(?i:version)(?:__)?[\"']?(?: ?[:=] ?| )[\"']?(?P<it>{_VERSION})"),
     ("version", rf"(?i:\b{_one_of(_SOFTWARE)} version):? \d{{1,8}}{_END}"),
     (_SOFTWARE, rf"(?i:(?<![a-z]){_one_of(_SOFTWARE)})(?:[ -]?v?)\d{{1,2}}\.\d{{1,2}}\.\d++{_SUFFIX}{_END}"),
-    ("python rocm cuda", r"(?i)\b(?:python|rocm-?|cuda-)\d\d?\.\d\d?(?![\w%]|[.,:]\d)"),
+    ("python rocm cuda", rf"(?i)\b(?:python|rocm-?|cuda-)\d\d?\.\d\d?{_END}"),
     (
         r"-0++\.0++\. =0++\.0++\.",
         rf"(?<=[a-z])(?:-|[=~<>]=)\d{{1,4}}\.\d{{1,3}}\.\d{{1,2}}{_SUFFIX}{_END}",

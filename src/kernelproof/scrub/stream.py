@@ -1,14 +1,15 @@
 """Takes a log in pieces of any size, and gives it back scrubbed, line by line."""
 
 import codecs
-import functools
 import re
 from collections.abc import Callable, Iterable
 from dataclasses import dataclass
 
+from kernelproof.scrub.builds import BEFORE_A_PATH, scrubbed_step
 from kernelproof.scrub.escapes import without_escapes
-from kernelproof.scrub.identities import NVIDIA_CODE, NVIDIA_CODE_SHAPE, own_host
+from kernelproof.scrub.identities import exact_patterns
 from kernelproof.scrub.lines import Decision, for_a_name, for_text, shape_of
+from kernelproof.scrub.names import with_blank_names
 from kernelproof.scrub.patterns import matches
 from kernelproof.scrub.rows import Rows
 from kernelproof.scrub.safe import TYPE_WIDTHS
@@ -28,41 +29,32 @@ class _Plan:
 
     hidden: list[Span]
     kept: list[slice]  # The rest.
-    # What may go besides, which only the line's own digits tell.
-    widths: list[Span]
-    by_digits: list[re.Pattern[bytes]]
+    widths: list[Span]  # What may go besides, which only the line's own digits tell.
 
 
-_NOTHING_GOES = _Plan([], [slice(None)], [], [])
+_NOTHING_GOES = _Plan([], [slice(None)], [])
 
 
 class _Plans(dict[bytes, _Plan]):
     """The plans for the latest shapes, each made when it is first asked for. A shape may have a line's ending."""
 
-    def __init__(self, decide: Callable[[bytes], Decision], host: bytes) -> None:
-        self._decide, self._host = decide, host
-        self._host_shape = shape_of(host)
+    def __init__(self, decide: Callable[[bytes], Decision]) -> None:
+        self._decide = decide
         self._size_bytes = 0
 
     def __missing__(self, shape: bytes) -> _Plan:
-        decision = self._decide(shape.rstrip(b"\r\n"))
-        hidden, widths = decision.hidden, decision.widths
-        by_digits = []
-        if NVIDIA_CODE_SHAPE.search(shape):
-            by_digits.append(NVIDIA_CODE)
-        if self._host and self._host_shape in shape.lower():
-            by_digits.append(own_host(self._host))
+        hidden, widths = self._decide(shape.rstrip(b"\r\n"))
         if self._size_bytes > _MOST_REMEMBERED_BYTES:
             self.clear()
             self._size_bytes = 0
         self._size_bytes += len(shape) + 200 * (len(hidden) + len(widths) + 1)
-        plan = _Plan(hidden, around(hidden), widths, by_digits) if hidden or widths or by_digits else _NOTHING_GOES
+        plan = _Plan(hidden, around(hidden), widths) if hidden or widths else _NOTHING_GOES
         self[shape] = plan
         return plan
 
 
 # Streams share them, since each field of a report is a stream of its own.
-_plans = functools.lru_cache(maxsize=4)(_Plans)
+_FOR_TEXT, _FOR_NAMES = _Plans(for_text), _Plans(for_a_name)
 
 
 class Scrubber:
@@ -70,8 +62,7 @@ class Scrubber:
 
     def __init__(self, patterns: Iterable[re.Pattern[str]] = (), *, host: str = "") -> None:
         self._patterns = list(patterns)
-        short_name = host.partition(".")[0].lower().encode()
-        self._for_text, self._for_names = _plans(for_text, short_name), _plans(for_a_name, short_name)
+        self._host = host.partition(".")[0].lower().encode()
         self._rows = Rows()
         self._unfinished = b""
 
@@ -89,41 +80,66 @@ class Scrubber:
 
     def names(self, block: bytes) -> bytes:
         """Return whole lines that are names, from which only identities and the user's patterns go."""
-        return b"".join(self._one(line, self._for_names) for line in without_escapes(block).splitlines(keepends=True))
+        lines = without_escapes(block).splitlines(keepends=True)
+        return b"".join(self._one(line, _FOR_NAMES) for line in lines)
 
     def _scrubbed(self, block: bytes) -> bytes:
-        if len(block) > LONGEST_LINE and max(map(len, block.splitlines())) > LONGEST_LINE:
+        if _may_have_too_long_a_line(block):
             block = b"".join(map(_bounded, block.splitlines(keepends=True)))
-        block = _GTEST_TIME.sub(b"", without_escapes(block.replace(codecs.BOM_UTF8, b"")))
-        lines, plans = block.splitlines(keepends=True), self._for_text
-        for number, shape in enumerate(shape_of(block).splitlines(keepends=True)):
-            if _COMMA in shape and (row := self._row(lines[number])):
+        if not block.isascii():
+            block = block.replace(codecs.BOM_UTF8, b"")
+        block = _GTEST_TIME.sub(b"", without_escapes(block))
+        lines = block.splitlines(keepends=True)
+        may_have_exact_secrets = bool(self._patterns or exact_patterns(block, self._host))
+        exact: list[Span] = []
+        for number, shape in enumerate(with_blank_names(shape_of(block)).splitlines(keepends=True)):
+            if _COMMA in shape and (row := self._row(lines[number], may_have_exact_secrets)):
                 lines[number] = row
-            elif (plan := plans[shape]) is not _NOTHING_GOES or self._patterns:
-                lines[number] = self._by_plan(lines[number], plan)
+                continue
+            if may_have_exact_secrets:
+                exact = self._exact_secrets(lines[number])
+            plan = _FOR_TEXT.get(shape)
+            if plan is _NOTHING_GOES and not exact:
+                continue
+            line = lines[number]
+            if not exact and (lead := BEFORE_A_PATH.match(shape)) and (step := scrubbed_step(line, lead.end())):
+                lines[number] = step
+            else:
+                lines[number] = _by_plan(line, plan or _FOR_TEXT[shape], exact)
         return b"".join(lines)
 
-    def _row(self, line: bytes) -> bytes | None:
+    def _row(self, line: bytes, may_have_exact_secrets: bool) -> bytes | None:
         text = line.rstrip(b"\r\n")
         if not (row := self._rows.scrubbed(text)):
             return None
         prefix, values = row
-        return self._one(prefix, self._for_text) + self._one(values, self._for_names) + line[len(text) :]
+        prefix = self._one(prefix, _FOR_TEXT, may_have_exact_secrets)
+        return prefix + self._one(values, _FOR_NAMES, may_have_exact_secrets) + line[len(text) :]
 
-    def _one(self, line: bytes, plans: _Plans) -> bytes:
-        return self._by_plan(line, plans[shape_of(line)])
+    def _one(self, line: bytes, plans: _Plans, may_have_exact_secrets: bool = True) -> bytes:
+        return _by_plan(line, plans[shape_of(line)], self._exact_secrets(line) if may_have_exact_secrets else [])
 
-    def _by_plan(self, line: bytes, plan: _Plan) -> bytes:
-        """Every rule sees the whole line, so that none hides another's cue."""
-        kept = plan.kept
-        if plan.widths or plan.by_digits or self._patterns:
-            further = [(start, end) for start, end in plan.widths if line[start:end] not in TYPE_WIDTHS]
-            further += [found.span() for pattern in plan.by_digits for found in pattern.finditer(line)]
-            if self._patterns:
-                further += matches(line.rstrip(b"\r\n"), self._patterns)
-            if further:
-                kept = around(plan.hidden + further)
-        return MARK.join([line[stretch] for stretch in kept])
+    def _exact_secrets(self, line: bytes) -> list[Span]:
+        """Return what goes that a line's shape cannot tell: NVIDIA's codes, this host, and the user's patterns."""
+        spans = matches(line.rstrip(b"\r\n"), self._patterns) if self._patterns else []
+        for pattern in exact_patterns(line, self._host):
+            spans += [found.span() for found in pattern.finditer(line)]
+        return spans
+
+
+def _by_plan(line: bytes, plan: _Plan, exact: list[Span]) -> bytes:
+    """Every rule has seen the whole line, so that none hides another's cue."""
+    further = exact
+    if plan.widths:
+        further = exact + [(start, end) for start, end in plan.widths if line[start:end] not in TYPE_WIDTHS]
+    kept = around(plan.hidden + further) if further else plan.kept
+    return MARK.join([line[stretch] for stretch in kept])
+
+
+def _may_have_too_long_a_line(block: bytes) -> bool:
+    """Such a line would cover one of these stretches."""
+    stretch = LONGEST_LINE // 2
+    return any(block.find(b"\n", start, start + stretch) < 0 for start in range(0, len(block) - stretch, stretch))
 
 
 def _bounded(line: bytes) -> bytes:
