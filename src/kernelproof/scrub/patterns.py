@@ -37,10 +37,13 @@ def patterns_of(environment: Mapping[str, str]) -> list[re.Pattern[str]]:
 
 def matches(line: bytes, patterns: list[re.Pattern[str]]) -> list[Span]:
     """Return the spans of bytes that the patterns take from a line."""
-    text = line.decode(errors="surrogateescape")
+    text = line.decode("utf-8", "surrogateescape")
     if "..." in text and _MAY_BE_CUT.search(text):
         patterns = [*patterns, _CUT_WORDS]
-    spans = [found.span() for pattern in patterns for found in pattern.finditer(text) if found[0]]
+    spans = []
+    for pattern in patterns:
+        if pattern.search(text):  # It is quicker than an iteration that finds nothing.
+            spans += [found.span() for found in pattern.finditer(text) if found[0]]
     if not spans or text.isascii():
         return spans
     offsets = [0, *itertools.accumulate(len(character.encode(errors="surrogateescape")) for character in text)]

@@ -80,8 +80,9 @@ class Scrubber:
 
     def names(self, block: bytes) -> bytes:
         """Return whole lines that are names, from which only identities and the user's patterns go."""
-        lines = without_escapes(block).splitlines(keepends=True)
-        return b"".join(self._one(line, _FOR_NAMES) for line in lines)
+        block = without_escapes(block)
+        has_cues = bool(exact_patterns(block, self._host))
+        return b"".join(self._one(line, _FOR_NAMES, has_cues) for line in block.splitlines(keepends=True))
 
     def _scrubbed(self, block: bytes) -> bytes:
         if _may_have_too_long_a_line(block):
@@ -90,14 +91,14 @@ class Scrubber:
             block = block.replace(codecs.BOM_UTF8, b"")
         block = _GTEST_TIME.sub(b"", without_escapes(block))
         lines = block.splitlines(keepends=True)
-        may_have_exact_secrets = bool(self._patterns or exact_patterns(block, self._host))
+        has_cues = bool(exact_patterns(block, self._host))
         exact: list[Span] = []
         for number, shape in enumerate(with_blank_names(shape_of(block)).splitlines(keepends=True)):
-            if _COMMA in shape and (row := self._row(lines[number], may_have_exact_secrets)):
+            if _COMMA in shape and (row := self._row(lines[number], has_cues)):
                 lines[number] = row
                 continue
-            if may_have_exact_secrets:
-                exact = self._exact_secrets(lines[number])
+            if has_cues or self._patterns:
+                exact = self._exact_secrets(lines[number], has_cues)
             plan = _FOR_TEXT.get(shape)
             if plan is _NOTHING_GOES and not exact:
                 continue
@@ -108,22 +109,25 @@ class Scrubber:
                 lines[number] = _by_plan(line, plan or _FOR_TEXT[shape], exact)
         return b"".join(lines)
 
-    def _row(self, line: bytes, may_have_exact_secrets: bool) -> bytes | None:
+    def _row(self, line: bytes, has_cues: bool) -> bytes | None:
         text = line.rstrip(b"\r\n")
         if not (row := self._rows.scrubbed(text)):
             return None
         prefix, values = row
-        prefix = self._one(prefix, _FOR_TEXT, may_have_exact_secrets)
-        return prefix + self._one(values, _FOR_NAMES, may_have_exact_secrets) + line[len(text) :]
+        return self._one(prefix, _FOR_TEXT, has_cues) + self._one(values, _FOR_NAMES, has_cues) + line[len(text) :]
 
-    def _one(self, line: bytes, plans: _Plans, may_have_exact_secrets: bool = True) -> bytes:
-        return _by_plan(line, plans[shape_of(line)], self._exact_secrets(line) if may_have_exact_secrets else [])
+    def _one(self, line: bytes, plans: _Plans, has_cues: bool) -> bytes:
+        return _by_plan(line, plans[shape_of(line)], self._exact_secrets(line, has_cues))
 
-    def _exact_secrets(self, line: bytes) -> list[Span]:
-        """Return what goes that a line's shape cannot tell: NVIDIA's codes, this host, and the user's patterns."""
+    def _exact_secrets(self, line: bytes, has_cues: bool) -> list[Span]:
+        """Return what goes that a line's shape cannot tell: the user's patterns, NVIDIA's codes and this host.
+
+        `has_cues` tells whether the line's block has a cue to either of the last two.
+        """
         spans = matches(line.rstrip(b"\r\n"), self._patterns) if self._patterns else []
-        for pattern in exact_patterns(line, self._host):
-            spans += [found.span() for found in pattern.finditer(line)]
+        if has_cues:
+            for pattern in exact_patterns(line, self._host):
+                spans += [found.span() for found in pattern.finditer(line)]
         return spans
 
 
