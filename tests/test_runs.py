@@ -184,6 +184,20 @@ def test_a_signal_leaves_no_child_and_a_journal_to_resume(cli, faulty, tmp_path,
     assert (tmp_path / "trace").read_text().count("in") == 6
 
 
+@pytest.mark.parametrize("number", [signal.SIGINT, signal.SIGKILL], ids=lambda each: each.name)
+def test_a_resumed_run_sees_the_tear_down_of_the_process_that_was_stopped(cli, faulty, tmp_path, number):
+    arguments = ["run", "--gtest", str(faulty), "--out", "run"]
+    results = tmp_path / "run/results.jsonl"
+    environment = os.environ | {"CASES": "200", "FAULTS": "leak@101,hang@104", "TMPDIR": str(tmp_path)}
+    with subprocess.Popen([*COMMAND, *arguments], cwd=tmp_path, env=environment, stdout=subprocess.DEVNULL) as process:
+        wait_until(lambda: results.exists() and results.read_text().count("\n") == 104)
+        process.send_signal(number)
+    done = cli(*arguments, "--resume", CASES="200", FAULTS="leak@101")
+    assert (done.returncode, "the global tear-down failed" in done.stdout) == (1, True)
+    assert "100 tests already have an outcome" in done.stderr  # The first batch had ended.
+    assert (len(journal(tmp_path / "run")), (tmp_path / "run/running.json").exists()) == (200, False)
+
+
 def test_50_runs_killed_at_random_moments_all_end_with_one_line_for_each_test(faulty, tmp_path):
     rng, cut_short = random.Random(0), 0
     faults = "slow@100,segv@200,slow@400,fail@500,slow@700,skip@800,slow@900,exit0@1500,slow@1900"

@@ -17,6 +17,7 @@ from kernelproof.results.steps import JobRecord
 
 FORMAT_VERSION = 1
 HEADER_FILE, PLAN_FILE, RESULTS_FILE, INCIDENTS_FILE = "run.json", "plan.json", "results.jsonl", "incidents.jsonl"
+RUNNING_FILE = "running.json"  # The tests of the gtest processes that have not been seen to end, by suite.
 UNREACHED = "the run ended before it had a verdict"  # A resumed run takes these up again.
 T = TypeVar("T")
 Plan = dict[str, list[str]]  # The tests of each suite.
@@ -159,6 +160,15 @@ def read_run(folder: Path) -> Run:
         raise InputError(f"{place} is damaged ({error}); give a folder that `run --out` wrote") from error
 
 
+def read_running(folder: Path) -> Plan:
+    """Read which tests were in a gtest process when the run was stopped."""
+    path = folder / RUNNING_FILE
+    try:
+        return msgspec.json.decode(path.read_bytes(), type=Plan) if path.exists() else {}
+    except (OSError, msgspec.DecodeError, UnicodeDecodeError) as error:
+        raise InputError(f"{path} is damaged ({error}); run again into another folder") from error
+
+
 def _read_lines(path: Path, kind: type[T]) -> list[T]:
     """A last line that was cut short, as by kill -9, is left out."""
     decoder, values = msgspec.json.Decoder(kind), []
@@ -202,6 +212,14 @@ class Journal:
 
     def write_header(self, header: RunHeader) -> None:
         self._replace(HEADER_FILE, msgspec.json.format(self._encoder.encode(header)) + b"\n")
+
+    def write_running(self, suite: str, tests: Sequence[str]) -> None:
+        """Record the tests whose tear-down is still to come. With none, the file goes."""
+        if tests:
+            self._replace(RUNNING_FILE, self._encoder.encode({suite: tests}))
+            return
+        with self._writing():
+            (self._folder / RUNNING_FILE).unlink(missing_ok=True)
 
     def append(self, lines: Sequence[Result] | Sequence[Incident]) -> None:
         if lines:

@@ -41,7 +41,11 @@ class Supervisor:
         startup_s: float,
         found: Callable[[Finding], None],
         trouble: Callable[[Trouble], None],
+        *,
+        running: Callable[[Sequence[str]], None] = lambda tests: None,
     ) -> None:
+        """For a driver that cannot shorten a batch, `running` is told which tests its live processes hold."""
+        self._running = running
         self._driver = driver
         self._crew = crew
         self._startup_s = startup_s
@@ -86,6 +90,7 @@ class Supervisor:
                 for slot, batch in list(self._active.items()):
                     if not batch.poll(now):
                         self._retire(slot)
+                        self._tell_running()
                 self._crew.tick()
         finally:
             for batch in self._active.values():
@@ -106,6 +111,11 @@ class Supervisor:
             slot.release()
             raise
         self._active[slot] = Batch(session, tests, self._crew.limits, self._sink, time.monotonic())
+        self._tell_running()
+
+    def _tell_running(self) -> None:
+        if not self._driver.can_shorten:
+            self._running([test for batch in self._active.values() for test in batch.tests])
 
     def _retire(self, slot: Slot) -> None:
         batch = self._active.pop(slot)

@@ -159,6 +159,7 @@ def _run_suite(suite: Listed, crew: Crew, ledger: Ledger) -> set[str]:
             suite.startup_s,
             rounds.take,
             lambda trouble: ledger.add_incident(Incident(name, trouble.reason, trouble.detail)),
+            running=lambda tests: ledger.mark_running(name, tests),
         )
         try:
             supervisor.run(tests)

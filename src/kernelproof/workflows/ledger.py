@@ -1,6 +1,6 @@
 """Where a run's results go: the journal and the console, each exactly once."""
 
-from collections.abc import Collection
+from collections.abc import Collection, Sequence
 
 import msgspec
 
@@ -61,6 +61,11 @@ class Ledger:
             self._journal.append(self.run.results[self._written :])
         self._written = len(self.run.results)
         self._report.refresh()
+
+    def mark_running(self, suite: str, tests: Sequence[str]) -> None:
+        """Record the tests that a resumed run must repeat, should this one be stopped before their tear-down."""
+        if self._journal:
+            self._journal.write_running(suite, tests)
 
     def mark_finished(self) -> None:
         """Record that every process was seen to end. A folder without this does not read as passed."""

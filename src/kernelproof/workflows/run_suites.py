@@ -20,9 +20,20 @@ from kernelproof.plan.rules.rule import Rule, Treatment
 from kernelproof.plan.shards import select_shard
 from kernelproof.report.console import LiveReport
 from kernelproof.report.side_by_side import write_csv
-from kernelproof.results.journal import UNREACHED, Journal, Plan, Run, RunHeader, Suite, digest, holds_run, read_run
+from kernelproof.results.journal import (
+    UNREACHED,
+    Journal,
+    Plan,
+    Run,
+    RunHeader,
+    Suite,
+    digest,
+    holds_run,
+    read_run,
+    read_running,
+)
 from kernelproof.results.merge import different_code
-from kernelproof.results.outcome import Outcome, exit_code
+from kernelproof.results.outcome import Outcome, Result, exit_code
 from kernelproof.run.batch import Limits
 from kernelproof.run.child import no_strays
 from kernelproof.run.driver import Driver
@@ -287,5 +298,18 @@ def _resumed(run: Run, folder: Path, *, resume: bool) -> Run:
     if old.header.origin and (difference := different_code(old.header.origin, run.header.origin)):
         raise InputError(f"{folder} and this run {difference}")
     results = [result for result in old.results if result.reason != UNREACHED]
+    if not old.incidents:
+        results = _with_tear_down(results, read_running(folder), run.header.allowed)
     note(f"resuming: {len(results):,} tests already have an outcome")
     return Run(replace(old.header, allowed=run.header.allowed, finished=False), run.plan, results, old.incidents)
+
+
+def _with_tear_down(results: list[Result], running: Plan, allowed: Sequence[Outcome]) -> list[Result]:
+    """Leave out the good results of processes that were stopped, since their tear-down could have failed the run.
+
+    A run that has failed already keeps them. A known-flaky failure does not count, as its reruns may excuse it.
+    """
+    if any(not result.is_good(allowed) and result.expected is not Outcome.FLAKY for result in results):
+        return results
+    stopped = {(suite, test) for suite, tests in running.items() for test in tests}
+    return [result for result in results if (result.suite, result.id) not in stopped or not result.is_good(allowed)]
