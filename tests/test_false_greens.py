@@ -201,6 +201,28 @@ def test_ctest_entries_that_check_nothing_are_no_passes(cli, faulty, tmp_path):
     assert outcomes == {name: outcome for name, (_, outcome) in entries.items()}
 
 
+@pytest.mark.skipif(not shutil.which("ctest"), reason="needs CTest")
+def test_a_long_banner_hides_nothing_from_ctests_xml(cli, faulty, tmp_path):
+    entries = {
+        "real": f"seq 500; {faulty}",
+        "empty": f"seq 500; {faulty} --gtest_filter=Typo.* --gtest_color=yes",
+        "all-skipped": f"seq 500; EVERY=skip {faulty}",
+        "no-banner": f"CASES=50 {faulty}",
+        "script": "seq 500",
+    }
+    lines = [f"add_test({name} sh -c [[{command.replace(';', ' &&')}]])\n" for name, command in entries.items()]
+    (tmp_path / "CTestTestfile.cmake").write_text("".join(lines))
+
+    def outcomes(folder):
+        assert cli("report", "out.xml", "--out", folder).returncode == 1
+        return [line["outcome"] for line in by_id(tmp_path / folder).values()]
+
+    subprocess.run(["ctest", "--output-junit", "out.xml"], cwd=tmp_path, check=True, capture_output=True)
+    assert outcomes("with-log") == ["passed", "not-run", "skipped", "passed", "passed"]
+    subprocess.run(["ctest"], cwd=tmp_path, check=True, capture_output=True)  # Its log is of another run.
+    assert outcomes("without") == ["not-run", "not-run", "not-run", "passed", "not-run"]
+
+
 def test_a_log_in_which_one_program_ran_nothing_is_no_pass(cli, faulty, tmp_path):
     subprocess.run(f"({faulty}; {faulty} --gtest_filter=Typo.*) > log", shell=True, cwd=tmp_path, check=True)
     done = cli("report", "log")

@@ -1,7 +1,9 @@
 """Read JUnit XML, as pytest and CTest write it, and GoogleTest's XML."""
 
+import functools
 import math
 import re
+from collections.abc import Callable, Mapping
 from pathlib import Path
 from xml.etree.ElementTree import Element, TreeBuilder
 from xml.parsers import expat
@@ -11,6 +13,7 @@ from msgspec.structs import replace
 from kernelproof.config.text import MOST_BYTES
 from kernelproof.errors import InputError
 from kernelproof.results import phrases
+from kernelproof.results.ctest_log import whole_outputs
 from kernelproof.results.gtest_logs import read_gtest_log
 from kernelproof.results.outcome import Incident, Outcome, Result
 
@@ -24,13 +27,18 @@ _TESTS_RUN = re.compile(
     r"|^[= ]*[Nn]o tests ran\b",
     re.MULTILINE,
 )
-_COLOUR = re.compile(r"\[NON-XML-CHAR-0x1B\]\[[\d;]*m")  # As CTest writes it.
+_COLOUR = re.compile(r"(?:\[NON-XML-CHAR-0x1B\]|\x1b)\[[\d;]*m")  # As CTest's XML and its log have it.
 _CUT_BY_CTEST = "was removed since it exceeds the threshold"
+_CUT_TOO_EARLY = (
+    "CTest cut its output before it showed that a test ran; give --output-junit a plain file name and read it in "
+    "the build folder, or raise --test-output-size-passed"
+)
 _EPOCH = re.compile(r"1970-01-01|1969-12-31")  # In local time.
 
 
 def read_xml(path: Path, suite: str) -> tuple[list[Result], list[Incident]]:
     root = _parse(path)
+    logged_outputs = functools.cache(lambda: whole_outputs(path))
     results: list[Result] = []
     incidents: list[Incident] = []
     for group in root.iter("testsuite"):
@@ -46,7 +54,7 @@ def read_xml(path: Path, suite: str) -> tuple[list[Result], list[Incident]]:
                 test = f"{group.get('name')}.{case.get('name')}"
                 result = Result(suite, test, Outcome.NOT_RUN, "it is only listed, as by --gtest_list_tests")
             elif case.get("status") in ("run", "fail", "notrun", "disabled"):
-                result = _ctest(case, suite)
+                result = _ctest(case, suite, logged_outputs)
             else:
                 result = _junit(case, suite, by_pytest=by_pytest)
             # pytest gives a test that fails in its body and in its tear-down two entries.
@@ -134,7 +142,7 @@ def _never_started(case: Element) -> bool:
     return bool(_EPOCH.match(case.get("timestamp", "")))
 
 
-def _ctest(case: Element, suite: str) -> Result:
+def _ctest(case: Element, suite: str, logged_outputs: Callable[[], Mapping[str, str]]) -> Result:
     test, status, output = case.get("name", ""), case.get("status"), case.findtext("system-out", "")
     message = next((each.get("message", "") for each in case if each.tag in ("failure", "error", "skipped")), "")
     if status == "fail" or _faults(case):
@@ -147,6 +155,8 @@ def _ctest(case: Element, suite: str) -> Result:
         # CTest also calls a test skipped whose program is missing, or whose fixture failed.
         outcome = Outcome.SKIPPED if message.startswith("SKIP_") or status == "run" else Outcome.NOT_RUN
         return Result(suite, test, outcome, phrases.one_line(message), phrases.shorten(output))
+    if _CUT_BY_CTEST in output:
+        output = logged_outputs().get(test, output)
     if unchecked := _unchecked_by_output(output):
         return Result(suite, test, *unchecked, phrases.shorten(output), _seconds(case))
     # One entry may be a whole program, of which only some tests were skipped.
@@ -161,7 +171,9 @@ def _unchecked_by_output(output: str) -> tuple[Outcome, str] | None:
     counts = [int(found[found.lastindex]) if found.lastindex else 0 for found in _TESTS_RUN.finditer(plain)]
     if counts and not any(counts):
         return Outcome.NOT_RUN, "its output says that 0 tests ran"
-    if _CUT_BY_CTEST in plain or not (log := read_gtest_log(plain, "")):
+    if _CUT_BY_CTEST in plain:
+        return None if counts else (Outcome.NOT_RUN, _CUT_TOO_EARLY)
+    if not (log := read_gtest_log(plain, "")):
         return None
     results, incidents = log
     # A printer of the program's own may leave verdicts out, so the summary must be missing too.
