@@ -166,6 +166,14 @@ def test_a_cases_step_does_not_fall_back_on_numpy(job):
     assert job.run(f"steps: [{{name: gemm, cases: '{ONE_CASE}', device: cpu}}]") == 0
 
 
+@without_a_gpu
+def test_a_torch_step_does_not_fall_back_on_the_cpu(job):
+    pytest.importorskip("torch")
+    step = f"{{name: gemm, cases: '{ONE_CASE}', backend: [numpy, torch]}}"
+    assert job.run(f"steps: [{step}]") == 3
+    assert "would be checking torch on the CPU" in job.stdout
+
+
 def test_every_report_names_the_backend_and_the_device(job, cli):
     shutil.copy(EXAMPLES / "kernels.py", job.folder / "falcon.py")
     step = f"{{name: gemm, cases: '{ONE_CASE}', backend: 'falcon.py:tiled', device: cpu}}"

@@ -89,10 +89,20 @@ def _cases_drivers(step: Cases, job: Job) -> list[Driver]:
         options={"repeat": step.repeat, "seed": step.seed, "solutions": step.solutions},
         declare=step.declare,
     )
-    chose_a_place = bool(step.backend or step.device or step.arrays or job.target)
     return [
         dataclasses.replace(
-            each, label=f"{step.name}/{each.name}" if len(drivers) > 1 else step.name, needs_gpu=not chose_a_place
+            each,
+            label=f"{step.name}/{each.name}" if len(drivers) > 1 else step.name,
+            needs_gpu=_needs_gpu(each.lane["backend"], step, job),
         )
         for each in drivers
     ]
+
+
+def _needs_gpu(backend: str | None, step: Cases, job: Job) -> bool:
+    """Whether the CPU would only be a fall-back. NumPy always runs there, and a user's own function may."""
+    if step.device or job.target:
+        return False
+    if step.arrays:
+        return step.arrays == "torch"
+    return backend is None or (backend.startswith("torch") and ":" not in backend)
