@@ -158,3 +158,12 @@ def test_the_example_lanes_scrubbed_logs_show_which_test_failed_and_where(gtest_
         assert "[  FAILED  ] Axpy/Lengths.AddsEveryElement/4, where GetParam() = 65" in text
         assert "axpy_test.cc:14: Failure" in text
         assert not re.search(r"Which is: \{ \d", text)
+
+
+def test_report_on_a_scrubbed_job_scrubs_the_run_that_it_is_compared_with(cli, tmp_path):
+    job, xml = Job(tmp_path), '<testsuite><testcase name="gemm_MI455X"></testcase></testsuite>'
+    (tmp_path / "old.xml").write_text(xml)
+    (tmp_path / "new.xml").write_text(xml.replace("gemm_MI455X", "other"))
+    assert job.run("scrub: true\nsteps: [{name: unit, run: cp new.xml out.xml, results: out.xml}]") == 0
+    shown = cli("report", job.out, "--previous", "unit=old.xml", "--json").stdout
+    assert ("gemm_<redacted>" in shown, "MI455X" in shown) == (True, False)

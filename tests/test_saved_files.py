@@ -133,7 +133,7 @@ def test_a_stray_byte_in_a_log_changes_nothing(reader, read):
     assert read(f"{text}[worker 0] done \xff\n", command, "latin-1")[:2] == read(text, command)[:2]
 
 
-@pytest.mark.parametrize("reader", [name for name in READERS if name != "changed files"])  # That one takes NULs.
+@pytest.mark.parametrize("reader", READERS)
 def test_utf16_is_refused_by_name(reader, read):
     text, command, _ = READERS[reader]
     code, out, err = read(text, command, "utf-16")

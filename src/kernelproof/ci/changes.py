@@ -3,7 +3,7 @@
 import os
 import re
 import subprocess
-from codecs import BOM_UTF8
+from codecs import BOM_UTF8, BOM_UTF16_BE, BOM_UTF16_LE
 from pathlib import Path
 
 from kernelproof.errors import InputError, KernelproofError
@@ -43,7 +43,9 @@ def merged_files(root: Path, head: str) -> list[bytes]:
 
 
 def listed_files(listing: bytes, place: str) -> list[bytes]:
-    """One name on each line, or NUL bytes between them."""
+    """Read the names of `--changed`: one on each line, or with NUL bytes between them."""
+    if listing.startswith((BOM_UTF16_LE, BOM_UTF16_BE)):  # Its NULs would split every name into letters.
+        raise InputError(f"{place} is UTF-16; save it as UTF-8")
     names = (
         listing.split(b"\0") if b"\0" in listing else [*map(bytes.strip, listing.removeprefix(BOM_UTF8).splitlines())]
     )

@@ -5,7 +5,7 @@ import re
 
 from msgspec.structs import replace
 
-from kernelproof.results.journal import Loaded, Run, describing
+from kernelproof.results.journal import Loaded, Run, Suite, describing
 from kernelproof.results.outcome import Incident, Result
 from kernelproof.results.steps import JobRecord, StepRecord
 from kernelproof.scrub.fields import Secrets
@@ -13,8 +13,31 @@ from kernelproof.scrub.fields import Secrets
 _CAUSE = re.compile(r"^  cause   (.+)", re.MULTILINE)
 
 
+def published(run: Run, secrets: Secrets) -> Run:
+    """Scrub the run, and keep of each suite's settings only its backend, device and target."""
+    safe = scrubbed(run, secrets)
+    safe_names = dict(zip(run.plan, safe.plan, strict=True))
+    # A digest would confirm a guess at a secret. A scrubbed job makes its own from scrubbed text.
+    keeps_selection = bool(run.header.job and run.header.job.scrubbed)
+    suites = [
+        Suite(
+            safe_names[suite.name],
+            suite.tests,
+            plan_digest="",
+            settings={key: secrets.name(value) for key, value in suite.backend_settings.items()},
+            selection=suite.selection if keeps_selection else "",
+            min_tests=suite.min_tests,
+        )
+        for suite in run.header.suites
+        if suite.name in safe_names
+    ]
+    return Run(
+        describing(replace(safe.header, origin=None), safe.plan, suites), safe.plan, safe.results, safe.incidents
+    )
+
+
 def scrubbed(run: Run, secrets: Secrets) -> Run:
-    """Each value is built anew from the fields that are known to be safe, so a new field is left out."""
+    """Build the run anew from the fields that are known to be safe, so that a new field is left out."""
     text, header = secrets.text, run.header
     suites = _distinct([*run.plan, *(each.suite for each in run.incidents)], secrets)
     tests = {suite: _distinct(names, secrets) for suite, names in run.plan.items()}

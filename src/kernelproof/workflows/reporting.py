@@ -1,6 +1,7 @@
 """`kernelproof report`, and the report at the end of a job."""
 
 import contextlib
+import socket
 from collections.abc import Mapping, Sequence
 from pathlib import Path
 
@@ -14,7 +15,7 @@ from kernelproof.report.text import as_text
 from kernelproof.report.webhook import post
 from kernelproof.results.history import Past, read_history, remembered, start_time
 from kernelproof.results.journal import HEADER_FILE, Journal, Run, refuse_if_occupied, with_whole_plan
-from kernelproof.results.published import published
+from kernelproof.results.scrubbed import published
 from kernelproof.results.sizes import PassingSizes, has_passed
 from kernelproof.results.sources import read_sources
 from kernelproof.results.steps import JobRecord
@@ -47,6 +48,9 @@ def report_on(
     refuse_if_occupied(out)
     warnings: list[str] = []
     run = read_sources(inputs, _origin(environment), warnings=warnings)
+    if secrets is None and run.header.job and run.header.job.scrubbed:
+        # An earlier run may not be scrubbed, and the report names its tests.
+        secrets = Secrets(host=socket.gethostname())
     sizes = PassingSizes(secrets)
     if history:
         sizes.add_history(history, until=run.header.started)

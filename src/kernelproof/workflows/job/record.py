@@ -10,7 +10,7 @@ from kernelproof.ci.event import Event
 from kernelproof.config.job import Job, Step
 from kernelproof.results.journal import UNREACHED, Journal, Plan, Run, RunHeader, describing
 from kernelproof.results.outcome import Outcome, Result, idle_suites
-from kernelproof.results.published import published
+from kernelproof.results.scrubbed import published
 from kernelproof.results.steps import STEP, Conclusion, JobRecord, StepRecord
 from kernelproof.scrub.fields import Secrets
 from kernelproof.workflows.job.steps import Done
