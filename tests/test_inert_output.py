@@ -5,6 +5,7 @@ import os
 import pty
 import re
 import subprocess
+import sys
 
 import pytest
 from jobs import Job
@@ -75,3 +76,12 @@ def test_a_terminal_gets_our_colours_and_not_a_kernels(folder):
     assert b"\x1b[2J" not in shown
     assert b"\x1b[31m\x07" not in shown
     assert set(re.findall(rb"\\x1b\[[^a-zA-Z]*.|\\r", shown)) == {rb"\x1b[2J", rb"\x1b[31m"}
+
+
+def test_the_replaced_streams_still_work_when_they_are_put_back():
+    program = (
+        "import sys; from kernelproof.cli.streams import make_inert; make_inert(); print('first', end=' '); "
+        "sys.stdout = sys.__stdout__; print('second')"
+    )
+    done = subprocess.run([sys.executable, "-c", program], capture_output=True, text=True, check=False)
+    assert (done.returncode, done.stdout) == (0, "first second\n")

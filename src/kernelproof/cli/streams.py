@@ -30,6 +30,11 @@ class InertStream(io.TextIOWrapper):
         self._pass_on(unfinished)
         super().flush()
 
+    def close(self) -> None:
+        """Only flush. The buffer belongs to the stream that this one replaced, which may be put back."""
+        if not self.closed:
+            self.flush()
+
     def _pass_on(self, text: str) -> None:
         if text:
             pieces = _OUR_CONTROLS.split(text) if self.is_styled else [text]
