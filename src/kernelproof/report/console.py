@@ -20,7 +20,7 @@ from kernelproof.report.findings import describe_groups
 from kernelproof.report.inert import in_a_log, json_line
 from kernelproof.results.journal import Run
 from kernelproof.results.outcome import Incident, Outcome, Result, idle_suites
-from kernelproof.results.phrases import ESTIMATED, clipped
+from kernelproof.results.phrases import ESTIMATED, NEXT_NOTE, clipped
 
 T = TypeVar("T")
 Remarks = collections.Counter[tuple[Outcome, str]]
@@ -60,7 +60,8 @@ class LiveReport:
     def __init__(self, run: Run, *, as_json: bool = False) -> None:
         self._run, self._as_json = run, as_json
         self._counts: collections.Counter[Outcome] = collections.Counter()
-        self._remarks: Remarks = collections.Counter()
+        self._remarks: Remarks = collections.Counter()  # Why tests did not pass.
+        self._notes: Remarks = collections.Counter()  # What passing tests say.
         self._symptoms: set[tuple[str, str]] = set()
         self._shown = 0
         self._out = plain_console(stderr=as_json)
@@ -93,7 +94,9 @@ class LiveReport:
 
     def add(self, result: Result) -> None:
         self._counts[result.outcome] += 1
-        if result.outcome is Outcome.PASSED and not result.reason:
+        if result.outcome is Outcome.PASSED:
+            if result.reason:
+                self._notes.update((result.outcome, clipped(note, 200)) for note in NEXT_NOTE.split(result.reason))
             return
         remark = (result.outcome, clipped(result.reason, 200))
         if result.is_good(self._run.header.allowed):
@@ -137,10 +140,8 @@ class LiveReport:
         failures = (result for result in self._run.results if not result.is_good(self._run.header.allowed))
         for line in describe_groups(failures, name_suite=len(self._run.plan) > 1):
             self._out.print(in_a_log(line))
-        for (outcome, reason), count in (remarks := _with_one_estimate(+self._remarks)).most_common(_MOST_REMARKS):
-            self._out.print(in_a_log(f"{outcome} {count:,}: {reason}"), style="dim")
-        if len(remarks) > _MOST_REMARKS:
-            self._out.print(f"and {len(remarks) - _MOST_REMARKS:,} more such reasons", style="dim")
+        self._print_remarks(_with_one_estimate(self._notes), "notes")
+        self._print_remarks(+self._remarks, "reasons")
         for line in _flaky_rates(self._run.results):
             self._out.print(in_a_log(line), style="yellow")
         line = summary(collections.Counter(result.outcome for result in self._run.results))
@@ -153,6 +154,12 @@ class LiveReport:
             plain_console(stderr=True).print(f"nothing was checked in {idle}, which is not a pass")
         if self._as_json:
             sys.stdout.writelines(f"{json_line(each)}\n" for each in (*self._run.results, *self._run.incidents))
+
+    def _print_remarks(self, remarks: Remarks, kind: str) -> None:
+        for (outcome, text), count in remarks.most_common(_MOST_REMARKS):
+            self._out.print(in_a_log(f"{outcome} {count:,}: {text}"), style="dim")
+        if len(remarks) > _MOST_REMARKS:
+            self._out.print(f"and {len(remarks) - _MOST_REMARKS:,} more such {kind}", style="dim")
 
     def _show(self, result: Result) -> None:
         self._shown += 1
@@ -182,7 +189,7 @@ class LiveReport:
 
 
 def _with_one_estimate(remarks: Remarks) -> Remarks:
-    """Each case has figures of its own, which would crowd out the other remarks."""
+    """Fold many estimated bounds into one note, since each has figures of its own and would crowd out the others."""
     estimates = {remark: count for remark, count in remarks.items() if remark[1].startswith(ESTIMATED)}
     if len(estimates) <= _MOST_ESTIMATES:
         return remarks
