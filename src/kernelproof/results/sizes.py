@@ -76,7 +76,7 @@ class PassingSizes:
         return lost
 
     def _remember(self, suites: Sequence[Suite], counts: collections.Counter[str], *, is_judged: bool) -> None:
-        """Only a job records that it fell short of the run before, so any other run is compared here."""
+        """Add a passing run, unless it fell short of the one before. Only a job has recorded that itself."""
         if is_judged or not (any(self._shortfalls(suites, counts)) or self.lost_suites(suites)):
             self._runs.append({self._name(each.name): _Size(each.selection, counts[each.name]) for each in suites})
 
@@ -91,7 +91,7 @@ class PassingSizes:
                 yield Incident(suite.name, _fewer(checked, before))
 
     def _last_checked(self, suite: Suite) -> int:
-        """A selection that is not known may be the same one."""
+        """How many tests the suite last checked under this selection. One that is not known may be the same."""
         name = self._name(suite.name)
         for run in reversed(self._runs):
             size = run.get(name)
@@ -108,7 +108,7 @@ def _is_a_job(run: Run) -> bool:
 
 
 def _count_checked(results: Iterable[Result]) -> collections.Counter[str]:
-    """By suite. A test that was never reached counts, since it fails the run by itself."""
+    """Count the checked tests of each suite. One that was never reached counts, as it fails the run by itself."""
     return collections.Counter(each.suite for each in results if each.id != STEP and each.outcome not in UNCHECKED)
 
 

@@ -2,6 +2,7 @@
 
 Such a process must run its whole batch to reach its tear-down, so no work can be taken back from it. The workers
 still end together, because each batch is an even sample of the suite, and the batches shrink towards the end.
+A lone worker needs no balance. Its batches are sized by time, so that a stopped run loses little.
 """
 
 import math

@@ -14,7 +14,10 @@ _COMMIT_VARIABLES = ("KERNELPROOF_COMMIT", "GITHUB_SHA", "CI_COMMIT_SHA", "BUILD
 
 
 def origin_of(listings: Iterable[Listing], environment: Mapping[str, str]) -> Origin:
-    """Only the contents of files count, since each host may keep them in a folder of its own."""
+    """Describe the commit and the programs that a shard runs.
+
+    Only the contents of files count, since each host may keep them in a folder of its own.
+    """
     parts: list[str] = []
     for listing in listings:
         parts += map(_content_digest, listing.files)

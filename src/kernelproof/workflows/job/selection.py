@@ -11,7 +11,10 @@ from kernelproof.workflows.job.variables import substituted
 
 
 def selection_of(step: Step, job: Job, environment: Mapping[str, str], secrets: Secrets | None) -> str:
-    """A digest. Paths stay as they are written, since their variables may differ from night to night."""
+    """Return a digest of what chooses the step's tests.
+
+    Paths stay as they are written, since their variables may differ from night to night.
+    """
     parts = [step.name, *job.target, *(f"{name}={value}" for name, value in selections_in(environment).items())]
     if isinstance(step, Tests):
         parts.append(substituted(step.keyword or "", environment))

@@ -64,7 +64,10 @@ class Bench:
 
 
 def perform(step: Step, bench: Bench, log: Log, chip_checked_in: Mapping[str, str] | None) -> Done:
-    """`chip_checked_in` is the environment of the job's check of the chip, if the step relies on that check."""
+    """Perform a step. An error in doing so becomes its failed result.
+
+    `chip_checked_in` is the environment of the job's check of the chip, if the step relies on that check.
+    """
     try:
         environment = extended(bench.environment, step.env, bench.removed)
         warnings = []

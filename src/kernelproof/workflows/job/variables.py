@@ -20,7 +20,10 @@ _AS_WRITTEN = ("name", "needs", "env", "run")
 
 
 def extended(environment: Mapping[str, str], variables: Variables, removed: Mapping[str, str]) -> dict[str, str]:
-    """As in a shell, a variable that is not set is empty. `${NAME}` can still ask for one of those `removed`."""
+    """Add the variables of a job or a step to an environment.
+
+    As in a shell, a variable that is not set is empty. `${NAME}` can still ask for one of those `removed`.
+    """
     result = dict(environment)
     for name, value in variables:
         result[name] = substituted(value, {**removed, **result})
