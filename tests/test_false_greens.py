@@ -200,6 +200,9 @@ def test_ctest_entries_that_check_nothing_are_no_passes(cli, faulty, tmp_path):
         "all-skipped": (f"CASES=2 EVERY=skip {faulty}", "skipped"),
         "exits-early": (f"FAULTS=exit0@1 {faulty}", "crashed"),
         "unittest": ("echo Ran 0 tests in 0.000s", "not-run"),
+        "unittest-skipped": (r"printf [[Ran 2 tests in 0.000s\n\nOK (skipped=2)\n]]", "skipped"),
+        "pytest-skipped": ("echo === 2 skipped, 1 warning in 0.01s ===", "skipped"),
+        "pytest-passed": ("echo === 1 passed, 2 skipped in 0.01s ===", "passed"),
     }
     lines = [f"add_test({name} env {command})\n" for name, (command, _) in entries.items()]
     (tmp_path / "CTestTestfile.cmake").write_text("".join(lines))
@@ -217,18 +220,27 @@ def test_a_long_banner_hides_nothing_from_ctests_xml(cli, faulty, tmp_path):
         "all-skipped": f"seq 500; EVERY=skip {faulty}",
         "no-banner": f"CASES=50 {faulty}",
         "script": "seq 500",
+        "many-skipped": f"CASES=50 EVERY=skip {faulty}",
+        "late-exit": f"CASES=50 FAULTS=exit0@49 {faulty}",
+        "ended-before-the-cut": f"CASES=2 {faulty}; seq 500",
+        "skipped-before-the-cut": f"CASES=1 EVERY=skip {faulty}; seq 500",
+        "pytest": "echo === test session starts ===; echo collected 2 items; seq 500; echo === 2 skipped in 0.01s ===",
     }
     lines = [f"add_test({name} sh -c [[{command.replace(';', ' &&')}]])\n" for name, command in entries.items()]
     (tmp_path / "CTestTestfile.cmake").write_text("".join(lines))
 
     def outcomes(folder):
         assert cli("report", "out.xml", "--out", folder).returncode == 1
-        return [line["outcome"] for line in by_id(tmp_path / folder).values()]
+        return {name: line["outcome"] for name, line in by_id(tmp_path / folder).items()}
 
     subprocess.run(["ctest", "--output-junit", "out.xml"], cwd=tmp_path, check=True, capture_output=True)
-    assert outcomes("with-log") == ["passed", "not-run", "skipped", "passed", "passed"]
+    whole = dict.fromkeys(entries, "passed") | {"empty": "not-run", "late-exit": "crashed"}
+    whole |= dict.fromkeys(["all-skipped", "many-skipped", "skipped-before-the-cut", "pytest"], "skipped")
+    assert outcomes("with-log") == whole
     subprocess.run(["ctest"], cwd=tmp_path, check=True, capture_output=True)  # Its log is of another run.
-    assert outcomes("without") == ["not-run", "not-run", "not-run", "passed", "not-run"]
+    still_shown = {"ended-before-the-cut": "passed", "skipped-before-the-cut": "skipped"}
+    assert outcomes("without") == dict.fromkeys(entries, "not-run") | still_shown
+    assert "raise --test-output-size-passed" in by_id(tmp_path / "without")["many-skipped"]["reason"]
 
 
 def test_a_log_in_which_one_program_ran_nothing_is_no_pass(cli, faulty, tmp_path):

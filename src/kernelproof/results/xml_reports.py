@@ -27,10 +27,22 @@ _TESTS_RUN = re.compile(
     r"|^[= ]*[Nn]o tests ran\b",
     re.MULTILINE,
 )
+# The summary of a pytest or unittest run in which every test was skipped.
+_ALL_SKIPPED = re.compile(
+    r"^[= ]*\d{1,9} skipped(?:, \d{1,9} (?:deselected|warnings?))* in \d"
+    r"|^Ran (\d{1,9}) tests? in \S+\s+OK \(skipped=\1\)",
+    re.MULTILINE,
+)
+# What GoogleTest and pytest print while they run, and the summaries with which they end.
+_RUNNING_OR_ENDED = re.compile(
+    r"\[={10}\] |\[ RUN      \] |= test session starts ="
+    r"|(?P<ended>^\[  PASSED  \] \d{1,9} tests?\.|^[= ]*\d{1,9} (?:passed|skipped)\b.{0,200} in \d)",
+    re.MULTILINE,
+)
 _COLOUR = re.compile(r"(?:\[NON-XML-CHAR-0x1B\]|\x1b)\[[\d;]*m")  # As CTest's XML and its log have it.
 _CUT_BY_CTEST = "was removed since it exceeds the threshold"
 _CUT_TOO_EARLY = (
-    "CTest cut its output before it showed that a test ran; give --output-junit a plain file name and read it in "
+    "CTest cut its output before it showed how its tests ended; give --output-junit a plain file name and read it in "
     "the build folder, or raise --test-output-size-passed"
 )
 _EPOCH = re.compile(r"1970-01-01|1969-12-31")  # In local time.
@@ -168,11 +180,14 @@ def _ctest(case: Element, suite: str, logged_outputs: Callable[[], Mapping[str, 
 def _unchecked_by_output(output: str) -> tuple[Outcome, str] | None:
     """The outcome and reason of a CTest entry that exited with 0, if its output shows that it checked nothing."""
     plain = _COLOUR.sub("", output)
-    counts = [int(found[found.lastindex]) if found.lastindex else 0 for found in _TESTS_RUN.finditer(plain)]
+    others, skipped_runs = _ALL_SKIPPED.subn("", plain)
+    counts = [int(found[found.lastindex]) if found.lastindex else 0 for found in _TESTS_RUN.finditer(others)]
     if counts and not any(counts):
         return Outcome.NOT_RUN, "its output says that 0 tests ran"
-    if _CUT_BY_CTEST in plain:
-        return None if counts else (Outcome.NOT_RUN, _CUT_TOO_EARLY)
+    if _CUT_BY_CTEST in plain and (_lacks_its_summary(plain) or not (counts or skipped_runs)):
+        return Outcome.NOT_RUN, _CUT_TOO_EARLY
+    if skipped_runs and not counts:
+        return Outcome.SKIPPED, "all its tests were skipped"
     if not (log := read_gtest_log(plain, "")):
         return None
     results, incidents = log
@@ -184,6 +199,12 @@ def _unchecked_by_output(output: str) -> tuple[Outcome, str] | None:
     if results and all(each.outcome is Outcome.SKIPPED for each in results):
         return Outcome.SKIPPED, results[0].reason or "all its tests were skipped"
     return None
+
+
+def _lacks_its_summary(output: str) -> bool:
+    """Whether GoogleTest or pytest is seen to run, and is not seen to end."""
+    signs = list(_RUNNING_OR_ENDED.finditer(output))
+    return bool(signs) and not signs[-1]["ended"]
 
 
 def _junit(case: Element, suite: str, *, by_pytest: bool) -> Result:
