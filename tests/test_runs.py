@@ -16,8 +16,14 @@ from hypothesis import strategies as st
 from support import COMMAND, by_id, journal, not_passed
 
 from kernelproof.plan.shards import select_shard
+from kernelproof.results.outcome import Outcome
+from kernelproof.run.batch import Limits
 from kernelproof.run.cases_driver import CasesDriver
 from kernelproof.run.pool import Pool
+from kernelproof.run.pytest_driver import PytestDriver
+from kernelproof.run.sharing import Sharing, worker_environments
+from kernelproof.run.slots import Slot
+from kernelproof.run.supervisor import Crew, Supervisor
 
 
 def workers_of(program):
@@ -196,6 +202,65 @@ def test_a_resumed_run_sees_the_tear_down_of_the_process_that_was_stopped(cli, f
     assert (done.returncode, "the global tear-down failed" in done.stdout) == (1, True)
     assert "100 tests already have an outcome" in done.stderr  # The first batch had ended.
     assert (len(journal(tmp_path / "run")), (tmp_path / "run/running.json").exists()) == (200, False)
+
+
+LEAKY = """
+import pathlib, time, pytest
+
+@pytest.fixture(scope="SCOPE")
+def held():
+    buffers = []
+    yield buffers
+    assert not buffers, "a leak"
+
+def test_leaks(held):
+    held.append(1)
+
+@pytest.mark.xfail(XFAIL, reason="it puts a later failure in doubt")
+def test_between():
+    assert not XFAIL
+
+def test_last(held):
+    if not pathlib.Path("waiting").exists() and not (XFAIL and held):
+        pathlib.Path("waiting").touch()
+        time.sleep(60)
+"""
+
+
+@pytest.mark.parametrize(
+    ("number", "scope", "xfail"),
+    [(signal.SIGINT, "module", False), (signal.SIGKILL, "session", False), (signal.SIGKILL, "session", True)],
+    ids=["interrupted", "killed", "killed-in-doubt"],
+)
+def test_a_resumed_run_sees_the_tear_down_of_pytests_fixtures(cli, tmp_path, number, scope, xfail):
+    (tmp_path / "test_it.py").write_text(LEAKY.replace("SCOPE", scope).replace("XFAIL", str(xfail)))
+    arguments = ["run", "--pytest", ".", "--out", "run", "--triage", "0"]
+    results, environment = tmp_path / "run/results.jsonl", os.environ | {"TMPDIR": str(tmp_path)}
+    with subprocess.Popen([*COMMAND, *arguments], cwd=tmp_path, env=environment, stdout=subprocess.DEVNULL) as process:
+        wait_until(lambda: (tmp_path / "waiting").exists() and results.read_text().count("\n") == 2)
+        process.send_signal(number)
+    assert cli(*arguments, "--resume").returncode == 1
+    assert "a leak" in by_id(tmp_path / "run")["test_it.py::test_last"]["detail"]
+    assert (len(journal(tmp_path / "run")), (tmp_path / "run/running.json").exists()) == (3, False)
+
+
+def test_a_long_pytest_process_ends_with_its_file_so_that_a_resume_repeats_little(tmp_path):
+    (tmp_path / "test_a.py").write_text("import time\ndef test_1(): time.sleep(1)\ndef test_2(): pass")
+    (tmp_path / "test_b.py").write_text("def test_1(): pass\ndef test_2(): pass")
+    tests = [f"test_{name}.py::test_{number}" for name in "ab" for number in (1, 2)]
+    slots = [Slot(each, tmp_path) for each in worker_environments(Sharing(workers=1), os.environ)]
+    crew = Crew(slots, Limits(test_s=60), lambda: None, longest_batch_s=0)
+    findings, held = [], []
+    driver = PytestDriver("pytest", ("test_a.py", "test_b.py"), cwd=tmp_path)
+    Supervisor(driver, crew, 1, findings.append, pytest.fail, running=held.append).run(tests)
+    assert [(each.verdict.id, each.verdict.outcome) for each in findings] == [(test, Outcome.PASSED) for test in tests]
+    assert held == [tests, [], tests[2:], []]
+
+
+def test_a_failed_test_does_not_explain_an_error_at_the_end_of_pytests_session(cli, tmp_path):
+    (tmp_path / "conftest.py").write_text("def pytest_sessionfinish(): assert not __import__('os').getenv('LEAK')")
+    (tmp_path / "test_it.py").write_text("import os\ndef test_it():\n    os.environ['LEAK'] = '1'\n    assert 0")
+    assert "a process ended badly after its last test" in cli("run", "--pytest", ".", "--triage", 0).stdout
 
 
 def test_50_runs_killed_at_random_moments_all_end_with_one_line_for_each_test(faulty, tmp_path):

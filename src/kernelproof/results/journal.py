@@ -17,7 +17,7 @@ from kernelproof.results.steps import JobRecord
 
 FORMAT_VERSION = 1
 HEADER_FILE, PLAN_FILE, RESULTS_FILE, INCIDENTS_FILE = "run.json", "plan.json", "results.jsonl", "incidents.jsonl"
-RUNNING_FILE = "running.json"  # The tests of the gtest processes that have not been seen to end, by suite.
+RUNNING_FILE = "running.json"  # The tests of the gtest or pytest processes that were not seen to end, by suite.
 UNREACHED = "the run ended before it had a verdict"  # A resumed run takes these up again.
 T = TypeVar("T")
 Plan = dict[str, list[str]]  # The tests of each suite.
@@ -161,7 +161,7 @@ def read_run(folder: Path) -> Run:
 
 
 def read_running(folder: Path) -> Plan:
-    """Read which tests were in a gtest process when the run was stopped."""
+    """Read which tests were in a gtest or pytest process when the run was stopped."""
     path = folder / RUNNING_FILE
     try:
         return msgspec.json.decode(path.read_bytes(), type=Plan) if path.exists() else {}

@@ -45,6 +45,7 @@ class Batch:
     running: str | None = None
     running_since: float = 0.0
     started_count: int = 0
+    is_ending: bool = False  # It has given its later files away.
     unjudged: dict[str, None] = field(init=False)  # In order. What is left at the end goes back to the queue.
     _started: dict[str, int] = field(default_factory=dict)  # With their order.
     _given_away: set[str] = field(default_factory=set)
@@ -84,6 +85,13 @@ class Batch:
         self.tests = [test for test in self.tests if test not in self._given_away]
         self.session.shorten(len(self.tests))
         return spare
+
+    def give_away_later_files(self) -> list[str]:
+        """Give away the tests that come after the file of the next one, so that no pytest module is split."""
+        self.is_ending = True
+        files = [test.partition("::")[0] for test in self.tests if test not in self._started]
+        keep = next((number for number, file in enumerate(files) if file != files[0]), len(files))
+        return self.give_away(keep)
 
     def _handle(self, event: Event, now: float) -> None:
         if isinstance(event, Judged):

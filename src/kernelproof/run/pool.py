@@ -14,7 +14,7 @@ _STEP = (math.sqrt(13) - 3) / 2
 _ASSUMED_TEST_S = 0.1  # Until a batch has shown what a test takes.
 _LEAST_STARTUPS = 4  # A batch should run for at least as long as this many start-ups.
 _FIRST_BATCH = 100  # Of a lone worker, to learn what a test takes.
-_LONGEST_BATCH_S = 600  # Of a lone worker. A resumed run repeats the batch that was stopped.
+LONGEST_BATCH_S = 600  # A resumed run repeats the batch that was stopped.
 _EVEN_SAMPLE = 5000  # Samples of this many tests take about equally long, so a second start-up would not pay.
 
 
@@ -49,7 +49,7 @@ class Pool:
         test_s = max(self._timed_s / self._timed_tests, 1e-6) if self._timed_tests else _ASSUMED_TEST_S
         worth_a_startup = min(math.ceil(_LEAST_STARTUPS * startup_s / test_s), self._largest)
         if self._workers == 1:
-            wanted = math.ceil(_LONGEST_BATCH_S / test_s) if self._timed_tests else _FIRST_BATCH
+            wanted = math.ceil(LONGEST_BATCH_S / test_s) if self._timed_tests else _FIRST_BATCH
             size = min(max(wanted, worth_a_startup), self._largest)
             return size if share > 1.5 * size else share
         if share > 1.5 * self._largest:

@@ -2,6 +2,7 @@
 
 import collections
 import dataclasses
+import math
 import time
 from collections.abc import Callable, Iterable, Mapping, Sequence
 from dataclasses import dataclass
@@ -31,6 +32,7 @@ class Crew:
     tick: Callable[[], None]  # Called between rounds. It may raise to end the run.
     takeover: bool = True  # Idle workers take the end of a busy one's batch, where its driver can shorten one.
     environment: Mapping[str, str] = dataclasses.field(default_factory=dict)  # On top of a slot's.
+    longest_batch_s: float = math.inf  # Then a pytest process leaves its later files to a fresh one, as a takeover.
 
 
 class Supervisor:
@@ -44,7 +46,7 @@ class Supervisor:
         *,
         running: Callable[[Sequence[str]], None] = lambda tests: None,
     ) -> None:
-        """For a driver that cannot shorten a batch, `running` is told which tests its live processes hold."""
+        """For a gtest or pytest suite, `running` is told the tests of the processes whose end is not settled."""
         self._running = running
         self._driver = driver
         self._crew = crew
@@ -58,6 +60,7 @@ class Supervisor:
         self._doubted_twice: set[str] = set()
         self._unclear: dict[str, Undecided] = {}
         self._closed: set[str] = set()  # Judged here, though their batch hands them back.
+        self._in_doubted_batches: set[str] = set()  # A failure that is in doubt may be that of their tear-down.
 
     def run(self, tests: Sequence[str]) -> None:
         """In large batches, since each process pays the start-up."""
@@ -83,6 +86,7 @@ class Supervisor:
                     self._queue.extend(self._pool.take(len(idle) - len(self._queue), self._startup_s))
                 elif idle and not self._queue and self._crew.takeover and self._driver.can_shorten:
                     self._balance(idle)
+                self._shorten_long_batches()
                 for slot in idle[: len(self._queue)]:
                     self._launch(slot)
                 time.sleep(TICK_S)
@@ -114,8 +118,19 @@ class Supervisor:
         self._tell_running()
 
     def _tell_running(self) -> None:
-        if not self._driver.can_shorten:
-            self._running([test for batch in self._active.values() for test in batch.tests])
+        if self._driver.is_foreign:  # Kernel cases have no tear-down.
+            held = [test for batch in self._active.values() for test in batch.tests]
+            self._running([*held, *self._in_doubted_batches])
+
+    def _shorten_long_batches(self) -> None:
+        """Let a pytest process that has run for long end with its file, since a resumed run repeats all of it."""
+        if not (self._driver.is_foreign and self._driver.can_shorten and self._crew.takeover):
+            return
+        for batch in self._active.values():
+            if batch.startup_s is None or batch.is_ending or not batch.unstarted():
+                continue
+            if time.monotonic() - batch.began - batch.startup_s > self._crew.longest_batch_s:
+                self._queue.extend(split(batch.give_away_later_files(), 1))
 
     def _retire(self, slot: Slot) -> None:
         batch = self._active.pop(slot)
@@ -124,6 +139,10 @@ class Supervisor:
         if batch.startup_s is not None:
             self._pool.record(batch.started_count, time.monotonic() - batch.began - batch.startup_s)
         self._startup_s = batch.startup_s or self._startup_s
+        if not self.doubts:
+            self._in_doubted_batches.clear()
+        elif not self.doubts.keys().isdisjoint(batch.tests):
+            self._in_doubted_batches.update(batch.tests)
         left = [test for test in batch.unjudged if test not in self._closed]
         # Doubted again and again, as when verdicts come only at a process's end, a test would cost a batch each time.
         alone = {test for test in left if test in self._doubted_twice}

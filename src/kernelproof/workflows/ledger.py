@@ -64,6 +64,7 @@ class Ledger:
 
     def mark_running(self, suite: str, tests: Sequence[str]) -> None:
         """Record the tests that a resumed run must repeat, should this one be stopped before their tear-down."""
+        self.flush()  # pytest reports a failed tear-down as its last test's result, which must be saved first.
         if self._journal:
             self._journal.write_running(suite, tests)
 

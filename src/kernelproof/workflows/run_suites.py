@@ -3,6 +3,7 @@
 import contextlib
 import dataclasses
 import datetime
+import math
 import platform
 import tempfile
 import time
@@ -37,6 +38,7 @@ from kernelproof.results.outcome import Outcome, Result, exit_code
 from kernelproof.run.batch import Limits
 from kernelproof.run.child import no_strays
 from kernelproof.run.driver import Driver
+from kernelproof.run.pool import LONGEST_BATCH_S
 from kernelproof.run.sharing import Sharing, worker_environments
 from kernelproof.run.signals import Interrupted, on_signal
 from kernelproof.run.slots import Slot, disk_errors
@@ -119,11 +121,12 @@ def run_suites(drivers: Sequence[Driver], request: Request) -> ExitCode:
             if signalled:
                 raise Interrupted
 
+        resumable = journal and not request.is_a_step
+        longest_batch_s = LONGEST_BATCH_S if resumable else math.inf
         try:
-            crew = Crew(slots, request.limits, tick, request.takeover)
+            crew = Crew(slots, request.limits, tick, request.takeover, longest_batch_s=longest_batch_s)
             execute(suites, bases, crew, ledger, Reruns(request.triage_runs, request.triage_budget_s), prefix)
         except Interrupted:
-            resumable = journal and not request.is_a_step
             note("interrupted" + ("; the same command with --resume runs what is left" if resumable else ""))
         ledger.close()
         code = exit_code(run.results, run.incidents, run.header.allowed)

@@ -69,7 +69,7 @@ class Worker:
         self.link = Link(job["fd"], len(job["batch"])) if "fd" in job else None
         self.uncollected: list[tuple[str, str, str, str]] = []
         self.reports: list[Any] = []
-        self.exited = self.any_failed = False
+        self.exited = self.any_failed = self.is_done = False
 
     @pytest.hookimpl(hookwrapper=True, tryfirst=True)
     def pytest_cmdline_main(self, config: Any) -> Generator[None, Any, None]:
@@ -133,6 +133,7 @@ class Worker:
             items[name].config.hook.pytest_runtest_protocol(item=items[name], nextitem=following)
             link.end(name, *self._verdict())
         link.send("done", code=int(self.any_failed))
+        self.is_done = True
 
     @pytest.hookimpl(hookwrapper=True)
     def pytest_runtest_makereport(self, call: Any) -> Generator[None, Any, None]:
@@ -170,4 +171,12 @@ class Worker:
 if __name__ == "__main__":
     JOB = json.loads(Path(sys.argv[1]).read_text())
     sys.argv = ["pytest", *JOB["arguments"]]
-    sys.exit(pytest.main(JOB["arguments"], plugins=[Worker(JOB)]))
+    WORKER = Worker(JOB)
+    try:
+        CODE = pytest.main(JOB["arguments"], plugins=[WORKER])
+    except BaseException:
+        # After a takeover, fixtures may be torn down only as the session ends. No failed test explains that error.
+        if WORKER.link and WORKER.is_done:
+            WORKER.link.send("done", code=0)
+        raise
+    sys.exit(CODE)
