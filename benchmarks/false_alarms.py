@@ -74,7 +74,7 @@ def main():
         )
         seed += 1
         try:
-            kernel = backend.kernel_for(problem, args.device != "cpu")
+            kernel = backend.variant_for(problem, args.device != "cpu").kernel
         except kernelproof.Unsupported:
             counts["unsupported"] += 1
             continue

@@ -1,168 +1,162 @@
-"""The whole cost of a check against the usual way, in one run. Kernel time is left out of both.
+"""First checks against the fastest usual way, in one run.
 
-python benchmarks/speed.py [--device cuda]
+python benchmarks/speed.py [--device cuda] [NAME ...]
 
-Our side is everything else: allocating, making data, the reference, all three passes and all guards. The usual way
-is one call on normal data: making that data, the reference and the comparison. On a GPU the host prepares a call
-during the one before. What that hides shows in the rows where the kernel makes the host wait.
+Each check has a new seed, so nothing is solved ahead. Its time is the whole wall time, the kernel's calls included, as
+the median of nine. The peer is one call on normal data, an fp64 reference on the same device and `assert_close`, as
+the best of five. Both sides have run once before, so that libraries and our own kernels are loaded.
 """
 
 import argparse
+import functools
+import itertools
 import statistics
 import time
 import tracemalloc
+from collections.abc import Callable
+from dataclasses import dataclass
 
-import numpy as np
+import torch
+from torch.nn import functional
 
 import kernelproof
-from kernelproof.devices import open_device
 from kernelproof.ops import parse_problem
-from kernelproof.ops.matmul.small import clear_cache
+from kernelproof.ops.base import Problem
 from kernelproof.targets.host import usable_cpus
 
-PROBLEMS = {
-    "cpu": ["m=4096,n=4096,k=4096,dtype=f32", "m=8192,n=8192,k=8192,dtype=f32"],
-    "cuda": ["m=16385,n=16383,k=4097,dtype=f32,batch=2", "m=8192,n=8192,k=8192,dtype=bf16"],
-}
 # Wide enough for a correct kernel to pass, so that no time goes into a failure's message.
-TOLERANCE = {"rtol": 2e-2, "atol": 1.0}
+TOLERANCE = {"rtol": 5e-2, "atol": 1.0}
+SEEDS = itertools.count(1)
 
 
-class Stopwatch:
-    """Times a block, less the time spent in `kernel`."""
+@dataclass
+class Work:
+    name: str
+    problem: str | Problem  # A line is parsed anew for each check, as it is in a suite.
+    kernel: Callable  # On fp64 tensors, it is the peer's reference too.
 
-    def __init__(self, device):
-        self.device, self.waits = open_device(device), True
-        self._kernel_s, self._events = 0.0, []
-
-    def kernel(self, a, b, out):
-        if self.device.is_gpu:
-            import torch
-
-            self._events.append([torch.cuda.Event(enable_timing=True) for _ in range(2)])
-            self._events[-1][0].record()
-            torch.matmul(a, b, out=out)
-            self._events[-1][1].record()
-            if self.waits:
-                self._events[-1][1].synchronize()
-        else:
-            with np.errstate(all="ignore"):
-                self._kernel_s += self.device.seconds(lambda: np.matmul(a, b, out=out))
-
-    def seconds(self, work):
-        self._kernel_s, self._events, started = 0.0, [], time.perf_counter()
-        work()
-        self.device.synchronize()
-        elapsed_s = time.perf_counter() - started
-        return elapsed_s - self._kernel_s - sum(start.elapsed_time(end) for start, end in self._events) / 1e3
+    @functools.cached_property
+    def parsed(self):
+        return parse_problem(self.problem) if isinstance(self.problem, str) else self.problem
 
 
-def usual_numpy(problem, watch):
-    rng = np.random.default_rng(0)
-    a, b = (rng.standard_normal(operand.shape[1:], dtype=np.float32) for operand in problem.inputs)
-    d = np.empty(problem.output.shape[1:], np.float32)
-    watch.kernel(a, b, d)
-    np.testing.assert_allclose(d, a.astype(np.float64) @ b.astype(np.float64), **TOLERANCE)
+def matmul(m, n, k, dtype="bf16"):
+    problem = f"matmul:m={m},n={n},k={k},dtype={dtype},layout=nt"
+    return Work(f"matmul {m}x{n}x{k}", problem, lambda a, b: a @ b)
 
 
-def usual_torch(problem, watch, reference_on):
-    import torch
+def attention(batch, heads, length, dim):
+    def kernel(q, k, v, causal=True):
+        return functional.scaled_dot_product_attention(q, k, v, is_causal=causal)
 
-    dtype = getattr(torch, problem.output.format.array_name)
-    a, b, d = (
-        make(operand.shape, dtype=dtype, device="cuda").squeeze(0)
-        for make, operand in zip(
-            (torch.randn, torch.randn, torch.empty), (*problem.inputs, problem.output), strict=True
-        )
-    )
-    watch.kernel(a, b, d)
-    wide = torch.float32 if reference_on == "cpu" else torch.float64
-    reference = a.to(reference_on).to(wide) @ b.to(reference_on).to(wide)
-    torch.testing.assert_close(d.to(reference_on), reference.to(dtype), **TOLERANCE)
+    problem = f"attention:batch={batch},heads={heads},len={length},dim={dim},dtype=bf16,causal=1"
+    return Work(f"causal attention {batch}x{heads}x{length}x{dim}", problem, kernel)
 
 
-def extra_megabytes(problem, device, work):
-    """The peak beyond the operands, of a cold check: the host's, and the GPU's if there is one."""
-    clear_cache()
-    operands = sum(operand.size * operand.format.itemsize for operand in (*problem.inputs, problem.output))
-    on_gpu = 0
-    if device != "cpu":
-        import torch
+def conv():
+    def kernel(x, w, padding=1):
+        return functional.conv2d(x, w, padding=padding)
 
-        torch.cuda.reset_peak_memory_stats()
-        on_gpu = -torch.cuda.memory_allocated()
+    problem = "conv:n=64,c=128,k=128,size=56x56,filter=3x3,padding=1x1,dtype=bf16"
+    return Work("conv 64x128x56x56", problem, kernel)
+
+
+def rms_norm():
+    def kernel(x, weight, eps=1e-5):
+        return functional.rms_norm(x, weight.shape, weight, eps)
+
+    return Work("rms_norm 16384x4096", "rms_norm:rows=16384,cols=4096,dtype=bf16", kernel)
+
+
+def swiglu():
+    def reference(x, gate):
+        return x * functional.silu(gate)
+
+    inputs, sizes = dict.fromkeys(("x", "gate"), "bf16[rows,cols]"), {"rows": 16384, "cols": 4096}
+    problem = kernelproof.define(reference, inputs=inputs, sizes=sizes, free=["rows", "cols"])
+    return Work("defined SwiGLU 16384x4096", problem, reference)
+
+
+def softmax():
+    def reference(x):
+        return torch.softmax(x, -1)
+
+    sizes = {"rows": 2048, "cols": 32000}
+    problem = kernelproof.define(reference, inputs={"x": "bf16[rows,cols]"}, sizes=sizes, free=["rows"])
+    return Work("defined softmax 2048x32000", problem, reference)
+
+
+def gpu_work():
+    shapes = [(128,) * 3, (16, 4096, 4096), (1024,) * 3, (2048, 14336, 4096), (4096,) * 3, (8192,) * 3, (16384,) * 3]
+    layers = [attention(2, 8, 1024, 64), attention(2, 16, 8192, 128), conv(), rms_norm(), swiglu(), softmax()]
+    return [*itertools.starmap(matmul, shapes), *layers]
+
+
+def cpu_work():
+    return [matmul(size, size, size, "f32") for size in (128, 1024, 4096)]
+
+
+def ours(work, device):
+    kernelproof.assert_correct(work.kernel, work.problem, device=device, arrays="torch", seed=next(SEEDS))
+
+
+def peer(work, device):
+    dtype = getattr(torch, work.parsed.output.format.array_name)
+    inputs = [
+        torch.empty_strided(spec.shape, spec.strides, dtype=dtype, device=device).normal_()
+        for spec in work.parsed.inputs
+    ]
+    reference = work.kernel(*(tensor.double() for tensor in inputs))
+    torch.testing.assert_close(work.kernel(*inputs), reference.to(dtype), **TOLERANCE)
+
+
+def milliseconds(run, device):
+    synchronize = torch.cuda.synchronize if device != "cpu" else torch.cpu.synchronize
+    synchronize()
+    started = time.perf_counter()
+    run()
+    synchronize()
+    return 1e3 * (time.perf_counter() - started)
+
+
+def extra_megabytes(work, device):
+    """The peak of a check beyond its operands, on the host and the GPU together, and the limit for that."""
+    operands = sum(spec.size * spec.format.itemsize for spec in (*work.parsed.inputs, *work.parsed.outputs))
+    before = torch.cuda.memory_allocated()
+    torch.cuda.reset_peak_memory_stats()
     tracemalloc.start()
-    work()
-    on_host = tracemalloc.get_traced_memory()[1]
+    ours(work, device)
+    peak = tracemalloc.get_traced_memory()[1] + torch.cuda.max_memory_allocated() - before
     tracemalloc.stop()
-    if device != "cpu":
-        on_gpu += torch.cuda.max_memory_allocated()
-    return (on_host + on_gpu - operands) / 1e6, (operands / 4 + 256e6) / 1e6
+    return (peak - operands) / 1e6, (operands / 4 + 256e6) / 1e6
 
 
-def floor_seconds(problem, watch):
-    """Three passes that write each operand once and read it once, at the speed of a copy."""
-    import torch
-
-    source, target = (torch.empty(1 << 30, dtype=torch.uint8, device="cuda") for _ in range(2))
-    copy_s = min(watch.seconds(lambda: target.copy_(source)) for _ in range(5))
-    return 3 * copy_s * sum(each.size * each.format.itemsize for each in (*problem.inputs, problem.output)) / (1 << 30)
-
-
-def measure(line, device):
-    problem = parse_problem(line)
-    watch = Stopwatch(device)
-
-    def ours():
-        kernelproof.assert_correct(watch.kernel, line, device=device)
-
-    def cold():
-        clear_cache()
-        return watch.seconds(ours)
-
-    def medians(waits):
-        watch.waits = waits
-        cold_s = statistics.median(cold() for _ in range(3))
-        return statistics.median(watch.seconds(ours) for _ in range(3 if device == "cpu" else 9)), cold_s
-
-    ours()  # Libraries load their kernels on first use.
-    cached_s, cold_s = medians(waits=False)
-    rows = {"kernelproof, cached": cached_s, "kernelproof, cold": cold_s}
-    if device != "cpu":
-        rows |= zip(("cached, the host waiting", "cold, the host waiting"), medians(waits=True), strict=True)
-    if device == "cpu":
-        peers = {"fp64 reference, assert_allclose": lambda: usual_numpy(problem, watch)}
-    else:
-        peers = {
-            "f32 CPU reference, assert_close": lambda: usual_torch(problem, watch, "cpu"),
-            "fp64 GPU reference, assert_close": lambda: usual_torch(problem, watch, "cuda"),
-        }
-    print(line)
-    for name, seconds in rows.items():
-        floor = "" if device == "cpu" else f"  {seconds / floor_seconds(problem, watch):7.1f}× the bandwidth's floor"
-        print(f"  {name:34}{seconds * 1e3:10,.1f} ms{floor}")
-    for name, work in peers.items():
-        peer_s = min(watch.seconds(work) for _ in range(2))
-        print(f"  {name:34}{peer_s * 1e3:10,.1f} ms  {peer_s / cached_s:7.1f}× cached {peer_s / cold_s:7.2f}× cold")
-    print(
-        "  memory beyond the operands: {:,.0f} MB; the limit is {:,.0f} MB".format(
-            *extra_megabytes(problem, device, ours)
-        )
-    )
+def measure(work, device):
+    """Print one row, and return the peer's time over ours."""
+    check, usual = functools.partial(ours, work, device), functools.partial(peer, work, device)
+    loading_ms = milliseconds(check, device)
+    ours_ms = statistics.median(milliseconds(check, device) for _ in range(9))
+    memory = "" if device == "cpu" else "{:6.0f} of {:3.0f}".format(*extra_megabytes(work, device))
+    usual()
+    peer_ms = min(milliseconds(usual, device) for _ in range(5))
+    print(f"{work.name:36}{ours_ms:9.2f}{peer_ms:9.2f}{peer_ms / ours_ms:8.2f}{loading_ms:10.0f}  {memory}", flush=True)
+    return peer_ms / ours_ms
 
 
 def main():
     parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("--device", choices=PROBLEMS, default="cpu")
-    parser.add_argument("problems", nargs="*", help="plain row-major problems, instead of the standard ones")
+    parser.add_argument("--device", choices=("cpu", "cuda"), default="cpu")
+    parser.add_argument("names", nargs="*", help="only the problems whose names contain one of these")
     args = parser.parse_args()
-    if args.device != "cpu":
-        import torch
-
-        torch.backends.cuda.matmul.allow_bf16_reduced_precision_reduction = False
-    print(f"{open_device(args.device).target}, {usable_cpus()} CPUs")
-    for line in args.problems or [f"matmul:{fields}" for fields in PROBLEMS[args.device]]:
-        measure(line, args.device)
+    torch.backends.cuda.matmul.allow_bf16_reduced_precision_reduction = False
+    print(f"{'the CPU' if args.device == 'cpu' else torch.cuda.get_device_name()}, {usable_cpus()} CPUs")
+    print(f"{'':36}{'ours, ms':>9}{'peer, ms':>9}{'ratio':>8}{'load, ms':>10}  further MB")
+    chosen = cpu_work() if args.device == "cpu" else gpu_work()
+    chosen = [work for work in chosen if not args.names or any(name in work.name for name in args.names)]
+    ratios = {work.name: measure(work, args.device) for work in chosen}
+    if matmuls := [ratio for name, ratio in ratios.items() if name.startswith("matmul")]:
+        print(f"geometric mean of the {len(matmuls)} matmuls: {statistics.geometric_mean(matmuls):.2f}")
+    print(f"geometric mean of all {len(ratios)}: {statistics.geometric_mean(ratios.values()):.2f}")
 
 
 if __name__ == "__main__":

@@ -1,9 +1,9 @@
-"""hipBLASLt's own suite through cuBLASLt: how much of it is checked, how fast, and against the usual way.
+"""hipBLASLt's own suite through cuBLASLt: how much of it is checked, and how fast.
 
-python benchmarks/suite.py FOLDER [-j 8 16] [--out DIR]
+python benchmarks/suite.py FOLDER [-j 8 12] [--out DIR]
 
-FOLDER has gtest/hipblaslt_gtest.yaml and include/. Our time is the whole command, listing and start-up included.
-The large cases then run again in this one process, which has all CPUs, as the usual way has.
+FOLDER has gtest/hipblaslt_gtest.yaml and include/. The time is that of the whole command, listing and start-up
+included. The first run on a machine also compiles the check's own kernels, so give a number of workers twice.
 """
 
 import argparse
@@ -15,14 +15,8 @@ import tempfile
 import time
 from pathlib import Path
 
-from speed import TOLERANCE
-
-from kernelproof.ops import parse_problem
 from kernelproof.results.journal import read_run
-from kernelproof.verify.lane import Lane
-from kernelproof.verify.options import Options
 
-LARGE = 10**9  # Of M·N·K.
 ONLY_HIPBLASLT = re.compile("amaxscale|compute_input_type|grouped_gemm")  # Features that cuBLASLt lacks on Hopper.
 
 
@@ -33,20 +27,9 @@ def run(folder, jobs, out):
     started, journal = time.perf_counter(), out / "results.jsonl"
     with subprocess.Popen(command, stdout=subprocess.DEVNULL) as process:
         while process.poll() is None and not (journal.exists() and b'"passed"' in journal.read_bytes()):
-            time.sleep(0.1)
+            time.sleep(0.2)
         start_up_s = time.perf_counter() - started
     return time.perf_counter() - started, start_up_s, read_run(out).results
-
-
-def usual_seconds(problem):
-    """Data, an f32 reference of the plain product on all CPU threads, and `assert_close`. Ours includes the kernel."""
-    import torch
-
-    started = time.perf_counter()
-    a, b = (torch.randn(operand.shape, device="cuda") for operand in problem.inputs[:2])
-    reference = a.cpu() @ b.cpu()
-    torch.testing.assert_close(reference.cuda().cpu(), reference, **TOLERANCE)
-    return time.perf_counter() - started
 
 
 def describe(results):
@@ -66,24 +49,15 @@ def describe(results):
 def main():
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("folder", type=Path)
-    parser.add_argument("-j", "--jobs", type=int, nargs="+", default=[16])
+    parser.add_argument("-j", "--jobs", type=int, nargs="+", default=[8, 8])
     parser.add_argument("--out", type=Path, help="keep the run folders there")
     args = parser.parse_args()
     with tempfile.TemporaryDirectory() as scratch:
-        for jobs in args.jobs:
-            seconds, start_up_s, results = run(args.folder, jobs, Path(args.out or scratch, f"j{jobs}"))
+        for number, jobs in enumerate(args.jobs):
+            seconds, start_up_s, results = run(args.folder, jobs, Path(args.out or scratch, f"run{number}"))
             checked = describe(results)
-            print(f"-j {jobs}: {len(checked):,} checked in {seconds:.0f} s, {len(checked) / seconds:.0f} a second")
+            print(f"-j {jobs}: {len(checked):,} checked in {seconds:.1f} s, {len(checked) / seconds:.0f} a second")
             print(f"  from the first pass, at {start_up_s:.1f} s: {len(checked) / (seconds - start_up_s):.0f} a second")
-    problems = (parse_problem(each.id.replace("fnuz", "")) for each in checked if each.outcome == "passed")
-    large = [problem for problem in problems if problem.m * problem.n * problem.k >= LARGE]
-    lane = Lane.choose("cublaslt", None, None)
-    lane.check(parse_problem("matmul:m=8,n=8,k=8"), Options())  # Libraries load on first use.
-    usual_seconds(large[0])
-    started = time.perf_counter()
-    assert all(lane.check(problem, Options()).passed for problem in large)
-    ours, usual = time.perf_counter() - started, sum(map(usual_seconds, large))
-    print(f"{len(large):,} large cases: {ours:.1f} s, and the usual way {usual:.1f} s ({usual / ours:.1f}×)")
 
 
 if __name__ == "__main__":

@@ -1,7 +1,9 @@
 import dataclasses
+import functools
 import importlib.util
 import os
 import re
+import shutil
 import subprocess
 import sys
 from pathlib import Path
@@ -11,6 +13,10 @@ import numpy as np
 import pytest
 from hypothesis import settings
 from support import why_no_gpu
+
+import kernelproof
+from kernelproof.devices import open_device
+from kernelproof.verify.engine import engine_for
 
 settings.register_profile("seeded", derandomize=True, deadline=None, database=None)
 settings.load_profile("seeded")
@@ -43,6 +49,27 @@ def quiet_numpy():
     """For tests whose own kernels meet NaN and Inf. The others show that kernelproof itself gives no warning."""
     with np.errstate(all="ignore"):
         yield
+
+
+@pytest.fixture(scope="session")
+def fused_engine(tmp_path_factory):
+    """The engine of a GPU if there is one. Otherwise it is the same code, with its kernels compiled for the CPU."""
+    pytest.importorskip("torch")
+    if not why_no_gpu():
+        return engine_for(open_device("cuda"))
+    if not shutil.which("g++"):
+        pytest.skip("there is no GPU, and no g++ to stand in for one")
+    import cpu_runtime
+
+    own = tmp_path_factory.getbasetemp()
+    return cpu_runtime.engine((own.parent if "PYTEST_XDIST_WORKER" in os.environ else own) / "kernels")
+
+
+@pytest.fixture
+def fused_check(fused_engine, monkeypatch):
+    """`check` as it goes on a GPU."""
+    monkeypatch.setattr("kernelproof.verify.check.engine_for", lambda device, on_host: fused_engine)
+    return functools.partial(kernelproof.check, device=fused_engine.device.name, arrays="torch")
 
 
 @pytest.fixture(scope="session")

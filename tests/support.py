@@ -8,6 +8,11 @@ import subprocess
 import sys
 from pathlib import Path
 
+import numpy as np
+
+from kernelproof.devices.eager import EagerExecutor
+from kernelproof.numerics.gather import GatherView
+from kernelproof.ops.calling import match_results
 from kernelproof.targets.detect import has_gpu_driver
 
 COMMAND = [sys.executable, "-m", "kernelproof"]
@@ -67,3 +72,40 @@ def rocminfo(*agents):
             f"    ISA 1\n      Name: amdgcn-amd-amdhsa--{target}\n"
         )
     return text
+
+
+def outside_for_each_row(device, codes, intervals):
+    """For each row of a table of one column, which of these bits lie outside its interval."""
+    rows = len(intervals.reference)
+    maps = np.arange(rows, dtype=np.int32)[None], np.zeros((1, len(codes)), np.int32)
+    answer, executor = GatherView((0, 0, 0), (1, rows, len(codes)), *maps, intervals), EagerExecutor(device)
+    strips = executor.answer_strips(device.upload(np.tile(codes, (1, rows, 1))), answer)
+    blocks = [device.download(executor.outside(block, intervals.format)).copy() for strip in strips for block in strip]
+    return np.vstack(blocks)
+
+
+def on_any_arrays(problem, device):
+    """The operation's NumPy kernel, for the arrays of any device."""
+    specs, kernel = problem.operands, problem.op.numpy_kernel(problem)
+
+    @functools.wraps(kernel)
+    def wrapped(*operands, **keywords):
+        given = dict(zip(problem.positional, operands, strict=True)) | keywords
+        arrays = {
+            name: device.download(device.untyped(value, specs[name].format)).copy().view(specs[name].format.dtype)
+            for name, value in given.items()
+            if device.describe(value) and name in specs
+        }
+        rest = given | arrays
+        found = kernel(*[rest.pop(name) for name in problem.positional], **rest)
+        returned = [spec.name for spec in problem.outputs if spec.name not in arrays]
+        for name, array in (arrays | (match_results(found, returned) if returned else {})).items():
+            fmt = specs[name].format
+            bits = device.upload(np.array(array).view(fmt.bits_dtype))
+            if name in returned:
+                given[name] = device.typed(bits, fmt)
+            elif specs[name] in problem.outputs:
+                device.untyped(given[name], fmt)[...] = bits
+        return {name: given[name] for name in returned} or None
+
+    return wrapped

@@ -18,7 +18,9 @@ RELEASED = Path(__file__).parent / "released"
 
 
 def released():
-    return set((RELEASED / "surface.txt").read_text().splitlines())
+    """What has been promised, less what CHANGELOG.md has withdrawn with an upgrade step."""
+    promised, withdrawn = (set((RELEASED / name).read_text().splitlines()) for name in ("surface.txt", "withdrawn.txt"))
+    return promised - withdrawn
 
 
 def today(*, with_torch):
@@ -39,7 +41,9 @@ def _python(with_torch):
             yield from _arguments(name, thing)
         elif issubclass(thing, Exception):
             yield from (f"python {name} extends {base.__name__}" for base in thing.__mro__[1:-2])
-    names = {*dir(kernelproof.Verdict), *(each.name for each in dataclasses.fields(kernelproof.Verdict))}
+    fields = dataclasses.fields(kernelproof.Verdict)
+    internal = {each.name for each in fields if each.metadata.get("internal")}
+    names = {*dir(kernelproof.Verdict), *(each.name for each in fields)} - internal
     yield from (f"python Verdict.{name}" for name in names if not name.startswith("_"))
     if with_torch:
         defined = kernelproof.define(lambda x: x, inputs={"x": "f32[n]"}, sizes={"n": 3})

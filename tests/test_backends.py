@@ -14,7 +14,7 @@ from support import EXAMPLES, by_id, journal
 import kernelproof
 from kernelproof.devices.buffer import Buffer
 from kernelproof.ops import parse_problem
-from kernelproof.verify.lane import Lane
+from kernelproof.verify.bound_backend import BoundBackend
 from kernelproof.verify.options import Options
 
 SMALL = "matmul:m=33,n=48,k=64,dtype=f32"
@@ -61,7 +61,7 @@ def matmul(a, b):
 
 
 def check(backend, line):
-    return Lane.choose(backend, "cpu", None).check(parse_problem(line), Options())
+    return BoundBackend.choose(backend, "cpu", None).check(parse_problem(line), Options())
 
 
 @pytest.fixture
@@ -145,7 +145,7 @@ def test_nor_is_it_for_a_defined_problem(register):
 
     problem = kernelproof.define(lambda x: x * 3, inputs={"x": "f32[9] -1..1"})
     eager, own = (
-        Lane.choose(register(each), "cpu", None).check(problem, Options())
+        BoundBackend.choose(register(each), "cpu", None).check(problem, Options())
         for each in (lambda graph, examples: graph.forward, with_numpy)
     )
     assert (eager.reason, own.passed) == ("the compiler leaves aten::mul to eager PyTorch", True)
@@ -188,7 +188,7 @@ def test_edges_find_pytorchs_faults_as_few_findings_and_the_rules_excuse_them(cl
 
 
 def test_a_run_can_declare_cheaper_arithmetic(cli, tmp_path):
-    (tmp_path / "k.py").write_text("from kernelproof.ops.matmul.planted import narrow_partials")
+    (tmp_path / "k.py").write_text("from kernelproof.ops.matmul.plain_mutants import narrow_partials")
     arguments = ("run", "matmul:m=64,n=64,k=4096,dtype=bf16", "--backend", "k.py:narrow_partials", *CPU)
     assert (cli(*arguments).returncode, cli(*arguments, "--declare", "partials").returncode) == (1, 0)
 
@@ -209,13 +209,13 @@ def test_the_iree_example(cli):
     ],
 )
 def test_a_checks_operands_are_freed_without_the_cycle_collector(line):
-    lane = Lane.choose("torch", "cpu", None)
-    lane.check(parse_problem(line), Options())  # A first import may leave cycles.
+    bound = BoundBackend.choose("torch", "cpu", None)
+    bound.check(parse_problem(line), Options())  # A first import may leave cycles.
     gc.collect()
     gc.disable()
     try:
         before = sum(type(each) is Buffer for each in gc.get_objects())
-        lane.check(parse_problem(line), Options())
+        bound.check(parse_problem(line), Options())
         assert sum(type(each) is Buffer for each in gc.get_objects()) == before
     finally:
         gc.enable()

@@ -11,6 +11,7 @@ from kernelproof import Unsupported
 from kernelproof.backends.blaslt.api import Library, Plan
 from kernelproof.backends.blaslt.cublas import CUBLAS
 from kernelproof.backends.blaslt.gemm import gemm_of
+from kernelproof.devices.numpy_arrays import HOST
 from kernelproof.numerics.activations import SMOOTH
 from kernelproof.ops import parse_problem
 
@@ -56,9 +57,9 @@ def as_blas_would(gemm):
             aux = np.lib.stride_tricks.as_strided(aux.view("i2"), d.shape[1:], (2, 2 * gemm.d.rows)).view(aux.dtype)
         function, slope = SMOOTH["gelu_tanh"]
         if "dgelu" in gemm.epilogue:
-            d = d * slope(aux.astype("f8"))
+            d = d * slope(HOST, aux.astype("f8"))
         elif "gelu" in gemm.epilogue:
-            aux[...], d = d[0], function(d.astype("f8"))
+            aux[...], d = d[0], function(HOST, d.astype("f8"))
         for step, sums in (("bgrad", d.sum(2)), ("bgrada", x.sum(2)), ("bgradb", y.sum(1))):
             if step in gemm.epilogue:
                 dbias[...] = sums[0]

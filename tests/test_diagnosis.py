@@ -7,7 +7,7 @@ import pytest
 
 import kernelproof
 from kernelproof import check
-from kernelproof.ops.matmul import planted
+from kernelproof.ops.matmul import plain_mutants
 
 pytestmark = pytest.mark.usefixtures("quiet_numpy")
 PROBLEM = "matmul:m=200,n=150,k=300"
@@ -40,7 +40,11 @@ def f16_sums(a, b):
         (lambda a, b: 2 * a @ b, "m=64,n=64,k=99", "as if alpha were 2, not 1"),
         (lambda a, b, out: a @ b, "m=64,n=64,k=99", "takes `out` but returns another array"),
         (lambda a, b: np.maximum(a @ b, 0), "m=64,n=64,k=99", "as after a ReLU"),
-        (lambda a, b, c: planted.product(a, b) + c, "m=64,n=64,k=99,dtype=bf16,beta=1", "rounded to bf16 before C"),
+        (
+            lambda a, b, c: plain_mutants.product(a, b) + c,
+            "m=64,n=64,k=99,dtype=bf16,beta=1",
+            "rounded to bf16 before C",
+        ),
         (ties_away, "m=64,n=64,k=4000,dtype=bf16", "ties are not rounded to even"),
         (f16_sums, "m=16,n=16,k=3000,dtype=f16,out=f32", "a sum of 3,000 ones gave 2,048, while"),
     ],

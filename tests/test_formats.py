@@ -4,12 +4,12 @@ import gfloat
 import gfloat.formats
 import numpy as np
 import pytest
+from support import outside_for_each_row
 
 from kernelproof.devices import open_device
-from kernelproof.devices.sweep import Sweeper
-from kernelproof.numerics.expansion import Patch
+from kernelproof.devices.numpy_arrays import HOST
 from kernelproof.numerics.formats import E2M1, E2M3, E3M2, E4M3, E4M3_FNUZ, E5M2, E5M2_FNUZ, E8M0
-from kernelproof.numerics.intervals import allow
+from kernelproof.numerics.intervals import Estimate, allow
 from kernelproof.numerics.packing import pack, padded_shape, swizzled_order, unpack
 
 
@@ -73,23 +73,18 @@ def test_rounding_is_gfloats(fmt):
 def test_an_exact_fp8_answer_admits_the_codes_of_its_rounded_value_and_no_other(fmt, saturate):
     points = probes(ORACLES[fmt])
     due = gfloat.round_ndarray(ORACLES[fmt], points, sat=saturate)[:, None]
-    intervals = allow(points[:, None], np.zeros((len(points), 1)), fmt, saturate=saturate)
-    codes = np.tile(np.arange(256).astype(np.int8), (1, len(points), 1))
-    answer = Patch((0, 0, 0), np.arange(len(points), dtype=np.int32)[None], np.zeros((1, 256), np.int32), intervals)
-    sweeper = Sweeper(open_device())
-    wrong = np.vstack(
-        [sweeper.wrong(block, fmt).copy() for strip in sweeper.answer_strips(codes, answer) for block in strip]
-    )
+    intervals = allow(HOST, Estimate(points[:, None], np.zeros((len(points), 1))), fmt, saturate=saturate)
+    wrong = outside_for_each_row(open_device(), np.arange(256).astype(np.int8), intervals)
     values = values_of(ORACLES[fmt])
     np.testing.assert_array_equal(~wrong, (values == due) | (np.isnan(values) & np.isnan(due)))
 
 
 def test_packing_puts_the_low_bits_first():
-    assert pack(np.array([[1, 2, 15, 0]], np.int8), E2M1).view(np.uint8).tolist() == [[0x21, 0x0F]]
+    assert pack(HOST, np.array([[1, 2, 15, 0]], np.int8), E2M1).view(np.uint8).tolist() == [[0x21, 0x0F]]
     six = np.array([[1, 2, 3, 63]], np.int8)
-    assert int.from_bytes(pack(six, E2M3).tobytes(), "little") == 1 | 2 << 6 | 3 << 12 | 63 << 18
+    assert int.from_bytes(pack(HOST, six, E2M3).tobytes(), "little") == 1 | 2 << 6 | 3 << 12 | 63 << 18
     every = np.arange(64, dtype=np.int8)[None]
-    assert (unpack(pack(every, E3M2), E3M2) == every).all()
+    assert (unpack(pack(HOST, every, E3M2), E3M2) == every).all()
 
 
 @pytest.mark.parametrize(

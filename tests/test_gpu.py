@@ -163,3 +163,37 @@ def test_oom_is_an_outcome_and_the_run_goes_on(cli, tmp_path):
     cli("run", "matmul:m=2^20,n=2^20,k=8", "matmul:m=8,n=8,k=8", "--out", "run")
     lines = (tmp_path / "run/results.jsonl").read_text().splitlines()
     assert [json.loads(line)["outcome"] for line in lines] == ["oom", "passed"]
+
+
+CPU_ONLY = """
+import kernelproof, torch
+
+TABLE = torch.linspace(1, 2, 40)
+
+def kernel(x):
+    return x * TABLE.to(x.device)
+
+scaled = kernelproof.define(lambda x: x * TABLE, inputs={"x": "f32[rows,40]"}, sizes={"rows": 500}, free=["rows"])
+"""
+
+
+def test_a_reference_that_needs_the_cpu_still_works_and_the_run_says_so_once(cli, tmp_path):
+    (tmp_path / "k.py").write_text(CPU_ONLY)
+    done = cli("run", *(f"k.py:scaled:rows={rows}" for rows in (1, 70, 700)), "--backend", "k.py:kernel")
+    assert done.returncode == 0, done.stdout
+    assert done.stdout.count("slow path") == done.stdout.count("is solved on the CPU, since") == 1, done.stdout
+
+
+def test_a_check_leaves_the_users_settings_and_random_state_alone():
+    state = torch.cuda.get_rng_state()
+    torch.use_deterministic_algorithms(True)
+    try:
+        with torch.inference_mode(), torch.cuda.stream(torch.cuda.Stream()):
+            line = "attention:len=100,dim=32,dtype=bf16,causal=1"
+            attend = torch.nn.functional.scaled_dot_product_attention
+            with torch.autocast("cuda", dtype=torch.bfloat16):
+                kernelproof.assert_correct(lambda q, k, v: attend(q, k, v, is_causal=True), line, device="cuda")
+        assert torch.are_deterministic_algorithms_enabled()
+    finally:
+        torch.use_deterministic_algorithms(False)
+    assert torch.equal(torch.cuda.get_rng_state(), state)

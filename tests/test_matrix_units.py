@@ -3,17 +3,12 @@
 import importlib.util
 import os
 import sysconfig
+from unittest import mock
 
 import pytest
 
+import kernelproof
 from kernelproof.devices import open_device
-from kernelproof.devices.sweep import Sweeper
-from kernelproof.ops import parse_problem
-from kernelproof.verify.calling import Caller
-from kernelproof.verify.check import sampling_on
-from kernelproof.verify.options import Options
-from kernelproof.verify.passes import run_passes
-from kernelproof.verify.rig import Rig
 
 pytestmark = [
     pytest.mark.torch,
@@ -57,9 +52,8 @@ def check(chip, dtype, k, keys="", *, promotion=None):
         zero, step = torch.zeros(len(a), b.shape[1]), promotion or k
         return sum(unit(a[:, at : at + step], b[at : at + step], zero) for at in range(0, k, step))
 
-    problem = parse_problem(f"matmul:m=32,n=32,k={k},dtype={dtype},out=f32,{keys}")
-    rig = Rig(problem, Caller(kernel, problem), Sweeper(open_device("cpu", "torch")))
-    return run_passes(rig, sampling_on(chip, Options()), None, Options())
+    with mock.patch.object(open_device("cpu", "torch"), "target", chip):
+        return kernelproof.check(kernel, f"matmul:m=32,n=32,k={k},dtype={dtype},out=f32,{keys}", arrays="torch")
 
 
 @pytest.mark.parametrize("k", [32, 1024])

@@ -8,13 +8,16 @@ from random_problems import KINDS, random_of
 
 import kernelproof
 from kernelproof import InputError, check
-from kernelproof.backends import load_backend, numpy_backend
-from kernelproof.ops import OPERATIONS, parse_problem
-from kernelproof.ops.attention import plain as attention
-from kernelproof.ops.base import Pass, Sampling
-from kernelproof.ops.conv import plain as conv
-from kernelproof.ops.matmul import plain as matmul
-from kernelproof.ops.planting import misreading
+from kernelproof.backends import load_backend
+from kernelproof.devices.numpy_arrays import HOST
+from kernelproof.numerics.dot_products import MatrixUnits
+from kernelproof.ops import REGISTRY, parse_problem
+from kernelproof.ops.attention import numpy_kernel as attention
+from kernelproof.ops.base import Pass
+from kernelproof.ops.conv import numpy_kernel as conv
+from kernelproof.ops.matmul import numpy_kernel as matmul
+from kernelproof.ops.mutation import misreading
+from kernelproof.ops.sample import Sample, Sampling
 from kernelproof.plan.inputs import make_plan
 
 SEVERAL_OUTPUTS = [
@@ -28,7 +31,12 @@ SEVERAL_OUTPUTS = [
 
 
 def plain(line):
-    return numpy_backend.kernel_for(parse_problem(line))
+    problem = parse_problem(line)
+    return problem.op.numpy_kernel(problem)
+
+
+def samples_of(problem, **sampling):
+    return (each for each in problem.op.samples(problem, HOST, Sampling(**sampling)) if isinstance(each, Sample))
 
 
 @pytest.mark.parametrize("seed", range(12))
@@ -62,8 +70,8 @@ def test_one_wrong_value_in_any_output_is_found_and_named(line, name, quiet_nump
 @pytest.mark.parametrize("seed", range(20))
 def test_the_signs_of_copies_never_cancel_a_weight_gradient(seed):
     problem = parse_problem("conv:n=8,c=2,k=2,size=9,filter=3,backward=w")
-    (answer,) = next(problem.trials(Sampling(seed, 1, False, False))).answers("dw")
-    assert answer.content.rejects_blanks
+    (answer,) = next(samples_of(problem, seed=seed)).answers["dw"]
+    assert answer.content.excludes_zero.any()
 
 
 def test_a_declared_narrow_sum_may_overflow_before_its_activation(quiet_numpy):
@@ -80,7 +88,7 @@ def test_a_sum_may_overflow_before_its_output_scale(keys):
     kernelproof.assert_correct(plain(line), line)
 
 
-@pytest.mark.parametrize("op", OPERATIONS)
+@pytest.mark.parametrize("op", REGISTRY)
 def test_each_operations_smoke_cases_pass_and_its_other_suites_parse(op):
     for line in kernelproof.problems("smoke", op=op):
         kernelproof.assert_correct(plain(line), line)
@@ -97,13 +105,15 @@ def test_a_plain_selection_of_a_suite_holds_only_plain_matmuls():
     assert {each.name for problem in chosen for each in (*problem.inputs, *problem.outputs)} == {"a", "b", "c", "out"}
 
 
-@pytest.mark.parametrize("op", [op for op in OPERATIONS if op != "matmul"])
+@pytest.mark.parametrize("op", [op for op in REGISTRY if op != "matmul"])
 def test_no_edge_case_would_accept_zeros(op):
     for case in make_plan([f"edges:{op}"]).cases[::7]:
         problem = case.problem
-        trials = [each for each in problem.trials(Sampling(0, 1, False, True)) if each.kind is not Pass.SPECIAL]
+        samples = [
+            each for each in samples_of(problem, units=MatrixUnits(truncate=True)) if each.call.kind is not Pass.SPECIAL
+        ]
         for name in (each.name for each in problem.outputs if not problem.may_be_zero(each.name)):
-            assert any(each.content.rejects_blanks for trial in trials for each in trial.answers(name)), case.id
+            assert any(each.content.excludes_zero.any() for sample in samples for each in sample.answers[name]), case.id
 
 
 @pytest.mark.parametrize(
@@ -135,7 +145,7 @@ def test_torch_in_f64_agrees_with_our_references(kind, seed):
     if fields.get("causal") and fields.get("mask"):
         del fields["causal"]
     problem = drawn.from_fields(fields | {"dtype": "f64"})
-    kernel = load_backend("torch:math").kernel_for(problem, False)
+    kernel = load_backend("torch:math").variant_for(problem, False)
     kernelproof.assert_correct(kernel, str(problem), arrays="torch")
 
 
@@ -211,14 +221,40 @@ def test_declared_rounding_does_not_hide_a_gradient_that_ignores_the_statistics(
 def test_a_keyword_that_the_kernel_lacks_is_the_cause():
     right = plain("attention:len=20,dim=16")
     assert (
-        "no parameter causal"
+        "no `causal` parameter"
         in check(lambda q, k, v: right(q, k, v, 0.25, False), "attention:len=20,dim=16,causal=1").cause
     )
 
 
-@pytest.mark.parametrize("op", sorted(OPERATIONS.keys() - {"matmul"}))
+@pytest.mark.parametrize("op", sorted(REGISTRY.keys() - {"matmul"}))
 def test_the_maps_of_a_huge_case_are_far_smaller_than_its_operands(op):
     for line in kernelproof.problems("huge", op=op):
         problem = parse_problem(line)
         for operand in (*problem.inputs, *problem.outputs):
             assert max(operand.shape) <= max(2**20, operand.size // 64), (line, operand.name)
+
+
+@pytest.mark.parametrize(("line", "axis"), [("layer_norm:rows=8,cols=16", 0), ("attention:heads=3,len=4,dim=8", 1)])
+def test_the_nan_of_a_short_axis_moves_with_the_seed(line, axis):
+    places = set()
+
+    @functools.wraps(right := plain(line))
+    def spy(x, *operands, **keywords):
+        places.update(np.argwhere(np.isnan(x))[:, axis])
+        return right(x, *operands, **keywords)
+
+    assert all(check(spy, line, seed=seed) for seed in range(10))
+    assert len(places) >= 3
+
+
+@pytest.mark.parametrize("shift", range(12, 36, 2))
+def test_a_convolutions_positions_do_not_stay_twins(shift):
+    line = "conv:n=4,c=64,k=2,size=56x56,filter=1"
+
+    def kernel(x, w):
+        with np.errstate(all="ignore"):
+            out = np.einsum("nchw,kc->nkhw", x, w[..., 0, 0])
+        out[..., -1] = out[..., -1 - shift]
+        return out
+
+    assert check(kernel, line).wrong

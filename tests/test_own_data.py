@@ -3,7 +3,7 @@ import numpy as np
 import pytest
 
 from kernelproof import InputError, assert_matmul
-from kernelproof.ops.matmul import planted
+from kernelproof.ops.matmul import plain_mutants
 
 K = 4096
 RNG = np.random.default_rng(0)
@@ -29,8 +29,8 @@ def normal(*shape, dtype="f4"):
 def test_any_order_of_sums_passes_on_any_data(kind, signs, dtype):
     a, b = (DATA[kind]((12, K)) * SIGNS[signs]).astype(dtype), DATA[kind]((10, K)).T.astype(dtype)
     wide = a.astype("f4"), b.astype("f4")
-    two_lanes = sum(planted.sequential(wide[0][:, lane::2], wide[1][lane::2]) for lane in (0, 1))
-    for d in (planted.product(*wide), planted.sequential(*wide), planted.lanes(*wide), two_lanes):
+    two_lanes = sum(plain_mutants.sequential(wide[0][:, lane::2], wide[1][lane::2]) for lane in (0, 1))
+    for d in (plain_mutants.product(*wide), plain_mutants.sequential(*wide), plain_mutants.lanes(*wide), two_lanes):
         try:
             assert_matmul(d, a, b)
         except AssertionError as error:
@@ -41,7 +41,7 @@ def test_any_order_of_sums_passes_on_any_data(kind, signs, dtype):
 @pytest.mark.parametrize(
     ("kernel", "cause"),
     [
-        (planted.tf32, "only 11 bits are correct"),
+        (plain_mutants.tf32, "only 11 bits are correct"),
         (lambda a, b: a[:, :-8] @ b[:-8], "8 terms are missing: k = 1016 to 1023"),
         (lambda a, b: 0 * (a @ b), "the wrong values are zero"),
     ],
@@ -62,7 +62,7 @@ def test_declared_arithmetic_scalars_and_broadcast_batches():
     a, b, c = normal(2, 3, 20, 64), normal(64, 30), normal(30)
     assert_matmul(0.7 * (a @ b) - 2 * c, a, b, c=c, alpha=0.7, beta=-2)
     assert_matmul(a @ b + c, a, b, c=c)
-    assert_matmul(planted.tf32(a, b), a, b, tf32=True)
+    assert_matmul(plain_mutants.tf32(a, b), a, b, tf32=True)
     d = a @ b
     d[1, 2, 3, 4] += 0.001
     with pytest.raises(AssertionError, match=r"out\[5, 3, 4\]"):

@@ -23,6 +23,7 @@ from kernelproof.run.pool import Pool
 from kernelproof.run.pytest_driver import PytestDriver
 from kernelproof.run.sharing import Sharing, worker_environments
 from kernelproof.run.slots import Slot
+from kernelproof.run.standby import Choice
 from kernelproof.run.supervisor import Crew, Supervisor
 
 
@@ -402,7 +403,7 @@ def test_a_run_with_every_option_of_a_check_opens_again(cli):
 
 def test_a_long_list_is_dealt_evenly_with_kin_together():
     tests = [f"matmul:m={m},n=1,k={k},dtype=f32" for m in range(1, 9) for k in range(1, 257)]
-    batches = CasesDriver("", {}, {}, {}).deal(tests, 4)
+    batches = CasesDriver("", {}, Choice(), {}).deal(tests, 4)
     assert sorted(test for batch in batches for test in batch) == sorted(tests)
     assert all(len({test.split(",")[2] for test in batch}) <= 2 * 64 for batch in batches)
     assert all(480 < len(batch) < 540 for batch in batches)
@@ -413,7 +414,7 @@ def test_a_long_list_is_dealt_evenly_with_kin_together():
 def test_a_crowd_of_long_cases_is_spread_over_the_workers(short, k, workers):
     long = {f"matmul:m={m},n=1,k={k},dtype=f32" for m in range(1, 31)}
     tests = [*(f"matmul:m={m + 1},n=1,k=8,dtype=f32" for m in range(short)), *sorted(long)]
-    batches = CasesDriver("", {}, {}, {}).deal(tests, workers)
+    batches = CasesDriver("", {}, Choice(), {}).deal(tests, workers)
     counts = [len(long.intersection(batch)) for batch in batches]
     assert sorted(test for batch in batches for test in batch) == sorted(tests)
     assert len(counts) == workers

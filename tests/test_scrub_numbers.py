@@ -7,8 +7,8 @@ import pytest
 from test_scrub import scrubbed
 
 import kernelproof
-from kernelproof.ops import OPERATIONS
-from kernelproof.ops.matmul import planted
+from kernelproof.ops import REGISTRY
+from kernelproof.ops.matmul import plain_mutants
 from kernelproof.results.outcome import Outcome, Result
 from kernelproof.results.scrubbed import scrubbed as scrubbed_run
 from kernelproof.results.sources import read_sources
@@ -178,7 +178,7 @@ def test_what_explains_a_failure_stays(line):
     assert scrubbed(line) == line
 
 
-@pytest.mark.parametrize("operation", OPERATIONS)
+@pytest.mark.parametrize("operation", REGISTRY)
 def test_the_sizes_of_every_operation_stay_in_free_text(operation):
     listed = "".join(f"see {problem} again\n" for problem in kernelproof.problems(f"edges:{operation}"))
     assert scrubbed(listed) == listed
@@ -189,8 +189,8 @@ def test_the_sizes_of_every_operation_stay_in_free_text(operation):
     "what", ["the partial tile stops early", "writes into the padding", "a race in 1 run of 3", "alpha dropped"]
 )
 def test_our_own_diagnosis_stays(what, tmp_path):
-    (specimen,) = (each for each in planted.faulty() if each.what == what)
-    verdict = kernelproof.check(specimen.kernel, specimen.problem, repeat=specimen.repeat)
+    (mutant,) = (each for each in plain_mutants.mutants() if each.what == what)
+    verdict = kernelproof.check(mutant.kernel, mutant.problem, repeat=mutant.repeat)
     reason = "; ".join(filter(None, [verdict.reason, verdict.cause]))
     failure = Result("gtest", "A.b", Outcome.FAILED, reason, str(verdict), source="sizes2.txt:12", symptom="wrong")
     (tmp_path / "a.log").write_text("[ RUN      ] A.b\n")

@@ -7,10 +7,10 @@ from support import journal
 
 import kernelproof
 from kernelproof import check
-from kernelproof.backends import numpy_backend
 from kernelproof.devices import open_device
-from kernelproof.ops import parse_problem
-from kernelproof.ops.matmul import codebooks, planted, small, trials
+from kernelproof.numerics.formats import BF16
+from kernelproof.ops import parse_problem, table_cache
+from kernelproof.ops.matmul import plain_mutants, recipes, samples
 
 SMALL = {"largest": 300, "longest": 3000, "most_terms": 2**22}
 TORCH = pytest.param("torch", marks=pytest.mark.torch)
@@ -18,7 +18,7 @@ TORCH = pytest.param("torch", marks=pytest.mark.torch)
 
 def correct_kernel(problem, arrays="numpy", damage=lambda out: None):
     """NumPy's product, also for tensors, followed by `damage`."""
-    kernel, device = numpy_backend.kernel_for(problem), open_device("cpu", arrays)
+    kernel, device = problem.op.numpy_kernel(problem), open_device("cpu", arrays)
     formats = {name: operand.format for name, operand in problem.operands.items()}
 
     def wrapped(a, b, out, **more):
@@ -34,17 +34,17 @@ def correct_kernel(problem, arrays="numpy", damage=lambda out: None):
 @pytest.fixture
 def tiny_pieces(monkeypatch):
     """Make small problems cross every kind of boundary that large ones do."""
-    monkeypatch.setattr(trials, "_PANEL", 150)
-    monkeypatch.setattr(trials, "_FULL_PANEL", 56)
-    monkeypatch.setattr(codebooks, "_BLOCK", 200)
+    monkeypatch.setattr(samples, "_PANEL", 150)
+    monkeypatch.setattr(samples, "_FULL_PANEL", 56)
+    monkeypatch.setattr(recipes, "BLOCK", 200)
     for arrays in ("numpy", "torch"):
         try:
             monkeypatch.setattr(open_device("cpu", arrays), "block_bytes", 1 << 13)
         except kernelproof.SetupError:
             continue
-    small.clear_cache()
+    table_cache.clear()
     yield
-    small.clear_cache()
+    table_cache.clear()
 
 
 @pytest.mark.parametrize("seed", range(150))
@@ -67,7 +67,7 @@ def test_one_wrong_value_is_found_wherever_it_is(seed, mode, arrays, tiny_pieces
     verdict = check(correct_kernel(problem, arrays), str(problem), arrays=arrays, **mode)
     assert verdict.passed or "no reversed views" in verdict.reason, str(verdict)
     if verdict.passed and problem.output.size:
-        place = tuple(int(i) for i in np.random.default_rng(seed).integers(problem.output.shape))[not problem.batched :]
+        place = tuple(int(i) for i in np.random.default_rng(seed).integers(problem.output.shape))
 
         def damage(out):
             out[place] = 100 if out[place] < 50 else -100
@@ -91,7 +91,7 @@ def test_the_torch_backend_passes_the_smoke_suite_but_for_its_gelu(cli, tmp_path
 @pytest.mark.parametrize("k", [1, 300, 32768])
 def test_one_term_lost_in_one_output_is_found(k, dtype):
     problem = parse_problem(f"matmul:m=20,n=20,k={k},dtype={dtype}")
-    good = numpy_backend.kernel_for(problem)
+    good = problem.op.numpy_kernel(problem)
 
     def kernel(a, b, out):
         good(a, b, out=out)
@@ -103,7 +103,7 @@ def test_one_term_lost_in_one_output_is_found(k, dtype):
 @pytest.mark.parametrize("lost", [slice(0, 8192), slice(8192, 16384), slice(0, 16384), slice(100, 102)], ids=str)
 def test_terms_lost_together_do_not_cancel(lost, quiet_numpy):
     verdict = check(
-        lambda a, b: planted.product(np.delete(a, lost, 1), np.delete(b, lost, 0)),
+        lambda a, b: plain_mutants.product(np.delete(a, lost, 1), np.delete(b, lost, 0)),
         "matmul:m=20,n=20,k=32768,dtype=bf16",
     )
     assert "exact pass" in verdict.reason
@@ -117,7 +117,7 @@ def test_a_wrong_batch_of_a_is_found(keys, quiet_numpy):
 @pytest.mark.parametrize("keys", ["k=1000", "k=32768", "k=1000,beta=1", "k=1000,alpha=0.7,layout=tt"])
 def test_tf32_is_a_fault_unless_declared(keys, quiet_numpy):
     def kernel(a, b, c=0, alpha=1):
-        return alpha * planted.tf32(a, b) + c
+        return alpha * plain_mutants.tf32(a, b) + c
 
     assert "accuracy pass" in check(kernel, f"matmul:m=40,n=40,{keys}").reason
     kernelproof.assert_correct(kernel, f"matmul:m=40,n=40,{keys},tf32=1")
@@ -125,7 +125,7 @@ def test_tf32_is_a_fault_unless_declared(keys, quiet_numpy):
 
 def test_declared_tf32_does_not_excuse_bf16(quiet_numpy):
     def kernel(a, b):
-        return np.matmul(*(x.astype(planted.BF16.dtype).astype("f4") for x in (a, b)))
+        return np.matmul(*(x.astype(BF16.dtype).astype("f4") for x in (a, b)))
 
     assert "only 8 bits" in check(kernel, "matmul:m=128,n=128,k=512,tf32=1").cause
 
@@ -149,7 +149,7 @@ def test_one_wrong_value_among_rows_that_share_a_code(place, layout, quiet_numpy
 
 def test_rows_that_share_a_code_may_differ_and_may_all_be_wrong(quiet_numpy):
     def two_orders(a, b):
-        return np.vstack([a[:1000] @ b, planted.sequential(a[1000:, ::-1], b[::-1])])
+        return np.vstack([a[:1000] @ b, plain_mutants.sequential(a[1000:, ::-1], b[::-1])])
 
     assert check(two_orders, "matmul:m=2101,n=600,k=16")
     assert check(lambda a, b: a @ b + np.eye(1, 600, 7, "f4"), "matmul:m=2101,n=600,k=16").wrong == 2101
@@ -175,7 +175,7 @@ def test_i8_sums_in_f32_are_found():
 
 @pytest.mark.parametrize("seed", range(10))
 def test_one_output_is_enough_to_find_narrow_partial_sums(seed, quiet_numpy):
-    assert not check(planted.narrow_partials, "matmul:m=1,n=1,k=512,dtype=bf16", seed=seed)
+    assert not check(plain_mutants.narrow_partials, "matmul:m=1,n=1,k=512,dtype=bf16", seed=seed)
 
 
 @pytest.mark.parametrize("dtype", ["f64", "f32"])
@@ -183,3 +183,10 @@ def test_one_output_is_enough_to_find_narrow_partial_sums(seed, quiet_numpy):
 def test_alpha_may_be_applied_to_either_input_first(k, dtype, quiet_numpy):
     for kernel in (lambda a, b, alpha: (alpha * a) @ b, lambda a, b, alpha: a @ (alpha * b)):
         kernelproof.assert_correct(kernel, f"matmul:m=40,n=40,k={k},dtype={dtype},alpha=0.01")
+
+
+@pytest.mark.parametrize("dtype", ["i8", "f32"])
+@pytest.mark.parametrize("view", ["view_a=broadcast_cols", "view_b=broadcast_rows"])
+def test_an_operand_broadcast_along_a_long_k_is_the_same_in_every_block(view, dtype):
+    problem = parse_problem(f"matmul:m=13,n=13,k=8200,dtype={dtype},{view}")
+    kernelproof.assert_correct(correct_kernel(problem), problem)

@@ -186,3 +186,23 @@ def test_cases_a_little_over_their_share_take_turns_beside_the_small_ones(cli, t
     problems = [f"matmul:m={m},n=1000,k=40,dtype=f32" for m in (1000, 1001, 1002, 41)]
     done = cli("run", *problems, "--backend", "meeting.py:kernel", "--device", "cpu", "-j", 4, "--timeout", 30)
     assert done.returncode == 0, done.stdout
+
+
+COUNTING = """
+import os, numpy as np
+
+with open("loads", "a") as file:
+    print(os.getpid(), file=file)
+
+@np.errstate(all="ignore")
+def kernel(a, b, out):
+    np.matmul(a, b, out=out)
+"""
+
+
+@pytest.mark.parametrize("workers", [1, 2])
+def test_each_worker_loads_its_backend_once_and_listing_needs_no_further_process(workers, cli, tmp_path):
+    (tmp_path / "k.py").write_text(COUNTING)
+    problems = [f"matmul:m={m},n=8,k=8" for m in range(1, 7)]
+    assert cli("run", *problems, "--backend", "k.py:kernel", "--device", "cpu", "-j", workers).returncode == 0
+    assert len((tmp_path / "loads").read_text().split()) == workers

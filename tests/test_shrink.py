@@ -8,7 +8,7 @@ import pytest
 
 from kernelproof.ops import parse_problem
 from kernelproof.plan import simpler
-from kernelproof.verify.lane import Lane
+from kernelproof.verify.bound_backend import BoundBackend
 from kernelproof.verify.options import Options
 from kernelproof.verify.scripts import write_script
 
@@ -126,7 +126,7 @@ def test_sizes_that_divide_each_other_shrink_together():
 )
 def test_a_script_passes_torch_and_its_own_reference_agrees_with_ours(line, tmp_path, capsys):
     """With a fault planted in the script's kernel, it prints what its own reference gives."""
-    text = write_script(Lane.choose("torch", "cpu", None), parse_problem(line), Options(), None)
+    text = write_script(BoundBackend.choose("torch", "cpu", None), parse_problem(line), Options(), None)
     assert "kernelproof" not in text
     names = {"__name__": "script"}
     exec(compile(text, "script", "exec"), names)

@@ -15,7 +15,7 @@ FP8 = "matmul:m=32,n=32,k=32,dtype=f8e4m3,out=bf16,layout=nt,scale=tensor"
 
 
 def outcome_of(problem):
-    kernel = load_backend("torch").kernel_for(parse_problem(problem), False)
+    kernel = load_backend("torch").variant_for(parse_problem(problem), False)
     return kernelproof.check(kernel, problem, arrays="torch").outcome
 
 
@@ -71,7 +71,8 @@ for owner, precision in [(backends, "none"), (twins[0], "tf32"), (twins[1], "iee
     owner.fp32_precision = precision
     before = state()
     for tf32 in (False, True):
-        with switched(parse_problem(f"matmul:m=8,n=8,k=8,tf32={tf32:d}"), on_gpu=True):
+        problem = parse_problem(f"matmul:m=8,n=8,k=8,tf32={tf32:d}")
+        with switched(problem.op.torch_call(problem, True).allowed, on_gpu=True):
             assert state() == ["tf32" if tf32 else "ieee"] * 3 + [tf32] * 2, state()
         assert state() == before, (before, state())
 """
@@ -91,7 +92,7 @@ def test_on_rocm_the_variables_for_nhwc_and_tf32_are_set_for_the_call_and_in_its
     monkeypatch.setenv(names[0], "0")
     monkeypatch.delenv(names[1], raising=False)
     problem = parse_problem("conv:c=2,k=2,size=6x6,filter=3,layout=nhwc")
-    with switched(problem, on_gpu=True):
+    with switched(problem.op.torch_call(problem, True).allowed, on_gpu=True):
         assert list(map(os.getenv, names)) == ["1", "1"]
     assert list(map(os.getenv, names)) == ["0", None]
     assert f"os.environ.update({dict.fromkeys(names, '1')})" in load_backend("torch").source(problem, True, "out", "")
@@ -100,4 +101,4 @@ def test_on_rocm_the_variables_for_nhwc_and_tf32_are_set_for_the_call_and_in_its
 def test_on_rocm_a_tf32_convolution_is_not_passed_by_the_f32_kernel(monkeypatch):
     monkeypatch.setattr(torch.version, "hip", "7.0")
     with pytest.raises(kernelproof.Unsupported, match="MIOpen"):
-        load_backend("torch").kernel_for(parse_problem("conv:c=2,k=2,size=6x6,filter=3,tf32=1"), True)
+        load_backend("torch").variant_for(parse_problem("conv:c=2,k=2,size=6x6,filter=3,tf32=1"), True)

@@ -8,10 +8,11 @@ from support import by_id
 
 import kernelproof
 from kernelproof.devices import open_device
+from kernelproof.ops.variant import Variant
 
 LINE = "matmul:m=32,n=32,k=64,dtype=f16"
 KERNELS = """
-import numpy as np
+from kernelproof.ops.variant import Variant
 
 def whole(a, b, out):
     out[...] = a.astype("f4") @ b.astype("f4")
@@ -22,14 +23,7 @@ def halves(a, b, out):
 def short(a, b, out):
     whole(a[:, :-1], b[:-1], out)
 
-class Varied:
-    def __call__(self, a, b, out):
-        whole(a, b, out)
-
-    def variants(self, most):
-        return "whole", {"halves": halves, "short": short}
-
-kernel = Varied()
+kernel = Variant(whole, discover=lambda most: ("whole", [Variant(halves, "halves"), Variant(short, "short")]))
 """
 
 
@@ -52,14 +46,11 @@ def test_variants_that_a_lost_device_cut_short_are_not_called_right(monkeypatch)
         monkeypatch.setattr(open_device(), "fault", lambda: RuntimeError("lost"))
         raise RuntimeError
 
-    class Varied:
-        def __call__(self, a, b, out):
-            np.matmul(a, b, out=out)
+    def right(a, b, out):
+        np.matmul(a, b, out=out)
 
-        def variants(self, most):
-            return "first", {"losing": losing, "never called": self}
-
-    text = str(kernelproof.check(Varied(), "matmul:m=8,n=8,k=8"))
+    others = [Variant(losing, "losing"), Variant(right, "never called")]
+    text = str(kernelproof.check(Variant(right, discover=lambda most: ("first", others)), "matmul:m=8,n=8,k=8"))
     assert ("with losing, the kernel raised RuntimeError: lost" in text, "right:" in text) == (True, False)
 
 

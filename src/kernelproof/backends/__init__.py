@@ -5,9 +5,10 @@ import os
 import sys
 from types import ModuleType
 
-from kernelproof.backends.base import Backend, Kernel, Varied
-from kernelproof.errors import import_needing, unknown
+from kernelproof.backends.base import Backend
+from kernelproof.errors import Unsupported, import_needing, unknown
 from kernelproof.ops.base import Problem
+from kernelproof.ops.variant import Variant
 from kernelproof.targets.detect import has_gpu_driver
 
 _ATTENTION = ("flash", "efficient", "cudnn", "math")
@@ -31,10 +32,9 @@ def load_backend(name: str) -> Backend:
     check_backend_name(name)
     library, _, detail = name.partition(":")
     if name == "numpy":
-        plain = _module(name, "numpy_backend").kernel_for
-        return Backend(name, "numpy", lambda problem, on_gpu: plain(problem))
+        return Backend(name, "numpy", _numpy_variant)
     if library == "torch" and name in _NAMES:
-        eager, source = _module(name, "pytorch.eager").kernel_for, _module(name, "pytorch.transcript").kernel_source
+        eager, source = _module(name, "pytorch.eager").variant_for, _module(name, "pytorch.transcript").kernel_source
         return Backend(
             name,
             "torch",
@@ -49,38 +49,43 @@ def load_backend(name: str) -> Backend:
         return Backend(
             name,
             "torch",
-            functools.partial(module.kernel_for, compiler, autotune=autotune),
+            functools.partial(module.variant_for, compiler, autotune=autotune),
             functools.partial(_module(name, "pytorch.transcript").kernel_source, compile=settings),
         )
     if name == "triton":
         if not has_gpu_driver():
             os.environ.setdefault("TRITON_INTERPRET", "1")  # Triton reads it on import, and torch may import it.
-        return Backend(name, "torch", _module(name, "triton_matmul").kernel_for)
+        return Backend(name, "torch", _module(name, "triton_matmul").variant_for)
     if library == "cublaslt":
         module, vendor = _module(name, "blaslt.kernel"), _module(name, "blaslt.cublas").CUBLAS
         settings = module.Settings.parse(detail)
         module.open_library(vendor)
-        return Backend(name, "torch", functools.partial(module.kernel_for, vendor, settings), lacks_fnuz=True)
+        return Backend(name, "torch", functools.partial(module.variant_for, vendor, settings), lacks_fnuz=True)
     from kernelproof.backends.user_file import load_function
 
-    kernel = load_function(name)
-    return Backend(name, None, lambda problem, on_gpu: kernel)
+    variant = load_function(name)
+    return Backend(name, None, lambda problem, on_gpu: variant)
 
 
-def with_variants(kernel: Kernel) -> Varied | None:
-    """None if it can have none."""
-    if isinstance(kernel, Varied):
-        return kernel
-    if "triton.runtime.autotuner" not in sys.modules:
-        return None
-    from kernelproof.backends.autotune import Autotuned
+def with_autotune_configs(first: Variant) -> Variant:
+    """Make a variant of each Triton config that a kernel launches, unless it has variants or Triton is not loaded."""
+    if first.discover is not None or "triton.runtime.autotuner" not in sys.modules:
+        return first
+    from kernelproof.backends.autotune import Configs
 
-    return Autotuned(kernel)
+    return Configs(first).variant()
 
 
 def reference_source(problem: Problem, output: str) -> str:
     """Python text that computes an output with plain torch calls, or nothing."""
     return str(_module("torch", "pytorch.transcript").reference_source(problem, output))
+
+
+def _numpy_variant(problem: Problem, on_gpu: bool) -> Variant:
+    """NumPy, and through it the BLAS that NumPy was built with."""
+    if problem.op.numpy_kernel is None:
+        raise Unsupported("the numpy backend has only the built-in operations")
+    return Variant(problem.op.numpy_kernel(problem))
 
 
 def _module(backend: str, name: str) -> ModuleType:

@@ -5,15 +5,16 @@ import contextlib
 import functools
 import traceback
 from collections.abc import Callable, Iterator, Mapping
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from typing import Any
 
 from triton.compiler.errors import CompileTimeAssertionFailure
 from triton.runtime.autotuner import Autotuner
 from triton.runtime.errors import InterpreterError, OutOfResources, PTXASError
 
-from kernelproof.backends.base import TUNING, Kernel
+from kernelproof.backends.base import TUNING
 from kernelproof.errors import Unsupported
+from kernelproof.ops.variant import Variant
 
 _NOT_RESET = "a second launch changes the result; name what it updates in reset_to_zero or restore_value"
 
@@ -27,38 +28,46 @@ class _Seen:
     why_dropped: str = ""  # Why the tuner would drop the chosen config for one of the launches.
 
 
-@dataclass(frozen=True)
-class Autotuned:
-    """Nothing is timed: each launch takes the `chosen` config, or else the first that Triton's tuner would keep."""
+class Configs:
+    """The configs that a kernel's tuners offer. They become known as the kernel is called."""
 
-    kernel: Kernel
-    configs: dict[Any, list[Any]] = field(default_factory=dict)  # By tuner: those that it would try on this problem.
-    chosen: Mapping[Any, Any] = field(default_factory=dict)
-    is_tuning: bool = False  # Each tuner first makes a trial launch, as it does for a key that is new to it.
+    def __init__(self, plain: Variant) -> None:
+        self._plain = plain
+        self._by_tuner: dict[Any, list[Any]] = {}  # Those that it would try on this problem.
 
-    def __call__(self, *arguments: Any, **keywords: Any) -> object:
-        return self.kernel(*arguments, **keywords)
+    def variant(self) -> Variant:
+        """The kernel with each tuner at its first config."""
+        return replace(self._plain, around=_Choice(self._by_tuner).applied, discover=self._discover)
 
-    @property
-    def suspects(self) -> str:
-        return _NOT_RESET * self.is_tuning
-
-    def variants(self, most: int | None) -> tuple[str, Mapping[str, Kernel]]:
-        firsts, others, seen = [], {}, collections.Counter[str]()
-        for tuner, configs in self.configs.items():
+    def _discover(self, most: int | None) -> tuple[str, list[Variant]]:
+        firsts, others, seen = [], [], collections.Counter[str]()
+        for tuner, configs in self._by_tuner.items():
             for config in configs:
                 seen[name := _name(tuner, config)] += 1
-                name += f"#{seen[name]}" * (seen[name] > 1)  # Two tuners may wrap one function.
+                if seen[name] > 1:  # Two tuners may wrap one function.
+                    name += f"#{seen[name]}"
                 if config is configs[0]:
                     firsts.append(name)
                 else:
-                    others[name] = Autotuned(self.kernel, self.configs, {tuner: config})
+                    others.append(
+                        replace(self._plain, name=name, around=_Choice(self._by_tuner, {tuner: config}).applied)
+                    )
         if others:
-            others[TUNING] = Autotuned(self.kernel, self.configs, is_tuning=True)
+            tuning = _Choice(self._by_tuner, is_tuning=True)
+            others.append(replace(self._plain, name=TUNING, around=tuning.applied, sole_failure_cause=_NOT_RESET))
         return " + ".join(firsts), others
 
+
+@dataclass(frozen=True)
+class _Choice:
+    """Nothing is timed: each launch takes the `chosen` config, or else the first that Triton's tuner would keep."""
+
+    configs: dict[Any, list[Any]]  # By tuner. Launches add to it.
+    chosen: Mapping[Any, Any] = field(default_factory=dict)
+    is_tuning: bool = False  # Each tuner first makes a trial launch, as it does for a key that is new to it.
+
     @contextlib.contextmanager
-    def around(self) -> Iterator[None]:
+    def applied(self) -> Iterator[None]:
         original, seen = Autotuner.run, _Seen()
 
         def run(tuner: Any, *arguments: Any, **keywords: Any) -> object:

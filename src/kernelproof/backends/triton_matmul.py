@@ -6,11 +6,11 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
-from kernelproof.backends.base import Kernel
 from kernelproof.errors import Unsupported
 from kernelproof.numerics.formats import BF16, E4M3, E5M2, F16, F32, I8, I32
 from kernelproof.ops.base import Problem
 from kernelproof.ops.matmul.problem import Matmul
+from kernelproof.ops.variant import Variant
 
 _TILES = [(64, 64, 32, 4), (16, 64, 64, 4), (128, 128, 32, 8)]  # M, N, K and warps.
 _OPERANDS = {"a", "b", "c", "out", "scale_a", "scale_b", "bias"}
@@ -66,13 +66,13 @@ def matmul_kernel(  # type: ignore[no-untyped-def]
 _in_place_kernel = triton.autotune(matmul_kernel.configs, matmul_kernel.keys, restore_value=["out"])(matmul_kernel.fn)
 
 
-def kernel_for(problem: Problem, on_gpu: bool) -> Kernel:
+def variant_for(problem: Problem, on_gpu: bool) -> Variant:
     if not isinstance(problem, Matmul):
         raise Unsupported("the triton backend has only a plain matmul")
     _refuse(problem, on_gpu)
     arithmetic, along_m = problem.arithmetic, problem.epilogue.bias_axis == "m"
-    batch, m, n = shape = problem.output.shape
-    whole = arithmetic.dtype is I8
+    batch, m, n = shape = problem.output.folded_shape
+    whole = problem.dtype is I8
     number = int if whole else float
     kernel = _in_place_kernel if problem.in_place else matmul_kernel
 
@@ -93,7 +93,7 @@ def kernel_for(problem: Problem, on_gpu: bool) -> Kernel:
                 RELU=problem.epilogue.act == "relu",
             )
 
-    return matmul
+    return Variant(matmul, uses_current_stream=True)
 
 
 def _refuse(problem: Matmul, on_gpu: bool) -> None:
@@ -104,7 +104,7 @@ def _refuse(problem: Matmul, on_gpu: bool) -> None:
     if not on_gpu and BF16 in types:
         raise Unsupported("Triton's interpreter gets bf16 wrong")
     floating = set(arithmetic.dtypes) <= {E4M3, E5M2} or (
-        arithmetic.dtype in (F32, F16, BF16) and not arithmetic.dtype_b
+        problem.dtype in (F32, F16, BF16) and problem.dtype_b is problem.dtype
     )
     if not (
         (floating and arithmetic.out in (F32, F16, BF16) and arithmetic.acc.precision <= 24) or arithmetic.out is I32
@@ -112,9 +112,9 @@ def _refuse(problem: Matmul, on_gpu: bool) -> None:
         raise Unsupported("the triton backend multiplies f32, f16, bf16 or OCP FP8 to f32, f16 or bf16, and i8 to i32")
     if (
         not {operand.name for operand in (*problem.inputs, *problem.outputs)} <= _OPERANDS
-        or any(scaling.block for scaling in arithmetic.scalings)
+        or any(scaling.block for scaling in problem.scalings)
         or epilogue.act not in ("none", "relu")
-        or arithmetic.saturate
+        or problem.saturate
     ):
         raise Unsupported("the triton backend has scales for tensors and rows, a bias and ReLU, and no other epilogue")
     if not arithmetic.alpha:

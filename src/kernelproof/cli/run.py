@@ -76,7 +76,10 @@ def run(
     rerun_failed: Annotated[Path | None, Option(metavar="DIR", help="Run only what did not pass there.")] = None,
     out: Annotated[Path | None, Option(metavar="DIR", help="Write the run folder there.")] = None,
     resume: Annotated[bool, Option("--resume", help="Run what is left of the run in --out.")] = False,
-    jobs: Annotated[int, Option("-j", "--workers", metavar="N", min=1, max=1024, help="Workers.")] = 1,
+    jobs: Annotated[
+        int | None,
+        Option("-j", "--workers", metavar="N", min=1, max=1024, help="Workers: 1, or more for a GPU's large suite."),
+    ] = None,
     runners: Annotated[int, Option(metavar="N", min=1, help="Jobs that share this host's CPUs.")] = 1,
     no_pin: Annotated[bool, Option("--no-pin", help="Let every worker see every visible GPU.")] = False,
     no_takeover: Annotated[
@@ -136,9 +139,10 @@ def run(
     from kernelproof.run.inherited import selections_in, without_selections
     from kernelproof.run.sharing import Sharing
     from kernelproof.workflows.notes import note
-    from kernelproof.workflows.run_suites import Request, run_suites
+    from kernelproof.workflows.run_named import run_named
+    from kernelproof.workflows.run_suites import Request
     from kernelproof.workflows.setting import Setting
-    from kernelproof.workflows.suites import Suites, make_drivers
+    from kernelproof.workflows.suites import Suites
 
     variables = dict(map(_variable, env or []))
     if pytest and os.environ.get("PYTEST_ADDOPTS") and "PYTEST_ADDOPTS" not in variables:
@@ -159,7 +163,7 @@ def run(
         seed=seed,
         repeat=repeat,
         environment=variables,
-        sharing=Sharing(jobs, runners, not no_pin, gpu_lock),
+        sharing=Sharing(jobs or 1, runners, not no_pin, gpu_lock),
         limits=Limits(timeout, startup_timeout, harmless_exit or ()),
         takeover=not no_takeover,
         triage_runs=triage,
@@ -190,7 +194,7 @@ def run(
         python=python,
         cwd=cwd,
     )
-    raise typer.Exit(run_suites(make_drivers(suites), request))
+    raise typer.Exit(run_named(suites, request, chooses_workers=jobs is None))
 
 
 def merge(

@@ -34,10 +34,11 @@ def shrink(
 ) -> None:
     """Reduce a failing problem, say which of its keys matter, and write a script for a bug report."""
     from kernelproof.report.inert import json_line
+    from kernelproof.run.standby import Choice
     from kernelproof.verify.options import Options
     from kernelproof.workflows import shrink as work
 
     options = dataclasses.asdict(Options(repeat, seed, variant=variant))
-    lane = {"backend": backend, "device": device, "arrays": arrays}
-    shrunk = work.shrink(problem, lane, options, script, limit_s=timeout, budget_s=budget)
+    choice = Choice(backend, device, arrays)
+    shrunk = work.shrink(problem, choice, options, script, limit_s=timeout, budget_s=budget)
     print(json_line(shrunk) if as_json else shrunk)

@@ -1,14 +1,10 @@
-"""Allocate, gather and compare arrays where the kernel runs."""
+"""Allocate, fill and search arrays where the kernel runs."""
 
 import functools
-import importlib.util
-import os
 import re
 
 from kernelproof.devices.base import Device
 from kernelproof.devices.numpy_device import NumpyDevice
-from kernelproof.devices.sweep import Sweeper
-from kernelproof.devices.twins import TwinSweeper
 from kernelproof.errors import InputError, SetupError, unknown
 
 _ARRAYS = ("numpy", "torch")
@@ -22,24 +18,13 @@ def open_device(name: str = "cpu", arrays: str | None = None) -> Device:
         raise unknown("kind of arrays", str(arrays), _ARRAYS)
     if name != "cpu" and arrays == "numpy":
         raise InputError(f"NumPy arrays cannot live on {name!r}; use the device 'cpu', or torch arrays")
-    return _open(name, arrays or ("numpy" if name == "cpu" else "torch"))
-
-
-def sweeper_for(device: Device, *, compare_on_host: bool = False) -> Sweeper:
-    """The plain way to fill and compare a device's arrays."""
-    if device.arrays == "numpy":
-        return TwinSweeper(device)
-    return Sweeper(device, open_device() if compare_on_host else None)
-
-
-def has_sweeps(device: Device) -> bool:
-    """Whether to try `batched`. Someone who debugs a kernel in Triton's interpreter should not wait for ours there."""
-    return device.is_gpu and _has_triton() and os.environ.get("TRITON_INTERPRET") != "1"
-
-
-@functools.cache
-def _has_triton() -> bool:
-    return importlib.util.find_spec("triton") is not None
+    if name == "cpu" and arrays != "torch":
+        return _host()
+    try:
+        from kernelproof.devices.torch_device import open_torch_device
+    except ImportError as error:
+        raise SetupError(f"tensors on {name!r} need torch ({error}); install it with: pip install torch") from error
+    return open_torch_device(name)
 
 
 def device_of(array: object) -> Device | None:
@@ -51,11 +36,5 @@ def device_of(array: object) -> Device | None:
 
 
 @functools.cache
-def _open(name: str, arrays: str) -> Device:
-    if arrays == "numpy":
-        return NumpyDevice()
-    try:
-        from kernelproof.devices.torch_device import TorchDevice
-    except ImportError as error:
-        raise SetupError(f"tensors on {name!r} need torch ({error}); install it with: pip install torch") from error
-    return TorchDevice(name)
+def _host() -> Device:
+    return NumpyDevice()

@@ -1,18 +1,18 @@
 """What a device must be able to do. Everything else is written once, on top of this."""
 
 import abc
+import contextlib
 import time
 from collections.abc import Callable, Sequence
 from typing import Any, TypeVar
 
-import numpy as np
 from numpy.typing import NDArray
 
 from kernelproof.errors import Unsupported
-from kernelproof.numerics.expansion import Codes, Table
+from kernelproof.numerics.arrays import Array, Arrays
 from kernelproof.numerics.formats import Format
+from kernelproof.numerics.gather import Table
 
-Array = Any  # A NumPy array or a torch tensor. Except from `typed`, it holds raw bits as integers.
 T = TypeVar("T")
 R = TypeVar("R")
 
@@ -20,11 +20,14 @@ ALIGNMENT_BYTES = 512
 
 
 class Device(abc.ABC):
+    """The memory that a kernel works on. Its arrays hold raw bits as integers, except those that `typed` gives."""
+
     name: str  # As the user says it: cpu, cuda, cuda:1.
     arrays: str  # numpy or torch.
+    xp: Arrays  # The namespace of its own arrays.
     target: str  # The chip: cpu, sm_90, gfx942.
     features = ""  # Of an AMD chip, as in `:sramecc+:xnack-`.
-    block_bytes: int  # How much of an array is worked on at once.
+    block_bytes: int  # How much of an array an eager task works on at once.
     usual_bytes = 16 << 20  # A check of this size is tried at once, since asking for the free memory is slow.
     memory_errors: tuple[type[Exception], ...] = (MemoryError,)
 
@@ -57,39 +60,25 @@ class Device(abc.ABC):
         """The inverse of `typed`, for an array that someone else made."""
 
     @abc.abstractmethod
-    def permuted(self, array: Array, order: Sequence[int]) -> Array: ...
-
-    def gradients(self, forward: Callable[[], object], inputs: Sequence[Array], grad: Array) -> tuple[Array, ...]:
-        """Of what `forward` returns, with respect to arrays that it uses."""
-        raise Unsupported("NumPy arrays have no autograd; give the kernel a `grad` argument, or use torch arrays")
-
-    @abc.abstractmethod
     def element_strides(self, array: Array) -> tuple[int, ...]: ...
 
     @abc.abstractmethod
-    def upload(self, array: NDArray[Any]) -> Array: ...
-
-    @abc.abstractmethod
-    def indices(self, codes: Codes) -> Array:
-        """Upload a map, in the integer type that `take` is fastest with."""
+    def upload(self, array: Array) -> Array:
+        """An array of the host as one of ours. One that is ours already stays as it is."""
 
     @abc.abstractmethod
     def download(self, array: Array) -> NDArray[Any]: ...
 
     @abc.abstractmethod
-    def take(self, table: Array, index: Array, axis: int, out: Array | None = None) -> Array: ...
+    def indices(self, codes: Array) -> Array:
+        """An index map, in the integer type that `take` is fastest with."""
 
     @abc.abstractmethod
-    def sign_fill(self, bits: Array, out: Array) -> None:
-        """Write -1 where `bits` is negative, and 0 elsewhere."""
+    def take(self, table: Array, index: Array, axis: int, out: Array | None = None) -> Array: ...
 
     @abc.abstractmethod
     def scratch(self, slot: int, like: Array) -> Array:
         """Contiguous room of the same shape and type, valid until this thread asks for the slot again."""
-
-    @abc.abstractmethod
-    def any(self, flags: Sequence[Array]) -> bool:
-        """Whether any of these scalars is true, with one wait for the device."""
 
     @abc.abstractmethod
     def dirty_allocator(self, count: int, fmt: Format, bits: int) -> None:
@@ -99,13 +88,25 @@ class Device(abc.ABC):
     def synchronize(self) -> None:
         """Wait for all streams, and raise what went wrong on them."""
 
+    def gradients(self, forward: Callable[[], object], inputs: Sequence[Array], grad: Array) -> tuple[Array, ...]:
+        """Differentiate what `forward` returns, with respect to arrays that it uses."""
+        raise Unsupported("NumPy arrays have no autograd; give the kernel a `grad` argument, or use torch arrays")
+
+    def most_workers(self) -> int:
+        """How many processes can well use this device at once. One of them already keeps all of a CPU busy."""
+        return 1
+
+    def made_current(self) -> contextlib.AbstractContextManager[object]:
+        """A context in which launches go to this device."""
+        return contextlib.nullcontext()
+
     def seconds(self, work: Callable[[], object]) -> float:
         started = time.perf_counter()
         work()
         return time.perf_counter() - started
 
     def fault(self) -> RuntimeError | None:
-        """After an illegal access, a GPU stays unusable for the rest of the process."""
+        """The error that has made the device unusable, as an illegal access makes a GPU for the rest of the process."""
         try:
             self.synchronize()
         except RuntimeError as error:
@@ -123,10 +124,9 @@ class Device(abc.ABC):
         return [work(item) for item in items]
 
     def resident(self, table: Table, transposed: bool) -> Array:
-        key = (f"{self.arrays}:{self.name}", transposed)
+        """A contiguous copy of a table, or of its transpose, in this device's memory."""
+        key = (self, transposed)
         if key not in table.copies:
-            table.copies[key] = self._upload_by_rows(table.bits.T if transposed else table.bits)
+            bits = self.upload(table.bits)
+            table.copies[key] = self.xp.contiguous(bits.T if transposed else bits)
         return table.copies[key]
-
-    def _upload_by_rows(self, matrix: NDArray[Any]) -> Array:
-        return self.upload(np.ascontiguousarray(matrix))

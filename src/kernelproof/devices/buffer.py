@@ -1,28 +1,28 @@
 """An operand in a device's memory, between guard bands."""
 
-import functools
-from dataclasses import dataclass
+from collections.abc import Iterable, Iterator
+from dataclasses import dataclass, replace
 
 import numpy as np
 
-from kernelproof.devices.base import ALIGNMENT_BYTES, Array
-from kernelproof.devices.regions import Region
-from kernelproof.devices.sweep import Sweeper
-from kernelproof.numerics.layout import Operand, Triple
+from kernelproof.devices.base import ALIGNMENT_BYTES, Device
+from kernelproof.numerics.arrays import Array
+from kernelproof.numerics.gather import GatherView, Table
+from kernelproof.numerics.tensor_spec import TensorSpec, Triple
 
 _GUARD_LINES = 128  # An overrun is usually by part of a tile.
-_GUARD_BYTES = (4 << 10, 1 << 20)  # The least and the most.
-_SCAN_ELEMENTS, _REGION_ELEMENTS = 1 << 22, 1 << 30
+_FEWEST_GUARD_BYTES, _MOST_GUARD_BYTES = 4 << 10, 1 << 20
+_SCAN_ELEMENTS = 1 << 22
 
 
-def _guard_elements(operand: Operand) -> int:
-    itemsize = operand.format.itemsize
-    wanted = _GUARD_LINES * max(map(abs, operand.strides[1:])) * itemsize
-    return min(max(wanted, _GUARD_BYTES[0]), _GUARD_BYTES[1]) // ALIGNMENT_BYTES * ALIGNMENT_BYTES // itemsize
+def _guard_elements(spec: TensorSpec) -> int:
+    itemsize, (_, row_stride, column_stride) = spec.format.itemsize, spec.folded_strides
+    wanted = _GUARD_LINES * max(abs(row_stride), abs(column_stride)) * itemsize
+    return min(max(wanted, _FEWEST_GUARD_BYTES), _MOST_GUARD_BYTES) // ALIGNMENT_BYTES * ALIGNMENT_BYTES // itemsize
 
 
-def buffer_bytes(operand: Operand) -> int:
-    return (2 * _guard_elements(operand) + operand.offset + operand.span) * operand.format.itemsize
+def buffer_bytes(spec: TensorSpec) -> int:
+    return (2 * _guard_elements(spec) + spec.offset + spec.span) * spec.format.itemsize
 
 
 @dataclass(frozen=True, slots=True)
@@ -34,85 +34,84 @@ class Damage:
 
 
 class Buffer:
-    def __init__(self, sweeper: Sweeper, operand: Operand) -> None:
-        self.operand = operand
-        self._sweeper = sweeper
-        self._device = device = sweeper.device
-        guard = _guard_elements(operand)
-        self._flat = device.allocate(buffer_bytes(operand) // operand.format.itemsize, operand.format)
-        self._start = guard + operand.start
-        self._lowest = guard + operand.offset
-        self.guard = 0  # The bits around the operand.
-        self.is_padded = operand.has_padding
-        self.bits = device.strided(self._flat, operand.shape, operand.strides, self._start)
+    """The memory of one operand.
 
-    @functools.cached_property
-    def region(self) -> Region:
-        """Of a torch tensor, as is the next."""
-        return Region.of(self.bits)
+    Attributes:
+        bits: The operand's elements, as a batch of matrices.
+        surroundings: All the rest, in batches of matrices too: the guard bands, and any padding between elements.
+    """
 
-    @functools.cached_property
-    def surrounding_regions(self) -> list[Region]:
-        """Where there is padding, that is all of the buffer."""
-        return [
-            Region.of(each[(None,) * (3 - each.ndim)][..., start : start + _REGION_ELEMENTS])
-            for each in self._surroundings
-            for start in range(0, each.shape[-1], _REGION_ELEMENTS)
-        ]
+    def __init__(self, device: Device, spec: TensorSpec) -> None:
+        self.spec = spec
+        self._device = device
+        guard = _guard_elements(spec)
+        self._lowest, self._start = guard + spec.offset, guard + spec.start
+        end = self._lowest + spec.span
+        self._flat = device.allocate(end + guard, spec.format)
+        self._typed = device.typed(self._flat, spec.format)
+        self.bits = self._box(spec.folded_shape, spec.folded_strides, self._start)
+        self.surroundings = [self._box((1, 2, guard), (0, end, 1), 0), *self._padding()]
+        if spec.offset:
+            self.surroundings.append(self._box((1, 1, spec.offset), (0, 0, 1), guard))
 
-    @functools.cached_property
-    def _surroundings(self) -> list[Array]:
-        if self.is_padded:
-            return [self._flat]
-        # Both bands as one view, since each call to a GPU costs more than a band does.
-        band = self._lowest - self.operand.offset
-        bands = self._device.strided(self._flat, (2, band), (len(self._flat) - band, 1), 0)
-        return [bands, self._flat[band : self._lowest]] if self.operand.offset else [bands]
-
-    def argument(self, *, batched: bool) -> Array:
+    def argument(self) -> Array:
         """A fresh view for the kernel, so that nothing it does to the view's shape reaches ours."""
-        bits = self._device.strided(self._flat, *self.operand.seen(batched=batched), self._start)
-        return self._device.typed(bits, self.operand.format)
+        return self._device.strided(self._typed, self.spec.shape, self.spec.strides, self._start)
+
+    def stored_parts(self, views: Iterable[GatherView[Table]]) -> Iterable[GatherView[Table]]:
+        """Cut the views of an input down to what is in memory, where a broadcast axis has one element."""
+        strides = self.spec.folded_strides
+        if all(strides):
+            return views
+
+        def stored(view: GatherView[Table]) -> GatherView[Table]:
+            batches, rows, columns = (n if stride else min(n, 1) for n, stride in zip(view.shape, strides, strict=True))
+            return replace(view, shape=(batches, rows, columns))
+
+        return map(stored, views)
 
     def misread(self, strides: Triple) -> Array | None:
         """What a kernel would see if it assumed these (positive) strides; None if that leaves the buffer."""
-        last = sum((length - 1) * stride for length, stride in zip(self.operand.shape, strides, strict=True))
+        last = sum((length - 1) * stride for length, stride in zip(self.spec.folded_shape, strides, strict=True))
         if self._start + last >= len(self._flat):
             return None
-        return self._device.strided(self._flat, self.operand.shape, strides, self._start)
+        return self._box(self.spec.folded_shape, strides, self._start)
 
-    def poison(self, bits: int) -> None:
-        """Fill guard bands and padding. The operand's own elements may be lost."""
-        self.guard = bits
-        for region in self._surroundings:
-            self._sweeper.fill(region, bits)
-
-    def fill(self, bits: int) -> None:
-        """Set the operand's own elements."""
-        if self.is_padded:
-            self.bits[tuple(slice(None if stride else 1) for stride in self.operand.strides)] = bits
-        else:
-            self._sweeper.fill(self._flat[self._lowest : self._lowest + self.operand.span], bits)
-
-    def damaged(self) -> list[Array]:
-        """Flags, of which one is true if the poison was overwritten. The operand's own elements may be lost."""
-        if self.is_padded:
-            # Padding can have any shape. With the elements poisoned too, the whole buffer is one flat region.
-            self.fill(self.guard)
-        return [flag for region in self._surroundings for flag in self._sweeper.not_all(region, self.guard)]
-
-    def damage(self) -> Damage | None:
-        """What `damaged` found."""
+    def damage(self, guard_bits: int) -> Damage | None:
+        """Count what is not `guard_bits` around the operand. This overwrites the operand's own elements."""
+        ranges = [(0, self._lowest), (self._lowest + self.spec.span, len(self._flat))]
+        if any(True for _ in self._padding()):
+            self.bits[tuple(slice(None if stride else 1) for stride in self.spec.folded_strides)] = guard_bits
+            ranges = [(0, len(self._flat))]
         count, first = 0, None
-        for begin, end in self._extents():
+        for begin, end in ranges:
             for start in range(begin, end, _SCAN_ELEMENTS):
-                changed = self._device.download(self._flat[start : min(end, start + _SCAN_ELEMENTS)]) != self.guard
+                changed = self._device.download(self._flat[start : min(end, start + _SCAN_ELEMENTS)]) != guard_bits
                 count += int(np.count_nonzero(changed))
                 if count and first is None:
                     first = start + int(changed.argmax()) - self._lowest
         return None if first is None else Damage(count, first)
 
-    def _extents(self) -> list[tuple[int, int]]:
-        if self.is_padded:
-            return [(0, len(self._flat))]
-        return [(0, self._lowest), (self._lowest + self.operand.span, len(self._flat))]
+    def _box(self, shape: tuple[int, ...], strides: tuple[int, ...], start: int) -> Array:
+        return self._device.strided(self._flat, shape, strides, start)
+
+    def _padding(self) -> Iterator[Array]:
+        """The gaps between neighbours along each axis. Each is repeated along that axis and those outside it."""
+        axes, extent = self.spec.stored_axes if self.spec.size else [], 1
+        for number, (stride, length) in enumerate(axes):
+            if stride > extent:
+                gaps = [(1, stride - extent), (stride, length - 1), *axes[number + 1 :]]
+                yield from self._boxes(gaps, self._lowest + extent)
+            extent += (length - 1) * stride
+
+    def _boxes(self, axes: list[tuple[int, int]], start: int) -> Iterator[Array]:
+        """Batches of matrices that cover up to four axes, each given as its stride and length, innermost first."""
+        axes = [axis for axis in axes if axis[1] > 1]
+        if len(axes) > 3:
+            stride, length = shortest = min(axes, key=lambda axis: axis[1])
+            axes.remove(shortest)
+            for index in range(length):
+                yield from self._boxes(axes, start + index * stride)
+            return
+        strides, shape = zip(*[(0, 1)] * (3 - len(axes)), *reversed(axes), strict=True)
+        yield self._box(shape, strides, start)

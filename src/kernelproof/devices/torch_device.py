@@ -1,62 +1,98 @@
 """torch tensors on the CPU, CUDA or ROCm. torch calls both kinds of GPU `cuda`."""
 
 import contextlib
+import ctypes
+import functools
 from collections.abc import Callable, Sequence
 from typing import Any
 
 import torch
 from numpy.typing import NDArray
 
-from kernelproof.devices.base import ALIGNMENT_BYTES, Array, Device
+from kernelproof.devices.base import ALIGNMENT_BYTES, Device
+from kernelproof.devices.torch_arrays import INTEGERS, TorchArrays
 from kernelproof.errors import SetupError, Unsupported
-from kernelproof.numerics.expansion import Codes
+from kernelproof.numerics.arrays import Array
 from kernelproof.numerics.formats import PACKED_F4, Format
 from kernelproof.targets.host import free_memory_bytes
 
+_WORKER_BYTES = 8 << 30  # For a process's context, its libraries and its share of the cases.
+_COMPUTE_MODE = 20  # CU_DEVICE_ATTRIBUTE_COMPUTE_MODE.
 
+
+@functools.cache
 def torch_dtype(fmt: Format) -> torch.dtype:
-    """torch has no type for FP6, nor for FP4 unless it is packed. Those come as bytes."""
+    """The type in which a kernel gets a format. torch has none for FP6 or unpacked FP4, so those come as bytes."""
     dtype: torch.dtype = getattr(torch, "float4_e2m1fn_x2" if fmt is PACKED_F4 else fmt.array_name, torch.uint8)
     return dtype
 
 
-def _bits_dtype(fmt: Format) -> torch.dtype:
-    dtype: torch.dtype = getattr(torch, fmt.bits_dtype.name)
-    return dtype
+def open_torch_device(name: str) -> "TorchDevice":
+    """A plain `cuda` is the GPU that is current now."""
+    if name == "cpu":
+        return _open(name, None)
+    count = torch.cuda.device_count() if torch.cuda.is_available() else 0
+    index = name.partition(":")[2]
+    if int(index or 0) >= count:
+        raise SetupError(
+            f"device {name!r} is not available: torch {torch.__version__} sees {count} GPUs; "
+            "use the device 'cpu', or a CUDA or ROCm build of torch on a machine with a GPU"
+        )
+    return _open(name, int(index) if index else torch.cuda.current_device())
+
+
+@functools.cache
+def _open(name: str, index: int | None) -> "TorchDevice":
+    return TorchDevice(name, index)
 
 
 class TorchDevice(Device):
+    """torch's tensors on the CPU or on one GPU."""
+
     arrays = "torch"
     memory_errors = (MemoryError, torch.OutOfMemoryError)
 
-    def __init__(self, name: str) -> None:
+    def __init__(self, name: str, index: int | None) -> None:
         self.name = name
         self.target = "cpu"
         self.block_bytes = 1 << 20
-        self._device = torch.device(name)
+        self.torch_device = torch.device("cpu") if index is None else torch.device("cuda", index)
+        self.xp = TorchArrays(self.torch_device)
         if self.is_gpu:
-            count = torch.cuda.device_count() if torch.cuda.is_available() else 0
-            if (self._device.index or 0) >= count:
-                raise SetupError(
-                    f"device {name!r} is not available: torch {torch.__version__} sees {count} GPUs; "
-                    "use the device 'cpu', or a CUDA or ROCm build of torch on a machine with a GPU"
-                )
-            chip = torch.cuda.get_device_properties(self._device)
+            chip = torch.cuda.get_device_properties(self.torch_device)
             self.target = chip.gcnArchName.split(":")[0] if torch.version.hip else f"sm_{chip.major}{chip.minor}"
             self.features = chip.gcnArchName.removeprefix(self.target) if torch.version.hip else ""
             self.block_bytes = 64 << 20  # Long enough to hide a launch.
             self.usual_bytes = chip.total_memory // 8
 
+    def most_workers(self) -> int:
+        if not self.is_gpu or self._is_exclusive():
+            return 1
+        return max(self.free_bytes(0) // _WORKER_BYTES, 1)
+
+    def _is_exclusive(self) -> bool:
+        """Whether the GPU is set to take only one process, as on many clusters. Only NVIDIA's have that mode."""
+        if torch.version.hip:
+            return False
+        mode = ctypes.c_int(-1)
+        ctypes.CDLL("libcuda.so.1").cuDeviceGetAttribute(ctypes.byref(mode), _COMPUTE_MODE, self.torch_device.index)
+        return mode.value != 0
+
+    def made_current(self) -> contextlib.AbstractContextManager[object]:
+        return torch.cuda.device(self.torch_device.index) if self.is_gpu else super().made_current()
+
     def free_bytes(self, wanted: int) -> int:
         if not self.is_gpu:
             return free_memory_bytes()
-        free = torch.cuda.mem_get_info(self._device)[0]
+        free = torch.cuda.mem_get_info(self.torch_device)[0]
         if free < wanted:
-            free += torch.cuda.memory_reserved(self._device) - torch.cuda.memory_allocated(self._device)
+            free += torch.cuda.memory_reserved(self.torch_device) - torch.cuda.memory_allocated(self.torch_device)
         return free
 
     def allocate(self, count: int, fmt: Format) -> Array:
-        raw = torch.empty(count + ALIGNMENT_BYTES, dtype=_bits_dtype(fmt), device=self._device)
+        if self.is_gpu:  # Its allocator aligns every block so.
+            return torch.empty(count, dtype=INTEGERS[fmt.itemsize], device=self.torch_device)
+        raw = torch.empty(count + ALIGNMENT_BYTES, dtype=INTEGERS[fmt.itemsize], device=self.torch_device)
         skip = -raw.data_ptr() % ALIGNMENT_BYTES // fmt.itemsize
         return raw[skip : skip + count]
 
@@ -71,15 +107,12 @@ class TorchDevice(Device):
     def describe(self, value: object) -> tuple[str, str] | None:
         if not isinstance(value, torch.Tensor) or value.layout != torch.strided:
             return None
-        here = value.device.type == self._device.type and self._device.index in (None, value.device.index)
-        return str(value.dtype).removeprefix("torch."), self.name if here else str(value.device)
+        place = self.name if value.device == self.torch_device else str(value.device)
+        return str(value.dtype).removeprefix("torch."), place
 
     def untyped(self, array: Array, fmt: Format) -> Array:
         array = array if array.data_ptr() else array.clone()  # Autograd's zeros have no memory until then.
-        return array.detach().resolve_neg().view(_bits_dtype(fmt))
-
-    def permuted(self, array: Array, order: Sequence[int]) -> Array:
-        return array.permute(order)
+        return array.detach().resolve_neg().view(INTEGERS[fmt.itemsize])
 
     def gradients(self, forward: Callable[[], object], inputs: Sequence[Array], grad: Array) -> tuple[Array, ...]:
         for tensor in inputs:
@@ -91,15 +124,13 @@ class TorchDevice(Device):
     def element_strides(self, array: Array) -> tuple[int, ...]:
         return tuple(array.stride())
 
-    def upload(self, array: NDArray[Any]) -> Array:
-        return torch.from_numpy(array).to(self._device, non_blocking=True)
+    def upload(self, array: Array) -> Array:
+        if isinstance(array, torch.Tensor):
+            return array
+        return torch.from_numpy(array).to(self.torch_device, non_blocking=True)
 
-    def _upload_by_rows(self, matrix: NDArray[Any]) -> Array:
-        """A GPU transposes far faster."""
-        return self.upload(matrix.T).T.contiguous() if matrix.T.flags.c_contiguous else super()._upload_by_rows(matrix)
-
-    def indices(self, codes: Codes) -> Array:
-        return self.upload(codes.copy(order="C"))
+    def indices(self, codes: Array) -> Array:
+        return self.upload(codes).contiguous()
 
     def download(self, array: Array) -> NDArray[Any]:
         host: NDArray[Any] = array.cpu().numpy()
@@ -113,22 +144,16 @@ class TorchDevice(Device):
             return flat.view(index.shape)
         return torch.index_select(table, axis, index, out=out)
 
-    def sign_fill(self, bits: Array, out: Array) -> None:
-        torch.bitwise_right_shift(bits, 8 * bits.element_size() - 1, out=out)
-
     def scratch(self, slot: int, like: Array) -> Array:
         return like.new_empty(like.shape)
 
-    def any(self, flags: Sequence[Array]) -> bool:
-        return bool(flags) and bool(torch.stack(list(flags)).cpu().any())
-
     def dirty_allocator(self, count: int, fmt: Format, bits: int) -> None:
-        torch.full((count,), bits, dtype=_bits_dtype(fmt), device=self._device)
+        torch.full((count,), bits, dtype=INTEGERS[fmt.itemsize], device=self.torch_device)
 
     def seconds(self, work: Callable[[], object]) -> float:
         if not self.is_gpu:
             return super().seconds(work)
-        started, ended = (torch.Event(self._device, enable_timing=True) for _ in range(2))
+        started, ended = (torch.Event(self.torch_device, enable_timing=True) for _ in range(2))
         started.record()
         work()
         ended.record()
@@ -137,11 +162,11 @@ class TorchDevice(Device):
 
     def release_memory(self, *, keep_bytes: int) -> None:
         # `memory_reserved` flattens and sorts all the statistics, which shows in a suite of small cases.
-        counts = torch.cuda.memory_stats_as_nested_dict(self._device) if self.is_gpu else {}
+        counts = torch.cuda.memory_stats_as_nested_dict(self.torch_device) if self.is_gpu else {}
         if counts and counts["reserved_bytes"]["all"]["current"] > keep_bytes:
             with contextlib.suppress(RuntimeError):  # After a fault on the GPU, this process is about to be replaced.
                 torch.cuda.empty_cache()
 
     def synchronize(self) -> None:
         if self.is_gpu:
-            torch.cuda.synchronize(self._device.index)
+            torch.cuda.synchronize(self.torch_device.index)

@@ -1,39 +1,44 @@
-"""Activation functions and their slopes, in the precision of their argument."""
+"""Smooth activation functions and their slopes, in the precision of their argument."""
 
 import math
 from collections.abc import Callable
-from typing import Any
+from typing import NamedTuple
 
-import numpy as np
-from numpy.typing import NDArray
+from kernelproof.numerics.arrays import Array, Math
 
-Values = NDArray[Any]
 _TANH_SCALE, _TANH_CUBE = math.sqrt(2 / math.pi), 0.044715
 
 
-def _normal_cdf(x: Values) -> Values:
-    return np.asarray(np.frompyfunc(math.erfc, 1, 1)(x * -math.sqrt(0.5)) / 2, x.dtype)
+class Activation(NamedTuple):
+    function: Callable[[Math, Array], Array]
+    slope: Callable[[Math, Array], Array]
 
 
-def _sigmoid(x: Values) -> Values:
-    return np.asarray(1 / (1 + np.exp(-x)))
+def _normal_cdf(xp: Math, x: Array) -> Array:
+    return xp.erfc(x * -math.sqrt(0.5)) / 2
 
 
-def _tanh_cdf(x: Values) -> Values:
-    return _sigmoid(2 * _TANH_SCALE * (x + _TANH_CUBE * x**3))
+def _sigmoid(xp: Math, x: Array) -> Array:
+    return 1 / (1 + xp.exp(-x))
 
 
-def _gate_slope(x: Values, gate: Values, inner_slope: Values | float) -> Values:
-    """Of x·gate, where the gate is a sigmoid."""
-    return np.asarray(gate + x * gate * (1 - gate) * inner_slope)
+def _tanh_cdf(xp: Math, x: Array) -> Array:
+    return _sigmoid(xp, 2 * _TANH_SCALE * (x + _TANH_CUBE * (x * x * x)))
 
 
-# Each function, and its slope.
-SMOOTH: dict[str, tuple[Callable[[Values], Values], Callable[[Values], Values]]] = {
-    "gelu": (lambda x: x * _normal_cdf(x), lambda x: _normal_cdf(x) + x * np.exp(-x * x / 2) / math.sqrt(2 * math.pi)),
-    "gelu_tanh": (
-        lambda x: x * _tanh_cdf(x),
-        lambda x: _gate_slope(x, _tanh_cdf(x), 2 * _TANH_SCALE * (1 + 3 * _TANH_CUBE * x * x)),
+def _gated_slope(x: Array, gate: Array, inner_slope: Array) -> Array:
+    """The slope of x·gate, where the gate is the sigmoid of something with the slope `inner_slope`."""
+    return gate + x * gate * (1 - gate) * inner_slope
+
+
+SMOOTH = {
+    "gelu": Activation(
+        lambda xp, x: x * _normal_cdf(xp, x),
+        lambda xp, x: _normal_cdf(xp, x) + x * xp.exp(-x * x / 2) / math.sqrt(2 * math.pi),
     ),
-    "swish": (lambda x: x * _sigmoid(x), lambda x: _gate_slope(x, _sigmoid(x), 1.0)),
+    "gelu_tanh": Activation(
+        lambda xp, x: x * _tanh_cdf(xp, x),
+        lambda xp, x: _gated_slope(x, _tanh_cdf(xp, x), 2 * _TANH_SCALE * (1 + 3 * _TANH_CUBE * x * x)),
+    ),
+    "swish": Activation(lambda xp, x: x * _sigmoid(xp, x), lambda xp, x: _gated_slope(x, _sigmoid(xp, x), 1.0)),
 }

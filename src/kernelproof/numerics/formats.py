@@ -2,7 +2,8 @@
 
 import enum
 import functools
-from dataclasses import dataclass, field
+import math
+from dataclasses import dataclass
 from typing import Any
 
 import numpy as np
@@ -25,17 +26,19 @@ class Specials(enum.Enum):
     NONE = enum.auto()
 
 
-@dataclass(frozen=True)
+@dataclass(frozen=True, eq=False)
 class Format:
+    """An element type. There is one object for each, so they are compared by identity."""
+
     name: str
-    array_name: str = field(compare=False)  # NumPy and torch agree on it.
-    itemsize: int = field(compare=False)
-    precision: int = field(compare=False)  # Every integer below 2**precision is exact.
-    largest: float = field(compare=False)
-    smallest_normal: float = field(compare=False)
-    smallest: float = field(compare=False)  # The smallest subnormal; 1 for integers.
-    specials: Specials = field(default=Specials.NONE, compare=False)
-    is_integer: bool = field(default=False, compare=False)
+    array_name: str  # NumPy and torch agree on it.
+    itemsize: int
+    precision: int  # Every integer below 2**precision is exact.
+    largest: float
+    smallest_normal: float
+    smallest: float  # The smallest subnormal; 1 for integers.
+    specials: Specials = Specials.NONE
+    is_integer: bool = False
 
     def __str__(self) -> str:
         return self.name
@@ -48,10 +51,20 @@ class Format:
     def has_inf(self) -> bool:
         return self.specials is Specials.IEEE
 
-    @property
+    @functools.cached_property
     def kind(self) -> str:
-        """As a chip's table names it: f8 for any FP8."""
+        """The name that a chip's table has for it, such as f8 for any FP8."""
         return self.name.partition("e")[0]
+
+    @property
+    def bits(self) -> int:
+        """The bits of one element. FP4 and FP6 take the low ones of a byte, unless they are packed."""
+        return {"f4": 4, "f6": 6}.get(self.kind, 8 * self.itemsize)
+
+    @property
+    def overflow_threshold(self) -> float:
+        """The least size that rounds to Inf, in a format that has one."""
+        return self.largest + math.ulp(self.largest) * 2.0 ** (52 - self.precision)
 
     @functools.cached_property
     def dtype(self) -> np.dtype[Any]:
@@ -59,7 +72,7 @@ class Format:
             import ml_dtypes  # noqa: F401  Adds its types to NumPy's, which takes a second that planning can spare.
         return np.dtype(self.array_name)
 
-    @property
+    @functools.cached_property
     def bits_dtype(self) -> np.dtype[Any]:
         return np.dtype(f"i{self.itemsize}")
 
@@ -79,7 +92,7 @@ class Format:
                 return values.astype(self.dtype).view(self.bits_dtype)
         wide = np.asarray(values, dtype=np.float64)
         if self.is_integer:
-            wide = np.clip(np.rint(wide), *self._ends)
+            wide = np.clip(np.rint(wide), *self.integer_range)
         with np.errstate(all="ignore"):
             if self.is_integer or self.precision > BF16.precision or wide.size < _FEW:
                 return wide.astype(self.dtype).view(self.bits_dtype)
@@ -90,18 +103,26 @@ class Format:
             return rounded.view(self.bits_dtype)
 
     @functools.cached_property
-    def _ends(self) -> tuple[float, float]:
-        """Of an integer, as far as fp64 holds them."""
-        return -(self.largest + 1) * (self.dtype.kind == "i"), min(self.largest, 2.0**63 - 2**10)
+    def integer_range(self) -> tuple[float, float]:
+        """The least and the largest value of an integer type, as far as fp64 holds them."""
+        least = -self.largest - 1 if self.dtype.kind == "i" else 0.0
+        return least, min(self.largest, 2.0**63 - 2**10)
 
     def decode(self, bits: Bits, dtype: DTypeLike = np.float64) -> Floats:
-        if self.itemsize == 1 and not self.is_integer and bits.size > _FEW:  # A look-up is several times faster.
-            return self.decode(np.arange(256, dtype=np.uint8).view(np.int8), dtype).take(bits.view(np.uint8))
+        # A look-up is several times faster than these casts.
+        if (self.itemsize == 1 or self is F16) and not self.is_integer and bits.size > _FEW:
+            return _every_value(self, np.dtype(dtype)).take(bits.view(f"u{self.itemsize}"))
         with np.errstate(invalid="ignore"):  # Widening a signalling NaN sets the flag.
             return bits.view(self.dtype).astype(dtype)
 
     def round(self, values: ArrayLike) -> Floats:
         return self.decode(self.encode(values))
+
+
+@functools.cache
+def _every_value(fmt: Format, dtype: np.dtype[Any]) -> Floats:
+    with np.errstate(invalid="ignore"):
+        return np.arange(1 << 8 * fmt.itemsize, dtype=f"u{fmt.itemsize}").view(fmt.dtype).astype(dtype)
 
 
 def _floating(

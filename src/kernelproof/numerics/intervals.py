@@ -2,156 +2,148 @@
 
 A float's bits become a *key* that sorts as its value does. A range of values is then a range of keys, and so is
 the set of all NaNs, since it wraps around from above +Inf to below -Inf. One subtraction and one comparison
-serve every case, and the verdict never rests on the floating-point unit of the chip under test.
+serve every case.
 """
 
 import functools
 import math
-from dataclasses import dataclass, replace
+from dataclasses import dataclass
+from typing import NamedTuple
 
 import numpy as np
-from numpy.typing import NDArray
 
-from kernelproof.numerics.expansion import Table
+from kernelproof.numerics.arrays import Array, Arrays, Math, elementwise
 from kernelproof.numerics.formats import Bits, Floats, Format, Specials
+from kernelproof.numerics.gather import Table
 
-_CACHED = 1 << 16  # Elements whose temporaries stay in the CPU's cache.
 
-
-@dataclass(frozen=True, eq=False, slots=True)
-class Estimate:
+class Estimate(NamedTuple):
     """Values before they are rounded to an output's type, and how far a correct kernel may be from them."""
 
-    reference: Floats
-    bound: Floats
-    undefined: NDArray[np.bool_]
-
-    @property
-    def nbytes(self) -> int:
-        return 2 * self.reference.nbytes + self.undefined.nbytes
+    reference: Array
+    bound: Array
+    undefined: Array | None = None  # True where any value will do.
 
 
-@dataclass(frozen=True, eq=False)
+@dataclass(eq=False)
 class Intervals:
     """A table of right answers. A value is wrong where `key - start > limit`, in wrapping signed arithmetic."""
 
     format: Format
-    reference: Floats
+    reference: Array
     start: Table
     limit: Table
-    rejects_blanks: bool  # Some finite answer excludes zero, and with it its own negation.
+    excludes_zero: Array  # Bytes: 1 where a finite answer rules out zero, and with it its own negation.
 
     @property
     def nbytes(self) -> int:
-        return self.reference.nbytes + 2 * self.start.nbytes
+        return int(self.reference.nbytes + self.excludes_zero.nbytes) + 2 * self.start.nbytes
 
     @functools.cached_property
     def low(self) -> Floats:
-        """NaN where a NaN is due."""
-        return self._end(self.start.bits ^ np.iinfo(self.format.bits_dtype).min, -np.inf)
+        """The least allowed values, or NaN where a NaN is due. Only for tables on the host."""
+        return self._end(self.start.bits ^ _top_bit(self.format), -np.inf)
 
     @functools.cached_property
     def high(self) -> Floats:
         return self._end(self.start.bits + self.limit.bits, np.inf)
 
     def _end(self, keys: Bits, unbounded: float) -> Floats:
-        limits = np.iinfo(keys.dtype)
-        if self.format.specials is Specials.FNUZ:
-            keys = np.where((keys < 0) & (keys != limits.min), -keys ^ limits.min, keys)
+        top_bit = _top_bit(self.format)
+        if self.format.is_integer:
+            bits = keys
+        elif self.format.specials is Specials.FNUZ:
+            bits = np.where((keys < 0) & (keys != top_bit), -keys ^ top_bit, keys)
         else:
-            keys = sort_keys(keys, self.format)  # It is its own inverse.
-        values = self.format.decode(keys)
-        return np.where(self.limit.bits == limits.max, unbounded, np.where(values == 0, 0.0, values))
+            bits = np.where(keys < 0, keys ^ ~top_bit, keys)
+        values = self.format.decode(bits)
+        return np.where(self.limit.bits == ~top_bit, unbounded, np.where(values == 0, 0.0, values))
 
 
-def sort_keys(bits: Bits, fmt: Format) -> Bits:
+def sort_keys(xp: Math, bits: Array, fmt: Format) -> Array:
+    """Integers that sort as the values do. The same steps stand in `devices/fused/tasks.cu`."""
     if fmt.is_integer:
         return bits
-    limits = np.iinfo(fmt.bits_dtype)
-    keys = bits ^ ((bits >> (8 * fmt.itemsize - 1)) & limits.max)
+    top_bit, sign = _top_bit(fmt), bits >> (8 * fmt.itemsize - 1)
+    keys = bits ^ (sign & ~top_bit)
     if fmt.specials is Specials.FNUZ:  # Its NaN would lie between the signs, inside every interval around zero.
-        return np.where(bits == limits.min, bits, keys + (bits < 0))
+        return xp.where(bits == top_bit, bits, keys - sign)
     return keys
 
 
 def allow(
-    reference: Floats,
-    bound: Floats,
+    xp: Arrays,
+    estimate: Estimate,
     fmt: Format,
+    shape: tuple[int, int] | None = None,
     *,
-    undefined: NDArray[np.bool_] | None = None,
     may_flush: bool = False,
     saturate: bool = False,
+    any_non_finite: bool = False,
 ) -> Intervals:
-    """Allow `reference ± bound`, each end rounded to `fmt`, and anything at all where `undefined`."""
+    """Allow `reference ± bound`, with each end rounded to `fmt`, as a matrix of the given shape.
 
-    def part(rows: slice) -> Intervals:
-        middle, reach = reference[rows], np.broadcast_to(bound, reference.shape)[rows]
-        anything = None if undefined is None else np.broadcast_to(undefined, reference.shape)[rows]
-        with np.errstate(all="ignore"):
-            if not (finite := np.isfinite(middle)).all():
-                reach = np.where(finite, reach, 0.0)
-            return between(middle, middle - reach, middle + reach, fmt, anything, may_flush, saturate)
-
-    step = max(_CACHED * len(reference) // max(reference.size, 1), 1)
-    if len(reference) <= step:
-        return part(slice(None))
-    parts = [part(slice(start, start + step)) for start in range(0, len(reference), step)]
-    start, limit = (Table(np.concatenate([getattr(each, name).bits for each in parts])) for name in ("start", "limit"))
-    middle = np.clip(reference, -fmt.largest, fmt.largest) if saturate else reference
-    return Intervals(fmt, middle, start, limit, any(each.rejects_blanks for each in parts))
+    With `any_non_finite`, NaN and both infinities will do wherever one of them is due.
+    """
+    tables = _intervals(xp, estimate, fmt=fmt, may_flush=may_flush, saturate=saturate, any_non_finite=any_non_finite)
+    if shape is not None and tables[0].shape != shape:
+        tables = tuple([table.reshape(shape) for table in tables])
+    reference, start, limit, excludes_zero = tables
+    return Intervals(fmt, reference, Table(start), Table(limit), excludes_zero)
 
 
-def with_any_non_finite(intervals: Intervals) -> Intervals:
-    """Where NaN or Inf is due, any of them will do. Their keys are one range, from +Inf around to -Inf."""
-    fmt, start, limit = intervals.format, intervals.start.bits.copy(), intervals.limit.bits.copy()
-    if not fmt.has_inf:
-        return intervals
-    limits, (first, last) = np.iinfo(fmt.bits_dtype), sort_keys(fmt.encode([[np.inf], [-np.inf]]), fmt)
-    due = ~np.isfinite(intervals.reference) & (limit != limits.max)
-    start[due], limit[due] = first ^ limits.min, (last - first) ^ limits.min
-    return replace(intervals, start=Table(start), limit=Table(limit))
-
-
-def between(
-    reference: Floats,
-    low: Floats,
-    high: Floats,
-    fmt: Format,
-    undefined: NDArray[np.bool_] | None = None,
-    may_flush: bool = False,
-    saturate: bool = False,
-) -> Intervals:
+@elementwise
+def _intervals(
+    xp: Math, estimate: Estimate, *, fmt: Format, may_flush: bool, saturate: bool, any_non_finite: bool
+) -> tuple[Array, ...]:
+    reference, undefined = estimate.reference, estimate.undefined
+    is_finite = xp.isfinite(reference)
+    bound = xp.where(is_finite, estimate.bound, 0.0)
+    low, high = reference - bound, reference + bound
     if saturate:
-        reference, low, high = (np.clip(values, -fmt.largest, fmt.largest) for values in (reference, low, high))
+        reference, low, high = (xp.clip(value, -fmt.largest, fmt.largest) for value in (reference, low, high))
     if may_flush:
-        low = np.where((low > 0) & (low < fmt.smallest_normal), 0.0, low)
-        high = np.where((high < 0) & (high > -fmt.smallest_normal), 0.0, high)
-    ends = fmt.encode(low), fmt.encode(high)
-    first, last = (sort_keys(bits, fmt) for bits in ends)
-    zero = 0, 0  # The keys that stand for it.
+        low = xp.where((low > 0) & (low < fmt.smallest_normal), 0.0, low)
+        high = xp.where((high < 0) & (high > -fmt.smallest_normal), 0.0, high)
+    first, last = (sort_keys(xp, xp.encode(end, fmt), fmt) for end in (low, high))
+
+    negative_zero = 0
     if not fmt.is_integer:
-        least, most = sort_keys(fmt.encode([-np.inf, np.inf] if fmt.has_inf else [-fmt.largest, fmt.largest]), fmt)
-        if fmt.specials is not Specials.FNUZ:
-            zero = -1, 0
-            first[first == 0], last[last == -1] = zero  # Either zero will do.
+        if fmt.specials is not Specials.FNUZ:  # Either zero will do.
+            negative_zero = -1
+            first, last = xp.where(first == 0, -1, first), xp.where(last == -1, 0, last)
+        least, most = _extreme_keys(fmt)
+        first_is_nan, last_is_nan = ((key < least) | (key > most) for key in (first, last))
+        is_nan = first_is_nan & last_is_nan
         # Where a format has no Inf, what overflows is NaN. An interval cannot hold both that and numbers.
-        nan, other = ((keys < least) | (keys > most) for keys in (first, last))
-        undefined = nan != other if undefined is None else undefined | (nan != other)
-        if fmt.has_nan and (nan := nan & other).any():
-            undefined |= nan & ~np.isnan(reference) & ~(low * high > 0)
-            first[nan], last[nan] = most + np.ones(1, most.dtype), least - np.ones(1, most.dtype)
-    telling = ((first > zero[1]) | (last < zero[0])) & (abs(reference) <= (np.inf if fmt.is_integer else fmt.largest))
-    width = last - first
-    if undefined is not None and undefined.any():
-        width[undefined] = -1
-        telling &= ~undefined
+        spans_all = is_nan & ~xp.isnan(reference) & ~(low * high > 0)
+        unbounded = (first_is_nan ^ last_is_nan) | spans_all
+        undefined = unbounded if undefined is None else undefined | unbounded
+        if fmt.has_nan:
+            first = xp.where(is_nan, _wrapped(most + 1, fmt), first)
+            last = xp.where(is_nan, _wrapped(least - 1, fmt), last)
+        if any_non_finite and fmt.has_inf:
+            first, last = xp.where(is_finite, first, most), xp.where(is_finite, last, least)
+
+    in_range = abs(reference) <= (math.inf if fmt.is_integer else fmt.largest)
+    excludes_zero, width = ((first > 0) | (last < negative_zero)) & in_range, last - first
+    if undefined is not None:
+        excludes_zero, width = excludes_zero & ~undefined, xp.where(undefined, -1, width)
     # Flipping the top bit of both sides turns an unsigned comparison into a signed one, which torch has.
-    top_bit = np.iinfo(fmt.bits_dtype).min
-    return Intervals(fmt, reference, Table(first ^ top_bit), Table(width ^ top_bit), bool(telling.any()))
+    start, limit = (xp.narrow(key ^ _top_bit(fmt), fmt.itemsize) for key in (first, width))
+    return reference, start, limit, xp.narrow(excludes_zero, 1)
 
 
-def summing_error(count: int, total: Floats, norm: Floats, magnitude: Floats, fmt: Format) -> Floats:
-    """Of a plain sum, whose terms' signs are random but for what its total shows."""
-    likely = math.sqrt(count + 4) * (8 * norm + 5 * abs(total)) + 2 * count * np.maximum(abs(total) - 6 * norm, 0)
-    return np.asarray(fmt.roundoff * np.minimum(likely, 4 * (count + 2) * magnitude))
+def _top_bit(fmt: Format) -> int:
+    return -(1 << (8 * fmt.itemsize - 1))
+
+
+def _wrapped(key: int, fmt: Format) -> int:
+    return (key - _top_bit(fmt)) % (1 << 8 * fmt.itemsize) + _top_bit(fmt)
+
+
+@functools.cache
+def _extreme_keys(fmt: Format) -> tuple[int, int]:
+    """The least and the largest key that is not a NaN's."""
+    most = int(fmt.encode([math.inf if fmt.has_inf else fmt.largest])[0])
+    return (-most if fmt.specials is Specials.FNUZ else -most - 1), most

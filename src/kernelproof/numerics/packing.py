@@ -5,6 +5,7 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
+from kernelproof.numerics.arrays import Array, Arrays, Indexes, Lookup, Math, elementwise
 from kernelproof.numerics.formats import Bits, Format
 
 # A tile's rows and columns are split into these parts, outermost first. Then the order of those parts in memory.
@@ -16,20 +17,22 @@ _SWIZZLES = {
 SWIZZLES = tuple(_SWIZZLES)
 
 
-def element_bits(fmt: Format) -> int:
-    return {"f4": 4, "f6": 6}.get(fmt.kind, 8 * fmt.itemsize)
+def pack(xp: Arrays, codes: Array, fmt: Format) -> Array:
+    """Pack the rows of a matrix, the low bits first: two FP4 values in a byte, or four FP6 values in three."""
+    rows, length = codes.shape
+    return _packed_byte(xp, Lookup(codes), Indexes(rows, -2), Indexes(length * fmt.bits // 8), length, bits=fmt.bits)
 
 
-def pack(codes: Bits, fmt: Format) -> Bits:
-    """Along the last axis, the low bits first: two FP4 values in a byte, or four FP6 values in three."""
-    bits = np.unpackbits(codes.view(np.uint8)[..., None], axis=-1, count=element_bits(fmt), bitorder="little")
-    flat = bits.reshape(*codes.shape[:-1], codes.shape[-1] * element_bits(fmt))
-    return np.packbits(flat, axis=-1, bitorder="little").view(np.int8)
+@elementwise
+def _packed_byte(xp: Math, codes: Lookup, row: Array, byte: Array, length: Array, *, bits: int) -> Array:
+    first = row * length + 8 * byte // bits
+    low, high = (xp.to_int(xp.look_up(codes, index)) for index in (first, first + 1))
+    return xp.narrow((low | (high << bits)) >> (8 * byte % bits), 1)
 
 
 def unpack(packed: NDArray[Any], fmt: Format) -> Bits:
     bits = np.unpackbits(packed.view(np.uint8), axis=-1, bitorder="little")
-    elements = bits.reshape(*packed.shape[:-1], bits.shape[-1] // element_bits(fmt), element_bits(fmt))
+    elements = bits.reshape(*packed.shape[:-1], bits.shape[-1] // fmt.bits, fmt.bits)
     return np.packbits(elements, axis=-1, bitorder="little")[..., 0].view(np.int8)
 
 
@@ -39,11 +42,20 @@ def padded_shape(swizzle: str, rows: int, cols: int) -> tuple[int, int]:
     return -(-rows // height) * height, -(-cols // width) * width
 
 
-def swizzled_order(swizzle: str, rows: int, cols: int) -> NDArray[np.intp]:
-    """For each place in memory, the row-major index of its entry in the padded matrix."""
+def swizzled_position(swizzle: str, place: Array, width: Array) -> tuple[Array, Array]:
+    """The row and column of the entry at a place in memory, in a padded matrix of this width."""
     down, across, order = _SWIZZLES[swizzle]
+    sizes, digits = (*down, *across), {}
+    for part in reversed(order):
+        place, digits[part] = place // sizes[part], place % sizes[part]
+    tiles_across = width // (across[0] * across[1])
+    row = (place // tiles_across * down[0] + digits[0]) * down[1] + digits[1]
+    column = (place % tiles_across * across[0] + digits[2]) * across[1] + digits[3]
+    return row, column
+
+
+def swizzled_order(swizzle: str, rows: int, cols: int) -> NDArray[np.intp]:
+    """The row-major index, in the padded matrix, of the entry at each place in memory."""
     height, width = padded_shape(swizzle, rows, cols)
-    tiles = np.arange(height * width).reshape(
-        height // (down[0] * down[1]), *down, width // (across[0] * across[1]), *across
-    )
-    return tiles.transpose(0, 3, *((1, 2, 4, 5)[part] for part in order)).ravel()
+    row, column = swizzled_position(swizzle, np.arange(height * width), width)
+    return np.asarray(row * width + column)

@@ -1,35 +1,32 @@
-"""One package for each operation: its problem, reference, bound, edge cases and planted faults."""
+"""The registry of operations, and the reader of problems' ids. Each operation has a package of its own."""
 
-import functools
-import importlib
-import pkgutil
 import re
-import sys
 from collections.abc import Callable, Mapping, Sequence
 from types import ModuleType
 
-from kernelproof.errors import InputError, SetupError, about, import_needing, unknown
-from kernelproof.ops.attention.problem import Attention
-from kernelproof.ops.base import BuiltIn, Problem
-from kernelproof.ops.conv.problem import Conv
-from kernelproof.ops.matmul.problem import Matmul
-from kernelproof.ops.norm.problem import BatchNorm, GroupNorm, LayerNorm, RmsNorm
+from kernelproof.errors import InputError, about, import_needing, unknown
+from kernelproof.ops import attention, conv, matmul, norm
+from kernelproof.ops.base import Op, Problem
 
-OPERATIONS: dict[str, type[BuiltIn]] = {
-    each.op: each for each in (Matmul, Attention, Conv, LayerNorm, RmsNorm, GroupNorm, BatchNorm)
-}
+REGISTRY = {op.name: op for op in (matmul.MATMUL, attention.ATTENTION, conv.CONV, *norm.NORMS)}
+
 _EXAMPLE = "matmul:m=128,n=128,k=128,dtype=bf16"
-_DEFINED = re.compile(r"\s*([^#]+\.py):([^\W\d]\w*)(?::([^#]*))?(#.*)?\s*")
+_IN_FILE = re.compile(r"\s*(?P<file>[^#]+\.py):(?P<name>[^\W\d]\w*)(?::(?P<keys>[^#]*))?(#.*)?\s*")
 
 
-def find_operation(name: str) -> type[BuiltIn]:
-    if name.lower() not in OPERATIONS:
-        raise unknown("operation", name, OPERATIONS)
-    return OPERATIONS[name.lower()]
+def find_operation(name: str) -> Op:
+    if name.lower() not in REGISTRY:
+        raise unknown("operation", name, REGISTRY)
+    return REGISTRY[name.lower()]
+
+
+def all_operations() -> list[Op]:
+    """The registered operations, and those that a key selects under the same name."""
+    return [each for op in REGISTRY.values() for each in (op, *op.specialised_by.values())]
 
 
 def make_problem(op: str, fields: Mapping[str, object]) -> Problem:
-    return find_operation(op).from_fields({key: str(value).strip().lower() for key, value in fields.items()})
+    return find_operation(op).problem({key: str(value).strip().lower() for key, value in fields.items()})
 
 
 def parse_problem(line: str) -> Problem:
@@ -43,51 +40,46 @@ def parse_problem(line: str) -> Problem:
         )
     op, colon, rest = line.partition("#")[0].partition(":")
     with about(line.strip()[:300]):
-        if found := _DEFINED.fullmatch(line):
-            problem: Problem = _defined().load(found[1], found[2], _fields(found[3] or "", str))
+        if found := _match_in_file(line):
+            problem: Problem = _loading().load(found["file"], found["name"], _fields(found["keys"] or "", str))
             return problem
         if not colon:
             raise InputError(f"expected OPERATION:KEY=VALUE,..., such as {_EXAMPLE}")
         return make_problem(op.strip(), _fields(rest, str.lower))
 
 
-def is_defined(line: str) -> bool:
-    return ".py:" in line and bool(_DEFINED.fullmatch(line))
-
-
-@functools.cache
-def parts_of(operation: type[Problem], start: str) -> list[ModuleType]:
-    """The modules of its package whose names start so: `plain` has its NumPy kernel, and `planted` its specimens."""
-    package = sys.modules[operation.__module__.rpartition(".")[0]]
-    names = [each.name for each in pkgutil.iter_modules(package.__path__) if each.name.startswith(start)]
-    if not names:
-        raise SetupError(f"{package.__name__} has no {start}.py; CONTRIBUTING.md says what an operation needs")
-    return [importlib.import_module(f"{package.__name__}.{name}") for name in names]
+def is_in_file(line: str) -> bool:
+    """Whether an id has the form `FILE.py:NAME`."""
+    return _match_in_file(line) is not None
 
 
 def defined_suite(line: str) -> Sequence[Problem] | None:
     """The cases of `FILE.py:NAME[:KEYS]:SUITE`; None for any other line."""
-    if not (found := _DEFINED.fullmatch(line)):
+    if not (found := _match_in_file(line)):
         return None
-    keys, _, suite = (found[3] or "").rpartition(":")
+    keys, _, suite = (found["keys"] or "").rpartition(":")
     if not suite.isalpha():
         return None
     with about(line.strip()[:300]):
-        problem = _defined().load(found[1], found[2], fields := _fields(keys, str))
-        return list(_defined().suite(problem, suite.lower(), other_views="view" not in fields))
+        problem = _loading().load(found["file"], found["name"], fields := _fields(keys, str))
+        return list(_loading().suite(problem, suite.lower(), other_views="view" not in fields))
 
 
-def _fields(text: str, spell: Callable[[str], str]) -> dict[str, str]:
+def _match_in_file(line: str) -> re.Match[str] | None:
+    return _IN_FILE.fullmatch(line) if ".py:" in line else None
+
+
+def _fields(text: str, normalise: Callable[[str], str]) -> dict[str, str]:
     fields: dict[str, str] = {}
     for pair in filter(str.strip, text.split(",")):
-        key, equals, value = (part.strip() for part in pair.partition("="))
+        key, equals, value = map(str.strip, pair.partition("="))
         if not (key and equals and value):
             raise InputError(f"{pair.strip()[:80]!r} is not KEY=VALUE, as in {_EXAMPLE}")
-        if spell(key) in fields:
+        if normalise(key) in fields:
             raise InputError(f"{key} is given twice; keep one")
-        fields[spell(key)] = value
+        fields[normalise(key)] = value
     return fields
 
 
-def _defined() -> ModuleType:
+def _loading() -> ModuleType:
     return import_needing("kernelproof.ops.defined.loading", "a defined problem")

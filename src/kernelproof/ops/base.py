@@ -1,143 +1,131 @@
-"""What the checker needs to know about an operation."""
+"""An operation as one record, and a problem as values for its keys."""
 
 import abc
 import contextlib
 import enum
-import itertools
-from collections.abc import Callable, Collection, Iterable, Iterator, Mapping
-from dataclasses import dataclass
-from typing import ClassVar, Protocol
-
-import numpy as np
-from numpy.typing import NDArray
+import functools
+import pkgutil
+from collections.abc import Callable, Collection, Iterable, Mapping
+from dataclasses import dataclass, field
+from typing import Any, ClassVar, Self
 
 from kernelproof.errors import InputError
-from kernelproof.numerics.expansion import Patch, Table
-from kernelproof.numerics.formats import Floats
-from kernelproof.numerics.intervals import Intervals
-from kernelproof.numerics.layout import Operand, Triple
+from kernelproof.numerics.tensor_spec import TensorSpec
+from kernelproof.ops.key_values import spell
+from kernelproof.ops.schema import Schema, Values, format_id
 
-WHOLE = slice(None)
-Suite = Callable[[], Iterable[str]]  # Built-in cases, each without `op:`.
+Kernel = Callable[..., object]
+Suite = Callable[[], Iterable[str]]  # Built-in cases, each an id without the operation's name.
 GRAD = "grad"  # The input of a backward problem that holds the gradient of the output.
 
 
 class Pass(enum.StrEnum):
+    """The kinds of data that a check calls a kernel on."""
+
     EXACT = "exact"  # Small integers, with no rounding to hide behind.
-    ACCURACY = "accuracy"  # Full mantissas, against a derived bound.
+    ACCURACY = "accuracy"  # Full mantissas, against a bound.
     SPECIAL = "special"  # NaN, Inf, subnormals, overflow and ties.
 
 
-@dataclass(frozen=True, slots=True)
-class Sampling:
-    """How the data for a check is drawn and judged."""
+@dataclass(frozen=True)
+class Lazy:
+    """A function by its path, `module:name`, which is imported when it is first called.
 
-    seed: int
-    repeat: int  # Calls in the exact pass.
-    full: bool  # Every row is distinct: no expansion.
-    matrix_units: bool  # The chip may add on units that truncate.
-    fp8_bits: int = 24  # How many significant bits its units keep of a sum of FP8 products.
+    Listing a suite then needs only keys and sizes, and nothing loads torch before it must.
+    """
 
+    path: str
 
-class Trial(Protocol):
-    """The data and the right answer for one call of the kernel. Asking twice gives the same patches."""
+    def __call__(self, *arguments: Any, **keywords: Any) -> Any:
+        return self._function(*arguments, **keywords)
 
-    @property
-    def kind(self) -> Pass: ...
-
-    @property
-    def theme(self) -> str:
-        """What is particular about its data, if the pass has several calls."""
-
-    def data(self, operand: str) -> Iterator[Patch[Table]]: ...
-
-    def answers(self, output: str) -> Iterator[Patch[Intervals]]: ...
+    @functools.cached_property
+    def _function(self) -> Any:
+        return pkgutil.resolve_name(self.path)
 
 
-@dataclass(frozen=True, slots=True)
-class LeftOut:
-    """A kind of data that other problems of the operation are checked on, and this one is not."""
+@dataclass(frozen=True, eq=False)
+class Op:
+    """Everything that is particular to one operation."""
 
-    what: str
-    reason: str
+    name: str
+    problem_class: type["Problem"]
+    schema: Schema
+    # (problem, xp, sampling) gives a `Sample` for each call, and a `LeftOut` for each kind of data that gets none.
+    samples: Lazy
+    # (problem, on_gpu) gives the `TorchCall` that the torch backends make, or raises Unsupported.
+    torch_call: Lazy
+    # (problem) gives a correct kernel in NumPy, which shares no code with the reference.
+    numpy_kernel: Lazy | None = None
+    # () gives kernels with a planted fault, and correct ones as controls, for `selftest`.
+    mutants: Lazy | None = None
+    # (problem) gives a forward function in plain torch for a script's fp64 reference. The default is `torch_call`.
+    torch_reference: Lazy | None = None
+    # (problem, evidence) gives the likely `Cause`s of wrong values.
+    explain: Lazy = Lazy("kernelproof.ops.evidence:explain_by_position")
+    # (kernel, problem) gives the `Caller` that hands operands to a kernel.
+    caller: Lazy = Lazy("kernelproof.ops.calling:Caller")
+    suites: Mapping[str, Suite] = field(default_factory=dict)
+    # An id that has one of these keys belongs to another record of the same name.
+    specialised_by: Mapping[str, "Op"] = field(default_factory=dict)
+    # A small problem that a GPU and the host both solve, before the GPU is trusted with this operation.
+    probe: str = ""
+    # A slice along this axis is a problem of its own, which keeps a script's reference small.
+    free_axis: str = ""
+    # Its reference is a user's PyTorch function: kernels get tensors, there is no exact pass, and bounds are estimates.
+    has_torch_reference: bool = False
 
+    def problem(self, fields: Mapping[str, str]) -> "Problem":
+        """Raises InputError for an unknown key, a bad value, or values that contradict each other."""
+        given = {name: self.schema.parse(name, text) for name, text in fields.items()}
+        for name, other in self.specialised_by.items():
+            if name in given:
+                return other.problem(fields)
+        return self.problem_class.from_given(self, given)
 
-NO_SPECIAL_VALUES = "special values"  # The `what` of a problem whose special pass holds none at all.
-NAN_IN_GRADIENTS = LeftOut("NaN", "how far it spreads in a gradient depends on the formula")
-
-
-class Reader(Protocol):
-    def __call__(
-        self, operand: str, batch: int, rows: slice = WHOLE, cols: slice = WHOLE, *, strides: Triple | None = None
-    ) -> Floats:
-        """Part of one matrix as the kernel left it. With `strides`, as these would misread it; NaN if they cannot."""
-
-
-@dataclass(frozen=True, slots=True)
-class WrongValues:
-    """A sample of wrong output values, spread over all that there are."""
-
-    positions: NDArray[np.int64]  # One row for each value: batch, row, column.
-    got: Floats
-    reference: Floats
-    low: Floats
-    high: Floats
-
-
-@dataclass(frozen=True, slots=True)
-class Evidence:
-    output: Operand
-    wrong: WrongValues
-    read: Reader
-    trial: Trial | None  # None for the caller's own data.
-
-    @property
-    def kind(self) -> Pass | None:
-        return self.trial.kind if self.trial else None
+    def canonical(self, key: str, value: str) -> str:
+        """A value as an id would spell it."""
+        return spell(self.schema.parse(key, value))
 
 
 class Problem(abc.ABC):
-    """One case of an operation. `str()` gives its id."""
+    """One case of an operation: its operands, and the arguments that a kernel gets. `str()` gives its id."""
 
-    is_defined: ClassVar[bool] = False  # By a user's reference. To ask its class would load torch.
-    solves_on_demand: ClassVar[bool] = False  # A trial holds no tables, so it costs nothing to take the next early.
-    free_axis: ClassVar[str] = ""  # A slice along it is a problem of its own, for a script's reference.
-    repeated: ClassVar[Pass] = Pass.EXACT  # By `repeat`.
-    way_out: ClassVar[str] = "give scalars that keep the results in range, or declare less"  # If zeros would pass.
+    positional: tuple[str, ...]  # The inputs that a kernel gets by position.
+    # A suite leaves the problem out for a kernel whose signature lacks one of the further outputs.
+    kernel_names_every_output: ClassVar[bool] = False
+
+    def __init__(self, op: Op, values: Values) -> None:
+        self.op = op
+        self.values = values
+
+    @classmethod
+    def from_given(cls, op: Op, given: Values) -> Self:
+        problem = cls(op, op.schema.with_defaults(given))
+        problem.validate()
+        vars(problem).update(problem.values)  # They are final now, and plain attributes are faster than `Key`s.
+        return problem
+
+    @abc.abstractmethod
+    def validate(self) -> None:
+        """Raise InputError for values that contradict each other."""
 
     @property
     @abc.abstractmethod
-    def op(self) -> str: ...
+    def inputs(self) -> tuple[TensorSpec, ...]: ...
 
     @property
     @abc.abstractmethod
-    def positional(self) -> tuple[str, ...]:
-        """The inputs that a kernel gets by position."""
+    def outputs(self) -> tuple[TensorSpec, ...]:
+        """The outputs, in the order in which a kernel returns those that it does not take by name."""
 
     @abc.abstractmethod
-    def from_fields(self, fields: Mapping[str, str]) -> "Problem":
-        """Raises InputError for an unknown key, a bad value or values that contradict each other."""
-
-    @abc.abstractmethod
-    def canonical(self, key: str, value: str) -> str:
-        """A value as `fields` would spell it."""
-
-    @abc.abstractmethod
-    def fields(self, *, defaults: bool = False) -> dict[str, str]:
-        """The keys of the id, in order; with `defaults`, those that it leaves out too."""
-
-    @property
-    @abc.abstractmethod
-    def inputs(self) -> tuple[Operand, ...]: ...
-
-    @property
-    @abc.abstractmethod
-    def outputs(self) -> tuple[Operand, ...]:
-        """In the order in which a kernel returns those that it does not take by name."""
+    def may_be_zero(self, output: str) -> bool:
+        """Whether an output's right value is empty, or within rounding of zero, whatever the data."""
 
     @property
     def in_place(self) -> Mapping[str, str]:
-        """For an output, the name under which its buffer is also an input. That is not among `inputs`."""
+        """The input's name of each output that is also an input. That input is not among `inputs`."""
         return {}
 
     @property
@@ -147,107 +135,87 @@ class Problem(abc.ABC):
 
     @property
     def differentiated(self) -> tuple[str, ...]:
-        """For a backward problem, the input that each output is the gradient of."""
+        """The inputs whose gradients a backward problem asks for."""
         return ()
 
     @property
-    @abc.abstractmethod
     def scalars(self) -> Mapping[str, object]:
         """Numbers and settings that a kernel may take by keyword."""
+        return {}
 
     @property
-    def usual(self) -> Mapping[str, object]:
+    def usual_scalars(self) -> Mapping[str, object]:
         """A kernel need not take a scalar that has this value."""
         return {}
 
-    @abc.abstractmethod
-    def may_be_zero(self, output: str) -> bool:
-        """Whether its right value is empty, or within rounding of zero, whatever the data."""
+    @property
+    def name(self) -> str:
+        return self.op.name
 
-    @abc.abstractmethod
-    def trials(self, sampling: Sampling) -> Iterator[Trial]: ...
+    @property
+    def output(self) -> TensorSpec:
+        return self.outputs[0]
 
-    def left_out(self) -> Iterator[LeftOut]:
-        """The kinds of data that the problem's keys rule out."""
-        return iter(())
+    @functools.cached_property
+    def operands(self) -> dict[str, TensorSpec]:
+        return {spec.name: spec for spec in (*self.inputs, *self.outputs)}
 
-    def planned(self, sampling: Sampling) -> Iterator[Trial | LeftOut]:
-        """The trials, and among them each kind of data that gets none."""
-        yield from self.left_out()
-        yield from self.trials(sampling)
+    def fields(self, *, defaults: bool = False) -> dict[str, str]:
+        """The keys and values of the id, in order; with `defaults`, those that it leaves out too."""
+        return self.op.schema.spell(self.values, defaults=defaults)
 
-    def estimated(self, trial: Trial) -> str | None:
-        """What to say of a bound that is not derived, given the first call."""
-        return None
+    def from_fields(self, fields: Mapping[str, str]) -> "Problem":
+        """Another problem of the same operation."""
+        return self.op.problem(fields)
 
     def declaring(self, names: Iterable[str]) -> "Problem":
-        """With those of these kinds of cheaper arithmetic that apply to it."""
+        """The same problem with those of these kinds of cheaper arithmetic that apply to it."""
         problem = self
         for name in names:
-            fields = problem.fields(defaults=True)
-            narrow = (name == "partials" and fields.get("out")) or fields.get("dtype", "")
-            value = {"tf32": "1", "fast_acc": "1", "subnormals": "flush"}.get(name, narrow)
-            if name in fields and (value != narrow or narrow in ("f16", "bf16")):
-                with contextlib.suppress(InputError):
+            if (value := problem._declared_value(name)) is not None:
+                with contextlib.suppress(InputError):  # Its types rule this kind out, as f16 does TF32.
                     problem = self.from_fields(problem.fields() | {name: value})
         return problem
 
-    def explain(self, evidence: Evidence) -> str | None:
-        """The likely cause of wrong values, if the data shows one."""
-        return index_overflow(evidence.wrong.positions, evidence.output)
-
     def matches(self, wanted: Mapping[str, Collection[str]]) -> bool:
-        """Whether each key has one of the wanted values, which are spelled by `canonical`."""
+        """Whether each key has one of the wanted values, which are spelled by `Op.canonical`."""
         fields = self.fields(defaults=True)
         return all(fields.get(key) in values for key, values in wanted.items())
 
     def is_asked_for(self, wanted: Mapping[str, Collection[str]]) -> bool:
-        """False if it has features that few kernels have, and that a selection does not mention."""
+        """Whether a selection that it matches should have it. Features that few kernels have must be asked for."""
         return True
 
-    @property
-    def batched(self) -> bool:
-        """Whether a kernel sees the batch axis of matrices."""
-        return False
+    def in_file(self) -> "Problem | None":
+        """The same problem under an id that a command line can load, if there is one."""
+        return self
 
-    @property
-    def output(self) -> Operand:
-        return self.outputs[0]
+    def source(self) -> str:
+        """A Python expression for the problem, as `check` takes it."""
+        return f'"{self}"'
+
+    def _declared_value(self, name: str) -> str | None:
+        fields = self.fields(defaults=True)
+        if name not in fields:
+            return None
+        if name not in ("partials", "logits"):
+            return "flush" if name == "subnormals" else "1"
+        narrow = fields["out"] if name == "partials" and "out" in fields else fields["dtype"]
+        return narrow if narrow in ("f16", "bf16") else None
+
+    @functools.cached_property
+    def stable_id(self) -> str:
+        """An id that does not depend on how the problem was reached. It seeds the data."""
+        return format_id(self.op.name, self.fields())
 
     def __str__(self) -> str:
-        return format_id(self.op, self.fields())
+        return self.stable_id
 
+    def __repr__(self) -> str:
+        return f"<{self}>"
 
-class BuiltIn(Problem):
-    """Its class is the operation."""
+    def __eq__(self, other: object) -> bool:
+        return isinstance(other, Problem) and self.op is other.op and self.values == other.values
 
-    op: ClassVar[str]
-    positional: ClassVar[tuple[str, ...]]
-    suites: ClassVar[Mapping[str, Suite]] = {}
-
-    @classmethod
-    @abc.abstractmethod
-    def key_names(cls) -> Collection[str]:
-        """Those of an id, in order."""
-
-    @classmethod
-    @abc.abstractmethod
-    def from_fields(cls, fields: Mapping[str, str]) -> Problem: ...
-
-    @classmethod
-    @abc.abstractmethod
-    def canonical(cls, key: str, value: str) -> str: ...
-
-
-def index_overflow(positions: NDArray[np.int64], operand: Operand, free: Triple = (1, 1, 1)) -> str | None:
-    """The wrong values begin where an operand's offsets outgrow 32 bits. `free` marks the axes that it shares."""
-    first = int((positions @ (np.array(operand.strides) * free)).min())
-    slack = min(256 * max(map(abs, operand.strides[1:])), 2**24)
-    for power, (unit, size) in itertools.product((31, 32), (("elements", 1), ("bytes", operand.format.itemsize))):
-        if 2**power // size < operand.span and abs(first - 2**power // size) <= slack:
-            return f"the wrong values begin 2^{power} {unit} into {operand.name}: an index overflows"
-    return None
-
-
-def format_id(op: str, fields: Mapping[str, object]) -> str:
-    return f"{op}:" + ",".join(f"{key}={value}" for key, value in fields.items())
+    def __hash__(self) -> int:
+        return hash((self.op, frozenset(self.values.items())))

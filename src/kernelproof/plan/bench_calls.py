@@ -8,8 +8,8 @@ from typing import Any
 from kernelproof.errors import InputError
 from kernelproof.numerics.formats import Format, find_format
 from kernelproof.ops import make_problem
-from kernelproof.ops.base import format_id
-from kernelproof.ops.values import parse_count, parse_scalar
+from kernelproof.ops.key_values import parse_count, parse_scalar
+from kernelproof.ops.schema import format_id
 from kernelproof.plan.bench_features import FEATURES, QUALIFIERS, feature_keys, features_on, is_on, unfit_shape
 from kernelproof.plan.case import Case
 from kernelproof.plan.gemm_ids import Part, arithmetic_part, join, shape_part

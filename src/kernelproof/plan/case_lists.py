@@ -8,8 +8,8 @@ from collections.abc import Iterator, Sequence
 
 from kernelproof.config.yaml_nodes import Node, load_yaml
 from kernelproof.errors import InputError, about, unknown
-from kernelproof.ops import OPERATIONS, find_operation, is_defined, make_problem, parse_problem
-from kernelproof.ops.base import format_id
+from kernelproof.ops import REGISTRY, find_operation, is_in_file, make_problem, parse_problem
+from kernelproof.ops.schema import format_id
 from kernelproof.plan.case import MOST_CASES, Case
 from kernelproof.plan.solutions import Solution, tagged
 
@@ -30,7 +30,7 @@ def case_of_line(line: str, source: str = "") -> Case:
 def problem_among_others(line: str, source: str) -> Case | None:
     """In a log, where `WORD:KEY=` may mean anything. A word that is nearly an operation is a mistake."""
     word = line.partition(":")[0].strip().lower()
-    if _PROBLEM_LINE.match(line) and (is_defined(line) or difflib.get_close_matches(word, OPERATIONS, cutoff=0.85)):
+    if _PROBLEM_LINE.match(line) and (is_in_file(line) or difflib.get_close_matches(word, REGISTRY, cutoff=0.85)):
         return case_of_line(line, source)
     return None
 

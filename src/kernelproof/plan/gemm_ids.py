@@ -9,9 +9,10 @@ from dataclasses import dataclass
 
 from kernelproof.errors import InputError
 from kernelproof.ops import make_problem
-from kernelproof.ops.matmul.problem import Matmul, Overlap
+from kernelproof.ops.matmul import MATMUL
+from kernelproof.ops.matmul.problem import Overlap
 
-_RANKS = {key: rank for rank, key in enumerate(Matmul.key_names())}
+_RANKS = {key: rank for rank, key in enumerate(MATMUL.schema.keys)}
 
 
 @dataclass(frozen=True, slots=True)

@@ -9,12 +9,12 @@ from dataclasses import dataclass
 from pathlib import Path
 
 from kernelproof.errors import InputError, unknown
-from kernelproof.ops import OPERATIONS, defined_suite, find_operation, parse_problem
+from kernelproof.ops import REGISTRY, defined_suite, find_operation, parse_problem
 from kernelproof.plan.case import MOST_CASES, Case
 from kernelproof.plan.case_lists import case_of_line
 from kernelproof.plan.files import open_files, read_cases
 
-SUITES = tuple(dict.fromkeys(name for operation in OPERATIONS.values() for name in operation.suites))
+SUITES = tuple(dict.fromkeys(name for operation in REGISTRY.values() for name in operation.suites))
 
 
 @dataclass(frozen=True, slots=True)
@@ -79,11 +79,11 @@ def problems(source: str | os.PathLike[str] = "smoke", /, **fields: object) -> l
     """
     name = os.fspath(source).lower()
     wanted = {key: list(value) if isinstance(value, list | tuple | set) else [value] for key, value in fields.items()}
-    ops = [find_operation(str(op)) for op in wanted.pop("op", ["matmul"] if name in SUITES else OPERATIONS)]
+    ops = [find_operation(str(op)) for op in wanted.pop("op", ["matmul"] if name in SUITES else REGISTRY)]
     spelled, errors = {}, []
     for op in ops:
         try:
-            spelled[op.op] = {
+            spelled[op.name] = {
                 key: {op.canonical(key, str(getattr(value, "__name__", value)).lower()) for value in values}
                 for key, values in wanted.items()
             }
@@ -95,8 +95,8 @@ def problems(source: str | os.PathLike[str] = "smoke", /, **fields: object) -> l
     for case in make_plan([f"{name}:{op}" for op in spelled] if name in SUITES else [os.fspath(source)]).cases:
         if (problem := case.problem) is None:
             raise InputError(f"{case.source}: {case.unsupported}; remove the line, or use `kernelproof run`")
-        filters = spelled.get(problem.op)
-        filters = {} if problem.is_defined and not fields else filters
+        filters = spelled.get(problem.name)
+        filters = {} if problem.op.has_torch_reference and not fields else filters
         if filters is not None and problem.matches(filters) and (not case.built_in or problem.is_asked_for(filters)):
             selected.append(case.id)
     if not selected:
@@ -108,9 +108,9 @@ def problems(source: str | os.PathLike[str] = "smoke", /, **fields: object) -> l
 def _cases(name: str, includes: Sequence[Path], notes: list[str]) -> Iterator[Case]:
     suite, colon, only = name.lower().partition(":")
     if suite in SUITES:
-        for operation in [find_operation(only)] if colon else OPERATIONS.values():
+        for operation in [find_operation(only)] if colon else REGISTRY.values():
             ids = dict.fromkeys(
-                str(parse_problem(f"{operation.op}:{keys}")) for keys in operation.suites.get(suite, list)()
+                str(parse_problem(f"{operation.name}:{keys}")) for keys in operation.suites.get(suite, list)()
             )
             yield from (Case(each, name.lower(), built_in=True) for each in ids)
     elif (defined := defined_suite(name)) is not None:
@@ -124,7 +124,7 @@ def _cases(name: str, includes: Sequence[Path], notes: list[str]) -> Iterator[Ca
                 yield case
         if case is None:
             raise InputError(f"{name}: found no cases in it; add some, or leave it out")
-    elif ":" in name or "=" in name or name.lower() in OPERATIONS:
+    elif ":" in name or "=" in name or name.lower() in REGISTRY:
         yield case_of_line(name)
     elif "." in name or os.sep in name:
         raise InputError(f"{name}: there is no such file; give a path from the current folder")

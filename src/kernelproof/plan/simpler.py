@@ -11,7 +11,7 @@ _SEPARATOR = re.compile(r"([x+])")
 
 
 def changed(problem: Problem, changes: Mapping[str, str | None]) -> Problem | None:
-    """None leaves a key out. If that contradicts one other key, that goes too."""
+    """Change some keys, where None leaves one out. If that contradicts one other key, that goes too."""
     fields = {key: value for key, value in {**problem.fields(), **changes}.items() if value is not None}
     for other in (None, *(key for key in fields if key not in changes and key != "dtype")):
         with contextlib.suppress(InputError):
@@ -21,11 +21,11 @@ def changed(problem: Problem, changes: Mapping[str, str | None]) -> Problem | No
 
 
 def size_keys(problem: Problem) -> list[str]:
-    """Those that take any whole number, and no other."""
+    """The keys that take any whole number, and no other."""
 
     def takes(key: str, value: str) -> bool:
         try:
-            return problem.canonical(key, value) == value
+            return problem.op.canonical(key, value) == value
         except InputError:
             return False
 
@@ -44,7 +44,7 @@ def resized(problem: Problem, key: str, axis: int, size: int) -> Problem | None:
 
 
 def smaller_sizes(size: int) -> list[int]:
-    """In rising order: whole tiles, one more, and those with the same remainder."""
+    """Smaller sizes to try, in rising order: whole tiles, one more, and those with the same remainder."""
     tiles = [1 << power for power in range(size.bit_length())]
     sizes = {each for tile in tiles for each in (tile, tile + 1, size % tile, tile + size % tile)}
     return sorted(each for each in {3, *sizes} if 0 < each < size)

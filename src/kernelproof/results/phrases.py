@@ -11,7 +11,9 @@ ALARM = "Aborting tests due to an alarm timeout"
 LOST_WORKER, UNCOLLECTED = "its xdist worker died", "not collected: "
 ESTIMATED = "the bound is estimated"  # How the reason of a defined problem's pass starts.
 # Where the reason of a kernel's pass goes on to another note. A note may have semicolons of its own.
-NEXT_NOTE = re.compile(r"; (?=the bound is |the kernel takes no |left out: |another kernel was checked)")
+NEXT_NOTE = re.compile(
+    r"; (?=the bound is |the kernel takes no |left out: |this check took |another kernel was checked)"
+)
 UNNAMED = "(unnamed, "  # How the id starts of a test that a log only counts.
 MOST_DETAIL, _MOST_REASON = 32 << 10, 200  # Kept for one test.
 # ROCm's test programs report these skips as successes, and turn a signal into a failure and carry on.

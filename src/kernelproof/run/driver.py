@@ -166,12 +166,18 @@ def finish_listing(child: Child, name: str, limit_s: float, answer: Path) -> byt
         while (code := child.poll()) is None and time.monotonic() < deadline:
             child.read()
             time.sleep(TICK_S)
-        child.read()
+        if code is None or not answer.exists():
+            raise no_listing(child, name, limit_s)
     finally:
         child.close()
-    if code is None or not answer.exists():
-        ending = f"no answer in {limit_s:g} s; raise --startup-timeout" if code is None else describe_exit(code)
-        printed = child.take_output().strip()
-        before = "\n" if "\n" in printed else " "
-        raise SetupError(f"{name} did not list its tests ({ending}). It printed:{before}{printed}")
     return answer.read_bytes()
+
+
+def no_listing(child: Child, name: str, limit_s: float) -> SetupError:
+    """The error for a process that has ended, or run out of time, without an answer."""
+    code = child.poll()
+    child.read()
+    ending = f"no answer in {limit_s:g} s; raise --startup-timeout" if code is None else describe_exit(code)
+    printed = child.take_output().strip()
+    before = "\n" if "\n" in printed else " "
+    return SetupError(f"{name} did not list its tests ({ending}). It printed:{before}{printed}")

@@ -106,7 +106,7 @@ _VERSIONS = (
     ("git commit", r"(?:\bgit version:|\b[Cc]ommit:?) (?=\d*+[a-f])[\da-f]{7,40}\b"),
 )
 
-OPERATIONS = "matmul attention conv layer_norm rms_norm group_norm batch_norm"
+REGISTRY = "matmul attention conv layer_norm rms_norm group_norm batch_norm"
 _WHOLE_KEYS = r"""m n k c batch heads kv_heads len kv_len dim v_dim rows cols size filter groups stride dilation padding
     output_padding pad offset step ld[a-z] stride_[a-z]++ offset_[a-z]++ swizzle scale_[a-d] pack alpha_vector backward
     amax saturate tf\d\d fast_acc causal masked_rows broadcast transposed bias weight training running"""
@@ -125,7 +125,7 @@ _BENCH_FLAGS = """-[mnkcHWyxpquvljg] --size[mnk] --ld[a-e] --stride_[a-e] --batc
 _SIZES = (
     (
         "matmul attention conv norm have",
-        rf"(?:(?<![\w.]){_one_of(OPERATIONS)}:|^  all have ){_PAIR}(?:,{_PAIR})*+(?:#[A-Za-z_][\w/.-]*+)?",
+        rf"(?:(?<![\w.]){_one_of(REGISTRY)}:|^  all have ){_PAIR}(?:,{_PAIR})*+(?:#[A-Za-z_][\w/.-]*+)?",
     ),
     (
         r"\.py:\w",

@@ -1,95 +1,127 @@
-"""Turn wrong values and damaged guards into a verdict that says what happened."""
-
-from collections.abc import Callable, Mapping
+"""Look into a call in which a search has found something: solve it again on the host, and find the likely cause."""
 
 import numpy as np
 
-from kernelproof.devices.base import Array, Device
-from kernelproof.numerics.formats import Floats
-from kernelproof.numerics.layout import Operand, Triple
-from kernelproof.ops.base import WHOLE, Evidence, Problem, Reader, Trial
-from kernelproof.verify.guards import sentinel
-from kernelproof.verify.rig import Trespass
-from kernelproof.verify.survey import Survey
+from kernelproof.devices.numpy_arrays import HOST
+from kernelproof.devices.tasks import FindOutside
+from kernelproof.ops import table_cache
+from kernelproof.ops.base import Pass
+from kernelproof.ops.evidence import Cause
+from kernelproof.ops.sample import Sample
+from kernelproof.ops.variant import Variant
+from kernelproof.verify import trust
+from kernelproof.verify.causes import NEVER_WRITTEN, STALE, likely_causes, make_reader
+from kernelproof.verify.failure import INTERMITTENT, Failure, FailureKind, IllegalWrite
+from kernelproof.verify.guards import Poison
+from kernelproof.verify.mismatches import Mismatches, count_mismatches, find_mismatches
+from kernelproof.verify.operands import Found, Operands, Outputs
 
-NEVER_WRITTEN = "never written: these outputs still hold what was there before the call, or were computed from it"
-SEEMS_UNWRITTEN = "never written, it seems: the wrong values are zero, as fresh memory is"
-_FEWEST_ZEROS = 8  # Fewer may be zero by chance.
-_MOST = 0.9  # Of the wrong values, for a cause to be named after them.
-
-
-def how_many(found: Survey) -> str:
-    size, of = found.output.size, "" if found.output.name == "out" else f" of {found.output.name}"
-    if found.count == size:
-        return f"the only value{of} is wrong" if size == 1 else f"all {size:,} values{of} are wrong"
-    share = 100 * found.count / size
-    percent = f" ({min(share, 99.9):.3g}%)" if share >= 0.01 else ""
-    return f"{found.count:,} of {size:,} values{of} {'is' if found.count == 1 else 'are'} wrong{percent}"
-
-
-def make_reader(
-    device: Device,
-    arrays: Mapping[str, tuple[Operand, Array]],
-    misread: Callable[[str, Triple], Array | None] = lambda name, strides: None,
-) -> Reader:
-    def read(
-        operand: str, batch: int, rows: slice = WHOLE, cols: slice = WHOLE, *, strides: Triple | None = None
-    ) -> Floats:
-        spec, bits = arrays[operand]
-        source = bits if strides is None else misread(operand, strides)
-        if source is None:
-            return np.full(bits[batch, rows, cols].shape, np.nan)
-        return spec.format.decode(device.download(source[batch, rows, cols]))
-
-    return read
+_REPLAYS = 2  # Of a failing call, to learn whether it fails the same way each time.
+_FEWEST_FOR_STALE = 8  # Fewer values, and zeros and NaN, may equal those of the call before by chance.
+_IGNORES_OUT = Cause.named(
+    "never written", ": the kernel takes `out` but returns another array; write into `out`, or drop the argument"
+)
+_LATE_WRITE = Failure(
+    FailureKind.LATE_WRITE,
+    "the output changed after the kernel had returned",
+    (Cause.named("a missing wait", ": another thread or stream was still writing"),),
+)
+_READS_AROUND = Cause.named(
+    "memory around an input is read", ": the output is right once the padding and the guard bands hold zeros"
+)
 
 
-def likely_cause(problem: Problem, found: Survey, read: Reader, trial: Trial | None) -> str | None:
-    """What the values themselves show, then what the operation can make of them."""
-    explained = problem.explain(Evidence(found.output, found.sample, read, trial))
-    plain = _plain_cause(found, guarded=trial is not None)
-    # A flush leaves zeros too, so the operation has the first word on them.
-    return "; ".join(filter(None, (plain, explained))) or _zeros(found)
+def diagnose(
+    operands: Operands, variant: Variant, sample: Sample, previous: Sample | None, outputs: Outputs
+) -> Failure | None:
+    """The failure of the call that has just been made; None if the host finds nothing wrong with it."""
+    problem, eager, on_host = operands.problem, operands.engine.eager, sample.on(HOST)
+    if on_host is not sample and not trust.have_same_inputs(sample, on_host):
+        return _overwritten_tables(operands, sample, on_host)
+    found = operands.search(on_host, outputs, executor=eager)
+    if not found:
+        # Unless the first search finds the same again, it was not the answers that differed, but the memory.
+        return None if operands.search(sample, outputs) else _LATE_WRITE
+    wrong = [spec for spec in problem.outputs if (Found.WRONG_VALUE, spec.name) in found]
+    mismatches = (
+        find_mismatches(eager, outputs[wrong[0].name], wrong[0], on_host.answers[wrong[0].name]) if wrong else None
+    )
+    causes = _causes_from_values(operands, outputs, mismatches, on_host, previous) if mismatches else ()
 
-
-def _plain_cause(found: Survey, *, guarded: bool) -> str | None:
-    fmt, got, reference = found.output.format, found.sample.got, found.sample.reference
-    due = fmt.round(reference)
-    telling = guarded and fmt.kind != "f8"  # FP8 has no NaN to spare for a sentinel.
-    ceiling = abs(got[0])
-    clamped = (got == np.copysign(ceiling, due)) & (abs(due) > ceiling) & (ceiling > 0)
-    symptoms = {
-        NEVER_WRITTEN: telling & (found.sample_bits == sentinel(fmt)),
-        "Inf turns into NaN, as when padding is multiplied by zero": np.isnan(got) & np.isinf(due),
-        "NaN where a number is due": np.isnan(got) & ~np.isnan(due),
-        f"saturation: larger results, Inf among them, are clamped to {ceiling:g}": clamped & np.isinf(due).any(),
-        "NaN or Inf is swallowed: the output is finite where it must not be": np.isfinite(got) & ~np.isfinite(due),
-        "overflow: Inf where a finite value is due, as when sums pass through a type of smaller range": np.isinf(got)
-        & np.isfinite(due),
-    }
-    return next((cause for cause, seen in symptoms.items() if seen.mean() >= _MOST), None)
-
-
-def _zeros(found: Survey) -> str | None:
-    if found.count < _FEWEST_ZEROS or (found.sample.got == 0).mean() < _MOST:
-        return None
-    if (found.sample.reference < 0).all():
-        return "negative results are zero, as after a ReLU"
-    return SEEMS_UNWRITTEN
-
-
-def trespass_text(trespass: Trespass) -> str:
-    operand = trespass.operand
-    name, damage = operand.name, trespass.damage
-    if damage is None:
-        return f"the kernel changed its input {name}"
-    if damage.first < 0:
-        place = f"{-damage.first:,} before its start"
-    elif damage.first >= operand.span:
-        place = (
-            "just past its end" if damage.first == operand.span else f"{damage.first - operand.span + 1:,} past its end"
+    # From here on, the operands are used up.
+    writes = [
+        IllegalWrite(buffer.spec, None)
+        for name, buffer in operands.inputs.items()
+        if (Found.CHANGED_INPUT, name) in found
+    ]
+    for name, buffer in (operands.inputs | operands.given).items():
+        if (Found.DAMAGED_GUARD, name) in found:
+            writes.append(IllegalWrite(buffer.spec, buffer.damage(operands.guard_bits[name])))
+    if mismatches is None:
+        if not writes:
+            return _LATE_WRITE
+        advice = operands.caller.advice_for_changed_input if writes[0].damage is None else ""
+        return Failure(
+            FailureKind.ILLEGAL_WRITE, causes=(Cause.named(advice),) if advice else (), illegal_writes=tuple(writes)
         )
-    else:
-        place = f"in its padding, at offset {damage.first:,}"
-    elements = "1 element" if damage.count == 1 else f"{damage.count:,} elements"
-    return f"the kernel wrote out of bounds: {elements} around {name}, the first {place}"
+    outputs.clear()  # The replays may need that memory.
+    if causes != (STALE,):
+        causes = _causes_from_replays(operands, variant, sample, mismatches, causes)
+    also_wrong = tuple(spec.name for spec in wrong[1:])
+    return Failure(
+        FailureKind.WRONG_VALUES, "", causes, mismatches=mismatches, also_wrong=also_wrong, illegal_writes=tuple(writes)
+    )
+
+
+def _overwritten_tables(operands: Operands, sample: Sample, on_host: Sample) -> Failure:
+    """The device's tables are not the host's. If it draws the host's a second time, something has written into them."""
+    table_cache.clear()
+    if not trust.have_same_inputs(sample.again(), on_host):
+        raise trust.distrust(operands.engine, f"the inputs of {sample.problem}")
+    return Failure(FailureKind.ILLEGAL_WRITE, "the kernel wrote far out of bounds, into the tables of the check itself")
+
+
+def _causes_from_values(
+    operands: Operands, outputs: Outputs, found: Mismatches, on_host: Sample, previous: Sample | None
+) -> tuple[Cause, ...]:
+    problem, name = operands.problem, found.output.name
+    if (
+        previous is not None
+        and np.count_nonzero(np.nan_to_num(found.examples.got, posinf=0, neginf=0)) >= _FEWEST_FOR_STALE
+    ):
+        searches = (FindOutside(name, outputs[name], answer) for answer in previous.answers.get(name, ()))
+        if name in previous.answers and not operands.engine.executor.search(searches)():
+            return (STALE,)
+    inputs = operands.inputs
+    bits = {name: buffer.bits for name, buffer in inputs.items()} | outputs
+    bits |= {source: bits[output] for output, source in problem.in_place.items()}
+    read = make_reader(
+        operands.engine.device,
+        problem,
+        bits,
+        lambda name, strides: inputs[name].misread(strides) if name in inputs else None,
+    )
+    causes = likely_causes(on_host.problem, found, read, on_host)
+    if operands.returned_another and found.count == found.output.size and causes == (NEVER_WRITTEN,):
+        return (_IGNORES_OUT,)
+    return causes
+
+
+def _causes_from_replays(
+    operands: Operands, variant: Variant, sample: Sample, first: Mismatches, causes: tuple[Cause, ...]
+) -> tuple[Cause, ...]:
+    """Call again on the same data: a race gives something else, and so does a read of the padding once that is zero."""
+    spec, answers = first.output, sample.on(HOST).answers[first.output.name]
+
+    def wrong_values(poison: Poison | None = None) -> int:
+        operands.fill(sample, poison)
+        return count_mismatches(operands.engine.eager, operands.launch(variant)[spec.name], spec, answers)
+
+    counts = [first.count, *(wrong_values() for _ in range(_REPLAYS))]
+    # Sums in a varying order move a few values across their bounds, which is no race.
+    if min(counts) < max(counts) * (1 if sample.call.kind is Pass.EXACT else 0.5):
+        seen = ", ".join(f"{count:,}" for count in counts)
+        return Cause.named(INTERMITTENT, f", as a race is: calls on the same data gave {seen} wrong values"), *causes
+    if not wrong_values(Poison.ZERO) and wrong_values():
+        return (_READS_AROUND,)
+    return causes

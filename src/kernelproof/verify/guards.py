@@ -5,10 +5,13 @@ import functools
 import math
 
 from kernelproof.numerics.formats import Format, Specials
-from kernelproof.ops.base import Pass, Trial
+from kernelproof.ops.base import Pass
+from kernelproof.ops.sample import Call
+
+_UNLIKELY_BYTE = b"\x5a"
 
 
-class Poison(enum.Enum):
+class Poison(enum.IntEnum):
     """What lies around the inputs."""
 
     LARGE = enum.auto()  # Shows in any sum that it gets into.
@@ -20,24 +23,30 @@ class Poison(enum.Enum):
         if self is Poison.ZERO:
             return 0
         if self is Poison.NAN and fmt.has_nan:
-            return int(fmt.encode([math.nan])[0])
-        return int(fmt.encode([min(0.75 * fmt.largest, 3.0 * 2**40)])[0])
+            return _bits(math.nan, fmt)
+        return _bits(min(0.75 * fmt.largest, 3.0 * 2**40), fmt)
 
 
-def poison_for(trial: Trial) -> Poison:
-    return Poison.NAN if trial.kind is Pass.SPECIAL else Poison.LARGE
+def poison_for(call: Call) -> Poison:
+    return Poison.NAN if call.kind is Pass.SPECIAL else Poison.LARGE
 
 
 @functools.cache
 def sentinel(fmt: Format) -> int:
     """The bits of an output that was never written: a NaN that no arithmetic makes, or an unlikely integer."""
-    if fmt.specials is Specials.FNUZ:
-        return int(fmt.encode([math.nan])[0])
-    pattern = int.from_bytes(b"\x5a" * fmt.itemsize)
-    return pattern if fmt.is_integer else int(fmt.encode([math.nan])[0]) & ~(-1 << 8 * fmt.itemsize - 1) | pattern
+    pattern = int.from_bytes(_UNLIKELY_BYTE * fmt.itemsize)
+    if fmt.is_integer:
+        return pattern
+    if fmt.specials is Specials.FNUZ:  # It has only one NaN.
+        return _bits(math.nan, fmt)
+    return _bits(math.nan, fmt) | pattern
 
 
 @functools.cache
 def output_guard(fmt: Format) -> int:
-    """Small and finite, so that adding to it or scaling it shows too. A NaN would keep its bits."""
-    return int(fmt.encode([-93 if fmt.is_integer else -0.0123])[0])
+    """The bits around an output. They are finite, so that adding to them shows: NaN would keep its bits."""
+    return _bits(-93 if fmt.is_integer else -0.0123, fmt)
+
+
+def _bits(value: float, fmt: Format) -> int:
+    return int(fmt.encode([value])[0])

@@ -9,7 +9,7 @@ from kernelproof.errors import InputError
 
 @dataclass(frozen=True, slots=True)
 class Options:
-    """The names are those of `check`'s arguments and of the flags of `run`."""
+    """The settings of a check. Their names are those of `check`'s arguments and of the flags of `run`."""
 
     repeat: int = 1
     seed: int = 0

@@ -6,17 +6,18 @@ from collections.abc import Iterator
 import numpy as np
 
 from kernelproof.devices import device_of, open_device
-from kernelproof.devices.sweep import Sweeper
+from kernelproof.devices.eager import EagerExecutor
 from kernelproof.errors import InputError
-from kernelproof.numerics.expansion import Patch
 from kernelproof.numerics.formats import FORMATS, Bits, Format, find_format
+from kernelproof.numerics.gather import GatherView
 from kernelproof.numerics.intervals import Intervals
+from kernelproof.ops import make_problem
 from kernelproof.ops.matmul.own_data import own_answers
 from kernelproof.ops.matmul.problem import Matmul
-from kernelproof.results.outcome import Outcome
-from kernelproof.verify import diagnosis, places
-from kernelproof.verify.survey import survey
-from kernelproof.verify.verdict import Verdict
+from kernelproof.verify.causes import likely_causes, make_reader
+from kernelproof.verify.failure import Failure, FailureKind
+from kernelproof.verify.mismatches import find_mismatches
+from kernelproof.verify.verdict import Findings, failed_verdict
 
 
 def assert_matmul(
@@ -68,41 +69,34 @@ def assert_matmul(
         "partials": partials,
         "subnormals": subnormals,
     }
-    problem = Matmul.from_fields(
-        {key: str(value).lower() for key, value in (fields | declared).items() if value is not None}
-    )
-
+    problem = make_problem("matmul", {key: value for key, value in (fields | declared).items() if value is not None})
     assert isinstance(problem, Matmul)
     given = {"a": left, "b": right, "out": result} | ({} if addend is None else {"c": addend})
     bits = {
-        name: np.broadcast_to(array, (*batches, *array.shape[-2:])).reshape(problem.operands[name].shape)
+        name: np.broadcast_to(array, (*batches, *array.shape[-2:])).reshape(problem.operands[name].folded_shape)
         for name, array in given.items()
     }
-    verdict = _judge(problem, bits)
-    if verdict is not None:
-        raise AssertionError(str(verdict))
+    if (failure := _judge(problem, bits)) is not None:
+        raise AssertionError(str(failed_verdict(str(problem), Findings(failures=(failure,)))))
 
 
-def _judge(problem: Matmul, bits: dict[str, Bits]) -> Verdict | None:
-    host, out = open_device(), problem.output.format
-    has_signal = rejects_zeros = False
+def _judge(problem: Matmul, bits: dict[str, Bits]) -> Failure | None:
+    host = open_device()
+    has_signal = excludes_zero = False
 
-    def answers() -> Iterator[Patch[Intervals]]:
-        nonlocal has_signal, rejects_zeros
-        for answer in own_answers(bits["a"], bits["b"], bits.get("c"), problem.arithmetic):
-            table = answer.content
-            has_signal |= bool(out.round(table.reference).any())  # NaN counts.
-            rejects_zeros |= table.rejects_blanks
+    def answers() -> Iterator[GatherView[Intervals]]:
+        nonlocal has_signal, excludes_zero
+        for answer in own_answers(problem, bits["a"], bits["b"], bits.get("c")):
+            has_signal |= bool(problem.out.round(answer.content.reference).any())  # NaN counts.
+            excludes_zero |= bool(answer.content.excludes_zero.any())
             yield answer
 
-    if found := survey(Sweeper(host), bits["out"], problem.output, answers()):
-        read = diagnosis.make_reader(host, {name: (problem.operands[name], array) for name, array in bits.items()})
-        cause = diagnosis.likely_cause(problem, found, read, None)
-        details = tuple(places.describe(found, batched=problem.batched))
-        return Verdict(str(problem), Outcome.FAILED, diagnosis.how_many(found), cause, found.count, _details=details)
-    if has_signal and not rejects_zeros:
+    if found := find_mismatches(EagerExecutor(host), bits["out"], problem.output, answers()):
+        causes = likely_causes(problem, found, make_reader(host, problem, bits), None)
+        return Failure(FailureKind.WRONG_VALUES, causes=causes, mismatches=found)
+    if has_signal and not excludes_zero:
         reason = "inconclusive: every value of this product is NaN, Inf or within rounding of zero; try other data"
-        return Verdict(str(problem), Outcome.FAILED, reason)
+        return Failure(FailureKind.INCONCLUSIVE, reason)
     return None
 
 

@@ -6,57 +6,50 @@ import numpy as np
 from numpy.typing import NDArray
 
 from kernelproof.numerics.formats import Format
-from kernelproof.numerics.layout import Axes
 from kernelproof.results.outcome import Picture
-from kernelproof.verify.survey import Survey
+from kernelproof.verify.mismatches import Mismatches
 
 _TILES = (8, 16, 32, 64, 128, 256)
 _MOST_RUNS = 4  # Listed for one axis.
 _SCANNED = 1 << 22  # Of an axis, from its first wrong entry, when looking for a pattern.
-_AXES = (("batch", "batches"), ("row", "rows"), ("column", "columns"))
 
 
-def describe(found: Survey, *, batched: bool) -> list[tuple[str, str]]:
+def describe(found: Mismatches) -> list[tuple[str, str]]:
     """The labelled lines of a diagnosis that say where, and how badly."""
-    if found.output.axes:
-        where = ", ".join(_unfolded(found, found.output.axes)) or "its one value"
+    spec = found.output
+    if spec.is_matrix:
+        touched = found.touched[-len(spec.axes) :]
+        where = ", ".join(_axis(along, name) for along, name in zip(touched, spec.axes, strict=True))
+        where = ": ".join(filter(None, (where, _tile_edge(found))))
     else:
-        axes = [_axis(touched, *names) for touched, names in zip(found.touched, _AXES, strict=True)]
-        where = ": ".join(filter(None, (", ".join(axes if batched else axes[1:]), _tile_edge(found))))
-    lines = [("where", where), ("worst", _worst(found, batched))]
-    if (
-        found.grid.size > 1
-        and (not found.output.axes or len(found.output.axes.shape) == 2)
-        and found.count < found.output.size
-    ):
+        where = ", ".join(_unfolded(found)) or "its one value"
+    lines = [("where", where), ("worst", _worst(found))]
+    if found.grid.size > 1 and (spec.is_matrix or len(spec.axes) == 2) and found.count < spec.size:
         lines.append(("map", _map(found)))
     return lines
 
 
-def _unfolded(found: Survey, axes: Axes) -> list[str]:
-    texts = {}
-    for fold, touched in zip(axes.folds, found.touched, strict=True):
-        box = touched.reshape([axes.shape[axis] for axis in fold])
+def _unfolded(found: Mismatches) -> list[str]:
+    """Say which indexes of each of a tensor's own axes hold wrong values."""
+    spec, texts = found.output, {}
+    for fold, touched in zip(spec.folds, found.touched, strict=True):
+        box = touched.reshape([spec.shape[axis] for axis in fold])
         for number, axis in enumerate(fold):
-            name, along = axes.names[axis], np.asarray(box.any(axis=tuple(set(range(len(fold))) - {number})))
-            texts[axis] = (
-                f"every {name}"
-                if along.all()
-                else _axis(
-                    along,
-                    name,
-                    f"{name} indexes"
-                    if len(name) == 1 or name[-1].isdigit()
-                    else f"{name}{'e' * name.endswith('ch')}s",
-                )
-            )
+            along = np.asarray(box.any(axis=tuple(set(range(len(fold))) - {number})))
+            texts[axis] = f"every {spec.axes[axis]}" if along.all() else _axis(along, spec.axes[axis])
     if len(texts) > 2 and all(touched.all() for touched in found.touched):
         return ["at every index of every axis"]
     return [texts[axis] for axis in sorted(texts)]
 
 
-def _axis(touched: NDArray[np.bool_], one: str, many: str) -> str:
-    count, first = int(np.count_nonzero(touched)), int(touched.argmax())
+def _plural(axis: str) -> str:
+    if len(axis) == 1 or axis[-1].isdigit():
+        return f"{axis} indexes"
+    return f"{axis}es" if axis.endswith("ch") else f"{axis}s"
+
+
+def _axis(touched: NDArray[np.bool_], one: str) -> str:
+    count, first, many = int(np.count_nonzero(touched)), int(touched.argmax()), _plural(one)
     if count == 1:
         return f"{one} {first}"
     if count == len(touched):
@@ -75,10 +68,10 @@ def _axis(touched: NDArray[np.bool_], one: str, many: str) -> str:
     return f"{many} " + " and ".join(str(start) if start == end else f"{start}-{end}" for start, end in runs)
 
 
-def _tile_edge(found: Survey) -> str | None:
+def _tile_edge(found: Mismatches) -> str | None:
     """Whether the wrong values lie in the last, partial tiles, and start where those start."""
-    _, rows, cols = found.sample.positions.T
-    _, m, n = found.output.shape
+    _, rows, cols = found.examples.positions.T
+    _, m, n = found.output.folded_shape
     for tile in _TILES if found.count > 1 else ():
         row_edge, col_edge = (length - length % tile if length > tile else length for length in (m, n))
         in_rows, in_cols = rows >= row_edge, cols >= col_edge
@@ -96,10 +89,9 @@ def _tile_edge(found: Survey) -> str | None:
     return None
 
 
-def _worst(found: Survey, batched: bool) -> str:
+def _worst(found: Mismatches) -> str:
     worst, fmt = found.worst, found.output.format
-    axes, position = found.output.axes, worst.positions[0]
-    index = ", ".join(map(str, axes.unfold(position) if axes else position[not batched :]))
+    index = ", ".join(map(str, found.output.unfold(worst.positions[0])))
     got, low, high = (_number(float(values[0]), fmt) for values in (worst.got, worst.low, worst.high))
     allowed = (
         f"exactly {low}" if low == high else "NaN or Inf" if (low, high) == ("Inf", "-Inf") else f"{low} to {high}"
@@ -109,7 +101,7 @@ def _worst(found: Survey, batched: bool) -> str:
 
 
 def _number(value: float, fmt: Format) -> str:
-    """With enough digits to tell neighbours apart."""
+    """Spell a value with enough digits to tell it from its neighbours."""
     if math.isnan(value):
         return "NaN"
     if value.is_integer() and abs(value) < 1e10:
@@ -117,17 +109,18 @@ def _number(value: float, fmt: Format) -> str:
     return f"{value:.{math.ceil(fmt.precision * math.log10(2)) + 1}g}".replace("inf", "Inf")
 
 
-def picture(found: Survey) -> Picture:
+def picture(found: Mismatches) -> Picture:
     rows = ["".join("." if not share else "#" if share >= 0.5 else "x" for share in row) for row in found.grid]
-    if (axes := found.output.axes) is None:
-        return Picture(rows, f"{found.output.shape[1]} rows", f"{found.output.shape[2]} columns")
-    down, across = (" × ".join(f"{axes.shape[axis]} {axes.names[axis]}" for axis in fold) for fold in axes.folds[1:])
+    spec = found.output
+    if spec.is_matrix:
+        return Picture(rows, f"{spec.folded_shape[1]} rows", f"{spec.folded_shape[2]} columns")
+    down, across = (" × ".join(f"{spec.shape[axis]} {spec.axes[axis]}" for axis in fold) for fold in spec.folds[1:])
     return Picture(rows, down, across)
 
 
-def _map(found: Survey) -> str:
+def _map(found: Mismatches) -> str:
     lines = picture(found).rows
-    _, m, n = found.output.shape
+    _, m, n = found.output.folded_shape
     legend = [f"{m} × {n}", "# mostly wrong, x some wrong"]
     if len(lines) == 1:
         legend = ["; ".join(legend)]

@@ -4,38 +4,29 @@ import inspect
 import json
 import shlex
 import sys
-from collections.abc import Mapping
-from typing import TYPE_CHECKING, cast
 
-from kernelproof.backends.base import Kernel
 from kernelproof.config.python_file import importable_file
 from kernelproof.devices.base import Device
-from kernelproof.ops.base import Problem
+from kernelproof.ops.base import Kernel, Problem
 from kernelproof.verify.options import Options
-
-if TYPE_CHECKING:
-    from kernelproof.ops.defined.problem import Defined
 
 
 def reproducer(kernel: Kernel, backend: str | None, problem: Problem, device: Device, options: Options) -> str:
     """A command if the kernel and the problem can be named on a command line, else the call to `check`."""
     settings: dict[str, object] = {"device": device.name}
-    has_tensors = device.is_gpu or problem.is_defined or (backend or "").startswith(("torch", "triton"))
+    has_tensors = device.is_gpu or problem.op.has_torch_reference or (backend or "").startswith(("torch", "triton"))
     if device.arrays == "torch" and not has_tensors:
         settings["arrays"] = "torch"
     settings["seed"] = int(options.seed)
     for name in ("repeat", "compare", "reference", "variant"):
         if getattr(options, name) != getattr(Options(), name):
             settings[name] = getattr(options, name)
-    located = cast("Defined", problem).located if problem.is_defined else problem
-    if located and (backend := backend or _file_and_name(kernel)):
+    loadable = problem.in_file()
+    if loadable and (backend := backend or _file_and_name(kernel)):
         flags = [word for name, value in settings.items() for word in (f"--{name}", str(value))]
-        return shlex.join(["kernelproof", "run", str(located), "--backend", backend, *flags])
-    text = f'"{problem}"'
-    if problem.is_defined:
-        keys = {key: int(value) if value.isdigit() else value for key, value in problem.fields().items()}
-        text = f"{cast('Defined', problem).name or 'problem'}.at({_keywords(keys)})"
-    return f"kernelproof.check({_name(kernel)}, {text}, {_keywords(settings)})"
+        return shlex.join(["kernelproof", "run", str(loadable), "--backend", backend, *flags])
+    keywords = ", ".join(f"{name}={json.dumps(value)}" for name, value in settings.items())
+    return f"kernelproof.check({_name(kernel)}, {problem.source()}, {keywords})"
 
 
 def _name(kernel: Kernel) -> str:
@@ -43,10 +34,6 @@ def _name(kernel: Kernel) -> str:
     if isinstance(owner, type):  # As for an autograd.Function's apply.
         return f"{owner.__name__}.{name}"
     return name if name.isidentifier() and not inspect.ismethod(kernel) else "kernel"
-
-
-def _keywords(values: Mapping[str, object]) -> str:
-    return ", ".join(f"{key}={json.dumps(value)}" for key, value in values.items())
 
 
 def _file_and_name(kernel: Kernel) -> str | None:

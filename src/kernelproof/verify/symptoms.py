@@ -2,51 +2,53 @@
 
 import re
 
-from kernelproof.numerics.declarations import DECLARATIONS
 from kernelproof.ops.base import Pass, Problem
 from kernelproof.results.outcome import AND
+from kernelproof.verify.failure import Failure
 from kernelproof.verify.verdict import Verdict
 
-_PARTICULARS = re.compile(r"\b(b?f16|f32|f64)\b|(?<![\w.])-?\d[\d,.^]*\w*")
+_NUMBERS_AND_TYPES = re.compile(r"\b(?P<narrow>b?f16)\b|(?<![\w.])-?\d[\d,.^]*\w*")
 
 
 def symptom(problem: Problem, verdict: Verdict) -> str:
     """Bugs that show alike share one. Variants that fail in different ways each add theirs."""
-    return AND.join(dict.fromkeys(_one_symptom(problem, each) for each in (verdict, *verdict._wrong)))
-
-
-def _one_symptom(problem: Problem, verdict: Verdict) -> str:
-    """Where the data names no cause, the type tells bugs apart too."""
-    if verdict._call is None:
-        what = _general(_own_reason(verdict))[:120]
-    else:
-        kind, theme = verdict._call
-        cause = verdict.cause or ""
-        when = f" with {theme}" if theme and theme not in cause and not cause.endswith("declared") else ""
-        if not cause and not theme:
-            when = f" in the {kind} pass of {(*problem.inputs, *problem.outputs)[0].format}"
-        what = (
-            _general(re.split(r"[:;,] ", cause)[0].replace("term is", "terms are") if cause else "wrong values") + when
-        )
-    # A library tunes one algorithm anew for each size, and names it first.
-    variant = verdict._variant if "(" in verdict._variant else verdict._variant.partition(",")[0]
-    return f"{problem.op}{f' ({variant})' if variant else ''}: {what}".replace(AND, " ")
+    failures = filter(None, (verdict.findings.failure, *verdict.findings.failures))
+    return AND.join(dict.fromkeys(_of_one_variant(problem, failure) for failure in failures))
 
 
 def likeness(verdict: Verdict) -> str:
     """What stays of a symptom as a problem shrinks. Few values show no cause, and another pass may find them first."""
-    cause = (verdict.cause or "").partition(":")[0]
-    if verdict._call is None:
-        return "guards" if verdict._trespassed else _general(_own_reason(verdict))[:120]
-    kind, theme = verdict._call
-    return cause if cause in DECLARATIONS.values() else f"{theme} {kind is Pass.SPECIAL}"
+    failure = verdict.findings.failure
+    if failure is None:
+        return _without_particulars(verdict.reason)
+    if failure.mismatches is None or failure.call is None:
+        return "guards" if failure.illegal_writes else _without_particulars(failure.message)
+    return failure.passes_with or f"{failure.call.distribution} {failure.call.kind is Pass.SPECIAL}"
 
 
-def _own_reason(verdict: Verdict) -> str:
-    return re.sub(rf"^with {re.escape(verdict._variant)}( and \d+ more)?, ", "", verdict.reason)
+def _of_one_variant(problem: Problem, failure: Failure) -> str:
+    # A library tunes one algorithm anew for each size, and names it first.
+    variant = failure.variant if "(" in failure.variant else failure.variant.partition(",")[0]
+    return f"{problem.name}{f' ({variant})' if variant else ''}: {_what(problem, failure)}".replace(AND, " ")
 
 
-def _general(text: str) -> str:
-    return _PARTICULARS.sub(
-        lambda found: "the input's type" if found[1] and "16" in found[1] else found[1] or "N", text
-    )
+def _what(problem: Problem, failure: Failure) -> str:
+    if failure.mismatches is None or failure.call is None:
+        for write in failure.illegal_writes[:1]:
+            return (
+                f"the kernel {'wrote out of bounds around' if write.damage else 'changed its input'} {write.spec.name}"
+            )
+        return _without_particulars(failure.message)
+    kind, distribution, _ = failure.call
+    what = failure.causes[0].name if failure.causes else "wrong values"
+    if distribution and distribution not in what and not failure.passes_with:
+        return f"{what} with {distribution}"
+    if distribution or failure.causes:
+        return what
+    # Where the data names no cause, the type tells bugs apart too.
+    return f"{what} in the {kind} pass of {(*problem.inputs, *problem.outputs)[0].format}"
+
+
+def _without_particulars(message: str) -> str:
+    """Generalise a message that the kernel or its library wrote."""
+    return _NUMBERS_AND_TYPES.sub(lambda found: "the input's type" if found["narrow"] else "N", message)[:120]

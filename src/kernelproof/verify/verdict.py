@@ -1,11 +1,32 @@
-"""What a check found, and how that reads."""
+"""What a check found."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 
-from kernelproof.ops.base import Pass
-from kernelproof.results.outcome import Outcome, Picture
+from kernelproof.ops.sample import Call, LeftOut
+from kernelproof.results.outcome import Outcome
+from kernelproof.verify import wording
+from kernelproof.verify.failure import Failure, FailureKind
 
 _LABEL_WIDTH = 8
+
+
+@dataclass(frozen=True, slots=True)
+class Findings:
+    """All that the calls of a check showed."""
+
+    calls: tuple[Call, ...] = ()  # Those that were made.
+    left_out: tuple[LeftOut, ...] = ()
+    failures: tuple[Failure, ...] = ()  # One for each variant that failed.
+    right_variants: tuple[str, ...] = ()  # Those that went through every call. A lone kernel has an empty name.
+    unguarded: tuple[str, ...] = ()  # The outputs that the kernel allocated itself.
+    bound: str = ""  # How tight it is, if it is an estimate.
+    slow_path: str = ""  # Why some of the work was not done in the fastest way.
+    kernel_us: float | None = None  # Of the fastest variant, if they were timed.
+
+    @property
+    def failure(self) -> Failure | None:
+        """The one that the verdict is about: the first with a cause, or else the first."""
+        return max(self.failures, key=lambda failure: bool(failure.causes), default=None)
 
 
 @dataclass(frozen=True, slots=True, repr=False)
@@ -19,24 +40,11 @@ class Verdict:
     wrong: int = 0  # Wrong output values in the call that the diagnosis is about.
     reproducer: str | None = None
     note: str | None = None  # What a pass did not cover, or what else may explain a failure.
-    _details: tuple[tuple[str, str], ...] = ()  # Labelled parts of the diagnosis.
-    _call: tuple[Pass, str] | None = None  # The pass and the theme that gave wrong values.
-    _number: int = 0  # Of the call that failed.
-    _output: str = ""  # The one that the diagnosis is about.
-    _variant: str = ""
-    _right: tuple[str, ...] = ()  # The variants that went through every call.
-    _wrong: tuple["Verdict", ...] = ()  # Of each named variant that failed.
-    _kernel_us: float | None = None
-    _picture: Picture | None = None
+    findings: Findings = field(default=Findings(), metadata={"internal": True})
 
     @property
     def passed(self) -> bool:
         return self.outcome is Outcome.PASSED
-
-    @property
-    def _trespassed(self) -> bool:
-        """Whether the kernel wrote outside its outputs."""
-        return any(label == "guards" for label, _ in self._details)
 
     def __bool__(self) -> bool:
         return self.passed
@@ -45,8 +53,28 @@ class Verdict:
         return f"<Verdict {self.outcome} {self.problem}: {self.reason}>"
 
     def __str__(self) -> str:
+        findings = self.findings
+        parts: list[tuple[str, str | None]] = [("cause", self.cause)]
+        if findings.failure:
+            parts += wording.details(findings.failure)
+        parts.append(("variant", wording.variant_lines(findings.failures, findings.right_variants)))
+        if self.passed or self.wrong:
+            parts.append(("bound", findings.bound))
         lines = [f"{self.outcome.upper()} {self.problem}", f"  {self.reason}"]
-        for label, text in (("cause", self.cause), *self._details, ("note", self.note), ("rerun", self.reproducer)):
+        for label, text in (*parts, ("note", self.note), ("rerun", self.reproducer)):
             for number, line in enumerate(text.splitlines() if text else ()):
                 lines.append(f"  {'' if number else label:{_LABEL_WIDTH - 1}} {line}")
         return "\n".join(lines)
+
+
+def failed_verdict(problem: str, findings: Findings) -> Verdict:
+    failure = findings.failure
+    assert failure is not None
+    return Verdict(
+        problem,
+        Outcome.CRASHED if failure.kind is FailureKind.EXITED else Outcome.FAILED,
+        wording.failure_reason(failure, len(findings.failures)),
+        wording.cause(failure),
+        failure.mismatches.count if failure.mismatches else 0,
+        findings=findings,
+    )

@@ -9,13 +9,13 @@ from rich import box
 from rich.table import Table
 from rich.text import Text
 
-from kernelproof.backends import numpy_backend
-from kernelproof.backends.base import Kernel
-from kernelproof.ops import OPERATIONS, parse_problem, parts_of
-from kernelproof.ops.planting import Specimen
+from kernelproof.ops import all_operations, parse_problem
+from kernelproof.ops.base import Kernel
+from kernelproof.ops.mutation import Mutant
+from kernelproof.ops.variant import Variant
 from kernelproof.verify.check import check
 from kernelproof.verify.verdict import Verdict
-from kernelproof.workflows.peers import PEERS, peers_accept
+from kernelproof.workflows.peers import PEERS, numpy_kernel, peers_accept
 
 OURS = "kernelproof"
 
@@ -44,12 +44,12 @@ class Row:
 
 
 def selftest(seed: int) -> Iterator[Row]:
-    # Some kernels keep state between calls, so the peers get specimens of their own.
-    for ours, theirs in zip(_specimens(), _specimens(), strict=True):
+    # Some kernels keep state between calls, so the peers get mutants of their own.
+    for ours, theirs in zip(all_mutants(), all_mutants(), strict=True):
         with np.errstate(all="ignore"):
             verdict, accepted = _judge(ours, theirs.kernel, seed)
             if ours.fault:
-                control = numpy_backend.kernel_for(parse_problem(ours.problem))
+                control = numpy_kernel(parse_problem(ours.problem))
                 _, fair = _judge(replace(ours, kernel=control, repeat=1), control, seed)
                 calls = {
                     name: Call.MISSED if yes else Call.CAUGHT if fair[name] else Call.NOISE
@@ -62,18 +62,17 @@ def selftest(seed: int) -> Iterator[Row]:
         )
 
 
-def _judge(specimen: Specimen, for_peers: Kernel, seed: int) -> tuple[Verdict, dict[str, bool]]:
-    problem = parse_problem(specimen.problem)
-    verdict = check(specimen.kernel, specimen.problem, repeat=specimen.repeat, seed=seed)
-    return verdict, {OURS: verdict.passed} | peers_accept(for_peers, problem, specimen.repeat, seed)
+def _judge(mutant: Mutant, for_peers: Kernel | Variant, seed: int) -> tuple[Verdict, dict[str, bool]]:
+    problem = parse_problem(mutant.problem)
+    verdict = check(mutant.kernel, mutant.problem, repeat=mutant.repeat, seed=seed)
+    for_peers = for_peers.kernel if isinstance(for_peers, Variant) else for_peers
+    return verdict, {OURS: verdict.passed} | peers_accept(for_peers, problem, mutant.repeat, seed)
 
 
-def _specimens() -> list[Specimen]:
-    modules = dict.fromkeys(module for operation in OPERATIONS.values() for module in parts_of(operation, "planted"))
-    return [
-        *(each for module in modules for each in module.faulty()),
-        *(each for module in modules for each in module.correct()),
-    ]
+def all_mutants() -> list[Mutant]:
+    """New mutants of every operation: first those with a fault, and then the controls."""
+    sources = dict.fromkeys(op.mutants for op in all_operations() if op.mutants)
+    return sorted((mutant for source in sources for mutant in source()), key=lambda mutant: not mutant.fault)
 
 
 def tables(rows: Sequence[Row]) -> Iterator[Table]:

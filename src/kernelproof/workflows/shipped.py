@@ -11,12 +11,13 @@ from kernelproof.binaries.libraries import find_libraries
 from kernelproof.binaries.problem_types import ProblemType
 from kernelproof.errors import InputError
 from kernelproof.ops import make_problem
-from kernelproof.ops.matmul.keys import KEYS
+from kernelproof.ops.matmul import MATMUL
 from kernelproof.plan.case import Case
 from kernelproof.targets.chip import Target
 from kernelproof.targets.chips import Chips
 
-_TYPE_KEYS = set(list(KEYS)[list(KEYS).index("dtype") : list(KEYS).index("subnormals")]) - {"batch"}
+_KEYS = list(MATMUL.schema.keys)
+_TYPE_KEYS = set(_KEYS[_KEYS.index("dtype") : _KEYS.index("subnormals")]) - {"batch"}
 
 
 class Shipped:

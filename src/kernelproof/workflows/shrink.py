@@ -22,6 +22,7 @@ from kernelproof.run.child import Child, no_strays
 from kernelproof.run.driver import TICK_S, Judged, Place
 from kernelproof.run.prober import Prober
 from kernelproof.run.slots import disk_errors
+from kernelproof.run.standby import Choice
 from kernelproof.run.triage import TRIAGED
 from kernelproof.workflows.notes import note
 from kernelproof.workflows.suites import require_kernel
@@ -65,7 +66,7 @@ class Shrunk:
 
 def shrink(
     line: str,
-    lane: dict[str, str | None],
+    choice: Choice,
     options: Mapping[str, str | int],
     out: Path,
     *,
@@ -73,7 +74,7 @@ def shrink(
     budget_s: float,
 ) -> Shrunk:
     given = parse_problem(line)
-    require_kernel(line, [lane["backend"]])
+    require_kernel(line, [choice.backend])
     if out.is_dir() or not out.parent.is_dir():
         raise InputError(f"--script {out}: give a file in a folder that exists")
     if out.exists():
@@ -82,7 +83,7 @@ def shrink(
         with disk_errors():
             place = Place(dict(os.environ), Path(stack.enter_context(tempfile.TemporaryDirectory(prefix="kp-"))))
         stack.enter_context(no_strays())
-        driver = CasesDriver("the backend", {}, lane, options, lane["arrays"])
+        driver = CasesDriver("the backend", {}, choice, options, choice.arrays)
         note(driver.list_tests(place, 600).remark)
         prober = stack.enter_context(contextlib.closing(Prober(driver, place, limit_s)))
         first = prober.check(str(given))

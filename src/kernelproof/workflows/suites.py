@@ -14,6 +14,7 @@ from kernelproof.plan.case import Case, Effect, Fate, fates_on
 from kernelproof.run.driver import Driver
 from kernelproof.run.gtest import GtestDriver
 from kernelproof.run.pytest_driver import PytestDriver
+from kernelproof.run.standby import Choice
 from kernelproof.targets.chip import Target
 from kernelproof.workflows.notes import note
 
@@ -127,7 +128,7 @@ def cases_drivers(
         CasesDriver(
             backend or "the backend",
             _for_one_kernel(backend, by_id) if backend and ".py:" in backend else by_id,
-            {"backend": backend, "device": device, "arrays": arrays},
+            Choice(backend, device, arrays),
             given,
             arrays,
         )
@@ -137,9 +138,9 @@ def cases_drivers(
 
 def require_kernel(problem: str, backends: Sequence[str | None]) -> None:
     """The default backend would check a defined problem's reference against itself, and be green."""
-    from kernelproof.ops import is_defined
+    from kernelproof.ops import is_in_file
 
-    if not any(backends) and is_defined(problem):
+    if not any(backends) and is_in_file(problem):
         raise InputError(f"{problem} needs a kernel to check; give --backend FILE.py:FUNC")
 
 

@@ -4,12 +4,11 @@ from dataclasses import dataclass
 
 from kernelproof.errors import Unsupported
 from kernelproof.numerics.formats import BF16, F16, F32, F64, I32, Format
-from kernelproof.numerics.layout import Operand
 from kernelproof.ops.base import Problem
-from kernelproof.ops.matmul.placement import Placement
 from kernelproof.ops.matmul.problem import Matmul
 
 _MOST_ALIGNMENT_BYTES = 256
+_MATRICES = {"a", "b", "c", "out"}
 _VIEWS = {"broadcast_batch", "batch_middle"}
 
 
@@ -54,20 +53,17 @@ def gemm_of(problem: Problem) -> Gemm:
     if not isinstance(problem, Matmul):
         raise Unsupported("the library has only matmuls without groups")
     arithmetic, epilogue, operands = problem.arithmetic, problem.epilogue, problem.operands
-    placed = dict(zip(("a", "b", "c", "out"), problem.placements, strict=True))
-    swapped, out = not placed["out"].transposed, arithmetic.out
+    swapped, out = not problem.is_column_major("out"), arithmetic.out
     _refuse(problem, swapped)
     sizes = {"a": (problem.m, problem.k), "b": (problem.k, problem.n), "c": (problem.m, problem.n)}
 
     def matrix(name: str, fmt: Format, mode: str = "none") -> Matrix:
-        return _matrix(operands[name], placed[name], sizes.get(name, sizes["c"]), fmt, mode, swapped)
+        return _matrix(problem, name, sizes.get(name, sizes["c"]), fmt, mode, swapped)
 
-    first, second = map(matrix, "ab", arithmetic.dtypes, (each.mode for each in arithmetic.scalings))
+    first, second = map(matrix, "ab", arithmetic.dtypes, (each.mode for each in problem.scalings))
     # Beside an FP8 output, even a C that is not there has a wider type.
-    widens = problem.c_mode == "none" and out.kind == "f8"
-    c = matrix(
-        "c" if problem.c_mode == "separate" else "out", (F16 if epilogue.bias is F16 else BF16) if widens else out
-    )
+    widens = problem.c == "none" and out.kind == "f8"
+    c = matrix("c" if problem.c == "separate" else "out", (F16 if epilogue.bias is F16 else BF16) if widens else out)
     summed = {"d": "bgrad", "a": "bgrada", "b": "bgradb"} | ({"a": "bgradb", "b": "bgrada"} if swapped else {})
     steps = {
         "bias": epilogue.adds_bias,
@@ -76,37 +72,33 @@ def gemm_of(problem: Problem) -> Gemm:
         "aux": bool(epilogue.aux),
         summed.get(epilogue.dbias, ""): epilogue.dbias != "none",
     }
-    compute = (
-        "tf32" if arithmetic.tf32 else "f32" if arithmetic.dtype.is_integer and out is F32 else arithmetic.acc.name
-    )
+    compute = "tf32" if arithmetic.tf32 else "f32" if arithmetic.is_integer and out is F32 else arithmetic.acc.name
     return Gemm(
         *((second, first) if swapped else (first, second)),
         c,
         matrix("out", out),
         batch=problem.batch,
         compute=compute,
-        scalar_format=I32 if out is I32 else F32 if arithmetic.dtype.is_integer else arithmetic.acc,
+        scalar_format=I32 if out is I32 else F32 if arithmetic.is_integer else arithmetic.acc,
         alpha=arithmetic.alpha,
         beta=arithmetic.beta,
         fast_acc=arithmetic.fast_acc,
         epilogue=frozenset(name for name, used in steps.items() if used),
         bias=epilogue.bias,
         aux=epilogue.aux,
-        extras=frozenset(operands.keys() - placed.keys()),
+        extras=frozenset(operands.keys() - _MATRICES),
         rounds_parts=arithmetic.narrowest.precision <= out.precision,
     )
 
 
-def _matrix(
-    operand: Operand, placement: Placement, size: tuple[int, int], fmt: Format, mode: str, swapped: bool
-) -> Matrix:
-    rows, cols = size if placement.transposed else size[::-1]
-    _, ld, _ = placement.steps(operand.shape)
+def _matrix(problem: Matmul, name: str, size: tuple[int, int], fmt: Format, mode: str, swapped: bool) -> Matrix:
+    operand, is_column_major, ld = problem.operands[name], problem.is_column_major(name), problem.steps(name).line
+    rows, cols = size if is_column_major else size[::-1]
     packing = 2 if operand.format is not fmt and fmt.kind == "f4" else 1  # We count its bytes, the library its values.
     start_bytes = operand.offset * operand.format.itemsize | _MOST_ALIGNMENT_BYTES
     return Matrix(
-        *(operand.name, fmt, rows, cols, ld * packing, operand.strides[0] * packing),
-        transposed=placement.transposed == swapped,
+        *(operand.name, fmt, rows, cols, ld * packing, operand.folded_strides[0] * packing),
+        transposed=is_column_major == swapped,
         alignment_bytes=start_bytes & -start_bytes,
         scale_mode=mode,
     )
@@ -114,24 +106,24 @@ def _matrix(
 
 def _refuse(problem: Matmul, swapped: bool) -> None:
     arithmetic, epilogue, down = problem.arithmetic, problem.epilogue, "n" if swapped else "m"
-    pairs = list(zip(arithmetic.dtypes, arithmetic.scalings, strict=True))
+    pairs = list(zip(arithmetic.dtypes, problem.scalings, strict=True))
     has_vector = epilogue.adds_bias or epilogue.dbias == "d"
     refusals = {
-        "takes only matrices with a leading dimension": any(set(each.views) - _VIEWS for each in problem.placements),
+        "takes only matrices with a leading dimension": any(set(problem.views(name)) - _VIEWS for name in _MATRICES),
         f"does not add in {arithmetic.acc}": arithmetic.acc is BF16
-        or (arithmetic.acc is F64) != (arithmetic.dtype is F64),
+        or (arithmetic.acc is F64) != (problem.dtype is F64),
         "takes FP4 packed, and no FP6": any(
             fmt.kind == "f6" or (fmt.kind == "f4" and not each.packed) for fmt, each in pairs
         ),
         "takes MX and NVFP4 scales in the order 128x4": any(
             each.mode in ("mx", "nvfp4") and each.swizzle != "128x4" for _, each in pairs
         ),
-        "saturates FP8 outputs, and no others": arithmetic.saturate != (arithmetic.out.kind == "f8"),
+        "saturates FP8 outputs, and no others": problem.saturate != (arithmetic.out.kind == "f8"),
         f"has no {epilogue.act}": epilogue.act not in ("none", "relu", "gelu_tanh"),
         "has an aux of values only for GELU": bool(epilogue.aux) and epilogue.act != "gelu_tanh",
         "sums the output only after GELU's gradient": epilogue.dbias == "d" and not epilogue.backward,
         "has a bias only along the output's contiguous axis": has_vector and epilogue.bias_axis != down,
-        "has a vector of alphas only for a column-major output": arithmetic.scalings[0].vector and swapped,
+        "has a vector of alphas only for a column-major output": problem.scalings[0].vector and swapped,
     }
     for what in (text for text, holds in refusals.items() if holds):
         raise Unsupported(f"the library {what}")

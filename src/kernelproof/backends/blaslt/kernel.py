@@ -14,11 +14,11 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from kernelproof.backends.base import Kernel
 from kernelproof.backends.blaslt.api import MOST_FROM_THE_HEURISTIC, Library, LibraryError, Plan, Solution, Vendor
 from kernelproof.backends.blaslt.gemm import Gemm, gemm_of
 from kernelproof.errors import InputError, SetupError, Unsupported
 from kernelproof.ops.base import Problem
+from kernelproof.ops.variant import Variant
 
 _UNITS = {"": 1, "kib": 1 << 10, "mib": 1 << 20, "gib": 1 << 30}
 _MOST_THREADS = 64
@@ -26,6 +26,8 @@ _MOST_THREADS = 64
 
 @dataclass(frozen=True, slots=True)
 class Settings:
+    """What follows the backend's name, as in cublaslt:workspace=1MiB."""
+
     workspace_bytes: int = 32 << 20
     threads: int = 1
 
@@ -60,34 +62,38 @@ def open_library(vendor: Vendor) -> Library:
     raise SetupError(f"none of {', '.join(vendor.files)} can be loaded; install a build of torch for CUDA 12 or later")
 
 
-def kernel_for(vendor: Vendor, settings: Settings, problem: Problem, on_gpu: bool) -> Kernel:
+def variant_for(vendor: Vendor, settings: Settings, problem: Problem, on_gpu: bool) -> Variant:
     if not on_gpu:
         raise SetupError(f"{vendor.name} runs only on a GPU; leave --device cpu out")
     library, gemm = open_library(vendor), gemm_of(problem)
     plans = [Plan(library, gemm, settings.workspace_bytes) for _ in range(settings.threads)]
     if not (best := plans[0].heuristic(1, any_reduction=False)):
         raise Unsupported("no kernel: the heuristic offers none")
-    return _Call(plans, best[0])
+    discover = functools.partial(_solutions, plans, best[0])
+    return Variant(_Kernel(plans, best[0]), uses_current_stream=True, discover=discover)
+
+
+def _solutions(plans: list[Plan], best: Solution, most: int | None) -> tuple[str, list[Variant]]:
+    plan, found = plans[0], {best.name: best}
+    if most and most > 1:
+        offered = plan.heuristic(min(most, MOST_FROM_THE_HEURISTIC), any_reduction=True)
+        for solution in itertools.chain(offered, plan.library.vendor.further_solutions(plan)):
+            found.setdefault(solution.name, solution)
+            if len(found) >= most:
+                break
+    others = []
+    for solution in list(found.values())[1:]:
+        declares = ("partials",) if solution.rounds_parts and not plan.gemm.rounds_parts else ()
+        others.append(Variant(_Kernel(plans, solution), solution.name, declares, uses_current_stream=True))
+    return best.name, others
 
 
 @dataclass(frozen=True)
-class _Call:
-    plans: list[Plan]  # One for each thread.
+class _Kernel:
+    """One solution, launched through one plan for each thread."""
+
+    plans: list[Plan]
     solution: Solution
-    is_ordered = True
-
-    @property
-    def declares(self) -> tuple[str, ...]:
-        return ("partials",) * (self.solution.rounds_parts and not self.plans[0].gemm.rounds_parts)
-
-    def variants(self, most: int | None) -> tuple[str, Mapping[str, Kernel]]:
-        plan, found = self.plans[0], {self.solution.name: self.solution}
-        if most and most > 1:
-            offered = plan.heuristic(min(most, MOST_FROM_THE_HEURISTIC), any_reduction=True)
-            for solution in itertools.chain(offered, plan.library.vendor.further_solutions(plan)):
-                if found.setdefault(solution.name, solution) and len(found) >= most:
-                    break
-        return self.solution.name, {name: _Call(self.plans, each) for name, each in list(found.items())[1:]}
 
     def __call__(
         self, a: Tensor, b: Tensor, *, out: Tensor, aux: Any = None, amax: Any = None, dbias: Any = None, **given: Any
@@ -96,11 +102,10 @@ class _Call:
         tensors = {**given, "a": a, "b": b, "out": out, "aux": aux, "amax": amax, "dbias": dbias}
         tensors = {name: value for name, value in tensors.items() if isinstance(value, Tensor)}
         tensors |= _as_the_library_wants(gemm, tensors)
-        with torch.cuda.device(a.device):
-            if len(self.plans) == 1:
-                self._launch(0, tensors)
-            else:
-                self._together(tensors)
+        if len(self.plans) == 1:
+            self._launch(0, tensors)
+        else:
+            self._together(tensors)
 
     def _launch(self, thread: int, tensors: Mapping[str, Tensor]) -> None:
         plan = self.plans[thread]
@@ -113,7 +118,9 @@ class _Call:
     def _together(self, tensors: dict[str, Tensor]) -> None:
         """The threads do the same, each on its own stream. The first one's outputs are those that are checked."""
         gemm, count = self.plans[0].gemm, len(self.plans)
-        written = tensors.keys() & {"out", "amax", "dbias", *["aux"] * ("dgelu" not in gemm.epilogue)}
+        written = tensors.keys() & {"out", "amax", "dbias", "aux"}
+        if "dgelu" in gemm.epilogue:  # There, aux is an input.
+            written.discard("aux")
         own = [tensors, *(tensors | {name: _twin(tensors[name]) for name in written} for _ in range(count - 1))]
         start = threading.Barrier(count)
         torch.cuda.synchronize()

@@ -2,7 +2,7 @@
 
 import contextlib
 import re
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Callable, Iterator
 from typing import Any
 
 import torch
@@ -10,11 +10,11 @@ import torch._dynamo
 import torch._functorch.config
 import torch._inductor.config
 
-from kernelproof.backends.base import Kernel
-from kernelproof.backends.pytorch.eager import forward_for, plain_kernel
-from kernelproof.backends.pytorch.layers import Forward
+from kernelproof.backends.pytorch.eager import kernel_of
 from kernelproof.errors import SetupError, Unsupported, unknown
 from kernelproof.ops.base import Problem
+from kernelproof.ops.torch_call import Forward
+from kernelproof.ops.variant import Variant
 
 _MOST_VARIANTS = 1024  # Dynamo counts each as a recompilation of one function.
 _EAGER = re.compile(r"aten::_?(\w*mm(_\w+)?|matmul|convolution\w*|\w*attention\w*|\w*(layer|group|batch|rms)_norm\w*)")
@@ -42,17 +42,21 @@ def _torchs_own() -> list[Callable[..., Any]]:
     return list(map(find_compiler, ("inductor", "cudagraphs", "eager", "aot_eager", "aot_eager_decomp_partition")))
 
 
-def kernel_for(compiler: Callable[..., Any], problem: Problem, on_gpu: bool, *, autotune: bool) -> Kernel:
-    if not problem.is_defined:
-        forward_for(problem, on_gpu=on_gpu)  # It may refuse.
+def variant_for(compiler: Callable[..., Any], problem: Problem, on_gpu: bool, *, autotune: bool) -> Variant:
     torch._dynamo.reset()
-    return _Candidates(problem, compiler) if autotune else _Compiled(problem, compiler)
+    if not autotune:
+        return Variant(_Compiled(problem, on_gpu, compiler))
+    first = _Candidates(problem, on_gpu, compiler)
+    return Variant(first, discover=first.discover)
 
 
 class _Compiled:
-    def __init__(self, problem: Problem, compiler: Callable[..., Any]) -> None:
-        self._problem, self._compiler, self._runs = problem, compiler, 0
-        self._kernel = plain_kernel(problem, self._compile)
+    """A kernel that fails unless compiled code has computed its result."""
+
+    def __init__(self, problem: Problem, on_gpu: bool, compiler: Callable[..., Any]) -> None:
+        self._problem, self._on_gpu, self._compiler, self._runs = problem, on_gpu, compiler, 0
+        self._call = problem.op.torch_call(problem, on_gpu)
+        self._kernel = kernel_of(problem, self._call, on_gpu, self._compile)
         self._is_foreign = compiler not in _torchs_own()
 
     def __call__(self, *operands: Any, grad: Any = None, **keywords: Any) -> object:
@@ -69,12 +73,12 @@ class _Compiled:
         except Exception:
             # What eager refuses too is no fault of the compiler's.
             with contextlib.suppress(RuntimeError):
-                plain_kernel(self._problem)(*operands, grad=grad, **keywords)
+                kernel_of(self._problem, self._call, self._on_gpu)(*operands, grad=grad, **keywords)
             raise
         if self._runs == before:
             raise FellBack("no compiled code ran; unset TORCHDYNAMO_DISABLE and TORCH_COMPILE_DISABLE")
         for event in () if profile is None else profile.function_events:
-            if _computes(event.name) if self._problem.is_defined else _EAGER.fullmatch(event.name):
+            if _computes(event.name) if self._problem.op.has_torch_reference else _EAGER.fullmatch(event.name):
                 raise Unsupported(f"the compiler leaves {event.name} to eager PyTorch")
         return found
 
@@ -94,8 +98,8 @@ class _Compiled:
 class _Candidates(_Compiled):
     """Nothing is timed: each choice takes its first candidate, unless a variant says otherwise."""
 
-    def __init__(self, problem: Problem, compiler: Callable[..., Any], chosen: str = "") -> None:
-        super().__init__(problem, compiler)
+    def __init__(self, problem: Problem, on_gpu: bool, compiler: Callable[..., Any], chosen: str = "") -> None:
+        super().__init__(problem, on_gpu, compiler)
         self._chosen = chosen
         self._offered: list[list[str]] = []
 
@@ -111,11 +115,10 @@ class _Candidates(_Compiled):
             raise FellBack(f"inductor did not offer {self._chosen} again")
         return found
 
-    def variants(self, most: int | None) -> tuple[str, Mapping[str, Kernel]]:
-        others = {
-            name: _Candidates(self._problem, self._compiler, name) for names in self._offered for name in names[1:]
-        }
-        return " + ".join(dict.fromkeys(names[0] for names in self._offered)), others
+    def discover(self, most: int | None) -> tuple[str, list[Variant]]:
+        names = dict.fromkeys(name for offered in self._offered for name in offered[1:])
+        others = [Variant(_Candidates(self._problem, self._on_gpu, self._compiler, name), name) for name in names]
+        return " + ".join(dict.fromkeys(offered[0] for offered in self._offered)), others
 
     @contextlib.contextmanager
     def _choosing(self) -> Iterator[None]:
@@ -148,6 +151,6 @@ def _computes(event: str) -> bool:
 
 
 def _name(choice: Any) -> str:
-    """Without the serial number, which differs between compilations."""
+    """A candidate's name, without the serial number, which differs between compilations."""
     settings = (choice.description or "").replace(" ", "").replace("'", "").replace('"', "")
     return str(choice.name).rstrip("_0123456789") + (f"({settings})" if settings else "")

@@ -9,9 +9,7 @@ from typing import Any
 import torch
 from torch.nn.attention import SDPBackend, sdpa_kernel
 
-from kernelproof.numerics.formats import BF16, F16
-from kernelproof.ops.base import Problem
-from kernelproof.ops.matmul.arithmetic import Arithmetic
+from kernelproof.ops.torch_call import Allowed
 
 ATTENTION = {
     "flash": "FLASH_ATTENTION",
@@ -38,27 +36,21 @@ def environment_for(*, on_gpu: bool) -> dict[str, str]:
     }
 
 
-def switches_for(problem: Problem, *, on_gpu: bool) -> dict[str, bool]:
-    """By their names below `torch.backends`."""
-    arithmetic: Arithmetic | None = getattr(problem, "arithmetic", None)
+def switches_for(allowed: Allowed, *, on_gpu: bool) -> dict[str, bool]:
+    """The value of each switch, by its name below `torch.backends`."""
     if not on_gpu:
-        # oneDNN uses x86's bf16 dot instructions, which always flush subnormals. Only a matmul's data has any.
-        flushes = problem.op == "matmul" and arithmetic and arithmetic.dtype is BF16 and not arithmetic.may_flush
-        return {"mkldnn.enabled": False} if flushes else {}
-    tf32 = arithmetic.tf32 if arithmetic else getattr(problem, "tf32", False)
-    narrow = arithmetic is not None and arithmetic.partials.precision <= arithmetic.out.precision
-    narrow |= problem.is_defined and "partials" in problem.fields()
+        return {} if allowed.flushing_bf16 else {"mkldnn.enabled": False}
     return {
-        "cuda.matmul.allow_tf32": tf32,
-        "cudnn.allow_tf32": tf32,
-        "cuda.matmul.allow_fp16_accumulation": arithmetic is not None and arithmetic.acc is arithmetic.out is F16,
-        "cuda.matmul.allow_fp16_reduced_precision_reduction": narrow,
-        "cuda.matmul.allow_bf16_reduced_precision_reduction": narrow,
+        "cuda.matmul.allow_tf32": allowed.tf32,
+        "cudnn.allow_tf32": allowed.tf32,
+        "cuda.matmul.allow_fp16_accumulation": allowed.f16_accumulation,
+        "cuda.matmul.allow_fp16_reduced_precision_reduction": allowed.narrow_partials,
+        "cuda.matmul.allow_bf16_reduced_precision_reduction": allowed.narrow_partials,
     }
 
 
 @contextlib.contextmanager
-def switched(problem: Problem, *, on_gpu: bool, attention: str = "") -> Iterator[None]:
+def switched(allowed: Allowed, *, on_gpu: bool, attention: str = "") -> Iterator[None]:
     """Set the problem's switches and environment variables, and put them back afterwards."""
     with contextlib.ExitStack() as restore:
         for name, text in environment_for(on_gpu=on_gpu).items():
@@ -67,7 +59,7 @@ def switched(problem: Problem, *, on_gpu: bool, attention: str = "") -> Iterator
             else:
                 restore.callback(os.environ.pop, name)
             os.environ[name] = text
-        for path, value in switches_for(problem, on_gpu=on_gpu).items():
+        for path, value in switches_for(allowed, on_gpu=on_gpu).items():
             parent, _, name = path.rpartition(".")
             owner = _backend(parent)
             if path in _TF32_TWINS and hasattr(torch.backends, "fp32_precision"):

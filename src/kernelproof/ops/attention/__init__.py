@@ -1,1 +1,20 @@
-"""Scaled dot-product attention."""
+"""Scaled dot-product attention, forward and backward."""
+
+from kernelproof.ops.attention.problem import Attention
+from kernelproof.ops.attention.suites import SUITES
+from kernelproof.ops.base import Lazy, Op
+from kernelproof.ops.layers import keys_advice
+from kernelproof.ops.schema import Schema
+
+ATTENTION = Op(
+    "attention",
+    Attention,
+    Schema.of(Attention, keys_advice("attention")),
+    samples=Lazy(f"{__name__}.samples:samples"),
+    torch_call=Lazy(f"{__name__}.torch_call:torch_call"),
+    numpy_kernel=Lazy(f"{__name__}.numpy_kernel:kernel"),
+    mutants=Lazy(f"{__name__}.mutants:mutants"),
+    suites=SUITES,
+    probe="heads=2,len=9,dim=8,dtype=bf16,causal=1",
+    free_axis="batch",
+)

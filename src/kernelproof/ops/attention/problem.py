@@ -1,26 +1,23 @@
 """An attention problem: softmax(scale·Q·Kᵀ + mask)·V for each batch and head."""
 
-import contextlib
-from collections.abc import Iterator, Mapping
-from dataclasses import dataclass
-from typing import ClassVar
+import functools
+from collections.abc import Mapping
 
+from kernelproof.config.text import SWITCHES
 from kernelproof.errors import InputError
+from kernelproof.numerics.dot_products import default_accumulator
 from kernelproof.numerics.formats import BOOL, F32, Format
-from kernelproof.numerics.layout import Operand, tensor
-from kernelproof.ops.attention import suites
-from kernelproof.ops.attention.trials import trials
-from kernelproof.ops.base import GRAD, NAN_IN_GRADIENTS, LeftOut, Sampling, Suite, Trial
-from kernelproof.ops.keyed import Gradients, Keyed, accumulator, key, parse_wide_format, same_as
-from kernelproof.ops.values import choice, parse_count, parse_scalar, parse_switch
+from kernelproof.numerics.tensor_spec import TensorSpec, tensor
+from kernelproof.ops.base import GRAD
+from kernelproof.ops.key_values import Gradients, choice, parse_count, parse_scalar, parse_switch, parse_wide_format
+from kernelproof.ops.layers import ACCUMULATOR, Layer
+from kernelproof.ops.schema import Derived, key, same_as
 
 _AXES = {"b": "batch", "h": "head", "l": "position", "d": "feature"}
 
 
 def _parse_causal(text: str) -> str:
-    with contextlib.suppress(InputError):
-        return str(int(parse_switch(text)))
-    return choice("0", "1", "end")(text)
+    return str(int(SWITCHES[text])) if text in SWITCHES else choice("0", "1", "end")(text)
 
 
 def _parse_layout(text: str) -> str:
@@ -29,12 +26,10 @@ def _parse_layout(text: str) -> str:
     return text
 
 
-@dataclass(frozen=True)
-class Attention(Keyed):
-    op: ClassVar[str] = "attention"
-    free_axis = "batch"
-    positional: ClassVar[tuple[str, ...]] = ("q", "k", "v")
-    suites: ClassVar[Mapping[str, Suite]] = suites.SUITES
+class Attention(Layer):
+    """Queries of length `len` against keys of length `kv_len`. docs/problems.md explains the keys."""
+
+    positional = ("q", "k", "v")
 
     batch: int = key(parse_count, 1)
     heads: int = key(parse_count, 1)
@@ -43,12 +38,12 @@ class Attention(Keyed):
     kv_len: int = key(parse_count, same_as("len"))
     dim: int = key(parse_count)
     v_dim: int = key(parse_count, same_as("dim"))
-    dtype: Format = key(parse_wide_format, F32, shown=True)
+    dtype: Format = key(parse_wide_format, F32, always_shown=True)
     causal: str = key(_parse_causal, "0")  # 1 aligns the first query with the first key, and end the last two.
     mask: str = key(choice("none", "bool", "add"), "none")
     mask_axes: str = key(choice("k", "qk", "bk", "hk", "bqk", "hqk", "bhk", "bhqk"), "qk")
     masked_rows: bool = key(parse_switch, False)  # Some queries see no key, and get zeros.
-    scale: float = key(parse_scalar, lambda values: max(values["dim"], 1) ** -0.5)
+    scale: float = key(parse_scalar, Derived(lambda values: max(values["dim"], 1) ** -0.5))
     broadcast: bool = key(parse_switch, False)  # The one head of K and V is repeated by a stride of 0.
     backward: Gradients = key(Gradients.parse, Gradients())
     layout: str = key(_parse_layout, "bhld")
@@ -56,10 +51,10 @@ class Attention(Keyed):
     pad: int = key(parse_count, 0)
     offset: int = key(parse_count, 0)
     tf32: bool = key(parse_switch, False)
-    logits: Format = key(parse_wide_format, accumulator)
-    partials: Format = key(parse_wide_format, accumulator)
+    logits: Format = key(parse_wide_format, ACCUMULATOR)
+    partials: Format = key(parse_wide_format, ACCUMULATOR)
 
-    def validate(self) -> None:
+    def check_keys(self) -> None:
         if not (self.heads and self.kv_heads and self.kv_len and self.dim and self.v_dim):
             raise InputError("only batch and len may be 0; give the other sizes from 1, kv_len too")
         if self.heads % self.kv_heads:
@@ -77,7 +72,7 @@ class Attention(Keyed):
             raise InputError("mask_axes describes a mask, and there is none; give mask=bool or mask=add")
         if self.tf32 and self.dtype is not F32:
             raise InputError("tf32=1 needs dtype=f32; leave it out")
-        if {self.logits, self.partials} - {self.dtype, accumulator({"dtype": self.dtype})}:
+        if {self.logits, self.partials} - {self.dtype, default_accumulator(self.dtype)}:
             raise InputError("logits and partials must be the input's type, or be left out")
 
     @property
@@ -89,50 +84,45 @@ class Attention(Keyed):
     def differentiable(self) -> tuple[str, ...]:
         return self.positional
 
-    @property
-    def inputs(self) -> tuple[Operand, ...]:
-        operands = [self._tensor(name, placed=True) for name in (*self.positional, *[GRAD] * bool(self.backward))]
+    @functools.cached_property
+    def inputs(self) -> tuple[TensorSpec, ...]:
+        inputs = [self._tensor(name, is_input=True) for name in self.positional]
+        if self.backward:
+            inputs.append(self._tensor(GRAD, is_input=True))
         if self.mask != "none":
-            sizes = zip(
-                "bhqk", ("batch", "head", "query", "key"), (self.batch, self.heads, self.len, self.kv_len), strict=True
-            )
-            shape = {name: size if letter in self.mask_axes else 1 for letter, name, size in sizes}
-            operands.append(tensor("mask", BOOL if self.mask == "bool" else self.dtype, shape))
-        return tuple(operands)
+            lengths = {"batch": self.batch, "head": self.heads, "query": self.len, "key": self.kv_len}
+            sizes = {name: length if name[0] in self.mask_axes else 1 for name, length in lengths.items()}
+            inputs.append(tensor("mask", BOOL if self.mask == "bool" else self.dtype, sizes))
+        return tuple(inputs)
 
-    @property
-    def outputs(self) -> tuple[Operand, ...]:
-        return tuple(map(self._tensor, [f"d{name}" for name in self.differentiated] or ["out"]))
+    @functools.cached_property
+    def outputs(self) -> tuple[TensorSpec, ...]:
+        names = [f"d{name}" for name in self.differentiated] or ["out"]
+        return tuple(self._tensor(name, is_input=False) for name in names)
 
     @property
     def scalars(self) -> dict[str, object]:
         return {"causal": {"0": False, "1": True}.get(self.causal, self.causal), "scale": self.scale}
 
     @property
-    def usual(self) -> Mapping[str, object]:
+    def usual_scalars(self) -> Mapping[str, object]:
         return {"causal": False, "scale": self.dim**-0.5}
 
     def may_be_zero(self, output: str) -> bool:
-        one_key = self.kv_len == 1 or (self.causal == "1" and self.len == 1)
-        few_keys = self.mask != "none" and min(self.kv_len, self.len if self.causal == "1" else 9) < 9
-        return not (self.batch and self.len) or (output in ("dq", "dk") and (one_key or few_keys or not self.scale))
+        if not (self.batch and self.len):
+            return True
+        most_keys_seen = min(self.kv_len, self.len) if self.causal == "1" else self.kv_len
+        may_see_one_key = most_keys_seen == 1 or (self.mask != "none" and most_keys_seen < 9)
+        return output in ("dq", "dk") and (may_see_one_key or not self.scale)
 
-    def trials(self, sampling: Sampling) -> Iterator[Trial]:
-        return trials(self, sampling)
-
-    def left_out(self) -> Iterator[LeftOut]:
-        if self.backward:
-            yield NAN_IN_GRADIENTS
-
-    def _tensor(self, name: str, *, placed: bool = False) -> Operand:
-        is_key = name in ("k", "v", "dk", "dv")
-        heads = self.kv_heads if is_key and not self.broadcast else self.heads
-        features = self.dim if name in ("q", "k", "dq", "dk") else self.v_dim
-        sizes = dict(
-            zip(_AXES.values(), (self.batch, heads, self.kv_len if is_key else self.len, features), strict=True)
-        )
+    def _tensor(self, name: str, *, is_input: bool) -> TensorSpec:
+        is_by_key = name in ("k", "v", "dk", "dv")
+        sizes = {
+            "batch": self.batch,
+            "head": self.kv_heads if is_by_key and not self.broadcast else self.heads,
+            "position": self.kv_len if is_by_key else self.len,
+            "feature": self.dim if name in ("q", "k", "dq", "dk") else self.v_dim,
+        }
         order = [_AXES[letter] for letter in (self.layout_grad if name == GRAD else self.layout)]
-        repeated = ["head"] * (is_key and placed and self.broadcast)
-        return tensor(
-            name, self.dtype, sizes, order, pad=self.pad * placed, offset=self.offset * placed, broadcast=repeated
-        )
+        broadcast = ["head"] if is_by_key and self.broadcast else []
+        return self.tensor_spec(name, sizes, order, is_input=is_input, broadcast=broadcast)

@@ -1,143 +1,214 @@
 """Attention and its gradients in fp64, and how far a correct kernel may be from them.
 
 Arrays are [head of K, query head in its group, query code or key, feature]. docs/method.md explains the terms.
+
+Each weight p has a relative error: that of its logit, of its rounding to the input's type, and of the sums that it
+goes into. Those errors have random signs, so a sum Σp·x is off by a few times the root of Σ(error·p·x)².
 """
 
 import math
 from dataclasses import dataclass
-from typing import TYPE_CHECKING
+from typing import NamedTuple
 
-import numpy as np
-
-from kernelproof.numerics.formats import F32, F64, Floats
+from kernelproof.numerics.arrays import Array, Arrays, Indexes, Lookup, Math, elementwise
+from kernelproof.numerics.bounds import error_growth
+from kernelproof.numerics.dot_products import MatrixUnits, default_accumulator
+from kernelproof.numerics.formats import F32, F64
+from kernelproof.numerics.intervals import Estimate
+from kernelproof.ops.attention.problem import Attention
 from kernelproof.ops.attention.rows import Rows
+from kernelproof.ops.sample import with_squares
 
-if TYPE_CHECKING:
-    from kernelproof.ops.attention.problem import Attention
-
-Bounded = tuple[Floats, Floats]
 SIGMAS = 3.5  # Times the largest relative error of each term, which is over six deviations of their sum.
 
 
 @dataclass(frozen=True, slots=True)
 class Precision:
+    """The relative errors that a correct kernel's steps may have."""
+
     operand: float  # Of a weight on its way into a product.
     working: float
     logit: float  # Beyond the working precision.
     partial: float
-    drift: float
-    underflow: float
+    drift: float  # The share of each addition's error that has one sign.
+    underflow: float  # The weight below which it may be lost.
 
     @classmethod
-    def of(cls, problem: "Attention", *, matrix_units: bool) -> "Precision":
-        dtype, working = problem.dtype, F64 if problem.dtype is F64 else F32
-        # On matrix units, f32 products are built from three TF32 ones.
-        split = 16 * F32.roundoff * (matrix_units and dtype is F32) + 2.0**-10 * problem.tf32
-        logit = split + problem.logits.roundoff * (problem.logits is not working)
-        partial = problem.partials.roundoff * (problem.partials is not working)
-        drift = 0.0 if not matrix_units or dtype is F64 else 0.3 if dtype is F32 else 0.05
+    def of(cls, problem: Attention, units: MatrixUnits) -> "Precision":
+        dtype, working = problem.dtype, default_accumulator(problem.dtype)
+        split = 2.0**-10 if problem.tf32 else 0.0
+        drift = 0.0
+        if units.truncate and dtype is F32:  # On matrix units, f32 products are built from three TF32 ones.
+            split, drift = split + 16 * F32.roundoff, 0.3
+        elif units.truncate and dtype is not F64:
+            drift = 0.05
         return cls(
-            dtype.roundoff + split,
-            working.roundoff,
-            logit,
-            partial,
-            drift,
-            max(dtype.smallest, F32.smallest_normal * (dtype is not F64)),
+            operand=dtype.roundoff + split,
+            working=working.roundoff,
+            logit=split + (0.0 if problem.logits is working else problem.logits.roundoff),
+            partial=0.0 if problem.partials is working else problem.partials.roundoff,
+            drift=drift,
+            underflow=dtype.smallest if dtype is F64 else max(dtype.smallest, F32.smallest_normal),
         )
 
     def adding(self, steps: int, partial_sums: float) -> float:
-        """As a share of the root of the terms' squares, before SIGMAS."""
-        return 3 * self.working * (math.sqrt(steps + 4) + self.drift * steps) + partial_sums * self.partial
+        """The error of a sum as a share of the root of its terms' squares, before SIGMAS."""
+        return 3 * self.working * error_growth(steps, self.drift) + partial_sums * self.partial
+
+
+class _OutputErrors(NamedTuple):
+    """The relative errors that are the same for every output."""
+
+    weight: Array
+    operand: Array
+    adding: Array
+    underflow: Array
 
 
 class Softmax:
-    def __init__(self, q: Floats, k: Floats, mask: Floats, scale: float, rows: Rows, precision: Precision) -> None:
-        self.q, self.k, self.scale, self.rows, self.precision = q, k, scale, rows, precision
-        products = scale * q @ k.swapaxes(-1, -2)
-        logits = products + mask
-        seen = logits > -np.inf
-        size = _largest(np.where(seen, np.maximum(abs(products), abs(logits)), 0))
-        norm = abs(scale) * np.sqrt(_largest((q * q) @ (k * k).swapaxes(-1, -2)))
-        steps = math.sqrt(q.shape[-1]) + precision.drift * q.shape[-1]
-        # One figure for all the logits of a code.
-        self.error = precision.working * (4 + 4 * size + steps * (norm + size / 2))
+    """The weights of some heads, not yet divided by their totals, and the error of their logits."""
+
+    def __init__(
+        self, xp: Arrays, q: Array, k: Array, mask: Array | None, scale: float, rows: Rows, precision: Precision
+    ) -> None:
+        self._xp, self._q, self._k, self._scale, self._rows, self._precision = xp, q, k, scale, rows, precision
+        products, square_products = xp.matmul(with_squares(xp, q), with_squares(xp, k).swapaxes(-1, -2))
+        logits_and_sizes = _logits(xp, products, square_products, mask, scale)
+        logits, (top, size, squares) = logits_and_sizes[0], xp.max(logits_and_sizes, -1)
+        rounding = None
         if precision.logit:  # Logits that are equal, with one term each, are rounded alike.
-            alike = ((logits == _largest(logits)) | ~seen).all(-1, keepdims=True) & (
-                (q != 0).sum(-1, keepdims=True) <= 1
-            )
-            self.error += precision.logit * (size + norm) * ~alike
-        self.weights = np.exp(logits - np.where(seen.any(-1, keepdims=True), _largest(logits), 0))
-        self.squares = self.weights**2
-        ones = np.ones((k.shape[-2], 1))
-        total = rows.over_keys(self.weights, ones)
-        self.inverse = np.where(total == 0, 0, 1 / total)
-        self.peak = np.sqrt(rows.over_keys(self.squares, ones)) * self.inverse  # No weight is larger.
+            differ = xp.max((logits != top) & (logits > -math.inf), -1) | (xp.sum(q != 0, -1) > 1)
+            rounding = precision.logit * xp.to_float(differ)
+        steps = math.sqrt(q.shape[-1]) + precision.drift * q.shape[-1]
+        # One figure serves all the logits of a code.
+        self._error = _logit_error(xp, size, squares, abs(scale), precision.working, steps, rounding)
+        self._weights_and_squares = _weights(xp, logits, top)
 
-    def output(self, v: Floats, *, equal_weights: bool) -> Bounded:
-        """Weights that are all equal are all rounded alike."""
-        precision, rows, keys = self.precision, self.rows, v.shape[-2]
-        value, error = rows.over_keys(self.weights, v), self.error[..., rows.code, :]
-        value *= self.inverse
-        adding = precision.adding(keys, 0.5)
-        bound = np.sqrt(rows.over_keys(self.squares, v * v))
-        bound *= SIGMAS * (precision.operand * (not equal_weights) + error + adding) * self.inverse
-        bound += abs(value) * (2 * precision.operand + (1 + SIGMAS * self.peak) * error + 2 * adding)
-        bound += SIGMAS * precision.underflow * self.peak * _root_sum_squares(v)
-        return value, bound
+    def output(self, v: Array, *, equal_weights: bool) -> Estimate:
+        """Weights that are all equal are all rounded alike, which the division by their total undoes."""
+        return self._output(v, equal_weights=equal_weights)[0]
 
-    def gradients(self, v: Floats, grad: Floats, names: tuple[str, ...]) -> dict[str, Bounded]:
-        """dq is for a positive sign. The others are for one query head each."""
-        precision, rows, weights, squares, inverse = self.precision, self.rows, self.weights, self.squares, self.inverse
-        q, k, scale = self.q, self.k, self.scale
-        keys, codes, queries = k.shape[-2], q.shape[-2], int(np.sqrt(rows.weight).sum())
-        slopes = grad @ v.swapaxes(-1, -2)
-        norm = np.sqrt(_largest((grad * grad) @ (v * v).swapaxes(-1, -2)))
-        steps = math.sqrt(v.shape[-1] + 4) + precision.drift * v.shape[-1]
-        slope_error = (precision.working * steps + precision.logit) * (norm + _largest(abs(slopes)))
-        # Kernels take the row's mean slope from their own, rounded output.
-        out, out_error = self.output(v, equal_weights=False)
-        own = grad[..., rows.code, :]
-        mean = (own * out).sum(-1, keepdims=True)
-        mean_error = np.sqrt(np.square(own * (out_error + 2 * precision.operand * abs(out))).sum(-1, keepdims=True))
-        mean_error += SIGMAS * slope_error[..., rows.code, :]
-        del out, out_error, own
-        relative = 2 * precision.operand + 2 * self.error + precision.adding(max(keys, queries), 4)
-        tiny = SIGMAS * precision.underflow * (1 + abs(scale))
+    def gradients(self, v: Array, grad: Array, names: tuple[str, ...]) -> dict[str, Estimate]:
+        """dq is for a positive sign of the output's gradient. The others are for one query head each.
+
+        With dP = grad·Vᵀ and its mean under the weights, dS = p·(dP - mean); then dq = dS·K, dk = dSᵀ·Q and
+        dv = pᵀ·grad. Where one weight dominates, dP and its mean cancel and their errors do not, so both count.
+        """
+        xp, precision, rows, q, k, scale = self._xp, self._precision, self._rows, self._q, self._k, self._scale
+        (weights, squares), keys = self._weights_and_squares, k.shape[-2]
+        dp, dp_squares = xp.matmul(with_squares(xp, grad), with_squares(xp, v).swapaxes(-1, -2))
+        dp_size = xp.sqrt(xp.max(dp_squares, -1)) + xp.max(abs(dp), -1)
+        dp_error = (precision.working * error_growth(v.shape[-1], precision.drift) + precision.logit) * dp_size
+        del dp_squares
+
+        # Kernels take the mean of dP from their own, rounded output.
+        out, total = self._output(v, equal_weights=False)
+        inverse = xp.where(total == 0, 0.0, 1 / total)
+        mean_terms = _mean_terms(xp, out, rows.by_row(grad), precision.operand)
+        mean, mean_variance = xp.sum(mean_terms, -1)
+        mean_error = xp.sqrt(mean_variance) + SIGMAS * rows.by_row(dp_error)
+        del out, mean_terms, total
+
+        relative = 2 * precision.operand + 2 * self._error + precision.adding(max(keys, rows.summed_queries), 4)
+        row_relative = rows.by_row(relative)
+        dp_variance = 2 * (relative * dp) ** 2 + dp_error**2
+        lost = SIGMAS * precision.underflow * (1 + abs(scale))
         found = {}
         if "q" in names:
-            by_row, average = relative[..., rows.code, :], rows.over_keys(weights, k) * inverse
-            value = scale * (rows.over_keys(weights * slopes, k) * inverse - mean * average)
-            spread = rows.over_keys(squares * (2 * (relative * slopes) ** 2 + slope_error**2), k * k)
-            spread += 2 * (by_row * mean) ** 2 * rows.over_keys(squares, k * k)
-            bound = abs(scale) * (SIGMAS * np.sqrt(spread) * inverse + mean_error * abs(average))
-            found["q"] = value, bound + 2 * by_row * abs(value) + tiny * _root_sum_squares(k)
+            mean_key = rows.over_keys(weights, k) * inverse
+            value = scale * (rows.over_keys(weights * dp, k) * inverse - mean * mean_key)
+            variance = rows.over_keys(squares * dp_variance, k * k)
+            variance += 2 * (row_relative * mean) ** 2 * rows.over_keys(squares, k * k)
+            bound = abs(scale) * (SIGMAS * xp.sqrt(variance) * inverse + mean_error * abs(mean_key))
+            found["q"] = Estimate(value, bound + 2 * row_relative * abs(value) + lost * xp.sqrt(xp.sum(k * k, -2)))
 
-        def seen(g: Floats) -> Floats:
-            return rows.over_queries(g, codes, keys)
+        def onto_keys(f: Array, x: Array) -> Array:
+            return xp.matmul(f.swapaxes(-1, -2), x)
 
-        def onto(f: Floats, x: Floats) -> Floats:
-            return np.asarray(f.swapaxes(-1, -2) @ x)
+        def size_over_queries(x: Array) -> Array:
+            return xp.sqrt(xp.sum(x * x * rows.code_weight, -2))
 
-        net, weight = rows.net[:, None], rows.weight[:, None]
-        once, squared = seen(net * inverse), squares * seen(weight * inverse**2)
-        copies = np.bincount(rows.code, rows.weight, codes)[:, None]
+        share = rows.over_queries(rows.net * inverse, keys)
+        squared_weights = squares * rows.over_queries(rows.weight * inverse**2, keys)
         if "k" in names:
-            value = scale * onto(weights * (slopes * once - seen(net * mean * inverse)), q)
-            of_mean = 2 * (relative[..., rows.code, :] * mean) ** 2 + (mean_error / 2) ** 2
-            spread = squared * (2 * (relative * slopes) ** 2 + slope_error**2) + squares * seen(
-                weight * of_mean * inverse**2
+            value = scale * onto_keys(weights * (dp * share - rows.over_queries(rows.net * mean * inverse, keys)), q)
+            of_mean = 2 * (row_relative * mean) ** 2 + (mean_error / 2) ** 2
+            variance = squared_weights * dp_variance + squares * rows.over_queries(
+                rows.weight * of_mean * inverse**2, keys
             )
-            bound = SIGMAS * abs(scale) * np.sqrt(onto(spread, q * q))
-            found["k"] = value, bound + tiny * _root_sum_squares(q * np.sqrt(copies))
+            bound = SIGMAS * abs(scale) * xp.sqrt(onto_keys(variance, q * q))
+            found["k"] = Estimate(value, bound + lost * size_over_queries(q))
         if "v" in names:
-            bound = SIGMAS * np.sqrt(onto(squared * relative**2, grad * grad))
-            found["v"] = onto(weights * once, grad), bound + tiny * _root_sum_squares(grad * np.sqrt(copies))
+            bound = SIGMAS * xp.sqrt(onto_keys(squared_weights * relative**2, grad * grad))
+            found["v"] = Estimate(onto_keys(weights * share, grad), bound + lost * size_over_queries(grad))
         return found
 
+    def _output(self, v: Array, *, equal_weights: bool) -> tuple[Estimate, Array]:
+        """The output, and each row's total weight. A column of ones beside V gives that in the same product."""
+        xp, precision = self._xp, self._precision
+        key, features = Indexes(math.prod(v.shape[:-1]), -2), v.shape[-1]
+        values = _values_and_ones(xp, Lookup(xp.contiguous(v)), key, Indexes(features + 1), features)
+        values = values.reshape(2, *v.shape[:-1], features + 1)
+        sums, sums_of_squares = self._rows.over_keys(self._weights_and_squares, values)
+        errors = _OutputErrors(
+            weight=0.0 if equal_weights else precision.operand,
+            operand=precision.operand,
+            adding=precision.adding(v.shape[-2], 0.5),
+            underflow=precision.underflow,
+        )
+        weighted, totals = (sums[..., :-1], sums_of_squares[..., :-1]), (sums[..., -1:], sums_of_squares[..., -1:])
+        value_squares = xp.sum(values[1, ..., :-1], -2)
+        return _output(xp, weighted, totals, value_squares, self._rows.by_row(self._error), errors), totals[0]
 
-def _largest(values: Floats) -> Floats:
-    return np.asarray(values.max(-1, keepdims=True))
+
+@elementwise
+def _logits(xp: Math, product: Array, square_product: Array, mask: Array | None, scale: Array) -> Array:
+    """The logit, its largest size before or after the mask is added, and the sum of its terms' squares."""
+    scaled = scale * product
+    logit = scaled if mask is None else scaled + mask
+    return [logit, xp.where(logit > -math.inf, xp.maximum(abs(scaled), abs(logit)), 0.0), square_product]
 
 
-def _root_sum_squares(x: Floats) -> Floats:
-    return np.asarray(np.sqrt(np.einsum("...ij,...ij->...j", x, x)))[..., None, :]
+@elementwise
+def _logit_error(
+    xp: Math, size: Array, squares: Array, scale: Array, working: Array, steps: Array, rounding: Array | None
+) -> Array:
+    norm = scale * xp.sqrt(squares)
+    error = working * (4 + 4 * size + steps * (norm + size / 2))
+    return error if rounding is None else error + rounding * (size + norm)
+
+
+@elementwise
+def _weights(xp: Math, logit: Array, top: Array) -> Array:
+    weight = xp.exp(logit - xp.where(top > -math.inf, top, 0.0))
+    return [weight, weight * weight]
+
+
+@elementwise
+def _values_and_ones(xp: Math, v: Lookup, key: Array, feature: Array, features: Array) -> Array:
+    value = xp.where(feature < features, xp.look_up(v, key * features + xp.minimum(feature, features - 1)), 1.0)
+    return [value, value * value]
+
+
+@elementwise
+def _output(
+    xp: Math,
+    weighted: tuple[Array, Array],
+    totals: tuple[Array, Array],
+    value_squares: Array,
+    logit_error: Array,
+    errors: _OutputErrors,
+) -> Estimate:
+    """`weighted` has Σp·v and Σp²·v², and `totals` Σp and Σp²."""
+    inverse = xp.where(totals[0] == 0, 0.0, 1 / totals[0])
+    value, peak = weighted[0] * inverse, xp.sqrt(totals[1]) * inverse  # No weight is larger than the peak.
+    of_terms = SIGMAS * (errors.weight + logit_error + errors.adding) * xp.sqrt(weighted[1]) * inverse
+    of_total = abs(value) * (2 * errors.operand + (1 + SIGMAS * peak) * logit_error + 2 * errors.adding)
+    return Estimate(value, of_terms + of_total + SIGMAS * errors.underflow * peak * xp.sqrt(value_squares))
+
+
+@elementwise
+def _mean_terms(xp: Math, out: Estimate, grad: Array, operand: Array) -> Array:
+    """One feature's part of the mean of dP, and of its squared error."""
+    error = grad * (out.bound + 2 * operand * abs(out.reference))
+    return [grad * out.reference, error * error]

@@ -2,7 +2,7 @@
 
 from collections.abc import Iterator
 
-from kernelproof.ops.kinds import DIRECTIONS, GRID_LIMIT, LIMITS, TYPES, every, in_turn, past
+from kernelproof.ops.suite_parts import DIRECTIONS, GRID_LIMIT, LIMITS, TYPES, every, in_turn, past
 
 _HALVES = TYPES[1:]
 _MASKS = ("causal=0", "causal=1", "mask=bool", "mask=add")

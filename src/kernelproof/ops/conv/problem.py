@@ -1,44 +1,49 @@
 """A convolution problem."""
 
 import functools
-from collections.abc import Iterator, Mapping
-from dataclasses import dataclass
-from typing import ClassVar
+from collections.abc import Mapping
 
 from kernelproof.errors import InputError
+from kernelproof.numerics.dot_products import Arithmetic, default_accumulator
 from kernelproof.numerics.formats import F32, Format
-from kernelproof.numerics.layout import Operand, tensor
-from kernelproof.ops.base import GRAD, LeftOut, Sampling, Suite, Trial
-from kernelproof.ops.conv import suites
-from kernelproof.ops.conv.trials import left_out, trials
+from kernelproof.numerics.tensor_spec import TensorSpec, tensor
+from kernelproof.ops.base import GRAD
 from kernelproof.ops.conv.windows import Span
-from kernelproof.ops.keyed import Gradients, Keyed, accumulator, key, parse_wide_format, same_as
-from kernelproof.ops.matmul.arithmetic import Arithmetic
-from kernelproof.ops.values import Sizes, choice, image_axes, parse_count, parse_image_layout, parse_sizes, parse_switch
+from kernelproof.ops.key_values import (
+    Gradients,
+    Sizes,
+    choice,
+    image_axes,
+    parse_count,
+    parse_image_layout,
+    parse_sizes,
+    parse_switch,
+    parse_wide_format,
+)
+from kernelproof.ops.layers import ACCUMULATOR, Layer
+from kernelproof.ops.schema import key, same_as
 
 _PER_AXIS = ("filter", "stride", "padding", "dilation", "output_padding")
 _ONE, _ZERO = Sizes([1]), Sizes([0])
 
 
 def _parse_each(text: str) -> Sizes:
-    """One number stands for every axis."""
+    """Read one number for each axis, or a single one that stands for all."""
     sizes = parse_sizes(text)
     return Sizes(sizes[:1]) if len(set(sizes)) == 1 else sizes
 
 
-@dataclass(frozen=True)
-class Conv(Keyed):
-    op: ClassVar[str] = "conv"
-    free_axis = "n"
-    positional: ClassVar[tuple[str, ...]] = ("x", "w")
-    suites: ClassVar[Mapping[str, Suite]] = suites.SUITES
+class Conv(Layer):
+    """`n` images of `c` channels become as many of `k` channels. docs/problems.md explains the keys."""
 
-    n: int = key(parse_count, 1, shown=True)
+    positional = ("x", "w")
+
+    n: int = key(parse_count, 1, always_shown=True)
     c: int = key(parse_count)
     k: int = key(parse_count)
     size: Sizes = key(parse_sizes)
     filter: Sizes = key(_parse_each)
-    dtype: Format = key(parse_wide_format, F32, shown=True)
+    dtype: Format = key(parse_wide_format, F32, always_shown=True)
     stride: Sizes = key(_parse_each, _ONE)
     padding: Sizes = key(_parse_each, _ZERO)
     dilation: Sizes = key(_parse_each, _ONE)
@@ -54,60 +59,69 @@ class Conv(Keyed):
     offset: int = key(parse_count, 0)
     algo: str = key(choice("any", "direct"), "any")
     tf32: bool = key(parse_switch, False)
-    partials: Format = key(parse_wide_format, accumulator)
+    partials: Format = key(parse_wide_format, ACCUMULATOR)
 
-    def validate(self) -> None:
+    def check_keys(self) -> None:
         for name in _PER_AXIS:
-            if len(getattr(self, name)) not in (1, len(self.size)):
+            if len(self.values[name]) not in (1, len(self.size)):
                 raise InputError(f"{name} has other axes than size={self.size}; give one number, or one for each")
         if not all((self.c, self.k, self.groups, *self.size, *self.filter, *self.stride, *self.dilation)):
             raise InputError("only n and paddings may be 0; give the others from 1")
         if self.c % self.groups or self.k % self.groups:
             raise InputError(f"groups={self.groups} does not divide both c and k; give a number that does")
-        extras = zip(self.each("output_padding"), self.each("stride"), self.each("dilation"), strict=True)
+        extras = zip(self.per_axis("output_padding"), self.per_axis("stride"), self.per_axis("dilation"), strict=True)
         if any(extra >= (max(stride, dilation) if self.transposed else 1) for extra, stride, dilation in extras):
             raise InputError("output_padding is for transposed=1, and must be below the stride or the dilation")
         if min(self.output_size) < 1:
             raise InputError("the filter is larger than the padded input, or the padding leaves no output; change one")
-        _ = self.arithmetic
+        if self.partials not in (self.arithmetic.acc, self.dtype):
+            raise InputError(f"partials={self.partials} must be the accumulator's type or a floating output's type")
+        if self.tf32 and self.dtype is not F32:
+            raise InputError("tf32=1 needs f32 inputs and an f32 accumulator; leave it out, or give dtype=f32")
 
-    def each(self, name: str) -> tuple[int, ...]:
-        sizes: Sizes = getattr(self, name)
+    def per_axis(self, name: str) -> tuple[int, ...]:
+        sizes: Sizes = self.values[name]
         return tuple(sizes) * (len(self.size) // len(sizes))
 
     @functools.cached_property
     def spans(self) -> list[Span]:
-        axes = zip(self.size, *map(self.each, _PER_AXIS), strict=True)
+        axes = zip(self.size, *map(self.per_axis, _PER_AXIS), strict=True)
         return [Span.of(*axis, transposed=self.transposed) for axis in axes]
 
     @property
     def output_size(self) -> tuple[int, ...]:
         return tuple(span.wide if self.transposed else span.narrow for span in self.spans)
 
-    @property
+    @functools.cached_property
     def arithmetic(self) -> Arithmetic:
-        return Arithmetic(self.dtype, self.dtype, accumulator({"dtype": self.dtype}), self.partials, self.tf32)
+        dtype = self.dtype
+        return Arithmetic((dtype, dtype), dtype, default_accumulator(dtype), self.partials, self.tf32)
 
     @property
     def differentiable(self) -> tuple[str, ...]:
-        return (*self.positional, *["bias"] * self.bias)
+        return ("x", "w", "bias") if self.bias else ("x", "w")
 
-    @property
-    def inputs(self) -> tuple[Operand, ...]:
-        names = (*self.differentiable, *[GRAD] * bool(self.backward))
-        return tuple(self._tensor(name, "out" if name == GRAD else name, placed=True) for name in names)
+    @functools.cached_property
+    def inputs(self) -> tuple[TensorSpec, ...]:
+        inputs = [self._tensor(name, name, is_input=True) for name in self.differentiable]
+        if self.backward:
+            inputs.append(self._tensor(GRAD, "out", is_input=True))
+        return tuple(inputs)
 
-    @property
-    def outputs(self) -> tuple[Operand, ...]:
-        return tuple(self._tensor(f"d{name}", name) for name in self.differentiated) or (self._tensor("out", "out"),)
+    @functools.cached_property
+    def outputs(self) -> tuple[TensorSpec, ...]:
+        gradients = tuple(self._tensor(f"d{name}", name, is_input=False) for name in self.differentiated)
+        return gradients or (self._tensor("out", "out", is_input=False),)
 
     @property
     def scalars(self) -> dict[str, object]:
-        names = _PER_AXIS[1 : None if self.transposed else -1]
-        return {**{name: self.each(name) for name in names}, "groups": self.groups, "transposed": self.transposed}
+        names = ["stride", "padding", "dilation"]
+        if self.transposed:
+            names.append("output_padding")
+        return {**{name: self.per_axis(name) for name in names}, "groups": self.groups, "transposed": self.transposed}
 
     @property
-    def usual(self) -> Mapping[str, object]:
+    def usual_scalars(self) -> Mapping[str, object]:
         ones, zeros = (1,) * len(self.size), (0,) * len(self.size)
         return {
             "stride": ones,
@@ -121,21 +135,15 @@ class Conv(Keyed):
     def may_be_zero(self, output: str) -> bool:
         return not (self.n and all(span.meets for span in self.spans))
 
-    def trials(self, sampling: Sampling) -> Iterator[Trial]:
-        return trials(self, sampling)
-
-    def left_out(self) -> Iterator[LeftOut]:
-        return left_out(self)
-
-    def _tensor(self, name: str, like: str, *, placed: bool = False) -> Operand:
+    def _tensor(self, name: str, like: str, *, is_input: bool) -> TensorSpec:
         if like == "bias":
             return tensor(name, self.dtype, {"k": self.k})
         if like == "w":
             narrow, wide = ("c", "k") if self.transposed else ("k", "c")
-            counts = getattr(self, narrow), getattr(self, wide) // self.groups
-            axes = image_axes(*counts, self.each("filter"), self.layout_w, (narrow, wide))
+            counts = self.values[narrow], self.values[wide] // self.groups
+            sizes, order = image_axes(*counts, self.per_axis("filter"), self.layout_w, (narrow, wide))
         elif like == "x":
-            axes = image_axes(self.n, self.c, self.size, self.layout)
+            sizes, order = image_axes(self.n, self.c, self.size, self.layout)
         else:
-            axes = image_axes(self.n, self.k, self.output_size, self.layout_out, ("n", "k"))
-        return tensor(name, self.dtype, *axes, pad=self.pad * placed, offset=self.offset * placed)
+            sizes, order = image_axes(self.n, self.k, self.output_size, self.layout_out, ("n", "k"))
+        return self.tensor_spec(name, sizes, order, is_input=is_input)

@@ -2,7 +2,7 @@
 
 from collections.abc import Iterator
 
-from kernelproof.ops.kinds import DIRECTIONS, GRID_LIMIT, LIMITS, TYPES, every, in_turn, past
+from kernelproof.ops.suite_parts import DIRECTIONS, GRID_LIMIT, LIMITS, TYPES, every, in_turn, past
 
 _LAYOUTS = ("layout=nchw", "layout=nhwc")
 

@@ -19,7 +19,9 @@ class _Writable(torch.autograd.Function):
         return grad
 
 
-class Call:
+class TorchRun:
+    """One call of a function on tensors, with autograd if some are differentiated."""
+
     def __init__(
         self,
         function: Callable[..., Any],
@@ -56,7 +58,7 @@ class Call:
 
 
 def listed(result: Any) -> list[Any]:
-    """None stands for no value, also within a tuple."""
+    """The values of a result, which may be a tuple or a dict. None stands for no value."""
     values = list(result.values()) if isinstance(result, Mapping) else result
     return [each for each in (values if isinstance(values, tuple | list) else [values]) if each is not None]
 

@@ -14,6 +14,8 @@ Names = str | Iterable[str]
 
 @dataclass(frozen=True, eq=False)
 class Definition:
+    """What all the problems of one call of `define` share."""
+
     reference: Callable[..., Any]
     inputs: tuple[Input, ...]
     sizes: tuple[str, ...]
@@ -48,7 +50,11 @@ class Definition:
             with about(f"the input {name}"):
                 parsed.append(Input.parse(name, text))
         floating = [each.name for each in parsed if each.is_wide]
-        wanted = floating * backward if isinstance(backward, bool) else _among("backward", backward, floating)
+        if isinstance(backward, bool):
+            wanted = tuple(floating) if backward else ()
+        else:
+            wanted = _among("backward", backward, floating)
+        clobberable = [*inputs, unused("grad", list(inputs))] if wanted else list(inputs)
         if backward and not wanted:
             raise InputError("backward=True needs a floating input; leave it out")
         definition = cls(
@@ -57,7 +63,7 @@ class Definition:
             tuple(sizes),
             _among("free", free, sizes),
             _among("mutates", mutates, inputs),
-            _among("clobbers", clobbers, dict.fromkeys([*inputs, *[unused("grad", list(inputs))] * bool(wanted)])),
+            _among("clobbers", clobbers, clobberable),
             tuple(name for name in inputs if name in wanted),
             home,
         )

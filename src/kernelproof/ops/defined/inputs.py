@@ -46,6 +46,8 @@ _OPERATORS: dict[type, Callable[..., Any]] = {
 
 @dataclass(frozen=True, slots=True)
 class Input:
+    """The type, shape and domain of one input."""
+
     name: str
     format: Format
     dims: tuple[str, ...]  # Each is arithmetic on the sizes.
@@ -68,7 +70,7 @@ class Input:
 
     @property
     def is_wide(self) -> bool:
-        """Floating, with 16 bits or more."""
+        """Whether it is floating, with 16 bits or more."""
         return not self.format.is_integer and self.format.itemsize > 1
 
     def shape(self, sizes: Mapping[str, int]) -> tuple[int, ...]:
@@ -99,7 +101,7 @@ def parse_type(text: str) -> Format:
 
 
 def unused(name: str, taken: Sequence[str]) -> str:
-    """An input may have the name that we would give to something else."""
+    """A name like this one that no input has."""
     return unused(f"{name}_", taken) if name in taken else name
 
 

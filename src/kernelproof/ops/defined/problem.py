@@ -4,26 +4,32 @@ import functools
 import math
 import operator
 import sys
-from collections.abc import Callable, Iterator, Mapping, Sequence
-from dataclasses import dataclass, field, replace
-from typing import Any
+from collections.abc import Callable, Mapping, Sequence
+from dataclasses import replace
+from typing import Any, Self
 
 from kernelproof.config.python_file import importable_file
-from kernelproof.errors import InputError, about, unknown
+from kernelproof.errors import InputError, about
 from kernelproof.numerics.formats import BF16, F16, Format
-from kernelproof.numerics.layout import Operand
-from kernelproof.ops.base import LeftOut, Pass, Problem, Sampling, Trial, format_id
-from kernelproof.ops.defined import edges, trials
-from kernelproof.ops.defined.definition import SETTINGS, Definition, Names
+from kernelproof.numerics.tensor_spec import TensorSpec
+from kernelproof.ops.base import Lazy, Op, Problem
+from kernelproof.ops.defined.definition import Definition, Names
 from kernelproof.ops.defined.inputs import Input, unused
 from kernelproof.ops.defined.placement import VIEWS, place
 from kernelproof.ops.defined.signature import Output, Signature, signature_of
-from kernelproof.ops.keyed import parse_wide_format
-from kernelproof.ops.values import MOST_ELEMENTS, choice, parse_count, parse_optional_format, parse_switch, spell
-
-_PARSERS: dict[str, Callable[[str], Any]] = dict(
-    zip(SETTINGS, (parse_wide_format, choice(*VIEWS), parse_switch, parse_switch, parse_optional_format), strict=True)
+from kernelproof.ops.key_values import (
+    MOST_ELEMENTS,
+    choice,
+    parse_count,
+    parse_optional_format,
+    parse_switch,
+    parse_wide_format,
+    spell,
 )
+from kernelproof.ops.schema import Key, Schema, Values, format_id, key
+
+_PACKAGE = "kernelproof.ops.defined"
+_edges_and_huge = Lazy(f"{_PACKAGE}.edges:edges_and_huge")
 
 
 def define(
@@ -39,7 +45,7 @@ def define(
     """A problem for any operation, by its PyTorch reference. `check` and `assert_correct` take it.
 
     Args:
-        reference: Gets CPU tensors by position, as the kernel will, and returns a tensor or a tuple of them.
+        reference: Gets tensors by position, as the kernel will, and returns a tensor or a tuple of them.
         inputs: For each its type, its shape and perhaps a domain: `"bf16[rows,2*half]"`, `"f32[cols] positive"`,
             `"f16[rows] finite"`, `"f32[] -1..1"`, `"i64[rows] 0..cols-1 or -100"`, `"bool[rows,cols]"`.
         sizes: The lengths that the shapes name.
@@ -56,34 +62,40 @@ def define(
     definition = Definition.of(
         reference, inputs, sizes, free=free, mutates=mutates, clobbers=clobbers, backward=backward, home=home
     )
-    return Defined(definition, (), None).at(**sizes, backward=bool(definition.differentiable))
+    op = Op(
+        "defined",
+        Defined,
+        Schema([*(Key(parse_count, name=name) for name in definition.sizes), *Schema.of(Defined, "").keys.values()]),
+        samples=Lazy(f"{_PACKAGE}.samples:samples"),
+        torch_call=Lazy(f"{_PACKAGE}.torch_call:torch_call"),
+        caller=Lazy(f"{_PACKAGE}.calling:DefinedCaller"),
+        has_torch_reference=True,
+    )
+    return Defined(op, {}, definition).from_fields(_spelled({**sizes, "backward": bool(definition.differentiable)}))
 
 
-@dataclass(frozen=True, repr=False)
 class Defined(Problem):
     """What `define` returns. Only `at`, `edges` and `sizes` are public."""
 
-    definition: Definition
-    lengths: tuple[int, ...]
-    dtype: Format | None  # Of the first wide floating input, and of all that have its type.
-    view: str = VIEWS[0]
-    backward: bool = False
-    tf32: bool = False
-    partials: Format | None = None
-    origin: str = field(default="", compare=False)  # FILE.py:NAME, if it was loaded by that.
-    stated: tuple[str, ...] = field(default=(), compare=False)  # The settings that NAME has, which an id must give.
+    # Its keys are the definition's sizes, and then these.
+    dtype: Format | None = key(parse_wide_format, None)  # Of the first wide floating input, and all of its type.
+    view: str = key(choice(*VIEWS), VIEWS[0])
+    backward: bool = key(parse_switch, False)
+    tf32: bool = key(parse_switch, False)
+    partials: Format | None = key(parse_optional_format, None)
 
-    is_defined = True
-    repeated = Pass.ACCURACY
-    way_out = "keep the inputs where the reference is accurate, or let it compute in f32"
+    def __init__(
+        self, op: Op, values: Values, definition: Definition, origin: str = "", stated: Sequence[str] = ()
+    ) -> None:
+        super().__init__(op, values)
+        self.definition = definition
+        self.positional = tuple(each.name for each in definition.inputs)
+        self._origin = origin  # FILE.py:NAME, if it was loaded by that.
+        self._stated = stated  # The settings that NAME has, which an id must give even at their defaults.
 
     def at(self, /, **keys: object) -> "Defined":
         """The same with other sizes, or another `dtype`, `view`, `backward`, `tf32` or `partials`."""
-        given = {
-            key: str(operator.index(value)) if hasattr(value, "__index__") else spell(value)
-            for key, value in keys.items()
-        }
-        return self.from_fields((self.fields() if self.lengths else {}) | self._backward | given)
+        return self.from_fields(self.fields() | _spelled(keys))
 
     def edges(self, *, views: Sequence[str] = VIEWS[1:], memory_bytes: int | None = None) -> list["Defined"]:
         """Cases that find faults, for `pytest.mark.parametrize`.
@@ -92,37 +104,26 @@ class Defined(Problem):
             views: The layouts besides the contiguous one that the kernel claims.
             memory_bytes: The room for cases past 2^31 elements. The default is the GPU's memory, or none.
         """
-        return [
-            *edges.edges(self, views),
-            *edges.huge(self, edges.gpu_bytes() if memory_bytes is None else memory_bytes),
-        ]
+        cases: list[Defined] = _edges_and_huge(self, views, memory_bytes)
+        return cases
 
     @property
     def sizes(self) -> dict[str, int]:
-        return dict(zip(self.definition.sizes, self.lengths, strict=True))
+        return {name: self.values[name] for name in self.definition.sizes}
 
-    def from_fields(self, fields: Mapping[str, str]) -> "Defined":
-        values = {key: self._parse(key, text) for key, text in fields.items()}
-        if missing := [name for name in self.definition.sizes if name not in values]:
-            raise InputError(f"no {' or '.join(missing)} is given")
-        lengths = tuple(values.pop(name) for name in self.definition.sizes)
-        problem = replace(
-            Defined(self.definition, lengths, self._main_type, origin=self.origin, stated=self.stated), **values
-        )
-        problem._validate()
+    def from_fields(self, fields: Mapping[str, str]) -> Self:
+        given = {name: self.op.schema.parse(name, text.strip().lower()) for name, text in fields.items()}
+        values = self.op.schema.with_defaults({"dtype": self._main_type, **given})
+        problem = type(self)(self.op, values, self.definition, self._origin, self._stated)
+        problem.validate()
         return problem
 
-    def canonical(self, key: str, value: str) -> str:
-        return spell(self._parse(key, value))
-
     def fields(self, *, defaults: bool = False) -> dict[str, str]:
-        usual = Defined(self.definition, (), None)
-        settings = {
-            key: getattr(self, key)
-            for key in SETTINGS
-            if defaults or key in self.stated or getattr(self, key) != getattr(usual, key)
-        }
-        return {key: spell(value) for key, value in (self.sizes | settings).items()} | self._backward
+        shown, everything = super().fields(defaults=defaults), super().fields(defaults=True)
+        fields = {name: text for name, text in everything.items() if name in shown or name in self._stated}
+        if self.definition.differentiable:  # It is shown even when it is off, since the definition has it on.
+            fields["backward"] = everything["backward"]
+        return fields
 
     @functools.cached_property
     def specs(self) -> tuple[Input, ...]:
@@ -131,7 +132,7 @@ class Defined(Problem):
 
     @property
     def results(self) -> tuple[Output, ...]:
-        """Of the forward call."""
+        """The outputs of the forward call."""
         return self.signature.outputs
 
     @functools.cached_property
@@ -141,26 +142,24 @@ class Defined(Problem):
 
     @functools.cached_property
     def grads(self) -> dict[str, str]:
-        """For each output that autograd starts from, the input that holds its gradient."""
+        """The input that holds the gradient of each output that autograd starts from."""
         names = [each.name for each in self.results if each.has_grad]
         return {name: unused("grad" if len(names) == 1 else f"grad_{name}", self.positional) for name in names}
 
     @functools.cached_property
     def gradients(self) -> dict[str, str]:
-        """For each output that is a gradient, the input that it is of."""
+        """The differentiated input of each output that is a gradient."""
         return {unused(f"d{name}", self.positional): name for name in self.differentiated}
 
     @functools.cached_property
     def dims(self) -> dict[str, tuple[str | int, ...]]:
-        """For each axis of each operand, its free size or its length."""
+        """The axes of each operand, as the name of a free size or as a length."""
         free, dims = self.definition.free, {each.name: each.dims for each in self.results}
         for each in self.specs:
-            dims[each.name] = tuple(
-                dim if dim in free else n for dim, n in zip(each.dims, each.shape(self.sizes), strict=True)
-            )
-        return dims | {
-            name: dims[of] for name, of in (*self.gradients.items(), *((b, a) for a, b in self.grads.items()))
-        }
+            pairs = zip(each.dims, each.shape(self.sizes), strict=True)
+            dims[each.name] = tuple(dim if dim in free else length for dim, length in pairs)
+        dims |= {gradient: dims[name] for gradient, name in self.gradients.items()}
+        return dims | {grad: dims[name] for name, grad in self.grads.items()}
 
     @functools.cached_property
     def summed(self) -> list[str]:
@@ -168,7 +167,7 @@ class Defined(Problem):
         return [name for name in self.definition.free if any(name not in self.dims[each] for each in self.gradients)]
 
     @functools.cached_property
-    def operands(self) -> dict[str, Operand]:
+    def operands(self) -> dict[str, TensorSpec]:
         given, made = {each.name: each.format for each in self.specs}, {each.name: each.format for each in self.results}
         given |= {grad: made[of] for of, grad in self.grads.items()}
         made |= {name: given[of] for name, of in self.gradients.items()}
@@ -177,19 +176,15 @@ class Defined(Problem):
             operands[name] = place(name, fmt, self.dims[name], self.sizes, self.view, number)
         return operands
 
-    @property
-    def inputs(self) -> tuple[Operand, ...]:
+    @functools.cached_property
+    def inputs(self) -> tuple[TensorSpec, ...]:
         return tuple(
             self.operands[name] for name in (*self.positional, *self.grads.values()) if name not in self.in_place
         )
 
-    @property
-    def outputs(self) -> tuple[Operand, ...]:
+    @functools.cached_property
+    def outputs(self) -> tuple[TensorSpec, ...]:
         return tuple(self.operands[name] for name in (*(each.name for each in self.results), *self.gradients))
-
-    @property
-    def positional(self) -> tuple[str, ...]:
-        return tuple(each.name for each in self.definition.inputs)
 
     @property
     def in_place(self) -> Mapping[str, str]:
@@ -202,86 +197,50 @@ class Defined(Problem):
 
     @property
     def differentiated(self) -> tuple[str, ...]:
-        return self.definition.differentiable * self.backward
-
-    @property
-    def scalars(self) -> Mapping[str, object]:
-        return {}
+        return self.definition.differentiable if self.backward else ()
 
     def may_be_zero(self, output: str) -> bool:
         return False
 
-    def trials(self, sampling: Sampling) -> Iterator[Trial]:
-        return (each for each in self.planned(sampling) if not isinstance(each, LeftOut))
-
-    def planned(self, sampling: Sampling) -> Iterator[Trial | LeftOut]:
-        return trials.planned(self, sampling)
-
-    def estimated(self, trial: Trial) -> str:
-        assert isinstance(trial, trials.DefinedTrial)
-        caught, unchecked = [], []
-        for each in self.outputs:
-            found = trial.estimate(each.name)
-            if not each.format.is_integer:
-                caught.append(f"{_share(trials.smallest_caught(found, each.format))} in {each.name}")
-            if share := float(found.undefined.mean()):
-                unchecked.append(f"any value will do for {_share(share) if share < 1 else 'all'} of {each.name}")
-        shown = [f"9 of 10 values would show a relative error of {', '.join(caught)}"] * bool(caught)
-        return "; ".join(
-            ["estimated", *shown, *unchecked, *["gradients are not compared at NaN and Inf"] * self.backward]
-        )
-
     @property
-    def name(self) -> str | None:
-        """What the module that defined it calls it."""
-        names = self.definition.home.items()
-        return next(
-            (name for name, each in names if isinstance(each, Defined) and each.definition is self.definition), None
-        )
+    def name(self) -> str:
+        own = getattr(self.definition.reference, "__name__", "")
+        return self._origin.rpartition(":")[2] or self._variable or (own if own.isidentifier() else self.op.name)
 
-    @property
-    def located(self) -> "Defined | None":
-        """With an id that a command line can load."""
-        if self.origin:
+    def in_file(self) -> "Defined | None":
+        if self._origin:
             return self
-        file = importable_file(self.definition.home)
-        named = self.definition.home[self.name] if self.name else None
-        return self.reached_by(f"{file}:{self.name}", named) if file and isinstance(named, Defined) else None
+        file, variable = importable_file(self.definition.home), self._variable
+        named = self.definition.home[variable] if variable else None
+        return self.reached_by(f"{file}:{variable}", named) if file and isinstance(named, Defined) else None
 
     def reached_by(self, origin: str, named: "Defined") -> "Defined":
-        return replace(self, origin=origin, stated=tuple(named.fields().keys() & {"view", "tf32", "partials"}))
+        """The same problem with the id `origin`, under which a file has the problem `named`."""
+        stated = tuple(named.fields().keys() & {"view", "tf32", "partials"})
+        return Defined(self.op, self.values, self.definition, origin, stated)
 
-    @property
-    def op(self) -> str:
-        own = getattr(self.definition.reference, "__name__", "")
-        return self.origin.rpartition(":")[2] or self.name or (own if own.isidentifier() else "defined")
+    def source(self) -> str:
+        keys = (f"{name}={text}" if text.isdigit() else f'{name}="{text}"' for name, text in self.fields().items())
+        return f"{self._variable or 'problem'}.at({', '.join(keys)})"
 
     @property
     def __name__(self) -> str:  # pytest takes it for the test's id.
         return str(self)
 
     def __str__(self) -> str:
-        return format_id(self.origin or self.op, self.fields())
+        return format_id(self._origin or self.name, self.fields())
 
-    def __repr__(self) -> str:
-        return f"<{self}>"
+    @property
+    def _variable(self) -> str | None:
+        """What the module that defined it calls it."""
+        home = self.definition.home.items()
+        return next((name for name, each in home if isinstance(each, Defined) and each.op is self.op), None)
 
     @property
     def _main_type(self) -> Format | None:
         return next((each.format for each in self.definition.inputs if each.is_wide), None)
 
-    @property
-    def _backward(self) -> dict[str, str]:
-        """Shown even when it is off, since the definition has it on."""
-        return {"backward": spell(self.backward)} if self.definition.differentiable else {}
-
-    def _parse(self, key: str, text: str) -> Any:
-        if key not in (*self.definition.sizes, *SETTINGS):
-            raise unknown("key", key, (*self.definition.sizes, *SETTINGS))
-        with about(f"{key}={text[:80]}"):
-            return _PARSERS.get(key, parse_count)(text.strip().lower())
-
-    def _validate(self) -> None:
+    def validate(self) -> None:
         if self.backward and not self.definition.differentiable:
             raise InputError("backward=1 needs backward=True in the definition")
         if self.dtype and not self._main_type:
@@ -293,13 +252,11 @@ class Defined(Problem):
                 each.limits(self.sizes)
                 if math.prod(each.shape(self.sizes)) > MOST_ELEMENTS:
                     raise InputError("its sizes multiply to over 2^48; make them smaller")
-        _ = self.results
+        _ = self.results  # Trying the reference is the last check.
 
 
-def _share(share: float) -> str:
-    """Rounded up."""
-    if not share < 1:
-        return "over 100%"
-    unit = 10.0 ** (math.floor(math.log10(share)) - 1)
-    share = math.ceil(share / unit) * unit
-    return f"{100 * share:.3g}%" if share >= 1e-3 else f"{share:.1e}"
+def _spelled(keys: Mapping[str, object]) -> dict[str, str]:
+    return {
+        name: str(operator.index(value)) if hasattr(value, "__index__") else spell(value)
+        for name, value in keys.items()
+    }

@@ -1,4 +1,4 @@
-"""Run a reference as its author would: on the CPU, at the working precision."""
+"""Run a reference as its author would: at the working precision."""
 
 import contextlib
 import traceback
@@ -7,15 +7,14 @@ from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from pathlib import Path
 
-import numpy as np
 import torch
 from torch import Tensor
 
 from kernelproof.errors import InputError
-from kernelproof.numerics.formats import Floats, Format
-from kernelproof.ops.defined.calls import Call
+from kernelproof.numerics.formats import Format
+from kernelproof.ops.defined.calls import TorchRun
 from kernelproof.ops.defined.definition import Definition
-from kernelproof.ops.defined.inputs import TYPES, WHOLE_NUMBERS, unused
+from kernelproof.ops.defined.inputs import TYPES, unused
 
 
 class ReferenceRaised(InputError):
@@ -26,18 +25,10 @@ class ReferenceRaised(InputError):
 
 @dataclass(frozen=True, slots=True)
 class Ran:
-    call: Call
+    """A forward run of the reference."""
+
+    call: TorchRun
     outputs: dict[str, Tensor]  # The mutated inputs come first.
-
-
-def as_tensor(values: Floats, fmt: Format) -> Tensor:
-    return torch.from_numpy(np.array(values)).to(getattr(torch, fmt.array_name))
-
-
-def as_floats(tensor: Tensor) -> Floats:
-    if tensor.dtype is torch.int64 and ((tensor > WHOLE_NUMBERS) | (tensor < -WHOLE_NUMBERS)).any():
-        raise InputError("it gives integers beyond 2^53; return their two halves")
-    return tensor.detach().double().clone().numpy()  # Autograd's zeros have no memory until then.
 
 
 def format_of(tensor: Tensor) -> Format:
@@ -47,9 +38,11 @@ def format_of(tensor: Tensor) -> Format:
 
 
 def run(definition: Definition, inputs: Mapping[str, Tensor], differentiated: Sequence[str]) -> Ran:
-    """It may write to the tensors."""
+    """Call the reference, which may write to the tensors."""
     versions = {name: tensor._version for name, tensor in inputs.items()}
-    call = Call(definition.reference, inputs, differentiated=differentiated, writable=inputs)
+    # Tensors that it makes without naming a device go where its inputs are.
+    with next(iter(inputs.values())).device:
+        call = TorchRun(definition.reference, inputs, differentiated=differentiated, writable=inputs)
     for name, tensor in inputs.items():
         if tensor._version != versions[name] and name not in (*definition.mutates, *definition.clobbers):
             raise InputError(
@@ -85,7 +78,7 @@ def require_shape(name: str, shape: Sequence[int], expected: Sequence[int]) -> N
 
 
 def gradients(ran: Ran, grads: Mapping[str, Tensor], differentiated: Sequence[str]) -> list[Tensor]:
-    """`grads` is by output."""
+    """Differentiate a run. `grads` has the incoming gradient of each output."""
     found = ran.call.gradients([ran.outputs[name] for name in grads], list(grads.values()))
     for name, gradient in zip(differentiated, found, strict=True):
         if gradient is None:
@@ -102,10 +95,12 @@ def blamed(where: str = "") -> Iterator[None]:
             warnings.catch_warnings(),
             torch.inference_mode(False),
             torch.autocast("cpu", enabled=False),
-            torch.device("cpu"),
+            torch.autocast("cuda", enabled=False),
         ):
             warnings.simplefilter("ignore")
             yield
+    except (MemoryError, torch.OutOfMemoryError):
+        raise
     except InputError as error:
         raise InputError(f"the reference{where.removesuffix(',')}: {error}") from None
     except Exception as error:
@@ -116,7 +111,7 @@ def blamed(where: str = "") -> Iterator[None]:
         first = str(error).strip().partition("\n")[0][:300]
         summary = f"the reference{where} raised {type(error).__name__}{place}: {first}"
         raised = ReferenceRaised(
-            f"{summary}. It gets CPU tensors by position, must take sizes from their shapes, "
+            f"{summary}. It gets tensors by position, must take sizes from their shapes, "
             "and a range includes both its ends"
         )
         raised.summary = summary

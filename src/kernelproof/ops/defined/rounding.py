@@ -5,13 +5,17 @@ import math
 from dataclasses import dataclass
 from typing import Any
 
-import numpy as np
 import torch
 from torch import Tensor
 
+from kernelproof.numerics import random
+from kernelproof.numerics.arrays import Array, Arrays, Indexes, Math, elementwise
 from kernelproof.numerics.formats import F16, F32, F64, Format
+from kernelproof.ops.defined.batching import take_for_all_runs
 from kernelproof.ops.defined.inputs import TYPES
-from kernelproof.ops.defined.tape import Slot, Step, name_of, take_exactly
+from kernelproof.ops.defined.memory import Slot
+from kernelproof.ops.defined.tape import Step, take_exactly
+from kernelproof.ops.defined.tensors import as_array, as_tensor
 
 
 def _names(text: str) -> frozenset[str]:
@@ -41,93 +45,162 @@ _ROUNDING, _ARITHMETIC = 1.5, 3.0
 _TF32 = 2.0**-10
 _DRIFT = 1 / 256  # For each term of a sum. Like terms, and units that truncate, make errors share a sign.
 _STARTS = 1 << 14  # Places in a pool of signs from which a step may take its own.
-_ONE = torch.ones((), dtype=torch.float64)
+_RUN_STRIDE = 509  # Between the signs of one run and the next. All runs together stay within _STARTS.
+_UNDERFLOWING_RUNS = 2
 
 
 def is_elementary(name: str) -> bool:
-    """Any other operator may round inside, in ways that its result does not show."""
+    """Whether we know how an operator rounds. Any other may round inside, in ways that its result does not show."""
     return any(name in names for names in (_EXACT, _CASTS, _POINTWISE, _SUMS, _PRODUCTS))
 
 
 @dataclass(frozen=True, slots=True)
-class Arithmetic:
+class Declared:
+    """The cheaper arithmetic that a problem allows."""
+
     tf32: bool
     partials: Format | None  # Any step may round to it.
 
 
 @dataclass(frozen=True, slots=True)
 class _Errors:
+    """What one step may be off by."""
+
     operands: dict[int, float]  # Relative, by position among the arguments.
-    relative: float  # Of its results, as is the next.
+    relative: float  # Of its results.
     absolute: float
     flushed: float  # What is smaller may turn into zero.
     absorbed: float  # A term below this share of its sum is lost, if it comes after the large ones.
 
 
 def take_quantising(step: Step, arguments: list[Any], keywords: dict[str, Any]) -> list[Any]:
-    """Exact, but for casts to FP8: those are what the reference is for, and no error of it."""
-    results = take_exactly(step, arguments, keywords)
+    """Take a step exactly, but for casts to FP8: those are what the reference is for, and no error of it."""
+    return _quantised(step, take_exactly(step, arguments, keywords))
+
+
+def take_rounding(step: Step, arguments: list[Any], keywords: dict[str, Any]) -> list[Any]:
+    """Take a step exactly, and round its results to the types that they had."""
+    pairs = zip(step.results, take_exactly(step, arguments, keywords), strict=True)
+    return [each.to(slot.dtype).to(each.dtype) if slot and slot.is_float else each for slot, each in pairs]
+
+
+class Noise:
+    """Takes steps as `Tape.replay` asks, each time with new errors. The first runs also lose small values."""
+
+    def __init__(self, xp: Arrays, key: int, declared: Declared) -> None:
+        self._xp, self._key = xp, key
+        self._errors = functools.cache(functools.partial(_errors, declared=declared))
+        self._pool = torch.empty(0)  # Of random signs.
+        self._draws, self._first_run = 0, 0
+        self._runs: int | None = None
+
+    def begin(self, key: int, first_run: int, runs: int | None) -> None:
+        """Prepare for a replay of one run, or of several along a first axis."""
+        self._draws, self._first_run, self._runs = key, first_run, runs
+
+    def __call__(self, step: Step, arguments: list[Any], keywords: dict[str, Any]) -> list[Any]:
+        if (errors := self._errors(step)) is None:
+            return _quantised(step, take_for_all_runs(step, arguments, keywords, self._runs))
+        if errors.absorbed and self._first_run < _UNDERFLOWING_RUNS:
+            arguments[0] = self._without_absorbed_terms(arguments, errors.absorbed)
+        for position, size in errors.operands.items():
+            arguments[position] = self._off_by(arguments[position], size)
+        results = take_for_all_runs(step, arguments, keywords, self._runs)
+        return [
+            self._off_by(each, errors.relative, errors.absolute, errors.flushed) if slot and slot.is_float else each
+            for slot, each in zip(step.results, results, strict=True)
+        ]
+
+    def _without_absorbed_terms(self, arguments: list[Any], share: float) -> Tensor:
+        terms: Tensor = arguments[0]
+        dims = arguments[1] if len(arguments) > 1 and not isinstance(arguments[1], torch.dtype) else None
+        if self._runs is None:
+            return terms.masked_fill(terms.abs() < share * terms.sum(dims, keepdim=True).abs(), 0)
+        if terms.ndim == 1:
+            return terms
+        total = terms.sum([1 + dim % (terms.ndim - 1) for dim in dims or range(terms.ndim - 1)], keepdim=True)
+        xp, run = self._xp, Indexes(self._runs, -terms.ndim, self._first_run)
+        return (
+            as_tensor(_absorb(xp, as_array(xp, terms), as_array(xp, total), run, share))
+            if terms.is_floating_point()
+            else terms
+        )
+
+    def _off_by(self, value: Tensor, relative: float, absolute: float = 0.0, flushed: float = 0.0) -> Tensor:
+        if value.is_complex():
+            return torch.view_as_complex(
+                self._off_by(torch.view_as_real(value.resolve_conj()), relative, absolute, flushed)
+            )
+        xp, underflow = self._xp, None
+        if flushed and self._first_run < _UNDERFLOWING_RUNS:
+            run = self._first_run if self._runs is None else Indexes(self._runs, -value.ndim, self._first_run)
+            underflow = (run, flushed)
+        shift = (self._signs(value), absolute) if absolute else None
+        return as_tensor(_perturb(xp, as_array(xp, value), self._signs(value), relative, shift, underflow))
+
+    def _signs(self, like: Tensor) -> Array:
+        """A part of the pool, with the shape of a tensor. Each run's part starts a little after the one before."""
+        strides, count = list[int](), 1
+        for length in reversed(like.shape if self._runs is None else like.shape[1:]):
+            strides.insert(0, count)
+            count *= length
+        if len(self._pool) < count + 2 * _STARTS:
+            self._pool = as_tensor(_random_signs(self._xp, self._key, Indexes(count + 2 * _STARTS)))
+        if self._runs is not None:
+            strides.insert(0, _RUN_STRIDE)
+        self._draws += 1
+        return as_array(self._xp, self._pool.as_strided(like.shape, strides, random.random_key(self._draws) % _STARTS))
+
+
+def _quantised(step: Step, results: list[Any]) -> list[Any]:
     if (slot := step.results[0]) and slot.is_float and slot.dtype.itemsize == 1:
         return [results[0].to(slot.dtype).double(), *results[1:]]
     return results
 
 
-class Noise:
-    """Takes steps as `Tape.replay` asks, each time with new errors."""
-
-    def __init__(self, rng: np.random.Generator, arithmetic: Arithmetic) -> None:
-        self._rng = rng
-        self._errors = functools.cache(functools.partial(_errors, arithmetic=arithmetic))
-        self._pool = torch.empty(0)
-        self.underflows = False  # Whether small values are lost, too.
-
-    def __call__(self, step: Step, arguments: list[Any], keywords: dict[str, Any]) -> list[Any]:
-        if (errors := self._errors(step)) is None:
-            return take_quantising(step, arguments, keywords)
-        if self.underflows and errors.absorbed:
-            terms, dims = arguments[0], arguments[1] if arguments[1:] else None
-            arguments[0] = terms.masked_fill(terms.abs() < errors.absorbed * terms.sum(dims, keepdim=True).abs(), 0)
-        for position, size in errors.operands.items():
-            arguments[position] = self._off_by(arguments[position], size)
-        results = take_exactly(step, arguments, keywords)
-        return [
-            self._rounded(each, errors) if slot and slot.is_float else each
-            for slot, each in zip(step.results, results, strict=True)
-        ]
-
-    def _rounded(self, value: Tensor, errors: _Errors) -> Tensor:
-        value = self._off_by(value, errors.relative)
-        if errors.absolute:
-            value.addcmul_(value.sgn(), self._signs(value), value=errors.absolute)
-        return value.masked_fill_(value.abs() < errors.flushed, 0) if self.underflows else value
-
-    def _off_by(self, value: Tensor, size: float) -> Tensor:
-        if value.is_complex():
-            return torch.view_as_complex(self._off_by(torch.view_as_real(value.resolve_conj()), size))
-        return torch.add(_ONE, self._signs(value), alpha=size).mul_(value)  # As a sum, it would turn Inf into NaN.
-
-    def _signs(self, like: Tensor) -> Tensor:
-        count, start = like.numel(), int(self._rng.integers(_STARTS))
-        if len(self._pool) < count + _STARTS:
-            self._pool = torch.from_numpy(self._rng.integers(2, size=count + _STARTS, dtype=np.int8) * 2.0 - 1)
-        return self._pool[start : start + count].view(like.shape)
+@elementwise
+def _random_signs(xp: Math, key: Array, index: Array) -> Array:
+    return xp.where((random.random_bits(xp, key, index) & 1) == 1, -1.0, 1.0)
 
 
-def _errors(step: Step, arithmetic: Arithmetic) -> _Errors | None:
-    name, result = name_of(step.operator), next((slot for slot in step.results if slot and slot.is_float), None)
+@elementwise
+def _perturb(
+    xp: Math,
+    value: Array,
+    sign: Array,
+    relative: Array,
+    shift: tuple[Array, Array] | None,
+    underflow: tuple[Array, Array] | None,
+) -> Array:
+    value = value * (1 + relative * sign)  # As a sum, it would turn Inf into NaN.
+    if shift is not None:
+        value = xp.where(value == 0, value, value + shift[0] * shift[1])
+    if underflow is not None:
+        run, flushed = underflow
+        value = xp.where((run < _UNDERFLOWING_RUNS) & (abs(value) < flushed), 0.0, value)
+    return value
+
+
+@elementwise
+def _absorb(xp: Math, term: Array, total: Array, run: Array, share: Array) -> Array:
+    return xp.where((run < _UNDERFLOWING_RUNS) & (abs(term) < share * abs(total)), 0.0, term)
+
+
+def _errors(step: Step, declared: Declared) -> _Errors | None:
+    name, result = step.name, next((slot for slot in step.results if slot and slot.is_float), None)
     if result is None or name in _EXACT or result.dtype.itemsize == 1:
         return None
     fmt = TYPES[str(result.dtype.to_real()).removeprefix("torch.")]
     if name in _CASTS and _holds(result, step.operands[-1]):
         return None
     wide = F64 if fmt is F64 else F32
-    narrowest = min(fmt, arithmetic.partials or fmt, key=lambda each: each.precision)
+    narrowest = min(fmt, declared.partials or fmt, key=lambda each: each.precision)
     terms = _terms(step, name, result)
     inner = _ARITHMETIC * wide.roundoff * (math.sqrt(terms) + _DRIFT * terms)
     rounding = _ROUNDING * narrowest.roundoff
-    if terms > 1 and arithmetic.partials:
+    if terms > 1 and declared.partials:
         inner += rounding
-    factors = _ROUNDING * _TF32 * (arithmetic.tf32 and name in _PRODUCTS and fmt is F32)
+    factors = _ROUNDING * _TF32 if declared.tf32 and name in _PRODUCTS and fmt is F32 else 0.0
     written = {
         at for at, each in enumerate(step.operator._schema.arguments) if each.alias_info and each.alias_info.is_write
     }
@@ -138,8 +211,10 @@ def _errors(step: Step, arithmetic: Arithmetic) -> _Errors | None:
         for at, each in enumerate(step.arguments)
         if isinstance(each, Slot) and each.is_float and at not in written and not is_plain
     }
-    absolute = inner * (name in _BY_WAY_OF_ONE) + _ROUNDING * F16.smallest / 2 * (narrowest is F16)
-    absorbed = 2 * wide.roundoff * (name in ("sum", "mean"))
+    absolute = inner if name in _BY_WAY_OF_ONE else 0.0
+    if narrowest is F16:
+        absolute += _ROUNDING * F16.smallest / 2
+    absorbed = 2 * wide.roundoff if name in ("sum", "mean") else 0.0
     return _Errors(operands, inner + rounding + factors, absolute, 2 * wide.smallest_normal, absorbed)
 
 
@@ -150,9 +225,11 @@ def _holds(target: Slot, source: Slot) -> bool:
 def _terms(step: Step, name: str, result: Slot) -> float:
     """How many values may be summed into one result."""
     shapes = [slot.shape for slot in step.operands]
+    if name == "convolution":
+        return math.prod(shapes[1]) / min(shapes[1][:2])
     if name.startswith("convolution"):
-        weight = shapes[1 + (name != "convolution")]
-        return max(math.prod(weight) / min(weight[:2]), math.prod(shapes[0]) / shapes[0][1] * (name != "convolution"))
+        grad, weight = shapes[0], shapes[2]
+        return max(math.prod(weight) / min(weight[:2]), math.prod(grad) / grad[1])
     if name in _PRODUCTS:
         return shapes[-2][-1]
     if name in _POINTWISE | _CASTS or torch.Tag.pointwise in step.operator.tags or not shapes:

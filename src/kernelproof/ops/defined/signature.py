@@ -11,14 +11,16 @@ import numpy as np
 import torch
 from torch.overrides import TorchFunctionMode
 
+from kernelproof.devices.numpy_arrays import HOST
 from kernelproof.errors import InputError
-from kernelproof.numerics.expansion import generator
+from kernelproof.numerics import random
 from kernelproof.numerics.formats import Floats, Format
-from kernelproof.ops.defined import reference
+from kernelproof.numerics.index_maps import draw_map
+from kernelproof.ops.defined import reference, values
 from kernelproof.ops.defined.definition import Definition
 from kernelproof.ops.defined.inputs import Input
-from kernelproof.ops.defined.small import Recording, Small, refuse_if_large
-from kernelproof.ops.defined.values import draw_inputs, normal
+from kernelproof.ops.defined.recording import Recording, SmallProblem, refuse_if_large
+from kernelproof.ops.defined.tensors import typed_tensor
 
 _TRIED, _EXPANDED = 3, 8  # Lengths of a free axis.
 _EXPANSIONS = (  # Codes, and the signs of their gradients.
@@ -33,6 +35,8 @@ _AGREEMENT = 1e-9  # Of two fp64 results, relative to the largest value.
 
 @dataclass(frozen=True, slots=True)
 class Output:
+    """One result of the reference."""
+
     name: str
     format: Format
     dims: tuple[str | int, ...]  # A free size, or a length.
@@ -44,14 +48,22 @@ class Output:
 
 @dataclass(frozen=True, slots=True)
 class Signature:
+    """What the reference gives."""
+
     outputs: tuple[Output, ...]
     keys: tuple[object, ...]  # Of the dict that the reference returns, if it does.
+    why_only_on_host: str  # Empty if it is safe to try on a GPU.
 
 
 class _OnlyTorch(TorchFunctionMode):
+    """Watches for values that leave torch, where a tape does not see what becomes of them."""
+
+    has_listed_values = False
+
     def __torch_function__(self, function: Any, types: Any, arguments: Any = (), keywords: Any = None) -> Any:
         if function in (torch.Tensor.numpy, torch.Tensor.__array__):
             raise InputError("it computes outside torch, where fp64 cannot follow; use torch's own functions")
+        self.has_listed_values |= function is torch.Tensor.tolist
         return function(*arguments, **(keywords or {}))
 
 
@@ -62,14 +74,16 @@ def signature_of(
     fixed: tuple[tuple[str, int], ...],
     differentiated: tuple[str, ...],
 ) -> Signature:
-    """`fixed` has the sizes that are not free."""
+    """Try the reference on the CPU. `fixed` has the sizes that are not free."""
     sizes = dict(fixed) | dict.fromkeys(definition.free, _TRIED)
     refuse_if_large("input", [each.shape(sizes) for each in inputs])
+    watcher = _OnlyTorch()
 
-    def attempt(sizes: Mapping[str, int], draw: int = 0) -> reference.Ran:
-        values = draw_inputs(generator(draw, "signature"), inputs, sizes, definition.free, "", draw)
-        tensors = {each.name: reference.as_tensor(values[each.name], each.format) for each in inputs}
-        with _OnlyTorch():
+    def attempt(sizes: Mapping[str, int], draw: int = 0, distribution: str = "") -> reference.Ran:
+        key = random.random_key(draw, "signature")
+        drawn = values.draw_inputs(HOST, key, inputs, sizes, definition.free, distribution, is_first=not draw)
+        tensors = {each.name: typed_tensor(drawn[each.name], each.format) for each in inputs}
+        with watcher:
             return reference.run(definition, tensors, differentiated)
 
     with reference.blamed(_at(sizes, definition)):
@@ -101,45 +115,61 @@ def signature_of(
     for output in outputs:
         if not math.prod(output.shape(sizes)):
             raise InputError(f"the reference's {output.name} is empty, so there is nothing to check; raise the sizes")
-    _verify(definition, inputs, sizes, outputs, differentiated)
-    return Signature(outputs, ran.call.keys)
+    why_only_on_host = ""
+    if _verify_free_axes(definition, inputs, sizes, outputs, differentiated).may_index_out_of_range:
+        why_only_on_host = "the reference indexes with integers that it makes from floats"
+    for distribution in values.allowed_distributions(inputs):
+        try:
+            with reference.blamed():
+                attempt(sizes, 1, distribution)
+        except InputError:  # On a GPU, an operator's own check of its values would end the process.
+            why_only_on_host = f"the reference raises for {distribution}"
+    if watcher.has_listed_values:
+        why_only_on_host = "the reference takes values out of a tensor with tolist"
+    return Signature(outputs, ran.call.keys, why_only_on_host)
 
 
-def _verify(
+def _verify_free_axes(
     definition: Definition,
     inputs: tuple[Input, ...],
     sizes: Mapping[str, int],
     outputs: Sequence[Output],
     differentiated: tuple[str, ...],
-) -> None:
+) -> Recording:
     """Expand each free axis a little, and hold the fp64 result against what expansion would expect."""
-    rng = generator(0, "free")
-    values = draw_inputs(rng, inputs, sizes, definition.free, "")
-    grads = {each.name: normal(rng, each.shape(sizes), each.format) for each in outputs if each.has_grad}
+    drawn = values.draw_inputs(HOST, random.random_key(0, "free"), inputs, sizes, definition.free, "", is_first=True)
+    grads = {
+        each.name: random.draw(HOST, random.random_key(0, "free", each.name), each.shape(sizes), each.format)
+        for each in outputs
+        if each.has_grad
+    }
     formats, dims = {each.name: each.format for each in outputs}, {each.name: each.dims for each in inputs}
     results = [
         *((each.name, each.dims) for each in outputs),
         *((f"the gradient of {n}", dims[n]) for n in differentiated),
     ]
 
-    def solve(values: Mapping[str, Floats], grads: Mapping[str, Floats]) -> list[Floats]:
+    def solve(data: Mapping[str, Floats], grads: Mapping[str, Floats]) -> tuple[Recording, list[Floats]]:
         typed = {name: (each, formats[name]) for name, each in grads.items()}
-        small = Small(definition, inputs, values, typed, differentiated if grads else ())
+        small = SmallProblem(definition, inputs, data, typed, differentiated if grads else ())
         with reference.blamed(_at(sizes, definition)):
-            return Recording(small).exact()
+            recording = Recording(HOST, small)
+            return recording, recording.exact(small)
 
-    small = solve(values, grads)
-    if not all(map(_agree, small, solve(values, grads))):
+    recording, small = solve(drawn, grads)
+    if not all(map(_agree, small, solve(drawn, grads)[1])):
         raise InputError("the reference gives two results for the same inputs; make its random numbers an input")
-    largest = max(each.size for each in (*values.values(), *small))
-    long = tuple(rng.integers(_TRIED, size=min(_LONGEST, _PROBED // largest * _TRIED)))
-    for free, (codes, signs) in itertools.product(definition.free, (*_EXPANSIONS, *[(long, ())] * (len(long) > 11))):
+    expansions: list[tuple[Sequence[int], Sequence[int]]] = list(_EXPANSIONS)
+    longest = min(_LONGEST, _PROBED // max(each.size for each in (*drawn.values(), *small)) * _TRIED)
+    if longest > len(_EXPANSIONS[0][0]):
+        expansions.append((draw_map(HOST, random.random_key(0, "long"), longest, _TRIED).tolist(), ()))
+    for free, (codes, signs) in itertools.product(definition.free, expansions):
 
         def expand(table: Floats, dims: Sequence[str | int], *, signed: bool = False) -> Floats:
             return _expand(table, [dim == free for dim in dims], codes, signs if signed else ())  # noqa: B023
 
-        large = solve(
-            {name: expand(each, dims[name]) for name, each in values.items()},
+        _, large = solve(
+            {name: expand(each, dims[name]) for name, each in drawn.items()},
             {
                 each.name: expand(grads[each.name], each.dims, signed=True)
                 for each in outputs
@@ -151,6 +181,7 @@ def _verify(
                 if free in axes:
                     raise _not_free(free, f"at one index of it, {name} depends on the others, or on the index itself")
                 raise _not_free(free, f"{name} is reduced over it", ", or let kernel and reference stop short of that")
+    return recording
 
 
 def _expand(table: Floats, along: Sequence[bool], codes: Sequence[int], signs: Sequence[int]) -> Floats:

@@ -6,6 +6,7 @@ Tensors are known by their memory, which makes views and writes in place need no
 
 import contextlib
 import functools
+import math
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any
@@ -17,55 +18,26 @@ from torch.utils._python_dispatch import TorchDispatchMode
 from torch.utils._pytree import tree_leaves, tree_map
 
 from kernelproof.errors import InputError
-
-Memory = dict[int, Tensor]  # For each storage, some tensor on its fp64 twin.
-
-
-@dataclass(frozen=True, slots=True)
-class Slot:
-    storage: int
-    shape: tuple[int, ...]
-    strides: tuple[int, ...]
-    offset: int
-    dtype: torch.dtype
-    is_conjugate: bool
-
-    @classmethod
-    def of(cls, tensor: Tensor) -> "Slot":
-        place = tuple(tensor.shape), tensor.stride(), int(tensor.storage_offset())
-        return cls(tensor.untyped_storage()._cdata, *place, tensor.dtype, tensor.is_conj())
-
-    @property
-    def is_float(self) -> bool:
-        return self.dtype.is_floating_point or self.dtype.is_complex
-
-    def within(self, memory: Memory) -> Tensor:
-        if not self.dtype.is_complex:
-            return memory[self.storage].as_strided(self.shape, self.strides, self.offset)
-        strides = (*(2 * stride for stride in self.strides), 1)
-        pairs = torch.view_as_complex(memory[self.storage].as_strided((*self.shape, 2), strides, 2 * self.offset))
-        return pairs.conj() if self.is_conjugate else pairs
-
-    def store(self, memory: Memory, value: Tensor) -> None:
-        if self.storage not in memory:
-            if (value.stride(), value.storage_offset(), value.dtype) == (self.strides, self.offset, _wide(self.dtype)):
-                memory[self.storage] = _real(value)
-                return
-            span = 1 + sum((length - 1) * stride for length, stride in zip(self.shape, self.strides, strict=True))
-            memory[self.storage] = _real(torch.empty(self.offset + max(span, 0), dtype=_wide(self.dtype)))
-        self.within(memory).copy_(value)
+from kernelproof.ops.defined.memory import Memory, Slot, as_real, widened
 
 
-@dataclass(frozen=True, eq=False, slots=True)
+@dataclass(frozen=True, eq=False)
 class Step:
+    """One call of an ATen operator, with slots in place of its tensors."""
+
     operator: Any
-    arguments: tuple[Any, ...]  # With slots for tensors, as are the next two.
+    arguments: tuple[Any, ...]
     keywords: dict[str, Any]
     results: list[Slot | None]
 
-    @property
+    @functools.cached_property
+    def name(self) -> str:
+        return name_of(self.operator)
+
+    @functools.cached_property
     def operands(self) -> list[Slot]:
-        return [each for each in tree_leaves((self.arguments, self.keywords)) if isinstance(each, Slot)]
+        leaves = tree_leaves((self.arguments, self.keywords), is_leaf=lambda each: isinstance(each, Slot))
+        return [each for each in leaves if isinstance(each, Slot)]
 
 
 Take = Callable[[Step, list[Any], dict[str, Any]], list[Any]]  # Gives a step's results from its arguments.
@@ -76,7 +48,7 @@ class SizeChanged(InputError):
 
 
 def name_of(operator: Any) -> str:
-    """One for all overloads, in place or not."""
+    """The name that all overloads of an operator share, in place or not."""
     return str(operator.overloadpacket.__name__).strip("_")
 
 
@@ -92,21 +64,24 @@ class Tape(TorchDispatchMode):
     this gives. `steered` then has the fp64 results, and the tape cannot be replayed.
     """
 
-    def __init__(self, is_elementary: Callable[[str], bool], steered_by: Take | None = None) -> None:
+    def __init__(
+        self, device: torch.device, is_elementary: Callable[[str], bool], steered_by: Take | None = None
+    ) -> None:
         super().__init__()  # type: ignore[no-untyped-call]
         self.steps: list[Step] = []
-        self._is_elementary = is_elementary
-        self._steered_by = steered_by
+        self.depends_on_values = False  # Other inputs of the same shapes might lead to other steps or sizes.
+        self._device, self._is_elementary, self._steered_by = device, is_elementary, steered_by
         self._opened: set[Any] = set()
         self._seen: dict[int, Tensor] = {}  # They are kept alive, so that no address comes twice.
-        self._given: Memory = {}  # What no step made.
+        self._given = Memory(device)  # What no step made.
 
     def __torch_dispatch__(self, operator: Any, types: Any, arguments: Any = (), keywords: Any = None) -> Any:
         keywords = keywords or {}
         if (result := self._take_apart(operator, arguments, keywords)) is not NotImplemented:
             return result
+        self.depends_on_values |= _depends_on_values(operator, arguments)
         recorded = tree_map(
-            lambda each: self.slot(each) if isinstance(each, Tensor) else _wide(each), (arguments, keywords)
+            lambda each: self.slot(each) if isinstance(each, Tensor) else widened(each), (arguments, keywords)
         )
         result = operator(*arguments, **keywords)
         results = list(result) if isinstance(result, tuple | list) else [result]
@@ -121,40 +96,60 @@ class Tape(TorchDispatchMode):
                     _take_step(self.steps[-1], self._steered_by, self._given)
                 for slot, tensor in zip(slots, results, strict=True):
                     if slot and not slot.is_float:
-                        tensor.copy_(slot.within(self._given))
+                        tensor.copy_(self._given.load(slot))
         return result
 
     def steered(self, tensor: Tensor) -> Tensor:
         """The fp64 twin of a tensor that a steered run made."""
-        return self.slot(tensor).within(self._given)
+        return self._given.load(self.slot(tensor))
 
     def slot(self, tensor: Tensor) -> Slot:
-        if tensor.device.type != "cpu":
-            raise InputError(f"it uses a tensor on {tensor.device}; make that an input, or use an input's device")
         slot = Slot.of(tensor)
-        if slot.storage not in self._seen:
+        is_new = slot.storage not in self._seen
+        # torch lets a CPU's scalar meet a GPU's tensors.
+        if tensor.device != self._device and not (
+            tensor.is_cpu and not tensor.ndim and (is_new or slot in self._given)
+        ):
+            raise InputError(f"it uses a tensor on {tensor.device}; make that an input, or use an input's device")
+        if is_new:
             self._seen[slot.storage] = tensor
             whole = tensor.detach().as_strided([tensor.untyped_storage().nbytes() // tensor.itemsize], [1], 0)
-            self._given[slot.storage] = _real(whole.to(_wide(tensor.dtype), copy=True))
+            self._given.storages[slot.storage] = as_real(whole.to(self._device, widened(tensor.dtype), copy=True))
         if _real_type(self._seen[slot.storage].dtype) != _real_type(slot.dtype):
             raise InputError("it views the bits of one type as another, which fp64 cannot follow; use arithmetic")
         return slot
 
-    def replay(self, wanted: Sequence[Slot], take: Take, instead: Mapping[Slot, Tensor] | None = None) -> list[Tensor]:
-        """`instead` has other values for some of the inputs."""
-        memory = {key: each.clone() if key in self._written else each for key, each in self._given.items()}
-        for slot, value in (instead or {}).items():
-            del memory[slot.storage]
-            slot.store(memory, value.clone())
+    def finish(self) -> None:
+        """End the recording, and let go of its tensors."""
+        self._seen.clear()
+
+    def replay(
+        self, wanted: Sequence[Slot], take: Take, inputs: Mapping[Slot, Tensor], runs: int | None = None
+    ) -> list[Tensor]:
+        """Take the steps again, with other values for some inputs. With `runs`, every tensor has such a first axis."""
+        given = self._given.storages | {slot.storage: values.reshape(-1) for slot, values in inputs.items()}
+        memory = Memory.starting_from(self._device, given, self._written, runs)
         kept = {slot.storage for slot in wanted}
         with _default_type(torch.float64):
             for step in self.steps:
                 _take_step(step, take, memory)
                 for storage in self._last_used[step] - kept:
-                    del memory[storage]
-        return [slot.within(memory) for slot in wanted]
+                    del memory.storages[storage]
+        return [memory.load(slot) for slot in wanted]
+
+    @functools.cached_property
+    def largest_size(self) -> int:
+        """The most elements that a step has in one tensor."""
+        return max((math.prod(slot.shape) for slot in self._slots), default=1)
+
+    @functools.cached_property
+    def can_batch_runs(self) -> bool:
+        return not self.depends_on_values and not any(slot.dtype.is_complex for slot in self._slots)
 
     def _take_apart(self, operator: Any, arguments: Any, keywords: Any) -> Any:
+        if name_of(operator) == "to":  # It comes from within a decomposition, and may or may not copy.
+            with self:
+                return operator.decompose(*arguments, **keywords)
         parts = decomposition_table.get(operator)
         if not parts or operator.is_view or operator in self._opened or self._is_elementary(name_of(operator)):
             return NotImplemented
@@ -164,6 +159,10 @@ class Tape(TorchDispatchMode):
                 return parts(*arguments, **keywords)
         finally:
             self._opened.remove(operator)
+
+    @property
+    def _slots(self) -> Iterator[Slot]:
+        return (slot for step in self.steps for slot in (*step.operands, *step.results) if slot)
 
     @functools.cached_property
     def _written(self) -> set[int]:
@@ -178,34 +177,24 @@ class Tape(TorchDispatchMode):
         return ending
 
 
+def _depends_on_values(operator: Any, arguments: Any) -> bool:
+    if operator is torch.ops.aten.index.Tensor:
+        return any(index is not None and index.dtype in (torch.bool, torch.uint8) for index in arguments[1])
+    return torch.Tag.data_dependent_output in operator.tags or torch.Tag.dynamic_output_shape in operator.tags
+
+
 def _take_step(step: Step, take: Take, memory: Memory) -> None:
-    keywords = {key: _fetch(each, memory) for key, each in step.keywords.items()}
-    results = take(step, _fetch(step.arguments, memory), keywords)
-    for place, result in zip(step.results, results, strict=True):
-        if place and result.shape != place.shape:
-            raise SizeChanged(f"the size of what {name_of(step.operator)} gives depends on rounding")
-        if place:
-            place.store(memory, result)
-
-
-def _fetch(argument: Any, memory: Memory) -> Any:
-    if isinstance(argument, list | tuple):
-        return [_fetch(each, memory) for each in argument]
-    return argument.within(memory) if isinstance(argument, Slot) else argument
-
-
-def _wide(value: Any) -> Any:
-    if not isinstance(value, torch.dtype):
-        return value
-    return torch.complex128 if value.is_complex else torch.float64 if value.is_floating_point else value
+    keywords = {key: memory.fetch(each) for key, each in step.keywords.items()}
+    for slot, result in zip(step.results, take(step, memory.fetch(step.arguments), keywords), strict=True):
+        if slot is None:
+            continue
+        if result.shape != memory.shape_of(slot):
+            raise SizeChanged(f"the size of what {step.name} gives depends on rounding")
+        memory.store(slot, result)
 
 
 def _real_type(dtype: torch.dtype) -> torch.dtype:
     return dtype.to_real() if dtype.is_complex else dtype
-
-
-def _real(tensor: Tensor) -> Tensor:
-    return torch.view_as_real(tensor) if tensor.is_complex() else tensor
 
 
 @contextlib.contextmanager

@@ -1,1 +1,22 @@
-"""D = alpha·A·B + beta·C."""
+"""Matrix multiplication, with scales and epilogues."""
+
+from kernelproof.ops.base import Lazy, Op
+from kernelproof.ops.grouped_matmul import GROUPED_MATMUL
+from kernelproof.ops.matmul.problem import Matmul
+from kernelproof.ops.matmul.suites import SUITES
+from kernelproof.ops.schema import Schema
+
+MATMUL = Op(
+    "matmul",
+    Matmul,
+    Schema.of(Matmul, "a matmul needs m, n and k, as in m=128,n=128,k=128"),
+    samples=Lazy(f"{__name__}.samples:samples"),
+    torch_call=Lazy(f"{__name__}.torch_call:torch_call"),
+    torch_reference=Lazy(f"{__name__}.torch_call:reference"),
+    numpy_kernel=Lazy(f"{__name__}.numpy_kernel:kernel"),
+    mutants=Lazy(f"{__name__}.mutants:mutants"),
+    explain=Lazy(f"{__name__}.causes:explain"),
+    suites=SUITES,
+    specialised_by={"groups": GROUPED_MATMUL},
+    probe="m=9,n=11,k=40,dtype=bf16",
+)

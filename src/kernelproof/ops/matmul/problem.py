@@ -1,278 +1,317 @@
-"""A matmul problem, and its one-line form."""
+"""A matmul problem: its keys and its operands."""
 
 import functools
 import math
-from collections.abc import Collection, Iterator, Mapping
-from dataclasses import dataclass, replace
-from typing import Any, ClassVar
+from collections.abc import Collection, Mapping
+from typing import Self
 
 from kernelproof.errors import InputError
-from kernelproof.numerics.formats import BF16, F32, I32, PACKED_F4, PACKED_F6, Format
-from kernelproof.numerics.layout import Operand, Triple
-from kernelproof.numerics.packing import element_bits
-from kernelproof.ops.base import BuiltIn, Evidence, LeftOut, Problem, Sampling, Suite, Trial
-from kernelproof.ops.matmul import causes, codebooks, extras, trials
-from kernelproof.ops.matmul.arithmetic import Arithmetic, default_accumulator
-from kernelproof.ops.matmul.epilogue import PLAIN, Epilogue
-from kernelproof.ops.matmul.grouped import GroupedMatmul
-from kernelproof.ops.matmul.keys import EXTRAS, KEYS, TF32_NAMES, parse, spell_layout
-from kernelproof.ops.matmul.placement import Placement, placement_keys
-from kernelproof.ops.matmul.scaling import Scaling
-from kernelproof.ops.matmul.suites import SUITES
-from kernelproof.ops.values import MOST_ELEMENTS, spell
+from kernelproof.numerics.dot_products import Arithmetic, default_accumulator
+from kernelproof.numerics.formats import F32, I32, PACKED_F4, PACKED_F6, Format, parse_format
+from kernelproof.numerics.packing import SWIZZLES, padded_shape
+from kernelproof.numerics.tensor_spec import TensorSpec, Triple, matrices, tensor
+from kernelproof.ops.base import Op, Problem
+from kernelproof.ops.key_values import (
+    MOST_ELEMENTS,
+    choice,
+    parse_bounds,
+    parse_count,
+    parse_groups,
+    parse_optional_format,
+    parse_scalar,
+    parse_switch,
+    spell,
+)
+from kernelproof.ops.matmul import strides
+from kernelproof.ops.matmul.arithmetic import check_arithmetic, default_output
+from kernelproof.ops.matmul.epilogue import ACTIVATIONS, DEFAULT_CLAMP, Epilogue
+from kernelproof.ops.matmul.scaling import MODES, TILE, Scaling
+from kernelproof.ops.matmul.strides import MEMORY_KEYS, Steps, Views, parse_layout, parse_ld, parse_views
+from kernelproof.ops.schema import Derived, Values, key, same_as
 
-_EPILOGUE = ("scale_c", "scale_d", "bias", "bias_axis", "act", "clamp", "aux", "backward", "dbias", "amax")
+_TF32 = "tf32"  # As a value of dtype, it stands for dtype=f32,tf32=1.
 _PACKED = {"f4": PACKED_F4, "f6": PACKED_F6}
+_LETTERS = {"a": "a", "b": "b", "c": "c", "out": "d"}  # Of each matrix, in its keys.
+_RARE_KEYS = frozenset({"dtype_b", "groups", "group_axis", "scale", "scale_b", "swizzle", "pack", "alpha_vector"})
+_RARE_KEYS |= frozenset(Epilogue._fields)
 
 
 class Overlap(InputError):
     """The batches of an operand share memory."""
 
 
-@dataclass(frozen=True)
-class Matmul(BuiltIn):
-    op: ClassVar[str] = "matmul"
-    positional: ClassVar[tuple[str, ...]] = ("a", "b")
-    suites: ClassVar[Mapping[str, Suite]] = SUITES
-    solves_on_demand: ClassVar[bool] = True
+def _parse_dtype(text: str) -> Format | str:
+    return _TF32 if text in ("tf32", "xf32") else parse_format(text)
 
-    m: int
-    n: int
-    k: int
-    batch: int
-    arithmetic: Arithmetic
-    epilogue: Epilogue
-    c_mode: str  # none, separate or inplace.
-    placements: tuple[Placement, ...]  # Of A, B, C and D. Without a separate C, its placement is D's.
+
+class Matmul(Problem):
+    """D = act(alpha·A·B + beta·C + bias), for a batch of matrices. docs/problems.md explains the keys."""
+
+    positional = ("a", "b")
+    kernel_names_every_output = True
+
+    m: int = key(parse_count)
+    n: int = key(parse_count)
+    k: int = key(parse_count)
+    dtype: Format = key(_parse_dtype, F32, always_shown=True)
+    dtype_b: Format = key(parse_format, same_as("dtype"))
+    batch: int = key(parse_count, 1)
+    groups: None = key(parse_groups, None)  # These two make it a grouped matmul.
+    group_axis: None = key(choice("m", "k"), None)
+    out: Format = key(parse_format, Derived(lambda values: default_output(values["dtype"])))
+    layout: str = key(parse_layout, "nn")
+    alpha: float = key(parse_scalar, 1.0)
+    beta: float = key(parse_scalar, 0.0)
+    c: str = key(
+        choice("none", "separate", "inplace"), Derived(lambda values: "separate" if values["beta"] else "none")
+    )
+    scale: str = key(choice(*MODES), "none")
+    scale_b: str = key(choice(*MODES), same_as("scale"))
+    swizzle: str = key(choice("none", *SWIZZLES), "none")
+    pack: bool = key(parse_switch, False)
+    alpha_vector: bool = key(parse_switch, False)
+    scale_c: bool = key(parse_switch, False)
+    scale_d: bool = key(parse_switch, False)
+    bias: Format | None = key(parse_optional_format, None)
+    bias_axis: str = key(choice("m", "n"), "n")
+    act: str = key(choice(*ACTIVATIONS), "none")
+    clamp: tuple[float, float] = key(parse_bounds, DEFAULT_CLAMP)
+    aux: Format | None = key(parse_optional_format, None)
+    backward: bool = key(parse_switch, False)
+    dbias: str = key(choice("none", "d", "a", "b"), "none")
+    amax: bool = key(parse_switch, False)
+    saturate: bool = key(parse_switch, Derived(lambda values: values["out"].kind == "f8"))
+    tf32: bool = key(parse_switch, False)
+    acc: Format = key(parse_format, Derived(lambda values: default_accumulator(values["dtype"])))
+    fast_acc: bool = key(parse_switch, False)
+    partials: Format = key(parse_format, same_as("acc"))
+    subnormals: str = key(choice("keep", "flush"), "keep")
+    # For each matrix: the leading dimension, the batch stride, the offset and the views. None is the least value.
+    lda, stride_a = key(parse_ld, None), key(parse_count, None)
+    offset_a, view_a = key(parse_count, 0), key(parse_views, Views())
+    ldb, stride_b = key(parse_ld, None), key(parse_count, None)
+    offset_b, view_b = key(parse_count, 0), key(parse_views, Views())
+    ldc, stride_c = key(parse_ld, None), key(parse_count, None)
+    offset_c, view_c = key(parse_count, 0), key(parse_views, Views())
+    ldd, stride_d = key(parse_ld, None), key(parse_count, None)
+    offset_d, view_d = key(parse_count, 0), key(parse_views, Views())
+
+    def __init__(self, op: Op, values: Values) -> None:
+        super().__init__(op, values)
+        dtypes = values["dtype"], values["dtype_b"]
+        packed = [values["pack"] and fmt.kind in _PACKED for fmt in dtypes]
+        self.scalings = (
+            Scaling(values["scale"], values["swizzle"], values["alpha_vector"], packed[0]),
+            Scaling(values["scale_b"], values["swizzle"], False, packed[1]),
+        )
+        self.arithmetic = Arithmetic(
+            dtypes,
+            out=values["out"],
+            acc=values["acc"],
+            partials=values["partials"],
+            tf32=values["tf32"],
+            may_flush=values["subnormals"] == "flush",
+            alpha=values["alpha"],
+            beta=values["beta"],
+            fast_acc=values["fast_acc"],
+            scaled_inputs=self.scalings[0].scales + self.scalings[1].scales,
+        )
+        if values["dbias"] in ("a", "b") or not values["bias"]:
+            values["bias_axis"] = "n"
+        self.epilogue = Epilogue(*[values[name] for name in Epilogue._fields])
 
     @classmethod
-    def key_names(cls) -> Collection[str]:
-        return KEYS
-
-    @classmethod
-    def from_fields(cls, fields: Mapping[str, str]) -> Problem:
-        if fields.get("dtype") in TF32_NAMES:
-            if "groups" in fields:
-                raise InputError("a grouped matmul has no TF32; give dtype=f32")
-            fields = {"tf32": "1", **fields, "dtype": "f32"}
-        values = {key: parse(key, text) for key, text in fields.items()}
-        if "groups" in values:
-            return GroupedMatmul.from_fields(fields)
-        if missing := [key for key in "mnk" if key not in values]:
-            raise InputError(f"no {' or '.join(missing)} is given; a matmul needs m, n and k, as in m=128,n=128,k=128")
-        if "group_axis" in values:
-            raise InputError("group_axis needs groups, as in groups=3+0+5")
-        m, n, k, batch = values["m"], values["n"], values["k"], values.get("batch", 1)
-        arithmetic = _arithmetic(values)
-        epilogue = Epilogue(**{key: values[key] for key in _EPILOGUE if key in values})
-        if epilogue.dbias in ("a", "b") or not epilogue.bias:
-            epilogue = replace(epilogue, bias_axis="n")
-        epilogue.check(arithmetic, batch)
-        c_mode = values.get("c", "separate" if arithmetic.beta else "none")
-        if epilogue.scale_c and c_mode == "none":
-            raise InputError("scale_c=1 scales C, and there is none; give beta, or leave it out")
-        if c_mode == "none" and arithmetic.beta:
-            raise InputError(f"c=none contradicts beta={spell(arithmetic.beta)}; leave one of them out")
-        placements = {
-            letter: Placement.from_values(letter, order == "t", values, shape)
-            for letter, order, shape in zip(
-                "abcd", values.get("layout", "nnnn"), _shapes(batch, m, n, k, arithmetic), strict=True
-            )
-        }
-        if c_mode != "separate":
-            for key, instead in zip(placement_keys("c"), placement_keys("d"), strict=True):
-                if key in values:
-                    raise InputError(f"{key} describes a separate C, and there is none; for the output give {instead}")
-            placements["c"] = replace(placements["d"], letter="c")
-        problem = cls(m, n, k, batch, arithmetic, epilogue, c_mode, tuple(placements.values()))
-        problem._check_memory()
+    def from_given(cls, op: Op, given: Values) -> Self:
+        if given.get("dtype") == _TF32:
+            given = {"tf32": True, **given, "dtype": F32}
+        problem = super().from_given(op, given)
+        if problem.c != "separate":
+            for name, instead in zip(MEMORY_KEYS["c"], MEMORY_KEYS["d"], strict=True):
+                if name in given:
+                    raise InputError(f"{name} describes a separate C, and there is none; for the output give {instead}")
         return problem
 
-    @classmethod
-    def canonical(cls, key: str, value: str) -> str:
-        if key == "dtype" and value in TF32_NAMES:
-            return "tf32"
-        parsed = parse(key, value)
-        return spell_layout(parsed) if key == "layout" else spell(parsed)
+    def validate(self) -> None:
+        if self.group_axis is not None:
+            raise InputError("group_axis needs groups, as in groups=3+0+5")
+        if self.pack and not any(scaling.packed for scaling in self.scalings):
+            raise InputError("pack=1 is for FP4 and FP6 inputs; leave it out")
+        check_arithmetic(self.arithmetic, self.scalings, saturate=self.saturate)
+        self.epilogue.check(self.arithmetic, self.batch)
+        if self.scale_c and self.c == "none":
+            raise InputError("scale_c=1 scales C, and there is none; give beta, or leave it out")
+        if self.c == "none" and self.beta:
+            raise InputError(f"c=none contradicts beta={spell(self.beta)}; leave one of them out")
+        if self.c != "separate":
+            letters = strides.full_layout(self.layout)
+            self.values["layout"] = strides.shortest_layout(letters[:2] + letters[3] * 2)
+        for name in self._in_memory:
+            strides.normalise(self.values, *self._memory[name])
+        self._check_memory()
 
     def fields(self, *, defaults: bool = False) -> dict[str, str]:
-        arithmetic = self.arithmetic
-        dtype, (first, second) = arithmetic.dtype, arithmetic.scalings
-        layout = spell_layout("".join("nt"[placement.transposed] for placement in self.placements))
-        optional: dict[str, tuple[object, object]] = {  # The value, and its default.
-            "dtype_b": (arithmetic.dtypes[1], dtype),
-            "batch": (self.batch, 1),
-            "out": (arithmetic.out, _default_output(dtype)),
-            "layout": (layout, "nn"),
-            "alpha": (arithmetic.alpha, 1.0),
-            "beta": (arithmetic.beta, 0.0),
-            "c": (self.c_mode, "separate" if arithmetic.beta else "none"),
-            "scale": (first.mode, "none"),
-            "scale_b": (second.mode, first.mode),
-            "swizzle": (first.swizzle, "none"),
-            "pack": (first.packed or second.packed, False),
-            "alpha_vector": (first.vector, False),
-            **{
-                key: (getattr(self.epilogue, key), getattr(PLAIN, key))
-                for key in _EPILOGUE
-                if defaults or self.epilogue != PLAIN
-            },
-            "saturate": (arithmetic.saturate, arithmetic.out.kind == "f8"),
-            "tf32": (arithmetic.tf32, False),
-            "acc": (arithmetic.acc, default_accumulator(dtype)),
-            "fast_acc": (arithmetic.fast_acc, False),
-            "partials": (arithmetic.partials, arithmetic.acc),
-            "subnormals": ("flush" if arithmetic.may_flush else "keep", "keep"),
-        }
-        fields = {"m": str(self.m), "n": str(self.n), "k": str(self.k), "dtype": str(dtype)}
-        fields |= {key: spell(value) for key, (value, default) in optional.items() if defaults or value != default}
-        for placement, shape in zip(self.placements, self._shapes, strict=True):
-            if defaults or placement.letter != "c" or self.c_mode == "separate":
-                fields |= placement.fields(shape, defaults=defaults)
+        fields = super().fields(defaults=defaults)
+        if defaults:
+            del fields["groups"], fields["group_axis"]
+            for name, letter in _LETTERS.items():
+                own, steps = MEMORY_KEYS[letter], self.steps(name)
+                source = MEMORY_KEYS[self._memory[name][0]]
+                fields |= {own.ld: str(steps.line), own.stride: str(steps.batch)}
+                fields |= {own.offset: fields[source.offset], own.view: fields[source.view]}
         return fields
 
     def matches(self, wanted: Mapping[str, Collection[str]]) -> bool:
-        if self.arithmetic.tf32 and "dtype" in wanted:  # It is a type of its own here, unless the key tf32 is named.
-            names = ("tf32", "f32") if "tf32" in wanted else ("tf32",)
+        if self.tf32 and "dtype" in wanted:  # It is a type of its own here, unless the key tf32 is named.
+            names = (_TF32, "f32") if "tf32" in wanted else (_TF32,)
             wanted = {**wanted, "dtype": ["f32" for name in names if name in wanted["dtype"]]}
         return super().matches(wanted)
 
     def is_asked_for(self, wanted: Mapping[str, Collection[str]]) -> bool:
-        narrow = "dtype" in wanted and self.arithmetic.dtype.kind in ("f8", "f6", "f4")
-        return narrow or not EXTRAS.isdisjoint(wanted) or EXTRAS.isdisjoint(self.fields())
+        is_narrow = "dtype" in wanted and self.dtype.kind in ("f8", "f6", "f4")
+        return is_narrow or not _RARE_KEYS.isdisjoint(wanted) or _RARE_KEYS.isdisjoint(self.fields())
+
+    def is_column_major(self, matrix: str) -> bool:
+        return self._memory[matrix][2]
+
+    def steps(self, matrix: str) -> Steps:
+        return strides.steps_of(self.values, *self._memory[matrix])
+
+    def views(self, matrix: str) -> Views:
+        views: Views = self.values[MEMORY_KEYS[self._memory[matrix][0]].view]
+        return views
 
     @functools.cached_property
-    def operands(self) -> dict[str, Operand]:
-        """With C, whether or not there is one."""
-        return self._matrices | {operand.name: operand for group in self._extras for operand in group}
-
-    @property
-    def inputs(self) -> tuple[Operand, ...]:
-        return (*(self._matrices[name] for name in ("abc" if self.c_mode == "separate" else "ab")), *self._extras[0])
-
-    @property
-    def outputs(self) -> tuple[Operand, ...]:
-        return (self._matrices["out"], *self._extras[1])
+    def operands(self) -> dict[str, TensorSpec]:
+        """All operands by name, with C whether or not there is one."""
+        return self._matrices | {spec.name: spec for spec in (*self.inputs, *self.outputs)}
 
     @functools.cached_property
-    def _matrices(self) -> dict[str, Operand]:
-        arithmetic = self.arithmetic
-        pairs = zip(arithmetic.dtypes, arithmetic.scalings, strict=True)
-        formats = (*(_PACKED[fmt.kind] if scaling.packed else fmt for fmt, scaling in pairs), *[arithmetic.out] * 2)
-        parts = zip(("a", "b", "c", "out"), formats, self._shapes, self.placements, strict=True)
-        return {name: placement.operand(name, fmt, shape) for name, fmt, shape, placement in parts}
+    def inputs(self) -> tuple[TensorSpec, ...]:
+        inputs = [self._matrices[name] for name in self._in_memory[:-1]]
+        inputs += [
+            self._scales(side) for side, scaling in zip("ab", self.scalings, strict=True) if scaling.mode != "none"
+        ]
+        if self.alpha_vector:
+            inputs.append(tensor("alpha_vector", F32, {"m": self.m}))
+        inputs += [tensor(name, F32, {}) for name in ("scale_c", "scale_d") if self.values[name]]
+        if self.aux and self.backward:
+            inputs.append(self._aux(self.aux))
+        if self.bias and self.epilogue.adds_bias:
+            inputs.append(self._vector("bias", self.bias, self.bias_axis))
+        return tuple(inputs)
 
     @functools.cached_property
-    def _extras(self) -> tuple[list[Operand], list[Operand]]:
-        return extras.operands(self.arithmetic, self.epilogue, self._matrices["out"], self.k)
-
-    @property
-    def _shapes(self) -> tuple[Triple, ...]:
-        return _shapes(self.batch, self.m, self.n, self.k, self.arithmetic)
+    def outputs(self) -> tuple[TensorSpec, ...]:
+        outputs = [self._matrices["out"]]
+        if self.aux and not self.backward:
+            outputs.append(self._aux(self.aux))
+        if self.amax:
+            outputs.append(tensor("amax", F32, {}))
+        if self.bias and self.dbias != "none":
+            outputs.append(self._vector("dbias", self.bias, {"a": "m", "b": "n", "d": self.bias_axis}[self.dbias]))
+        return tuple(outputs)
 
     @property
     def in_place(self) -> Mapping[str, str]:
-        return {"out": "c"} if self.c_mode == "inplace" else {}
-
-    @property
-    def batched(self) -> bool:
-        return self.batch != 1
+        return {"out": "c"} if self.c == "inplace" else {}
 
     @property
     def scalars(self) -> dict[str, object]:
-        arithmetic, epilogue = self.arithmetic, self.epilogue
-        number = int if arithmetic.out is I32 else float
-        scalars: dict[str, object] = {} if arithmetic.alpha == 1 else {"alpha": number(arithmetic.alpha)}
-        scalars |= {} if self.c_mode == "none" else {"beta": number(arithmetic.beta)}
-        scalars |= {} if epilogue.act == "none" else {"act": epilogue.act}
-        return scalars | ({"clamp": epilogue.clamp} if epilogue.act == "clamp" else {})
+        number = int if self.out is I32 else float
+        scalars: dict[str, object] = {}
+        if self.alpha != 1:
+            scalars["alpha"] = number(self.alpha)
+        if self.c != "none":
+            scalars["beta"] = number(self.beta)
+        if self.act != "none":
+            scalars["act"] = self.act
+        if self.act == "clamp":
+            scalars["clamp"] = self.clamp
+        return scalars
 
     def may_be_zero(self, output: str) -> bool:
-        if output == "dbias" and self.epilogue.dbias != "d":
+        if output == "dbias" and self.dbias != "d":
             return not self.k
-        has_terms = self.arithmetic.beta or self.epilogue.adds_bias or (self.k and self.arithmetic.alpha)
-        # A few values can all be cut off.
-        return not (self.output.size and has_terms) or (
-            self.epilogue.act != "none" and not (self.k and self.arithmetic.alpha)
-        )
+        has_product = bool(self.k and self.alpha)
+        if not self.output.size or not (has_product or self.beta or self.epilogue.adds_bias):
+            return True
+        return self.act != "none" and not has_product  # A few values can all be cut off.
 
-    def trials(self, sampling: Sampling) -> Iterator[Trial]:
-        return trials.plan(str(self), self.operands, self.k, self.arithmetic, self.epilogue, sampling)
+    @property
+    def _in_memory(self) -> tuple[str, ...]:
+        """The matrices that have memory of their own."""
+        return ("a", "b", "c", "out") if self.c == "separate" else ("a", "b", "out")
 
-    def left_out(self) -> Iterator[LeftOut]:
-        flat_k = self.operands["a"].broadcasts(2) or self.operands["b"].broadcasts(1)
-        return codebooks.left_out(self.k, self.arithmetic, flat_k=flat_k)
+    @functools.cached_property
+    def _memory(self) -> dict[str, tuple[str, Triple, bool]]:
+        """Each matrix's letter in its keys, its stored shape, and whether it is column-major."""
+        shapes, layout = self._stored_shapes(), dict(zip("abcd", strides.full_layout(self.layout), strict=True))
+        letters = _LETTERS if self.c == "separate" else _LETTERS | {"c": "d"}
+        return {name: (letter, shapes[letter], layout[letter] == "t") for name, letter in letters.items()}
 
-    def explain(self, evidence: Evidence) -> str | None:
-        arithmetic = self.arithmetic
-        if (
-            self.epilogue != PLAIN
-            or arithmetic.scalings != (Scaling(), Scaling())
-            or (arithmetic.out.itemsize == 1 and not arithmetic.out.is_integer)
-        ):
-            return super().explain(evidence) or causes.wrong_factor(evidence)
-        return causes.explain(self.operands, self.arithmetic, self.c_mode, evidence)
+    def _stored_shapes(self) -> dict[str, Triple]:
+        """A packed K counts bytes."""
+        batch, m, n, k = self.batch, self.m, self.n, self.k
+        lengths = []
+        for fmt, scaling in zip(self.arithmetic.dtypes, self.scalings, strict=True):
+            if scaling.packed and k * fmt.bits % 8:
+                raise InputError(
+                    f"with pack=1, k={k} fills no whole bytes; give a multiple of 2 for FP4, or of 4 for FP6"
+                )
+            lengths.append(k * fmt.bits // 8 if scaling.packed else k)
+        return {"a": (batch, m, lengths[0]), "b": (batch, lengths[1], n), "c": (batch, m, n), "d": (batch, m, n)}
+
+    @functools.cached_property
+    def _matrices(self) -> dict[str, TensorSpec]:
+        pairs = zip(self.arithmetic.dtypes, self.scalings, strict=True)
+        formats = [_PACKED[fmt.kind] if scaling.packed else fmt for fmt, scaling in pairs]
+        specs = {}
+        for name, fmt in zip(_LETTERS, (*formats, self.out, self.out), strict=True):
+            letter, shape, column_major = self._memory[name]
+            steps = strides.strides_of(self.values, letter, shape, column_major)
+            specs[name] = matrices(name, fmt, shape, steps, self.values[MEMORY_KEYS[letter].offset])
+        return specs
+
+    def _scales(self, side: str) -> TensorSpec:
+        scaling, length = (self.scalings[0], self.m) if side == "a" else (self.scalings[1], self.n)
+        name, fmt, batch = f"scale_{side}", scaling.format, self.batch
+        if scaling.mode == "tensor":
+            return tensor(name, fmt, {})
+        rows, blocks = -(-length // TILE) if scaling.mode == "128x128" else length, scaling.columns(self.k)
+        if scaling.swizzle != "none":
+            entries = {"entry": math.prod(padded_shape(scaling.swizzle, rows, blocks))}
+            return tensor(name, fmt, entries if batch == 1 else {"batch": batch, **entries})
+        step, line = max(rows * blocks, 1), max(blocks, 1)  # K is the contiguous axis of both.
+        if side == "a":
+            return matrices(name, fmt, (batch, rows, blocks), (step, line, 1))
+        return matrices(name, fmt, (batch, blocks, rows), (step, 1, line))
+
+    def _aux(self, fmt: Format) -> TensorSpec:
+        """A contiguous matrix in the order of the output."""
+        m, n, (_, row_stride, column_stride) = self.m, self.n, self._matrices["out"].folded_strides
+        steps = (1, max(m, 1)) if abs(row_stride) < abs(column_stride) else (max(n, 1), 1)
+        return matrices("aux", fmt, (self.batch, m, n), (max(m * n, 1), *steps))
+
+    def _vector(self, name: str, fmt: Format, axis: str) -> TensorSpec:
+        return tensor(name, fmt, {axis: self.values[axis]})
 
     def _check_memory(self) -> None:
-        for side, placement, scaling in zip("ab", self.placements, self.arithmetic.scalings, strict=False):
-            if scaling.packed and (placement.transposed != (side == "b") or placement.views):
+        for side, scaling, k_axis in zip("ab", self.scalings, (2, 1), strict=True):
+            if scaling.packed and (self.is_column_major(side) != (side == "b") or self.views(side)):
                 raise InputError("pack=1 packs along a contiguous K; give layout=nt, and no view of A or B")
-            if scaling.block and self._matrices[side].broadcasts(2 if side == "a" else 1):
+            if scaling.block and self._matrices[side].broadcasts(k_axis):
                 raise InputError(f"{side.upper()} has scales along K, so it cannot be broadcast along K")
-        if self.epilogue.dbias != "none" and not (self.m and self.n):
+        if self.dbias != "none" and not (self.m and self.n):
             raise InputError("dbias needs an output that is not empty; give m and n from 1")
-        if any("broadcast" in view for view in self.placements[-1].views):
+        if any("broadcast" in view for view in self.view_d):
             raise InputError("the output cannot be broadcast; leave broadcast out of view_d, and stride_d above 0")
-        for operand, placement in reversed(list(zip(self._matrices.values(), self.placements, strict=True))):
-            if not operand.size and math.prod(filter(None, operand.shape)) > MOST_ELEMENTS:
-                raise InputError(
-                    f"{operand.name} is empty, but its other sizes multiply to over 2^48; make them smaller"
-                )
-            if operand.overlaps:
-                stride, ld, _ = placement.steps(operand.shape)
-                letter = placement.letter
+        for name in reversed(self._in_memory):
+            spec, letter = self._matrices[name], _LETTERS[name]
+            if not spec.size and math.prod(filter(None, spec.shape)) > MOST_ELEMENTS:
+                raise InputError(f"{name} is empty, but its other sizes multiply to over 2^48; make them smaller")
+            if spec.overlaps:
+                steps = self.steps(name)
                 raise Overlap(
-                    f"with ld{letter}={ld} and stride_{letter}={stride}, the batches of {letter.upper()} overlap in "
-                    f"memory; leave stride_{letter} out, or raise it"
+                    f"with ld{letter}={steps.line} and stride_{letter}={steps.batch}, the batches of {letter.upper()} "
+                    f"overlap in memory; leave stride_{letter} out, or raise it"
                 )
-
-
-def _default_output(dtype: Format) -> Format:
-    return I32 if dtype.is_integer else dtype if dtype.has_nan else BF16
-
-
-def _arithmetic(values: Mapping[str, Any]) -> Arithmetic:
-    dtype = values.get("dtype", F32)
-    dtypes, out = (dtype, values.get("dtype_b", dtype)), values.get("out", _default_output(dtype))
-    acc, mode = values.get("acc", default_accumulator(dtype)), values.get("scale", "none")
-    packed = [values.get("pack", False) and fmt.kind in _PACKED for fmt in dtypes]
-    if values.get("pack") and not any(packed):
-        raise InputError("pack=1 is for FP4 and FP6 inputs; leave it out")
-    swizzle = values.get("swizzle", "none")
-    return Arithmetic(
-        dtype,
-        out,
-        acc,
-        values.get("partials", acc),
-        tf32=values.get("tf32", False),
-        may_flush=values.get("subnormals") == "flush",
-        alpha=values.get("alpha", 1.0),
-        beta=values.get("beta", 0.0),
-        dtype_b=None if dtypes[1] is dtype else dtypes[1],
-        fast_acc=values.get("fast_acc", False),
-        saturate=values.get("saturate", out.kind == "f8"),
-        scalings=(
-            Scaling(mode, swizzle, values.get("alpha_vector", False), packed[0]),
-            Scaling(values.get("scale_b", mode), swizzle, False, packed[1]),
-        ),
-    )
-
-
-def _shapes(batch: int, m: int, n: int, k: int, arithmetic: Arithmetic) -> tuple[Triple, ...]:
-    """As they are stored: a packed K counts bytes."""
-    lengths = []
-    for fmt, scaling in zip(arithmetic.dtypes, arithmetic.scalings, strict=True):
-        if scaling.packed and k * element_bits(fmt) % 8:
-            raise InputError(f"with pack=1, k={k} fills no whole bytes; give a multiple of 2 for FP4, or of 4 for FP6")
-        lengths.append(k * element_bits(fmt) // 8 if scaling.packed else k)
-    return (batch, m, lengths[0]), (batch, lengths[1], n), (batch, m, n), (batch, m, n)

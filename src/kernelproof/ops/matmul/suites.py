@@ -3,7 +3,7 @@
 import itertools
 from collections.abc import Iterator
 
-from kernelproof.ops.kinds import GRID_LIMIT, LIMITS, every, in_turn, past
+from kernelproof.ops.suite_parts import GRID_LIMIT, LIMITS, every, in_turn, past
 
 _TYPES = ("dtype=f64", "dtype=f32", "dtype=tf32", "dtype=f16", "dtype=bf16", "dtype=i8")
 _WIDE_OUTPUTS = ("dtype=f16,out=f32", "dtype=bf16,out=f32")

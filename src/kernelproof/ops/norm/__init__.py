@@ -1,1 +1,32 @@
-"""Layer, RMS, group and batch norm."""
+"""Layer, RMS, group and batch norms, forward and backward."""
+
+from collections.abc import Mapping
+
+from kernelproof.ops.base import Lazy, Op, Suite
+from kernelproof.ops.layers import keys_advice
+from kernelproof.ops.norm import suites
+from kernelproof.ops.norm.problem import BatchNorm, GroupNorm, LayerNorm, Norm, RmsNorm
+from kernelproof.ops.schema import Schema
+
+
+def _norm(name: str, problem_class: type[Norm], cases: Mapping[str, Suite], free_axis: str, probe: str) -> Op:
+    return Op(
+        name,
+        problem_class,
+        Schema.of(problem_class, keys_advice(name), problem_class.leading_keys),
+        samples=Lazy(f"{__name__}.samples:samples"),
+        torch_call=Lazy(f"{__name__}.torch_call:{name}"),
+        numpy_kernel=Lazy(f"{__name__}.numpy_kernel:kernel"),
+        mutants=Lazy(f"{__name__}.mutants:mutants"),
+        suites=cases,
+        probe=f"{probe},dtype=bf16",
+        free_axis=free_axis,
+    )
+
+
+NORMS = (
+    _norm("layer_norm", LayerNorm, suites.ROWS, "row", probe="rows=70,cols=9"),
+    _norm("rms_norm", RmsNorm, suites.ROWS, "row", probe="rows=70,cols=9"),
+    _norm("group_norm", GroupNorm, suites.GROUPS, "n", probe="n=3,c=4,size=5,groups=2"),
+    _norm("batch_norm", BatchNorm, suites.BATCHES, "c", probe="n=3,c=4,size=5"),
+)

@@ -1,19 +1,22 @@
-"""The four norms. Each is one computation on x[r, g, c, s], with statistics over c and s and a weight for g and c."""
+"""The four norms. Each is one computation on x[row, group, channel, position].
+
+A statistic is taken over the channels and positions of one row and group, and each group and channel has a weight.
+"""
 
 import abc
+import functools
 import math
-from collections.abc import Iterator, Mapping
+from collections.abc import Mapping
 from dataclasses import dataclass
 from typing import ClassVar
 
 from kernelproof.errors import InputError
+from kernelproof.numerics.dot_products import default_accumulator
 from kernelproof.numerics.formats import F32, Format
-from kernelproof.numerics.layout import Operand, tensor
-from kernelproof.ops.base import GRAD, NAN_IN_GRADIENTS, LeftOut, Sampling, Suite, Trial
-from kernelproof.ops.keyed import Gradients, Keyed, accumulator, key, parse_wide_format, same_as
-from kernelproof.ops.norm import suites
-from kernelproof.ops.norm.trials import Shape, trials
-from kernelproof.ops.values import (
+from kernelproof.numerics.tensor_spec import TensorSpec, tensor
+from kernelproof.ops.base import GRAD
+from kernelproof.ops.key_values import (
+    Gradients,
     Sizes,
     choice,
     image_axes,
@@ -22,24 +25,46 @@ from kernelproof.ops.values import (
     parse_scalar,
     parse_sizes,
     parse_switch,
+    parse_wide_format,
 )
+from kernelproof.ops.layers import ACCUMULATOR, Layer
+from kernelproof.ops.schema import key, same_as
 
 _EPS, _MOMENTUM = 1e-5, 0.1
-_RUNNING = ("running_mean", "running_var")
+RUNNING = ("running_mean", "running_var")
 
 
-@dataclass(frozen=True)
-class Norm(Keyed):
-    positional: ClassVar[tuple[str, ...]] = ("x",)
+@dataclass(frozen=True, slots=True)
+class Shape:
+    """A norm's sizes, in the terms that all four share."""
+
+    rows: int
+    groups: int
+    channels: int  # In one group.
+    positions: tuple[int, ...]
+    batch_in_positions: bool = False  # x is [first position, group, other positions].
+    given_statistics: bool = False
+    momentum: float | None = None  # Only if running statistics are updated.
+
+    @property
+    def per_statistic(self) -> int:
+        return self.channels * math.prod(self.positions)
+
+
+class Norm(Layer):
+    """What the four norms have in common. docs/problems.md explains the keys."""
+
+    positional = ("x",)
     centred: ClassVar[bool] = True
+    leading_keys: ClassVar[tuple[str, ...]]  # Its sizes, which an id has first.
 
-    dtype: Format = key(parse_wide_format, F32, shown=True)
+    dtype: Format = key(parse_wide_format, F32, always_shown=True)
     weight: bool = key(parse_switch, True)
     bias: bool = key(parse_switch, same_as("weight"))
     params: Format = key(parse_wide_format, same_as("dtype"))
     eps: float = key(parse_scalar, _EPS)
     backward: Gradients = key(Gradients.parse, Gradients())
-    partials: Format = key(parse_wide_format, accumulator)
+    partials: Format = key(parse_wide_format, ACCUMULATOR)
     pad: int = key(parse_count, 0)
     offset: int = key(parse_count, 0)
 
@@ -48,118 +73,110 @@ class Norm(Keyed):
     def shape(self) -> Shape: ...
 
     @abc.abstractmethod
-    def like_x(self, name: str, *, placed: bool = False) -> Operand: ...
+    def like_x(self, name: str, *, is_input: bool) -> TensorSpec: ...
 
-    def validate(self) -> None:
+    def like_weight(self, name: str) -> TensorSpec:
+        return tensor(name, self.params, {"c": self.shape.groups * self.shape.channels})
+
+    def check_keys(self) -> None:
         if self.eps <= 0:
             raise InputError("eps must be above 0")
-        if not self.shape.per_statistic or not self.shape.g:
+        if not self.shape.per_statistic or not self.shape.groups:
             raise InputError(
                 "a statistic needs at least one element, and only the batch may be empty; give sizes from 1"
             )
-        if self.partials not in (accumulator({"dtype": self.dtype}), self.dtype):
+        if self.partials not in (default_accumulator(self.dtype), self.dtype):
             raise InputError(f"partials={self.partials} must be the input's type, or be left out")
 
     @property
     def differentiable(self) -> tuple[str, ...]:
-        return ("x", *["weight"] * self.weight, *["bias"] * self.bias)
+        return ("x", *(name for name in ("weight", "bias") if self.values[name]))
 
-    @property
-    def inputs(self) -> tuple[Operand, ...]:
-        grad = [self.like_x(GRAD, placed=True)] if self.backward else []
-        return (self.like_x("x", placed=True), *map(self.like_weight, self.differentiable[1:]), *grad)
+    @functools.cached_property
+    def inputs(self) -> tuple[TensorSpec, ...]:
+        inputs = [self.like_x("x", is_input=True), *map(self.like_weight, self.differentiable[1:])]
+        if self.backward:
+            inputs.append(self.like_x(GRAD, is_input=True))
+        if self.shape.given_statistics:
+            inputs += map(self.like_weight, RUNNING)
+        return tuple(inputs)
 
-    @property
-    def outputs(self) -> tuple[Operand, ...]:
-        gradients = (self.like_x("dx") if name == "x" else self.like_weight(f"d{name}") for name in self.differentiated)
-        return tuple(gradients) or (self.like_x("out"),)
-
-    def like_weight(self, name: str) -> Operand:
-        return tensor(name, self.params, {"c": self.shape.g * self.shape.c})
+    @functools.cached_property
+    def outputs(self) -> tuple[TensorSpec, ...]:
+        if not self.backward:
+            return (self.like_x("out", is_input=False), *map(self.like_weight, self.in_place))
+        return tuple(
+            self.like_x("dx", is_input=False) if name == "x" else self.like_weight(f"d{name}")
+            for name in self.differentiated
+        )
 
     @property
     def scalars(self) -> dict[str, object]:
         return {"eps": self.eps}
 
     @property
-    def usual(self) -> Mapping[str, object]:
+    def usual_scalars(self) -> Mapping[str, object]:
         return {"eps": _EPS, "momentum": _MOMENTUM, "training": True}
 
     def may_be_zero(self, output: str) -> bool:
+        if not self.operands["x"].size:
+            return True
         # With so few elements, the normalised values hardly depend on x.
-        few = self.shape.per_statistic <= self.centred + (output == "dx") and not self.shape.given_statistics
-        return not self.operands["x"].size or (few and output != "dbias")
-
-    def trials(self, sampling: Sampling) -> Iterator[Trial]:
-        return trials(self, sampling)
-
-    def left_out(self) -> Iterator[LeftOut]:
-        if self.backward:
-            yield NAN_IN_GRADIENTS
+        too_few = int(self.centred) + int(output == "dx")
+        return self.shape.per_statistic <= too_few and not self.shape.given_statistics and output != "dbias"
 
 
-@dataclass(frozen=True)
 class LayerNorm(Norm):
-    op: ClassVar[str] = "layer_norm"
-    free_axis = "row"
-    suites: ClassVar[Mapping[str, Suite]] = suites.ROWS
-    leading: ClassVar[tuple[str, ...]] = ("rows", "cols")
+    """Normalises each row of a matrix."""
+
+    leading_keys = ("rows", "cols")
 
     rows: int = key(parse_count)
     cols: int = key(parse_count)
     layout: str = key(choice("n", "t"), "n")
 
-    @property
+    @functools.cached_property
     def shape(self) -> Shape:
         return Shape(self.rows, 1, self.cols, ())
 
-    def like_x(self, name: str, *, placed: bool = False) -> Operand:
-        sizes = {"row": self.rows, "column": self.cols}
-        if not placed:
-            return tensor(name, self.dtype, sizes)
-        return tensor(
-            name, self.dtype, sizes, list(sizes)[:: 1 if self.layout == "n" else -1], pad=self.pad, offset=self.offset
-        )
+    def like_x(self, name: str, *, is_input: bool) -> TensorSpec:
+        order = ("column", "row") if is_input and self.layout == "t" else ("row", "column")
+        return self.tensor_spec(name, {"row": self.rows, "column": self.cols}, order, is_input=is_input)
 
 
-@dataclass(frozen=True)
 class RmsNorm(LayerNorm):
-    op: ClassVar[str] = "rms_norm"
-    free_axis = "row"
-    centred: ClassVar[bool] = False
+    """A layer norm that subtracts no mean."""
+
+    centred = False
 
     bias: bool = key(parse_switch, False)
 
 
-@dataclass(frozen=True)
 class _ImageNorm(Norm):
-    leading: ClassVar[tuple[str, ...]] = ("n", "c", "size", "groups")
-
     n: int = key(parse_count)
     c: int = key(parse_count)
     size: Sizes = key(parse_sizes)
     layout: str = key(parse_image_layout, "nchw")
     layout_grad: str = key(parse_image_layout, same_as("layout"))
 
-    def like_x(self, name: str, *, placed: bool = False) -> Operand:
+    def like_x(self, name: str, *, is_input: bool) -> TensorSpec:
         sizes, order = image_axes(self.n, self.c, self.size, self.layout_grad if name == GRAD else self.layout)
-        return tensor(name, self.dtype, sizes, order, pad=self.pad * placed, offset=self.offset * placed)
+        return self.tensor_spec(name, sizes, order, is_input=is_input)
 
 
-@dataclass(frozen=True)
 class GroupNorm(_ImageNorm):
-    op: ClassVar[str] = "group_norm"
-    free_axis = "n"
-    suites: ClassVar[Mapping[str, Suite]] = suites.GROUPS
+    """Normalises each group of channels of each image."""
+
+    leading_keys = ("n", "c", "size", "groups")
 
     groups: int = key(parse_count)
 
-    def validate(self) -> None:
+    def check_keys(self) -> None:
         if not self.groups or self.c % self.groups:
             raise InputError(f"groups={self.groups} does not divide c={self.c}; give a number that does")
-        super().validate()
+        super().check_keys()
 
-    @property
+    @functools.cached_property
     def shape(self) -> Shape:
         return Shape(self.n, self.groups, self.c // self.groups, self.size)
 
@@ -168,39 +185,37 @@ class GroupNorm(_ImageNorm):
         return {"groups": self.groups, **super().scalars}
 
 
-@dataclass(frozen=True)
 class BatchNorm(_ImageNorm):
-    op: ClassVar[str] = "batch_norm"
-    free_axis = "c"
-    suites: ClassVar[Mapping[str, Suite]] = suites.BATCHES
+    """Normalises each channel over all images."""
+
+    leading_keys = ("n", "c", "size")
 
     training: bool = key(parse_switch, True)
     running: bool = key(parse_switch, False)  # In training, it also updates running statistics in place.
     momentum: float = key(parse_scalar, _MOMENTUM)
 
-    def validate(self) -> None:
-        super().validate()
+    def check_keys(self) -> None:
+        super().check_keys()
         if self.training and self.n * math.prod(self.size) < 2:
             raise InputError("training needs two values or more in each channel; raise n or size")
         if self.running and (self.backward or not self.training):
             raise InputError("running=1 is for the forward pass of training; leave it out")
 
-    @property
+    @functools.cached_property
     def shape(self) -> Shape:
-        momentum = self.momentum if self.running else None
-        return Shape(1, self.c, 1, (self.n, *self.size), True, not self.training, momentum)
-
-    @property
-    def inputs(self) -> tuple[Operand, ...]:
-        return (*super().inputs, *map(self.like_weight, () if self.training else _RUNNING))
-
-    @property
-    def outputs(self) -> tuple[Operand, ...]:
-        return (*super().outputs, *map(self.like_weight, self.in_place))
+        return Shape(
+            rows=1,
+            groups=self.c,
+            channels=1,
+            positions=(self.n, *self.size),
+            batch_in_positions=True,
+            given_statistics=not self.training,
+            momentum=self.momentum if self.running else None,
+        )
 
     @property
     def in_place(self) -> Mapping[str, str]:
-        return {name: name for name in _RUNNING if self.running}
+        return {name: name for name in RUNNING} if self.running else {}
 
     @property
     def scalars(self) -> dict[str, object]:

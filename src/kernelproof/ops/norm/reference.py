@@ -1,97 +1,115 @@
 """A norm in fp64, and how far a correct kernel may be from it. docs/method.md explains the terms."""
 
 import math
-from dataclasses import dataclass
-from typing import Any
+from typing import NamedTuple
 
-import numpy as np
-from numpy.typing import NDArray
+from kernelproof.numerics.arrays import Array, Arrays, Math, elementwise
+from kernelproof.numerics.bounds import MOST_SPLITS, Summation, plain_sum_error
+from kernelproof.numerics.dot_products import default_accumulator
+from kernelproof.numerics.intervals import Estimate
+from kernelproof.ops.norm.problem import RUNNING, Norm
 
-from kernelproof.numerics.formats import F32, F64, Floats, Format
-from kernelproof.numerics.intervals import summing_error
-
-Bounded = tuple[Floats, Floats]
-_OVER = (2, 3)  # The axes of x[r, g, c, s] that a statistic is over.
+_STATISTIC = (2, 3)  # The axes of x[row, group, channel, position] that a statistic is over.
 
 
-def _mean(values: Floats) -> Floats:
-    return np.asarray(values.mean(_OVER, keepdims=True))
+class Statistics(NamedTuple):
+    """A mean and a variance for each row and group."""
+
+    mean: Array
+    variance: Array
 
 
-@dataclass(frozen=True, slots=True)
 class Normalised:
-    value: Floats
-    error: Floats
-    mean: Floats
-    variance: Floats
-    sigma: Floats
-    unit: float  # The relative error of a statistic.
-    working: Format
-    partials: Format
-    centred: bool
-    given: bool  # The statistics are inputs.
+    """The values (x - mean) / sigma, with their error, and all that follows from them."""
 
-    @classmethod
-    def of(cls, x: Floats, eps: float, partials: Format, *, centred: bool, given: Bounded | None) -> "Normalised":
-        working, count = F64 if partials is F64 else F32, math.prod(x.shape[2:])
-        mean = given[0] if given else _mean(x) if centred else np.zeros((1, 1, 1, 1))
-        variance = given[1] if given else _mean((x - mean) ** 2)
-        sigma = np.sqrt(variance + eps)
-        value, condition = (x - mean) / sigma, abs(mean) / sigma
-        unit = 4 * working.roundoff * math.sqrt(16 + (0 if given else count))
-        error = unit * (condition * (1 + abs(value) / 4) + abs(value) + centred)
-        if partials is not working:
-            error += 3 * partials.roundoff * (condition + abs(value))
-        return cls(value, error, mean, variance, sigma, unit, working, partials, centred, bool(given))
+    def __init__(self, xp: Arrays, problem: Norm, x: Array, given: Statistics | None) -> None:
+        self._xp, self._centred, self._is_given = xp, problem.centred, given is not None
+        self._working, self._partials = default_accumulator(problem.partials), problem.partials
+        self._count = math.prod(x.shape[2:])
+        if given is None:
+            mean = self._mean_of(x) if problem.centred else 0.0
+            given = Statistics(mean, self._mean_of(_squared_deviation(xp, x, mean)))
+        self._statistics = given
+        self._sigma = xp.sqrt(given.variance + problem.eps)
+        # The relative error of a statistic.
+        self._unit = 4 * self._working.roundoff * math.sqrt(16 + (0 if self._is_given else self._count))
+        rounding = 0.0 if self._partials is self._working else 3 * self._partials.roundoff
+        self.value, self._error = _normalise(
+            xp, x, given.mean, self._sigma, self._unit, float(problem.centred), rounding
+        )
 
-    def output(self, weight: Floats, bias: Floats) -> Bounded:
-        scaled = self.value * weight
-        return scaled + bias, self.error * abs(weight) + 4 * self.partials.roundoff * (abs(scaled) + abs(bias))
+    def output(self, weight: Array, bias: Array) -> Estimate:
+        return _affine(self._xp, self.value, self._error, weight, bias, self._partials.roundoff)
 
-    def running(self, before: Bounded, momentum: float | None) -> dict[str, Bounded]:
-        if momentum is None:
-            return {}
-        count, size = math.prod(self.value.shape[2:]), abs(self.mean) + self.sigma
-        new = {
-            "running_mean": (self.mean, size),
-            "running_var": (self.variance * count / (count - 1), 4 * size * self.sigma),
-        }
-        unit = self.unit + 3 * self.partials.roundoff
+    def running(self, before: Statistics, momentum: float) -> dict[str, Estimate]:
+        """The running statistics after this batch. The variance that they take is the unbiased one."""
+        (mean, variance), size = self._statistics, abs(self._statistics.mean) + self._sigma
+        values = mean, variance * (self._count / (self._count - 1))
+        sizes = size, 4 * size * self._sigma
+        unit = self._unit + 3 * self._partials.roundoff
         return {
-            name: (
-                (1 - momentum) * old + momentum * value,
-                unit * (abs(momentum) * scale + (1 + abs(momentum)) * abs(old)),
+            name: Estimate(
+                (1 - momentum) * old + momentum * new, unit * (abs(momentum) * scale + (1 + abs(momentum)) * abs(old))
             )
-            for (name, (value, scale)), old in zip(new.items(), before, strict=True)
+            for name, old, new, scale in zip(RUNNING, before, values, sizes, strict=True)
         }
 
-    def input_gradient(self, grad: Floats, weight: Floats) -> Bounded:
-        h, value, unit = grad * weight, self.value, self.unit + 3 * self.partials.roundoff
-        if self.given:
-            return h / self.sigma, unit * abs(h) / self.sigma
-        along = _mean(h * value)
-        gradient = (h - self.centred * _mean(h) - value * along) / self.sigma
-        size = np.sqrt(_mean(h * h))
-        error = self.error * (abs(along) + size) + abs(value) * _mean(abs(h) * self.error) + unit * (abs(h) + size)
-        return gradient, error / self.sigma + abs(gradient) * _mean(self.error)
+    def input_gradient(self, grad: Array, weight: Array) -> Estimate:
+        """dx is the weighted gradient, less its mean and its part along the normalised values, over sigma."""
+        value, error, sigma, mean_of = self.value, self._error, self._sigma, self._mean_of
+        weighted, unit = grad * weight, self._unit + 3 * self._partials.roundoff
+        if self._is_given:
+            return Estimate(weighted / sigma, unit * abs(weighted) / sigma)
+        along = mean_of(weighted * value)
+        gradient = (weighted - (mean_of(weighted) if self._centred else 0.0) - value * along) / sigma
+        size = self._xp.sqrt(mean_of(weighted * weighted))
+        bound = (
+            error * (abs(along) + size) + abs(value) * mean_of(abs(weighted) * error) + unit * (abs(weighted) + size)
+        )
+        return Estimate(gradient, bound / sigma + abs(gradient) * mean_of(error))
 
     def parameter_gradient(
-        self, grad: Floats, net: NDArray[Any], count: NDArray[Any], *, of_weight: bool, whole: bool
-    ) -> Bounded:
-        """Each code of r is there `count` times, with signs that add up to `net`."""
-        terms, steps = grad * self.value if of_weight else grad, int(count.sum()) * grad.shape[3]
+        self, grad: Array, net: Array, copies: Array, rows: int, *, of_weight: bool, whole_numbers: bool
+    ) -> Estimate:
+        """Each code of a row is there `copies` times among the `rows`, with signs that add up to `net`."""
+        xp, working, partials = self._xp, self._working, self._partials
+        terms, steps = grad * self.value if of_weight else grad, rows * grad.shape[3]
 
-        def over_rows(weights: NDArray[Any], values: Floats) -> Floats:
-            return np.tensordot(weights, values.sum(axis=3), 1)
+        def over_rows(weights: Array, values: Array) -> Array:
+            return xp.sum(weights[:, None, None, None] * xp.sum(values, 3), 0)
 
-        total, norm = over_rows(net, terms), np.sqrt(over_rows(count, terms**2))
-        bound = summing_error(steps, total, norm, over_rows(count, abs(terms)), self.working)
-        if whole and not of_weight and 2 * steps < 2**self.working.precision:
-            bound[...] = 0
-        if self.partials is not self.working:
-            bound += summing_error(min(steps, 32), total, norm, over_rows(count, abs(terms)), self.partials) / 4
+        total = over_rows(net, terms)
+        sums = total, xp.sqrt(over_rows(copies, terms * terms)), over_rows(copies, abs(terms))
+        bound = xp.zeros(total.shape)
+        if of_weight or not whole_numbers or 2 * steps >= 2**working.precision:
+            bound += plain_sum_error(xp, Summation.of(working.roundoff, steps), *sums)
+        if partials is not working:
+            bound += plain_sum_error(xp, Summation.of(partials.roundoff / 4, min(steps, MOST_SPLITS)), *sums)
         if of_weight:
-            errors = abs(grad) * self.error
-            bound += np.minimum(4 * np.sqrt(over_rows(net**2 + count, errors**2)), over_rows(count, errors))
-            bound += 2 * (self.unit + 2 * self.partials.roundoff) * abs(total)
-        return total, bound
+            errors = abs(grad) * self._error
+            bound += xp.minimum(4 * xp.sqrt(over_rows(net * net + copies, errors * errors)), over_rows(copies, errors))
+            bound += 2 * (self._unit + 2 * partials.roundoff) * abs(total)
+        return Estimate(total, bound)
+
+    def _mean_of(self, values: Array) -> Array:
+        return self._xp.sum(values, _STATISTIC) / self._count
+
+
+@elementwise
+def _squared_deviation(xp: Math, x: Array, mean: Array) -> Array:
+    return (x - mean) * (x - mean)
+
+
+@elementwise
+def _normalise(
+    xp: Math, x: Array, mean: Array, sigma: Array, unit: Array, of_mean: Array, rounding: Array
+) -> tuple[Array, Array]:
+    value, condition = (x - mean) / sigma, abs(mean) / sigma
+    error = unit * (condition * (1 + abs(value) / 4) + abs(value) + of_mean)
+    return value, error + rounding * (condition + abs(value))
+
+
+@elementwise
+def _affine(xp: Math, value: Array, error: Array, weight: Array, bias: Array, roundoff: Array) -> Estimate:
+    scaled = value * weight
+    return Estimate(scaled + bias, error * abs(weight) + 4 * roundoff * (abs(scaled) + abs(bias)))

@@ -6,7 +6,7 @@ Every case's special pass has a large mean, and constant, tiny and large values 
 from collections.abc import Iterator
 
 from kernelproof.ops.base import Suite
-from kernelproof.ops.kinds import DIRECTIONS, GRID_LIMIT, LIMITS, TYPES, every, in_turn, past
+from kernelproof.ops.suite_parts import DIRECTIONS, GRID_LIMIT, LIMITS, TYPES, every, in_turn, past
 
 _LAYOUTS = ("layout=nchw", "layout=nhwc")
 _OPTIONS = ("weight=0", "eps=0.01", "pad=1", "offset=1")  # F14, F10 and F21.

@@ -5,7 +5,7 @@ Passing over such a line would lose its case, so each is an error.
 
 import re
 
-from kernelproof.ops import OPERATIONS
+from kernelproof.ops import REGISTRY
 from kernelproof.plan.refusals import JOIN_IT
 
 PROGRAM = re.compile(r"(?:rocblas|hipblaslt)-bench|MIOpenDriver", re.IGNORECASE)
@@ -29,7 +29,7 @@ _OTHER_FORMS = (
         f"this command has no options; give its sizes, {JOIN_IT}",
     ),
     (
-        rf"^(?:-\s*)?\{{?\s*op\s*:|\b(?:{'|'.join(OPERATIONS)})(?::\s?| )[a-z]+=[\w^+.-]+,\w"
+        rf"^(?:-\s*)?\{{?\s*op\s*:|\b(?:{'|'.join(REGISTRY)})(?::\s?| )[a-z]+=[\w^+.-]+,\w"
         r"|(?-i:^(?:-\s*)?[\w:]*(?:\bm=\d+,n=\d+,k=|(?:=\w+,\w+)+?(?<=,dtype)=))",
         "this looks like a case, but is no bench command, and no problem on a line of its own; correct it, move it",
     ),

@@ -152,7 +152,7 @@ def _parsed(test: str) -> Parsed:
             return problem, problem.fields(defaults=True)
     given = dict(pair.partition("=")[::2] for pair in found[2].split(","))
     with contextlib.suppress(InputError):
-        keys = find_operation(found[1]).key_names()
+        keys = find_operation(found[1]).schema.keys
         given = make_problem(found[1], {key: given[key] for key in given if key in keys}).fields(defaults=True) | given
     return None, given
 

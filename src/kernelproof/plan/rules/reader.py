@@ -21,7 +21,7 @@ from kernelproof.results.outcome import ALLOWABLE, Outcome
 from kernelproof.targets.chips import Chips
 
 if TYPE_CHECKING:
-    from kernelproof.ops.base import BuiltIn
+    from kernelproof.ops.base import Op
 
 recognise = re.compile(r"^expect[ \t]*:|^[ \t]*-[ \t]*\{?[ \t]*when[ \t]*:", re.MULTILINE | re.IGNORECASE).search
 _EXAMPLE = '- {when: {target: gfx120X, m: "<16"}, xfail: NaN from autotuned kernels}'
@@ -186,7 +186,7 @@ class _Reader:
         from kernelproof.ops import find_operation  # Brings NumPy, which a gtest or pytest run should not wait for.
 
         with self._at(when.get("op") or when[keys[0]]):
-            ops = tuple(find_operation(name).op for name in self._texts(when["op"], "op")) if "op" in when else ()
+            ops = tuple(find_operation(name).name for name in self._texts(when["op"], "op")) if "op" in when else ()
         fields = {}
         for key in keys:
             with self._at(when[key]):
@@ -194,7 +194,7 @@ class _Reader:
         return Which(ids, ops, fields)
 
 
-def _canonical(operations: "Sequence[type[BuiltIn]]", key: str, text: str) -> str:
+def _canonical(operations: "Sequence[Op]", key: str, text: str) -> str:
     """One key may take other values in another operation."""
     for operation in operations[:0:-1]:
         with contextlib.suppress(InputError):
@@ -203,13 +203,13 @@ def _canonical(operations: "Sequence[type[BuiltIn]]", key: str, text: str) -> st
 
 
 def _choice(key: str, text: str, ops: Sequence[str]) -> Choice:
-    from kernelproof.ops import OPERATIONS
-    from kernelproof.ops.values import parse_count
+    from kernelproof.ops import REGISTRY
+    from kernelproof.ops.key_values import parse_count
 
-    operations = [OPERATIONS[name] for name in ops or OPERATIONS]
-    if not (having := [operation for operation in operations if key in operation.key_names()]):
+    operations = [REGISTRY[name] for name in ops or REGISTRY]
+    if not (having := [operation for operation in operations if key in operation.schema.keys]):
         raise unknown(
-            "condition", key, dict.fromkeys([*_CONDITIONS, *(key for each in operations for key in each.key_names())])
+            "condition", key, dict.fromkeys([*_CONDITIONS, *(key for each in operations for key in each.schema.keys)])
         )
     if text[0] not in "<>=!%":
         return _canonical(having, key, text)

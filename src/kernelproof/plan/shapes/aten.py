@@ -7,6 +7,7 @@ from typing import Any
 
 from kernelproof.errors import InputError, Unsupported
 from kernelproof.numerics.formats import BOOL, F32, F64, I8
+from kernelproof.numerics.tensor_spec import TensorSpec
 from kernelproof.ops import make_problem
 from kernelproof.plan.case import Case
 from kernelproof.plan.shapes.tensors import Tensor, parse_argument, placement, type_of_code
@@ -201,7 +202,12 @@ def to_case(name: str, dims: Any, types: Any, strides: Any, values: Any, source:
     except Unsupported as error:
         return Case(f"{name.removeprefix('aten::')}:shapes={shapes}", source, str(error))
     seen = (operand for operand in problem.inputs if isinstance(tensors.get(operand.name), Tensor))
-    if all(tensors[each.name].lies_as(*each.seen(batched=True)) for each in seen):
+    if all(tensors[each.name].lies_as(*_batched_layout(each)) for each in seen):
         return Case.of(problem, source)
     notes += [_DENSE] * (_DENSE not in notes)
     return Case(f"{problem}#dense", source)
+
+
+def _batched_layout(spec: TensorSpec) -> tuple[tuple[int, ...], tuple[int, ...]]:
+    """The shape and strides of an operand. A matrix has a batch axis here, even if it is the only one."""
+    return (spec.folded_shape, spec.folded_strides) if spec.is_matrix else (spec.shape, spec.strides)

@@ -8,8 +8,8 @@ from collections.abc import Callable, Iterator, Mapping, Sequence
 
 from kernelproof.errors import InputError, about
 from kernelproof.ops import make_problem
-from kernelproof.ops.base import format_id
-from kernelproof.ops.values import parse_count, parse_scalar
+from kernelproof.ops.key_values import parse_count, parse_scalar
+from kernelproof.ops.schema import format_id
 from kernelproof.plan.case import Case
 from kernelproof.plan.refusals import JOIN_IT, refuse_variable
 from kernelproof.plan.solutions import Solution, tagged

@@ -1,4 +1,4 @@
-"""Open a backend and a device, and check a batch of cases on them: `python -m ... JOB.json`."""
+"""Open a backend and a device, and check a batch of cases on them: `python -m ... CHOICE ANSWER.json FD`."""
 
 import contextlib
 import gc
@@ -19,97 +19,99 @@ from kernelproof.plan.solutions import Solution
 from kernelproof.results.outcome import Outcome
 from kernelproof.run.sharing import WORKERS
 from kernelproof.run.workers.link import GPU_LOCK, Link
-from kernelproof.verify.calling import MISMATCH
-from kernelproof.verify.lane import Lane
+from kernelproof.verify import places, wording
+from kernelproof.verify.bound_backend import BoundBackend
+from kernelproof.verify.failure import FailureKind
+from kernelproof.verify.operands import bytes_needed
 from kernelproof.verify.options import Options
-from kernelproof.verify.rig import bytes_needed
 from kernelproof.verify.scripts import write_script
 from kernelproof.verify.symptoms import likeness, symptom
 from kernelproof.verify.verdict import Verdict
 
 TWIN = "FNUZ, run as its OCP twin"
+_SMALL_BYTES = 16 << 20  # A case that needs less takes no turns, which would cost as much as checking it.
 
 
-def describe(lane: Lane) -> dict[str, Any]:
-    device = lane.device
+def describe(bound: BoundBackend) -> dict[str, Any]:
+    device = bound.device
     return {
-        "lane": {"backend": lane.backend.name, "device": device.name, "arrays": device.arrays},
+        "opened": [bound.backend.name, device.name, device.arrays],
         "target": device.target,
         "features": device.features,
         "versions": {name: importlib.metadata.version(name) for name in ("numpy", "ml_dtypes", device.arrays)},
-        "remark": f"checking {lane}",
+        "remark": f"checking {bound}",
+        "most_workers": device.most_workers(),
     }
 
 
-def judge(lane: Lane, problem: Problem, options: Options, *, built_in: bool) -> tuple[Verdict, dict[str, Any]]:
-    """With the fields of the test's last message."""
+def judge(bound: BoundBackend, problem: Problem, options: Options, *, built_in: bool) -> tuple[Verdict, dict[str, Any]]:
+    """Check one case. The result is its verdict, and the fields of the test's last message."""
     try:
-        verdict = lane.check(problem.declaring(options.declare.split()), options, if_claimed=built_in)
+        verdict = bound.check(problem.declaring(options.declare.split()), options, if_claimed=built_in)
     except KernelproofError as error:
         verdict = Verdict(str(problem), Outcome.NOT_RUN, str(error))
-    message = _message(lane, problem, verdict, built_in=built_in)
+    message = _message(bound, problem, verdict, built_in=built_in)
+    right = verdict.findings.right_variants
     if verdict.passed and options.solutions:
-        message["reason"] = "; ".join(filter(None, (f"variants checked: {len(verdict._right):,}", message["reason"])))
-    if options.solutions and any((*verdict._right, *verdict._wrong)):
-        wrong = {each._variant: each.cause or each.reason for each in verdict._wrong}
-        message["variants"] = wrong | dict.fromkeys(verdict._right, "")
+        message["reason"] = "; ".join(filter(None, (f"variants checked: {len(right):,}", message["reason"])))
+    if options.solutions:
+        wrong = {each.variant: wording.cause(each) or wording.own_reason(each) for each in verdict.findings.failures}
+        if any(variants := wrong | dict.fromkeys(right, "")):
+            message["variants"] = variants
     return verdict, message
 
 
 def _judge_solution(
-    lane: Lane, problem: Problem, solution: Solution | None, options: Options, *, built_in: bool
+    bound: BoundBackend, problem: Problem, solution: Solution | None, options: Options, *, built_in: bool
 ) -> tuple[Verdict, dict[str, Any]]:
     """Like `judge`, for a case that may ask for one kernel of a library. Every backend picks its own."""
-    if solution and solution.belongs_to(lane.backend.name):
+    if solution and solution.belongs_to(bound.backend.name):
         verdict = Verdict(str(problem), Outcome.UNSUPPORTED, f"this backend cannot select {solution}")
-        return verdict, _message(lane, problem, verdict, built_in=built_in)
-    verdict, message = judge(lane, problem, options, built_in=built_in)
+        return verdict, _message(bound, problem, verdict, built_in=built_in)
+    verdict, message = judge(bound, problem, options, built_in=built_in)
     if solution and verdict.outcome in (Outcome.PASSED, Outcome.FAILED):
         remark = f"another kernel was checked, not {solution}"
         message["reason"] = "; ".join(filter(None, (message["reason"], remark)))
     return verdict, message
 
 
-def _message(lane: Lane, problem: Problem, verdict: Verdict, *, built_in: bool) -> dict[str, Any]:
+def _message(bound: BoundBackend, problem: Problem, verdict: Verdict, *, built_in: bool) -> dict[str, Any]:
+    findings, failure = verdict.findings, verdict.findings.failure
     if verdict.passed:
-        bounds = [f"the bound is {text}" for label, text in verdict._details if label == "bound"]
-        reason = "; ".join(filter(None, (*bounds, verdict.note)))
-        return {"outcome": verdict.outcome, "reason": reason, "kernel_us": verdict._kernel_us}
+        reason = "; ".join(filter(None, (findings.bound and f"the bound is {findings.bound}", verdict.note)))
+        return {"outcome": verdict.outcome, "reason": reason, "kernel_us": findings.kernel_us}
     if verdict.outcome is Outcome.UNSUPPORTED and built_in:
         return {"outcome": Outcome.SKIPPED, "reason": verdict.reason}
-    if verdict.outcome in (Outcome.UNSUPPORTED, Outcome.OOM, Outcome.NOT_RUN):
+    if failure is None:
         return {"outcome": verdict.outcome, "reason": verdict.reason}
+    # A new process takes seconds to start. Wrong values do the next case no harm, and nor does a library's error.
+    is_harmless = bool(verdict.wrong) or bound.backend.arrays is not None
     return {
         "outcome": verdict.outcome,
         "reason": "; ".join(filter(None, (verdict.reason, verdict.cause))),
         "detail": str(verdict),
         "symptom": symptom(problem, verdict),
-        "picture": msgspec.to_builtins(verdict._picture),
-        "ran": not (verdict.cause or "").startswith(MISMATCH),
-        # A new process takes seconds to start, and wrong values alone do the next case no harm.
-        "clean": bool(verdict.wrong) and not verdict._trespassed and lane.device.is_usable(),
+        "picture": msgspec.to_builtins(places.picture(failure.mismatches)) if failure.mismatches else None,
+        "ran": failure.kind is not FailureKind.BAD_SIGNATURE,
+        "clean": is_harmless and not failure.illegal_writes and bound.device.is_usable(),
     }
 
 
-def _ocp_twin(problem: Problem) -> Problem:
-    return parse_problem(name.replace("fnuz", "")) if "fnuz" in (name := str(problem)) else problem
-
-
-def run_batch(lane: Lane, job: dict[str, Any]) -> None:
-    link, options, device = Link(job["fd"], len(job["cases"])), Options(**job["options"]), lane.device
+def run_batch(bound: BoundBackend, fd: int, job: dict[str, Any]) -> None:
+    link, options, device = Link(fd, len(job["cases"])), Options(**job["options"]), bound.device
     workers, folder = int(os.environ.get(WORKERS, 1)), job["folder"]
     free_bytes = device.free_bytes(2**63) if workers > 1 else None
 
     @contextlib.contextmanager
     def room(needed: int) -> Iterator[None]:
         """Workers share half of the memory. Beside them one case may take a quarter; a larger one runs alone."""
-        if free_bytes is None:
+        if free_bytes is None or needed < min(_SMALL_BYTES, free_bytes // (256 * workers)):
             yield
             return
         share_bytes, is_alone = free_bytes // (2 * workers), needed > free_bytes // 4
-        with link.turn(f"{folder}/quarter.lock" if needed > share_bytes else None), contextlib.ExitStack() as held:
-            # Through a door first, or a stream of small cases would keep a large one out for ever.
-            with link.turn(f"{folder}/door.lock"):
+        with link.turn(f"{folder}/large.lock" if needed > share_bytes else None), contextlib.ExitStack() as held:
+            # Cases queue for the memory, or a stream of small ones would keep a large one out for ever.
+            with link.turn(f"{folder}/queue.lock"):
                 held.enter_context(link.turn(f"{folder}/memory.lock", shared=not is_alone))
             yield
             device.release_memory(keep_bytes=share_bytes // 4)
@@ -118,12 +120,12 @@ def run_batch(lane: Lane, job: dict[str, Any]) -> None:
     for number, (name, built_in) in enumerate(job["cases"]):
         if number >= link.count():
             break
-        problem = parse_problem(name)
+        is_twin = bound.backend.lacks_fnuz and "#" in name and "fnuz" in name.partition("#")[0]
+        problem = parse_problem(name.replace("fnuz", "") if is_twin else name)
         with room(bytes_needed(problem)), link.turn(os.environ.get(GPU_LOCK) if device.is_gpu else None):
             link.start(name)
-            twin = _ocp_twin(problem) if lane.backend.lacks_fnuz and "#" in name else problem
-            verdict, message = _judge_solution(lane, twin, Solution.of(name), options, built_in=built_in)
-            if twin != problem:
+            verdict, message = _judge_solution(bound, problem, Solution.of(name), options, built_in=built_in)
+            if is_twin:
                 message["reason"] = "; ".join(filter(None, (TWIN, message["reason"])))
             link.end(name, **message)
         if verdict.outcome is Outcome.FAILED and not device.is_usable():
@@ -132,41 +134,57 @@ def run_batch(lane: Lane, job: dict[str, Any]) -> None:
     link.send("done")
 
 
-def serve(lane: Lane, job: dict[str, Any]) -> None:
-    link, options = Link(job["fd"], 0), Options(**job["options"])
+def serve(bound: BoundBackend, fd: int, job: dict[str, Any]) -> None:
+    link, options = Link(fd, 0), Options(**job["options"])
     for question in link.questions():
         problem, script = parse_problem(question["id"]), question["script"]
         if script:  # In case the check never ends.
-            Path(script).write_text(write_script(lane, problem, options, None))
+            Path(script).write_text(write_script(bound, problem, options, None))
         link.start(question["id"])
-        verdict, message = judge(lane, problem, options, built_in=False)
+        verdict, message = judge(bound, problem, options, built_in=False)
         if script and not verdict.passed:
-            Path(script).write_text(write_script(lane, problem, options, verdict))
+            Path(script).write_text(write_script(bound, problem, options, verdict))
         # A kernel that raises, or writes into our guard bands, has done the process no harm either.
-        message.update(symptom=likeness(verdict), clean=lane.device.is_usable())
+        message.update(symptom=likeness(verdict), clean=bound.device.is_usable())
         link.end(question["id"], **message)
 
 
-def _open_lane(job: dict[str, Any]) -> Lane:
+def _open_backend(choice: list[str | None]) -> BoundBackend:
     """Importing torch makes a great many objects that live to the end. Not walking them saves a third of a start."""
     gc.disable()
     try:
-        return Lane.choose(**job["lane"])
+        return BoundBackend.choose(*choice)
     finally:
         gc.freeze()
         gc.enable()
 
 
+def _receive_job(fd: int) -> dict[str, Any] | None:
+    """Wait for the first line of the channel, and leave all that follows it there. None if the run is over."""
+    with open(fd, "rb", buffering=0, closefd=False) as channel:
+        line = channel.readline()
+    return json.loads(Path(json.loads(line)["job"]).read_text()) if line else None
+
+
+def _answer(path: Path, answer: dict[str, Any]) -> None:
+    unfinished = path.with_suffix(".part")
+    unfinished.write_text(json.dumps(answer))
+    unfinished.replace(path)
+
+
 def main() -> None:
-    job = json.loads(Path(sys.argv[1]).read_text())
-    if "answer" not in job:
-        (run_batch if "cases" in job else serve)(_open_lane(job), job)
-        return
+    choice, answer_path, fd = json.loads(sys.argv[1]), Path(sys.argv[2]), int(sys.argv[3])
     try:
-        answer = describe(_open_lane(job))
+        bound = _open_backend(choice)
     except KernelproofError as error:
-        answer = {"error": str(error), "bad_input": isinstance(error, InputError)}
-    Path(job["answer"]).write_text(json.dumps(answer))
+        _answer(answer_path, {"error": str(error), "bad_input": isinstance(error, InputError)})
+        sys.exit(str(error))
+    _answer(answer_path, description := describe(bound))
+    if (job := _receive_job(fd)) is None:
+        return
+    if description["opened"] != job["choice"]:  # This worker found no GPU, say, where the first one did.
+        bound = _open_backend(job["choice"])
+    (run_batch if "cases" in job else serve)(bound, fd, job)
 
 
 if __name__ == "__main__":

@@ -93,7 +93,7 @@ def _cases_drivers(step: Cases, job: Job) -> list[Driver]:
         dataclasses.replace(
             each,
             label=f"{step.name}/{each.name}" if len(drivers) > 1 else step.name,
-            needs_gpu=_needs_gpu(each.lane["backend"], step, job),
+            needs_gpu=_needs_gpu(each.choice.backend, step, job),
         )
         for each in drivers
     ]

@@ -1,0 +1,112 @@
+"""Draw and solve the small problems of a defined problem's calls."""
+
+import math
+from collections.abc import Mapping
+from dataclasses import dataclass
+
+from kernelproof.devices.numpy_arrays import HOST
+from kernelproof.numerics import random
+from kernelproof.numerics.arrays import Array, Arrays, Math, elementwise
+from kernelproof.numerics.intervals import Estimate
+from kernelproof.ops import table_cache
+from kernelproof.ops.defined import reference, values
+from kernelproof.ops.defined.problem import Defined
+from kernelproof.ops.defined.recording import Recording, SmallProblem
+from kernelproof.ops.defined.rounding import Declared, Noise
+
+_BUDGET = 1 << 15  # Elements of the small problem's largest operand, unless the fewest codes have more.
+_FEWEST_CODES, _MOST_CODES = 4, 256
+_ANY_NUMBER = 2.0**900  # A bound that stays finite in a sum over all copies.
+
+
+@dataclass(frozen=True, slots=True)
+class Solution:
+    """One small problem's tables, by the operands' names."""
+
+    data: dict[str, Array]
+    estimates: dict[str, Estimate]
+    term_sizes: dict[str, Array]  # Of gradients, if any sums over a free axis.
+
+    @property
+    def nbytes(self) -> int:
+        estimates = [table for estimate in self.estimates.values() for table in estimate if table is not None]
+        return sum(table.nbytes for table in (*self.data.values(), *estimates, *self.term_sizes.values()))
+
+
+def small_sizes(problem: Defined, *, full: bool) -> dict[str, int]:
+    """How many codes each size has. Only free axes get fewer than their length."""
+    sizes, free = problem.sizes, () if full else problem.definition.free
+    inner = max(math.prod(dim for dim in dims if isinstance(dim, int)) for dims in problem.dims.values())
+    room, small = max(_BUDGET // inner, 1), {}
+    for number, name in enumerate(sorted(free, key=sizes.__getitem__)):
+        most = min(max(int(room ** (1 / (len(free) - number))), _FEWEST_CODES), _MOST_CODES)
+        if name in problem.summed:  # It keeps its length's parity, so that the other copies can pair off.
+            most += (sizes[name] - most) % 2
+        small[name] = min(sizes[name], most)
+        room = max(room // small[name], 1)
+    return sizes | small
+
+
+class Solver:
+    """Solves the small problems of one check in one namespace. On a GPU, they share a recording where they can."""
+
+    def __init__(self, problem: Defined, sizes: Mapping[str, int], xp: Arrays, seed: int) -> None:
+        self._problem, self._sizes, self._xp, self._seed = problem, sizes, xp, seed
+        self._declared = Declared(problem.tf32, problem.partials)
+        self._noise = Noise(xp, random.random_key(seed, "pool"), self._declared)
+        self._recordings: dict[tuple[str, ...], Recording] = {}  # By the inputs that are differentiated.
+
+    def solution(self, distribution: str, draw: int) -> Solution:
+        problem = self._problem
+        small = (problem.definition, problem.specs, problem.backward, self._declared, *self._sizes.values())
+        key = (*small, self._xp, self._seed, distribution, draw)
+        return table_cache.kept(key, lambda: self._solve(distribution, draw))
+
+    def _solve(self, distribution: str, draw: int) -> Solution:
+        problem, xp, sizes, free = self._problem, self._xp, self._sizes, self._problem.definition.free
+        key = random.random_key(self._seed, "defined", distribution, draw)
+        data = values.draw_inputs(
+            xp, key, problem.specs, sizes, free, distribution, is_first=not (distribution or draw)
+        )
+        with_grads = [each for each in problem.results if each.name in problem.grads]
+        grads = {
+            each.name: (
+                random.draw(xp, random.random_key(key, "grad", each.name), each.shape(sizes), each.format),
+                each.format,
+            )
+            for each in with_grads
+        }
+        differentiated = () if distribution in values.NON_FINITE else problem.differentiated
+        small = SmallProblem(problem.definition, problem.specs, data, grads if differentiated else {}, differentiated)
+        term_sizes = []
+        with reference.blamed():
+            recording = self._recording(small)
+            estimates = recording.estimates(small, self._noise, key)
+            for output, estimate in zip(problem.results, estimates, strict=False):
+                reference.require_shape(output.name, estimate.reference.shape, output.shape(sizes))
+            if differentiated and problem.summed:
+                axes = {each.name: [axis for axis, dim in enumerate(each.dims) if dim in free] for each in with_grads}
+                term_sizes = recording.term_sizes(small, key, axes)
+        if distribution == values.ZEROS:
+            estimates = [
+                _at_zeros(xp, each, is_gradient=at >= len(problem.results)) for at, each in enumerate(estimates)
+            ]
+        names = [spec.name for spec in problem.outputs]
+        data = data | {problem.grads[name]: grad for name, (grad, _) in grads.items()}
+        return Solution(data, dict(zip(names, estimates, strict=False)), dict(zip(names, term_sizes, strict=False)))
+
+    def _recording(self, small: SmallProblem) -> Recording:
+        if small.differentiated in self._recordings:
+            return self._recordings[small.differentiated]
+        recording = Recording(self._xp, small)
+        # On the CPU, a reference can read its tensors' values in ways that a tape does not see.
+        if self._xp is not HOST and not recording.depends_on_values:
+            self._recordings[small.differentiated] = recording
+        return recording
+
+
+@elementwise
+def _at_zeros(xp: Math, found: Estimate, *, is_gradient: bool) -> Estimate:
+    """A kernel may guard against a 0/0 that the reference runs into. At a kink it may take any slope, but no NaN."""
+    bound = xp.maximum(xp.finite_or_zero(found.bound), _ANY_NUMBER) if is_gradient else found.bound
+    return Estimate(found.reference, bound, found.undefined | ~xp.isfinite(found.reference))

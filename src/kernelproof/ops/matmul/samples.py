@@ -1,0 +1,192 @@
+"""The calls of a matmul's check: small problems, expanded to full size under new index maps for each call."""
+
+import functools
+import itertools
+from collections.abc import Callable, Iterable, Iterator
+from typing import NamedTuple, TypeVar
+
+from kernelproof.numerics.arrays import Array, Arrays, Indexes
+from kernelproof.numerics.gather import GatherView, Table
+from kernelproof.numerics.intervals import Intervals
+from kernelproof.numerics.random import random_key
+from kernelproof.ops.base import Pass
+from kernelproof.ops.matmul import free_axes, side_operands, solving
+from kernelproof.ops.matmul.codebooks import Codebook, draw_alphas
+from kernelproof.ops.matmul.free_axes import FreeAxis
+from kernelproof.ops.matmul.problem import Matmul
+from kernelproof.ops.matmul.recipes import Recipe, Special, left_out, recipes
+from kernelproof.ops.matmul.side_operands import AxisPanel, OutputPanel
+from kernelproof.ops.sample import Call, LeftOut, Regenerated, Sample, Sampling
+
+T = TypeVar("T")
+
+_CODES = 128
+_FEWEST_CODES = 8  # Room for the special ones and some others.
+_PANEL = 1 << 20  # Entries of a map that exist at a time.
+_FULL_PANEL = 256  # Without expansion, a panel has a code for each entry.
+_MOST_KEPT_BLOCKS = 4
+_FEWEST_OUTPUTS = 16  # In the accuracy pass, over all its calls. A few can be lucky.
+_LONE_PEAK = "a lone peak"  # Otherwise the codes of the largest magnitude recur all over, and amax is easy.
+
+
+class _Plan(NamedTuple):
+    """What sets one call apart."""
+
+    recipe: Recipe
+    rows: FreeAxis
+    columns: FreeAxis
+    peak: str = ""  # Where the one largest magnitude lies: last, or anywhere.
+
+
+def samples(problem: Matmul, xp: Arrays, sampling: Sampling) -> Iterator[Sample | LeftOut]:
+    rows, columns = FreeAxis.of(problem, "a", full=sampling.full), FreeAxis.of(problem, "b", full=sampling.full)
+    flat_k = rows.flat_k or columns.flat_k
+    chosen = recipes(problem.k, problem.arithmetic, problem.scalings, flat_k)
+    yield from left_out(chosen, problem.arithmetic, flat_k)
+    repeats = {Pass.EXACT: sampling.repeat, Pass.ACCURACY: -(-_FEWEST_OUTPUTS // (rows.places * columns.places))}
+    for recipe in chosen:
+        distribution = f"every code of {recipe.probed.upper()}" if recipe.probed else ""
+        plans = [_Plan(recipe, *axes) for axes in free_axes.share_specials(recipe, rows, columns)]
+        plans *= repeats.get(recipe.kind, 1)
+        if recipe.kind is Pass.ACCURACY and problem.amax and problem.output.size and not sampling.full:
+            plans += [_Plan(recipe, rows, columns, peak) for peak in ("last", "anywhere")]
+        for number, plan in enumerate(plans):
+            call = Call(recipe.kind, _LONE_PEAK if plan.peak else distribution, number)
+            yield Sample(problem, xp, sampling, call, functools.partial(_build, problem, plan))
+
+
+def _build(problem: Matmul, plan: _Plan, sample: Sample) -> None:
+    expansion = _Expansion(problem, plan, sample)
+    for name in [*(spec.name for spec in problem.inputs), *problem.in_place.values()]:
+        if problem.operands[name].size:
+            sample.inputs[name] = expansion.kept(expansion.input_views, name)
+    for spec in problem.outputs:
+        if spec.size:
+            sample.answers[spec.name] = expansion.kept(expansion.answer_views, spec.name)
+    if Special.ONES in plan.recipe.specials and plan.rows.specials:
+        sample.ones_code_count = expansion.codes(plan.rows), expansion.codes(plan.columns)
+
+
+class _Expansion:
+    """Makes the views of one call. A long axis is cut into panels, each with a map of its own."""
+
+    def __init__(self, problem: Matmul, plan: _Plan, sample: Sample) -> None:
+        self._problem, self._plan = problem, plan
+        self._xp, self._sampling, self._key = sample.xp, sample.sampling, sample.next_key()
+        self._order = sample.call.number if plan.recipe.pairs else 0
+        self._panel_length = _FULL_PANEL if self._sampling.full else _PANEL
+        self._panel_batches = 1 if self._sampling.full else max(1, _PANEL // max(problem.m, problem.n, 1))
+        self._latest: dict[str, AxisPanel] = {}  # For each side. Most problems have only one panel.
+        has_one_panel = problem.batch <= self._panel_batches and max(problem.m, problem.n) <= self._panel_length
+        self._keeps_views = has_one_panel and plan.recipe.blocks <= _MOST_KEPT_BLOCKS
+
+    def kept(self, views: Callable[[str], Iterator[T]], name: str) -> Iterable[T]:
+        return list(views(name)) if self._keeps_views else Regenerated(self._xp, functools.partial(views, name))
+
+    def codes(self, axis: FreeAxis) -> int:
+        """How many codes an axis has: a power of two, so that problems of similar size share their codebooks."""
+        wanted = 1 << (axis.places + len(self._plan.recipe.specials) - 1).bit_length()
+        by_tile = self._problem.scalings[axis.side == "b"].mode == "128x128"
+        most = _FULL_PANEL + _FEWEST_CODES if self._sampling.full else _CODES
+        return max(2 * _FEWEST_CODES if by_tile else _FEWEST_CODES, min(wanted, most))
+
+    def input_views(self, name: str) -> Iterator[GatherView[Table]]:
+        problem, (_, rows, columns, _) = self._problem, self._plan
+        spec = problem.operands[name]
+        match name:
+            case "a" | "b":
+                yield from self._matrix_views(rows if name == "a" else columns)
+            case "c" | "aux":
+                table = solving.c_table if name == "c" else solving.aux_table
+                yield from (panel.view(table(panel.small)) for panel in self._output_panels())
+            case "scale_a" | "scale_b":
+                yield from side_operands.scale_views(self._axis_panels(rows if name == "scale_a" else columns))
+            case "scale_c" | "scale_d":
+                yield side_operands.scalar_view(self._xp, solving.output_scale(self._codebook(rows, 0, 0), name))
+            case "alpha_vector":
+                for panel in self._axis_panels(rows, first_batches_only=True):
+                    yield side_operands.vector_view(panel, draw_alphas(panel.book).reshape(1, -1), spec.format)
+            case _:
+                for panel in self._axis_panels(rows if problem.bias_axis == "m" else columns, first_batches_only=True):
+                    yield side_operands.vector_view(panel, solving.biases(panel.book, spec.format), spec.format)
+
+    def answer_views(self, name: str) -> Iterator[GatherView[Intervals]]:
+        problem, fmt = self._problem, self._problem.operands[name].format
+        if name in ("out", "aux"):
+            yield from (panel.view(solving.answers(panel.small, name)) for panel in self._output_panels())
+        elif name == "amax":
+            yield side_operands.amax_view(self._xp, self._output_panels())
+        elif problem.dbias == "d":
+            yield from side_operands.summed_output_views(self._output_panels(), fmt, problem.bias_axis)
+        else:
+            axis = self._plan.rows if problem.dbias == "a" else self._plan.columns
+            yield from (side_operands.summed_input_view(panel, fmt) for panel in self._axis_panels(axis))
+
+    def _matrix_views(self, axis: FreeAxis) -> Iterator[GatherView[Table]]:
+        recipe = self._plan.recipe
+        for panel in self._axis_panels(axis, first_batches_only=axis.same_batches):
+            for block in range(recipe.blocks):
+                start = recipe.start(block)
+                stored_start = start * panel.book.format.bits // 8 if panel.book.scaling.packed else start
+                yield panel.view_along_k(solving.codes_table(panel.book, block, self._order), stored_start)
+
+    def _axis_panels(self, axis: FreeAxis, *, first_batches_only: bool = False) -> Iterator[AxisPanel]:
+        for batch in range(0, 1 if first_batches_only else self._problem.batch, self._panel_batches):
+            for start in range(0, axis.length, self._panel_length):
+                yield self._axis_panel(axis, batch, start)
+
+    def _output_panels(self) -> Iterator[OutputPanel]:
+        problem, plan, length = self._problem, self._plan, self._panel_length
+        starts = range(0, problem.batch, self._panel_batches), range(0, problem.m, length), range(0, problem.n, length)
+        for batch, row, column in itertools.product(*starts):
+            rows, columns = self._axis_panel(plan.rows, batch, row), self._axis_panel(plan.columns, batch, column)
+            yield OutputPanel(rows, columns, self._small(rows.book, columns.book, (batch, row, column)))
+
+    def _small(self, a: Codebook, b: Codebook, origin: tuple[int, int, int]) -> solving.SmallMatmul:
+        problem, c = self._problem, self._problem.operands["c"]
+        c_panel = (0, 0, 0)
+        if self._sampling.full:
+            batch, row, column = (0 if c.broadcasts(axis) else start for axis, start in enumerate(origin))
+            c_panel = (batch, row, column)
+        units, broadcast = self._sampling.units, (c.broadcasts(1), c.broadcasts(2))
+        return solving.SmallMatmul(
+            a, b, problem.arithmetic, problem.epilogue, problem.saturate, units, c_panel, broadcast
+        )
+
+    def _axis_panel(self, axis: FreeAxis, batch: int, start: int) -> AxisPanel:
+        latest = self._latest.get(axis.side)
+        if latest is not None and latest.batch == batch and latest.start == start:
+            return latest
+        book = self._codebook(axis, batch, start)
+        shape = (
+            min(self._panel_batches, max(self._problem.batch, 1) - batch),
+            min(self._panel_length, axis.length - start),
+        )
+        codes = free_axes.draw_panel_map(axis, book, self._key, (batch, start), shape)
+        if self._plan.peak and not axis.same_entries and book.scaling.mode != "128x128":
+            codes = self._with_lone_peak(codes, axis, batch, start)
+        panel = self._latest[axis.side] = AxisPanel(batch, start, *shape, codes, book)
+        return panel
+
+    def _codebook(self, axis: FreeAxis, batch: int, start: int) -> Codebook:
+        signs, panel = (1, axis.panel_name(batch, start)) if self._sampling.full else (2, (0, 0))
+        recipe, scaling = self._plan.recipe, self._problem.scalings[axis.side == "b"]
+        return Codebook(
+            self._xp, self._sampling.seed, recipe, axis.side, self.codes(axis), signs, panel, axis.flat_k, scaling
+        )
+
+    def _with_lone_peak(self, codes: Array, axis: FreeAxis, batch: int, start: int) -> Array:
+        problem, plan = self._problem, self._plan
+        small = self._small(self._codebook(plan.rows, 0, 0), self._codebook(plan.columns, 0, 0), (0, 0, 0))
+        cell = free_axes.loudness(self._xp, solving.activated(small).reference).reshape(-1).argmax()
+        peak = cell // small.table_shape[1] if axis.side == "a" else cell % small.table_shape[1]
+        peak_batch, peak_index = problem.batch - 1, axis.length - 1
+        if plan.peak == "anywhere":
+            peak_batch, peak_index = self._key % problem.batch, random_key(self._key, axis.side) % axis.length
+        place = (
+            Indexes(codes.shape[0], -2, batch),
+            Indexes(codes.shape[1], -1, start),
+            free_axes.EVERY_BATCH if axis.same_codes else peak_batch,
+            peak_index,
+        )
+        return free_axes.with_lone_peak(self._xp, codes, self.codes(axis), peak, place)

@@ -1,0 +1,227 @@
+"""The inputs and the right answers of one call of a kernel."""
+
+import math
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
+from dataclasses import dataclass
+from typing import Generic, NamedTuple, TypeVar
+
+from kernelproof.numerics import index_maps, random
+from kernelproof.numerics.arrays import Array, Arrays, Indexes, Math, elementwise
+from kernelproof.numerics.dot_products import MatrixUnits
+from kernelproof.numerics.formats import Format
+from kernelproof.numerics.gather import (
+    FoldedMaps,
+    GatherView,
+    IndexMap,
+    Table,
+    folded_table_shape,
+    gather_views,
+    in_fold_order,
+)
+from kernelproof.numerics.intervals import Estimate, Intervals, allow
+from kernelproof.numerics.tensor_spec import TensorSpec
+from kernelproof.ops.base import Pass, Problem
+
+T = TypeVar("T")
+_FEWEST_OUTPUTS = 8  # Over the calls of the accuracy pass. Fewer can be right, or near zero, by chance.
+
+
+@dataclass(frozen=True, slots=True)
+class Sampling:
+    """How the data for a check is drawn and judged."""
+
+    seed: int = 0
+    repeat: int = 1  # Calls in the first pass.
+    full: bool = False  # Every index has a code of its own: no expansion.
+    units: MatrixUnits = MatrixUnits()  # noqa: RUF009
+
+
+@dataclass(frozen=True, slots=True)
+class LeftOut:
+    """A kind of data that other problems of the operation are checked on, and this one is not."""
+
+    what: str
+    reason: str
+
+
+NO_SPECIAL_VALUES = "special values"  # The `what` of a problem whose special pass holds none at all.
+NAN_IN_GRADIENTS = LeftOut("NaN", "how far it spreads in a gradient depends on the formula")
+
+
+class Call(NamedTuple):
+    """The kind of data that one call of a check has."""
+
+    kind: Pass
+    distribution: str = ""  # What is particular about it, where a pass has several calls.
+    number: int = 0  # Calls that are otherwise alike differ in this, and so in their data.
+
+
+class Coded(NamedTuple):
+    """An index map, and the number of codes that it points to."""
+
+    map: Array
+    codes: int
+
+
+@dataclass(frozen=True, slots=True)
+class Regenerated(Generic[T]):
+    """Views that are too many to keep, and so are made again for each walk over them."""
+
+    xp: Arrays
+    make: Callable[[], Iterator[T]]
+
+    def __iter__(self) -> Iterator[T]:
+        views = self.make()
+        while True:
+            with self.xp.solving():
+                view = next(views, None)
+            if view is None:
+                return
+            yield view
+
+
+class Sample:
+    """One call's inputs and allowed intervals, as small tables with index maps, in the arrays of `xp`.
+
+    `build` fills it, mostly through `draw`, `index_map`, `input` and `expect`. The data depends on the seed, the
+    problem and the call alone, so `on` can make the very same sample in another namespace.
+    """
+
+    def __init__(
+        self, problem: Problem, xp: Arrays, sampling: Sampling, call: Call, build: Callable[["Sample"], None]
+    ) -> None:
+        self.problem, self.xp, self.sampling, self.call = problem, xp, sampling, call
+        self.inputs: dict[str, Iterable[GatherView[Table]]] = {}
+        self.answers: dict[str, Iterable[GatherView[Intervals]]] = {}
+        # If a matmul's first codes are all ones, and so count the terms: how many codes A and B have.
+        self.ones_code_count: tuple[int, int] | None = None
+        self.describe_bound: Callable[[], str] | None = None  # For a bound that is an estimate.
+        self.slow_path = ""  # Why it is solved on the host, though `xp` is a GPU's.
+        self._build, self._keys = build, 0
+        self._identities: dict[int, Array] = {}  # The maps that change nothing, and that views do without.
+        self._folded_maps: FoldedMaps = {}
+        self._twin: Sample | None = None
+        with xp.solving():
+            build(self)
+
+    def on(self, xp: Arrays) -> "Sample":
+        """The same sample in another namespace, or this one itself."""
+        if xp is self.xp:
+            return self
+        if self._twin is None or self._twin.xp is not xp:
+            self._twin = self.again(xp)
+        return self._twin
+
+    def again(self, xp: Arrays | None = None) -> "Sample":
+        return Sample(self.problem, xp or self.xp, self.sampling, self.call, self._build)
+
+    def next_key(self) -> int:
+        """A key for random numbers that no other part of this sample has."""
+        self._keys += 1
+        kind, distribution, number = self.call
+        return random.random_key(
+            self.sampling.seed, self.problem.stable_id, kind.value, distribution, number, self._keys
+        )
+
+    def draw(self, shape: Sequence[int], fmt: Format, amplitude: int = 2) -> Array:
+        """Whole numbers up to ±amplitude in the exact pass, and otherwise normal values that `fmt` holds."""
+        return random.draw(self.xp, self.next_key(), shape, fmt, amplitude if self.call.kind is Pass.EXACT else None)
+
+    def index_map(self, length: int, most_codes: int) -> Coded:
+        """A random map onto at most so many codes.
+
+        An axis with a code for each index keeps its order, since its data is new. In the special pass it is shuffled
+        all the same, for that is what moves a special code from place to place.
+        """
+        codes = length if self.sampling.full else min(length, most_codes)
+        if codes < length or (length > 1 and self.call.kind is Pass.SPECIAL):
+            return Coded(index_maps.draw_map(self.xp, self.next_key(), length, codes), codes)
+        identity = index_maps.identity_map(self.xp, length)
+        self._identities[id(identity)] = identity
+        return Coded(identity, length)
+
+    def signed(self, coded: Coded) -> index_maps.SignedMap:
+        return index_maps.add_signs(self.xp, self.next_key(), coded.map, coded.codes)
+
+    def input(self, name: str, values: Array, /, **maps: IndexMap | None) -> None:
+        """Set an input to a table of values with the same axes. A map expands the axis that it is named for."""
+        spec = self.problem.operands[name]
+        if spec.size:
+            bits = to_bits(self.xp, in_fold_order(self.xp, spec, values), fmt=spec.format)
+            table = Table(bits.reshape(folded_table_shape(spec, values.shape)))
+            self.inputs[name] = self._views(spec, maps, values.shape, table)
+
+    def expect(self, name: str, estimate: Estimate, any_non_finite: bool = False, /, **maps: IndexMap | None) -> None:
+        """Set an output's right answers, as `input` sets an input. Each table of the estimate has all the axes."""
+        spec, shape = self.problem.operands[name], estimate.reference.shape
+        if spec.size:
+            ordered = Estimate(*[None if part is None else in_fold_order(self.xp, spec, part) for part in estimate])
+            folded = folded_table_shape(spec, shape)
+            allowed = allow(self.xp, ordered, spec.format, folded, any_non_finite=any_non_finite)
+            self.answers[name] = self._views(spec, maps, shape, allowed)
+
+    def _views(
+        self, spec: TensorSpec, maps: Mapping[str, IndexMap | None], table_shape: Sequence[int], content: T
+    ) -> Iterable[GatherView[T]]:
+        by_axis = {
+            spec.axes.index(axis): codes
+            for axis, codes in maps.items()
+            if codes is not None and id(codes) not in self._identities
+        }
+        if any(isinstance(codes, list) and len(codes) > 1 for codes in by_axis.values()):
+            return Regenerated(self.xp, lambda: gather_views(self.xp, spec, by_axis, table_shape, content))
+        return list(gather_views(self.xp, spec, by_axis, table_shape, content, self._folded_maps))
+
+
+def usual_samples(
+    problem: Problem, xp: Arrays, sampling: Sampling, distributions: Sequence[str], build: Callable[[Sample], None]
+) -> Iterator[Sample]:
+    """The exact pass, the accuracy pass, and a special call for each of the distributions."""
+    fewest = min(output.size for output in problem.outputs)
+    calls = [(Pass.EXACT, "")] * sampling.repeat
+    calls += [(Pass.ACCURACY, "")] * (math.ceil(_FEWEST_OUTPUTS / fewest) if fewest else 1)
+    calls += [(Pass.SPECIAL, distribution) for distribution in distributions]
+    for number, (kind, distribution) in enumerate(calls):
+        yield Sample(problem, xp, sampling, Call(kind, distribution, number), build)
+
+
+def with_negation(xp: Arrays, table: Array, axis: int) -> Array:
+    """A table followed by its negation, for a signed map to point into."""
+    return xp.concat([table, -table], axis)
+
+
+def for_both_signs(xp: Arrays, estimate: Estimate, axis: int) -> Estimate:
+    """The estimate of a result that changes its sign with the map's."""
+    bound, undefined = (None if part is None else xp.concat([part, part], axis) for part in estimate[1:])
+    return Estimate(with_negation(xp, estimate.reference, axis), bound, undefined)
+
+
+def rearranged(estimate: Estimate, rearrange: Callable[[Array], Array]) -> Estimate:
+    return Estimate(*[None if part is None else rearrange(part) for part in estimate])
+
+
+def with_nan(xp: Arrays, table: Array, flat_index: int) -> Array:
+    return _with_nan(xp, table.reshape(-1), Indexes(math.prod(table.shape)), flat_index).reshape(table.shape)
+
+
+@elementwise
+def _with_nan(xp: Math, value: Array, index: Array, chosen: Array) -> Array:
+    return xp.where(index == chosen, math.nan, value)
+
+
+@elementwise
+def to_bits(xp: Math, values: Array, *, fmt: Format) -> Array:
+    return xp.encode(values, fmt)
+
+
+@elementwise
+def scaled(xp: Math, value: Array, factor: Array, *, fmt: Format) -> Array:
+    """Multiply, and round to what a format holds."""
+    return xp.round(value * factor, fmt)
+
+
+@elementwise
+def with_squares(xp: Math, value: Array, factor: Array | None = None) -> Array:
+    """Values and their squares along a new first axis, so that one product also gives the sum of its terms' squares."""
+    value = value if factor is None else value * factor
+    return [value, value * value]

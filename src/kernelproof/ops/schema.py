@@ -1,0 +1,92 @@
+"""The keys of a problem's id: how each is read, what it defaults to, and how it is spelled."""
+
+from collections.abc import Callable, Iterable, Mapping
+from dataclasses import dataclass
+from typing import Any
+
+from kernelproof.errors import InputError, unknown
+from kernelproof.ops.key_values import spell
+
+Values = dict[str, Any]  # Parsed values, by their keys.
+_REQUIRED = object()
+
+
+@dataclass(frozen=True)
+class Derived:
+    """A default that depends on the keys that were given, and on those before it in the id."""
+
+    compute: Callable[[Values], Any]
+
+
+@dataclass
+class Key:
+    """One key of an id. As an attribute of a problem's class, it gives the problem's value for that key."""
+
+    parse: Callable[[str], Any]
+    default: Any = _REQUIRED
+    always_shown: bool = False  # An id has the key even at its default.
+    name: str = ""
+
+    def __set_name__(self, owner: type, name: str) -> None:
+        self.name = name
+
+    def __get__(self, problem: Any, owner: type) -> Any:
+        return self if problem is None else problem.values[self.name]
+
+
+def key(parse: Callable[[str], Any], default: Any = _REQUIRED, *, always_shown: bool = False) -> Any:
+    """Declare a key in a problem's class, under the type of its values."""
+    return Key(parse, default, always_shown)
+
+
+def same_as(name: str) -> Derived:
+    return Derived(lambda values: values[name])
+
+
+class Schema:
+    """The keys of one operation, in the order of its ids."""
+
+    def __init__(self, keys: Iterable[Key], advice: str = "") -> None:
+        self.keys = {each.name: each for each in keys}
+        self._advice = advice  # For an id that lacks a required key.
+        self._required = [name for name, each in self.keys.items() if each.default is _REQUIRED]
+        self._derived = {
+            name: each.default.compute for name, each in self.keys.items() if type(each.default) is Derived
+        }
+        self._constants = {name: each.default for name, each in self.keys.items() if name not in self._derived}
+
+    @classmethod
+    def of(cls, problem_class: type, advice: str, leading: Iterable[str] = ()) -> "Schema":
+        """The keys that a class and its bases declare, with the `leading` ones first."""
+        members = (vars(base).items() for base in reversed(problem_class.__mro__))
+        keys = {name: member for pairs in members for name, member in pairs if isinstance(member, Key)}
+        return cls(({name: keys[name] for name in leading} | keys).values(), advice)
+
+    def parse(self, name: str, text: str) -> Any:
+        if name not in self.keys:
+            raise unknown("key", name, self.keys)
+        try:
+            return self.keys[name].parse(text)
+        except InputError as error:
+            raise InputError(f"{name}={text[:80]}: {error}") from None
+
+    def with_defaults(self, given: Values) -> Values:
+        if missing := [name for name in self._required if name not in given]:
+            raise InputError(f"no {' or '.join(missing)} is given{self._advice and '; '}{self._advice}")
+        values = self._constants | given
+        for name, compute in self._derived.items():
+            if name not in given:
+                values[name] = compute(values)
+        return values
+
+    def spell(self, values: Values, *, defaults: bool) -> dict[str, str]:
+        """The fields of an id; with `defaults`, those that it leaves out too."""
+        if defaults:
+            return {name: spell(values[name]) for name in self.keys}
+        usual = self._constants | {name: compute(values) for name, compute in self._derived.items()}
+        keys = self.keys.items()
+        return {name: spell(values[name]) for name, each in keys if values[name] != usual[name] or each.always_shown}
+
+
+def format_id(op: str, fields: Mapping[str, object]) -> str:
+    return f"{op}:" + ",".join([f"{name}={value}" for name, value in fields.items()])

@@ -1,0 +1,67 @@
+"""A backend on a device."""
+
+from dataclasses import dataclass, replace
+
+from kernelproof.backends import load_backend
+from kernelproof.backends.base import Backend
+from kernelproof.devices import open_device
+from kernelproof.devices.base import Device
+from kernelproof.errors import InputError, SetupError, Unsupported
+from kernelproof.ops.base import Problem
+from kernelproof.results.outcome import Outcome
+from kernelproof.targets.detect import has_gpu_driver
+from kernelproof.verify import wording
+from kernelproof.verify.check import check_variants
+from kernelproof.verify.options import Options
+from kernelproof.verify.verdict import Verdict
+
+
+@dataclass(frozen=True, slots=True)
+class BoundBackend:
+    """A library, or a user's kernel, and the device that it is checked on."""
+
+    backend: Backend
+    device: Device
+    remark: str = ""  # Why it is not on a GPU.
+
+    @classmethod
+    def choose(cls, backend: str | None, device: str | None, arrays: str | None) -> "BoundBackend":
+        """Whatever the user leaves open, take the GPU if there is one."""
+        loaded = load_backend(backend) if backend else None
+        if loaded and loaded.arrays and arrays not in (None, loaded.arrays):
+            raise InputError(f"--arrays {arrays} does not go with the backend {backend}; leave it out")
+        arrays = (loaded and loaded.arrays) or arrays
+        remark = ""
+        if device is None and arrays != "numpy":
+            try:
+                device, remark = (open_device("cuda").name, "") if has_gpu_driver() else (None, "no GPU found")
+            except SetupError as error:
+                remark = str(error).partition(";")[0]
+        opened = open_device(device or "cpu", arrays)
+        return cls(loaded or load_backend(opened.arrays), opened, remark)
+
+    def __str__(self) -> str:
+        place = f"{self.device.name} ({self.device.target})" if self.device.is_gpu else "the CPU"
+        return f"{self.backend.name} on {place}" + (f" ({self.remark})" if self.remark else "")
+
+    def fitting(self, problem: Problem) -> "BoundBackend":
+        """The same with the arrays that a problem needs: a defined one's kernel gets tensors, even on a CPU."""
+        if problem.op.has_torch_reference and self.device.arrays != "torch":
+            return replace(self, device=open_device(self.device.name, "torch"))
+        return self
+
+    def check(self, problem: Problem, options: Options, *, if_claimed: bool = False) -> Verdict:
+        """Check one problem. With `if_claimed`, a kernel whose signature does not fit the problem is not called."""
+        device = self.fitting(problem).device
+        try:
+            first = self.backend.variant_for(problem, device.is_gpu)
+            if if_claimed and (reason := problem.op.caller(first.kernel, problem).unclaimed()):
+                raise Unsupported(reason)
+        except Unsupported as error:
+            return Verdict(str(problem), Outcome.UNSUPPORTED, str(error))
+        verdict = check_variants(first, problem, device, options, self.backend.name)
+        if self.backend.arrays is None:
+            return verdict
+        # Only a kernel's author can do something about outputs without guards.
+        findings = verdict.findings
+        return replace(verdict, note=wording.pass_note((), findings.left_out, findings.slow_path) if verdict else None)

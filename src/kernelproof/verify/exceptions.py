@@ -1,0 +1,54 @@
+"""Turn what a kernel raised into a failure, with the kernel's own frames and advice for the usual mistakes."""
+
+import inspect
+import re
+import traceback
+from pathlib import Path
+
+from kernelproof.devices.base import Device
+from kernelproof.ops.calling import BadResult
+from kernelproof.ops.evidence import Cause
+from kernelproof.verify.failure import Failure, FailureKind
+
+_MOST_FRAMES = 4
+_ADVICE = {  # By what the message matches.
+    r"'numpy.ndarray' object has no attribute|Tensor, not numpy.ndarray": 'give arrays="torch", or --arrays torch',
+    r"^0 active drivers": "Triton finds no GPU; set TRITON_INTERPRET=1 to run it on the CPU",
+}
+_PACKAGE = Path(__file__).parent.parent
+# Where we only pass a call on.
+_OWN_PLACES = (
+    "verify",
+    "devices",
+    "backends/autotune.py",
+    "ops/calling.py",
+    "ops/defined/calling.py",
+    "ops/defined/calls.py",
+)
+
+
+def failure_of_exception(error: BaseException, device: Device, signature_advice: str | None = None) -> Failure:
+    """`signature_advice` is given if the kernel's signature does not fit the call."""
+    frames = [frame for frame in traceback.extract_tb(error.__traceback__) if not _is_ours(Path(frame.filename))]
+    # After a fault on the GPU, the kernel's next library call fails with some error of its own.
+    reported = device.fault() or error
+    first, _, rest = str(reported).strip().partition("\n")
+    advice = signature_advice or next((advice for text, advice in _ADVICE.items() if re.search(text, first)), None)
+    if isinstance(error, SystemExit):
+        kind = FailureKind.EXITED
+    else:
+        kind = FailureKind.BAD_SIGNATURE if signature_advice else FailureKind.RAISED
+    return Failure(
+        kind,
+        f"the kernel raised {type(reported).__name__}: {first[:500]}".removesuffix(": "),
+        causes=(Cause.named(advice),) if advice else (),
+        trace=inspect.cleandoc("\n" + "".join(traceback.format_list(frames[-_MOST_FRAMES:])) + rest[:2000]),
+    )
+
+
+def failure_of_bad_result(error: BadResult) -> Failure:
+    return Failure(FailureKind.BAD_RESULT, str(error), (Cause.named(error.advice),) if error.advice else ())
+
+
+def _is_ours(file: Path) -> bool:
+    return any(file.is_relative_to(_PACKAGE / place) for place in _OWN_PLACES)

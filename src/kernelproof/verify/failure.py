@@ -1,0 +1,61 @@
+"""What went wrong with one variant of a kernel, as data. `wording.py` turns it into text."""
+
+import enum
+from dataclasses import dataclass
+
+from kernelproof.devices.buffer import Damage
+from kernelproof.numerics.tensor_spec import TensorSpec
+from kernelproof.ops.evidence import Cause
+from kernelproof.ops.sample import Call
+from kernelproof.verify.mismatches import Mismatches
+
+INTERMITTENT = "intermittent"  # The name of each cause that says so.
+
+
+class FailureKind(enum.Enum):
+    WRONG_VALUES = enum.auto()
+    ILLEGAL_WRITE = enum.auto()  # Its outputs are right, but it wrote to something else.
+    LATE_WRITE = enum.auto()  # Its output was wrong when it returned, and right later.
+    RAISED = enum.auto()
+    EXITED = enum.auto()  # It called `sys.exit`.
+    BAD_SIGNATURE = enum.auto()  # It never ran, since it does not take the problem's arguments.
+    BAD_RESULT = enum.auto()  # It returned something that is not the output.
+    INCONCLUSIVE = enum.auto()  # The check could not have failed.
+
+
+@dataclass(frozen=True, slots=True)
+class IllegalWrite:
+    """A write to something other than an output."""
+
+    spec: TensorSpec
+    damage: Damage | None  # None: the input's own elements were changed.
+
+
+@dataclass(frozen=True, slots=True)
+class Failure:
+    """The first call in which a variant failed, and what further calls showed."""
+
+    kind: FailureKind
+    message: str = ""  # What happened, unless there are mismatches or illegal writes to tell it.
+    causes: tuple[Cause, ...] = ()  # The likely ones, where the data shows any.
+    variant: str = ""
+    call: Call | None = None
+    call_index: int = 0  # Among the calls of the check.
+    mismatches: Mismatches | None = None  # Of the first wrong output.
+    also_wrong: tuple[str, ...] = ()  # The other outputs with wrong values.
+    illegal_writes: tuple[IllegalWrite, ...] = ()
+    trace: str = ""
+    repeats: tuple[bool, ...] = ()  # For each call of the repeated pass, whether it failed.
+    passes_with: str = ""  # A kind of cheaper arithmetic that would make it right.
+
+    @property
+    def is_intermittent(self) -> bool:
+        return any(cause.name == INTERMITTENT for cause in self.causes)
+
+
+class CallFailed(Exception):
+    """A call has ended with no outputs to judge."""
+
+    def __init__(self, failure: Failure) -> None:
+        super().__init__(failure.message)
+        self.failure = failure

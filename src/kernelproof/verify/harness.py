@@ -1,0 +1,152 @@
+"""The loop of a check: take each variant of a kernel through the samples of one problem."""
+
+from collections.abc import Iterator
+from dataclasses import replace
+
+from kernelproof.errors import InputError, Unsupported
+from kernelproof.ops.base import Pass, Problem
+from kernelproof.ops.calling import Caller
+from kernelproof.ops.sample import Call, LeftOut, Sample, Sampling
+from kernelproof.ops.variant import Variant
+from kernelproof.verify import wording
+from kernelproof.verify.diagnosis import diagnose
+from kernelproof.verify.engine import Engine
+from kernelproof.verify.exceptions import failure_of_exception
+from kernelproof.verify.failure import CallFailed, Failure, FailureKind
+from kernelproof.verify.operands import Found, Operands, Outputs
+from kernelproof.verify.options import Options
+from kernelproof.verify.sample_stream import SampleStream
+from kernelproof.verify.variants import Variants, VariantState
+from kernelproof.verify.verdict import Findings
+
+
+class Harness:
+    """Checks one kernel, with all its variants, on one problem."""
+
+    def __init__(
+        self, problem: Problem, first: Variant, caller: Caller, engine: Engine, sampling: Sampling, options: Options
+    ) -> None:
+        self._problem, self._engine, self._sampling, self._options = problem, engine, sampling, options
+        self._operands, self._variants = Operands(problem, caller, engine), Variants(first, options)
+        self._repeated = Pass.ACCURACY if problem.op.has_torch_reference else Pass.EXACT
+        self._unproven: set[str] = set()  # The outputs for which zeros would have passed so far.
+        self._inconclusive: set[str] = set()
+        self._calls: list[Call] = []
+        self._left_out: dict[str, LeftOut] = {}
+        self._times: list[float] = []
+        self._bound, self._slow_path = "", engine.slow_path
+
+    def run(self) -> Findings:
+        """Raises Unsupported if no variant supports the problem."""
+        operands = self._operands
+        for samples, sample, state in self._calls_to_make():
+            try:
+                operands.fill(sample)
+                outputs = operands.launch(state.variant, meanwhile=samples.prepare_next)
+                if self._is_anything_wrong(sample, outputs):
+                    self._record_suspicion(state, samples, sample, outputs)
+                else:
+                    self._record_pass(state, sample)
+                del outputs  # The next call may need that memory.
+            except Unsupported as error:
+                state.refusal, state.can_be_called = str(error) or "the kernel does not support this problem", False
+            except (CallFailed, RuntimeError) as error:
+                self._record_error(state, samples, error)
+                if not self._engine.device.is_usable():
+                    self._variants.discover(most=1)
+                    break
+        return self._findings()
+
+    def _calls_to_make(self) -> Iterator[tuple[SampleStream, Sample, VariantState]]:
+        """Variants with the same arithmetic get the same samples."""
+        try:
+            yield from self._calls_declaring(())
+            for declares in dict.fromkeys(state.variant.declares for state in self._variants.states):
+                if declares:
+                    yield from self._calls_declaring(declares)
+        except InputError:
+            if not self._variants.has_failed:  # Trouble with a later call's reference must not hide a fault.
+                raise
+
+    def _calls_declaring(self, declares: tuple[str, ...]) -> Iterator[tuple[SampleStream, Sample, VariantState]]:
+        problem = self._problem.declaring(declares)
+        samples = SampleStream(problem, self._engine.xp, self._sampling)
+        self._unproven = {spec.name for spec in problem.outputs if not problem.may_be_zero(spec.name)}
+        for sample in samples:
+            is_called = False
+            for state in self._variants.due(declares, in_repeated_pass=sample.call.kind is self._repeated):
+                is_called = True
+                yield samples, sample, state
+            if not is_called:
+                return
+            self._slow_path = self._slow_path or sample.slow_path
+            if not self._bound and sample.describe_bound is not None:
+                self._bound = sample.describe_bound()
+            self._calls = max(self._calls, list(samples.calls), key=len)
+        for state in self._variants.states:
+            state.is_finished |= state.variant.declares == declares and not state.refusal
+        if any(state.is_finished and state.variant.declares == declares for state in self._variants.states):
+            self._inconclusive |= self._unproven
+        for each in samples.left_out:
+            self._left_out.setdefault(
+                each.what, replace(each, reason=f"for some variants, {each.reason}") if declares else each
+            )
+
+    def _is_anything_wrong(self, sample: Sample, outputs: Outputs) -> bool:
+        """The one wait of a call. Special values do not count as proof that the check could have failed."""
+        found = self._operands.search(
+            sample, outputs, unproven=() if sample.call.kind is Pass.SPECIAL else self._unproven
+        )
+        for name in list(self._unproven):
+            if (Found.ZERO_EXCLUDED, name) in found:
+                found.remove((Found.ZERO_EXCLUDED, name))
+                self._unproven.remove(name)
+        return bool(found)
+
+    def _record_pass(self, state: VariantState, sample: Sample) -> None:
+        if sample.call.kind is self._repeated:
+            state.repeats.append(False)
+        if self._options.time and sample.call.kind is Pass.ACCURACY and state.failure is None:
+            self._times.append(self._operands.median_seconds(sample, state.variant))
+
+    def _record_suspicion(self, state: VariantState, samples: SampleStream, sample: Sample, outputs: Outputs) -> None:
+        """The only slow path. The host has the last word on a variant's first failure."""
+        if state.failure is None:
+            failure = diagnose(self._operands, state.variant, sample, samples.previous, outputs)
+            if failure is None:
+                self._slow_path = "the GPU found wrong values that are right when the host solves the call"
+                self._record_pass(state, sample)
+                return
+            state.failure = replace(failure, call=sample.call, call_index=len(samples.calls) - 1)
+        if sample.call.kind is self._repeated:
+            state.repeats.append(True)
+
+    def _record_error(self, state: VariantState, samples: SampleStream, error: Exception) -> None:
+        device = self._engine.device
+        if isinstance(error, CallFailed):
+            failure = error.failure
+        elif device.is_usable():
+            raise error
+        else:  # A kernel's fault on the GPU shows in whatever we do next.
+            failure = failure_of_exception(error, device)
+        state.failure, state.can_be_called = replace(failure, call_index=len(samples.calls) - 1), False
+
+    def _findings(self) -> Findings:
+        states = self._variants.counted
+        failures = [state.final_failure() for state in states if state.failure]
+        if not failures and all(state.refusal for state in states):
+            raise Unsupported(states[0].refusal)
+        right = [state.variant.name for state in states if state.is_finished and not state.failure]
+        if not failures and self._inconclusive:
+            message = wording.inconclusive(self._problem, min(self._inconclusive))
+            failures, right = [Failure(FailureKind.INCONCLUSIVE, message)], []
+        return Findings(
+            calls=tuple(self._calls),
+            left_out=tuple(self._left_out.values()),
+            failures=tuple(failures),
+            right_variants=tuple(right),
+            unguarded=() if self._operands.caller.returns_gradients else tuple(self._operands.unguarded),
+            bound=self._bound,
+            slow_path=self._slow_path,
+            kernel_us=round(1e6 * min(self._times), 1) if self._times else None,
+        )

@@ -1,0 +1,48 @@
+"""The samples of a check, one after another. On a GPU, the next is prepared while a kernel runs on the one before."""
+
+from collections.abc import Iterator
+
+from kernelproof.numerics.arrays import Arrays
+from kernelproof.ops.base import Problem
+from kernelproof.ops.sample import Call, LeftOut, Sample, Sampling
+
+
+class SampleStream:
+    """Iterates over an operation's samples.
+
+    Attributes:
+        calls: Those of the samples so far, the current one last.
+        left_out: The kinds of data that get no sample. It is complete once the samples have run out.
+        previous: The sample before the current one.
+    """
+
+    def __init__(self, problem: Problem, xp: Arrays, sampling: Sampling) -> None:
+        self.calls: list[Call] = []
+        self.left_out: list[LeftOut] = []
+        self.previous: Sample | None = None
+        self._source: Iterator[Sample | LeftOut] = problem.op.samples(problem, xp, sampling)
+        self._looks_ahead = xp.is_gpu
+        self._prepared: list[Sample | Exception | None] = []  # At most one. None is the end.
+
+    def __iter__(self) -> Iterator[Sample]:
+        while (sample := self._prepared.pop() if self._prepared else self._next()) is not None:
+            if isinstance(sample, Exception):
+                raise sample
+            self.calls.append(sample.call)
+            yield sample
+            self.previous = sample
+
+    def prepare_next(self) -> None:
+        """Queue the drawing and solving of the next sample. Trouble with that is raised when its turn comes."""
+        if self._looks_ahead and not self._prepared:
+            try:
+                self._prepared.append(self._next())
+            except Exception as error:
+                self._prepared.append(error)
+
+    def _next(self) -> Sample | None:
+        for item in self._source:
+            if isinstance(item, Sample):
+                return item
+            self.left_out.append(item)
+        return None
