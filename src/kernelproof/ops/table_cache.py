@@ -37,8 +37,7 @@ def cached(function: F) -> F:
 
     @functools.wraps(function)
     def look_up(*arguments: Any) -> Any:
-        found = _entries.get(key := (function, arguments))
-        return _keep(key, function(*arguments)) if found is None else found[0]
+        return kept((function, arguments), lambda: function(*arguments))
 
     return look_up  # type: ignore[return-value]
 

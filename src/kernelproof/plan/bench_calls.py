@@ -93,7 +93,10 @@ def to_case(call: BenchCall, source: str) -> Case:
 
 
 def solution_of(library: str, index: str) -> Solution | None:
-    """None if the index leaves the choice to the library: 0 or -1 in rocBLAS, and any negative one in hipBLASLt."""
+    """Read a logged solution index.
+
+    The result is None if the index leaves the choice to the library: 0 or -1 in rocBLAS, or below 0 in hipBLASLt.
+    """
     if not index:
         return None
     if not re.fullmatch(r"-?[0-9]{1,19}", index):
@@ -158,7 +161,7 @@ def _overwrites_c(given: dict[str, str]) -> bool:
 
 
 def _function(call: BenchCall, given: dict[str, str]) -> tuple[str, str]:
-    """Its name without the type's letter, and that letter if it has one."""
+    """Split a function's name into the name without the type's letter, and that letter if it has one."""
     if call.library == "hipblaslt":
         return given.get("function", "matmul"), ""
     name = given.get("function", "gemv")  # rocblas-bench's own default.

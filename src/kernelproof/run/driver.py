@@ -3,7 +3,7 @@
 import abc
 import sys
 import time
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
@@ -106,8 +106,8 @@ class Session(abc.ABC):
         """What has happened since the call before. With `last`, the process is gone."""
 
     def shorten(self, count: int) -> None:
-        """Ask it to stop after so many tests of its batch. Only for a driver that `can_shorten`."""
-        raise NotImplementedError
+        """Ask it to stop after so many tests of its batch. A driver that `can_shorten` must override this."""
+        raise TypeError(f"a {type(self).__name__} cannot be shortened")
 
     @abc.abstractmethod
     def last_words(self, test: str | None) -> str:
@@ -161,16 +161,22 @@ def split(tests: Sequence[str], count: int) -> list[list[str]]:
 
 def finish_listing(child: Child, name: str, limit_s: float, answer: Path) -> bytes:
     """Wait for a process that writes its list of tests to `answer`."""
-    deadline = time.monotonic() + limit_s
     try:
-        while (code := child.poll()) is None and time.monotonic() < deadline:
-            child.read()
-            time.sleep(TICK_S)
+        code = wait_for(child, limit_s)
         if code is None or not answer.exists():
             raise no_listing(child, name, limit_s)
     finally:
         child.close()
     return answer.read_bytes()
+
+
+def wait_for(child: Child, limit_s: float, has_answered: Callable[[], bool] = lambda: False) -> int | None:
+    """Read a process's output until it ends, answers or runs out of time. The result is its exit code, or None."""
+    deadline = time.monotonic() + limit_s
+    while (code := child.poll()) is None and not has_answered() and time.monotonic() < deadline:
+        child.read()
+        time.sleep(TICK_S)
+    return code
 
 
 def no_listing(child: Child, name: str, limit_s: float) -> SetupError:

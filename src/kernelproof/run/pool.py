@@ -8,6 +8,8 @@ A lone worker needs no balance. Its batches are sized by time, so that a stopped
 import math
 from collections.abc import Sequence
 
+from kernelproof.run.driver import split
+
 # Multiples of this fill the interval from 0 to 1 evenly. No half of it gets three tests in a row, nor three that
 # alternate with others, as those of a parameter with two values do.
 _STEP = (math.sqrt(13) - 3) / 2
@@ -39,10 +41,9 @@ class Pool:
     def take(self, idle_workers: int, startup_s: float) -> list[list[str]]:
         """Hand out at most one batch for each idle worker."""
         size = self._batch_size(startup_s)
-        count = min(len(self._tests), size * idle_workers)
+        count = size * idle_workers
         taken, self._tests = self._tests[:count], self._tests[count:]
-        parts = min(idle_workers, count)
-        return [taken[count * part // parts : count * (part + 1) // parts] for part in range(parts)]
+        return split(taken, idle_workers)
 
     def _batch_size(self, startup_s: float) -> int:
         share = math.ceil(len(self._tests) / self._workers)

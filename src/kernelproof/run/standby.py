@@ -3,7 +3,6 @@
 import json
 import sys
 import tempfile
-import time
 from collections.abc import Mapping, Sequence
 from pathlib import Path
 from typing import Any, NamedTuple
@@ -11,7 +10,7 @@ from typing import Any, NamedTuple
 from kernelproof.errors import InputError, SetupError
 from kernelproof.run.channel import ChannelSession
 from kernelproof.run.child import Child
-from kernelproof.run.driver import TICK_S, Place, no_listing
+from kernelproof.run.driver import Place, no_listing, wait_for
 from kernelproof.run.slots import Slot, disk_errors
 
 
@@ -34,10 +33,7 @@ class CasesWorker(ChannelSession):
 
     def description(self, name: str, limit_s: float) -> dict[str, Any]:
         """Wait until the backend is open, or raise the error that kept it from opening."""
-        deadline = time.monotonic() + limit_s
-        while not self._answer.exists() and self.child.poll() is None and time.monotonic() < deadline:
-            self.child.read()
-            time.sleep(TICK_S)
+        wait_for(self.child, limit_s, self._answer.exists)
         if not self._answer.exists():
             raise no_listing(self.child, name, limit_s)
         answer: dict[str, Any] = json.loads(self._answer.read_bytes())

@@ -46,7 +46,11 @@ class Supervisor:
         *,
         running: Callable[[Sequence[str]], None] = lambda tests: None,
     ) -> None:
-        """For a gtest or pytest suite, `running` is told the tests of the processes whose end is not settled."""
+        """Set up the supervision of one suite.
+
+        In a gtest or pytest suite, `running` is called with the tests of every process that has not yet ended
+        cleanly. A resumed run repeats those, so that their tear-down is seen.
+        """
         self._running = running
         self._driver = driver
         self._crew = crew

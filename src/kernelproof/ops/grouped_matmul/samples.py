@@ -7,7 +7,7 @@ from collections.abc import Iterator
 
 import numpy as np
 
-from kernelproof.numerics.arrays import Array, Arrays, Math, elementwise
+from kernelproof.numerics.arrays import Array, Arrays, elementwise
 from kernelproof.numerics.dot_products import Terms, estimate_dot_products, moments
 from kernelproof.numerics.intervals import Estimate
 from kernelproof.ops.base import Pass
@@ -15,6 +15,7 @@ from kernelproof.ops.grouped_matmul.problem import GroupedMatmul
 from kernelproof.ops.sample import NO_SPECIAL_VALUES, LeftOut, Sample, Sampling, rearranged, usual_samples, with_nan
 
 _CODES, _GROUP_CODES = 64, 8
+_moments = elementwise(moments)
 
 
 def samples(problem: GroupedMatmul, xp: Arrays, sampling: Sampling) -> Iterator[Sample | LeftOut]:
@@ -54,8 +55,3 @@ def _build(problem: GroupedMatmul, sample: Sample) -> None:
     by_row = xp.take(groups.map, group_of_row, 0) * rows.codes + rows.map
     stacked = rearranged(solved, lambda table: table.reshape(groups.codes * rows.codes, columns.codes))
     sample.expect("out", stacked, m=by_row, n=columns.map)
-
-
-@elementwise
-def _moments(xp: Math, value: Array) -> Array:
-    return moments(xp, value)

@@ -72,7 +72,7 @@ class Table:
         return table
 
     def read_row(self, line: str) -> BenchCall | None:
-        """None for a line that is no row, such as the description of a device."""
+        """Read a row as a call. A line that is no row, such as the description of a device, gives None."""
         cells = _cells(line, self.separator)
         if len(cells) != len(self.columns):
             numbers = sum(bool(_NUMBER.fullmatch(cell)) for cell in cells)
@@ -101,7 +101,7 @@ class Table:
             raise InputError(f"this header has no {', '.join(missing)}; {way_out}")
 
     def _rocblas_function(self) -> str:
-        """Without --log_function_name, only the columns tell."""
+        """Infer the function from the columns, for a table that was logged without --log_function_name."""
         if "transb" not in self.columns or "uplo" in self.columns:
             return "blas"
         has_pointers = "batch_count" in self.columns and "stride_a" not in self.columns
