@@ -9,9 +9,9 @@ import tempfile
 import time
 from pathlib import Path
 
+from kernelproof.report.reporting import FORMATS
 from kernelproof.results.journal import Journal, Run, RunHeader
 from kernelproof.results.outcome import Outcome, Result
-from kernelproof.workflows.reporting import FORMATS
 
 TESTS, NIGHTS, REPEATS = 70_000, 15, 3
 OUTPUT = "matmul_gtest.cpp:88: Failure\nExpected: (error) < (bound), actual: 0.5 vs 0.001\n" * 10

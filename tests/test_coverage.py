@@ -7,8 +7,8 @@ import pytest
 from support import EXAMPLES
 from test_tensile import config
 
-from kernelproof.workflows.lint import lint
-from kernelproof.workflows.setting import Setting
+from kernelproof.jobs.lint import lint
+from kernelproof.plan.setting import Setting
 
 SUITE = EXAMPLES / "suite"
 

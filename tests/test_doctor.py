@@ -11,8 +11,8 @@ from support import program, rocminfo, why_no_gpu
 from kernelproof.targets.blas import thread_limits
 from kernelproof.targets.chips import Chips
 from kernelproof.targets.detect import Source, detect_target, sight
+from kernelproof.targets.doctor import blas_warnings, examine
 from kernelproof.targets.examination import tally
-from kernelproof.workflows.doctor import blas_warnings, examine
 
 CHIPS = Chips()
 REVISION_0, REVISION_1 = 0xF837A280, 0xF877A280

@@ -47,7 +47,7 @@ def test_rules_for_a_simulator_apply_and_workers_inherit_it(library, cli, tmp_pa
 def test_it_is_found_and_passed_on_after_the_preload_was_unset(library):
     script = (
         "import os; del os.environ['LD_PRELOAD']\n"
-        "from kernelproof.run.sharing import Sharing, worker_environments\n"
+        "from kernelproof.runner.sharing import Sharing, worker_environments\n"
         "from kernelproof.targets.detect import has_gpu_driver\n"
         "print(has_gpu_driver(), worker_environments(Sharing(), os.environ)[0]['LD_PRELOAD'])"
     )

@@ -7,12 +7,12 @@ from pathlib import Path
 
 import pytest
 
-from kernelproof.ci.changes import Unknown, listed_files
-from kernelproof.ci.event import Trigger, read_event
-from kernelproof.ci.gate import decide
-from kernelproof.ci.paths import read_paths
+from kernelproof.config.event import Trigger, read_event
+from kernelproof.config.git import Unknown, listed_files
 from kernelproof.config.job import Gate, Job, read_job
 from kernelproof.errors import InputError
+from kernelproof.jobs.gate import decide
+from kernelproof.jobs.paths import read_paths
 
 JOB = "gate: {label: GPU, paths: [src, '!src/docs', third_party/lib/]}\nsteps: [{name: a, run: 'true'}]\n"
 PULL_REQUEST = {"KERNELPROOF_EVENT": "pull_request"}
@@ -287,7 +287,7 @@ def test_the_gate_reads_stdin_and_starts_without_numpy_or_torch(job):
     )
     assert done.stdout == "run: the pull request changes 'src/a' (this event tells nothing of drafts or labels)\n"
     imported = {line.rpartition("|")[2].strip() for line in done.stderr.splitlines()}
-    assert "kernelproof.ci.gate" in imported
+    assert "kernelproof.jobs.gate" in imported
     assert not imported & {"numpy", "torch"}
 
 

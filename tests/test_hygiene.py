@@ -7,7 +7,7 @@ import zipfile
 import pytest
 from jobs import Job
 
-from kernelproof.ci.hygiene import hand_back, prune
+from kernelproof.jobs.hygiene import hand_back, prune
 
 DAY_S = 86400
 

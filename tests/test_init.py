@@ -8,9 +8,9 @@ import jsonschema
 import pytest
 import yaml
 
-from kernelproof.ci.starter import SCHEMA, WORKFLOW, Runner, starter_files
 from kernelproof.config.job import job_schema, read_job
 from kernelproof.errors import InputError
+from kernelproof.jobs.starter import SCHEMA, WORKFLOW, Runner, starter_files
 
 STEPS = "steps: [{name: a, run: 'true'}]\n"
 SHARED = """\

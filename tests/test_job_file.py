@@ -7,8 +7,8 @@ from support import EXAMPLES
 
 from kernelproof import InputError
 from kernelproof.config.job import job_schema, read_job
-from kernelproof.workflows.job import planning
-from kernelproof.workflows.job.validation import validate
+from kernelproof.jobs import planning
+from kernelproof.jobs.validation import validate
 
 FILES = [EXAMPLES / "gfx1250.yaml", EXAMPLES / "lane/kernelproof.yaml"]
 STEP = "steps:\n- {name: a, run: x}\n"

@@ -14,7 +14,7 @@ import pytest
 from kernelproof import check
 from kernelproof.numerics.formats import FORMATS
 from kernelproof.ops import REGISTRY, parse_problem
-from kernelproof.workflows.selftest import all_mutants
+from kernelproof.verify.selftest import all_mutants
 
 RECORD = json.loads(Path(__file__).with_name("recorded_verdicts.json").read_text(encoding="utf-8"))
 # The parts of a cause that change with the data, by the mutant's name. All its other numbers must hold.

@@ -19,13 +19,13 @@ import pytest
 from markdown_it import MarkdownIt
 
 from kernelproof.report import webhook
+from kernelproof.report.reporting import FORMATS, build_report, render, send
 from kernelproof.results.history import remembered
 from kernelproof.results.journal import Journal, Run, RunHeader, read_run
 from kernelproof.results.outcome import Incident, Outcome, Picture, Result
 from kernelproof.results.scrubbed import scrubbed
 from kernelproof.results.steps import STEP, Conclusion, JobRecord, StepRecord
 from kernelproof.scrub.fields import Secrets
-from kernelproof.workflows.reporting import FORMATS, build_report, render, send
 
 NOW = datetime.datetime(2026, 3, 20, 2, tzinfo=datetime.UTC)
 HOSTILE = [

@@ -10,10 +10,10 @@ import sys
 import pytest
 
 from kernelproof.errors import InputError
+from kernelproof.report.reporting import build_report
 from kernelproof.results.sources import read_sources
 from kernelproof.results.xml_reports import read_xml
 from kernelproof.scrub.fields import Secrets
-from kernelproof.workflows.reporting import build_report
 
 SUITE = """
 import os, time, pytest

@@ -17,14 +17,14 @@ from support import COMMAND, by_id, journal, not_passed
 
 from kernelproof.plan.shards import select_shard
 from kernelproof.results.outcome import Outcome
-from kernelproof.run.batch import Limits
-from kernelproof.run.cases_driver import CasesDriver
-from kernelproof.run.pool import Pool
-from kernelproof.run.pytest_driver import PytestDriver
-from kernelproof.run.sharing import Sharing, worker_environments
-from kernelproof.run.slots import Slot
-from kernelproof.run.standby import Choice
-from kernelproof.run.supervisor import Crew, Supervisor
+from kernelproof.runner.batch import Limits
+from kernelproof.runner.drivers.cases import CasesDriver
+from kernelproof.runner.drivers.pytest import PytestDriver
+from kernelproof.runner.pool import Pool
+from kernelproof.runner.sharing import Sharing, worker_environments
+from kernelproof.runner.slots import Slot
+from kernelproof.runner.standby import Choice
+from kernelproof.runner.supervisor import Crew, Supervisor
 
 
 def workers_of(program):

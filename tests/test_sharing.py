@@ -5,8 +5,8 @@ import shutil
 
 import pytest
 
-from kernelproof.run import sharing
-from kernelproof.run.sharing import Sharing, worker_environments
+from kernelproof.runner import sharing
+from kernelproof.runner.sharing import Sharing, worker_environments
 from kernelproof.targets.detect import visible_gpus
 from kernelproof.targets.host import usable_cpus
 

@@ -1,9 +1,10 @@
-"""The one family of errors. Only the command line turns them into exit codes."""
+"""The one family of errors, and remarks on stderr. Only the command line turns an error into an exit code."""
 
 import contextlib
 import difflib
 import enum
 import importlib
+import sys
 from collections.abc import Iterable, Iterator
 from types import ModuleType
 
@@ -55,3 +56,8 @@ def import_needing(module: str, user: str) -> ModuleType:
     except ImportError as error:
         package = "triton" if error.name == "triton" else "torch"
         raise SetupError(f"{user} needs {package} ({error}); install it with: pip install {package}") from error
+
+
+def note(text: str) -> None:
+    """Print a remark for people on stderr, where it cannot mix with the data on stdout."""
+    print(text, file=sys.stderr)

@@ -10,7 +10,7 @@ import pytest
 from kernelproof.errors import KernelproofError
 
 if TYPE_CHECKING:
-    from kernelproof.workflows.pytest_rules import PytestRules, TargetName
+    from kernelproof.plan.pytest_rules import PytestRules, TargetName
 
 _NAME = "kernelproof-rules"
 _MARKS = {"skip_on": "skip", "xfail_on": "expect a failure, strictly,", "flaky_on": "excuse an intermittent failure"}
@@ -62,7 +62,7 @@ def pytest_terminal_summary(terminalreporter: Any, config: pytest.Config) -> Non
     lines = config.stash[_COMPLAINTS]
     reports = [report for group in terminalreporter.stats.values() for report in group]
     if any(getattr(report, "user_properties", None) for report in reports):
-        from kernelproof.workflows.pytest_rules import flaky_lines
+        from kernelproof.plan.pytest_rules import flaky_lines
 
         lines = [*lines, *flaky_lines(reports)]
     if lines:
@@ -77,8 +77,8 @@ def target(pytestconfig: pytest.Config) -> "TargetName":
 
 
 def _rules(config: pytest.Config) -> "PytestRules":
-    from kernelproof.workflows.pytest_rules import PytestRules
-    from kernelproof.workflows.setting import Setting
+    from kernelproof.plan.pytest_rules import PytestRules
+    from kernelproof.plan.setting import Setting
 
     if (rules := config.pluginmanager.get_plugin(_NAME)) is None:
         option = config.option

@@ -9,7 +9,7 @@ import typer
 import kernelproof
 from kernelproof.cli import binaries, build, ci, doctor, listing, report, run, scrub, selftest, shrink, streams
 from kernelproof.errors import ExitCode, InputError, KernelproofError
-from kernelproof.report.inert import printable
+from kernelproof.report.escaping import printable
 
 app = typer.Typer(
     no_args_is_help=True,

@@ -27,8 +27,8 @@ def audit(
 ) -> None:
     """Open every code object, and show that names, labels, indexes and machine code agree."""
     from kernelproof.binaries import audit as work
+    from kernelproof.plan.setting import Setting
     from kernelproof.report import binaries as report
-    from kernelproof.workflows.setting import Setting
 
     table = Setting(chips or []).chips
     found = work.audit(path, table, work.wanted_targets(targets or [], table))
@@ -46,8 +46,8 @@ def diff(
 ) -> None:
     """Compare two builds kernel by kernel. The exit code is 0 only if no kernel or index differs."""
     from kernelproof.binaries import diff as work
+    from kernelproof.plan.setting import Setting
     from kernelproof.report import diff as report
-    from kernelproof.workflows.setting import Setting
 
     found = work.diff(old, new, Setting(chips or []).chips.machines)
     print(report.diff_json(found) if as_json else "\n".join(report.diff_lines(found)))

@@ -42,12 +42,12 @@ def build(
     """Compile kernels for any chip with no GPU, and audit what comes out. Each build is a test."""
     from kernelproof.binaries.compilers import VARIABLES
     from kernelproof.plan.recipes import Asked
-    from kernelproof.run.batch import Limits
-    from kernelproof.run.sharing import Sharing
+    from kernelproof.plan.setting import Setting
+    from kernelproof.runner import build as work
+    from kernelproof.runner.batch import Limits
+    from kernelproof.runner.run_suites import Request
+    from kernelproof.runner.sharing import Sharing
     from kernelproof.targets.host import usable_cpus
-    from kernelproof.workflows import build as work
-    from kernelproof.workflows.run_suites import Request
-    from kernelproof.workflows.setting import Setting
 
     variables = {VARIABLES[name]: path for name, path in (("clang", clang), ("nvcc", nvcc)) if path}
     setting = Setting(chips or [], rules or [], versions or [], os.environ | variables)

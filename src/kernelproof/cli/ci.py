@@ -24,11 +24,11 @@ def gate(
     as_json: Json = False,
 ) -> None:
     """Say whether the job runs for this CI event, and why. Yes and no both exit with 0."""
-    from kernelproof.ci.changes import listed_files
-    from kernelproof.ci.event import read_event
-    from kernelproof.ci.gate import append_outputs, decide
+    from kernelproof.config.event import read_event
+    from kernelproof.config.git import listed_files
     from kernelproof.config.job import DEFAULT_FILE, read_job
-    from kernelproof.report.inert import in_a_log, json_line
+    from kernelproof.jobs.gate import append_outputs, decide
+    from kernelproof.report.escaping import in_a_log, json_line
 
     changes = partial(listed_files, changed.read(), "--changed") if changed else None
     try:
@@ -59,8 +59,8 @@ def init(
     schema: Annotated[bool, typer.Option("--schema", help="Only print the job file's JSON Schema.")] = False,
 ) -> None:
     """Write a job file and a GitHub workflow for it. Files that are there already stay as they are."""
-    from kernelproof.ci.starter import WORKFLOW, Runner, schema_text, starter_files, write_new
     from kernelproof.config.job import DEFAULT_FILE
+    from kernelproof.jobs.starter import WORKFLOW, Runner, schema_text, starter_files, write_new
 
     if schema:
         print(schema_text(), end="")

@@ -29,9 +29,9 @@ def doctor(
     as_json: Json = False,
 ) -> None:
     """Say which chip is here, what it can do, and what could make a test on it mislead."""
+    from kernelproof.plan.setting import Setting
     from kernelproof.report import doctor as report
-    from kernelproof.workflows.doctor import examine
-    from kernelproof.workflows.setting import Setting
+    from kernelproof.targets.doctor import examine
 
     table = Setting(chips or []).chips
     found = examine(os.environ, table, wanted=targets or [], one_gpu=one_gpu, captures=captures or [])

@@ -26,10 +26,10 @@ def list_cases(
     as_json: Json = False,
 ) -> None:
     """Print the kernel cases that `run` would check, one on each line."""
-    from kernelproof.report.inert import json_line
-    from kernelproof.workflows import listing
-    from kernelproof.workflows.setting import Setting
-    from kernelproof.workflows.suites import select_cases
+    from kernelproof.plan import listing
+    from kernelproof.plan.setting import Setting
+    from kernelproof.report.escaping import json_line
+    from kernelproof.runner.suites import select_cases
 
     setting = Setting(chips or [], rules or [], versions or [])
     if rules and not (target or explain):
@@ -67,12 +67,12 @@ def coverage(
     as_json: Json = False,
 ) -> None:
     """Show how many cases of each entry run on each chip, and the reason for each hole."""
-    from kernelproof.report.inert import json_line
-    from kernelproof.workflows import coverage as work
-    from kernelproof.workflows.notes import note
-    from kernelproof.workflows.setting import Setting
-    from kernelproof.workflows.shipped import Shipped
-    from kernelproof.workflows.suites import select_cases
+    from kernelproof.errors import note
+    from kernelproof.plan import coverage as work
+    from kernelproof.plan.setting import Setting
+    from kernelproof.plan.shipped import Shipped
+    from kernelproof.report.escaping import json_line
+    from kernelproof.runner.suites import select_cases
 
     if compute_units and not library:
         raise InputError("--compute-units is for a library's heuristic; add --library PREFIX, or leave it out")
@@ -109,9 +109,9 @@ def lint(
     as_json: Json = False,
 ) -> None:
     """Find marks, patterns and rules that miss the chip which they are meant for."""
-    from kernelproof.report.inert import json_line
-    from kernelproof.workflows import lint as work
-    from kernelproof.workflows.setting import Setting
+    from kernelproof.jobs import lint as work
+    from kernelproof.plan.setting import Setting
+    from kernelproof.report.escaping import json_line
 
     setting = Setting(chips or [], rules or [])
     findings, files = work.lint(inputs or [], includes or [], setting.chips.targets(targets or []), setting)

@@ -38,9 +38,9 @@ def report(
     pattern_file: Annotated[list[Path] | None, typer.Option(metavar="FILE", help="One REGEX on each line.")] = None,
 ) -> None:
     """Say how a run ended, and what changed since the one before."""
-    from kernelproof.report.inert import in_a_log, on_one_line
+    from kernelproof.report import reporting
+    from kernelproof.report.escaping import in_a_log, on_one_line
     from kernelproof.scrub.fields import Secrets
-    from kernelproof.workflows import reporting
 
     if as_json and format not in (None, "json"):
         raise InputError(f"--json and --format {format} ask for two formats; give one")

@@ -111,12 +111,12 @@ def run(
     gc.set_threshold(_GC_THRESHOLD)
     given = _given(context)
     if not (gtest or pytest or out or dry_run or cancel) and len(inputs or []) <= 1:
-        from kernelproof.workflows.job.folder import supersede_last_run
+        from kernelproof.jobs.folder import supersede_last_run
 
         # Before the file is read, since a typo can keep it from being recognised as a job.
         supersede_last_run(inputs[0] if inputs else None)
     if job := None if gtest or pytest else _job_file(inputs or []):
-        from kernelproof.workflows.job.runner import cancel_job, run_job
+        from kernelproof.jobs.execution import cancel_job, run_job
 
         if idle := [flag for name, flag in given.items() if name not in _FOR_JOBS]:
             raise InputError(f"{idle[0]} does not go with the job {job}; use a key of docs/jobs.md, or give an input")
@@ -138,15 +138,15 @@ def run(
     ):
         if not is_there and (idle := [given[name] for name in names if name in given]):
             raise InputError(f"{idle[0]} is for {what}, and this run has none; leave it out")
+    from kernelproof.errors import note
+    from kernelproof.plan.setting import Setting
     from kernelproof.plan.shards import parse_shard
-    from kernelproof.run.batch import Limits
-    from kernelproof.run.inherited import selections_in, without_selections
-    from kernelproof.run.sharing import Sharing
-    from kernelproof.workflows.notes import note
-    from kernelproof.workflows.run_named import run_named
-    from kernelproof.workflows.run_suites import Request
-    from kernelproof.workflows.setting import Setting
-    from kernelproof.workflows.suites import Suites
+    from kernelproof.runner.batch import Limits
+    from kernelproof.runner.inherited import selections_in, without_selections
+    from kernelproof.runner.run_named import run_named
+    from kernelproof.runner.run_suites import Request
+    from kernelproof.runner.sharing import Sharing
+    from kernelproof.runner.suites import Suites
 
     variables = dict(map(_variable, env or []))
     if pytest and os.environ.get("PYTEST_ADDOPTS") and "PYTEST_ADDOPTS" not in variables:
@@ -208,7 +208,7 @@ def merge(
     as_json: Json = False,
 ) -> None:
     """Join the shards of one run. The exit code is that of the whole run."""
-    from kernelproof.workflows.merge_runs import merge_runs
+    from kernelproof.runner.merge_runs import merge_runs
 
     raise typer.Exit(merge_runs(folders, out, as_json=as_json))
 

@@ -10,7 +10,7 @@ import typer
 
 from kernelproof.cli.options import Texts, own_patterns
 from kernelproof.errors import InputError
-from kernelproof.report.inert import without_commands
+from kernelproof.report.escaping import without_commands
 
 _PIECE_BYTES = 256 << 10
 _COMPRESSED = (b"\x1f\x8b", b"\x28\xb5\x2f\xfd", b"\xfd7zXZ", b"BZh9", b"PK\x03\x04")  # gzip, zstd, xz, bzip2, zip.

@@ -19,9 +19,9 @@ def selftest(
 ) -> None:
     """Plant a fault of each kind in a correct kernel, and show who catches it."""
     from kernelproof.report.console import print_tables, with_progress
-    from kernelproof.report.inert import json_line
-    from kernelproof.workflows import gpu_selftest as on_gpu
-    from kernelproof.workflows import selftest as work
+    from kernelproof.report.escaping import json_line
+    from kernelproof.verify import gpu_selftest as on_gpu
+    from kernelproof.verify import selftest as work
 
     rows = list(with_progress(work.selftest(seed) if device == "cpu" else on_gpu.gpu_selftest(device, seed)))
     if as_json:

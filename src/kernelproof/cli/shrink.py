@@ -33,10 +33,10 @@ def shrink(
     as_json: Json = False,
 ) -> None:
     """Reduce a failing problem, say which of its keys matter, and write a script for a bug report."""
-    from kernelproof.report.inert import json_line
-    from kernelproof.run.standby import Choice
+    from kernelproof.report.escaping import json_line
+    from kernelproof.runner import shrink as work
+    from kernelproof.runner.standby import Choice
     from kernelproof.verify.options import Options
-    from kernelproof.workflows import shrink as work
 
     options = dataclasses.asdict(Options(repeat, seed, variant=variant))
     choice = Choice(backend, device, arrays)

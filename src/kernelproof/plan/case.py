@@ -2,10 +2,11 @@
 
 import abc
 import enum
-from collections.abc import Iterable
+from collections.abc import Iterable, Sequence
 from dataclasses import dataclass
 from typing import TYPE_CHECKING, NamedTuple
 
+from kernelproof.errors import SetupError, note
 from kernelproof.plan.solutions import Solution
 from kernelproof.targets.chip import Target
 
@@ -81,3 +82,19 @@ def fates_on(target: Target, cases: Iterable[Case]) -> dict[str, Fate]:
         if fate := known[id(case.origin)]:
             fates[case.id] = fate
     return fates
+
+
+def cases_on(target: Target, cases: Sequence[Case]) -> tuple[list[Case], dict[str, Fate]]:
+    """Those that exist on a chip, and what their files expect of some of them."""
+    fates = fates_on(target, cases)
+    absent = {name for name, fate in fates.items() if fate.effect is Effect.ABSENT}
+    if len(absent) == len(cases):
+        example = fates[cases[0].id]
+        raise SetupError(f"none of these cases exists on {target}; for the first, {example.reason} ({example.source})")
+    if absent:
+        note(f"{len(absent):,} cases do not exist on {target}, and are left out; `kernelproof coverage` says why")
+    if target.chip.vendor != "amd" and any(case.origin for case in cases):
+        note(f"{target} is not an AMD chip, so the architecture filters and chip marks of these files are ignored")
+    return [case for case in cases if case.id not in absent], {
+        name: fate for name, fate in fates.items() if name not in absent
+    }

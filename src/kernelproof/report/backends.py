@@ -2,7 +2,7 @@
 
 from collections.abc import Mapping
 
-from kernelproof.report.inert import on_one_line
+from kernelproof.report.escaping import on_one_line
 
 
 def ran_on(settings: Mapping[str, str]) -> str:

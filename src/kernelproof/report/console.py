@@ -16,8 +16,8 @@ from rich.text import Text
 from kernelproof.errors import ExitCode
 from kernelproof.report import side_by_side
 from kernelproof.report.backends import ran_on
+from kernelproof.report.escaping import in_a_log, json_line
 from kernelproof.report.findings import describe_groups
-from kernelproof.report.inert import in_a_log, json_line
 from kernelproof.results.journal import Run
 from kernelproof.results.outcome import Incident, Outcome, Result, idle_suites
 from kernelproof.results.phrases import ESTIMATED, NEXT_NOTE, clipped

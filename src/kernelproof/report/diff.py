@@ -5,7 +5,7 @@ import dataclasses
 from collections.abc import Iterator, Sequence
 
 from kernelproof.binaries.diff import Comparison, Difference, Status
-from kernelproof.report.inert import json_line, on_one_line
+from kernelproof.report.escaping import json_line, on_one_line
 from kernelproof.report.wording import counted
 
 _MOST_ITEMS, _MOST_DIFFERENCES = 3, 200

@@ -3,7 +3,7 @@
 import platform
 from collections.abc import Iterator, Sequence
 
-from kernelproof.report.inert import json_line
+from kernelproof.report.escaping import json_line
 from kernelproof.targets.chip import Chip, Shapes, UnitArithmetic
 from kernelproof.targets.detect import Sighting
 from kernelproof.targets.examination import Examination, tally

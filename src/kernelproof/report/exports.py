@@ -9,7 +9,7 @@ import msgspec
 
 from kernelproof.report import wording
 from kernelproof.report.comparison import Change, Entry
-from kernelproof.report.inert import in_a_cell, in_a_log, json_line, markup_in_a_log, on_one_line, printable
+from kernelproof.report.escaping import in_a_cell, in_a_log, json_line, markup_in_a_log, on_one_line, printable
 from kernelproof.report.model import JobOutcome, Report
 from kernelproof.report.pages import as_mail
 from kernelproof.report.text import as_text

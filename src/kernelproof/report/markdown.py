@@ -4,7 +4,7 @@ from collections.abc import Iterator
 
 from kernelproof.report import wording
 from kernelproof.report.backends import ran_on
-from kernelproof.report.inert import in_a_code_block, in_a_code_span, in_a_log, in_a_table_cell, is_link, on_one_line
+from kernelproof.report.escaping import in_a_code_block, in_a_code_span, in_a_log, in_a_table_cell, is_link, on_one_line
 from kernelproof.report.model import JobOutcome, Report
 from kernelproof.results.outcome import Outcome
 from kernelproof.results.steps import Conclusion

@@ -7,7 +7,7 @@ from collections.abc import Sequence
 
 from kernelproof.report import wording
 from kernelproof.report.comparison import Change, Entry
-from kernelproof.report.inert import on_one_line, printable
+from kernelproof.report.escaping import on_one_line, printable
 from kernelproof.report.model import Report
 from kernelproof.results.history import Past
 from kernelproof.results.outcome import Outcome, Result

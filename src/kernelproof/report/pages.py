@@ -8,7 +8,7 @@ from importlib import resources
 import jinja2
 from markupsafe import Markup
 
-from kernelproof.report import inert, wording
+from kernelproof.report import escaping, wording
 from kernelproof.report.backends import ran_on
 from kernelproof.report.model import Report
 from kernelproof.report.page_data import page_data
@@ -24,7 +24,7 @@ def as_mail(report: Report) -> str:
 def as_page(report: Report) -> str:
     script, style = (_file(name) for name in ("page.js", "page.css"))
     # No `<` may stay, or the text could end its element.
-    data = inert.json_line(page_data(report)).replace("<", "\\u003c")
+    data = escaping.json_line(page_data(report)).replace("<", "\\u003c")
     return _render(
         "page.html",
         report,
@@ -44,7 +44,7 @@ def _render(template: str, report: Report, **more: object) -> str:
     totals = wording.totals(report)
     columns = [outcome for outcome in Outcome if totals[outcome]]
     page = _environment().get_template(template).render(report=report, totals=totals, columns=columns, **more)
-    return inert.markup_in_a_log(page)
+    return escaping.markup_in_a_log(page)
 
 
 @functools.cache
@@ -56,9 +56,9 @@ def _environment() -> jinja2.Environment:
         trim_blocks=True,
         lstrip_blocks=True,
         keep_trailing_newline=True,
-        finalize=lambda value: inert.printable(value) if type(value) is str else value,
+        finalize=lambda value: escaping.printable(value) if type(value) is str else value,
     )
     environment.globals["wording"] = wording
-    environment.filters |= {"line": inert.on_one_line, "number": "{:,}".format, "ran_on": ran_on}
-    environment.tests["link"] = inert.is_link
+    environment.filters |= {"line": escaping.on_one_line, "number": "{:,}".format, "ran_on": ran_on}
+    environment.tests["link"] = escaping.is_link
     return environment

@@ -8,7 +8,7 @@ from rich.table import Table
 from rich.text import Text
 
 from kernelproof.errors import SetupError
-from kernelproof.report.inert import in_a_cell
+from kernelproof.report.escaping import in_a_cell
 from kernelproof.results.journal import Run
 from kernelproof.results.outcome import ALLOWABLE, Outcome, Result
 

@@ -4,7 +4,7 @@ from collections.abc import Iterator
 
 from kernelproof.report import wording
 from kernelproof.report.backends import ran_on
-from kernelproof.report.inert import in_a_log, on_one_line, printable
+from kernelproof.report.escaping import in_a_log, on_one_line, printable
 from kernelproof.report.model import Report
 from kernelproof.results.steps import Conclusion
 

@@ -8,7 +8,7 @@ from dataclasses import dataclass
 from msgspec.structs import replace
 
 from kernelproof.report.comparison import Change, Entry
-from kernelproof.report.inert import on_one_line
+from kernelproof.report.escaping import on_one_line
 from kernelproof.report.model import JobOutcome, Report
 from kernelproof.results.outcome import Outcome
 

@@ -25,6 +25,7 @@ class Outcome(enum.StrEnum):
 
 
 HARMLESS = frozenset({Outcome.PASSED, Outcome.SKIPPED, Outcome.XFAILED})
+TRIAGED = frozenset({Outcome.FAILED, Outcome.CRASHED, Outcome.TIMEOUT})  # The failures that are worth a rerun.
 ALLOWABLE = frozenset({Outcome.UNSUPPORTED, Outcome.OOM})  # What `--allow` may excuse.
 UNCHECKED = ALLOWABLE | {Outcome.SKIPPED}
 

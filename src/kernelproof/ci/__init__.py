@@ -1,1 +1,0 @@
-"""What a job needs of the CI system around it."""

@@ -1,0 +1,82 @@
+"""`kernelproof lint`."""
+
+import functools
+import re
+from collections.abc import Sequence
+from pathlib import Path
+
+from kernelproof.config import job
+from kernelproof.config.text import read_log
+from kernelproof.errors import InputError, note
+from kernelproof.jobs.planning import setting_of
+from kernelproof.jobs.validation import rules_for_no_step, validate
+from kernelproof.plan.files import open_files
+from kernelproof.plan.findings import Finding
+from kernelproof.plan.formats import File, Format
+from kernelproof.plan.inputs import is_file, make_plan
+from kernelproof.plan.rules import lint as rule_lint
+from kernelproof.plan.rules import reader as rule_reader
+from kernelproof.plan.setting import Setting, today
+from kernelproof.results.journal import holds_run, read_run
+from kernelproof.targets.chip import Target
+
+_ALLOW = re.compile(r"#.*\bkernelproof: allow ([\w, -]+)")
+
+
+def lint(
+    inputs: Sequence[str], includes: Sequence[Path], targets: Sequence[Target], setting: Setting
+) -> tuple[list[Finding], int]:
+    """The findings, and how many files they are about. A run folder gives ids to hold the rules against."""
+    rule_files, tests, notes = list(setting.rule_files), set[str](), list[str]()
+    has_runs = False
+    findings: list[Finding] = []
+    files: dict[Format, list[File]] = {}
+    for name in inputs:
+        if not is_file(name):
+            tests.update(case.id for case in make_plan([name]).cases)
+        elif (path := Path(name)).is_dir() and holds_run(path):
+            has_runs = True
+            tests.update(test for planned in read_run(path).plan.values() for test in planned)
+        else:
+            if not (opened := list(open_files(path, includes, notes))):
+                raise InputError(f"{name} holds no suite, which is not a clean result; name its files")
+            for kind, file in opened:
+                if not kind.lint and job.recognise(file.text):
+                    read = job.read_job(file.path)
+                    validate(read, setting_of(read, file.path.parent))
+                    findings += _rules_for_no_step(read)
+                    rule_files.append(file.path)
+                elif not kind.lint and rule_reader.recognise(file.text):
+                    rule_files.append(file.path)
+                else:
+                    files.setdefault(kind, []).append(file)
+    if not (files or rule_files):
+        raise InputError("there is nothing to lint; give test YAML, TensileLite configs, a folder of them, or rules")
+    for kind, group in files.items():
+        if kind.lint:
+            findings += kind.lint(group, setting.chips, targets)
+        if not kind.lint or rule_files:
+            tests.update(case.id for file in group for case in kind.read(file))
+    rules = rule_reader.read_rules(list(dict.fromkeys(rule_files)), setting.chips)
+    findings += rule_lint.lint(rules, tests, setting.chips, today(), has_runs=has_runs)
+    for text in dict.fromkeys(notes):
+        note(text)
+    lines = functools.cache(lambda path: read_log(Path(path)).split("\n"))
+    kept = {}
+    for finding in findings:  # An included file is seen once for each document.
+        name, _, line = finding.place.rpartition(":")
+        allowed = _ALLOW.search("".join(lines(name)[int(line) - 1 : int(line)]))
+        if not (allowed and finding.code in re.split(r"[, ]+", allowed[1])):
+            kept[finding] = (name, int(line))
+    return sorted(kept, key=kept.__getitem__), len(rule_files) + sum(map(len, files.values()))
+
+
+def _rules_for_no_step(read: job.Job) -> list[Finding]:
+    """Only of the job's own rules, since a file of rules may serve other jobs too."""
+    if read.expect is None:
+        return []
+    chips = setting_of(read, read.path.parent).chips
+    return [
+        Finding(rule.source, "dead-rule", "no step that has tests is a suite of this rule", "mend or remove it")
+        for rule in rules_for_no_step(read, rule_reader.rules_in(read.expect, str(read.path), chips))
+    ]

@@ -1,0 +1,86 @@
+"""All that can be known of a job beforehand. A mistake in the last step must not wait for an hour's build."""
+
+import os
+import re
+from collections.abc import Iterable, Iterator
+from fnmatch import fnmatchcase
+
+from kernelproof.backends import check_backend_name
+from kernelproof.config.job import Build, Cases, Command, Gtest, Job, Step, Tests
+from kernelproof.errors import InputError, unknown
+from kernelproof.jobs.paths import read_paths
+from kernelproof.jobs.planning import inline_cases
+from kernelproof.numerics.declarations import parse_declarations
+from kernelproof.plan.rules.rule import Rule
+from kernelproof.plan.setting import Setting
+from kernelproof.runner.drivers.gtest import check_arguments
+from kernelproof.runner.inherited import selections_in
+from kernelproof.verify.options import parse_requirements
+
+
+def validate(job: Job, setting: Setting) -> None:
+    _ = setting.rules
+    read_paths(job, job.path.parent.resolve())
+    parts: list[Job | Step] = [job, *job.setup, *job.steps, *job.cleanup]
+    for step in parts:
+        names = [each for each in inline_cases(step, job) if isinstance(each, str)] if isinstance(step, Cases) else []
+        try:
+            _check(step, setting)
+            if isinstance(step, Cases):
+                _check_cases(step, names, job)
+        except InputError as error:
+            line = step.line if isinstance(step, Step) else job.target_line
+            raise InputError(f"{job.path}:{line}: {error}") from None
+
+
+def _check(step: Job | Step, setting: Setting) -> None:
+    if targets := [name for name in getattr(step, "target", ()) if "$" not in name and name != "all"]:
+        setting.chips.targets(targets)
+    for name, value in step.env:
+        if re.search(rf"\${name}\b", value):
+            raise InputError(f"${name} would stay as it is in env; write ${{{name}}}")
+        if name == "GTEST_FILTER" and any(isinstance(each, Gtest) for each in getattr(step, "steps", [step])):
+            raise InputError("GTEST_FILTER has no effect on a gtest step; give the step a filter")
+    if isinstance(step, Gtest):
+        check_arguments(step.args)
+    for source in step.build if isinstance(step, Build) else ():
+        if re.fullmatch(r"make|ninja|\S+ -.*", source):
+            raise InputError(f"build takes kernel sources, and {source[:80]!r} looks like a command; give that to run")
+
+
+def _check_cases(step: Cases, names: list[str], job: Job) -> None:
+    from kernelproof.plan.inputs import SUITES
+
+    parse_declarations(step.declare)
+    parse_requirements(step.require)
+    for backend in (each for each in step.backend if "$" not in each):
+        check_backend_name(backend)
+    for name in names:
+        is_a_word = re.fullmatch(r"[\w:]+", name) and not (job.path.parent / step.cwd / name).exists()
+        if is_a_word and name.lower().partition(":")[0] not in SUITES:
+            raise InputError(f"{unknown('suite', name, SUITES)}. For a file that a step makes, write ./{name}")
+
+
+def doubts(job: Job, setting: Setting) -> Iterator[str]:
+    yield from setting.rulebook.expired()
+    parts: list[Job | Step] = [job, *job.setup, *job.steps, *job.cleanup]
+    given = {name for part in parts for name, _ in part.env}
+    for name, value in selections_in(os.environ).items():
+        if value and name not in given:
+            yield f"the inherited {name} is removed, since it changes what is checked; give it under env to keep it"
+    for rule in rules_for_no_step(job, setting.rules):
+        yield f"{rule.source}: no step that has tests is the suite {' or '.join(rule.where.suites)}"
+
+
+def rules_for_no_step(job: Job, rules: Iterable[Rule]) -> Iterator[Rule]:
+    """The rules that name suites, of which the job has none."""
+    names = []
+    for step in (*job.setup, *job.steps, *job.cleanup):
+        if isinstance(step, Tests) or (isinstance(step, Command) and step.results):
+            names.append(step.name)
+        if isinstance(step, Cases):
+            names += (f"{step.name}/{backend}" for backend in step.backend)
+    for rule in rules:
+        patterns = rule.where.suites
+        if patterns and not any(fnmatchcase(name, pattern) for name in names for pattern in patterns):
+            yield rule

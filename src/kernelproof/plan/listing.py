@@ -1,0 +1,82 @@
+"""`kernelproof list`: the cases on a chip, and all that is known of one of them."""
+
+from collections.abc import Iterator, Sequence
+
+from kernelproof.errors import SetupError
+from kernelproof.plan.case import Case, Effect, cases_on, fates_on
+from kernelproof.plan.coverage import gaps_on
+from kernelproof.plan.expectations import Expectations
+from kernelproof.plan.rules.rule import Override, Rule, Treatment
+from kernelproof.plan.setting import Setting
+from kernelproof.targets.chip import Target
+
+Listed = tuple[Case, Treatment | None]
+
+
+def on_target(cases: Sequence[Case], target: Target | None, setting: Setting, backend: str | None) -> list[Listed]:
+    if target is None:
+        return [(case, None) for case in cases]
+    cases, fates = cases_on(target, cases)
+    treatments = setting.rulebook.treat(setting.scene(target, backend, backend), (case.id for case in cases))
+    expected = Expectations.of(treatments, fates).treatments
+    return [(case, expected.get(case.id)) for case in cases]
+
+
+def as_line(case: Case, treatment: Treatment | None) -> str:
+    remarks = [f"unsupported: {case.unsupported}"] if case.unsupported else []
+    remarks += _said(treatment) if treatment else ()
+    return f"{case.id}  # {'; '.join(remarks)}" if remarks else case.id
+
+
+def as_object(case: Case, treatment: Treatment | None) -> dict[str, object]:
+    found: dict[str, object] = {"id": case.id, "source": case.source, "unsupported": case.unsupported or None}
+    if origin := case.origin:
+        found |= {"name": origin.name, "category": origin.category, "needs": origin.needs, **origin.facts()}
+    if treatment and (rule := treatment.deciding):
+        found |= {"expected": rule.verb, "reason": rule.reason, "rule": rule.source}
+    if treatment and treatment.override != Override():
+        found["override"] = treatment.override.settings()
+    return found
+
+
+def explain(
+    text: str, cases: Sequence[Case], targets: Sequence[Target], setting: Setting, backend: str | None
+) -> Iterator[str]:
+    """The case with this id, or else the first whose id contains the text."""
+    text = text.partition("  #")[0].strip()  # A whole line of `list` will do.
+    if not (found := [case for case in cases if case.id == text] or [case for case in cases if text in case.id]):
+        raise SetupError(f"no case's id contains {text!r}; `kernelproof list` without --explain shows the ids")
+    case = found[0]
+    yield case.id
+    facts = {
+        "from": case.source,
+        "check": f"unsupported: {case.unsupported}" if case.unsupported else case.id.partition("#")[0],
+    }
+    if origin := case.origin:
+        given = {"entry": origin.name, "category": origin.category, "needs": list(origin.needs), **origin.facts()}
+        facts |= {key: value if isinstance(value, str) else ", ".join(value) for key, value in given.items()}
+    facts |= {f"on {target}": _on(case, target, setting, backend) for target in targets}
+    width = max(len(key) for key, value in facts.items() if value)
+    yield from (f"  {key:{width}}  {value}" for key, value in facts.items() if value)
+    if len(found) > 1:
+        yield f"{len(found) - 1:,} more ids contain that text; give a whole one"
+
+
+def _on(case: Case, target: Target, setting: Setting, backend: str | None) -> str:
+    if gap := gaps_on(target, [case], setting, backend).get(case.id):
+        return f"does not run ({gap.why}): {gap.reason}" + f" ({gap.source})" * (gap.source not in gap.reason)
+    fates = {test: fate for test, fate in fates_on(target, [case]).items() if fate.effect is Effect.MAY_FAIL}
+    treatments = setting.rulebook.treat(setting.scene(target, backend, backend), [case.id])
+    treatment = Expectations.of(treatments, fates).treatments.get(case.id)
+    return "; ".join(["runs", *(_said(treatment) if treatment else ())])
+
+
+def _said(treatment: Treatment) -> Iterator[str]:
+    def because(rule: Rule) -> str:
+        return rule.reason + f" ({rule.source})" * (rule.source not in rule.reason)
+
+    if deciding := treatment.deciding:
+        yield f"{deciding.verb}: {because(deciding)}"
+    for rule in treatment.rules:
+        yield from [f"allow {', '.join(rule.allows)}: {because(rule)}"] * bool(rule.allows)
+        yield from [f"{rule.override}: {because(rule)}"] * (rule.override != Override())

@@ -1,0 +1,122 @@
+"""Kernel cases. The backend and the device are only ever touched in a worker."""
+
+import dataclasses
+import re
+from collections.abc import Mapping, Sequence
+from contextlib import closing
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+from kernelproof.errors import SetupError
+from kernelproof.plan.case import Case
+from kernelproof.results.outcome import Outcome
+from kernelproof.runner.channel import ChannelSession
+from kernelproof.runner.driver import Driver, Judged, Listing, Place, Session, split
+from kernelproof.runner.standby import CasesWorker, Choice, Standbys
+
+_RUNS_PER_WORKER = 64  # Cases are dealt in so many runs of about equal cost.
+_SHARED = re.compile(r"(?<=[:,])(?:k|dtype)=\w+")
+_LENGTH = re.compile(r"[:,]k=(\d+)")
+_FIXED_COST = 1000  # What any check costs the host, in terms of K.
+_MOST_COST = 64 * _FIXED_COST  # Or one very long case would leave all the others in one run.
+
+
+@dataclass
+class CasesDriver(Driver):
+    name: str
+    cases: Mapping[str, Case]
+    choice: Choice  # Listing fills in what the user left open.
+    options: Mapping[str, str | int]
+    arrays: str | None = None  # As the user asked. Another backend may need others than this one chose.
+    label: str = ""  # The suite's name, if that is not the backend's.
+    needs_gpu: bool = False  # Nobody asked for the CPU, so falling back on it is an error.
+    standbys: Standbys | None = None  # Workers that have this backend open already, or soon will.
+
+    def list_tests(self, place: Place, limit_s: float) -> Listing:
+        answer = self._description(place, limit_s)
+        opened = Choice(*answer["opened"])
+        if self.needs_gpu and opened.device == "cpu":
+            raise SetupError(
+                f"there is no GPU to use, and the step would be {answer['remark']}; "
+                "run it on a GPU with torch, or give it `device: cpu`"
+            )
+        self.choice, self.name = opened, self.label or str(opened.backend)
+        settled = [
+            Judged(id_, Outcome.UNSUPPORTED, case.unsupported) for id_, case in self.cases.items() if case.unsupported
+        ]
+        sources = {id_: case.source for id_, case in self.cases.items()}
+        settings = {"kind": "cases", **opened._asdict(), "target": answer["target"], **self.options}
+        settings |= answer["paths"]
+        return Listing(
+            list(self.cases),
+            settled,
+            sources,
+            settings,
+            answer["versions"],
+            answer["remark"],
+            target=answer["target"] + answer["features"],
+            cases=list(self.cases.values()),
+            files=self._kernel_files(),
+        )
+
+    def _description(self, place: Place, limit_s: float) -> dict[str, Any]:
+        if self.standbys is not None:
+            return self.standbys.first.description(self.name, limit_s)
+        with closing(CasesWorker(self.choice, place)) as worker:
+            return worker.description(self.name, limit_s)
+
+    def _kernel_files(self) -> list[Path]:
+        """The user's file, for a backend such as `kernels.py:matmul`."""
+        path = Path((self.choice.backend or "").rpartition(":")[0]).expanduser()
+        return [path] if path.suffix == ".py" and path.is_file() else []
+
+    def deal(self, tests: Sequence[str], count: int) -> list[list[str]]:
+        """Cases of one length and type share small problems. Each run of them goes to the batch that has least.
+
+        Each batch starts at another place in that order. The workers of a GPU then compile different kernels of the
+        check's own at any one time, and find the others in the cache.
+        """
+        if count == 1 or len(tests) < count * _RUNS_PER_WORKER:
+            return split(tests, count)
+        on_gpu = self.choice.device not in (None, "cpu")  # There, solving a long K costs next to nothing.
+        in_order = sorted(tests, key=lambda test: _SHARED.findall(test)[::-1])
+        costs = {test: _FIXED_COST if on_gpu else _cost(test) for test in in_order}
+        run_cost = sum(costs.values()) / (count * _RUNS_PER_WORKER)
+        batches, loads, taker, full = [list[str]() for _ in range(count)], [0] * count, 0, run_cost
+        for test, cost in costs.items():
+            if loads[taker] >= full:
+                taker = loads.index(min(loads))
+                full = loads[taker] + run_cost
+            batches[taker].append(test)
+            loads[taker] += cost
+        starts = (number * len(batch) // count for number, batch in enumerate(batches))
+        return [batch[start:] + batch[:start] for batch, start in zip(batches, starts, strict=True) if batch]
+
+    def start(self, batch: Sequence[str], place: Place) -> Session:
+        return self._worker(place, cases=[(id_, self.cases[id_].built_in) for id_ in batch])
+
+    def serve(self, place: Place) -> ChannelSession:
+        """A worker that checks what it is asked to."""
+        return self._worker(place)
+
+    def at_base(self, base: str) -> Driver:
+        return dataclasses.replace(self, choice=Choice(base, self.choice.device, self.arrays), standbys=None)
+
+    def varied(self, backend: str | None, options: Mapping[str, str | int | None]) -> Driver:
+        given = {name: value for name, value in options.items() if value}
+        if "declare" in given:
+            given["declare"] = f"{self.options.get('declare', '')} {given['declare']}".strip()
+        driver = dataclasses.replace(self, options={**self.options, **given}) if given else self
+        return driver.at_base(backend) if backend else driver
+
+    def _worker(self, place: Place, **job: object) -> CasesWorker:
+        worker = (self.standbys and self.standbys.claim(place)) or CasesWorker(self.choice, place)
+        # The workers of one run find each other's locks in the folder above their own.
+        worker.give({"choice": self.choice, "options": self.options, "folder": str(place.folder.parent), **job}, place)
+        return worker
+
+
+def _cost(test: str) -> int:
+    length = _LENGTH.search(test)
+    return min(_FIXED_COST + (int(length[1]) if length else 0), _MOST_COST)

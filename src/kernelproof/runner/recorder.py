@@ -1,0 +1,96 @@
+"""Where a run's results go: the journal and the console, each exactly once."""
+
+from collections.abc import Collection, Sequence
+
+import msgspec
+
+from kernelproof.report.console import LiveReport
+from kernelproof.results.journal import Journal, Loaded, Run
+from kernelproof.results.outcome import TRIAGED, Incident, Outcome, Result
+from kernelproof.runner.driver import Judged
+
+
+class Recorder:
+    def __init__(self, run: Run, journal: Journal | None, report: LiveReport) -> None:
+        self.run = run
+        self._journal = journal
+        self._report = report
+        self._written = len(run.results)
+        self._provisional: list[int] = []
+        self._unrated: list[int] = []  # Failures that their reruns may yet excuse.
+        self._amended = False
+
+    def add(self, result: Result, doubt: Judged | None = None) -> None:
+        """`doubt` is how the test ended in a process where another had failed."""
+        if doubt and result.expected is not Outcome.XFAILED:
+            # Written as flaky, so that a run which dies now cannot resume to green. `close` may lift it.
+            self._provisional.append(len(self.run.results))
+            reason = f"{doubt.outcome} after {doubt.reason} had failed; {result.outcome} in a fresh process"
+            outcome = Outcome.FLAKY if result.outcome is Outcome.PASSED else result.outcome
+            result = msgspec.structs.replace(result, outcome=outcome, reason=reason, detail=doubt.detail)
+        elif result.expected is Outcome.FLAKY and result.outcome in TRIAGED:
+            self._unrated.append(len(self.run.results))
+        else:
+            self._report.add(result)
+        self.run.results.append(result)
+
+    def add_incident(self, incident: Incident) -> None:
+        if not any((each.suite, each.reason) == (incident.suite, incident.reason) for each in self.run.incidents):
+            self.run.incidents.append(incident)
+            self._report.add_incident(incident)
+            if self._journal:
+                self._journal.append([incident])
+
+    def add_loaded(self, loaded: Loaded) -> None:
+        self.run.header.loaded.append(loaded)
+        if self._journal:
+            self._journal.write(self.run)
+        self._written = len(self.run.results)
+
+    def add_triage(self, suite: str, notes: dict[str, str], flaky: Collection[str] = ()) -> None:
+        for number, result in enumerate(self.run.results):
+            if result.suite == suite and result.id in notes:
+                outcome = Outcome.FLAKY if result.id in flaky else result.outcome
+                self.run.results[number] = msgspec.structs.replace(result, outcome=outcome, triage=notes[result.id])
+                self._amended = True
+        self._report.add_triage(notes)
+
+    def flush(self) -> None:
+        if self._journal:
+            self._journal.append(self.run.results[self._written :])
+        self._written = len(self.run.results)
+        self._report.refresh()
+
+    def mark_running(self, suite: str, tests: Sequence[str]) -> None:
+        """Record the tests that a resumed run must repeat, should this one be stopped before their tear-down."""
+        self.flush()  # pytest reports a failed tear-down as its last test's result, which must be saved first.
+        if self._journal:
+            self._journal.write_running(suite, tests)
+
+    def mark_finished(self) -> None:
+        """Record that every process was seen to end. A folder without this does not read as passed."""
+        if self._journal:
+            self._journal.write_header(msgspec.structs.replace(self.run.header, finished=True))
+
+    def is_red(self) -> bool:
+        """Leaving aside the tests that failed only after another."""
+        allowed, provisional = self.run.header.allowed, set(self._provisional)
+        results = (result for number, result in enumerate(self.run.results) if number not in provisional)
+        return bool(self.run.incidents) or not all(result.is_good(allowed) for result in results)
+
+    def close(self) -> None:
+        """Settle what only the whole run can, and give every planned test its line."""
+        results, red = self.run.results, self.is_red()
+        for number in self._provisional:
+            if red and results[number].outcome is Outcome.FLAKY:  # The failure that it followed has the blame.
+                results[number] = msgspec.structs.replace(results[number], outcome=Outcome.PASSED, detail="")
+                self._amended = True
+            self._report.add(results[number])
+        for number in self._unrated:
+            self._report.add(results[number])
+        if len(results) < sum(map(len, self.run.plan.values())):
+            results += self.run.unreached()
+        if self._journal and self._amended:
+            self._journal.write(self.run)
+        else:
+            self.flush()

@@ -1,0 +1,49 @@
+"""Run what a command line names. The workers for its cases load their backend while those are listed."""
+
+from contextlib import closing
+from dataclasses import replace
+
+from kernelproof.errors import ExitCode
+from kernelproof.runner.run_suites import Request, run_suites
+from kernelproof.runner.sharing import worker_environments
+from kernelproof.runner.standby import Choice, Standbys
+from kernelproof.runner.suites import Suites, make_drivers
+from kernelproof.targets.host import usable_cpus
+
+_CASES_PER_WORKER = 300  # Fewer are checked before another worker has started.
+_MOST_WORKERS = 8  # More mostly wait for their turn on the GPU.
+
+
+def run_named(suites: Suites, request: Request, *, chooses_workers: bool) -> ExitCode:
+    """Run the suites. With `chooses_workers`, a library's large suite gets several workers on its one GPU."""
+    if not suites.inputs:
+        return run_suites(make_drivers(suites), request)
+    from kernelproof.runner.drivers.cases import CasesDriver
+
+    with closing(_start_standbys(suites, request)) as standbys:
+        first, *others = make_drivers(suites)
+        assert isinstance(first, CasesDriver)
+        standbys.keep(len(first.cases))
+        first.standbys, workers = standbys, 1
+        if chooses_workers and _may_share_a_gpu(suites, request):
+            workers = min(len(first.cases) // _CASES_PER_WORKER, usable_cpus() // (2 * request.sharing.runners))
+        if workers > 1:
+            room = standbys.first.description(first.name, request.limits.startup_s)["most_workers"]
+            workers = min(workers, room, _MOST_WORKERS)
+        if workers <= 1:
+            return run_suites([first, *others], request)
+    request = replace(request, sharing=replace(request.sharing, workers=workers, pin=False))
+    with closing(_start_standbys(suites, request)) as first.standbys:
+        return run_suites([first, *others], request)
+
+
+def _start_standbys(suites: Suites, request: Request) -> Standbys:
+    choice = Choice(next(iter(suites.backends), None), suites.device, suites.arrays)
+    return Standbys(choice, worker_environments(request.sharing, request.setting.for_workers()))
+
+
+def _may_share_a_gpu(suites: Suites, request: Request) -> bool:
+    """A user's own code may not expect company, timings would suffer from it, and a few tests do not need it."""
+    has_users_code = suites.gtests or suites.pytests or any(".py:" in name for name in suites.backends)
+    is_narrowed = request.keyword or request.rerun_failed
+    return not (has_users_code or is_narrowed or suites.options["time"] or request.sharing.lock_folder)

@@ -1,0 +1,144 @@
+"""From what the user named to drivers."""
+
+import dataclasses
+import sys
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass
+from pathlib import Path
+from typing import TYPE_CHECKING
+
+from kernelproof.config.text import split_words
+from kernelproof.errors import InputError, SetupError, about, note
+from kernelproof.numerics.declarations import parse_declarations
+from kernelproof.plan.case import Case
+from kernelproof.runner.driver import Driver
+from kernelproof.runner.drivers.gtest import GtestDriver
+from kernelproof.runner.drivers.pytest import PytestDriver
+from kernelproof.runner.standby import Choice
+
+if TYPE_CHECKING:
+    from kernelproof.runner.drivers.cases import CasesDriver
+
+
+@dataclass(frozen=True, slots=True, kw_only=True)
+class Suites:
+    inputs: Sequence[str]
+    includes: Sequence[Path]
+    backends: Sequence[str]
+    device: str | None
+    arrays: str | None
+    options: dict[str, str | int]
+    declare: Sequence[str]
+    gtests: Sequence[str]
+    gtest_filter: str | None
+    gtest_arguments: str
+    pytests: Sequence[str]
+    python: str | None
+    cwd: Path | None
+
+
+def select_cases(
+    inputs: Sequence[str | list[Case]], includes: Sequence[Path], keyword: str | None = None
+) -> list[Case]:
+    from kernelproof.plan.inputs import make_plan  # Brings NumPy, which a gtest or pytest run should not wait for.
+
+    if not inputs:
+        raise InputError(
+            "there is nothing to check; give a problem, a file or a suite, as in: kernelproof run smoke. "
+            "A job file is found only as kernelproof.yaml"
+        )
+    plan = make_plan(inputs, keyword, includes)
+    for text in plan.notes:
+        note(text)
+    if not plan.cases:
+        raise SetupError(f"no case's id contains {keyword!r}; `kernelproof list` without -k shows the ids")
+    if plan.repeats:
+        note(
+            f"{plan.repeats:,} of the {plan.repeats + len(plan.cases):,} cases repeat an earlier one, and are left out"
+        )
+    return plan.cases
+
+
+def make_drivers(suites: Suites) -> list[Driver]:
+    """Kernel cases first, then gtest programs, then pytest suites."""
+    if suites.cwd and not suites.cwd.is_dir():
+        raise InputError(f"--cwd {suites.cwd}: there is no such folder")
+    drivers: list[Driver] = []
+    if suites.inputs or suites.backends or not (suites.gtests or suites.pytests):
+        drivers += cases_drivers(
+            select_cases(suites.inputs, suites.includes),
+            backends=suites.backends,
+            device=suites.device,
+            arrays=suites.arrays,
+            options=suites.options,
+            declare=suites.declare,
+        )
+    arguments = _words("--gtest-args", suites.gtest_arguments)
+    programs = list(dict.fromkeys(suites.gtests))
+    for program in programs:
+        # The bare name where it will do, so that shards agree wherever their build lies.
+        unique = sum(Path(other).name == Path(program).name for other in programs) == 1
+        drivers.append(
+            GtestDriver(Path(program).name if unique else program, program, arguments, suites.gtest_filter, suites.cwd)
+        )
+    for number, text in enumerate(dict.fromkeys(suites.pytests), 1):
+        name = "pytest" if number == 1 else f"pytest-{number}"
+        drivers.append(PytestDriver(name, _words("--pytest", text), suites.python or sys.executable, suites.cwd))
+    return drivers
+
+
+def cases_drivers(
+    cases: Sequence[Case],
+    *,
+    backends: Sequence[str],
+    device: str | None,
+    arrays: str | None,
+    options: Mapping[str, str | int],
+    declare: Sequence[str],
+) -> "list[CasesDriver]":
+    from kernelproof.runner.drivers.cases import CasesDriver
+    from kernelproof.verify.options import Options, parse_requirements
+
+    lists = {"declare": parse_declarations(declare), "require": parse_requirements(str(options.get("require", "")))}
+    checked = dataclasses.asdict(Options(**{**options, **lists}))  # type: ignore[arg-type]
+    # Without the empty ones, so that older runs can be resumed.
+    given = {name: value for name, value in checked.items() if value or name == "seed"}
+    by_id = {case.id: case for case in cases}
+    for name in by_id:
+        require_kernel(name, backends)
+    names: list[str | None] = [*dict.fromkeys(backends)] or [None]
+    return [
+        CasesDriver(
+            backend or "the backend",
+            _for_one_kernel(backend, by_id) if backend and ".py:" in backend else by_id,
+            Choice(backend, device, arrays),
+            given,
+            arrays,
+        )
+        for backend in names
+    ]
+
+
+def require_kernel(problem: str, backends: Sequence[str | None]) -> None:
+    """The default backend would check a defined problem's reference against itself, and be green."""
+    from kernelproof.ops import is_in_file
+
+    if not any(backends) and is_in_file(problem):
+        raise InputError(f"{problem} needs a kernel to check; give --backend FILE.py:FUNC")
+
+
+def _for_one_kernel(backend: str, cases: dict[str, Case]) -> dict[str, Case]:
+    """A function is one operation, and its signature cannot say which."""
+    kept = {
+        name: case
+        for name, case in cases.items()
+        if not case.built_in or ":" in case.source or name.startswith("matmul:")
+    }
+    if suite := next((case.source for name, case in cases.items() if name not in kept), None):
+        note(f"{backend} gets the matmuls of {suite}; for another operation, give {suite}:attention or the like")
+    return kept
+
+
+def _words(flag: str, text: str) -> tuple[str, ...]:
+    with about(f"{flag} {text!r}"):
+        return split_words(text)

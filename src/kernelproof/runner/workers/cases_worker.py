@@ -1,0 +1,221 @@
+"""Open a backend and a device, and check a batch of cases on them: `python -m ... CHOICE ANSWER.json FD`."""
+
+import contextlib
+import gc
+import importlib.metadata
+import json
+import os
+import sys
+from collections.abc import Iterator
+from dataclasses import replace
+from pathlib import Path
+from typing import Any
+
+import msgspec
+
+from kernelproof.errors import InputError, KernelproofError
+from kernelproof.ops import parse_problem
+from kernelproof.ops.base import Problem
+from kernelproof.plan.demands import Demands
+from kernelproof.plan.solutions import Solution
+from kernelproof.results.outcome import Outcome
+from kernelproof.runner.sharing import WORKERS
+from kernelproof.runner.workers.link import GPU_LOCK, Link
+from kernelproof.verify import places, wording
+from kernelproof.verify.bound_backend import BoundBackend
+from kernelproof.verify.failure import FailureKind
+from kernelproof.verify.operands import bytes_needed
+from kernelproof.verify.options import GRAPH, Options, parse_requirements
+from kernelproof.verify.scripts import write_script
+from kernelproof.verify.symptoms import likeness, symptom
+from kernelproof.verify.verdict import Verdict
+
+TWIN = "FNUZ, run as its OCP twin"
+_SMALL_BYTES = 16 << 20  # A case that needs less takes no turns, which would cost as much as checking it.
+
+
+def describe(bound: BoundBackend) -> dict[str, Any]:
+    device = bound.device
+    packages = {name: importlib.metadata.version(name) for name in ("numpy", "ml_dtypes", device.arrays)}
+    return {
+        "opened": [bound.backend.name, device.name, device.arrays],
+        "target": device.target,
+        "features": device.features,
+        "versions": {**packages, **bound.backend.versions},
+        "paths": bound.backend.paths,
+        "remark": f"checking {bound}",
+        "most_workers": device.most_workers(),
+    }
+
+
+def judge(
+    link: Link, bound: BoundBackend, problem: Problem, options: Options, *, built_in: bool
+) -> tuple[Verdict, dict[str, Any]]:
+    """Check one case. The result is its verdict, and the fields of the test's last message."""
+    try:
+        declared = problem.declaring(options.declare.split())
+        verdict = bound.check(declared, options, if_claimed=built_in, announce=link.announce_cause)
+    except KernelproofError as error:
+        verdict = Verdict(str(problem), Outcome.NOT_RUN, str(error))
+    message = _message(bound, problem, verdict, built_in=built_in)
+    right = verdict.findings.right_variants
+    if verdict.passed and options.solutions:
+        message["reason"] = "; ".join(filter(None, (f"variants checked: {len(right):,}", message["reason"])))
+    if options.solutions:
+        wrong = {each.variant: wording.cause(each) or wording.own_reason(each) for each in verdict.findings.failures}
+        if any(variants := wrong | dict.fromkeys(right, "")):
+            message["variants"] = variants
+    return verdict, message
+
+
+def _judge_case(
+    link: Link, bound: BoundBackend, problem: Problem, case_id: str, options: Options, *, built_in: bool
+) -> tuple[Verdict, dict[str, Any]]:
+    """Like `judge`, for a case that may have demands, or ask for one kernel of a library. Others pick their own."""
+    solution, demands = Solution.of(case_id), Demands.of(case_id)
+    if GRAPH in demands.require and not bound.device.is_gpu:
+        verdict = Verdict(str(problem), Outcome.UNSUPPORTED, "the case requires graph, and only a GPU has graphs")
+        return verdict, _message(bound, problem, verdict, built_in=built_in)
+    options = _raised(options, demands)
+    if solution and solution.belongs_to(bound.backend.name):
+        if not bound.backend.variant_named:
+            reason = f"this backend cannot select {solution}"
+        elif options.variant in ("", solution.variant):
+            return judge(link, bound, problem, replace(options, variant=solution.variant), built_in=built_in)
+        else:
+            reason = f"the case asks for {solution}, and --variant for {options.variant}; leave one of them out"
+        verdict = Verdict(str(problem), Outcome.UNSUPPORTED, reason)
+        return verdict, _message(bound, problem, verdict, built_in=built_in)
+    verdict, message = judge(link, bound, problem, options, built_in=built_in)
+    if solution and verdict.outcome in (Outcome.PASSED, Outcome.FAILED):
+        remark = f"another kernel was checked, not {solution}"
+        message["reason"] = "; ".join(filter(None, (message["reason"], remark)))
+    return verdict, message
+
+
+def _raised(options: Options, demands: Demands) -> Options:
+    """A run's options, made at least as thorough as a case demands."""
+    counts = (options.solutions, demands.solutions)
+    return replace(
+        options,
+        solutions="all" if "all" in counts else max(counts, key=lambda count: int(count or 0)),
+        repeat=max(options.repeat, demands.repeat),
+        require=parse_requirements([options.require, *demands.require]),
+    )
+
+
+def _message(bound: BoundBackend, problem: Problem, verdict: Verdict, *, built_in: bool) -> dict[str, Any]:
+    findings, failure = verdict.findings, verdict.findings.failure
+    if verdict.passed:
+        reason = "; ".join(filter(None, (findings.bound and f"the bound is {findings.bound}", verdict.note)))
+        return {"outcome": verdict.outcome, "reason": reason, "kernel_us": findings.kernel_us}
+    if verdict.outcome is Outcome.UNSUPPORTED and built_in:
+        return {"outcome": Outcome.SKIPPED, "reason": verdict.reason}
+    if failure is None:
+        return {"outcome": verdict.outcome, "reason": verdict.reason}
+    # A new process takes seconds to start. Wrong values do the next case no harm, and nor does a library's error.
+    is_harmless = failure.wrong_output is not None or bound.backend.arrays is not None
+    return {
+        "outcome": verdict.outcome,
+        "reason": "; ".join(filter(None, (verdict.reason, verdict.cause))),
+        "detail": str(verdict),
+        "symptom": symptom(problem, verdict),
+        "picture": msgspec.to_builtins(places.picture(failure.mismatches)) if failure.mismatches else None,
+        "ran": failure.kind is not FailureKind.BAD_SIGNATURE,
+        "clean": is_harmless and not failure.illegal_writes and bound.device.is_usable(),
+    }
+
+
+def run_batch(bound: BoundBackend, fd: int, job: dict[str, Any]) -> None:
+    link, options, device = Link(fd, len(job["cases"])), Options(**job["options"]), bound.device
+    workers, folder = int(os.environ.get(WORKERS, 1)), job["folder"]
+    free_bytes = device.free_bytes(2**63) if workers > 1 else None
+
+    @contextlib.contextmanager
+    def room(needed: int) -> Iterator[None]:
+        """Workers share half of the memory. Beside them one case may take a quarter; a larger one runs alone."""
+        if free_bytes is None or needed < min(_SMALL_BYTES, free_bytes // (256 * workers)):
+            yield
+            return
+        share_bytes, is_alone = free_bytes // (2 * workers), needed > free_bytes // 4
+        with link.turn(f"{folder}/large.lock" if needed > share_bytes else None), contextlib.ExitStack() as held:
+            # Cases queue for the memory, or a stream of small ones would keep a large one out for ever.
+            with link.turn(f"{folder}/queue.lock"):
+                held.enter_context(link.turn(f"{folder}/memory.lock", shared=not is_alone))
+            yield
+            device.release_memory(keep_bytes=share_bytes // 4)
+
+    link.send("ready")
+    for number, (name, built_in) in enumerate(job["cases"]):
+        if number >= link.count():
+            break
+        is_twin = bound.backend.lacks_fnuz and "#" in name and "fnuz" in name.partition("#")[0]
+        problem = parse_problem(name.replace("fnuz", "") if is_twin else name)
+        with room(bytes_needed(problem)), link.turn(os.environ.get(GPU_LOCK) if device.is_gpu else None):
+            link.start(name)
+            verdict, message = _judge_case(link, bound, problem, name, options, built_in=built_in)
+            if is_twin:
+                message["reason"] = "; ".join(filter(None, (TWIN, message["reason"])))
+            link.end(name, **message)
+        if verdict.outcome is Outcome.FAILED and not device.is_usable():
+            link.send("done")  # A fresh process takes the rest.
+            os._exit(0)  # Destructors may abort on a lost GPU.
+    link.send("done")
+
+
+def serve(bound: BoundBackend, fd: int, job: dict[str, Any]) -> None:
+    link, given = Link(fd, 0), Options(**job["options"])
+    for question in link.questions():
+        options = _raised(given, Demands.of(question["id"]))
+        problem, script = parse_problem(question["id"]), question["script"]
+        if script:  # In case the check never ends.
+            Path(script).write_text(write_script(bound, problem, options, None))
+        link.start(question["id"])
+        verdict, message = judge(link, bound, problem, options, built_in=False)
+        if script and not verdict.passed:
+            Path(script).write_text(write_script(bound, problem, options, verdict))
+        # A kernel that raises, or writes into our guard bands, has done the process no harm either.
+        message.update(symptom=likeness(verdict), clean=bound.device.is_usable())
+        link.end(question["id"], **message)
+
+
+def _open_backend(choice: list[str | None]) -> BoundBackend:
+    """Importing torch makes a great many objects that live to the end. Not walking them saves a third of a start."""
+    gc.disable()
+    try:
+        return BoundBackend.choose(*choice)
+    finally:
+        gc.freeze()
+        gc.enable()
+
+
+def _receive_job(fd: int) -> dict[str, Any] | None:
+    """Wait for the first line of the channel, and leave all that follows it there. None if the run is over."""
+    with open(fd, "rb", buffering=0, closefd=False) as channel:
+        line = channel.readline()
+    return json.loads(Path(json.loads(line)["job"]).read_text()) if line else None
+
+
+def _answer(path: Path, answer: dict[str, Any]) -> None:
+    unfinished = path.with_suffix(".part")
+    unfinished.write_text(json.dumps(answer))
+    unfinished.replace(path)
+
+
+def main() -> None:
+    choice, answer_path, fd = json.loads(sys.argv[1]), Path(sys.argv[2]), int(sys.argv[3])
+    try:
+        bound = _open_backend(choice)
+    except KernelproofError as error:
+        _answer(answer_path, {"error": str(error), "bad_input": isinstance(error, InputError)})
+        sys.exit(str(error))
+    _answer(answer_path, description := describe(bound))
+    if (job := _receive_job(fd)) is None:
+        return
+    if description["opened"] != job["choice"]:  # This worker found no GPU, say, where the first one did.
+        bound = _open_backend(job["choice"])
+    (run_batch if "cases" in job else serve)(bound, fd, job)
+
+
+if __name__ == "__main__":
+    main()

@@ -1,1 +1,0 @@
-"""`kernelproof run` with a job file: a whole lane, from the SDK to the report."""
