@@ -103,11 +103,12 @@ class _Expansion:
         return list(views(name)) if self._keeps_views else Regenerated(self._xp, functools.partial(views, name))
 
     def codes(self, axis: FreeAxis) -> int:
-        """How many codes an axis has: a power of two, so that problems of similar size share their codebooks."""
+        """How many codes an axis has. It is one of a few numbers, so that similar problems share their codebooks."""
         places = CLASSES * axis.places if axis.by_tile else axis.places
-        wanted = 1 << (places + len(self._plan.recipe.specials) - 1).bit_length()
-        most = _FULL_PANEL + _FEWEST_CODES if self._sampling.full else CODES
-        return max(2 * _FEWEST_CODES if axis.by_tile else _FEWEST_CODES, min(wanted, most))
+        wanted = max(1 << (places - 1).bit_length(), 2 * _FEWEST_CODES if axis.by_tile else _FEWEST_CODES)
+        if wanted < places + len(self._plan.recipe.specials):
+            wanted += _FEWEST_CODES
+        return min(wanted, _FULL_PANEL + _FEWEST_CODES if self._sampling.full else CODES)
 
     def input_views(self, name: str) -> Iterator[GatherView[Table]]:
         problem, (_, rows, columns, _) = self._problem, self._plan
