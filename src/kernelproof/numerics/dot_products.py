@@ -102,6 +102,11 @@ def default_accumulator(dtype: Format) -> Format:
     return F64 if dtype is F64 else F32
 
 
+def may_hide_terms(count: int, partials: Format) -> bool:
+    """Whether sums of so many small integers may outgrow a type, so that its rounding looks like a lost term."""
+    return 2.5 * _SIGMAS * math.sqrt(count) > 1 << partials.precision  # A product of ±1 or ±2 deviates by 2.5.
+
+
 def grain(value: float) -> float:
     """The largest power of two that divides a number; Inf for zero."""
     numerator, denominator = value.as_integer_ratio()

@@ -162,6 +162,11 @@ class Problem(abc.ABC):
         return {name: ANY_VALUE for name in names if self.operands[name].format.has_nan}
 
     @property
+    def longest_dot_product(self) -> int:
+        """The most terms in one output, for an operation whose outputs are sums of products."""
+        return 0
+
+    @property
     def scalars(self) -> Mapping[str, object]:
         """Numbers and settings that a kernel may take by keyword."""
         return {}

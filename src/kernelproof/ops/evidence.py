@@ -20,11 +20,12 @@ class Cause(NamedTuple):
 
     name: str  # Without sizes or places, so that all failures of one bug have the same.
     text: str  # For people, with the particulars and the way out.
+    declaration: str = ""  # The one that should allow it. Only a check with that declared can tell.
 
     @classmethod
-    def named(cls, name: str, more: str = "") -> "Cause":
+    def named(cls, name: str, more: str = "", declaration: str = "") -> "Cause":
         """A cause whose text is its name and then `more`."""
-        return cls(name, name + more)
+        return cls(name, name + more, declaration)
 
 
 class Reader(Protocol):

@@ -55,6 +55,7 @@ class Result(msgspec.Struct, frozen=True, omit_defaults=True, gc=False):
     kernel_us: float | None = None
     picture: Picture | None = None
     variants: dict[str, str] | None = None  # What is wrong with each; empty if it is right.
+    declaration: str = ""  # With this, a failing kernel passes. Empty for a wrong result.
 
     def is_good(self, allowed: Collection[Outcome]) -> bool:
         return self.outcome in HARMLESS or self.outcome is self.expected or self.outcome in allowed

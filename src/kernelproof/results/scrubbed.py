@@ -50,6 +50,7 @@ def scrubbed(run: Run, secrets: Secrets) -> Run:
             expected=each.expected,
             rule=secrets.name(each.rule),
             symptom=text(each.symptom),
+            declaration=text(each.declaration),
             picture=each.picture,
         )
         for each in run.results

@@ -27,6 +27,7 @@ class _Message(msgspec.Struct):
     kernel_us: float | None = None
     picture: Picture | None = None
     variants: dict[str, str] | None = None
+    declaration: str = ""
 
 
 class ChannelSession(Session):
@@ -87,6 +88,7 @@ class ChannelSession(Session):
                         message.kernel_us,
                         message.picture,
                         message.variants,
+                        message.declaration,
                     ),
                 ]
             case "wait":

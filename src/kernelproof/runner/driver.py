@@ -49,6 +49,7 @@ class Judged:
     kernel_us: float | None = None
     picture: Picture | None = None
     variants: dict[str, str] | None = None
+    declaration: str = ""
 
 
 @dataclass(frozen=True, slots=True)

@@ -148,6 +148,7 @@ def _run_suite(suite: Listed, crew: Crew, recorder: Recorder) -> set[str]:
         result = Result(
             *(name, verdict.id, verdict.outcome, verdict.reason, verdict.detail, verdict.duration_s, source),
             symptom=verdict.symptom,
+            declaration=verdict.declaration,
             variants=verdict.variants,
             kernel_us=verdict.kernel_us,
             picture=verdict.picture,

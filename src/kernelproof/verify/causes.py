@@ -13,7 +13,7 @@ from kernelproof.numerics.spread import Trend, TrendKind
 from kernelproof.numerics.tensor_spec import Triple
 from kernelproof.ops.base import Pass, Problem
 from kernelproof.ops.evidence import WHOLE, Cause, Evidence, Reader
-from kernelproof.ops.sample import Sample
+from kernelproof.ops.sample import SUBNORMAL, Sample
 from kernelproof.verify.guards import sentinel
 from kernelproof.verify.mismatches import Mismatches
 
@@ -144,6 +144,8 @@ def _zeros(found: Mismatches, sample: Sample | None) -> list[Cause]:
         return []
     if (found.examples.reference < 0).all():
         return [Cause.named("negative results are zero", ", as after a ReLU")]
+    if sample is not None and sample.call.distribution == SUBNORMAL:
+        return [COMPUTED_ZEROS._replace(declaration="subnormals")]
     # Fresh memory holds no negative zeros, and what a kernel fails to write does not wait for special values.
     is_special = sample is not None and sample.call.kind is Pass.SPECIAL
     is_computed = is_special or np.signbit(found.examples.got[found.examples.got == 0]).any()

@@ -123,7 +123,7 @@ def check_variants(
 ) -> Verdict:
     """Check a kernel and its other variants. `backend` is the name that a command line knows it by.
 
-    With `explain`, a failure that shows no cause is checked again under cheaper arithmetic.
+    With `explain`, a failure that cheaper arithmetic may explain is checked again with that declared.
     """
     problem, for_the_chip = declared_for(device.target, problem)
     caller, varied = problem.op.caller(first.kernel, problem), with_autotune_configs(first)
@@ -212,4 +212,4 @@ def _with_further_causes(
     def check_again(relaxed: Problem) -> Findings:
         return check_variants(first, relaxed, device, replace(options, require=""), explain=False).findings
 
-    return replace(findings, failures=with_declaration_causes(findings.failures, problem, not_taken, check_again))
+    return with_declaration_causes(findings, problem, not_taken, check_again)

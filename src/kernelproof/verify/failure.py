@@ -59,7 +59,7 @@ class Failure:
     illegal_writes: tuple[IllegalWrite, ...] = ()
     trace: str = ""
     repeats: tuple[bool, ...] = ()  # For each call of the repeated pass, whether it failed.
-    passes_with: str = ""  # A kind of cheaper arithmetic that would make it right.
+    passes_with: str = ""  # A declaration that explains it, and with which the variant was seen to be right.
     needs: Stress = Stress.NONE  # It does not occur without this.
     requirement: str = ""  # The one in whose calls it occurred.
 

@@ -29,6 +29,7 @@ _CACHES_BY_IDENTITY = Cause.named(
 _ON_DEFAULT_STREAM = Cause.named(
     "it does not wait for the current stream",
     ": it launches on the default one; launch on torch.cuda.current_stream(), or declare stream=default",
+    "stream",
 )
 _NO_WAIT_BEFORE = Cause.named(
     "it does not wait for the current stream",
@@ -82,7 +83,7 @@ class Replays:
             if self._depends_on(_DELAYED | Stress.WAIT_AFTER, CALM):
                 if self._fails(_DELAYED | Stress.DEFAULT_STREAM):
                     return replace(failure, causes=(_NO_WAIT_BEFORE,), needs=Stress.DELAY)
-                return replace(failure, causes=(_ON_DEFAULT_STREAM,), needs=Stress.DELAY, passes_with="stream")
+                return replace(failure, causes=(_ON_DEFAULT_STREAM,), needs=Stress.DELAY)
             if failure.kind is FailureKind.LATE_WRITE or self._depends_on(_DELAYED, CALM):
                 return replace(failure, causes=(_NO_WAIT_AFTER,), needs=Stress.DELAY)
         # Behind a delay, no other process gets a turn on the GPU between our filling of shared memory and the kernel.

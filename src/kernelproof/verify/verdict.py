@@ -23,6 +23,7 @@ class Findings:
     bound: str = ""  # How tight it is, if it is an estimate.
     slow_path: str = ""  # Why some of the work was not done in the fastest way.
     declared_for_the_chip: str = ""  # What its documented arithmetic has added to the problem.
+    declaration: str = ""  # With this, every variant that failed is right. Empty for a wrong result.
     kernel_us: float | None = None  # Of the fastest variant, if they were timed.
 
     @property

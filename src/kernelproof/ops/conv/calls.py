@@ -5,9 +5,9 @@ from typing import NamedTuple
 
 from kernelproof.numerics.formats import F16
 from kernelproof.ops.conv.problem import Conv
-from kernelproof.ops.sample import LeftOut
+from kernelproof.ops.sample import SUBNORMAL, LeftOut
 
-NAN, INF, LARGE, SUBNORMAL = "NaN", "Inf", "large values", "subnormal values"
+NAN, INF, LARGE = "NaN", "Inf", "large values"
 ALL_AT_ONCE = "NaN, Inf and large values"  # The NaN and the Inf have one code of the images each.
 PEAKED = "a gradient that peaks at its corners"
 CANCELLING = "small integers that cancel over the positions"

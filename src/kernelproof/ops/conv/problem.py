@@ -1,6 +1,7 @@
 """A convolution problem."""
 
 import functools
+import math
 from collections.abc import Mapping
 
 from kernelproof.errors import InputError
@@ -132,6 +133,12 @@ class Conv(Layer):
             "groups": 1,
             "transposed": False,
         }
+
+    @property
+    def longest_dot_product(self) -> int:
+        taps, positions = math.prod(self.per_axis("filter")), self.n * math.prod(self.output_size)
+        terms = {"out": taps * self.c // self.groups, "dx": taps * self.k // self.groups}
+        return max(terms.get(spec.name, positions) for spec in self.outputs)
 
     def may_be_zero(self, output: str) -> bool:
         return not (self.n and all(span.meets for span in self.spans))

@@ -72,6 +72,10 @@ class GroupedMatmul(Problem):
     def is_asked_for(self, wanted: Mapping[str, Collection[str]]) -> bool:
         return "groups" in wanted or "group_axis" in wanted
 
+    @property
+    def longest_dot_product(self) -> int:
+        return max(self.groups) if self.group_axis == "k" else self.k
+
     def may_be_zero(self, output: str) -> bool:
         return not (self.m and self.n and self.k)
 

@@ -9,8 +9,8 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
-from kernelproof.numerics.dot_products import Arithmetic
-from kernelproof.numerics.formats import F32, Floats
+from kernelproof.numerics.dot_products import Arithmetic, may_hide_terms
+from kernelproof.numerics.formats import F16, F32, Floats
 from kernelproof.numerics.tensor_spec import TensorSpec, Triple
 from kernelproof.ops.base import Pass
 from kernelproof.ops.evidence import Cause, Evidence, index_overflow
@@ -20,6 +20,7 @@ FEWEST_SAMPLES = 8  # With fewer, a hypothesis may fit by chance.
 MOST_TERMS = 1 << 21  # Over all samples. Past this, K is too long to try hypotheses on.
 _NEIGHBOURS = 256  # Rows on each side that a misplaced one is looked for in.
 _COMPARED = 64  # Values of a row that must match.
+_MOST_ROUNDOFFS = 6  # Of the terms' size: what 32 roundings come to in the values that they put out of bounds.
 _NARROW_INPUTS = {11: "TF32 or f16", 8: "bf16", 24: "f32"}
 
 
@@ -66,7 +67,7 @@ class Inquiry:
         tiny = abs(self.evidence.wrong.reference[self.chosen]) < self.arithmetic.out.smallest_normal
         if self._predicts(without) or (tiny & (self._got == 0)).all():
             return Cause.named(
-                "subnormal values are flushed to zero", "; if that is intended, declare subnormals=flush"
+                "subnormal values are flushed to zero", "; if that is intended, declare subnormals=flush", "subnormals"
             )
         return None
 
@@ -86,7 +87,7 @@ class Inquiry:
         for step, value in predictions.items():
             if (out.round(value) == self._got).mean() >= 0.9:
                 advice = f"; if that is intended, declare partials={out}"
-                return Cause(step.format("the output's type"), step.format(out) + advice)
+                return Cause(step.format("the output's type"), step.format(out) + advice, "partials")
         return None
 
     def scalars(self) -> Cause | None:
@@ -119,7 +120,7 @@ class Inquiry:
         reference = wrong.reference[chosen]
         error = wrong.got[chosen] - reference
         if (error * reference < 0).all():
-            return Cause.named("the result is truncated towards zero", ", not rounded to nearest")
+            return Cause.named("the result is truncated towards zero", ", not rounded to nearest", "rounding")
         if (abs(error) == abs(reference - out.round(reference))).all():
             return Cause.named("ties are not rounded to even")
         return None
@@ -165,7 +166,7 @@ class Inquiry:
         count = f"a sum of {k:,} ones gave {added:,.0f}"
         if self.only_long_sums:
             text = f"{count}, while sums that stay small are right: the accumulator is too narrow"
-            return Cause("the accumulator is too narrow", text)
+            return Cause("the accumulator is too narrow", text, "fast_acc" if self.arithmetic.is_fp8 else "partials")
         lost = abs(k - int(added))
         if len(self.chosen) and np.median(abs(self._error)) > 10 * math.sqrt(lost) * abs(alpha):
             return None  # The other outputs are further off than so few terms could put them.
@@ -242,10 +243,10 @@ class Inquiry:
                 terms = _narrow(a, bits, rounding) * _narrow(b, bits, rounding)
                 predicted = self.arithmetic.alpha * terms.sum(axis=1) + self._addend
                 if np.linalg.norm(predicted - self._got) < np.linalg.norm(self._error) / 3:
-                    advice = (
-                        "; if TF32 is intended, declare tf32=1" if bits == 11 and self.arithmetic.acc is F32 else ""
-                    )
-                    return _few_bits(bits, f": the inputs are rounded to {names} first{advice}")
+                    more = f": the inputs are rounded to {names} first"
+                    if bits == 11 and self.arithmetic.acc is F32:
+                        return _few_bits(bits, f"{more}; if TF32 is intended, declare tf32=1", "tf32")
+                    return _few_bits(bits, more)
         return None
 
     def few_bits(self) -> Cause | None:
@@ -259,7 +260,19 @@ class Inquiry:
             return None  # The errors are the size of one whole term, or of C, so they are no rounding errors.
         bits, narrowest = int(-math.log2(relative)), self.arithmetic.narrowest
         advice = "; if so, and intended, declare it with acc= or partials=" if self.arithmetic.out.itemsize == 2 else ""
-        return _few_bits(bits, f", as when sums pass through a type narrower than {narrowest}{advice}")
+        more = f", as when sums pass through a type narrower than {narrowest}{advice}"
+        return _few_bits(bits, more, self._declaration_that_costs(relative))
+
+    def _declaration_that_costs(self, relative: float) -> str:
+        """The cheaper arithmetic that is likely to err by so much. Its bound is wider, and may hold lost terms too."""
+        arithmetic = self.arithmetic
+        if arithmetic.is_fp8 and not arithmetic.fast_acc:
+            return "fast_acc"
+        if arithmetic.dtypes == (F32, F32) and arithmetic.out.itemsize > 2:
+            return "tf32" if relative <= _MOST_ROUNDOFFS * F16.roundoff else ""
+        if self.evidence.kind is Pass.EXACT and may_hide_terms(self._terms.shape[1], arithmetic.out):
+            return ""
+        return "partials" if relative <= _MOST_ROUNDOFFS * arithmetic.out.roundoff else ""
 
     @functools.cached_property
     def _positions(self) -> list[list[int]]:
@@ -333,8 +346,8 @@ class Inquiry:
         return [(int(start), int(end)) for start, end in zip(starts[:64], ends, strict=False) if start < end]
 
 
-def _few_bits(bits: int, more: str) -> Cause:
-    return Cause("only N bits are correct", f"only {bits} bits are correct{more}")
+def _few_bits(bits: int, more: str, declaration: str = "") -> Cause:
+    return Cause("only N bits are correct", f"only {bits} bits are correct{more}", declaration)
 
 
 def _one(index: int) -> slice:

@@ -234,6 +234,10 @@ class Matmul(Problem):
             scalars["clamp"] = self.clamp
         return scalars
 
+    @property
+    def longest_dot_product(self) -> int:
+        return self.k
+
     def may_shift(self, batch_key: str) -> bool:
         return batch_key != "m" or (self.scale != "128x128" and self.swizzle == "none")
 

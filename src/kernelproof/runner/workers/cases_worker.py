@@ -120,6 +120,7 @@ def _message(bound: BoundBackend, problem: Problem, verdict: Verdict, *, built_i
         "reason": "; ".join(filter(None, (verdict.reason, verdict.cause))),
         "detail": str(verdict),
         "symptom": symptom(problem, verdict),
+        "declaration": findings.declaration,
         "picture": msgspec.to_builtins(places.picture(failure.mismatches)) if failure.mismatches else None,
         "ran": failure.kind is not FailureKind.BAD_SIGNATURE,
         "clean": is_harmless and not failure.illegal_writes and bound.device.is_usable(),

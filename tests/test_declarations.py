@@ -1,0 +1,107 @@
+"""Failures that a declaration would allow are told from wrong results."""
+
+import json
+
+import numpy as np
+import pytest
+
+from kernelproof import check
+from kernelproof.ops import parse_problem
+from kernelproof.ops.variant import Variant
+
+pytestmark = pytest.mark.usefixtures("quiet_numpy")
+
+
+def wide(array):
+    return array.astype("f4")
+
+
+def cut(array, bits):
+    return (np.ascontiguousarray(array, "f4").view("i4") & -(1 << 24 - bits)).view("f4")
+
+
+def tf32(a, b):
+    return cut(a, 11) @ cut(b, 11)
+
+
+def flushing(a, b):
+    return np.where(abs(a) < 2.0**-126, 0, a) @ np.where(abs(b) < 2.0**-126, 0, b)
+
+
+def truncating(a, b):
+    return cut(wide(a) @ wide(b), 8).astype(a.dtype)
+
+
+def rounding_early(a, b, c):
+    return (wide(a) @ wide(b)).astype(a.dtype) + c
+
+
+def split(a, b):
+    parts = zip(np.array_split(wide(a), 8, 1), np.array_split(wide(b), 8), strict=True)
+    return sum(wide((x @ y).astype(a.dtype)) for x, y in parts).astype(a.dtype)
+
+
+@pytest.mark.parametrize(
+    ("kernel", "keys", "declaration"),
+    [
+        (tf32, "k=99", "tf32"),
+        (flushing, "k=99", "subnormals"),
+        (truncating, "k=99,dtype=bf16", "rounding"),
+        (rounding_early, "k=99,dtype=bf16,beta=1", "partials"),
+        (split, "k=999,dtype=f16", "partials"),
+        (lambda a, b: cut(a, 8) @ cut(b, 8), "k=99", ""),
+        (lambda a, b: np.nan_to_num(tf32(a, b)), "k=99", ""),  # TF32 is its first fault, and not its only one.
+    ],
+)
+def test_a_declaration_is_named_only_if_the_kernel_passes_with_it(kernel, keys, declaration):
+    verdict = check(kernel, f"matmul:m=40,n=40,{keys}")
+    assert (verdict.passed, verdict.findings.declaration) == (False, declaration), verdict
+
+
+@pytest.mark.parametrize("start", [5000, -8])
+@pytest.mark.parametrize(
+    "keys",
+    [
+        "m=16,k=12808,dtype=f16",
+        "m=16,k=40000,dtype=f16,alpha=0.7",
+        "m=16,k=40000,dtype=f16,alpha=0.7,act=relu",
+        "m=16,k=200000,dtype=bf16,alpha=0.7",
+        "m=1,k=12808,dtype=bf16",
+        "groups=9+7,k=12808,dtype=bf16",
+    ],
+)
+def test_lost_terms_stay_a_wrong_result(keys, start):
+    problem = parse_problem(f"matmul:n=16,{keys}")
+    right = problem.op.numpy_kernel(problem)
+
+    def kernel(a, b, out, **keywords):
+        a = a.copy()
+        a[:, start:][:, :8] = 0
+        right(a, b, out=out, **keywords)
+
+    verdict = check(kernel, problem)
+    assert (verdict.passed, verdict.findings.declaration) == (False, ""), verdict
+
+
+@pytest.mark.parametrize(("other", "declaration"), [(tf32, "tf32"), (np.matmul, "tf32"), (flushing, "")])
+def test_every_failing_variant_must_pass_with_it(other, declaration):
+    variants = Variant(tf32, discover=lambda most: ("first", [Variant(lambda a, b: other(a, b), "second")]))
+    assert check(variants, "matmul:m=40,n=40,k=99").findings.declaration == declaration
+
+
+def test_a_run_lists_them_after_the_wrong_results_and_still_fails(cli, tmp_path):
+    (tmp_path / "kernel.py").write_text(
+        "import numpy as np\n"
+        "def matmul(a, b):\n"
+        "    a, b = ((x.view('i4') & -8192).view('f4') for x in (a, b))\n"
+        "    return a[:, :90] @ b[:90]\n"
+    )
+    lines = [f"matmul:m=40,n=40,k={k},dtype=f32" for k in (70, 80, 99)]
+    done = cli(
+        "run", *lines, "--backend", f"{tmp_path}/kernel.py:matmul", "--arrays", "numpy", "--out", tmp_path / "out"
+    )
+    results = map(json.loads, (tmp_path / "out/results.jsonl").read_text().splitlines())
+    found = {each["id"]: each.get("declaration", "") for each in results if "outcome" in each}
+    assert found == dict(zip(lines, ("tf32", "tf32", ""), strict=True))
+    wrong, cheaper = done.stdout.split("one failure has the symptom")[1].split("2 failures pass with --declare tf32")
+    assert (lines[2] in wrong, lines[0] in cheaper, done.returncode) == (True, True, 1)
