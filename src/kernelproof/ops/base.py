@@ -82,14 +82,18 @@ class Op:
 
     def problem(self, fields: Mapping[str, str]) -> "Problem":
         """Raises InputError for an unknown key, a bad value, or values that contradict each other."""
-        given = {name: self.schema.parse(name, text) for name, text in fields.items()}
         for name, other in self.specialised_by.items():
-            if name in given:
+            if name in fields:
                 return other.problem(fields)
+        given = {name: self.schema.parse(name, text) for name, text in fields.items()}
         return self.problem_class.from_given(self, given)
 
     def canonical(self, name: str, value: str) -> str:
         """A value as an id would spell it."""
+        for other in self.specialised_by.values():
+            if name in other.schema.operand_keys:
+                with contextlib.suppress(InputError):
+                    return other.canonical(name, value)
         return spell(self.schema.parse(name, value))
 
 

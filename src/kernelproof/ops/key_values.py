@@ -93,6 +93,13 @@ class Groups(tuple[int, ...]):
         return "+".join(map(str, self))
 
 
+class Views(tuple[str, ...]):
+    """What sets an operand's place in memory apart from its layout, as in step+transposed."""
+
+    def __str__(self) -> str:
+        return "+".join(self) or "plain"
+
+
 class Bounds(tuple[float, float]):
     """A lower and a higher limit, as in 0..6."""
 
@@ -113,15 +120,6 @@ def parse_image_layout(text: str) -> str:
     if re.fullmatch(r"n(w|hw|dhw)c|channels_last", text):
         return "nhwc"
     raise InputError("expected nchw, or nhwc for channels last")
-
-
-def image_axes(
-    n: int, c: int, size: Sequence[int], layout: str, names: tuple[str, str] = ("n", "c")
-) -> tuple[dict[str, int], list[str]]:
-    """An image's sizes by the names of its axes, and their order in memory."""
-    spatial = dict(zip("dhw"[-len(size) :], size, strict=True))
-    order = [*names, *spatial] if layout == "nchw" else [names[0], *spatial, names[1]]
-    return {names[0]: n, names[1]: c, **spatial}, order
 
 
 def parse_groups(text: str) -> Groups:

@@ -1,5 +1,6 @@
 """The keys of a problem's id: how each is read, what it defaults to, and how it is spelled."""
 
+import operator
 from collections.abc import Callable, Iterable, Mapping
 from dataclasses import dataclass
 from typing import Any
@@ -26,22 +27,30 @@ class Key:
     parse: Callable[[str], Any]
     default: Any = _REQUIRED
     always_shown: bool = False  # An id has the key even at its default.
-    name: str = ""
+    name: str = ""  # In an id. By default, that of its attribute.
+    operand: str = ""  # The one operand whose place in memory it describes.
 
     def __set_name__(self, owner: type, name: str) -> None:
-        self.name = name
+        self.name = self.name or name
 
     def __get__(self, problem: Any, owner: type) -> Any:
         return self if problem is None else problem.values[self.name]
 
 
-def key(parse: Callable[[str], Any], default: Any = _REQUIRED, *, always_shown: bool = False) -> Any:
+def key(
+    parse: Callable[[str], Any],
+    default: Any = _REQUIRED,
+    *,
+    always_shown: bool = False,
+    name: str = "",
+    operand: str = "",
+) -> Any:
     """Declare a key in a problem's class, under the type of its values."""
-    return Key(parse, default, always_shown)
+    return Key(parse, default, always_shown, name, operand)
 
 
 def same_as(name: str) -> Derived:
-    return Derived(lambda values: values[name])
+    return Derived(operator.itemgetter(name))
 
 
 class Schema:
@@ -49,6 +58,7 @@ class Schema:
 
     def __init__(self, keys: Iterable[Key], advice: str = "") -> None:
         self.keys = {each.name: each for each in keys}
+        self.operand_keys = frozenset(name for name, each in self.keys.items() if each.operand)
         self._advice = advice  # For an id that lacks a required key.
         self._required = [name for name, each in self.keys.items() if each.default is _REQUIRED]
         self._derived = {
@@ -59,8 +69,8 @@ class Schema:
     @classmethod
     def of(cls, problem_class: type, advice: str, leading: Iterable[str] = ()) -> "Schema":
         """The keys that a class and its bases declare, with the `leading` ones first and the common ones last."""
-        members = (vars(base).items() for base in reversed(problem_class.__mro__))
-        keys = {name: member for pairs in members for name, member in pairs if isinstance(member, Key)}
+        members = (vars(base).values() for base in reversed(problem_class.__mro__))
+        keys = {member.name: member for own in members for member in own if isinstance(member, Key)}
         common = {name: keys.pop(name) for name in COMMON_KEYS}
         return cls(({name: keys[name] for name in leading} | keys | common).values(), advice)
 

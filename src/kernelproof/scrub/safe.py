@@ -108,8 +108,9 @@ _VERSIONS = (
 
 REGISTRY = "matmul attention conv layer_norm rms_norm group_norm batch_norm"
 _WHOLE_KEYS = r"""m n k c batch heads kv_heads len kv_len dim v_dim rows cols size filter groups stride dilation padding
-    output_padding pad offset step ld[a-z] stride_[a-z]++ offset_[a-z]++ swizzle scale_[a-d] pack alpha_vector backward
-    amax saturate tf\d\d fast_acc causal masked_rows broadcast transposed bias weight training running"""
+    output_padding pad offset step ld[a-z] stride_[a-z]++ (?:offset|pad)_[a-z_]++ swizzle scale_[a-d] pack
+    alpha_vector backward amax saturate tf\d\d fast_acc causal masked_rows broadcast transposed bias weight training
+    running"""
 _REAL_KEYS = "alpha beta scale clamp eps momentum"
 _PAIR = (
     rf"(?:{_one_of(_WHOLE_KEYS)}=\d[\dx+]*+|{_one_of(_REAL_KEYS)}=-?\d[-+\d.ex]*+"

@@ -1,20 +1,24 @@
 """An attention problem: softmax(scale·Q·Kᵀ + mask)·V for each batch and head."""
 
 import functools
+import itertools
 import math
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 
 from kernelproof.config.text import SWITCHES
 from kernelproof.errors import InputError
 from kernelproof.numerics.dot_products import default_accumulator
 from kernelproof.numerics.formats import BOOL, F32, Format
-from kernelproof.numerics.tensor_spec import TensorSpec, tensor
 from kernelproof.ops.base import GRAD
 from kernelproof.ops.key_values import Gradients, choice, parse_count, parse_scalar, parse_switch, parse_wide_format
 from kernelproof.ops.layers import ACCUMULATOR, Layer
+from kernelproof.ops.placement import Form
 from kernelproof.ops.schema import Derived, key, same_as
 
 _AXES = {"b": "batch", "h": "head", "l": "position", "d": "feature"}
+_ORDERS = {"".join(letters): [_AXES[each] for each in letters] for letters in itertools.permutations(_AXES)}
+_LAYOUT_KEYS = {"q": "layout", "dq": "layout", GRAD: "layout_grad", "out": "layout_out"}
+_LAYOUT_KEYS |= {"k": "layout_k", "dk": "layout_k", "v": "layout_v", "dv": "layout_v"}
 
 
 def _parse_causal(text: str) -> str:
@@ -22,12 +26,12 @@ def _parse_causal(text: str) -> str:
 
 
 def _parse_layout(text: str) -> str:
-    if sorted(text) != sorted(_AXES):
+    if text not in _ORDERS:
         raise InputError("expected b, h, l and d in their order in memory, such as bhld or blhd")
     return text
 
 
-class Attention(Layer):
+class Attention(Layer, padded=("q", "k", "v", GRAD), others=("mask", "out", "dq", "dk", "dv")):
     """Queries of length `len` against keys of length `kv_len`. docs/problems.md explains the keys."""
 
     positional = ("q", "k", "v")
@@ -48,6 +52,9 @@ class Attention(Layer):
     broadcast: bool = key(parse_switch, False)  # The one head of K and V is repeated by a stride of 0.
     backward: Gradients = key(Gradients.parse, Gradients())
     layout: str = key(_parse_layout, "bhld")
+    layout_k: str = key(_parse_layout, same_as("layout"), operand="k")
+    layout_v: str = key(_parse_layout, same_as("layout"), operand="v")
+    layout_out: str = key(_parse_layout, same_as("layout"), operand="out")
     layout_grad: str = key(_parse_layout, same_as("layout"))
     pad: int = key(parse_count, 0)
     offset: int = key(parse_count, 0)
@@ -109,21 +116,9 @@ class Attention(Layer):
     def differentiable(self) -> tuple[str, ...]:
         return self.positional
 
-    @functools.cached_property
-    def inputs(self) -> tuple[TensorSpec, ...]:
-        inputs = [self._tensor(name, is_input=True) for name in self.positional]
-        if self.backward:
-            inputs.append(self._tensor(GRAD, is_input=True))
-        if self.mask != "none":
-            lengths = {"batch": self.batch, "head": self.heads, "query": self.len, "key": self.kv_len}
-            sizes = {name: length if name[0] in self.mask_axes else 1 for name, length in lengths.items()}
-            inputs.append(tensor("mask", BOOL if self.mask == "bool" else self.dtype, sizes))
-        return tuple(inputs)
-
-    @functools.cached_property
-    def outputs(self) -> tuple[TensorSpec, ...]:
-        names = [f"d{name}" for name in self.differentiated] or ["out"]
-        return tuple(self._tensor(name, is_input=False) for name in names)
+    def input_names(self) -> Sequence[str]:
+        names = [*self.positional, GRAD] if self.backward else [*self.positional]
+        return names if self.mask == "none" else [*names, "mask"]
 
     @property
     def scalars(self) -> dict[str, object]:
@@ -139,14 +134,18 @@ class Attention(Layer):
         may_see_one_key = self.keys_seen == 1 or (self.mask != "none" and self.keys_seen < 9)
         return output in ("dq", "dk") and (may_see_one_key or not self.scale)
 
-    def _tensor(self, name: str, *, is_input: bool) -> TensorSpec:
-        is_by_key = name in ("k", "v", "dk", "dv")
+    def form(self, operand: str) -> Form:
+        if operand == "mask":
+            lengths = {"batch": self.batch, "head": self.heads, "query": self.len, "key": self.kv_len}
+            alike = {axis: length for axis, length in lengths.items() if axis[0] not in self.mask_axes and length != 1}
+            fmt = BOOL if self.mask == "bool" else self.dtype
+            return Form(fmt, lengths | dict.fromkeys(alike, 1), expandable=alike)
+        is_by_key = operand in ("k", "v", "dk", "dv")
         sizes = {
             "batch": self.batch,
             "head": self.kv_heads if is_by_key and not self.broadcast else self.heads,
             "position": self.kv_len if is_by_key else self.len,
-            "feature": self.dim if name in ("q", "k", "dq", "dk") else self.v_dim,
+            "feature": self.dim if operand in ("q", "k", "dq", "dk") else self.v_dim,
         }
-        order = [_AXES[letter] for letter in (self.layout_grad if name == GRAD else self.layout)]
-        broadcast = ["head"] if is_by_key and self.broadcast else []
-        return self.tensor_spec(name, sizes, order, is_input=is_input, broadcast=broadcast)
+        broadcast = ["head"] if self.broadcast and operand in ("k", "v") else []
+        return Form(self.dtype, sizes, _LAYOUT_KEYS[operand], _ORDERS, broadcast)

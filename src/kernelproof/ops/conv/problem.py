@@ -2,26 +2,25 @@
 
 import functools
 import math
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 
 from kernelproof.errors import InputError
 from kernelproof.numerics.dot_products import Arithmetic, default_accumulator
 from kernelproof.numerics.formats import F32, Format
-from kernelproof.numerics.tensor_spec import TensorSpec, tensor
 from kernelproof.ops.base import GRAD
 from kernelproof.ops.conv.windows import Span
 from kernelproof.ops.key_values import (
     Gradients,
     Sizes,
     choice,
-    image_axes,
     parse_count,
     parse_image_layout,
     parse_sizes,
     parse_switch,
     parse_wide_format,
 )
-from kernelproof.ops.layers import ACCUMULATOR, Layer
+from kernelproof.ops.layers import ACCUMULATOR, Layer, image_form
+from kernelproof.ops.placement import Form
 from kernelproof.ops.schema import key, same_as
 
 _PER_AXIS = ("filter", "stride", "padding", "dilation", "output_padding")
@@ -34,7 +33,7 @@ def _parse_each(text: str) -> Sizes:
     return Sizes(sizes[:1]) if len(set(sizes)) == 1 else sizes
 
 
-class Conv(Layer):
+class Conv(Layer, padded=("x", "w", GRAD), others=("bias", "out", "dx", "dw", "dbias")):
     """`n` images of `c` channels become as many of `k` channels. docs/problems.md explains the keys."""
 
     positional = ("x", "w")
@@ -103,17 +102,8 @@ class Conv(Layer):
     def differentiable(self) -> tuple[str, ...]:
         return ("x", "w", "bias") if self.bias else ("x", "w")
 
-    @functools.cached_property
-    def inputs(self) -> tuple[TensorSpec, ...]:
-        inputs = [self._tensor(name, name, is_input=True) for name in self.differentiable]
-        if self.backward:
-            inputs.append(self._tensor(GRAD, "out", is_input=True))
-        return tuple(inputs)
-
-    @functools.cached_property
-    def outputs(self) -> tuple[TensorSpec, ...]:
-        gradients = tuple(self._tensor(f"d{name}", name, is_input=False) for name in self.differentiated)
-        return gradients or (self._tensor("out", "out", is_input=False),)
+    def input_names(self) -> Sequence[str]:
+        return (*self.differentiable, GRAD) if self.backward else self.differentiable
 
     @property
     def scalars(self) -> dict[str, object]:
@@ -143,15 +133,13 @@ class Conv(Layer):
     def may_be_zero(self, output: str) -> bool:
         return not (self.n and all(span.meets for span in self.spans))
 
-    def _tensor(self, name: str, like: str, *, is_input: bool) -> TensorSpec:
-        if like == "bias":
-            return tensor(name, self.dtype, {"k": self.k})
-        if like == "w":
+    def form(self, operand: str) -> Form:
+        if operand in ("bias", "dbias"):
+            return Form(self.dtype, {"k": self.k})
+        if operand in ("w", "dw"):
             narrow, wide = ("c", "k") if self.transposed else ("k", "c")
-            counts = self.values[narrow], self.values[wide] // self.groups
-            sizes, order = image_axes(*counts, self.per_axis("filter"), self.layout_w, (narrow, wide))
-        elif like == "x":
-            sizes, order = image_axes(self.n, self.c, self.size, self.layout)
-        else:
-            sizes, order = image_axes(self.n, self.k, self.output_size, self.layout_out, ("n", "k"))
-        return self.tensor_spec(name, sizes, order, is_input=is_input)
+            channels = {narrow: self.values[narrow], wide: self.values[wide] // self.groups}
+            return image_form(self.dtype, channels, self.per_axis("filter"), "layout_w")
+        if operand in ("x", "dx"):
+            return image_form(self.dtype, {"n": self.n, "c": self.c}, self.size, "layout")
+        return image_form(self.dtype, {"n": self.n, "k": self.k}, self.output_size, "layout_out")

@@ -1,18 +1,19 @@
 """Several matmuls whose rows or whose sums are laid end to end. A group may be empty."""
 
-import functools
-from collections.abc import Collection, Mapping
+from collections.abc import Collection, Mapping, Sequence
 
 from kernelproof.errors import InputError
 from kernelproof.numerics.dot_products import Arithmetic, default_accumulator
 from kernelproof.numerics.formats import F32, I32, Format
-from kernelproof.numerics.tensor_spec import TensorSpec, tensor
-from kernelproof.ops.base import Problem
 from kernelproof.ops.key_values import Groups, choice, parse_count, parse_groups, parse_wide_format
-from kernelproof.ops.layers import ACCUMULATOR, refuse_oversized
+from kernelproof.ops.layers import ACCUMULATOR
+from kernelproof.ops.placement import Form, Placed
 from kernelproof.ops.schema import Derived, key, same_as
 
 _MOST_GROUPS = 4096
+_A_ORDERS = {"nn": "mk", "nt": "mk", "tn": "km", "tt": "km"}
+_B_ORDERS = {"nn": "kn", "nt": "nk", "tn": "kn", "tt": "nk"}
+_GROUPED_B_ORDERS = {layout: ("group", *axes) for layout, axes in _B_ORDERS.items()}
 
 
 def _total_along(axis: str) -> Derived:
@@ -25,7 +26,7 @@ def _parse_dtype(text: str) -> Format:
     return parse_wide_format(text)
 
 
-class GroupedMatmul(Problem):
+class GroupedMatmul(Placed, others=("a", "b", "offsets", "out")):
     """Several matmuls in one call. Along m each group has a B of its own, and along k an output of its own."""
 
     positional = ("a", "b")
@@ -40,7 +41,7 @@ class GroupedMatmul(Problem):
     layout: str = key(choice("nn", "nt", "tn", "tt"), "nn")
     partials: Format = key(parse_wide_format, ACCUMULATOR)
 
-    def validate(self) -> None:
+    def check_keys(self) -> None:
         if None in (self.m, self.k):
             raise InputError("groups give one of m and k, and the other must be given too")
         if self.values[self.group_axis] != sum(self.groups):
@@ -49,28 +50,29 @@ class GroupedMatmul(Problem):
             raise InputError(f"the limit is {_MOST_GROUPS:,} groups that add up to less than 2^31; give fewer")
         if self.partials not in (self.arithmetic.acc, self.out):
             raise InputError(f"partials={self.partials} must be the accumulator's type or a floating output's type")
-        refuse_oversized(self.operands.values())
 
     @property
     def arithmetic(self) -> Arithmetic:
         return Arithmetic((self.dtype, self.dtype), self.out, default_accumulator(self.dtype), self.partials)
 
-    @functools.cached_property
-    def inputs(self) -> tuple[TensorSpec, ...]:
-        per_group = self._group_axis_if("m")
-        a_order, b_order = "mk" if self.layout[0] == "n" else "km", "kn" if self.layout[1] == "n" else "nk"
-        return (
-            tensor("a", self.dtype, {"m": self.m, "k": self.k}, a_order),
-            tensor("b", self.dtype, {**per_group, "k": self.k, "n": self.n}, [*per_group, *b_order]),
-            tensor("offsets", I32, {"group": len(self.groups)}),
-        )
+    def input_names(self) -> Sequence[str]:
+        return ("a", "b", "offsets")
 
-    @functools.cached_property
-    def outputs(self) -> tuple[TensorSpec, ...]:
-        return (tensor("out", self.out, {**self._group_axis_if("k"), "m": self.m, "n": self.n}),)
+    def output_names(self) -> Sequence[str]:
+        return ("out",)
+
+    def form(self, operand: str) -> Form:
+        if operand == "a":
+            return Form(self.dtype, {"m": self.m, "k": self.k}, "layout", _A_ORDERS)
+        if operand == "b":
+            orders = _GROUPED_B_ORDERS if self.group_axis == "m" else _B_ORDERS
+            return Form(self.dtype, {**self._group_axis_if("m"), "k": self.k, "n": self.n}, "layout", orders)
+        if operand == "offsets":
+            return Form(I32, {"group": len(self.groups)})
+        return Form(self.out, {**self._group_axis_if("k"), "m": self.m, "n": self.n})
 
     def is_asked_for(self, wanted: Mapping[str, Collection[str]]) -> bool:
-        return "groups" in wanted or "group_axis" in wanted
+        return super().is_asked_for(wanted) and ("groups" in wanted or "group_axis" in wanted)
 
     @property
     def longest_dot_product(self) -> int:

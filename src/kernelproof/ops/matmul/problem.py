@@ -3,7 +3,7 @@
 import functools
 import math
 from collections.abc import Collection, Mapping
-from typing import Self
+from typing import Any, Self
 
 from kernelproof.errors import InputError
 from kernelproof.numerics.dot_products import Arithmetic, default_accumulator
@@ -13,6 +13,7 @@ from kernelproof.numerics.tensor_spec import TensorSpec, Triple, matrices, tenso
 from kernelproof.ops.base import Op, Problem
 from kernelproof.ops.key_values import (
     MOST_ELEMENTS,
+    Views,
     choice,
     parse_bounds,
     parse_count,
@@ -26,7 +27,7 @@ from kernelproof.ops.matmul import strides
 from kernelproof.ops.matmul.arithmetic import check_arithmetic, default_output
 from kernelproof.ops.matmul.epilogue import ACTIVATIONS, DEFAULT_CLAMP, Epilogue
 from kernelproof.ops.matmul.scaling import MODES, TILE, Scaling
-from kernelproof.ops.matmul.strides import MEMORY_KEYS, Steps, Views, parse_layout, parse_ld, parse_views
+from kernelproof.ops.matmul.strides import MEMORY_KEYS, Steps, parse_layout, parse_ld, parse_views
 from kernelproof.ops.schema import Derived, Values, key, same_as
 
 _TF32 = "tf32"  # As a value of dtype, it stands for dtype=f32,tf32=1.
@@ -42,6 +43,12 @@ class Overlap(InputError):
 
 def _parse_dtype(text: str) -> Format | str:
     return _TF32 if text in ("tf32", "xf32") else parse_format(text)
+
+
+def _memory_keys(operand: str) -> tuple[Any, ...]:
+    """A matrix's leading dimension, batch stride, offset and views. None is the least value."""
+    kinds = ((parse_ld, None), (parse_count, None), (parse_count, 0), (parse_views, Views()))
+    return tuple(key(parse, default, operand=operand) for parse, default in kinds)
 
 
 class Matmul(Problem):
@@ -87,15 +94,10 @@ class Matmul(Problem):
     partials: Format = key(parse_format, same_as("acc"))
     subnormals: str = key(choice("keep", "flush"), "keep")
     infinities: str = key(choice("saturate", "keep"), "saturate")
-    # For each matrix: the leading dimension, the batch stride, the offset and the views. None is the least value.
-    lda, stride_a = key(parse_ld, None), key(parse_count, None)
-    offset_a, view_a = key(parse_count, 0), key(parse_views, Views())
-    ldb, stride_b = key(parse_ld, None), key(parse_count, None)
-    offset_b, view_b = key(parse_count, 0), key(parse_views, Views())
-    ldc, stride_c = key(parse_ld, None), key(parse_count, None)
-    offset_c, view_c = key(parse_count, 0), key(parse_views, Views())
-    ldd, stride_d = key(parse_ld, None), key(parse_count, None)
-    offset_d, view_d = key(parse_count, 0), key(parse_views, Views())
+    lda, stride_a, offset_a, view_a = _memory_keys("a")
+    ldb, stride_b, offset_b, view_b = _memory_keys("b")
+    ldc, stride_c, offset_c, view_c = _memory_keys("c")
+    ldd, stride_d, offset_d, view_d = _memory_keys("out")
 
     def __init__(self, op: Op, values: Values) -> None:
         super().__init__(op, values)

@@ -4,7 +4,7 @@ from typing import NamedTuple
 
 from kernelproof.errors import InputError
 from kernelproof.numerics.tensor_spec import Triple
-from kernelproof.ops.key_values import parse_choice, parse_count
+from kernelproof.ops.key_values import Views, parse_choice, parse_count
 from kernelproof.ops.schema import Values
 
 _AXES = ("batch", "rows", "cols")
@@ -42,13 +42,6 @@ class Padding(int):
 
     def __str__(self) -> str:
         return f"+{int(self)}"
-
-
-class Views(tuple[str, ...]):
-    """What makes a matrix more than a leading dimension and a batch stride."""
-
-    def __str__(self) -> str:
-        return "+".join(self) or "plain"
 
 
 def parse_ld(text: str) -> int:

@@ -6,20 +6,18 @@ A statistic is taken over the channels and positions of one row and group, and e
 import abc
 import functools
 import math
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from typing import ClassVar
 
 from kernelproof.errors import InputError
 from kernelproof.numerics.dot_products import default_accumulator
 from kernelproof.numerics.formats import F32, Format
-from kernelproof.numerics.tensor_spec import TensorSpec, tensor
 from kernelproof.ops.base import GRAD
 from kernelproof.ops.key_values import (
     Gradients,
     Sizes,
     choice,
-    image_axes,
     parse_count,
     parse_image_layout,
     parse_scalar,
@@ -27,11 +25,13 @@ from kernelproof.ops.key_values import (
     parse_switch,
     parse_wide_format,
 )
-from kernelproof.ops.layers import ACCUMULATOR, Layer
+from kernelproof.ops.layers import ACCUMULATOR, Layer, image_form
+from kernelproof.ops.placement import Form
 from kernelproof.ops.schema import key, same_as
 
 _EPS, _MOMENTUM = 1e-5, 0.1
 RUNNING = ("running_mean", "running_var")
+_MATRIX_ORDERS = {"n": ("row", "column"), "t": ("column", "row")}
 
 
 @dataclass(frozen=True, slots=True)
@@ -51,7 +51,7 @@ class Shape:
         return self.channels * math.prod(self.positions)
 
 
-class Norm(Layer):
+class Norm(Layer, padded=("x", GRAD), others=("weight", "bias", "out", "dx", "dweight", "dbias")):
     """What the four norms have in common. docs/problems.md explains the keys."""
 
     positional = ("x",)
@@ -73,10 +73,12 @@ class Norm(Layer):
     def shape(self) -> Shape: ...
 
     @abc.abstractmethod
-    def like_x(self, name: str, *, is_input: bool) -> TensorSpec: ...
+    def like_x(self, operand: str) -> Form: ...
 
-    def like_weight(self, name: str) -> TensorSpec:
-        return tensor(name, self.params, {"c": self.shape.groups * self.shape.channels})
+    def form(self, operand: str) -> Form:
+        if operand in ("x", GRAD, "out", "dx"):
+            return self.like_x(operand)
+        return Form(self.params, {"c": self.shape.groups * self.shape.channels})
 
     def check_keys(self) -> None:
         if self.eps <= 0:
@@ -92,23 +94,12 @@ class Norm(Layer):
     def differentiable(self) -> tuple[str, ...]:
         return ("x", *(name for name in ("weight", "bias") if self.values[name]))
 
-    @functools.cached_property
-    def inputs(self) -> tuple[TensorSpec, ...]:
-        inputs = [self.like_x("x", is_input=True), *map(self.like_weight, self.differentiable[1:])]
-        if self.backward:
-            inputs.append(self.like_x(GRAD, is_input=True))
-        if self.shape.given_statistics:
-            inputs += map(self.like_weight, RUNNING)
-        return tuple(inputs)
+    def input_names(self) -> Sequence[str]:
+        names = (*self.differentiable, GRAD) if self.backward else self.differentiable
+        return (*names, *RUNNING) if self.shape.given_statistics else names
 
-    @functools.cached_property
-    def outputs(self) -> tuple[TensorSpec, ...]:
-        if not self.backward:
-            return (self.like_x("out", is_input=False), *map(self.like_weight, self.in_place))
-        return tuple(
-            self.like_x("dx", is_input=False) if name == "x" else self.like_weight(f"d{name}")
-            for name in self.differentiated
-        )
+    def output_names(self) -> Sequence[str]:
+        return (*super().output_names(), *self.in_place)
 
     @property
     def scalars(self) -> dict[str, object]:
@@ -139,9 +130,9 @@ class LayerNorm(Norm):
     def shape(self) -> Shape:
         return Shape(self.rows, 1, self.cols, ())
 
-    def like_x(self, name: str, *, is_input: bool) -> TensorSpec:
-        order = ("column", "row") if is_input and self.layout == "t" else ("row", "column")
-        return self.tensor_spec(name, {"row": self.rows, "column": self.cols}, order, is_input=is_input)
+    def like_x(self, operand: str) -> Form:
+        sizes = {"row": self.rows, "column": self.cols}
+        return Form(self.dtype, sizes, "layout", _MATRIX_ORDERS) if operand in ("x", GRAD) else Form(self.dtype, sizes)
 
 
 class RmsNorm(LayerNorm):
@@ -159,9 +150,9 @@ class _ImageNorm(Norm):
     layout: str = key(parse_image_layout, "nchw")
     layout_grad: str = key(parse_image_layout, same_as("layout"))
 
-    def like_x(self, name: str, *, is_input: bool) -> TensorSpec:
-        sizes, order = image_axes(self.n, self.c, self.size, self.layout_grad if name == GRAD else self.layout)
-        return self.tensor_spec(name, sizes, order, is_input=is_input)
+    def like_x(self, operand: str) -> Form:
+        layout_key = "layout_grad" if operand == GRAD else "layout"
+        return image_form(self.dtype, {"n": self.n, "c": self.c}, self.size, layout_key)
 
 
 class GroupNorm(_ImageNorm):
@@ -185,7 +176,7 @@ class GroupNorm(_ImageNorm):
         return {"groups": self.groups, **super().scalars}
 
 
-class BatchNorm(_ImageNorm):
+class BatchNorm(_ImageNorm, others=RUNNING):
     """Normalises each channel over all images."""
 
     leading_keys = ("n", "c", "size")

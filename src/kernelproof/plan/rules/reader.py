@@ -203,10 +203,10 @@ def _canonical(operations: "Sequence[Op]", key: str, text: str) -> str:
 
 
 def _choice(key: str, text: str, ops: Sequence[str]) -> Choice:
-    from kernelproof.ops import REGISTRY
+    from kernelproof.ops import all_operations
     from kernelproof.ops.key_values import parse_count
 
-    operations = [REGISTRY[name] for name in ops or REGISTRY]
+    operations = [operation for operation in all_operations() if not ops or operation.name in ops]
     if not (having := [operation for operation in operations if key in operation.schema.keys]):
         raise unknown(
             "condition", key, dict.fromkeys([*_CONDITIONS, *(key for each in operations for key in each.schema.keys)])
