@@ -5,6 +5,7 @@ import copy
 import numpy as np
 import pytest
 
+from kernelproof import assert_matmul, check, define
 from kernelproof.backends import load_backend
 from kernelproof.backends.base import Backend
 from kernelproof.devices import open_device
@@ -57,6 +58,41 @@ def test_flushed_f16_passes_only_on_a_chip_that_flushes_it(kernel, line):
     assert verdict.note.endswith(NOTE)
     assert "subnormals=flush" in verdict.problem
     assert verdict_on("gfx942", kernel, line).outcome == "failed"
+
+
+def test_a_product_that_the_caller_has_is_judged_for_the_chip_that_holds_it(monkeypatch):
+    a, b = np.random.default_rng(0).standard_normal((2, 64, 64)).astype("f2")
+    a, b = a * np.float16(2**-14), b * np.float16(2**8)
+    with pytest.raises(AssertionError, match="values are wrong"):
+        assert_matmul(matmul(a, b), a, b)
+    monkeypatch.setattr(open_device(), "target", "gfx90a")
+    assert_matmul(matmul(a, b), a, b)
+    with pytest.raises(AssertionError, match=NOTE):
+        assert_matmul(-matmul(a, b), a, b)
+
+
+@pytest.mark.torch
+@pytest.mark.parametrize("is_widened", [False, True])
+def test_a_defined_problem_may_flush_there_only_in_its_products(monkeypatch, is_widened):
+    def without_subnormals(x):
+        return x * (x.abs() >= 2**-14)
+
+    def kernel(x, w):
+        return (without_subnormals(x).float() @ without_subnormals(w).float()).half()
+
+    def outcome_on(target, kernel, problem):
+        monkeypatch.setattr(open_device("cpu", "torch"), "target", target)
+        return check(kernel, problem)
+
+    inputs, rows = {"x": "f16[rows,64]", "w": "f16[64,48]"}, {"sizes": {"rows": 50}, "free": ["rows"]}
+    product = define(lambda x, w: (x.float() @ w.float()).half() if is_widened else x @ w, inputs=inputs, **rows)
+    verdict = outcome_on("gfx90a", kernel, product)
+    assert verdict.passed, verdict
+    assert verdict.note.endswith("a product may flush the subnormals of f16, as the matrix unit of gfx90a does")
+    assert not outcome_on("gfx942", kernel, product)
+    assert not outcome_on("gfx90a", lambda x, w: kernel(x[:, 1:], w[1:]), product)
+    tripled = define(lambda x: 3 * x, inputs={"x": "f16[rows,64]"}, **rows)
+    assert not outcome_on("gfx90a", lambda x: 3 * without_subnormals(x), tripled)
 
 
 def test_nothing_else_is_forgiven_there():

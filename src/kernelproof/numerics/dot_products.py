@@ -61,6 +61,7 @@ class MatrixUnits(NamedTuple):
 
     truncate: bool = False
     fp8_bits: int = F32.precision  # The significant bits that they keep of a sum of FP8 products.
+    flushes: tuple[str, ...] = ()  # The kinds of input whose subnormals they take for zero.
 
 
 class Terms(NamedTuple):

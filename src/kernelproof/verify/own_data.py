@@ -20,9 +20,10 @@ from kernelproof.ops.matmul.own_data import own_answers
 from kernelproof.ops.matmul.own_errors import Cut, Pattern, PatternKind, find_pattern
 from kernelproof.ops.matmul.problem import Matmul
 from kernelproof.verify.causes import likely_causes, make_reader, percent, wrong_factor
+from kernelproof.verify.chip_arithmetic import declared_for
 from kernelproof.verify.failure import Failure, FailureKind
 from kernelproof.verify.mismatches import find_mismatches
-from kernelproof.verify.verdict import Findings, failed_verdict
+from kernelproof.verify.verdict import Findings, failed_verdict, with_note
 
 _CUT_INPUTS = "the inputs are narrowed"
 _OF_PRECISION = (_CUT_INPUTS, "only N bits are correct", "the result is truncated towards zero")  # Names of causes.
@@ -81,6 +82,8 @@ def assert_matmul(
         "rounding": rounding,
     }
     problem = make_problem("matmul", {key: value for key, value in (fields | declared).items() if value is not None})
+    device = device_of(d)
+    problem, for_the_chip = declared_for(device.target if device else "cpu", problem)
     assert isinstance(problem, Matmul)
     given = {"a": left, "b": right, "out": result} | ({} if addend is None else {"c": addend})
     bits = {
@@ -89,7 +92,8 @@ def assert_matmul(
     }
     if (failure := _judge(problem, bits)) is not None:
         failure = _with_declaration(_with_cut_inputs(failure, problem, bits), problem, bits)
-        raise AssertionError(str(failed_verdict(str(problem), Findings(failures=(failure,)))))
+        findings = Findings(failures=(failure,), declared_for_the_chip=for_the_chip)
+        raise AssertionError(str(with_note(failed_verdict(str(problem), findings), None)))
 
 
 def _judge(problem: Matmul, bits: dict[str, Bits]) -> Failure | None:

@@ -37,6 +37,7 @@ class Declared:
     tf32: bool
     partials: Format | None  # Any step may round to it.
     truncates: bool  # The casts to the outputs' types may.
+    flushed_factors: float  # The chip's matrix unit takes a smaller factor of a product for zero.
 
 
 @dataclass(frozen=True, slots=True)
@@ -204,6 +205,9 @@ def _errors(step: Step, plan: StepPlan, declared: Declared) -> _Errors:
     own = _own_errors(step, declared, is_last=plan.is_last)
     before = [(position, _Error.of_rounding(fmt)) for position, fmt in plan.factors]
     before += [(position, _Error.of_rounding(fmt, 2 if declared.truncates else 1)) for position, fmt in plan.unrounded]
+    if declared.flushed_factors and step.name in operators.PRODUCTS:
+        factors = own.operands.keys() - {operators.ADDEND.get(step.name)}
+        before += [(position, _Error(flushed=declared.flushed_factors)) for position in factors]
     operands = dict(own.operands)
     for position, error in before:
         operands[position] = operands.get(position, _Error()) + error

@@ -89,7 +89,7 @@ class _Calls:
         sparse_sizes = sizes | {name: min(sizes[name], _SPARSE_CODES) for name in self.axes if not sampling.full}
         self._sparse_axes = {name: maps.FreeAxis(axis.length, sparse_sizes[name]) for name, axis in self.axes.items()}
         self._solver_on = functools.cache(
-            lambda xp, is_sparse: Solver(problem, sparse_sizes if is_sparse else sizes, xp, sampling.seed)
+            lambda xp, is_sparse: Solver(problem, sparse_sizes if is_sparse else sizes, xp, sampling)
         )
         self._slow_path = ""
         if xp is not HOST and problem.signature.why_only_on_host:

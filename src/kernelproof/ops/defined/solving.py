@@ -15,6 +15,7 @@ from kernelproof.ops.defined.problem import Defined
 from kernelproof.ops.defined.recording import Recording, SmallProblem
 from kernelproof.ops.defined.rounding import Declared, Noise
 from kernelproof.ops.defined.signature import Output
+from kernelproof.ops.sample import Sampling
 
 _BUDGET = 1 << 15  # Elements of the small problem's largest operand, unless the fewest codes have more.
 _FEWEST_CODES, _MOST_CODES = 4, 256
@@ -56,10 +57,12 @@ def small_sizes(problem: Defined, *, full: bool) -> dict[str, int]:
 class Solver:
     """Solves the small problems of one check in one namespace. On a GPU, they share a recording where they can."""
 
-    def __init__(self, problem: Defined, sizes: Mapping[str, int], xp: Arrays, seed: int) -> None:
-        self._problem, self._sizes, self._xp, self._seed = problem, sizes, xp, seed
-        self._declared = Declared(problem.tf32, problem.partials, problem.rounding == "truncate")
-        self._noise = Noise(xp, random.random_key(seed, "pool"), self._declared)
+    def __init__(self, problem: Defined, sizes: Mapping[str, int], xp: Arrays, sampling: Sampling) -> None:
+        self._problem, self._sizes, self._xp, self._seed = problem, sizes, xp, sampling.seed
+        flushed = [each.format for each in problem.specs if each.format.kind in sampling.units.flushes]
+        flushed_factors = max((fmt.smallest_normal for fmt in flushed), default=0.0)
+        self._declared = Declared(problem.tf32, problem.partials, problem.rounding == "truncate", flushed_factors)
+        self._noise = Noise(xp, random.random_key(self._seed, "pool"), self._declared)
         self._recordings: dict[tuple[str, ...], Recording] = {}  # By the inputs that are differentiated.
 
     def solution(self, distribution: str, draw: int) -> Solution:
