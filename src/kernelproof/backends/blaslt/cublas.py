@@ -101,16 +101,21 @@ def _configurations(plan: Plan, algo: Any, splits: Sequence[int]) -> Iterator[So
         ask(algo, attribute, values, c_size_t(min(written.value, ctypes.sizeof(values))), byref(written))
         return list(values[: written.value // 4]) or [0]
 
-    def checked(settings: Mapping[str, int]) -> Solution | None:
+    current: dict[str, int] = {}  # What `algo` has. Most of the many candidates differ from the last in one setting.
+
+    def checked(settings: Mapping[str, int]) -> _Result | None:
         for name, value in settings.items():
-            attribute, kind = _CONFIG[name]
-            if configure(algo, attribute, byref(kind(value)), c_size_t(ctypes.sizeof(kind))):
-                return None
+            if current.get(name) != value:
+                attribute, kind = _CONFIG[name]
+                if configure(algo, attribute, byref(kind(value)), c_size_t(ctypes.sizeof(kind))):
+                    current.pop(name, None)
+                    return None
+                current[name] = value
         result = _Result()
         if check(library.handle, plan.operation, *plan.layouts, algo, byref(result)):
             return None
         result.algo = algo
-        return _solution(plan, result) if result.workspace <= plan.workspace_bytes else None
+        return result if result.workspace <= plan.workspace_bytes else None
 
     # The library's own check does not see the operands' addresses.
     for number, matrix in enumerate((gemm.a, gemm.b, gemm.c, gemm.d)):
@@ -126,9 +131,12 @@ def _configurations(plan: Plan, algo: Any, splits: Sequence[int]) -> Iterator[So
     for tile, stages in itertools.product(can["tile"], can["stages"]):
         plain = {"tile": tile, "stages": stages, "option": 0, "swizzle": 0, "split": 1, "reduce": 0}
         found = {cluster: each for cluster in _CLUSTERS if (each := checked(plain | {"cluster": cluster}))}
-        yield from itertools.islice(found.values(), 1 if len(found) == len(_CLUSTERS) else None)  # It ignores them.
-        for cluster in itertools.islice(found, 1):
-            yield from filter(None, (checked(plain | {"cluster": cluster} | change) for change in changes))
+        if not found:
+            continue
+        ignores_clusters, first = len(found) == len(_CLUSTERS), next(iter(found))
+        changed = (checked(plain | {"cluster": first} | change) for change in changes)
+        for result in itertools.chain([found[first]] if ignores_clusters else found.values(), filter(None, changed)):
+            yield _solution(plan, result)
 
 
 CUBLAS = Vendor(

@@ -22,7 +22,9 @@ Rearrange = Callable[[Gemm, Mapping[str, Tensor]], dict[str, Tensor]]
 def first_choice(plans: list[Plan], rearrange: Rearrange) -> Variant:
     """The heuristic's choice, which knows of the other solutions. There is one plan for each thread."""
     kernel = _Kernel(plans, plans[0].first_choice(), rearrange)
-    return Variant(kernel, kernel.solution.name, discover=functools.partial(_solutions, kernel))
+    # Listing may take seconds, and the search for a failure's cause checks the same kernel several times.
+    discover = functools.cache(functools.partial(_solutions, kernel))
+    return Variant(kernel, kernel.solution.name, discover=discover)
 
 
 def only(plans: list[Plan], solution: Solution, rearrange: Rearrange) -> Variant:
