@@ -37,6 +37,9 @@ class Joined:
         path, first = self._origins[part]
         return path, first + line - self._starts[part]
 
+    def is_included(self, line: int) -> bool:
+        return self.origin(line)[0] != self._origins[0][0]
+
     def place(self, line: int) -> str:
         return "{}:{}".format(*self.origin(line))
 

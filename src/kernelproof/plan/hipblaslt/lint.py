@@ -51,6 +51,10 @@ def lint(files: Sequence[File], chips: Chips, targets: Sequence[Target]) -> Iter
                 Finding(each, "no-effect", "this entry gives no case", "mend its empty list or range")
                 for each in seen.empty
             )
+            reported = {finding.place for finding in findings if finding.code == "no-effect"}
+            for place, slip in seen.slips.items():
+                if place not in reported:
+                    yield Finding(place, "no-effect", slip.text, slip.fix)
     for bug in bugs.values():
         # Known bugs are shared between suites, so one for another function says nothing about these files.
         function = str(bug.conditions.get("function", "*"))

@@ -12,7 +12,7 @@ from kernelproof.plan.hipblaslt.filters import read_known_bugs
 from kernelproof.plan.hipblaslt.records import Records, Seen
 from kernelproof.plan.hipblaslt.schema import read_schema
 from kernelproof.plan.includes import Joined
-from kernelproof.plan.refusals import refuse_mistyped_keys
+from kernelproof.plan.refusals import mistyped_keys, refuse_mistyped_keys
 
 recognise = re.compile(r"^(include|Tests|Known bugs|Arguments|Datatypes|Definitions)[ \t]*:", re.MULTILINE).search
 _TABLES = ("Defaults", "Dictionary lists to expand", "Lists to not expand", "Functions")
@@ -29,6 +29,8 @@ def read(file: File) -> Iterator[Case]:
     yield from expand(*load(file), seen)
     if seen.repeats:
         file.notes.append(f"{file.path}: {seen.repeats:,} cases repeat an earlier one, and are left out")
+    for place, slip in seen.slips.items():
+        file.notes.append(f"{place}: {slip.text}, so its cases are unsupported; {slip.fix}")
     if seen.unset:
         file.notes.append(f"{file.path}: declared fields that have no value count as 0: {', '.join(seen.unset)}")
     if seen.assumed:
@@ -88,16 +90,32 @@ class _Suite:
                 "file that declares them, such as hipblaslt_common.yaml"
             )
         rows = [name for name in to_python(document.get("Dictionary lists to expand")) or () if isinstance(name, str)]
-        for section in ("Defaults", "Tests", "Known bugs"):
+        for section in ("Defaults", "Known bugs"):
             refuse_mistyped_keys(walk(document.get(section), set()), {*fields, *rows}, place)
+        slips = self._slips_in_tests({*fields, *rows}, seen)
         bugs, source = read_known_bugs(document, place), place(document.get("Defaults").line)
         try:
-            records = Records(fields, self._defaults, bugs, seen)
+            records = Records(fields, self._defaults, bugs, slips, seen)
             for (node, entry), comments in zip(self._entries, self._remarks(), strict=True):
                 source = place(node.line)
                 yield from records.cases(self._expander.blocks(entry), source, comments)
         except InputError as error:
             raise InputError(f"{source}: {error}") from None
+
+    def _slips_in_tests(self, known: set[str], seen: Seen) -> dict[str, str]:
+        """What is wrong with each mistyped key.
+
+        hipBLASLt's own suite has had such a key. One in an included file therefore costs only the cases that have it.
+        """
+        slips: dict[str, str] = {}
+        for slip in mistyped_keys(walk(self._document.get("Tests"), set()), known):
+            place = self._joined.place(slip.line)
+            message = f"{place}: {slip.text}; {slip.fix}"
+            if not self._joined.is_included(slip.line):
+                raise InputError(message)
+            slips.setdefault(slip.key, message)
+            seen.slips[place] = slip
+        return slips
 
     def _remarks(self) -> Iterator[tuple[tuple[str, str], ...]]:
         """An entry has the comments in it, and those right above it that are not indented further."""

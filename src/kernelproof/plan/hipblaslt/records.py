@@ -16,6 +16,7 @@ from kernelproof.plan.hipblaslt import meaning
 from kernelproof.plan.hipblaslt.expansion import Axes, Values, is_plain
 from kernelproof.plan.hipblaslt.filters import KNOWN_BUG, PLATFORMS, Entry, KnownBug, check_pattern
 from kernelproof.plan.hipblaslt.schema import Field
+from kernelproof.plan.refusals import Slip
 
 T = TypeVar("T")
 _UNSET = object()
@@ -34,6 +35,7 @@ class Seen:
     unset: dict[str, None] = field(default_factory=dict)  # Declared fields that some case left without a value.
     assumed: dict[str, None] = field(default_factory=dict)  # Unknown fields whose default is not 0.
     empty: list[str] = field(default_factory=list)  # Entries that give no case.
+    slips: dict[str, Slip] = field(default_factory=dict)  # Mistyped keys in included files, by their place.
     bugs: set[tuple[str, ...]] = field(default_factory=set)  # The known bugs that match one case, in order.
     functions: set[str] = field(default_factory=set)
 
@@ -70,8 +72,16 @@ def _only_value(default: object) -> object:
 
 
 class Records:
-    def __init__(self, fields: Mapping[str, Field], defaults: Values, bugs: Sequence[KnownBug], seen: Seen) -> None:
-        self._fields, self._bugs, self._seen = fields, bugs, seen
+    def __init__(
+        self,
+        fields: Mapping[str, Field],
+        defaults: Values,
+        bugs: Sequence[KnownBug],
+        slips: Mapping[str, str],
+        seen: Seen,
+    ) -> None:
+        """`slips` says, for each mistyped key, why a case that has it is unsupported."""
+        self._fields, self._bugs, self._slips, self._seen = fields, bugs, slips, seen
         names = [name for name in fields if name != PLATFORMS]  # The generator overwrites that one.
         arithmetic = [name for name in names if meaning.is_arithmetic(name)]
         placed = {*arithmetic, *_SHAPE_KEYS}
@@ -100,6 +110,7 @@ class Records:
         origins: dict[tuple[object, ...], tuple[Entry, str]] = {}
         for fixed, axes in blocks:
             values = self._base | fixed
+            slip = next((reason for key, reason in self._slips.items() if key in fixed), "")
             for combination in itertools.product(*axes.values()):
                 values.update(zip(axes, combination, strict=True))
                 shape_id, shape_bugs, (shape, parts) = shapes[shapes.pick(values)]
@@ -129,7 +140,7 @@ class Records:
                 if (count := seen.ids.get(name, 0) + 1) > 1:  # They differ in a field that says nothing to us.
                     seen.ids[name], name = count, f"{name}~{count}"
                 seen.ids[name] = 1
-                yield Case(name, source, unsupported, False, origin)
+                yield Case(name, source, slip or unsupported, False, origin)
         seen.empty += [source] * (not origins)
 
     def _origin(
