@@ -80,6 +80,34 @@ def test_a_solution_that_splits_k_passes_with_its_second_kernel(run):
     assert (code, result["outcome"]) == (0, "passed")
 
 
+# Each further output in turn goes to other memory, as if the kernel did not store it.
+LOST_OUTPUTS = """
+import ctypes, sys
+from kernelproof.backends.blaslt.api import Plan
+from kernelproof.ops import parse_problem
+from kernelproof.verify.bound_backend import BoundBackend
+from kernelproof.verify.options import Options
+
+elsewhere, run = ctypes.create_string_buffer(1 << 16), Plan.run
+for name, line in zip(sys.argv[1::2], sys.argv[2::2]):
+    lost = {name: ctypes.addressof(elsewhere)}
+    Plan.run = lambda plan, solution, addresses, *rest: run(plan, solution, addresses | lost, *rest)
+    verdict = BoundBackend.choose("hipblaslt", "cpu", None).check(parse_problem(line), Options())
+    print(verdict.findings.failure.wrong_output.name)
+"""
+
+
+def test_the_outputs_of_an_epilogue_are_judged_too():
+    cases = [
+        "aux",
+        f"{SHAPE},dtype=f16,layout=ntt,act=relu,aux=f16",
+        "dbias",
+        f"{SHAPE},dtype=f16,layout=tnt,bias=f32,dbias=a",
+    ]
+    command = [RUN, "gfx90a", sys.executable, "-c", LOST_OUTPUTS, *cases]
+    assert subprocess.check_output(command, text=True).split() == ["aux", "dbias"]
+
+
 def run_with_a_barrier_replaced(run, folder, instruction):
     kernel = patched_kernels(folder, ITS_FILE, "gfx90a", name_part="_MT128x128x64_", old="s_barrier", new=instruction)
     code, (result,) = run("gfx90a", FEW_SOLUTIONS, "--solutions", "all", HIPBLASLT_TENSILE_LIBPATH=str(folder))

@@ -13,10 +13,12 @@ from support import COMMAND, by_id, why_no_gpu
 from kernelproof.backends.blaslt.hip_files import library_below
 from kernelproof.backends.blaslt.settings import Settings
 from kernelproof.errors import InputError
+from kernelproof.plan.inputs import make_plan
 
 needs_test_bed = pytest.mark.skipif(why_no_test_bed() is not None, reason=why_no_test_bed() or "")
 
 PROBLEM = "matmul:m=9,n=8,k=16,dtype=f64,layout=ttt"  # It has two solutions on gfx90a.
+OF_ANOTHER_CHIP = 0  # The index of a solution whose files a prefix for gfx90a lacks.
 BENCH = "hipblaslt-bench -m 9 -n 8 -k 16 -r f64_r --compute_type f64_r --algo_method index"
 
 
@@ -33,8 +35,12 @@ def on_test_bed(folder, *command, **environment):
 
 @pytest.fixture(scope="module")
 def prefix(tmp_path_factory):
+    return make_prefix(tmp_path_factory.mktemp("prefix"))
+
+
+def make_prefix(root):
     """Debian's library with only its kernels for gfx90a, in a prefix of another shape."""
-    folder = tmp_path_factory.mktemp("prefix") / "lib"
+    folder = root / "lib"
     (folder / "hipblaslt/library").mkdir(parents=True)
     shutil.copy(LIBRARIES / "libhipblaslt.so.1", folder)
     for pattern in ("ld-linux*", "lib[cm].so.6", "libstdc++.so.6", "libgcc_s.so.1", "libpthread*", "libdl*", "librt*"):
@@ -72,16 +78,44 @@ def test_coverage_names_the_solution_that_the_backend_runs_and_lines_can_pin_ano
     lines = [PROBLEM, f"{BENCH} --solution_index {other}", f"{BENCH} --solution_index {unfit}"]
     lines.append(f"GemmTunableOp_double_NN,nn_9_8_32,Gemm_Hipblaslt_{other},0.5")
     lines.append(PROBLEM.replace("k=16", "k=0,beta=2"))
+    lines.append(f"{PROBLEM}#solution=hipblaslt:{OF_ANOTHER_CHIP}")
+    lines.append(f"{BENCH} --solution_index {other} --splitk 2")
+    lines += [
+        "Validator,HIPBLASLT_VERSION,100000-0f1f8be",
+        f"GemmTunableOp_double_NN,nn_9_8_48,Gemm_Hipblaslt_{other},1",
+    ]
     (tmp_path / "cases.txt").write_text("\n".join(lines))
     arguments = ["--backend", f"hipblaslt:library={prefix}", "--solutions", 1, "--out", "run"]
     done = on_test_bed(tmp_path, *COMMAND, "run", "cases.txt", *arguments)
-    results = [(line["outcome"], line.get("variants")) for line in by_id(tmp_path / "run").values()]
+    outcomes = {name: (line["outcome"], line.get("variants")) for name, line in by_id(tmp_path / "run").items()}
+    results = [outcomes[case.id] for case in make_plan([str(tmp_path / "cases.txt")]).cases]
     default, pinned = (("passed", {f"index={index}": ""}) for index in (kernel["index"], other))
     assert results[:4] == [default, pinned, ("unsupported", None), pinned], done.stdout
-    assert results[4][0] == "passed"
+    assert [outcome for outcome, _ in results[4:]] == ["passed", *["unsupported"] * 3], done.stdout
+    assert "its index is from hipBLASLt 1.0.0+0f1f8be" in done.stdout
+    covered = rows_of(cli("coverage", "cases.txt", "--library", prefix, "--each-case", "--json"))
+    assert {name: bool(row["runs"]) for name, row in covered.items()} == {
+        name: line["outcome"] == "passed" for name, line in by_id(tmp_path / "run").items()
+    }
     header = json.loads((tmp_path / "run/run.json").read_text())
     assert header["suites"][0]["settings"]["library_path"] == str(prefix / "lib/libhipblaslt.so.1")
     assert header["versions"].keys() >= {"hipblaslt", "libhipblaslt.so", "hip-stand-in"}
+
+
+@needs_test_bed
+@pytest.mark.torch
+def test_a_build_that_lacks_a_kernels_code_neither_passes_nor_covers_its_case(cli, tmp_path):
+    prefix = make_prefix(tmp_path / "prefix")
+    for file in (prefix / "lib/hipblaslt/library").glob("*_DD_*Ailk_Bljk*.co"):
+        file.unlink()
+    (row,) = rows_of(cli("coverage", PROBLEM, "--library", prefix, "--json")).values()
+    assert "its solution does not launch" in row["holes"][0]["reason"]
+
+    command = [*COMMAND, "run", PROBLEM, "--backend", f"hipblaslt:library={prefix}", "--triage", 0]
+    assert on_test_bed(tmp_path, *command).returncode == 1
+    done = on_test_bed(tmp_path, *command, HIPBLASLT_TENSILE_LIBPATH=str(KERNELS))
+    assert done.returncode == 0
+    assert f"with the kernels in {KERNELS}" in done.stdout + done.stderr
 
 
 @needs_test_bed
@@ -127,7 +161,7 @@ for attempt in (
     lambda: bound.backend.variant_for(parse_problem("matmul:m=8,n=8,k=32,dtype=f8e4m3,layout=nt,scale=mx"), False),
     lambda: bound.backend.variant_for(parse_problem(f"{problem},act=relu,aux=f32,backward=1"), False),
     lambda: BoundBackend.choose(f"hipblaslt:library={sys.argv[2]}", "cpu", None),
-    lambda: (load_stand_in("libamdhip64.so.7"), BoundBackend.choose("hipblaslt", "cpu", None)),
+    lambda: (load_stand_in("libamdhip64.so.99"), BoundBackend.choose("hipblaslt", "cpu", None)),
 ):
     try:
         attempt()
@@ -174,6 +208,49 @@ def test_a_failure_names_the_index_the_kernel_and_the_bench_command(faults):
 )
 def test_what_cannot_work_is_refused_before_any_launch(faults, error):
     assert error in faults
+
+
+# torch has loaded its copy of the library before the named one. No launch is executed, so each check fails.
+BESIDE_ANOTHER = """
+import ctypes, os, sys
+from kernelproof.ops import parse_problem
+from kernelproof.standin.runtime import loaded_stand_in
+from kernelproof.verify.bound_backend import BoundBackend
+from kernelproof.verify.options import Options
+
+class Executor:
+    def has_kernel(self, file, kernel):
+        return file.suffix == ".co"
+    def execute(self, launch):
+        print("launched from", launch.file)
+
+loaded_stand_in().executor, problem = Executor(), parse_problem("matmul:m=9,n=8,k=16,dtype=tf32,layout=ttt")
+ctypes.CDLL("libhipblaslt.so.1", os.RTLD_GLOBAL)
+bound = BoundBackend.choose(f"hipblaslt:library={sys.argv[1]}", "cpu", None)
+chosen = bound.check(problem, Options()).findings.failure.variant
+print(bound.check(problem, Options(variant=chosen)))
+"""
+
+
+@pytest.fixture(scope="module")
+def beside_another(prefix):
+    done = on_test_bed(prefix, sys.executable, "-c", BESIDE_ANOTHER, prefix)
+    assert done.returncode == 0, done.stderr
+    return done.stdout
+
+
+@needs_test_bed
+@pytest.mark.torch
+def test_a_named_library_runs_its_own_kernels_beside_another_copy(beside_another, prefix):
+    (file,) = {line for line in beside_another.splitlines() if line.startswith("launched from")}
+    assert file.startswith(f"launched from {prefix}/lib/hipblaslt/library/")
+
+
+@needs_test_bed
+@pytest.mark.torch
+def test_the_f32_solution_that_stands_in_for_tf32_can_be_pinned_and_benched(beside_another):
+    assert "FAILED" in beside_another
+    assert "--compute_type f32_r" in beside_another
 
 
 @pytest.mark.torch

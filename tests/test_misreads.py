@@ -382,3 +382,50 @@ def test_a_backend_never_passes_for_a_solution_that_it_did_not_run(cli, tmp_path
     }
     assert done.returncode == 1
     assert "another kernel was checked" in done.stdout
+
+
+@pytest.mark.parametrize(
+    ("options", "tag"),
+    [
+        ("--algo_method all --solution_index 7", "#solutions=all"),
+        ("--algo_method heuristic --solution_index 7", ""),
+        ("--algo_method index --solution_index 7 --splitk 0 --wgm 0", "#solution=hipblaslt:7"),
+        ("--algo_method index --solution_index 7 --splitk 4", "#solution=hipblaslt:7+splitk"),
+        ("--algo_method index --solution_index 7 --wgm 2", "#solution=hipblaslt:7+wgm"),
+    ],
+)
+def test_an_index_stands_for_its_solution_only_if_the_client_would_run_just_that(read, options, tag):
+    assert read(f"{BENCH} {options}") == [GEMM + tag]
+
+
+@pytest.mark.parametrize(
+    ("header", "same", "others"),
+    [
+        ("Validator,HIPBLASLT_VERSION,100201-5b515cf1bc", "1.2.1+5b515cf1bc", ["1.2.1+dabb6df2b9", "1.2.1"]),
+        ('"Validator";"HIPBLASLT_VERSION";"100100-"', "1.1.0", ["1.2.2"]),
+        ("hipBLASLt version: 100500\nhipBLASLt git version: 0f1f8be-dirty", "1.5.0+0f1f8be-dirty", ["1.5.0+0f1f8be"]),
+        ("hipBLASLt git version: 0f1f8be\nhipBLASLt version: 100100\nhipBLASLt git version: ", "1.1.0", ["1.0.0"]),
+        ("Git Version: 5b515cf1bc", "1.2.1+5b515cf1bc", ["1.2.1+dabb6df2b9"]),
+        ("Git Version: 2.39.5", "1.1.0", []),
+    ],
+)
+def test_an_index_holds_only_for_the_build_that_its_file_names(tmp_path, header, same, others):
+    rows = [
+        f"GemmTunableOp_Half_TN,tn_24_8_16,{name},0.1" for name in ("Gemm_Hipblaslt_7", "Gemm_Rocblas_7", "Default")
+    ]
+    (tmp_path / "tuned.csv").write_text("\n".join([header, *rows]))
+    pinned, *unaffected = make_plan([str(tmp_path / "tuned.csv")]).cases
+    assert not pinned.other_build(same)
+    for version in others:
+        assert f"and this is {version};" in pinned.other_build(version)
+        assert [case.other_build(version) for case in unaffected] == ["", ""]
+
+
+def test_a_mistyped_key_in_an_included_file_costs_only_its_own_cases(cli, read, tmp_path):
+    """hipBLASLt's own sizes have had `K:1`, for which its generator takes the default."""
+    rows = "Dictionary lists to expand: [matrix_size]\nSizes: &sizes\n- {M: 5, K:1}\n- {M: 6, K: 1}\n"
+    (tmp_path / "sizes.yaml").write_text(rows)
+    mistyped, right = read(f"include: sizes.yaml\n{ROCBLAS_SUITE}- {{matrix_size: *sizes}}")
+    assert mistyped.endswith("sizes.yaml:3: K:1 is one word to YAML; write K: 1")
+    assert right == "matmul:m=6,n=2,k=1,dtype=f32,layout=ttt#"
+    assert "sizes.yaml:3: no-effect: K:1 is one word to YAML" in cli("lint", "given").stdout

@@ -1,5 +1,6 @@
 """What the stand-in runtime calls when the library looks for a kernel or launches one."""
 
+import contextlib
 import functools
 import hashlib
 import os
@@ -19,18 +20,25 @@ _one_launch_at_a_time = threading.Lock()  # LLVM's disassembler is not for sever
 
 
 def has_kernel(file, kernel):
-    return kernel in _packed_kernels(file)
+    with _own_faults_in(file):
+        return kernel in _packed_kernels(file)
 
 
 def execute(launch):
+    with _own_faults_in(launch.kernel), _one_launch_at_a_time:
+        program = _program(launch.file, launch.kernel)
+        program.launch(launch.grid, launch.workgroup, launch.arguments, launch.dynamic_lds_bytes)
+
+
+@contextlib.contextmanager
+def _own_faults_in(place):
+    """A fault of the interpreter must not look like one of the kernel."""
     try:
-        with _one_launch_at_a_time:
-            program = _program(launch.file, launch.kernel)
-            program.launch(launch.grid, launch.workgroup, launch.arguments, launch.dynamic_lds_bytes)
+        yield
     except InterpreterError:
         raise
-    except Exception as error:  # A fault of the interpreter must not look like one of the kernel.
-        raise InterpreterError(f"the interpreter failed with {error!r} in {launch.kernel}") from error
+    except Exception as error:
+        raise InterpreterError(f"the interpreter failed with {error!r} in {place}") from error
 
 
 @functools.lru_cache(64)

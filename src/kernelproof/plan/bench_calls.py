@@ -84,7 +84,7 @@ def to_case(call: BenchCall, source: str) -> Case:
     if function not in GEMMS:
         named: dict[str, str] = {key: given[key] for key in ("m", "n", "k", "precision") if key in given}
         return Case(format_id(function, named), source, not_a_gemm(function))
-    solution = call.solution or solution_of(call.library, given.get("solution_index", ""))
+    solution = call.solution or _solution(call.library, given)
     # An option that we do not know may change anything. A record also lists the fields that are off.
     unknown = {key: value for key, value in given.items() if key not in KNOWN}
     if not call.is_command:
@@ -96,6 +96,18 @@ def to_case(call: BenchCall, source: str) -> Case:
         return Case(f"{name}#incomplete", source, call.trouble)
     demands = Demands(_solutions(given) if call.library == "hipblaslt" else "")
     return Case(demands.added_to(tagged(name, solution)), source, unsupported)
+
+
+def _solution(library: str, given: Mapping[str, str]) -> Solution | None:
+    """The one kernel that a call asks for."""
+    solution = solution_of(library, given.get("solution_index", ""))
+    if solution is None or library != "hipblaslt":
+        return solution
+    if given.get("algo_method") in ("heuristic", "all"):  # hipblaslt-bench then ignores the index.
+        return None
+    # These change how the solution runs, so it alone is not what the line asks for.
+    tuning = [key for key in ("splitk", "wgm") if is_on(given, key)]
+    return replace(solution, index="+".join([solution.index, *tuning]))
 
 
 def _solutions(given: Mapping[str, str]) -> str:

@@ -55,6 +55,9 @@ class Case(NamedTuple):
     unsupported: str = ""  # What it needs that we cannot check.
     built_in: bool = False
     origin: Origin | None = None
+    build: str = (
+        ""  # Of the hipBLASLt that its solution's index is from, if its file says: RELEASE+REVISION, or one part.
+    )
 
     @classmethod
     def of(cls, problem: "Problem", source: str = "", *, built_in: bool = False) -> "Case":
@@ -70,6 +73,16 @@ class Case(NamedTuple):
     def solution(self) -> Solution | None:
         """The library's kernel that its line asks for."""
         return Solution.of(self.id)
+
+    def other_build(self, version: str) -> str:
+        """Why its index means nothing to this version of hipBLASLt, where the same number may be another kernel."""
+        theirs, ours = (text.lower().partition("+")[::2] for text in (self.build, version))
+        if all(part in ("", own) for part, own in zip(theirs, ours, strict=True)):
+            return ""
+        return (
+            f"its index is from hipBLASLt {self.build.removeprefix('+')}, and this is {version}; "
+            "give that library, or remove the file's lines with the version"
+        )
 
 
 def fates_on(target: Target, cases: Iterable[Case]) -> dict[str, Fate]:

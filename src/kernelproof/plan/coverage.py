@@ -156,7 +156,7 @@ def as_lines(rows: Sequence[Row]) -> Iterator[str]:
             for gap in cell.gaps:
                 reasons[gap.reason + f" ({gap.source})" * (gap.why == "rule")][name] = None
         if reasons or any(cell.kernels for cell in row.cells.values()):
-            yield f"{row.entry} ({row.source})"
+            yield f"{row.entry} ({row.source})" if row.source else row.entry
             yield from (f"  not on {', '.join(where)}: {reason}" for reason, where in reasons.items())
             yield from _kernel_lines(row)
     if any(cell.gaps or cell.kernels for cells in columns for cell in cells):

@@ -1,7 +1,10 @@
-"""Which kernel a built hipBLASLt would pick for each case, as its own heuristic says on a stand-in for the chip."""
+"""Which kernel a built hipBLASLt would pick for each case, as its own heuristic says on a stand-in for the chip.
 
+Each chip is asked about in a process of its own: `python -m kernelproof.plan.heuristic QUESTION.json ANSWERS.json`.
+"""
+
+import functools
 import os
-import re
 import subprocess
 import sys
 import tempfile
@@ -11,16 +14,15 @@ from pathlib import Path
 
 import msgspec
 
-from kernelproof.backends.blaslt import hip_heuristic
-from kernelproof.backends.blaslt.hip_heuristic import Answer, Answers, Question
-from kernelproof.errors import SetupError
+from kernelproof.backends.blaslt.hip_files import KERNELS_VARIABLE
+from kernelproof.backends.blaslt.hip_heuristic import Answer, Answers, Question, answer
+from kernelproof.binaries.files import read_file
+from kernelproof.errors import KernelproofError, SetupError
 from kernelproof.plan.case import Case
 from kernelproof.processes import describe_exit
+from kernelproof.standin.runtime import usual_compute_units
 from kernelproof.targets.chip import Target
 
-# Those of MI100, MI210 and MI250, MI300X, and MI350X and MI355X. The library has kernels for particular counts.
-_COMPUTE_UNITS = {"gfx908": 120, "gfx90a": 104, "gfx942": 304, "gfx950": 256}
-_USUAL_COMPUTE_UNITS = 64
 _USUAL_FEATURES = {"sramecc": ":sramecc+", "xnack": ":xnack-"}
 _START_S, _EACH_PROBLEM_S = 600, 0.5  # Only a library that hangs takes longer.
 
@@ -36,33 +38,24 @@ class Choices:
 
 
 def ask_heuristic(library: Path, target: Target, cases: Sequence[Case], compute_units: int | None) -> Choices:
-    """Raise SetupError, with what is missing, if the library cannot be asked on this machine."""
+    """Ask the library about each case. Raise SetupError, with what is missing, if that cannot be done here."""
     chip = target.chip
-    compute_units = compute_units or _COMPUTE_UNITS.get(chip.name, _USUAL_COMPUTE_UNITS)
+    compute_units = compute_units or usual_compute_units(chip.name)
     features = target.features or "".join(text for name, text in _USUAL_FEATURES.items() if name in chip.features)
-    asked = {case.id: (case.id.partition("#")[0], _index_of(case)) for case in cases}
+    asked = {case.id: (case.id.partition("#")[0], _solution_name(case)) for case in cases}
     problems = list(dict.fromkeys(asked.values()))
-    found = _in_a_process(Question(str(library), _runtime_of(library), chip, features, compute_units, problems))
+    found = _in_a_process(Question(str(library), chip, features, compute_units, problems))
     answers = dict(zip(problems, found.answers, strict=True))
-    return Choices(found.version, compute_units, {name: answers[each] for name, each in asked.items()}, found.kernels)
+    by_case = {name: answers[each] for name, each in asked.items()}
+    for case in cases:
+        if reason := case.other_build(found.version):
+            by_case[case.id] = Answer(reason=reason)
+    return Choices(found.version, compute_units, by_case, found.kernels)
 
 
-def _index_of(case: Case) -> int | None:
+def _solution_name(case: Case) -> str:
     solution = case.solution
-    if solution and solution.library == "hipblaslt" and re.fullmatch(r"-?[0-9]{1,18}", solution.index):
-        return int(solution.index)
-    return None
-
-
-def _runtime_of(library: Path) -> str:
-    """The soname under which the library asks for the HIP runtime."""
-    try:
-        found = re.search(rb"\0(libamdhip64\.so[.0-9]*)\0", library.read_bytes())
-    except OSError as error:
-        raise SetupError(f"{library} cannot be read: {error.strerror}") from None
-    if not found:
-        raise SetupError(f"{library} does not link against libamdhip64, for which the stand-in would stand")
-    return found[1].decode()
+    return solution.variant if solution and solution.belongs_to("hipblaslt") else ""
 
 
 def _in_a_process(question: Question) -> Answers:
@@ -70,9 +63,9 @@ def _in_a_process(question: Question) -> Answers:
     # An unpacked system, such as that of a newer distribution, brings the C library that its hipBLASLt needs.
     loader = next(folder.glob("ld-linux*.so*"), None)
     command = [str(loader), "--library-path", str(folder)] if loader else []
-    command += [sys.executable, "-P", "-m", hip_heuristic.__name__]
+    command += [sys.executable, "-P", "-m", __name__]
     # The library is to use the kernels that were installed with it, as it does on the chip.
-    environment = {name: value for name, value in os.environ.items() if name != "HIPBLASLT_TENSILE_LIBPATH"}
+    environment = {name: value for name, value in os.environ.items() if name != KERNELS_VARIABLE}
     limit_s = _START_S + _EACH_PROBLEM_S * len(question.problems)
     try:
         with tempfile.TemporaryDirectory(prefix="kp-") as work:
@@ -93,3 +86,22 @@ def _in_a_process(question: Question) -> Answers:
     # The library crashes if a file that its index names is not there.
     ending = f"its process ended with {describe_exit(done.returncode)}"
     raise SetupError("; ".join(filter(None, (last_words, ending, "`kernelproof audit` says if it lacks files"))))
+
+
+@functools.cache
+def _kernels_in(path: Path) -> frozenset[str]:
+    """A damaged file has none."""
+    return frozenset(kernel.name for each in read_file(path, {}).objects for kernel in each.kernels)
+
+
+def main() -> None:
+    question_path, answers_path = map(Path, sys.argv[1:])
+    try:
+        answers = answer(msgspec.json.decode(question_path.read_bytes(), type=Question), _kernels_in)
+    except KernelproofError as error:
+        sys.exit(str(error))
+    answers_path.write_bytes(msgspec.json.encode(answers))
+
+
+if __name__ == "__main__":
+    main()

@@ -1,7 +1,9 @@
 """Load the stand-in into this process, say which chip it is, and pass its launches to an executor."""
 
 import ctypes
+import mmap
 import os
+import re
 from ctypes import POINTER, c_char_p, c_int, c_size_t, c_uint, c_void_p
 from dataclasses import dataclass
 from pathlib import Path
@@ -10,6 +12,8 @@ from typing import Any, Protocol
 from kernelproof.errors import SetupError
 from kernelproof.standin.build import build_runtime
 
+# Those of MI100, MI210 and MI250, MI300X, and MI350X and MI355X. hipBLASLt has kernels for particular counts.
+_COMPUTE_UNITS = {"gfx908": 120, "gfx90a": 104, "gfx942": 304, "gfx950": 256}
 _HAS_KERNEL = ctypes.CFUNCTYPE(c_int, c_char_p, c_char_p)
 _LAUNCH = ctypes.CFUNCTYPE(c_int, c_char_p, c_char_p, POINTER(c_uint), POINTER(c_uint), c_size_t, c_void_p, c_size_t)
 
@@ -87,7 +91,24 @@ class StandIn:
 _loaded: dict[str, StandIn] = {}
 
 
-def load_stand_in(soname: str = "libamdhip64.so.6") -> StandIn:
+def usual_compute_units(chip: str) -> int:
+    return _COMPUTE_UNITS.get(chip, 64)
+
+
+def runtime_needed_by(library: Path) -> str:
+    """The soname under which a library asks for the HIP runtime, such as libamdhip64.so.7."""
+    try:
+        with library.open("rb") as file, mmap.mmap(file.fileno(), 0, prot=mmap.PROT_READ) as content:
+            found = re.search(rb"\0(libamdhip64\.so[.0-9]*)\0", content)
+            soname = found and found[1].decode()
+    except (OSError, ValueError) as error:  # An empty file cannot be mapped.
+        raise SetupError(f"{library} cannot be read: {error}") from None
+    if not soname:
+        raise SetupError(f"{library} does not link against libamdhip64, for which the stand-in would stand")
+    return soname
+
+
+def load_stand_in(soname: str) -> StandIn:
     """Put the stand-in in the place of the HIP runtime. Call it before a library that needs `soname` is loaded."""
     if soname not in _loaded:
         _loaded[soname] = StandIn(soname)

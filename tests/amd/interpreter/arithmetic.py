@@ -169,6 +169,7 @@ _FUNCTIONS = {
         "mul_f64": operator.mul,
         "fma_f64 fmac_f64": _fma_f64,
         "max_f64 max_num_f64": np.fmax,
+        "rcp_f64": np.reciprocal,
     },
     "u64 u32 u64": {"lshlrev_b64": lambda a, b: b << (a & 63), "lshrrev_b64": lambda a, b: b >> (a & 63)},
     "i64 i32 i64": {"ashrrev_i64": lambda a, b: b >> (a & 63)},

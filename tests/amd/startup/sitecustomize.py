@@ -9,8 +9,6 @@ sys.path.append(str(Path(__file__).parents[2]))
 
 from amd import packages
 
-COMPUTE_UNITS = {"gfx908": 120, "gfx90a": 104, "gfx942": 304, "gfx950": 256}  # The library has files for some counts.
-
 
 class Interpreter:
     """Imports the interpreter at the first launch, since most processes launch nothing and should not load NumPy."""
@@ -27,14 +25,13 @@ def restart_under_the_newer_loader():
 
 
 def load_the_stand_in(chip):
-    from kernelproof.standin.runtime import load_stand_in
+    from kernelproof.standin.runtime import load_stand_in, runtime_needed_by, usual_compute_units
 
-    os.environ.setdefault("HIPBLASLT_TENSILE_LIBPATH", str(packages.KERNELS))
-    stand_in = load_stand_in()
+    stand_in = load_stand_in(runtime_needed_by(packages.LIBRARIES / "libhipblaslt.so.1"))
     if chip.startswith("gfx9"):
-        stand_in.pose_as(f"{chip}:sramecc+:xnack-", compute_units=COMPUTE_UNITS.get(chip, 64), wave_size=64)
+        stand_in.pose_as(f"{chip}:sramecc+:xnack-", compute_units=usual_compute_units(chip), wave_size=64)
     else:
-        stand_in.pose_as(chip, compute_units=64, wave_size=32)
+        stand_in.pose_as(chip, compute_units=usual_compute_units(chip), wave_size=32)
     stand_in.executor = Interpreter()
 
 

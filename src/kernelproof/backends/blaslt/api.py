@@ -115,7 +115,7 @@ class Plan:
         return best[0]
 
     def run(self, solution: Solution, addresses: Mapping[str, int], workspace: int, stream: int) -> None:
-        """`addresses` is by our operands' names."""
+        """Queue one call of a solution. `addresses` has the operands by our names for them."""
         gemm, (alpha, beta) = self.gemm, map(byref, self.scalars)
         for attribute, name in self._pointers.items():
             self._set(attribute, c_void_p(addresses[name]))

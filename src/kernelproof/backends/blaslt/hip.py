@@ -1,6 +1,7 @@
 """AMD's hipBLASLt: the numbers of its header, its limits, and its way to list kernels."""
 
 import ctypes
+import re
 from collections.abc import Iterator
 from ctypes import c_int, c_size_t, c_uint64
 from dataclasses import replace
@@ -35,7 +36,7 @@ class Result(ctypes.Structure):
 
 
 def _limits(problem: Matmul) -> dict[str, bool]:
-    """The library takes most of these without a word, and then computes something else."""
+    """What the library must not be asked. It takes most of these without a word, and computes something else."""
     return _limits_of_types(problem) | _limits_of_scales(problem) | _limits_of_epilogues(problem)
 
 
@@ -102,13 +103,25 @@ def solution_name(index: int) -> str:
     return f"index={index}"
 
 
+def index_in(name: str) -> int | None:
+    """The index in a solution's name. None for any other text."""
+    found = re.fullmatch(r"index=(0|-?[1-9][0-9]{0,18})", name)
+    return int(found[1]) if found else None
+
+
+def version_text(number: int | None, revision: str) -> str:
+    """A build's version, such as 1.2.1+5b515cf1bc, from what the library reports. Either part may be unknown."""
+    release = "" if number is None else f"{number // 100_000}.{number // 100 % 1000}.{number % 100}"
+    return f"{release}+{revision}" if revision else release
+
+
 def _solution(plan: Plan, result: Any) -> Solution:
     algo = Algo.from_buffer_copy(result.algo)
     return Solution(solution_name(algo.index), algo, result.workspace, rounds_parts=False)
 
 
 def _further_solutions(plan: Plan) -> Iterator[Solution]:
-    """Asked for more than its own choices, the heuristic goes on with every other solution that takes the problem."""
+    """Every solution that takes the problem: the heuristic goes on with them when its own choices run out."""
     count = 16 * MOST_FROM_THE_HEURISTIC
     while len(found := plan.heuristic(count, any_reduction=True)) == count:
         count *= 4

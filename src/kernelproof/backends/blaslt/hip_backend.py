@@ -2,7 +2,6 @@
 
 import hashlib
 import os
-import re
 from collections.abc import Mapping, Sequence
 
 import torch
@@ -12,12 +11,12 @@ from kernelproof.backends.base import Backend
 from kernelproof.backends.blaslt import kernel
 from kernelproof.backends.blaslt.api import Plan
 from kernelproof.backends.blaslt.gemm import Gemm
-from kernelproof.backends.blaslt.hip import HIPBLASLT, USUAL_WORKSPACE_BYTES, solution_name
+from kernelproof.backends.blaslt.hip import USUAL_WORKSPACE_BYTES, index_in, solution_name
 from kernelproof.backends.blaslt.hip_bench import bench_command
-from kernelproof.backends.blaslt.hip_files import load_library, mapped_files
+from kernelproof.backends.blaslt.hip_files import KERNELS_VARIABLE, load_library, mapped_files
 from kernelproof.backends.blaslt.hip_library import HipLibrary
 from kernelproof.backends.blaslt.settings import Settings
-from kernelproof.errors import SetupError, Unsupported
+from kernelproof.errors import SetupError
 from kernelproof.ops.base import Problem
 from kernelproof.ops.variant import Variant
 from kernelproof.standin.runtime import loaded_stand_in
@@ -32,10 +31,11 @@ def load(name: str) -> Backend:
     with opened.path.open("rb") as file:
         digest = hashlib.file_digest(file, "sha256").hexdigest()
     paths = {"library_path": str(opened.path)}
-    if kernels := os.environ.get("HIPBLASLT_TENSILE_LIBPATH"):
-        paths["kernels_path"] = kernels
     versions = {"hipblaslt": opened.handle().version, "libhipblaslt.so": f"sha256:{digest[:16]}"}
     remark = f"hipBLASLt {versions['hipblaslt']} from {opened.path}"
+    if kernels := os.environ.get(KERNELS_VARIABLE):
+        paths["kernels_path"] = os.path.realpath(kernels)
+        remark += f", with the kernels in {kernels} as {KERNELS_VARIABLE} says"
     if opened.stand_in:
         versions["hip-stand-in"] = opened.stand_in.target
         remark += f", on a stand-in for {opened.stand_in.target}"
@@ -72,7 +72,7 @@ class _Opened:
         self._handles: dict[tuple[int, int], HipLibrary] = {}
 
     def handle(self, thread: int = 0) -> HipLibrary:
-        """A handle holds device memory that its kernels write, so each GPU and each thread has its own."""
+        """This GPU's handle for one thread. None is shared, since a handle holds memory that its kernels write."""
         key = (0 if self.stand_in else torch.cuda.current_device(), thread)
         if key not in self._handles:
             self._handles[key] = HipLibrary(self._file, self.path, Chips().detected(self._target()).chip)
@@ -82,22 +82,21 @@ class _Opened:
         return kernel.first_choice(self._plans(problem, on_gpu), _never_null)
 
     def solution_named(self, problem: Problem, on_gpu: bool, name: str) -> Variant:
-        if (index := _index_in(name)) is None or name != solution_name(index):
-            raise Unsupported(f"hipBLASLt has no variant {name[:80]!r}; name a solution as in index=1234")
         plans = self._plans(problem, on_gpu)
-        return kernel.only(plans, self.handle().solution_at(index, plans[0]), _never_null)
+        return kernel.only(plans, self.handle().solution_named(name, plans[0]), _never_null)
 
     def failure_note(self, problem: Problem, variants: Sequence[str]) -> str:
         """Name the kernels of wrong solutions, and give the command that repeats the first with AMD's own client."""
-        indexes = [index for index in map(_index_in, variants) if index is not None]
+        indexes = [index for index in map(index_in, variants) if index is not None]
         if not indexes:
             return ""
+        library = self.handle()
         lines = [
-            f"{solution_name(index)} is the kernel {self.handle().kernel_name(index)}"
+            f"{solution_name(index)} is the kernel {library.kernel_name(index)}"
             for index in indexes[:_MOST_KERNELS_NAMED]
         ]
-        gemm = HIPBLASLT.gemm_of(problem)
-        lines.append(bench_command(gemm, indexes[0], self._settings.workspace_bytes))
+        plan = library.plan(library.gemm_of(problem), self._settings.workspace_bytes)
+        lines.append(bench_command(library.as_computed(plan, indexes[0]), indexes[0], plan.workspace_bytes))
         if any(spec.offset for spec in (*problem.inputs, *problem.outputs)):
             lines.append("that command leaves out the operands' offsets, for which it has no option")
         return "\n".join(lines)
@@ -107,9 +106,7 @@ class _Opened:
             raise SetupError("the stand-in for the HIP runtime reads only the host's memory; give --device cpu")
         if not self.stand_in and not on_gpu:
             raise SetupError("hipBLASLt runs only on a GPU; leave --device cpu out")
-        gemm = HIPBLASLT.gemm_of(problem)
-        if gemm.has_block_scales and self.handle().chip.name.startswith("gfx125"):
-            raise Unsupported("on this chip the library takes block scales in an order that kernelproof does not have")
+        gemm = self.handle().gemm_of(problem)
         return [
             self.handle(thread).plan(gemm, self._settings.workspace_bytes) for thread in range(self._settings.threads)
         ]
@@ -121,10 +118,5 @@ class _Opened:
 
 
 def _never_null(gemm: Gemm, tensors: Mapping[str, Tensor]) -> dict[str, Tensor]:
-    """torch gives an empty tensor a null pointer, which the library refuses even if K is 0."""
+    """Stand-ins for empty tensors, whose null pointers the library refuses even if K is 0."""
     return {name: tensor.new_empty(1) for name, tensor in tensors.items() if not tensor.numel()}
-
-
-def _index_in(variant: str) -> int | None:
-    found = re.fullmatch(r"index=(-?[0-9]{1,19})", variant)
-    return int(found[1]) if found else None

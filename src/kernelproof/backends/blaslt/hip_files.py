@@ -8,6 +8,7 @@ from pathlib import Path
 from kernelproof.backends.blaslt.hip import HIPBLASLT
 from kernelproof.errors import InputError, SetupError
 
+KERNELS_VARIABLE = "HIPBLASLT_TENSILE_LIBPATH"  # It names a folder in place of the one beside the library.
 # Where it lies below a library folder, a ROCm prefix, a build folder, or an unpacked Debian package.
 _FOLDERS = (".", "lib", "lib64", "library", "lib/*-linux-gnu", "usr/lib64", "usr/lib/*-linux-gnu")
 

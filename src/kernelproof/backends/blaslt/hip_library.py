@@ -5,13 +5,15 @@ import functools
 import mmap
 import re
 from ctypes import byref, c_int, c_size_t, c_void_p
+from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
-from kernelproof.backends.blaslt.api import Library, LibraryError, Plan, Solution
+from kernelproof.backends.blaslt.api import MOST_FROM_THE_HEURISTIC, Library, LibraryError, Plan, Solution
 from kernelproof.backends.blaslt.gemm import Gemm
-from kernelproof.backends.blaslt.hip import HIPBLASLT, Algo, Result, solution_name
+from kernelproof.backends.blaslt.hip import HIPBLASLT, Algo, Result, index_in, solution_name, version_text
 from kernelproof.errors import SetupError, Unsupported
+from kernelproof.ops.base import Problem
 from kernelproof.standin.runtime import loaded_stand_in
 from kernelproof.targets.chip import Chip
 
@@ -54,12 +56,13 @@ class _String(ctypes.Structure):
 
 
 class HipLibrary(Library):
-    """Only make one where there is a device: without one, hipblasLtCreate ends the process."""
+    """The library on one chip. Make one only where there is a device, or hipblasLtCreate ends the process."""
 
     def __init__(self, file: ctypes.CDLL, path: Path, chip: Chip) -> None:
         super().__init__(HIPBLASLT, file)
         self.path, self.chip = path, chip
         self._stand_in = loaded_stand_in()
+        self._indexes: dict[tuple[int, ...], frozenset[int]] = {}  # By transposes and types.
         try:
             self.call("Create", byref(self.handle))
         except (SetupError, Unsupported) as error:
@@ -81,6 +84,13 @@ class HipLibrary(Library):
             if self._stand_in:  # The library's status would hide why the stand-in could not launch.
                 self._stand_in.raise_launch_error()
 
+    def gemm_of(self, problem: Problem) -> Gemm:
+        """Put a problem in the library's terms. Raise Unsupported if kernelproof cannot, whatever kernels there are."""
+        gemm = HIPBLASLT.gemm_of(problem)
+        if gemm.has_block_scales and self.chip.name.startswith("gfx125"):
+            raise Unsupported("on this chip the library takes block scales in an order that kernelproof does not have")
+        return gemm
+
     def plan(self, gemm: Gemm, workspace_bytes: int) -> Plan:
         """The descriptors of a GEMM. Raise Unsupported for one that this build, or this chip, would get wrong."""
         # On a chip without MX, the library takes a pointer to block scales for one to a single f32.
@@ -91,33 +101,39 @@ class HipLibrary(Library):
                 raise Unsupported(f"hipBLASLt {self.version} has no HIPBLASLT_EPILOGUE_{name}")
         return Plan(self, gemm, workspace_bytes)
 
-    def solution_at(self, index: int, plan: Plan) -> Solution:
-        """The solution with this index, as hipblaslt-bench finds it. Raise Unsupported unless it takes the problem."""
-        algo = self._algo_at(index)
-        if algo is None:
-            raise Unsupported(
-                f"hipBLASLt {self.version} has no solution {index} for this chip; an index holds only for its own build"
-            )
-        (alpha, beta), (a, b, c, d), needed = map(byref, plan.scalars), plan.layouts, c_size_t()
-        is_refused = self._extension(_IS_ALGO_SUPPORTED)
-        if is_refused(self.handle, plan.operation, alpha, a, b, beta, c, d, byref(algo), byref(needed)):
-            raise Unsupported(
-                f"solution {index} of hipBLASLt {self.version} does not take this problem; "
-                "an index holds only for its own build"
-            )
-        if needed.value > plan.workspace_bytes:
-            raise Unsupported(f"solution {index} needs more workspace; give hipblaslt:workspace={needed.value}")
-        algo.most_workspace_bytes = plan.workspace_bytes
-        return Solution(solution_name(index), algo, needed.value, rounds_parts=False)
+    def solution_named(self, name: str, plan: Plan) -> Solution:
+        """The solution that a name such as index=1234 stands for. Raise Unsupported unless it takes the problem."""
+        if (index := index_in(name)) is None:
+            raise Unsupported(f"kernelproof selects a solution only by its index, as in index=1234, not {name[:80]!r}")
+        if solution := self._solution_at(index, plan):
+            if solution.workspace_bytes > plan.workspace_bytes:
+                needed = solution.workspace_bytes
+                raise Unsupported(f"solution {index} needs more workspace; give hipblaslt:workspace={needed}")
+            return solution
+        if plan.gemm.compute == "tf32":  # Only the heuristic falls back on a solution in f32.
+            for solution in plan.heuristic(MOST_FROM_THE_HEURISTIC, any_reduction=True):
+                if solution.name == name:
+                    return solution
+        raise Unsupported(
+            f"hipBLASLt {self.version} has no solution {index} for this problem on {self.chip.name}; "
+            "an index holds only for its own build"
+        )
 
-    def count_for_types(self, gemm: Gemm) -> int:
-        """How many solutions there are for a GEMM's types and transposes, whatever its sizes and its epilogue."""
+    def as_computed(self, plan: Plan, index: int) -> Gemm:
+        """The GEMM that one of a plan's solutions is made for: one in f32, if it stands in for one in TF32."""
+        is_fallback = plan.gemm.compute == "tf32" and self._solution_at(index, plan) is None
+        return replace(plan.gemm, compute="f32") if is_fallback else plan.gemm
+
+    def indexes_for_types(self, gemm: Gemm) -> frozenset[int]:
+        """This chip's solutions for a GEMM's types and transposes, whatever its sizes and its epilogue."""
         transposes = [HIPBLASLT.constants["transposed" if each.transposed else "plain"] for each in (gemm.a, gemm.b)]
         types = [self.type_of(each.format) for each in (gemm.a, gemm.b, gemm.c, gemm.d)]
-        compute, results = HIPBLASLT.computes[gemm.compute], _Vector()
-        self._extension(_ALL_ALGOS)(self.handle, _PLAIN_GEMM, *transposes, *types, compute, byref(results))
-        self._extension(_OPERATOR_DELETE)(c_void_p(results.begin))
-        return int((results.end or 0) - (results.begin or 0)) // ctypes.sizeof(Result)
+        key = (*transposes, *types, HIPBLASLT.computes[gemm.compute])
+        if key not in self._indexes:
+            results = _Vector()
+            self._extension(_ALL_ALGOS)(self.handle, _PLAIN_GEMM, *key, byref(results))
+            self._indexes[key] = frozenset(algo.index for algo in self._take_algos(results))
+        return self._indexes[key]
 
     def kernel_name(self, index: int) -> str:
         """The symbol of a solution's main kernel."""
@@ -128,18 +144,33 @@ class HipLibrary(Library):
             self._extension(_OPERATOR_DELETE)(c_void_p(name.text))
         return text
 
-    def _algo_at(self, index: int) -> Algo | None:
-        if not -(2**31) <= index < 2**31:
+    def _solution_at(self, index: int, plan: Plan) -> Solution | None:
+        """The solution with this index, as hipblaslt-bench finds it, if it takes the problem."""
+        # The library loads the file of any index, and crashes if that is of a chip whose files are not installed.
+        # Kernels with block scales may be generated on demand, and are then in no list.
+        may_be_generated = plan.gemm.has_block_scales and -(2**31) <= index < 2**31
+        if not may_be_generated and index not in self.indexes_for_types(plan.gemm):
             return None
         wanted, results = c_int(index), _Vector()
         end = ctypes.addressof(wanted) + ctypes.sizeof(wanted)
         indexes = _Vector(ctypes.addressof(wanted), end, end)
         status = self._extension(_ALGOS_FROM_INDEX)(self.handle, byref(indexes), byref(results))
-        algo = None
-        if not status and results.begin != results.end:
-            algo = Algo.from_buffer_copy(Result.from_address(results.begin).algo)
+        algos = self._take_algos(results)
+        if status or not algos:
+            return None
+        (alpha, beta), (a, b, c, d), algo, needed = map(byref, plan.scalars), plan.layouts, algos[0], c_size_t()
+        is_refused = self._extension(_IS_ALGO_SUPPORTED)
+        if is_refused(self.handle, plan.operation, alpha, a, b, beta, c, d, byref(algo), byref(needed)):
+            return None
+        algo.most_workspace_bytes = plan.workspace_bytes
+        return Solution(solution_name(index), algo, needed.value, rounds_parts=False)
+
+    def _take_algos(self, results: _Vector) -> list[Algo]:
+        """Copy the algorithms out of a vector of heuristic results, and free it."""
+        addresses = range(results.begin or 0, results.end or 0, ctypes.sizeof(Result))
+        algos = [Algo.from_buffer_copy(Result.from_address(address).algo) for address in addresses]
         self._extension(_OPERATOR_DELETE)(c_void_p(results.begin))
-        return algo
+        return algos
 
     def _extension(self, symbol: str) -> Any:
         if not hasattr(self.file, symbol):
@@ -150,8 +181,7 @@ class HipLibrary(Library):
         number, revision = c_int(), ctypes.create_string_buffer(256)
         self.call("GetVersion", self.handle, byref(number))
         self.call("GetGitRevision", self.handle, revision)
-        release = f"{number.value // 100_000}.{number.value // 100 % 1000}.{number.value % 100}"
-        return f"{release}+{revision.value.decode()}" if revision.value else release
+        return version_text(number.value, revision.value.decode())
 
 
 @functools.cache

@@ -13,6 +13,7 @@ from kernelproof.plan.case_lists import problem_among_others
 from kernelproof.plan.formats import File
 from kernelproof.plan.logs import bench_commands, bench_records, driver_commands, hipblaslt_traces, tunableop
 from kernelproof.plan.logs.bench_records import Table
+from kernelproof.plan.logs.builds import LatestBuild
 from kernelproof.plan.logs.lines import Line, read_lines, without_comment
 from kernelproof.plan.logs.suspects import PROGRAM, Suspects
 from kernelproof.plan.logs.wraps import Head
@@ -37,10 +38,15 @@ def has_suspects(text: str) -> bool:
 
 
 def read(file: File) -> Iterator[Case]:
-    reader = _Reader(file)
+    reader, build = _Reader(file), LatestBuild()
+    if "--Solution index:" in file.text:
+        file.notes.append(
+            f"{file.path}: its `--Solution index` lines select nothing; give commands with --solution_index"
+        )
     for line in read_lines(file.text):
+        build.read(line.text)
         try:
-            yield from reader.cases_on(line)
+            yield from map(build.noted_in, reader.cases_on(line))
         except InputError as error:
             raise InputError(f"{file.path}:{line.number}: {error}") from None
 

@@ -42,8 +42,11 @@ class CasesDriver(Driver):
                 "run it on a GPU with torch, or give it `device: cpu`"
             )
         self.choice, self.name = opened, self.label or str(opened.backend)
+        hipblaslt = answer["versions"].get("hipblaslt")
         settled = [
-            Judged(id_, Outcome.UNSUPPORTED, case.unsupported) for id_, case in self.cases.items() if case.unsupported
+            Judged(id_, Outcome.UNSUPPORTED, reason)
+            for id_, case in self.cases.items()
+            if (reason := case.unsupported or (hipblaslt and case.other_build(hipblaslt)))
         ]
         sources = {id_: case.source for id_, case in self.cases.items()}
         settings = {"kind": "cases", **opened._asdict(), "target": answer["target"], **self.options}
