@@ -83,3 +83,41 @@ def webhook():
             yield f"http://127.0.0.1:{server.server_port}/hook-token", received
         finally:
             server.shutdown()
+
+
+class Repository(Job):
+    """A job in a git repository of its own."""
+
+    def __init__(self, folder):
+        super().__init__(folder)
+        folder.mkdir(exist_ok=True)
+        self.git("init", "--quiet", "--initial-branch=main")
+
+    def git(self, *arguments):
+        command = ["git", "-c", "user.name=t", "-c", "user.email=t@example.com", *arguments]
+        return subprocess.run(command, cwd=self.folder, check=True, capture_output=True, text=True).stdout.strip()
+
+    def commit(self, files, subject="a change"):
+        for name, text in files.items():
+            (self.folder / name).write_text(text)
+        self.git("add", "--all")
+        self.git("commit", "--quiet", "--allow-empty", "-m", subject)
+        return self.git("rev-parse", "HEAD")
+
+    def snapshot(self):
+        """Every file of the checkout and of .git, with its time and contents, and the refs, which git may repack."""
+        files = (path for path in self.folder.rglob("*") if path.is_file() and path.name != "packed-refs")
+        contents = {path: (path.stat().st_mtime_ns, path.read_bytes()) for path in files}
+        return contents, self.git("for-each-ref")
+
+
+def junit(script):
+    """A command that reports a test for each `check NAME COMMAND...` in the script, in r.xml."""
+    return f"""check() {{
+  name=$1; shift
+  if "$@"; then echo "<testcase name='$name'/>"; else echo "<testcase name='$name'><failure/></testcase>"; fi
+}}
+{{ echo '<testsuite>'
+{script}
+echo '</testsuite>'; }} > r.xml
+"""

@@ -29,11 +29,13 @@ def repository(tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
 
 
-def generate(*targets, job=None, file="kernelproof.yaml", labels=("self-hosted",), image=None, install=None):
+def generate(*targets, job=None, file="kernelproof.yaml", labels=("self-hosted",), image=None, install=None, shards=1):
     if job:
         Path(file).parent.mkdir(exist_ok=True)
         Path(file).write_text(job + STEPS)
-    files = starter_files(Path(file), Runner(labels=labels, image=image, install=install), targets=targets, chips=())
+    files = starter_files(
+        Path(file), Runner(labels=labels, image=image, install=install, shards=shards), targets=targets, chips=()
+    )
     return files[Path.cwd() / WORKFLOW]
 
 
@@ -84,12 +86,31 @@ def test_a_chip_of_ones_own_needs_its_file_and_a_refusal_writes_nothing(cli, tmp
         (("sm_90",), {"image": "example.com/cuda:13", "install": URL}),
         ((), {"job": SHARED, "file": "c i/job.yaml"}),
         ((), {"job": "target: cpu\nreport: {history: /srv/nights}\n"}),
+        ((), {"job": "base: HEAD^\n", "shards": 3}),
+        ((), {"job": "report: {history: /srv/nights}\n", "shards": 2}),
     ],
-    ids=["amd", "nvidia", "shared", "cpu"],
+    ids=["amd", "nvidia", "shared", "cpu", "shards", "shards-with-a-volume"],
 )
 def test_the_workflow_passes_actionlint(targets, options):
     done = subprocess.run(["actionlint", "-"], input=generate(*targets, **options), capture_output=True, text=True)
     assert (done.returncode, done.stdout) == (0, "")
+
+
+def test_shards_are_a_matrix_and_only_their_merge_reports():
+    jobs = yaml.safe_load(generate(shards=3))["jobs"]
+    assert jobs["test"]["strategy"] == {"fail-fast": False, "matrix": {"shard": [1, 2, 3]}}
+    assert "matrix.shard" in jobs["test"]["concurrency"]["group"]  # Or the shards would cancel each other.
+    assert "--shard" in str(jobs["test"])
+    for word in ("WEBHOOK_URL", "history"):
+        assert word not in str(jobs["test"])
+        assert word in str(jobs["merge"])
+    assert jobs["merge"]["if"].startswith("always()")
+
+
+@pytest.mark.parametrize(("base", "depth"), [("HEAD^", 2), ("origin/main...", 0)])
+def test_the_checkout_has_the_jobs_base(base, depth):
+    checkout = yaml.safe_load(generate(job=f"base: {base}\n"))["jobs"]["test"]["steps"][1]
+    assert checkout["with"] == {"persist-credentials": False, "fetch-depth": depth}
 
 
 def test_the_workflow_is_pinned_and_holds_no_logic():

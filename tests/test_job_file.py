@@ -6,8 +6,9 @@ import yaml
 from support import EXAMPLES
 
 from kernelproof import InputError
+from kernelproof.config.event import Trigger
 from kernelproof.config.job import job_schema, read_job
-from kernelproof.jobs import planning
+from kernelproof.jobs.schedule import schedule, setting_of
 from kernelproof.jobs.validation import validate
 
 FILES = [EXAMPLES / "gfx1250.yaml", EXAMPLES / "lane/kernelproof.yaml"]
@@ -16,8 +17,8 @@ STEP = "steps:\n- {name: a, run: x}\n"
 
 def planned(path, only=()):
     job = read_job(path)
-    validate(job, planning.setting_of(job, path.parent))
-    return job, planning.schedule(job, only)
+    validate(job, setting_of(job, path.parent))
+    return job, schedule(job, Trigger.DESK, only)
 
 
 @pytest.mark.parametrize(
@@ -40,7 +41,7 @@ def planned(path, only=()):
         (f"{STEP}- {{name: ../b, run: x}}", ":3: name: '../b' will not do"),
         (f"{STEP}- {{name: b, run: x, needs: aa}}", ":3: unknown step in needs 'aa'; did you mean 'a'"),
         (f"{STEP}- {{name: b, run: x, needs: b}}", ":3: b needs b, which does not come before it"),
-        (f"{STEP}- name: b\n  run: x\n  workers: 2", ":5: unknown key of this run step 'workers'"),
+        (f"{STEP}- name: b\n  run: x\n  triage: 2", ":5: unknown key of this run step 'triage'"),
         (f"{STEP}- name: b\n  gtest: x\n  workers: many", ":5: workers: 'many' is not a whole number"),
         (f"{STEP}- name: b\n  gtest: x\n  timeout: soon", ":5: timeout: 'soon' is not a time"),
         (f"{STEP}- name: b\n  pytest: -k 'x", ":4: pytest: no closing quotation"),
@@ -51,6 +52,14 @@ def planned(path, only=()):
         (f"{STEP}- {{name: b, gtest: x, env: {{GTEST_FILTER: a}}}}", ":3: GTEST_FILTER has no effect"),
         (f"{STEP}- {{name: b, run: echo ${{HOME}}}}", ":3: this is not valid YAML: .* in quotes"),
         (f"{STEP}gate: {{paths: 'src/[ab]'}}", ": gate.paths: "),
+        (f"{STEP}- {{name: b, run: x, on: nighly}}", ":3: on: .* did you mean 'nightly'"),
+        (f"{STEP}- {{name: b, run: x, on: []}}", ":3: on names no event"),
+        (f"{STEP}- {{name: b, run: x, matrix: {{A: []}}}}", ":3: matrix needs variables and their values"),
+        (f"{STEP}- {{name: b, run: x, matrix: {{A: [1, 1]}}}}", ":3: matrix has one combination twice"),
+        (f"{STEP}- {{name: b, run: x, matrix: {{A: [[1]]}}}}", ":3: matrix: 'A' must be a name with one value"),
+        (f"{STEP}- {{name: b, run: x, matrix: {{A: &n {list(range(99))}, B: *n}}}}", ":3: matrix has more .* 1,000"),
+        (f"{STEP}- {{name: b, run: x, matrix: {{A: [1]}}, env: [A=2]}}", ":3: A is in both the matrix and the env"),
+        (f"{STEP}- {{name: b, diff: [x, y, z]}}", ":3: diff takes one path and a base, or two"),
         (f"{STEP}- {{name: b, cases: []}}", ":3: there are no cases"),
         (f"{STEP}env:\n  A: 1\n  B C: 2", ":5: env: 'B C' must be a name"),
         (f"{STEP}sdk: {{install: rocm}}", ":3: install: 'rocm' will not do; pin one version"),
@@ -85,13 +94,13 @@ def test_the_gfx1250_lane_checks_its_chip_after_the_sdk_and_before_the_build(cli
     done = cli("run", FILES[0], "--dry-run")
     names = [line.split()[0] for line in done.stdout.splitlines()]
     assert names == ["sdk", "rocm", "compiler", "machine", "build", "layout", "hipblaslt", "huge-memory", "tensilelite"]
-    needs = {step.name: step.needs for step in planned(FILES[0])[1].steps}
+    needs = {step.name: step.needs for step in planned(FILES[0])[1].all_steps}
     assert needs["machine"] == needs["compiler"] == ("sdk", "rocm")
     assert needs["tensilelite"] == ("sdk", "rocm", "machine")
 
 
 def test_one_step_brings_what_it_needs():
-    assert [step.name for step in planned(FILES[1], ["layout"])[1].steps] == ["kernels", "layout"]
+    assert [step.name for step in planned(FILES[1], ["layout"])[1].all_steps] == ["kernels", "layout"]
 
 
 @pytest.mark.parametrize(

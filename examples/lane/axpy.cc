@@ -1,3 +1,9 @@
+#include <cstdlib>
+
 extern "C" void axpy(int n, float alpha, const float* x, float* y) {
-  for (int i = 0; i < n; ++i) y[i] += alpha * x[i];
+  // AXPY_SPLIT deals the elements out among that many passes.
+  const char* setting = std::getenv("AXPY_SPLIT");
+  int split = setting ? std::atoi(setting) : 1;
+  for (int first = 0; first < split; ++first)
+    for (int i = first; i < n; i += split) y[i] += alpha * x[i];
 }

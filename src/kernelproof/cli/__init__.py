@@ -7,7 +7,7 @@ from typing import Annotated
 import typer
 
 import kernelproof
-from kernelproof.cli import binaries, build, ci, doctor, listing, report, run, scrub, selftest, shrink, streams
+from kernelproof.cli import binaries, build, doctor, jobs, listing, report, run, scrub, selftest, shrink, streams
 from kernelproof.errors import ExitCode, InputError, KernelproofError
 from kernelproof.report.escaping import printable
 
@@ -53,8 +53,9 @@ _COMMANDS = (  # The name, the function, its line in the list of commands, and a
     ),
     ("report", report.report, "Say how a run ended, and what changed.", "'blas=shard-*.log' --history nightlies"),
     ("scrub", scrub.scrub, "Remove unreleased hardware's details from a log.", "--pattern 'project-\\w+' < test.log"),
-    ("gate", ci.gate, "Say whether a job runs for this CI event.", "--changed files.txt"),
-    ("init", ci.init, "Write a job file and a GitHub workflow.", "--target gfx942 --runs-on linux-gfx942"),
+    ("bisect", jobs.bisect, "Find the commit that broke a job's step.", "--good v1.2 --step unit -k SplitK"),
+    ("gate", jobs.gate, "Say whether a job runs for this CI event.", "--changed files.txt"),
+    ("init", jobs.init, "Write a job file and a GitHub workflow.", "--target gfx942 --runs-on linux-gfx942"),
     ("selftest", selftest.selftest, "Plant faults, and show who catches them.", "--json"),
 )
 _WITH_COLOURS = ("run", "merge", "build", "selftest")

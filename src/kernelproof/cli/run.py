@@ -33,7 +33,7 @@ from kernelproof.config.text import read_log
 from kernelproof.errors import InputError
 
 _GC_THRESHOLD = 100_000  # At Python's own, collections take a tenth of our time in a run of many short tests.
-_FOR_JOBS = {"inputs", "out", "step", "dry_run", "cancel", "as_json"}
+_FOR_JOBS = {"inputs", "out", "step", "keyword", "base", "shard", "resume", "dry_run", "cancel", "as_json"}
 _FOR_CASES = ("compare", "reference", "variant", "solutions", "declare", "require", "time", "csv")
 
 
@@ -94,12 +94,14 @@ def run(
     startup_timeout: Annotated[float, Option(metavar="TIME", parser=duration, help="Until a first test.")] = 600,
     triage: Annotated[int, Option(metavar="N", min=0, max=1000, help="Rerun each failure alone N times.")] = 3,
     triage_budget: Annotated[float, Option(metavar="TIME", parser=budget, help="For starting a suite's reruns.")] = 120,
-    base: Annotated[Texts, Option(metavar="BUILD", help="The base's program, folder or backend, to compare.")] = None,
+    base: Annotated[
+        Texts, Option(metavar="BUILD", help="The base's program, folder or backend; for a job, a revision.")
+    ] = None,
     allow: Allow = None,
     harmless_exit: Annotated[
         list[int] | None, Option(metavar="CODE", help="An exit code outside any test that is no failure.")
     ] = None,
-    step: Annotated[Texts, Option(metavar="NAME", help="Of a job, run only this step and what it needs.")] = None,
+    step: Annotated[Texts, Option(metavar="NAME", help="Run only this step of a job, and what it needs.")] = None,
     dry_run: Annotated[bool, Option("--dry-run", help="Show a job's plan, and run nothing.")] = False,
     cancel: Annotated[bool, Option("--cancel", help="Cancel the running job, and wait for its report.")] = False,
     as_json: Json = False,
@@ -110,13 +112,14 @@ def run(
     """
     gc.set_threshold(_GC_THRESHOLD)
     given = _given(context)
-    if not (gtest or pytest or out or dry_run or cancel) and len(inputs or []) <= 1:
+    if not (gtest or pytest or out or dry_run or cancel or resume) and len(inputs or []) <= 1:
         from kernelproof.jobs.folder import supersede_last_run
 
         # Before the file is read, since a typo can keep it from being recognised as a job.
         supersede_last_run(inputs[0] if inputs else None)
     if job := None if gtest or pytest else _job_file(inputs or []):
-        from kernelproof.jobs.execution import cancel_job, run_job
+        from kernelproof.jobs.execution import JobOptions, cancel_job, run_job
+        from kernelproof.plan.shards import parse_shard
 
         if idle := [flag for name, flag in given.items() if name not in _FOR_JOBS]:
             raise InputError(f"{idle[0]} does not go with the job {job}; use a key of docs/jobs.md, or give an input")
@@ -125,7 +128,19 @@ def run(
         if cancel:
             cancel_job(job, out)
             raise typer.Exit
-        raise typer.Exit(run_job(job, out=out, only=step or [], dry_run=dry_run, as_json=as_json))
+        if len(base or []) > 1:
+            raise InputError("a job takes one --base, which is a revision; give others in its steps' base keys")
+        options = JobOptions(
+            out=out,
+            steps=step or [],
+            keyword=keyword,
+            base=base[0] if base else None,
+            shard=parse_shard(shard),
+            resume=resume,
+            dry_run=dry_run,
+            as_json=as_json,
+        )
+        raise typer.Exit(run_job(job, options))
     if step or dry_run or cancel:
         raise InputError(
             "--step, --dry-run and --cancel are for a job; give its file, or write one with `kernelproof init`"
@@ -205,12 +220,22 @@ def run(
 def merge(
     folders: Annotated[list[Path], typer.Argument(metavar="DIR", help="The run folder of each shard.")],
     out: Annotated[Path, Option(metavar="DIR", help="Write the merged run folder there.")],
+    job: Annotated[
+        Path | None, Option(metavar="FILE", help="The shards' job file, for its history and its webhook.")
+    ] = None,
     as_json: Json = False,
 ) -> None:
-    """Join the shards of one run. The exit code is that of the whole run."""
-    from kernelproof.runner.merge_runs import merge_runs
+    """Join the shards of one run or job. The exit code is that of the whole."""
+    from kernelproof.runner.merge_runs import read_shards, write_merged
 
-    raise typer.Exit(merge_runs(folders, out, as_json=as_json))
+    merged = read_shards(folders, out)
+    if merged.header.job and merged.header.job.digest:
+        from kernelproof.jobs.publishing import publish_merged
+
+        raise typer.Exit(publish_merged(merged, folders, out, job, as_json=as_json))
+    if job:
+        raise InputError(f"{folders[0]} is no job's run folder; leave --job out")
+    raise typer.Exit(write_merged(merged, out, as_json=as_json))
 
 
 def _given(context: typer.Context) -> dict[str, str]:

@@ -11,6 +11,8 @@ from kernelproof.config.text import read_text
 from kernelproof.errors import InputError, unknown
 
 OVERRIDE = "KERNELPROOF_EVENT"
+# Ours, then those of GitHub Actions, GitLab, Buildkite and Jenkins.
+_COMMIT_VARIABLES = ("KERNELPROOF_COMMIT", "GITHUB_SHA", "CI_COMMIT_SHA", "BUILDKITE_COMMIT", "GIT_COMMIT")
 
 
 class Trigger(StrEnum):
@@ -26,12 +28,12 @@ class PullRequest:
     draft: bool
     labels: tuple[str, ...]
     head: str  # The last commit of its branch.
-    added_label: str | None = None  # Of a `labeled` event.
+    added_label: str | None = None  # Only a `labeled` event has one.
 
 
 @dataclass(frozen=True, slots=True, kw_only=True)
 class Event:
-    """A text is empty when it is unknown."""
+    """What started a job. A text is empty when it is unknown."""
 
     trigger: Trigger
     name: str = ""  # GitHub's own.
@@ -72,11 +74,17 @@ def read_event(environment: Mapping[str, str]) -> Event:
     return Event(
         trigger=trigger,
         name=name,
-        commit=environment.get("GITHUB_SHA", ""),
+        commit=stated_commit(environment),
         branch=environment.get("GITHUB_HEAD_REF") or environment.get("GITHUB_REF_NAME", ""),
         run_url=f"{server}/{repository}/actions/runs/{run}" if server and repository and run else "",
         pull_request=_pull_request(payload),
     )
+
+
+def stated_commit(environment: Mapping[str, str]) -> str:
+    """Return the commit that the CI system says it runs, or empty text."""
+    commits = (environment.get(name, "") for name in _COMMIT_VARIABLES)
+    return next((commit for commit in commits if commit not in ("", "HEAD")), "")
 
 
 def _trigger(name: str, environment: Mapping[str, str]) -> Trigger:

@@ -1,5 +1,6 @@
 """The files of a repository, and those that a pull request changes. Names are bytes from the root, as git has them."""
 
+import hashlib
 import os
 import re
 import subprocess
@@ -14,7 +15,7 @@ class Unknown(KernelproofError):
 
 
 def repository_root(file: Path) -> Path:
-    """Of the repository that holds the file; with none, the current folder."""
+    """Return the root of the repository that holds a file, or the current folder if there is none."""
     folder = file.parent.resolve()
     return next((each for each in (folder, *folder.parents) if os.path.lexists(each / ".git")), Path.cwd())
 
@@ -24,15 +25,24 @@ def tracked_files(root: Path) -> list[bytes]:
 
 
 def checked_out_commit(folder: Path) -> str:
-    """git's HEAD, or empty text outside a repository."""
+    """Return git's HEAD, or empty text outside a repository."""
     try:
         return _git(folder, "rev-parse", "--verify", "HEAD").decode().strip()
     except Unknown:
         return ""
 
 
+def uncommitted_digest(folder: Path) -> str:
+    """Return a digest of how the tracked files differ from HEAD. It is empty if they do not, or git cannot tell."""
+    try:
+        patch = _git(folder, "diff-index", "--patch", "--binary", "HEAD", "--")
+    except Unknown:
+        return ""
+    return hashlib.sha256(patch).hexdigest() if patch else ""
+
+
 def merged_files(root: Path, head: str) -> list[bytes]:
-    """What HEAD, as the merge of the commit `head`, changes in the base. It reads two commits' trees, and no blob."""
+    """List the files that HEAD, the merge of the commit `head`, changes in the base. No blob is read."""
     parents = _git(root, "rev-parse", "HEAD^@").decode().split()
     # A branch may itself end in a merge, whose first parent is not the base.
     if parents[1:] != [head]:

@@ -1,10 +1,13 @@
-"""The job file. docs/jobs.md describes it."""
+"""Read and check a job file. docs/jobs.md describes its keys."""
 
 import dataclasses
+import itertools
+import math
 import re
 from dataclasses import dataclass
 from pathlib import Path
 
+from kernelproof.config.event import Trigger
 from kernelproof.config.keys import (
     DURATION,
     LATER,
@@ -31,7 +34,7 @@ from kernelproof.errors import InputError, unknown
 DEFAULT_FILE = "kernelproof.yaml"
 VERSION = 1
 MOST_STEPS = 1000
-SDK, COMPILER, MACHINE = OUR_STEPS = ("sdk", "compiler", "machine")
+SDK, COMPILER, MACHINE = "sdk", "compiler", "machine"  # The steps that kernelproof adds.
 Variables = tuple[tuple[str, str], ...]
 recognise = re.compile(r"^(?:(?i:steps)[ \t]*:|version: 1 *(?:#|$))", re.MULTILINE).search
 
@@ -40,6 +43,45 @@ _NAME = matching(r"[A-Za-z0-9_][A-Za-z0-9_ .+-]{0,79}", "use up to 80 letters, d
 _COUNT = whole(1, 10**9)
 _MIN_TESTS = "The fewest tests that it must check. Default: over four fifths of those in the last passing run."
 _ALLOW = several(choice("unsupported", "oom"))
+_REPEAT = whole(1, 10**6)
+_BASE = "A revision to rerun its failures at, an existing build, or false. Default: the job's base."
+_LOADS = "The prefix that it must load its libraries from."
+_NEEDS_KERNELS = "With loads, it must read some of the prefix's kernels, if there are any."
+_GITHUB_EVENTS = {"schedule": Trigger.NIGHTLY, "workflow_dispatch": Trigger.MANUAL}
+_EVENT_NAMES = several(choice(*(trigger.value for trigger in Trigger), *_GITHUB_EVENTS))
+
+
+def _read_events(node: Node, name: str) -> tuple[Trigger, ...]:
+    names = _EVENT_NAMES.read(node, name)
+    if not names:
+        raise Misplaced(node.line, f"{name} names no event, so the step would never run; give one, as in on: nightly")
+    return tuple(_GITHUB_EVENTS.get(event) or Trigger(event) for event in names)
+
+
+def _read_matrix(node: Node, name: str) -> tuple[Variables, ...]:
+    """Read a mapping whose lists multiply out, or a list of combinations."""
+    if isinstance(node.value, dict):
+        axes = []
+        for variable, values in node.value.items():
+            choices = values.value if isinstance(values.value, list) else [values]
+            axes.append([VARIABLES.read(dataclasses.replace(node, value={variable: one}), name)[0] for one in choices])
+        if math.prod(map(len, axes)) > MOST_STEPS:
+            raise Misplaced(node.line, f"{name} has more combinations than the limit of {MOST_STEPS:,}; give fewer")
+        combinations = tuple(itertools.product(*axes))
+    else:
+        combinations = tuple(VARIABLES.read(item, name) for item in node.items)
+    if not (combinations and all(combinations)):
+        raise Misplaced(node.line, f"{name} needs variables and their values, as in matrix: {{SPLIT_K: [1, 4]}}")
+    if len(set(combinations)) < len(combinations):
+        raise Misplaced(node.line, f"{name} has one combination twice; remove one, or give the step a repeat")
+    return combinations
+
+
+_EVENTS = Kind(_read_events, _EVENT_NAMES.schema)
+_MATRIX = Kind(
+    _read_matrix,
+    {"anyOf": [{"type": "object", "additionalProperties": TEXTS.schema}, {"type": "array", "items": VARIABLES.schema}]},
+)
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -50,6 +92,9 @@ class Step:
     cwd: str = key(TEXT, "The folder that it runs in, and that its paths start from.", ".")
     env: Variables = key(VARIABLES, "Variables for this step.", ())
     total_timeout: float | None = key(DURATION, "The time limit of the whole step.", None)
+    on: tuple[Trigger, ...] = key(_EVENTS, "The events that it runs for. Default: all.", ())
+    matrix: tuple[Variables, ...] = key(_MATRIX, "Variables with lists of values. It runs for each combination.", ())
+    combination: Variables = ()  # The one of its matrix that a scheduled step runs with.
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -58,6 +103,12 @@ class Command(Step):
     results: tuple[str, ...] = key(TEXTS, "JUnit or gtest XML files that it must write; * and ** are wildcards.", ())
     timeout: float | None = key(DURATION, "Its time limit.", None)
     min_tests: int | None = key(_COUNT, _MIN_TESTS, None)
+    repeat: int = key(_REPEAT, "How often it is run, for as long as it passes.", 1)
+    base: str | None = key(TEXT, _BASE, None)
+    workers: int = key(whole(1, 1024), "How many processes it runs at once. They share the thread budget.", 1)
+    gpu_lock: bool | None = key(SWITCH, "Hold host.gpu_lock while it runs. Default: if it has results or loads.", None)
+    loads: str | None = key(TEXT, _LOADS, None)
+    needs_kernels: bool = key(SWITCH, _NEEDS_KERNELS, True)
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -67,12 +118,22 @@ class Audit(Step):
 
 
 @dataclass(frozen=True, kw_only=True)
+class Diff(Step):
+    diff: tuple[str, ...] = key(TEXTS, "A file or folder of kernels to compare with the base's, or two as [OLD, NEW].")
+    base: str | None = key(TEXT, "A revision to compare with, or an existing build. Default: the job's base.", None)
+    may_change: tuple[str, ...] = key(TEXTS, "Kernels or files that may differ; * and ? are wildcards.", ())
+
+
+@dataclass(frozen=True, kw_only=True)
 class Tests(Step):
+    """A step whose tests kernelproof lists and runs itself."""
+
     timeout: float = key(DURATION, "The time limit of each test.", 600.0)
     workers: int = key(whole(1, 1024), "Worker processes.", 1)
     keyword: str | None = key(TEXT, "Keep the tests whose id contains this.", None)
     allow: tuple[str, ...] = key(_ALLOW, "Outcomes that do not fail the step.", ())
     triage: int = key(whole(0, 1000), "How often each failure is rerun alone.", 3)
+    base: str | None = key(TEXT, _BASE, None)
     min_tests: int | None = key(_COUNT, _MIN_TESTS, None)
 
 
@@ -87,8 +148,11 @@ class Build(Tests):
 
 @dataclass(frozen=True, kw_only=True)
 class Foreign(Tests):
-    loads: str | None = key(TEXT, "The prefix that it must load its libraries from.", None)
-    needs_kernels: bool = key(SWITCH, "With loads, it must read some of the prefix's kernels, if there are any.", True)
+    """A step that runs the user's own test programs."""
+
+    repeat: int = key(_REPEAT, "How often each test is run, for as long as it passes.", 1)
+    loads: str | None = key(TEXT, _LOADS, None)
+    needs_kernels: bool = key(SWITCH, _NEEDS_KERNELS, True)
     startup_timeout: float = key(DURATION, "The time limit until a process's first test.", 600.0)
     harmless_exit: tuple[int, ...] = key(several(whole(0, 255)), "Exit codes outside tests that are no failure.", ())
 
@@ -122,7 +186,8 @@ class Cases(Tests):
     require: tuple[str, ...] = key(
         TEXTS, "What else to check: graph, deterministic, batch-invariant, address-carry; or no-bounds.", ()
     )
-    repeat: int = key(whole(1, 10**6), "How often the kernel is called on new data, to find races.", 1)
+    python: str | None = key(TEXT, "The interpreter. Default: that of the job's venv, if that has torch.", None)
+    repeat: int = key(_REPEAT, "How often the kernel is called on new data, to find races.", 1)
     solutions: str = key(
         matching("all|[1-9][0-9]*", "give all, or a number"), "How many of a library's kernels to check.", ""
     )
@@ -132,6 +197,7 @@ class Cases(Tests):
 KINDS: dict[str, type[Step]] = {
     "run": Command,
     "audit": Audit,
+    "diff": Diff,
     "build": Build,
     "gtest": Gtest,
     "pytest": Pytest,
@@ -139,19 +205,33 @@ KINDS: dict[str, type[Step]] = {
 }
 
 
+def has_tests(step: Step) -> bool:
+    return isinstance(step, Tests) or (isinstance(step, Command) and bool(step.results))
+
+
+def _with_on(node: Node) -> Node:
+    """Restore the key `on`. To YAML 1.1 it is a boolean, so a file that PyYAML has rewritten has `true` for it."""
+    if not isinstance(node.value, dict) or "true" not in node.value or "on" in node.value:
+        return node
+    values = {"on" if name == "true" else name: value for name, value in node.value.items()}
+    return dataclasses.replace(node, value=values, keys={**node.keys, "on": node.keys["true"]})
+
+
 def _read_step(node: Node, name: str) -> Step:
+    node = _with_on(node)
     given = node.value if isinstance(node.value, dict) else {}
-    if len(kinds := [each for each in KINDS if each in given]) != 1:
+    kinds = [kind for kind in KINDS if kind in given]
+    if len(kinds) != 1:
         known = {field.name for cls in KINDS.values() for field in dataclasses.fields(cls)}
-        for mistyped in given.keys() - known:
-            raise Misplaced(node.keys[mistyped].line, unknown("kind of step", mistyped, KINDS))
+        if mistyped := [word for word in given if word not in known]:
+            raise Misplaced(node.keys[mistyped[0]].line, unknown("kind of step", mistyped[0], KINDS))
         raise Misplaced(node.line, f"a step has exactly one of {', '.join(KINDS)}, as in: - {{name: build, run: make}}")
     step: Step = record(KINDS[kinds[0]]).read(node, f"this {kinds[0]} step")
     return step
 
 
 _STEPS = several(Kind(_read_step, {"oneOf": [record(cls).schema for cls in KINDS.values()]}))
-_COMMANDS = several(record(Command))
+_COMMANDS = several(Kind(lambda node, name: record(Command).read(_with_on(node), name), record(Command).schema))
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -200,8 +280,10 @@ class Report:
 
 
 def _read_scrub(node: Node, name: str) -> Scrub | None:
-    scrub: Scrub = Scrub() if isinstance(node.value, str) else record(Scrub).read(node, name)
-    return None if isinstance(node.value, str) and not SWITCH.read(node, name) else scrub
+    if isinstance(node.value, str):
+        return Scrub() if SWITCH.read(node, name) else None
+    scrub: Scrub = record(Scrub).read(node, name)
+    return scrub
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -216,6 +298,7 @@ class Job:
     host: Host = key(record(Host), "How the job shares its machine.", Host())
     sdk: Sdk | None = key(record(Sdk), "A fresh venv for the job.", None)
     compiler: Compiler | None = key(record(Compiler), "Warn if the compiler is not the expected one.", None)
+    base: str | None = key(TEXT, "A revision to build too, for rerunning failures and for diff steps.", None)
     gate: Gate = key(record(Gate), "Which pull requests the job runs for.", Gate())
     scrub: Scrub | None = key(
         Kind(_read_scrub, {"anyOf": [SWITCH.schema, record(Scrub).schema]}), "Scrub all that the job gives out.", None
@@ -227,6 +310,18 @@ class Job:
     rules: tuple[str, ...] = key(TEXTS, "Files of rules, which come after those of expect.", ())
     versions: Variables = key(VARIABLES, "Versions of libraries, for rules.", ())
     expect: Node | None = key(LATER, "Skips, xfails, flaky tests and overrides.", None)
+
+    @property
+    def folder(self) -> Path:
+        return self.path.absolute().parent
+
+    @property
+    def all_steps(self) -> tuple[Step, ...]:
+        return (*self.setup, *self.steps, *self.cleanup)
+
+    @property
+    def gpu_targets(self) -> list[str]:
+        return [name for name in self.target if name.lower() != "cpu"]
 
 
 def read_job(path: Path) -> Job:
@@ -262,21 +357,48 @@ def job_schema() -> Schema:
 def _validate(job: Job, root: Node) -> None:
     if not job.steps:
         raise Misplaced(root.get("steps").line, "there are no steps; add one, as in: - {name: build, run: make}")
-    for command in (each for each in job.cleanup if each.needs):
-        raise Misplaced(command.line, "a command of cleanup always runs; leave its needs out")
+    if sum(len(step.matrix) or 1 for step in job.steps) > MOST_STEPS:
+        message = f"with their matrices, there are more steps than the limit of {MOST_STEPS:,}; split the job"
+        raise Misplaced(root.get("steps").line, message)
+    for command in job.cleanup:
+        if command.needs:
+            raise Misplaced(command.line, "a command of cleanup always runs; leave its needs out")
+    for command in (*job.setup, *job.cleanup):
+        if command.base:
+            raise Misplaced(command.line, "a command of setup or cleanup has no base; move it to steps")
     for name, paths in (("chips", job.chips), ("rules", job.rules), ("report", (job.report.history,))):
-        for path in (each for each in paths if "${" in each):
-            raise Misplaced(root.get(name).line, f"{name} takes no variable, as {path[:80]} has; give the path itself")
-    steps, earlier = (*job.setup, *job.steps, *job.cleanup), dict[str, Step]()
-    ours = {name for name, used in zip(OUR_STEPS, (job.sdk, job.compiler, True), strict=True) if used}
-    for step in steps:
-        if step.name.lower() in ours | {name.lower() for name in earlier}:
-            whose = "one of kernelproof's own" if step.name.lower() in ours else "an earlier step"
-            raise Misplaced(step.line, f"{step.name} is the name of {whose}; give another")
+        for path in paths:
+            if "${" in path:
+                message = f"{name} takes no variable, as {path[:80]} has; give the path itself"
+                raise Misplaced(root.get(name).line, message)
+    _validate_names(job)
+    for step in job.all_steps:
         if isinstance(step, Command) and step.min_tests and not step.results:
             raise Misplaced(step.line, f"{step.name} has min_tests, and no tests to count; name its XML under results")
-        for need in (each for each in step.needs if each not in earlier):
-            if any(need == each.name for each in steps):
+        if isinstance(step, Diff) and (len(step.diff) not in (1, 2) or (len(step.diff) == 2 and step.base)):
+            raise Misplaced(step.line, "diff takes one path and a base, or two paths as [OLD, NEW]")
+        varied = {name for combination in step.matrix for name, _ in combination}
+        if both := varied.intersection(name for name, _ in step.env):
+            raise Misplaced(step.line, f"{min(both)} is in both the matrix and the env of {step.name}; keep one")
+
+
+def _validate_names(job: Job) -> None:
+    """Check that no two steps share a name, and that each needs only earlier ones."""
+    reserved = {MACHINE}
+    if job.sdk:
+        reserved.add(SDK)
+    if job.compiler:
+        reserved.add(COMPILER)
+    earlier: list[str] = []
+    for step in job.all_steps:
+        if step.name.lower() in reserved:
+            raise Misplaced(step.line, f"{step.name} is the name of one of kernelproof's own steps; give another")
+        if step.name.lower() in map(str.lower, earlier):
+            raise Misplaced(step.line, f"{step.name} is the name of an earlier step; give another")
+        for need in step.needs:
+            if need in earlier:
+                continue
+            if any(need == other.name for other in job.all_steps):
                 raise Misplaced(step.line, f"{step.name} needs {need}, which does not come before it; reorder them")
             raise Misplaced(step.line, unknown("step in needs", need, earlier or ["none, for the first step"]))
-        earlier[step.name] = step
+        earlier.append(step.name)

@@ -16,7 +16,7 @@ _SCALAR: Schema = {"type": ["string", "number", "boolean"]}
 
 
 class Misplaced(InputError):
-    """An error at a line, of a file that the catcher knows."""
+    """An error at a line of a file. Whoever catches it adds the file's name."""
 
     def __init__(self, line: int, message: object) -> None:
         super().__init__(message)
@@ -25,11 +25,14 @@ class Misplaced(InputError):
 
 @dataclass(frozen=True, slots=True)
 class Kind:
+    """What a key's value may be: how it is read, and its JSON Schema."""
+
     read: Callable[[Node, str], Any]  # Takes the key's name too.
     schema: Schema
 
 
 def key(kind: Kind, description: str, default: Any = MISSING) -> Any:
+    """Declare a dataclass's field as a key. One with no default is required."""
     return dataclasses.field(default=default, metadata={"kind": kind, "description": description})
 
 
@@ -46,7 +49,7 @@ def scalar(parse: Callable[[str], Any], schema: Schema) -> Kind:
 
 
 def several(kind: Kind) -> Kind:
-    """A list, or one of its items alone."""
+    """Return the kind that takes a list of this kind, or one item alone."""
     return Kind(
         lambda node, name: tuple(kind.read(each, name) for each in node.items),
         {"anyOf": [kind.schema, {"type": "array", "items": kind.schema}]},
@@ -83,6 +86,7 @@ def matching(pattern: str, way_out: str) -> Kind:
 
 
 def record(cls: type[Any]) -> Kind:
+    """Return the kind that reads a mapping into a dataclass."""
     properties = {name: {"description": about["description"], **about["kind"].schema} for name, about in _keys(cls)}
     required = [field.name for field in dataclasses.fields(cls) if field.metadata and field.default is MISSING]
 
@@ -94,8 +98,9 @@ def record(cls: type[Any]) -> Kind:
             if given not in kinds:
                 raise Misplaced(node.keys[given].line, unknown(f"key of {name}", given, kinds))
             values[given] = kinds[given]["kind"].read(value, given)
-        for missing in (each for each in required if each not in values):
-            raise Misplaced(node.line, f"{name} has no {missing}; add it. {properties[missing]['description']}")
+        for needed in required:
+            if needed not in values:
+                raise Misplaced(node.line, f"{name} has no {needed}; add it. {properties[needed]['description']}")
         return cls(**values)
 
     return Kind(read, {"type": "object", "properties": properties, "required": required, "additionalProperties": False})

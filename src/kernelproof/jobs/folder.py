@@ -1,39 +1,63 @@
-"""The run folder that a job has when the user names none. Each run replaces the one before."""
+"""A job's run folder: where it is, what may be written over, and how the job that is writing to it is cancelled."""
 
 import contextlib
 import datetime
+import os
 import shutil
+import time
+from collections.abc import Iterable, Iterator
 from pathlib import Path
 
+import psutil
+
 from kernelproof.config.job import DEFAULT_FILE
-from kernelproof.results.journal import HEADER_FILE, Journal, Run, RunHeader, describing
+from kernelproof.errors import InputError, SetupError
+from kernelproof.results.journal import HEADER_FILE, Journal, Run, RunHeader, describing, holds_run
 from kernelproof.results.outcome import Outcome, Result
 from kernelproof.results.steps import STEP, Conclusion, JobRecord, StepRecord
 
 REPORTS = {"html": "report.html", "json": "report.json", "junit": "junit.xml"}
+LOGS = "logs"
+_RUNNING_FILE = ".running"
+_CANCEL_WAIT_S = 240  # GitHub gives the steps of a cancelled job five minutes in all.
 _YAML = (".yaml", ".yml")
 _START = "(start)"
 # It quotes no error, since the job's scrub patterns are in a file that may not have been read.
 _NOT_STARTED = "the job did not start; run it with --dry-run to see why"
 
 
-def own_folder(job_file: Path) -> Path:
+def default_folder(job_file: Path) -> Path:
+    """Return the run folder that a job has when the user names none. Each run replaces the one before."""
     return job_file.parent / ".kernelproof" / job_file.stem
 
 
-def clear_outputs(folder: Path) -> None:
+def refuse_to_overwrite(folder: Path, log_names: Iterable[str]) -> None:
+    """Raise if a job would write over anything in a folder that the user has named."""
+    if holds_run(folder):
+        raise InputError(f"{folder} already holds a run; add --resume, give another folder, or remove that one")
+    for name in (*REPORTS.values(), *(f"{LOGS}/{log}" for log in log_names)):
+        if os.path.lexists(folder / name):
+            raise InputError(f"the job would write over {folder / name}; give another folder, or remove that")
+
+
+def clear_default_folder(folder: Path) -> None:
     """Remove an earlier run's reports and logs."""
     with contextlib.suppress(OSError):
         (folder.parent / ".gitignore").write_text("*\n")
+    clear_reports(folder)
+    shutil.rmtree(folder / LOGS, ignore_errors=True)
+
+
+def clear_reports(folder: Path) -> None:
+    with contextlib.suppress(OSError):
         for name in REPORTS.values():
             (folder / name).unlink(missing_ok=True)
-    shutil.rmtree(folder / "logs", ignore_errors=True)
 
 
 def supersede_last_run(name: str | None) -> None:
     """Replace the last run of this job file with one that did not start, in case this one gets no further."""
     job_file = Path(name or DEFAULT_FILE)
-    folder = own_folder(job_file)
+    folder = default_folder(job_file)
     try:
         if not (folder / HEADER_FILE).exists():
             return
@@ -48,4 +72,43 @@ def supersede_last_run(name: str | None) -> None:
     plan = {_START: [STEP]}
     with contextlib.closing(Journal(folder)) as journal:
         journal.write(Run(describing(header, plan), plan, [Result(_START, STEP, Outcome.NOT_RUN, _NOT_STARTED)], []))
-        clear_outputs(folder)
+        clear_default_folder(folder)
+
+
+@contextlib.contextmanager
+def cancellable(folder: Path) -> Iterator[None]:
+    """Note this process in the run folder. A CI system's signal does not reach a job that runs under `docker exec`."""
+    with contextlib.suppress(OSError):  # The journal will say that the folder cannot be written.
+        (folder / _RUNNING_FILE).write_text(_identity(psutil.Process(os.getpid())))
+    try:
+        yield
+    finally:
+        with contextlib.suppress(OSError):
+            (folder / _RUNNING_FILE).unlink()
+
+
+def cancel(folder: Path) -> bool:
+    """Cancel the job that is writing to a folder, and wait until it has reported. Returns False if there is none."""
+    try:
+        noted = (folder / _RUNNING_FILE).read_text()
+        process = psutil.Process(int(noted.split()[0]))
+        if _identity(process) != noted:
+            return False
+        process.terminate()
+    except (OSError, ValueError, IndexError, psutil.NoSuchProcess):
+        return False
+    except psutil.AccessDenied:
+        raise SetupError(f"the job in {folder} is another user's; cancel it as that user") from None
+    deadline = time.monotonic() + _CANCEL_WAIT_S
+    with contextlib.suppress(psutil.NoSuchProcess):
+        while process.status() != psutil.STATUS_ZOMBIE:
+            if time.monotonic() > deadline:
+                message = f"the job in {folder} has not ended after {_CANCEL_WAIT_S} s; give its cleanup a timeout"
+                raise SetupError(message)
+            time.sleep(0.05)
+    return True
+
+
+def _identity(process: psutil.Process) -> str:
+    """Return a process's number and its start time, since numbers are used again."""
+    return f"{process.pid} {process.create_time():.0f}"

@@ -1,4 +1,4 @@
-"""Whether a job runs for an event."""
+"""`kernelproof gate`: decide whether a job runs for an event."""
 
 import os
 import uuid
@@ -28,7 +28,7 @@ class Decision:
     run: bool
     reason: str  # One line.
     sparse_checkout: list[str]
-    idle_paths: list[str]  # They match no file, as a mistyped one would not.
+    idle_paths: list[str]  # These match no file, so they may be mistyped.
 
 
 def decide(job: Job, event: Event, changes: Changes | None = None) -> Decision:
@@ -42,7 +42,7 @@ def decide(job: Job, event: Event, changes: Changes | None = None) -> Decision:
 
 
 def append_outputs(decision: Decision, file: Path) -> None:
-    """In the format of $GITHUB_OUTPUT."""
+    """Append a decision to a file, in the format of $GITHUB_OUTPUT."""
     end = uuid.uuid4().hex  # No value can hold it.
     lines = [f"run={str(decision.run).lower()}", f"sparse-checkout<<{end}", *decision.sparse_checkout, end, ""]
     try:

@@ -29,7 +29,7 @@ def hand_back(folder: Path, owner: tuple[int, int]) -> None:
 
 
 def _entries(folder: Path) -> Iterator[tuple[int, str, os.stat_result]]:
-    """By descriptor, so that a folder which is swapped for a link leads nowhere. Other file systems are left out."""
+    """Walk one file system below a folder. It goes by descriptors, so a folder swapped for a link leads nowhere."""
     device = folder.stat().st_dev
     for _, folders, files, parent in os.fwalk(folder.resolve()):
         for name in [*folders, *files]:

@@ -1,4 +1,4 @@
-"""`kernelproof lint`."""
+"""`kernelproof lint`: find marks, rules and steps that miss what they are meant for."""
 
 import functools
 import re
@@ -8,7 +8,7 @@ from pathlib import Path
 from kernelproof.config import job
 from kernelproof.config.text import read_log
 from kernelproof.errors import InputError, note
-from kernelproof.jobs.planning import setting_of
+from kernelproof.jobs.schedule import setting_of
 from kernelproof.jobs.validation import rules_for_no_step, validate
 from kernelproof.plan.files import open_files
 from kernelproof.plan.findings import Finding
@@ -26,7 +26,7 @@ _ALLOW = re.compile(r"#.*\bkernelproof: allow ([\w, -]+)")
 def lint(
     inputs: Sequence[str], includes: Sequence[Path], targets: Sequence[Target], setting: Setting
 ) -> tuple[list[Finding], int]:
-    """The findings, and how many files they are about. A run folder gives ids to hold the rules against."""
+    """Return the findings, and how many files they are about. A run folder gives ids to hold the rules against."""
     rule_files, tests, notes = list(setting.rule_files), set[str](), list[str]()
     has_runs = False
     findings: list[Finding] = []
@@ -72,7 +72,7 @@ def lint(
 
 
 def _rules_for_no_step(read: job.Job) -> list[Finding]:
-    """Only of the job's own rules, since a file of rules may serve other jobs too."""
+    """Find the job's own rules whose suite it lacks. A file of rules may serve other jobs too, so it is let be."""
     if read.expect is None:
         return []
     chips = setting_of(read, read.path.parent).chips

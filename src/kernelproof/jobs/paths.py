@@ -25,7 +25,7 @@ class Pattern:
     excludes: bool = False
 
     def matches(self, file: bytes) -> bool:
-        """The file, or a folder above it. To git, ? is one byte."""
+        """Whether it matches a file, or a folder above it. As in git, ? is one byte."""
         names, parts = os.fsencode(self.path).split(b"/"), file.split(b"/")
         depths = {0}
         for number, name in enumerate(names, 1):
@@ -40,29 +40,33 @@ class Pattern:
 
 @dataclass(frozen=True, slots=True)
 class Paths:
-    patterns: tuple[Pattern, ...] = ()  # None at all select everything.
+    patterns: tuple[Pattern, ...] = ()  # With no patterns, every file is selected.
 
     def selects(self, file: bytes) -> bool:
-        """The last pattern that matches decides."""
-        return next((not each.excludes for each in reversed(self.patterns) if each.matches(file)), not self.patterns)
+        """Whether a file is selected. The last pattern that matches it decides."""
+        for pattern in reversed(self.patterns):
+            if pattern.matches(file):
+                return not pattern.excludes
+        return not self.patterns
 
     def sparse_checkout(self) -> list[str]:
-        """Lines for git's non-cone mode."""
+        """Return the patterns as lines for git's non-cone mode."""
         # actions/checkout appends to the list that an earlier job has left in the workspace.
         lines = ["!/**"] if self.patterns else []
-        for each in self.patterns:
-            line = f"{'!' * each.excludes}/{each.path}"
+        for pattern in self.patterns:
+            line = f"!/{pattern.path}" if pattern.excludes else f"/{pattern.path}"
             # Git prefers the match of a file to that of its folder, whatever their order.
             lines += [line] if line.endswith("/**") else [line, f"{line}/**"]
         return lines
 
     def idle(self, files: Iterable[bytes]) -> list[str]:
-        """The patterns that should select something, and match none of the files."""
+        """Return the patterns that should select something, and match none of the files."""
         files = list(files)
-        return [each.path for each in self.patterns if not each.excludes and not any(map(each.matches, files))]
+        return [rule.path for rule in self.patterns if not rule.excludes and not any(map(rule.matches, files))]
 
 
 def read_paths(job: Job, root: Path) -> Paths:
+    """Read `gate.paths`, and add the job file and the files that it names."""
     if not job.gate.paths:
         return Paths()
     patterns = [_pattern(text, f"{job.path}: gate.paths") for text in job.gate.paths]
@@ -74,7 +78,7 @@ def read_paths(job: Job, root: Path) -> Paths:
 
 
 def job_name(file: Path, root: Path) -> str:
-    """From the root. It is also a pattern that matches this file alone."""
+    """Return a file's path from the repository's root, which is also a pattern that matches this file alone."""
     path = file.parent.resolve() / file.name
     if not path.is_relative_to(root):
         raise InputError(f"{file} is outside {root}; give a job file in the repository")

@@ -14,7 +14,10 @@ _LOOKUP_S = 60
 
 
 def install(sdk: Sdk, venv: Path, *, is_nightly: bool) -> None:
-    """A pull request's code must not be able to plant a wheel for other jobs, so only the nightly writes the cache."""
+    """Make a venv with the SDK's packages.
+
+    Only the nightly writes the cache, since a pull request's code must not be able to plant a wheel for other jobs.
+    """
     if subprocess.run([sys.executable, "-m", "venv", venv], check=False).returncode:
         raise SetupError("cannot make a venv; install Python's venv module, or point TMPDIR elsewhere")
 
@@ -43,6 +46,7 @@ def install(sdk: Sdk, venv: Path, *, is_nightly: bool) -> None:
 
 
 def compiler_warning(compiler: Compiler) -> str | None:
+    """Return a warning unless the SDK's compiler is the expected one."""
     answers = []
     for what, command in (("the SDK's", compiler.found), ("the expected", compiler.expected)):
         try:

@@ -3,7 +3,7 @@
 from collections.abc import Mapping
 
 from kernelproof.config.job import Build, Cases, Command, Gtest, Job, Pytest, Step, Tests
-from kernelproof.jobs.planning import inline_cases
+from kernelproof.jobs.schedule import inline_cases
 from kernelproof.jobs.variables import substituted
 from kernelproof.results.journal import digest
 from kernelproof.runner.inherited import selections_in

@@ -9,7 +9,7 @@ from pathlib import Path
 import jinja2
 
 from kernelproof.config.git import repository_root
-from kernelproof.config.job import Job, job_schema, read_job
+from kernelproof.config.job import Command, Diff, Job, Tests, job_schema, read_job
 from kernelproof.errors import InputError, SetupError
 from kernelproof.jobs.paths import job_name, read_paths
 from kernelproof.targets.chip import chip_files_in
@@ -20,6 +20,7 @@ WORKFLOW, SCHEMA = ".github/workflows/kernelproof.yml", ".github/kernelproof.sch
 _PINS = {
     "checkout": "de0fac2e4500dabe0009e67214ff5f5447ce83dd # v6.0.2",
     "cache": "8b402f58fbc84540c8b491a91e594a4576fec3d7 # v5.0.2",
+    "download": "37930b1c2abaa49bbe596cd826c3c89aef350131 # v7.0.0",
     "upload": "b7c566a772e6b6bfb58ed0dc250532a479d7789f # v6.0.0",
 }
 _DEVICES = {
@@ -34,6 +35,7 @@ class Runner:
     labels: Sequence[str]
     image: str | None  # With none, the workflow reads a variable of the repository, as for `install`.
     install: str | None
+    shards: int = 1
 
 
 def schema_text() -> str:
@@ -41,7 +43,7 @@ def schema_text() -> str:
 
 
 def starter_files(file: Path, runner: Runner, *, targets: Sequence[str], chips: Sequence[Path]) -> dict[Path, str]:
-    """The text of each. A job file that is there already has none."""
+    """Return the text of each file to write. That of a job file which is there already is empty."""
     root, names = repository_root(file), tuple(split_names(targets))
     if os.path.lexists(file):
         job = read_job(file)
@@ -57,7 +59,7 @@ def starter_files(file: Path, runner: Runner, *, targets: Sequence[str], chips: 
 
 
 def write_new(path: Path, text: str) -> bool:
-    """False if something of that name is there."""
+    """Write a file, unless something of that name is there. Returns whether it was written."""
     if os.path.lexists(path):
         return False
     try:
@@ -95,8 +97,18 @@ def _workflow(job: Job, root: Path, runner: Runner) -> str:
         pins=_PINS,
         devices=_DEVICES[_vendor(job)],
         volumes=volumes,
+        fetch_depth=_fetch_depth(job),
         history=None if history.is_absolute() else history.as_posix(),
     )
+
+
+def _fetch_depth(job: Job) -> int | None:
+    """Return how much history the job's bases need: 2 commits, or 0 for all of it. None if it has no base."""
+    written = [job.base, *(step.base for step in job.steps if isinstance(step, Command | Diff | Tests))]
+    bases = {base for base in written if base and base.lower() not in ("true", "false")}
+    if not bases:
+        return None
+    return 2 if bases <= {"HEAD", "HEAD^", "HEAD^1", "HEAD~", "HEAD~1"} else 0
 
 
 def _vendor(job: Job) -> str:
@@ -109,7 +121,7 @@ def _vendor(job: Job) -> str:
 
 
 def _text(value: str) -> str:
-    """JSON's strings are YAML's too."""
+    """Quote a value for YAML, which takes JSON's strings."""
     if not value.strip() or not value.isprintable() or "${{" in value:
         raise InputError(f"{value[:80]!r} would not stay text in a workflow; give one printable line, without ${{{{")
     return json.dumps(value, ensure_ascii=False)

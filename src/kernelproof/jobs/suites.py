@@ -1,33 +1,34 @@
-"""A step that has tests, as the drivers and the request of a run."""
+"""Run a step that has tests: turn its keys into the drivers and the request that the runner takes."""
 
 import dataclasses
 import os
+import subprocess
 import sys
 from collections.abc import Callable, Mapping
 from pathlib import Path
 
 from kernelproof.config.job import Build, Cases, Foreign, Gtest, Job, Pytest, Tests
 from kernelproof.errors import ExitCode, SetupError
-from kernelproof.jobs.chip import check_chip_again
-from kernelproof.jobs.order import Order
-from kernelproof.jobs.planning import gpu_targets, inline_cases
-from kernelproof.jobs.variables import expanded
+from kernelproof.jobs.schedule import inline_cases
+from kernelproof.jobs.steps import Task
+from kernelproof.jobs.variables import check_chip_again, expanded
 from kernelproof.plan.setting import Setting
 from kernelproof.results.outcome import Outcome
 from kernelproof.runner.driver import Driver
 
 
-def run_tests(order: Order, step: Tests, setting: Setting, out: Path, warn: Callable[[str], None]) -> ExitCode:
+def run_tests(task: Task, step: Tests, setting: Setting, out: Path, warn: Callable[[str], None]) -> ExitCode:
     from kernelproof.runner.batch import Limits
     from kernelproof.runner.run_suites import Request, run_suites
     from kernelproof.runner.sharing import Sharing
 
-    host, foreign = expanded(order.job.host, os.environ), step if isinstance(step, Foreign) else None
-    lock = order.root / host.gpu_lock if host.gpu_lock and not isinstance(step, Build) else None
+    host, options = expanded(task.job.host, os.environ), task.options
+    foreign = step if isinstance(step, Foreign) else None
+    lock = task.job_folder / host.gpu_lock if host.gpu_lock and not isinstance(step, Build) else None
 
     def check_variables(variables: Mapping[str, str]) -> None:
         try:
-            for text in check_chip_again({**os.environ, **variables}, os.environ, order.job.target, setting.chips):
+            for text in check_chip_again({**os.environ, **variables}, os.environ, task.job.target, setting.chips):
                 warn(text)
         except SetupError as error:
             raise SetupError(f"a rule's override: {error}") from None
@@ -36,20 +37,26 @@ def run_tests(order: Order, step: Tests, setting: Setting, out: Path, warn: Call
         check_variables=check_variables,
         needs_kernels=foreign.needs_kernels if foreign else True,
         sharing=Sharing(step.workers, host.runners, not isinstance(step, Build), lock),
-        limits=Limits(step.timeout, *((foreign.startup_timeout, foreign.harmless_exit) if foreign else ())),
+        limits=Limits(step.timeout, foreign.startup_timeout, foreign.harmless_exit)
+        if foreign
+        else Limits(step.timeout),
         setting=setting,
         keyword=step.keyword,
+        selects=options.selects,
+        shard=options.shard,
+        repeat=foreign.repeat if foreign else 1,
         out=out,
+        resume=True,
         loads=Path(foreign.loads) if foreign and foreign.loads else None,
         allowed=list(map(Outcome, step.allow)),
         triage_runs=0 if isinstance(step, Build) else step.triage,
         warn=warn,
         is_a_step=True,
     )
-    return run_suites(_drivers(order, step, setting), request)
+    return run_suites(_drivers(task, step, setting), request)
 
 
-def _drivers(order: Order, step: Tests, setting: Setting) -> list[Driver]:
+def _drivers(task: Task, step: Tests, setting: Setting) -> list[Driver]:
     if isinstance(step, Gtest):
         from kernelproof.runner.drivers.gtest import GtestDriver
 
@@ -57,8 +64,7 @@ def _drivers(order: Order, step: Tests, setting: Setting) -> list[Driver]:
     if isinstance(step, Pytest):
         from kernelproof.runner.drivers.pytest import PytestDriver
 
-        venv = os.environ.get("VIRTUAL_ENV")
-        python = step.python or (f"{venv}/bin/python" if venv and venv != order.outer_venv else sys.executable)
+        python = step.python or _python_of_the_job(task) or sys.executable
         print(f"the interpreter is {python}", flush=True)
         return [PytestDriver(step.name, step.pytest, python)]
     if isinstance(step, Build):
@@ -66,21 +72,40 @@ def _drivers(order: Order, step: Tests, setting: Setting) -> list[Driver]:
         from kernelproof.runner.build import build_driver, default_cache
 
         asked = Asked(
-            step.target or gpu_targets(order.job), step.flags, step.require, [], lambda: str(setting.host_target)
+            step.target or task.job.gpu_targets, step.flags, step.require, [], lambda: str(setting.host_target)
         )
         objects = Path(step.objects) if step.objects else None
         driver = build_driver(list(map(Path, step.build)), asked, objects, default_cache(), setting.chips)
         driver.name = step.name
         return [driver]
     assert isinstance(step, Cases)
-    return _cases_drivers(step, order.job)
+    return _cases_drivers(step, task)
 
 
-def _cases_drivers(step: Cases, job: Job) -> list[Driver]:
+def _python_of_the_job(task: Task) -> str | None:
+    """Return the interpreter of the venv that the job has made or activated, if it has one."""
+    venv = os.environ.get("VIRTUAL_ENV")
+    return f"{venv}/bin/python" if venv and venv != task.outer_venv else None
+
+
+def _python_for_cases(step: Cases, task: Task) -> str:
+    if step.python:
+        return step.python
+    python = _python_of_the_job(task)
+    has_torch = "import importlib.util, sys; sys.exit(importlib.util.find_spec('torch') is None)"
+    if python and Path(python).exists() and not subprocess.run([python, "-c", has_torch], check=False).returncode:
+        return python
+    return sys.executable
+
+
+def _cases_drivers(step: Cases, task: Task) -> list[Driver]:
     from kernelproof.runner.suites import cases_drivers, select_cases
 
+    job, python = task.job, _python_for_cases(step, task)
+    if python != sys.executable:
+        print(f"the interpreter is {python}", flush=True)
     # On a GPU's lane, a quiet fall-back to the CPU would be green and check nothing.
-    on_gpu = gpu_targets(job) and step.backend != ("numpy",) and step.arrays != "numpy"
+    on_gpu = job.gpu_targets and step.backend != ("numpy",) and step.arrays != "numpy"
     drivers = cases_drivers(
         select_cases(inline_cases(step, job), list(map(Path, step.include))),
         backends=step.backend,
@@ -96,11 +121,12 @@ def _cases_drivers(step: Cases, job: Job) -> list[Driver]:
     )
     return [
         dataclasses.replace(
-            each,
-            label=f"{step.name}/{each.name}" if len(drivers) > 1 else step.name,
-            needs_gpu=_needs_gpu(each.choice.backend, step, job),
+            driver,
+            label=f"{step.name}/{driver.name}" if len(drivers) > 1 else step.name,
+            python=python,
+            needs_gpu=_needs_gpu(driver.choice.backend, step, job),
         )
-        for each in drivers
+        for driver in drivers
     ]
 
 

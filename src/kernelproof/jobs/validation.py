@@ -1,29 +1,25 @@
-"""All that can be known of a job beforehand. A mistake in the last step must not wait for an hour's build."""
+"""Check all that can be known of a job beforehand. A mistake in the last step must not wait for an hour's build."""
 
 import os
 import re
 from collections.abc import Iterable, Iterator
-from fnmatch import fnmatchcase
 
-from kernelproof.backends import check_backend_name
-from kernelproof.config.job import Build, Cases, Command, Gtest, Job, Step, Tests
+from kernelproof.config.job import Build, Cases, Command, Diff, Gtest, Job, Step, Tests, has_tests
 from kernelproof.errors import InputError, unknown
 from kernelproof.jobs.paths import read_paths
-from kernelproof.jobs.planning import inline_cases
-from kernelproof.numerics.declarations import parse_declarations
+from kernelproof.jobs.schedule import Schedule, combinations, inline_cases
 from kernelproof.plan.rules.rule import Rule
 from kernelproof.plan.setting import Setting
 from kernelproof.runner.drivers.gtest import check_arguments
 from kernelproof.runner.inherited import selections_in
-from kernelproof.verify.options import parse_requirements
 
 
 def validate(job: Job, setting: Setting) -> None:
-    _ = setting.rules
+    _ = setting.rules  # Reading them finds their mistakes.
     read_paths(job, job.path.parent.resolve())
-    parts: list[Job | Step] = [job, *job.setup, *job.steps, *job.cleanup]
+    parts: list[Job | Step] = [job, *(one for step in job.all_steps for one in combinations(step))]
     for step in parts:
-        names = [each for each in inline_cases(step, job) if isinstance(each, str)] if isinstance(step, Cases) else []
+        names = [name for name in inline_cases(step, job) if isinstance(name, str)] if isinstance(step, Cases) else []
         try:
             _check(step, setting)
             if isinstance(step, Cases):
@@ -31,6 +27,16 @@ def validate(job: Job, setting: Setting) -> None:
         except InputError as error:
             line = step.line if isinstance(step, Step) else job.target_line
             raise InputError(f"{job.path}:{line}: {error}") from None
+
+
+def require_bases(job: Job, plan: Schedule) -> None:
+    """Raise if a step that is to run needs a base, and has none."""
+    for step in plan.steps:
+        if job.base or not isinstance(step, Command | Diff | Tests):
+            continue
+        own = (step.base or "").lower()
+        if own == "true" or (isinstance(step, Diff) and len(step.diff) == 1 and own in ("", "false")):
+            raise InputError(f"{job.path}:{step.line}: {step.name} needs a base; give base: REVISION, or --base")
 
 
 def _check(step: Job | Step, setting: Setting) -> None:
@@ -49,7 +55,11 @@ def _check(step: Job | Step, setting: Setting) -> None:
 
 
 def _check_cases(step: Cases, names: list[str], job: Job) -> None:
+    # These bring NumPy, which other jobs should not wait for.
+    from kernelproof.backends import check_backend_name
+    from kernelproof.numerics.declarations import parse_declarations
     from kernelproof.plan.inputs import SUITES
+    from kernelproof.verify.options import parse_requirements
 
     parse_declarations(step.declare)
     parse_requirements(step.require)
@@ -62,8 +72,9 @@ def _check_cases(step: Cases, names: list[str], job: Job) -> None:
 
 
 def doubts(job: Job, setting: Setting) -> Iterator[str]:
+    """Give the warnings that a job has before it starts."""
     yield from setting.rulebook.expired()
-    parts: list[Job | Step] = [job, *job.setup, *job.steps, *job.cleanup]
+    parts: list[Job | Step] = [job, *job.all_steps]
     given = {name for part in parts for name, _ in part.env}
     for name, value in selections_in(os.environ).items():
         if value and name not in given:
@@ -73,14 +84,13 @@ def doubts(job: Job, setting: Setting) -> Iterator[str]:
 
 
 def rules_for_no_step(job: Job, rules: Iterable[Rule]) -> Iterator[Rule]:
-    """The rules that name suites, of which the job has none."""
+    """Give the rules that name suites, of which the job has none."""
     names = []
-    for step in (*job.setup, *job.steps, *job.cleanup):
-        if isinstance(step, Tests) or (isinstance(step, Command) and step.results):
+    for step in (one for declared in job.all_steps for one in combinations(declared)):
+        if has_tests(step):
             names.append(step.name)
         if isinstance(step, Cases):
             names += (f"{step.name}/{backend}" for backend in step.backend)
     for rule in rules:
-        patterns = rule.where.suites
-        if patterns and not any(fnmatchcase(name, pattern) for name in names for pattern in patterns):
+        if rule.where.suites and not any(map(rule.where.is_for_suite, names)):
             yield rule

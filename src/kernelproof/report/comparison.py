@@ -1,12 +1,15 @@
 """What changed since an earlier run."""
 
 import enum
-from collections.abc import Collection, Iterable, Iterator
+from collections.abc import Collection, Iterable, Iterator, Sequence
 from dataclasses import dataclass
+
+from msgspec.structs import replace
 
 from kernelproof.results.history import Past
 from kernelproof.results.outcome import ALLOWABLE, Outcome, Result
 from kernelproof.results.phrases import UNNAMED
+from kernelproof.results.steps import JobRecord
 from kernelproof.scrub.words import MARK
 
 _DID_NOT_RUN = frozenset({Outcome.SKIPPED, Outcome.NOT_RUN})
@@ -30,6 +33,7 @@ class Entry:
     id: str
     result: Result | None  # None if this run has no such test.
     change: Change | None  # None with nothing to compare with.
+    last_passed: str = ""  # The commit at which a failed test last passed, if that is known.
 
     @property
     def reason(self) -> str:
@@ -62,6 +66,23 @@ def change_of(test: Result, past: Past, allowed: Collection[Outcome]) -> Change 
     if failed or (before is Outcome.PASSED and test.outcome is not Outcome.FLAKY):
         return Change.SKIPPED
     return Change.SKIPPED if test.outcome is Outcome.SKIPPED and before in (Outcome.XFAILED, Outcome.FLAKY) else None
+
+
+def last_passed(test: Result, newest_first: Sequence[Past]) -> str:
+    """Return the commit of the latest run in which a test passed. It is empty if there is none, or it is unknown."""
+    commits = (past.commit_of_pass(test.suite, test.id) for past in newest_first)
+    return next((commit for commit in commits if commit is not None), "")
+
+
+def with_range(test: Result, passed_at: str, job: JobRecord) -> Result:
+    """Add to a failure's triage the commits since it last passed."""
+    if passed_at != job.commit:
+        text = f"the commits since it last passed: {passed_at[:12]}..{job.commit[:12]}"
+    elif job.uncommitted:
+        text = "it last passed at this same commit, so look in the uncommitted changes"
+    else:
+        text = "it last passed at this same commit"
+    return replace(test, triage=f"{test.triage}; {text}" if test.triage else text)
 
 
 def departed(

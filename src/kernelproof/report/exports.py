@@ -29,6 +29,7 @@ def as_json(report: Report) -> str:
         "failed_step": report.failed_step,
         "run_url": job.run_url,
         "commit": job.commit,
+        "bases": job.bases,
         "branch": job.branch,
         "started": report.started.isoformat(),
         "previous": baseline
@@ -64,6 +65,8 @@ def _test(entry: Entry, status: str) -> dict[str, object]:
         "outcome": entry.result and entry.result.outcome,
         "reason": entry.reason,
         "triage": entry.triage,
+        "on_base": entry.result and entry.result.on_base,
+        "last_passed": entry.last_passed or None,
     }
 
 

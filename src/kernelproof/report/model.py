@@ -7,7 +7,7 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 
 from kernelproof.errors import ExitCode
-from kernelproof.report.comparison import Change, Entry, absent, change_of, departed
+from kernelproof.report.comparison import Change, Entry, absent, change_of, departed, last_passed, with_range
 from kernelproof.results.history import Past, start_time
 from kernelproof.results.journal import Run, RunHeader
 from kernelproof.results.outcome import Incident, Outcome, Result, exit_code, idle_suites
@@ -65,7 +65,7 @@ class Report:
 
 def describe(run: Run, baseline: Past | None, history: Sequence[Past] = (), warnings: Sequence[str] = ()) -> Report:
     header, allowed = run.header, run.header.allowed
-    job = header.job or JobRecord(name="", steps=[])
+    job = header.job or JobRecord(name="", steps=[], commit=header.commit)
     lines = [*run.results, *run.unreached()]
     tests = [line for line in lines if line.id != STEP]
     steps = _steps(run, job, lines)
@@ -84,11 +84,15 @@ def describe(run: Run, baseline: Past | None, history: Sequence[Past] = (), warn
         left = list(departed((each for each in gone if each[0] not in cut), baseline, blocked=blocked, quiet=quiet))
     failures, changes = [], []
     counts: dict[str, collections.Counter[Outcome]] = collections.defaultdict(collections.Counter)
-    for test in tests:
+    earlier_runs = [baseline, *reversed(history)] if baseline else history[::-1]
+    for place, test in enumerate(tests):
         counts[test.suite][test.outcome] += 1
         change = change_of(test, baseline, allowed) if baseline else None
         if not test.is_good(allowed):
-            failures.append(Entry(test.suite, test.id, test, change))
+            passed_at = last_passed(test, earlier_runs) if job.commit and test.outcome is not Outcome.NOT_RUN else ""
+            if passed_at:
+                tests[place] = test = with_range(test, passed_at, job)
+            failures.append(Entry(test.suite, test.id, test, change, passed_at))
         elif change:
             changes.append(Entry(test.suite, test.id, test, change))
     return Report(

@@ -10,7 +10,7 @@ from msgspec.structs import replace
 from kernelproof.report.comparison import Change, Entry
 from kernelproof.report.escaping import on_one_line
 from kernelproof.report.model import JobOutcome, Report
-from kernelproof.results.outcome import Outcome
+from kernelproof.results.outcome import OnBase, Outcome
 
 HEADLINES = {
     JobOutcome.PASSED: "Passed",
@@ -21,6 +21,8 @@ HEADLINES = {
 }
 _LISTS = {  # The title and the tone of each.
     "new": ("New failures", "bad"),
+    "not-new": ("Not new: the base fails them too", "bad"),
+    "intermittent": ("Intermittent on both builds", "bad"),
     "existing": ("Existing failures", "bad"),
     "failures": ("Failures", "bad"),
     "not-run": ("Not run", "bad"),
@@ -29,6 +31,12 @@ _LISTS = {  # The title and the tone of each.
     "skipped": ("No longer checked", "plain"),
     "removed": ("Removed", "plain"),
     "unknown": ("Failed before, not known now", "plain"),
+}
+_LISTS_BY_BASE = {
+    OnBase.NEW: "new",
+    OnBase.PROBABLY_NEW: "new",
+    OnBase.NOT_NEW: "not-new",
+    OnBase.INTERMITTENT_ON_BOTH: "intermittent",
 }
 
 
@@ -44,14 +52,22 @@ def listings(report: Report) -> list[Listing]:
     """Those that are not empty, with the most urgent first."""
     found: dict[str | None, list[Entry]] = collections.defaultdict(list)
     for entry in report.failures:
-        not_run = entry.result and entry.result.outcome is Outcome.NOT_RUN
-        found["not-run" if not_run else entry.change or "failures"].append(entry)
+        found[_list_of_failure(entry)].append(entry)
     for entry in report.changes:
         found[entry.change].append(entry)
     for test in report.flaky:
         shown = replace(test, reason=test.triage or test.reason, triage="")
         found["flaky"].append(Entry(test.suite, test.id, shown, None))
     return [Listing(key, title, tone, found[key]) for key, (title, tone) in _LISTS.items() if key in found]
+
+
+def _list_of_failure(entry: Entry) -> str:
+    """Choose a failure's list. What a base build has shown counts for more than an earlier run."""
+    if entry.result and entry.result.outcome is Outcome.NOT_RUN:
+        return "not-run"
+    if entry.result and entry.result.on_base:
+        return _LISTS_BY_BASE[entry.result.on_base]
+    return entry.change or "failures"
 
 
 def totals(report: Report) -> collections.Counter[Outcome]:
@@ -70,7 +86,8 @@ def subject(report: Report) -> str:
     outcomes = [(entry.result.outcome, entry.change) for entry in report.failures if entry.result]
     failing = [change for outcome, change in outcomes if outcome is not Outcome.NOT_RUN]
     changes = collections.Counter(entry.change for entry in report.changes)
-    new = f" ({failing.count(Change.NEW):,} new)" if report.baseline else ""
+    is_compared = report.baseline or any(entry.result and entry.result.on_base for entry in report.failures)
+    new = f" ({sum(_list_of_failure(entry) == 'new' for entry in report.failures):,} new)" if is_compared else ""
     parts = [f"{len(failing):,} failing{new}"] if failing else []
     parts += [f"{len(outcomes) - len(failing):,} not run"] * (len(outcomes) > len(failing))
     if report.outcome is JobOutcome.PASSED:
@@ -98,7 +115,8 @@ def compared_with(report: Report) -> str:
 def facts(report: Report) -> dict[str, str]:
     job = report.job
     named = {"failed step": report.failed_step, "target": report.header.target, "branch": job.branch}
-    named |= {"commit": job.commit[:12], "started": when(report.started)}
+    named["commit"] = f"{job.commit[:12]} with uncommitted changes" if job.uncommitted else job.commit[:12]
+    named |= {"base": ", ".join(base[:12] for base in job.bases), "started": when(report.started)}
     return {name: on_one_line(value, 200) for name, value in named.items() if value}
 
 

@@ -28,6 +28,13 @@ class Past:
     failed: set[tuple[str, str]]  # Those that ran and were not good.
     step_of: dict[str, str]  # By suite.
     has_verdicts: bool
+    older_commits: dict[tuple[str, str], str] = dataclasses.field(default_factory=dict)  # For verdicts of older runs.
+
+    def commit_of_pass(self, suite: str, test: str) -> str | None:
+        """Return the commit at which a test passed here, which may be unknown and empty. None if it did not pass."""
+        if self.outcomes.get(suite, {}).get(test) is not Outcome.PASSED:
+            return None
+        return self.older_commits.get((suite, test), self.commit)
 
 
 class _Start(msgspec.Struct):
@@ -58,7 +65,7 @@ def remembered(run: Run, place: object, secrets: Secrets | None) -> Past:
             del tests[test]
     job = run.header.job
     step_of = {suite: step.name for step in job.steps for suite in step.suites} if job else {}
-    commit, run_url = (job.commit, job.run_url) if job else ("", "")
+    commit, run_url = run.header.commit, job.run_url if job else ""
     return Past(start_time(run.header.started, place), commit, run_url, outcomes, failed, step_of, has_verdicts)
 
 
@@ -117,7 +124,7 @@ def read_history(
 
 def _completed(past: Past, older: Past, gaps: set[str]) -> Past:
     """What did not run that night, as after a broken build, has the verdict of the night before."""
-    outcomes, failed = dict(past.outcomes), set(past.failed)
+    outcomes, failed, commits = dict(past.outcomes), set(past.failed), dict(past.older_commits)
     for suite, tests in older.outcomes.items():
         if suite in gaps or (suite not in outcomes and older.step_of.get(suite) in gaps):
             known = outcomes.get(suite) or dict.fromkeys(tests, Outcome.NOT_RUN)
@@ -126,4 +133,7 @@ def _completed(past: Past, older: Past, gaps: set[str]) -> Past:
             }
             outcomes[suite] = known | found
             failed |= {(suite, test) for test in found} & older.failed
-    return dataclasses.replace(past, outcomes=outcomes, failed=failed, step_of=older.step_of | past.step_of)
+            commits |= {(suite, test): older.commit for test in found}
+    return dataclasses.replace(
+        past, outcomes=outcomes, failed=failed, older_commits=commits, step_of=older.step_of | past.step_of
+    )

@@ -53,7 +53,7 @@ class Loaded(msgspec.Struct, frozen=True):
 
 
 class Origin(msgspec.Struct, frozen=True, kw_only=True):
-    """What a shard ran. A text is empty where it is not known."""
+    """What code a run tested. A text is empty where it is not known."""
 
     commit: str = ""  # As a CI system states it.
     checkout: str = ""  # git's HEAD in the folder that it ran in.
@@ -75,10 +75,17 @@ class RunHeader(msgspec.Struct, frozen=True, kw_only=True):
     shard: tuple[int, int] = (1, 1)
     allowed: list[Outcome] = []
     build_digest: str = ""  # Of what must not change before a resume, though shards may differ in it.
-    origin: Origin | None = None  # Of a shard.
+    origin: Origin | None = None
     finished: bool = True  # False until the end of its last process has been seen.
     loaded: list[Loaded] = []
     job: JobRecord | None = None
+
+    @property
+    def commit(self) -> str:
+        """The commit that the CI system stated, or else git's. It is empty if neither is known."""
+        if self.job and self.job.commit:
+            return self.job.commit
+        return (self.origin.commit or self.origin.checkout) if self.origin else ""
 
 
 @dataclass(frozen=True, slots=True)

@@ -7,6 +7,7 @@ from collections.abc import Mapping
 import msgspec
 
 from kernelproof.errors import InputError
+from kernelproof.results.job_shards import merge_job_shards
 from kernelproof.results.journal import Origin, Plan, Run, RunHeader, digest
 
 
@@ -33,6 +34,8 @@ def merge(runs: Mapping[str, Run]) -> Run:
         missing = next(number for number in range(1, header.shard[1] + 1) if number not in by_shard)
         raise InputError(f"shard {missing}/{header.shard[1]} is missing; run it, and give its folder too")
 
+    if header.job and header.job.digest:
+        return merge_job_shards({by_shard[number]: runs[by_shard[number]] for number in sorted(by_shard)})
     plan: Plan = {
         suite.name: [test for run in runs.values() for test in run.plan.get(suite.name, [])] for suite in header.suites
     }
@@ -77,4 +80,6 @@ def different_code(first: Origin | None, second: Origin | None) -> str:
 
 
 def _plan_of(header: RunHeader) -> tuple[object, ...]:
+    if header.job and header.job.digest:  # A job lists the tests of each step only when it comes to that step.
+        return header.job.digest, header.shard[1]
     return header.plan_digest, header.shard[1], [suite.identity for suite in header.suites]

@@ -30,6 +30,15 @@ ALLOWABLE = frozenset({Outcome.UNSUPPORTED, Outcome.OOM})  # What `--allow` may 
 UNCHECKED = ALLOWABLE | {Outcome.SKIPPED}
 
 
+class OnBase(enum.StrEnum):
+    """What running a failed test on a base build has shown."""
+
+    NEW = "new"
+    PROBABLY_NEW = "probably new"  # It passed there, but in too few runs for a failure of its rate.
+    NOT_NEW = "not new"
+    INTERMITTENT_ON_BOTH = "intermittent on both"
+
+
 class Picture(msgspec.Struct, frozen=True):
     """Where an output's wrong values lie."""
 
@@ -56,6 +65,7 @@ class Result(msgspec.Struct, frozen=True, omit_defaults=True, gc=False):
     picture: Picture | None = None
     variants: dict[str, str] | None = None  # What is wrong with each; empty if it is right.
     declaration: str = ""  # With this, a failing kernel passes. Empty for a wrong result.
+    on_base: OnBase | None = None
 
     def is_good(self, allowed: Collection[Outcome]) -> bool:
         return self.outcome in HARMLESS or self.outcome is self.expected or self.outcome in allowed

@@ -31,9 +31,9 @@ def published(run: Run, secrets: Secrets) -> Run:
         for suite in run.header.suites
         if suite.name in safe_names
     ]
-    return Run(
-        describing(replace(safe.header, origin=None), safe.plan, suites), safe.plan, safe.results, safe.incidents
-    )
+    origin = run.header.origin and replace(run.header.origin, programs_digest="")
+    header = describing(replace(safe.header, origin=origin), safe.plan, suites)
+    return Run(header, safe.plan, safe.results, safe.incidents)
 
 
 def scrubbed(run: Run, secrets: Secrets) -> Run:
@@ -52,6 +52,7 @@ def scrubbed(run: Run, secrets: Secrets) -> Run:
             symptom=text(each.symptom),
             declaration=text(each.declaration),
             picture=each.picture,
+            on_base=each.on_base,
         )
         for each in run.results
     ]
@@ -84,7 +85,11 @@ def _reason(result: Result, secrets: Secrets) -> str:
 def _job(job: JobRecord, suites: dict[str, str], secrets: Secrets) -> JobRecord:
     steps = [
         StepRecord(
-            secrets.name(each.name), each.conclusion, secrets.text(each.reason), [suites[s] for s in each.suites]
+            secrets.name(each.name),
+            each.conclusion,
+            secrets.text(each.reason),
+            [suites[suite] for suite in each.suites],
+            split=each.split and replace(each.split, plan_digest=""),
         )
         for each in job.steps
     ]
@@ -94,7 +99,11 @@ def _job(job: JobRecord, suites: dict[str, str], secrets: Secrets) -> JobRecord:
         left_out=secrets.names(job.left_out),
         cancelled=job.cancelled,
         scrubbed=True,
+        is_partial=job.is_partial,
         commit=job.commit,
+        uncommitted=job.uncommitted,
+        bases=job.bases,
+        digest=job.digest,
         branch=secrets.name(job.branch),
         run_url=job.run_url if secrets.allows_link(job.run_url) else "",
         warnings=list(map(secrets.text, job.warnings)),

@@ -5,7 +5,7 @@ import contextlib
 import dataclasses
 import sys
 import tempfile
-from collections.abc import Iterator, Mapping
+from collections.abc import Callable, Iterator, Mapping
 from pathlib import Path
 
 from kernelproof.binaries.audit import audit
@@ -56,6 +56,30 @@ class Prefix:
         if not has_work and any(each.suite == suite for each in recorder.run.header.loaded):
             yield crew
             return
+
+        def add_loaded(loaded: Loaded) -> None:
+            recorder.add_loaded(loaded)
+            if loaded.libraries:
+                kernels = ", ".join(loaded.kernel_folders) or f"no folder of {self.path}"
+                note(f"{suite} loaded {', '.join(loaded.libraries)}, and read kernels from {kernels}")
+
+        with self.observing(suite, cwd, recorder.add_incident, add_loaded) as (variables, poll):
+
+            def tick() -> None:
+                poll()
+                crew.tick()
+
+            yield dataclasses.replace(crew, tick=tick, environment={**crew.environment, **variables})
+
+    @contextlib.contextmanager
+    def observing(
+        self,
+        suite: str,
+        cwd: Path | None,
+        add_incident: Callable[[Incident], None],
+        add_loaded: Callable[[Loaded], None],
+    ) -> Iterator[tuple[Mapping[str, str], Callable[[], None]]]:
+        """Judge what our child processes load. Gives the variables that they need, and a function to call often."""
         with (
             tempfile.TemporaryDirectory(prefix="kp-", ignore_cleanup_errors=True) as logs,
             contextlib.closing(Watch(Path(logs), [*self._folders, *self._real(*self._libraries)])) as watch,
@@ -63,37 +87,28 @@ class Prefix:
             judged: set[Path] = set()
             ours: set[Path] = set()
 
-            def judge(*, now: bool) -> None:
+            def judge(*, now: bool = False) -> None:
                 watch.poll(now=now)
                 for library in sorted(watch.libraries - judged) if len(watch.libraries) > len(judged) else ():
                     judged.add(library)
                     if (name := _library_name(library) or "") in self._libraries:
                         ours.add(real := self._locate(library, name, cwd or Path(), watch))
                         for reason in self._faults(real, name):
-                            recorder.add_incident(Incident(suite, reason))
-
-            def tick() -> None:
-                judge(now=False)
-                crew.tick()
+                            add_incident(Incident(suite, reason))
 
             try:
-                yield dataclasses.replace(crew, tick=tick, environment={**crew.environment, **watch.environment})
+                yield watch.environment, judge
             finally:
                 judge(now=True)
         if not ours:
             names = ", ".join(sorted(self._libraries)[:5])
-            recorder.add_incident(
-                Incident(suite, f"none of the libraries of {self.path} was seen to be loaded ({names})")
-            )
+            add_incident(Incident(suite, f"none of the libraries of {self.path} was seen to be loaded ({names})"))
         elif ours <= self._real(*self._libraries) and (reason := self._missing_kernels(watch)):
-            recorder.add_incident(Incident(suite, reason))
+            add_incident(Incident(suite, reason))
         read = sorted(watch.opened & self._folders)
         for folder in read:
-            self._audit(suite, folder, recorder)
-        recorder.add_loaded(Loaded(suite, sorted(map(str, ours)), list(map(str, read))))
-        if ours:
-            kernels = ", ".join(map(str, read)) or f"no folder of {self.path}"
-            note(f"{suite} loaded {', '.join(sorted(map(str, ours)))}, and read kernels from {kernels}")
+            self._audit(suite, folder, add_incident)
+        add_loaded(Loaded(suite, sorted(map(str, ours)), list(map(str, read))))
 
     def _missing_kernels(self, watch: Watch) -> str | None:
         """Why the files that a suite read do not show that it ran this prefix's kernels for this chip."""
@@ -147,15 +162,13 @@ class Prefix:
             if environment.get(name) and not Path(environment[name]).resolve().is_relative_to(self.path):
                 yield f"{name} points its kernels at {environment[name]}, outside {self.path}; unset it"
 
-    def _audit(self, suite: str, folder: Path, recorder: Recorder) -> None:
+    def _audit(self, suite: str, folder: Path, add_incident: Callable[[Incident], None]) -> None:
         try:
             for finding in audit(folder, self._setting.chips, {}).findings:
                 first, *rest = finding_lines(finding)
-                recorder.add_incident(
-                    Incident(suite, f"it read kernels that fail their audit: {first}", "\n".join(rest))
-                )
+                add_incident(Incident(suite, f"it read kernels that fail their audit: {first}", "\n".join(rest)))
         except KernelproofError as error:
-            recorder.add_incident(Incident(suite, f"the kernels that it read cannot be audited: {error}"))
+            add_incident(Incident(suite, f"the kernels that it read cannot be audited: {error}"))
 
 
 def _library_name(path: Path) -> str | None:

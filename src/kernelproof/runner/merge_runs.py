@@ -6,18 +6,22 @@ from pathlib import Path
 
 from kernelproof.errors import ExitCode, InputError
 from kernelproof.report.console import LiveReport
-from kernelproof.results.journal import Journal, read_run, refuse_if_occupied
+from kernelproof.results.journal import Journal, Run, read_run, refuse_if_occupied
 from kernelproof.results.merge import merge
 from kernelproof.results.outcome import exit_code
 
 
-def merge_runs(folders: Sequence[Path], out: Path, *, as_json: bool) -> ExitCode:
+def read_shards(folders: Sequence[Path], out: Path) -> Run:
+    """Join the shards in these folders, if `out` is free to take them."""
     refuse_if_occupied(out)
     if len(set(folders)) < len(folders):
         raise InputError(
             f"{max(folders, key=folders.count)} is given twice, which would be a duplicate shard; give it once"
         )
-    run = merge({str(folder): read_run(folder) for folder in folders})
+    return merge({str(folder): read_run(folder) for folder in folders})
+
+
+def write_merged(run: Run, out: Path, *, as_json: bool) -> ExitCode:
     with contextlib.closing(Journal(out)) as journal:
         journal.write(run)
     code = exit_code(run.results, run.incidents, run.header.allowed)

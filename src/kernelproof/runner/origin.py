@@ -1,20 +1,18 @@
-"""Record what a shard runs, so that `merge` can refuse shards of different code."""
+"""Record what code a run tests: for its report, and so that `merge` can refuse shards of different code."""
 
 import hashlib
 from collections.abc import Iterable, Mapping
 from pathlib import Path
 
+from kernelproof.config.event import stated_commit
 from kernelproof.config.git import checked_out_commit
 from kernelproof.errors import SetupError
 from kernelproof.results.journal import Origin, digest
 from kernelproof.runner.driver import Listing
 
-# Ours, then those of GitHub Actions, GitLab, Buildkite and Jenkins.
-_COMMIT_VARIABLES = ("KERNELPROOF_COMMIT", "GITHUB_SHA", "CI_COMMIT_SHA", "BUILDKITE_COMMIT", "GIT_COMMIT")
 
-
-def origin_of(listings: Iterable[Listing], environment: Mapping[str, str]) -> Origin:
-    """Describe the commit and the programs that a shard runs.
+def origin_of(environment: Mapping[str, str], folder: Path, listings: Iterable[Listing] = ()) -> Origin:
+    """Describe the commit that is checked out in a folder, and the programs of these listings.
 
     Only the contents of files count, since each host may keep them in a folder of its own.
     """
@@ -22,12 +20,7 @@ def origin_of(listings: Iterable[Listing], environment: Mapping[str, str]) -> Or
     for listing in listings:
         parts += map(_content_digest, listing.files)
         parts += (f"{name} {version}" for name, version in listing.versions.items())
-    stated = (environment.get(name, "") for name in _COMMIT_VARIABLES)
-    return Origin(
-        commit=next((commit for commit in stated if commit not in ("", "HEAD")), ""),
-        checkout=checked_out_commit(Path.cwd()),
-        programs_digest=digest(parts),
-    )
+    return Origin(commit=stated_commit(environment), checkout=checked_out_commit(folder), programs_digest=digest(parts))
 
 
 def _content_digest(path: Path) -> str:

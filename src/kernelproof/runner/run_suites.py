@@ -51,12 +51,17 @@ from kernelproof.runner.supervisor import Crew
 from kernelproof.targets.simulators import simulator_sign
 
 
+class NoTests(SetupError):
+    """The suites could be listed, and none of their tests is selected."""
+
+
 @dataclass(frozen=True, slots=True, kw_only=True)
 class Request:
     sharing: Sharing
     limits: Limits
     setting: Setting
     keyword: str | None = None
+    selects: Callable[[str, str], bool] | None = None  # Given a suite and a test, it says whether to run the test.
     shard: tuple[int, int] = (1, 1)
     rerun_failed: Path | None = None
     out: Path | None = None
@@ -76,7 +81,7 @@ class Request:
     bases: Sequence[str] = ()
     warn: Callable[[str], None] = note  # Of what a gtest or pytest suite may leave out.
     check_variables: Callable[[Mapping[str, str]], None] | None = None  # Those of a rule's override. It may raise.
-    is_a_step: bool = False  # Of a job, which cannot be resumed, and whose rules are for its other steps too.
+    is_a_step: bool = False  # A job's rules are for its other steps too, and the job says how to resume it.
 
 
 def run_suites(drivers: Sequence[Driver], request: Request) -> ExitCode:
@@ -120,7 +125,7 @@ def run_suites(drivers: Sequence[Driver], request: Request) -> ExitCode:
                 raise Interrupted
 
         resumable = journal and not request.is_a_step
-        longest_batch_s = LONGEST_BATCH_S if resumable else math.inf
+        longest_batch_s = LONGEST_BATCH_S if journal else math.inf
         try:
             crew = Crew(slots, request.limits, tick, request.takeover, longest_batch_s=longest_batch_s)
             reruns = Reruns(request.triage_runs, request.triage_budget_s)
@@ -231,10 +236,12 @@ def _plan(suites: Sequence[Listed], request: Request, earlier: Run | None, rules
     whole: Plan = {}
     for suite in suites:
         if not suite.listing.tests:
-            raise SetupError(f"{suite.driver.name} has no tests, which is not a pass; check its filter and arguments")
+            raise NoTests(f"{suite.driver.name} has no tests, which is not a pass; check its filter and arguments")
         if suite.driver.name in whole:
             raise InputError(f"two suites are named {suite.driver.name}; run them separately")
         whole[suite.driver.name] = [test for test in suite.listing.tests if (request.keyword or "") in test]
+    if request.selects:
+        whole = {name: [test for test in tests if request.selects(name, test)] for name, tests in whole.items()}
     if earlier:
         whole, gone = select_failed(whole, earlier)
         if gone:
@@ -246,7 +253,7 @@ def _plan(suites: Sequence[Listed], request: Request, earlier: Run | None, rules
             if earlier
             else f"has an id that contains {request.keyword!r}"
         )
-        raise SetupError(f"no test of these suites {why}, so there is nothing to run")
+        raise NoTests(f"no test of these suites {why}, so there is nothing to run")
     selection = digest(request.selection) if request.selection else ""
     described = [
         Suite(name, len(tests), digest(tests), each.listing.settings, selection)
@@ -256,11 +263,9 @@ def _plan(suites: Sequence[Listed], request: Request, earlier: Run | None, rules
     if rules and not targets:
         targets = [request.setting.host_target.chip.name]
     versions = {"kernelproof": kernelproof.__version__, "python": platform.python_version()}
-    origin = None
-    if request.shard[1] > 1:
-        origin = origin_of((suite.listing for suite in suites), request.setting.environment)
+    listings = [suite.listing for suite in suites] if request.shard[1] > 1 else []  # Hashing a program takes time.
     header = RunHeader(
-        origin=origin,
+        origin=origin_of(request.setting.environment, Path.cwd(), listings),
         finished=False,
         started=datetime.datetime.now(datetime.UTC).isoformat(timespec="seconds"),
         target=max(targets, key=lambda target: target != "cpu", default=None),

@@ -12,6 +12,7 @@ from kernelproof.processes import Child
 from kernelproof.runner.channel import ChannelSession
 from kernelproof.runner.driver import Place, no_listing, wait_for
 from kernelproof.runner.slots import Slot, disk_errors
+from kernelproof.runner.workers import lending
 
 
 class Choice(NamedTuple):
@@ -25,9 +26,11 @@ class Choice(NamedTuple):
 class CasesWorker(ChannelSession):
     """A process that opens a backend, says what it has opened, and then waits for one job."""
 
-    def __init__(self, choice: Choice, place: Place) -> None:
+    def __init__(self, choice: Choice, place: Place, python: str = sys.executable) -> None:
         self._answer = place.folder / "answer.json"
-        command = [sys.executable, "-u", "-P", "-X", "faulthandler", "-m", "kernelproof.runner.workers.cases_worker"]
+        module = "kernelproof.runner.workers.cases_worker"
+        start = ["-P", "-m", module] if python == sys.executable else lending.arguments(module)
+        command = [python, "-u", "-X", "faulthandler", *start]
         arguments = [json.dumps(choice), str(self._answer)]
         super().__init__(lambda fd: Child([*command, *arguments, str(fd)], place.environment, None, [fd]))
 

@@ -201,7 +201,10 @@ _OUR_OWN = (
     ("skipped xfailed passed unsupported oom run", rf"^(?:skipped|xfailed|passed|unsupported|oom|not-run) {_COUNT}: "),
     ("finding findings", r"\b(?:no|\d++) findings? in [\d,]++ files?, with [\d,]++ objects? and [\d,]++ kernels?"),
     (r"0\x20in\x20this\x20file\b", rf"(?:cases |, ){_COUNT} in this file"),
-    (r"---(?!\S)", rf"^--- {_STEP}(?=: (?:success|failure|skipped|cancelled|run|gtest|pytest|cases|audit|build)\b)"),
+    (
+        r"---(?!\S)",
+        rf"^--- {_STEP}(?=: (?:success|failure|skipped|cancelled|run|gtest|pytest|cases|audit|build|diff)\b)",
+    ),
     ("needs", rf"\bit needs {_STEP}, which did not pass"),
 )
 

@@ -28,6 +28,7 @@ COMPARISONS: dict[str, Callable[[float, float], bool]] = {
     ">": operator.gt,
 }
 _PROBLEM = re.compile(r"(\w+):(\w+=[^\s#\]]*)")
+_COMBINATION = re.compile(r"\[\w+=.*\]")
 _SIZES = re.compile(r"(?<=^matmul:)m=\d+,n=\d+,k=\d+")
 _SIZED = {*"mnk", *(f"{key}{letter}" for key in ("ld", "stride_") for letter in "abcd")}  # Keys that follow those.
 Parsed = tuple["Problem | None", dict[str, str]]
@@ -68,9 +69,13 @@ class Where:
                 or any(map(scene.target.chip.is_in, self.families))
             )
             and self.simulator in (None, scene.target.simulator)
-            and _any_glob(self.suites, scene.suite)
+            and self.is_for_suite(scene.suite)
             and _any_glob(self.backends, scene.backend)
         )
+
+    def is_for_suite(self, suite: str | None) -> bool:
+        """Whether it holds in a suite. A step's name stands for the whole of its matrix, such as `unit[MODE=1]`."""
+        return _any_glob(self.suites, suite) or _any_glob(self.suites, suite and _COMBINATION.sub("", suite))
 
     def covers(self, other: "Where") -> bool:
         """Whether it holds wherever the other does, as far as the two alone show."""

@@ -2,6 +2,7 @@
 
 import dataclasses
 import re
+import sys
 from collections.abc import Mapping, Sequence
 from contextlib import closing
 from dataclasses import dataclass
@@ -31,6 +32,7 @@ class CasesDriver(Driver):
     arrays: str | None = None  # As the user asked. Another backend may need others than this one chose.
     label: str = ""  # The suite's name, if that is not the backend's.
     needs_gpu: bool = False  # Nobody asked for the CPU, so falling back on it is an error.
+    python: str = sys.executable  # The interpreter of its workers, whose torch they use.
     standbys: Standbys | None = None  # Workers that have this backend open already, or soon will.
 
     def list_tests(self, place: Place, limit_s: float) -> Listing:
@@ -66,7 +68,7 @@ class CasesDriver(Driver):
     def _description(self, place: Place, limit_s: float) -> dict[str, Any]:
         if self.standbys is not None:
             return self.standbys.first.description(self.name, limit_s)
-        with closing(CasesWorker(self.choice, place)) as worker:
+        with closing(CasesWorker(self.choice, place, self.python)) as worker:
             return worker.description(self.name, limit_s)
 
     def _kernel_files(self) -> list[Path]:
@@ -114,7 +116,7 @@ class CasesDriver(Driver):
         return driver.at_base(backend) if backend else driver
 
     def _worker(self, place: Place, **job: object) -> CasesWorker:
-        worker = (self.standbys and self.standbys.claim(place)) or CasesWorker(self.choice, place)
+        worker = (self.standbys and self.standbys.claim(place)) or CasesWorker(self.choice, place, self.python)
         # The workers of one run find each other's locks in the folder above their own.
         worker.give({"choice": self.choice, "options": self.options, "folder": str(place.folder.parent), **job}, place)
         return worker

@@ -1,4 +1,4 @@
-"""`kernelproof gate` and `kernelproof init`."""
+"""`kernelproof bisect`, `kernelproof gate` and `kernelproof init`."""
 
 import os
 import sys
@@ -13,6 +13,48 @@ from kernelproof.config.text import read_text
 from kernelproof.errors import InputError
 
 JobFile = Annotated[Path | None, typer.Argument(metavar="JOB_FILE", help="Default: kernelproof.yaml.")]
+
+
+def bisect(
+    job_file: JobFile = None,
+    *,
+    good: Annotated[str, typer.Option(metavar="REV", help="A commit at which the step passes.")],
+    bad: Annotated[str, typer.Option(metavar="REV", help="A later one at which it fails.")] = "HEAD",
+    step: Annotated[str, typer.Option(metavar="NAME", help="The job's step that fails.")],
+    keyword: Annotated[
+        str | None, typer.Option("-k", "--keyword", metavar="TEXT", help="Only the tests whose id contains this.")
+    ] = None,
+    confidence: Annotated[
+        float, typer.Option(metavar="SHARE", help="How sure the answer must be. 0 trusts a single run.")
+    ] = 0.99,
+    tries: Annotated[
+        int, typer.Option(metavar="N", min=1, max=100_000, help="Runs at --bad in which the failure must show.")
+    ] = 30,
+    incremental: Annotated[
+        bool, typer.Option("--incremental", help="Keep each commit's build for the next to build on.")
+    ] = False,
+    verbose: Annotated[bool, typer.Option("--verbose", help="Show what the steps print.")] = False,
+) -> None:
+    """Find the commit at which a job's step began to fail. Your checkout stays as it is.
+
+    The last line of stdout starts with that commit's full hash.
+    """
+    from kernelproof.config.job import DEFAULT_FILE
+    from kernelproof.jobs import bisection
+
+    if not 0 <= confidence < 1:
+        raise InputError(f"--confidence {confidence:g} is not a share from 0 to below 1; write 99% as 0.99")
+    options = bisection.BisectOptions(
+        good=good,
+        bad=bad,
+        step=step,
+        keyword=keyword,
+        confidence=confidence,
+        tries=tries,
+        incremental=incremental,
+        verbose=verbose,
+    )
+    raise typer.Exit(bisection.bisect(job_file or Path(DEFAULT_FILE), options))
 
 
 def gate(
@@ -56,6 +98,7 @@ def init(
         str | None,
         typer.Option(metavar="URL", help="Where pip gets kernelproof. Default: the variable KERNELPROOF_INSTALL."),
     ] = None,
+    shards: Annotated[int, typer.Option(metavar="N", min=1, max=256, help="Split the job over N runners.")] = 1,
     schema: Annotated[bool, typer.Option("--schema", help="Only print the job file's JSON Schema.")] = False,
 ) -> None:
     """Write a job file and a GitHub workflow for it. Files that are there already stay as they are."""
@@ -65,7 +108,7 @@ def init(
     if schema:
         print(schema_text(), end="")
         return
-    runner = Runner(labels=runs_on or ("self-hosted", "gpu"), image=image, install=install)
+    runner = Runner(labels=runs_on or ("self-hosted", "gpu"), image=image, install=install, shards=shards)
     files = starter_files(job_file or Path(DEFAULT_FILE), runner, targets=target or (), chips=chips or ())
     for path, text in files.items():
         new = write_new(path, text)

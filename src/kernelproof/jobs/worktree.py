@@ -1,0 +1,148 @@
+"""A git worktree of our own, in which other commits are built while the user's checkout stays as it is."""
+
+import contextlib
+import fcntl
+import os
+import re
+import shutil
+import subprocess
+import tempfile
+from collections.abc import Iterator, Mapping
+from dataclasses import dataclass
+from pathlib import Path
+
+from kernelproof.errors import InputError, SetupError
+
+_PREFIX = "kernelproof-worktree-"
+# git sets these for its hooks. Inherited, they would turn every command on the user's checkout.
+_GIT_LOCATIONS = ("GIT_DIR", "GIT_WORK_TREE", "GIT_INDEX_FILE", "GIT_COMMON_DIR", "GIT_PREFIX")
+_SEARCH_PATHS = ("PATH", "PYTHONPATH", "LD_LIBRARY_PATH", "LIBRARY_PATH", "CPATH", "CMAKE_PREFIX_PATH")
+_FOLDER_VARIABLES = ("PWD", "GITHUB_WORKSPACE", "CI_PROJECT_DIR", "BUILDKITE_BUILD_CHECKOUT_PATH", "WORKSPACE")
+
+
+class GitError(SetupError):
+    """A git command failed."""
+
+
+def git(folder: Path, *arguments: str) -> str:
+    """Run git without the user's hooks, and return what it printed. Ctrl-C lets the command finish."""
+    environment = {name: value for name, value in os.environ.items() if name not in _GIT_LOCATIONS}
+    try:
+        done = subprocess.run(
+            ["git", "-c", f"core.hooksPath={os.devnull}", *arguments],
+            cwd=folder,
+            env=environment | {"GIT_TERMINAL_PROMPT": "0"},
+            stdin=subprocess.DEVNULL,
+            capture_output=True,
+            start_new_session=True,
+            check=False,
+        )
+    except OSError as error:
+        raise GitError(f"git does not start: {error.strerror}") from error
+    if done.returncode:
+        message = os.fsdecode(done.stderr or done.stdout).strip().partition("\n")[0]
+        raise GitError(f"git {arguments[0]} says {message[:200]!r}")
+    return os.fsdecode(done.stdout).removesuffix("\n")
+
+
+@dataclass(frozen=True, slots=True)
+class Repository:
+    root: Path
+
+    @classmethod
+    def around(cls, folder: Path) -> "Repository":
+        try:
+            return cls(Path(git(folder, "rev-parse", "--show-toplevel")))
+        except GitError as error:
+            raise InputError(f"the job file must be in a git repository to build other commits; {error}") from None
+
+    def commit_of(self, revision: str) -> str:
+        """Return the full hash of a revision. As in `git checkout`, `A...B` is the commit at which the two parted."""
+        left, dots, right = revision.partition("...")
+        try:
+            if dots:
+                return git(self.root, "merge-base", self.commit_of(left or "HEAD"), self.commit_of(right or "HEAD"))
+            return git(self.root, "rev-parse", "--verify", "--end-of-options", f"{revision}^{{commit}}")
+        except GitError:
+            raise InputError(f"{revision[:80]!r} is no commit of this repository; correct it, or fetch it") from None
+
+    def subject_of(self, commit: str) -> str:
+        return git(self.root, "show", "--no-patch", "--no-show-signature", "--format=%s", commit)
+
+    @contextlib.contextmanager
+    def worktree(self, commit: str) -> Iterator["Worktree"]:
+        """Check a commit out into a temporary folder, and remove every trace of it afterwards."""
+        self._remove_abandoned_worktrees()
+        try:
+            holder = Path(tempfile.mkdtemp(prefix=_PREFIX)).resolve()
+        except OSError as error:
+            raise SetupError(f"cannot make a worktree: {error.strerror}; point TMPDIR elsewhere") from error
+        path = holder / self.root.name
+        with _locked(holder):
+            try:
+                git(self.root, "worktree", "add", "--quiet", "--detach", str(path), commit)
+                yield Worktree(path, self)
+            finally:
+                self._remove_worktree(path)
+
+    def _remove_worktree(self, path: Path) -> None:
+        shutil.rmtree(path, ignore_errors=True)
+        with contextlib.suppress(GitError):  # It may never have been added.
+            git(self.root, "worktree", "remove", "--force", "--force", str(path))
+        shutil.rmtree(path.parent, ignore_errors=True)
+
+    def _remove_abandoned_worktrees(self) -> None:
+        """Remove those of our worktrees whose process was killed outright."""
+        for name in re.findall("(?m)^worktree (.*)", git(self.root, "worktree", "list", "--porcelain")):
+            path = Path(name)
+            if not re.fullmatch(rf"{_PREFIX}\w{{8}}", path.parent.name) or path == self.root:
+                continue
+            # One whose folder we cannot see may be at work in another container.
+            with contextlib.suppress(OSError), _locked(path.parent):
+                self._remove_worktree(path)
+
+
+@dataclass(frozen=True, slots=True)
+class Worktree:
+    path: Path
+    repository: Repository
+
+    def check_out(self, commit: str, *, keep_build: bool) -> None:
+        git(self.path, "checkout", "--quiet", "--force", "--detach", commit, "--")
+        if not keep_build:
+            git(self.path, "clean", "-ffdxq")
+
+    def twin_of(self, path: Path) -> Path | None:
+        """Return the place here of a path in the user's checkout, or None for a path outside it."""
+        for form in (Path(os.path.normpath(path)), Path(os.path.realpath(path))):
+            if path.is_absolute() and form.is_relative_to(self.repository.root):
+                return self.path / form.relative_to(self.repository.root)
+        return None
+
+    def redirected(self, environment: Mapping[str, str]) -> dict[str, str]:
+        """Return the variables with those that lead into the user's checkout leading here instead.
+
+        A search path keeps its old entry after the new one, since it may name tools that git does not track.
+        """
+        result = {name: value for name, value in environment.items() if name not in _GIT_LOCATIONS}
+        for name, value in result.items():
+            if name in _FOLDER_VARIABLES:
+                result[name] = str(self.twin_of(Path(value)) or value)
+            elif name in _SEARCH_PATHS:
+                entries = []
+                for entry in value.split(os.pathsep):
+                    twin = self.twin_of(Path(entry))
+                    entries += [str(twin), entry] if twin else [entry]
+                result[name] = os.pathsep.join(entries)
+        return result
+
+
+@contextlib.contextmanager
+def _locked(folder: Path) -> Iterator[None]:
+    """Hold a folder's lock. Raises BlockingIOError if another process has it."""
+    descriptor = os.open(folder, os.O_RDONLY)
+    try:
+        fcntl.flock(descriptor, fcntl.LOCK_EX | fcntl.LOCK_NB)
+        yield
+    finally:
+        os.close(descriptor)
