@@ -29,6 +29,18 @@ expect:
   - when: {<<: *cpu, op: matmul, act: gelu}
     xfail: GELU gives Inf above half the largest f32
     symptom: overflow
+  - when: {<<: *cpu, op: [layer_norm, rms_norm, group_norm, batch_norm], values: extreme, dtype: [f64, f32, bf16]}
+    xfail: the squares of x overflow
+    symptom: &on_the_way a formula overflows or underflows on the way
+  - when: {<<: *cpu, op: attention, values: extreme, dtype: [f64, f32, bf16]}
+    xfail: flash attention scales q·k, and divides its sum over V, after they have overflowed
+    symptom: "(flash): the true result is in range"
+  - when: {<<: *cpu, op: matmul, values: extreme, alpha: "!=1", dtype: [f64, f32, bf16]}
+    xfail: alpha is applied to a huge operand first, or to a product that has overflowed
+    symptom: *on_the_way
+  - when: {<<: *cpu, op: conv, values: extreme, bias: 1, backward: [1, bias, bias+w, bias+x], dtype: [f64, f32, bf16]}
+    xfail: the sum in the gradient of the bias overflows
+    symptom: *on_the_way
 
   - when: {<<: *cpu, op: [layer_norm, group_norm, batch_norm], dtype: [f16, bf16]}
     override: {declare: partials}

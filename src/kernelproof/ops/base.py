@@ -22,6 +22,11 @@ ANY_VALUE = (-math.inf, math.inf)
 _DECLARED_VALUES = {"infinities": "keep", "subnormals": "flush", "rounding": "truncate", "stream": "default"}
 
 
+def values_key() -> Any:
+    """Declare the key `values` in a built-in operation's class. The attribute of that name holds those of all keys."""
+    return key(choice("usual", "extreme"), "usual", name="values")
+
+
 class Pass(enum.StrEnum):
     """The kinds of data that a check calls a kernel on."""
 
@@ -115,7 +120,8 @@ class Problem(abc.ABC):
     def from_given(cls, op: Op, given: Values) -> Self:
         problem = cls(op, op.schema.with_defaults(given))
         problem.validate()
-        vars(problem).update(problem.values)  # They are final now, and plain attributes are faster than `Key`s.
+        # They are final now, and plain attributes are faster than `Key`s.
+        vars(problem).update(problem.values, values=problem.values)
         return problem
 
     @abc.abstractmethod
@@ -164,6 +170,11 @@ class Problem(abc.ABC):
         """The floating inputs whose values go into sums, each with the least and the largest value that it may hold."""
         names = [name for name in (*self.positional, GRAD) if name in self.operands]
         return {name: ANY_VALUE for name in names if self.operands[name].format.has_nan}
+
+    @property
+    def has_extreme_values(self) -> bool:
+        """Whether its check has further calls, with inputs near the ends of their type's range."""
+        return self.values.get("values") == "extreme"
 
     @property
     def longest_dot_product(self) -> int:
@@ -216,7 +227,7 @@ class Problem(abc.ABC):
 
     def is_asked_for(self, wanted: Mapping[str, Collection[str]]) -> bool:
         """Whether a selection that it matches should have it. Features that few kernels have must be asked for."""
-        return True
+        return "values" in wanted or not self.has_extreme_values
 
     def in_file(self) -> "Problem | None":
         """The same problem under an id that a command line can load, if there is one."""

@@ -58,6 +58,7 @@ class Call(NamedTuple):
     distribution: str = ""  # What is particular about it, where a pass has several calls.
     number: int = 0  # Calls that are otherwise alike differ in this, and so in their data.
     digit: int | None = None  # Its place among the calls whose maps together tell all indexes apart.
+    is_extreme: bool = False  # `values=extreme` has added it.
 
 
 class Coded(NamedTuple):
@@ -123,7 +124,7 @@ class Sample:
     def next_key(self) -> int:
         """A key for random numbers that no other part of this sample has."""
         self._keys += 1
-        kind, distribution, number, _ = self.call
+        kind, distribution, number, *_ = self.call
         return random.random_key(
             self.sampling.seed, self.problem.stable_id, kind.value, distribution, number, self._keys
         )

@@ -25,6 +25,7 @@ SEEMS_UNWRITTEN = Cause.named("never written", ", it seems: the wrong values are
 COMPUTED_ZEROS = Cause.named(
     "the wrong values are zero", ", as when a sum overflows to Inf and then divides them, or a value underflows"
 )
+ON_THE_WAY = Cause.named("the true result is in range, but a formula overflows or underflows on the way")
 GUESSES = (SEEMS_UNWRITTEN, COMPUTED_ZEROS)  # Causes that give way to a declaration with which the kernel passes.
 _FEWEST_SENTINEL_BYTES = 4  # Of integers that stand for different right values. Fewer may match by chance.
 _FEWEST_FITTED = 5  # Different right values, for a factor or an offset to be more than chance.

@@ -10,6 +10,7 @@ from kernelproof.ops.sample import Sample
 from kernelproof.verify import trust
 from kernelproof.verify.causes import (
     NEVER_WRITTEN,
+    ON_THE_WAY,
     STALE,
     causes_of_all_values,
     causes_of_trend,
@@ -103,6 +104,8 @@ def _causes_from_values(
         searches = (FindOutside(name, outputs[name], answer) for answer in previous.answers.get(name, ()))
         if name in previous.answers and not operands.engine.executor.search(searches)():
             return (STALE,)
+    if on_host.call.is_extreme:  # These calls come last, so data like theirs has passed at a moderate size.
+        return (ON_THE_WAY,)
     inputs = operands.inputs
     bits = {name: buffer.bits for name, buffer in inputs.items()} | outputs
     bits |= {source: bits[output] for output, source in problem.in_place.items()}

@@ -43,7 +43,7 @@ def _what(problem: Problem, failure: Failure) -> str:
     what = "wrong values" if failure.mismatches else "values that are wrong together"
     if failure.causes:
         what = failure.causes[0].name
-    if distribution and distribution not in what and not failure.passes_with:
+    if distribution and distribution not in what and not (failure.passes_with or failure.call.is_extreme):
         return f"{what} with {distribution}"
     if distribution or failure.causes:
         return what

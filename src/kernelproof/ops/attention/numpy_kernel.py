@@ -6,8 +6,9 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
-from kernelproof.numerics.formats import F64
+from kernelproof.numerics.dot_products import default_accumulator
 from kernelproof.ops.attention.problem import Attention
+from kernelproof.ops.extreme import wide_dtype
 
 Array = NDArray[Any]
 
@@ -33,7 +34,7 @@ def summed_over_groups(gradient: Array, group: int) -> Array:
 
 
 def kernel(problem: Attention, weigh: Callable[[Array], Array] = stable_weights) -> Callable[..., object]:
-    working: Any = np.float64 if problem.dtype is F64 else np.float32
+    working = wide_dtype(problem, default_accumulator(problem.dtype))
 
     @np.errstate(all="ignore")
     def attention(

@@ -9,7 +9,7 @@ from kernelproof.config.text import SWITCHES
 from kernelproof.errors import InputError
 from kernelproof.numerics.dot_products import default_accumulator
 from kernelproof.numerics.formats import BOOL, F32, Format
-from kernelproof.ops.base import GRAD
+from kernelproof.ops.base import GRAD, values_key
 from kernelproof.ops.key_values import Gradients, choice, parse_count, parse_scalar, parse_switch, parse_wide_format
 from kernelproof.ops.layers import ACCUMULATOR, Layer
 from kernelproof.ops.placement import Form
@@ -62,6 +62,7 @@ class Attention(Layer, padded=("q", "k", "v", GRAD), others=("mask", "out", "dq"
     logits: Format = key(parse_wide_format, ACCUMULATOR)
     partials: Format = key(parse_wide_format, ACCUMULATOR)
     subnormals: str = key(choice("keep", "flush"), "keep")
+    value_range: str = values_key()
 
     def check_keys(self) -> None:
         if not (self.heads and self.kv_heads and self.kv_len and self.dim and self.v_dim):

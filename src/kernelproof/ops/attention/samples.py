@@ -9,7 +9,7 @@ from kernelproof.numerics.arrays import Array, Arrays
 from kernelproof.numerics.formats import F32
 from kernelproof.numerics.index_maps import nested_map
 from kernelproof.numerics.intervals import Estimate
-from kernelproof.ops.attention import extremes, values
+from kernelproof.ops.attention import extremes, range_ends, values
 from kernelproof.ops.attention.calls import FOUR_KEYS, QUERY_CODES, Codes, axis_lengths, choose_codes, planned_samples
 from kernelproof.ops.attention.masks import draw_mask
 from kernelproof.ops.attention.problem import Attention
@@ -17,6 +17,7 @@ from kernelproof.ops.attention.reference import Precision, Softmax, Weights
 from kernelproof.ops.attention.rows import Rows
 from kernelproof.ops.attention.spreads import spread_of
 from kernelproof.ops.base import GRAD, Pass
+from kernelproof.ops.extreme import extreme_samples
 from kernelproof.ops.sample import Coded, LeftOut, Sample, Sampling, for_both_signs, rearranged, with_negation
 
 _AXES = ("batch", "head", "member", "query", "feature")
@@ -43,7 +44,9 @@ class _Tables(NamedTuple):
 
 def samples(problem: Attention, xp: Arrays, sampling: Sampling) -> Iterator[Sample | LeftOut]:
     codes = choose_codes(problem, full=sampling.full)
-    return planned_samples(problem, xp, sampling, codes, functools.partial(_build, problem, codes))
+    build = functools.partial(_build, problem, codes)
+    yield from planned_samples(problem, xp, sampling, codes, build)
+    yield from extreme_samples(problem, xp, sampling, range_ends.extreme_calls(problem), build)
 
 
 def _build(problem: Attention, codes: Codes, sample: Sample) -> None:

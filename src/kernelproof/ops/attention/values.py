@@ -11,7 +11,7 @@ from kernelproof.numerics.arrays import Array, Indexes, Math, elementwise
 from kernelproof.numerics.formats import Format
 from kernelproof.numerics.index_maps import Shuffle, shuffled
 from kernelproof.numerics.intervals import Estimate
-from kernelproof.ops.attention import exact_weights, extremes, last_keys
+from kernelproof.ops.attention import exact_weights, extremes, last_keys, range_ends
 from kernelproof.ops.attention.calls import (
     EXTREME,
     FOUR_KEYS,
@@ -68,6 +68,10 @@ def _moderate_queries_and_keys(problem: Attention, sample: Sample, codes: Codes,
     if sample.call.distribution == LAST_KEYS:
         q = _draw(sample, q_shape, (gain * last_keys.DAMPING,) * 2, first=last_keys.first_query_feature(problem))
         return q, last_keys.rising(problem, sample, _draw(sample, k_shape, (1.0, 1.0)))
+    if sample.call.distribution == range_ends.HUGE_PRODUCT:
+        return range_ends.queries_and_keys(problem, sample, q_shape, k_shape)
+    if sample.call.distribution == range_ends.HUGE_VALUES:
+        gain *= range_ends.FLATTENING
     # Each feature is huge in one of the two and tiny in the other, which leaves the logits as they were.
     factor = _size(sample)
     q_first = k_first = 0.0
@@ -100,6 +104,8 @@ def values(problem: Attention, sample: Sample, codes: Codes) -> tuple[Array, Arr
     v = v.reshape(shape)
     if sample.call.distribution == LAST_KEYS:
         v = last_keys.alternating(sample, v)
+    elif sample.call.distribution == range_ends.HUGE_VALUES:
+        v = range_ends.values_of_one_sign(sample.xp, v, places[2], fmt=problem.dtype)
     return v if given is None else given.reshape(shape), v
 
 

@@ -1,10 +1,13 @@
 """Which special calls a convolution gets, and how large the values of each call are."""
 
 import math
+from collections.abc import Iterator
 from typing import NamedTuple
 
 from kernelproof.numerics.formats import F16
+from kernelproof.ops.base import GRAD
 from kernelproof.ops.conv.problem import Conv
+from kernelproof.ops.extreme import Extreme, huge_and_tiny, top_exponent
 from kernelproof.ops.sample import SUBNORMAL, LeftOut
 
 NAN, INF, LARGE = "NaN", "Inf", "large values"
@@ -39,6 +42,22 @@ def special_calls(problem: Conv) -> tuple[list[str], list[LeftOut]]:
             LeftOut(what, "a transform may lose them; algo=direct has them") for what in ("overflow", SUBNORMAL)
         ]
     return distributions, left_out
+
+
+def extreme_calls(problem: Conv) -> Iterator[Extreme | LeftOut]:
+    """Each product has one huge factor and one tiny one. Only the gradient of the bias is no product."""
+    fmt = problem.dtype
+    if not problem.backward:
+        yield from (huge_and_tiny(huge, fmt, [tiny], fmt) for huge, tiny in ("xw", "wx"))
+        return
+    call, exponent = huge_and_tiny(GRAD, fmt, "xw", fmt), top_exponent(fmt) - 1
+    yield call._replace(exponents={**call.exponents, "dbias": exponent})
+    tiny_gradient = "huge x and w times tiny grad"
+    if fmt is F16:
+        yield LeftOut(tiny_gradient, "in f16 the gradient is small already, to keep its sums in range")
+    else:
+        exponents = {"x": exponent, "w": exponent, GRAD: -exponent, "dbias": -exponent}
+        yield call._replace(distribution=tiny_gradient, exponents=exponents)
 
 
 class Exponents(NamedTuple):

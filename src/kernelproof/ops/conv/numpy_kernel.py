@@ -6,14 +6,14 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
-from kernelproof.numerics.formats import F64
 from kernelproof.ops.conv.problem import Conv
+from kernelproof.ops.extreme import wide_dtype
 
 Array = NDArray[Any]
 
 
 def kernel(problem: Conv) -> Callable[..., object]:
-    working, spans, groups = np.float64 if problem.dtype is F64 else np.float32, problem.spans, problem.groups
+    working, spans, groups = wide_dtype(problem, problem.arithmetic.acc), problem.spans, problem.groups
     margins = [(0, 0)] * 3 + [(span.padding, span.padding + span.stride + span.dilation) for span in spans]
     inside: Any = (..., *(slice(span.padding, span.padding + span.wide) for span in spans))
     windows: dict[Any, Any] = {

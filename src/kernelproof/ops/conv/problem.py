@@ -7,7 +7,7 @@ from collections.abc import Mapping, Sequence
 from kernelproof.errors import InputError
 from kernelproof.numerics.dot_products import Arithmetic, default_accumulator
 from kernelproof.numerics.formats import F32, Format
-from kernelproof.ops.base import GRAD
+from kernelproof.ops.base import GRAD, values_key
 from kernelproof.ops.conv.windows import Span
 from kernelproof.ops.key_values import (
     Gradients,
@@ -61,6 +61,7 @@ class Conv(Layer, padded=("x", "w", GRAD), others=("bias", "out", "dx", "dw", "d
     tf32: bool = key(parse_switch, False)
     partials: Format = key(parse_wide_format, ACCUMULATOR)
     subnormals: str = key(choice("keep", "flush"), "keep")
+    value_range: str = values_key()
 
     def check_keys(self) -> None:
         for name in _PER_AXIS:

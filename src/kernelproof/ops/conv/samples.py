@@ -11,12 +11,22 @@ from kernelproof.numerics.index_maps import nested_map
 from kernelproof.numerics.intervals import ANY_NON_FINITE, Estimate
 from kernelproof.ops.base import GRAD, Pass
 from kernelproof.ops.cancelling import pairs_needed, signed_for_a_sum
-from kernelproof.ops.conv.calls import ALL_AT_ONCE, CANCELLING, INF, NAN, PEAKED, Exponents, special_calls
+from kernelproof.ops.conv.calls import (
+    ALL_AT_ONCE,
+    CANCELLING,
+    INF,
+    NAN,
+    PEAKED,
+    Exponents,
+    extreme_calls,
+    special_calls,
+)
 from kernelproof.ops.conv.geometry import Codes, Geometry, Positions
 from kernelproof.ops.conv.problem import Conv
 from kernelproof.ops.conv.reference import correlate, slide
 from kernelproof.ops.conv.values import Features, draw_moments
 from kernelproof.ops.conv.windows import half_periods
+from kernelproof.ops.extreme import extreme_samples
 from kernelproof.ops.sample import (
     LeftOut,
     Sample,
@@ -46,15 +56,17 @@ def samples(problem: Conv, xp: Arrays, sampling: Sampling) -> Iterator[Sample | 
     yield from left_out
     codes = Codes.of(problem, full=sampling.full)
     has_long_codes = min(problem.c, problem.k) // problem.groups >= _FEWEST_DISTINCT and not problem.bias
+    build = functools.partial(_build, problem, codes)
     yield from usual_samples(
         problem,
         xp,
         sampling,
         distributions,
-        functools.partial(_build, problem, codes),
+        build,
         expanded=codes.expanded(problem),
         exact_codes_differ=has_long_codes,
     )
+    yield from extreme_samples(problem, xp, sampling, extreme_calls(problem), build)
 
 
 def _build(problem: Conv, codes: Codes, sample: Sample) -> None:

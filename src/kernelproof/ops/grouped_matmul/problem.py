@@ -5,6 +5,7 @@ from collections.abc import Collection, Mapping, Sequence
 from kernelproof.errors import InputError
 from kernelproof.numerics.dot_products import Arithmetic, default_accumulator
 from kernelproof.numerics.formats import F32, I32, Format
+from kernelproof.ops.base import values_key
 from kernelproof.ops.key_values import Groups, choice, parse_count, parse_groups, parse_wide_format
 from kernelproof.ops.layers import ACCUMULATOR
 from kernelproof.ops.placement import Form, Placed
@@ -40,6 +41,7 @@ class GroupedMatmul(Placed, others=("a", "b", "offsets", "out")):
     out: Format = key(parse_wide_format, same_as("dtype"))
     layout: str = key(choice("nn", "nt", "tn", "tt"), "nn")
     partials: Format = key(parse_wide_format, ACCUMULATOR)
+    value_range: str = values_key()
 
     def check_keys(self) -> None:
         if None in (self.m, self.k):

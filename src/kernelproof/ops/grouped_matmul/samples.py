@@ -15,6 +15,7 @@ from kernelproof.numerics.formats import F16, Format
 from kernelproof.numerics.intervals import Estimate
 from kernelproof.ops.base import Pass
 from kernelproof.ops.cancelling import first_of_pair, pairs_needed
+from kernelproof.ops.extreme import extreme_samples, huge_and_tiny
 from kernelproof.ops.grouped_matmul.problem import GroupedMatmul
 from kernelproof.ops.sample import NO_SPECIAL_VALUES, LeftOut, Sample, Sampling, rearranged, usual_samples
 
@@ -49,9 +50,10 @@ def samples(problem: GroupedMatmul, xp: Arrays, sampling: Sampling) -> Iterator[
     expanded = [(problem.m, _CODES), (problem.n, _CODES)]
     if problem.group_axis == "m":
         expanded.append((len(problem.groups), _GROUP_CODES))
-    yield from usual_samples(
-        problem, xp, sampling, distributions, functools.partial(_build, problem), expanded=expanded
-    )
+    build = functools.partial(_build, problem)
+    yield from usual_samples(problem, xp, sampling, distributions, build, expanded=expanded)
+    calls = (huge_and_tiny(huge, problem.dtype, [tiny], problem.dtype) for huge, tiny in ("ab", "ba"))
+    yield from extreme_samples(problem, xp, sampling, calls, build)
 
 
 def _build(problem: GroupedMatmul, sample: Sample) -> None:

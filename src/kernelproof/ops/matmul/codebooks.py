@@ -124,8 +124,8 @@ def sign_of(xp: Math, sign: Array, code: Array, specials: tuple[Special, ...]) -
 
 def _placed(book: Codebook) -> _Placed:
     k = 1 if book.flat_k else book.recipe.k
-    # A's and B's huge values are at opposite ends, so that they do not meet.
-    near, far = (0, k - 1) if book.side == "a" else (k - 1, 0)
+    # A's and B's huge values are at opposite ends, so that they do not meet unless they should.
+    near, far = (0, k - 1) if book.side == "a" or book.recipe.huge_values_meet else (k - 1, 0)
     sizes = {book.recipe.specials[code]: math.ldexp(1.0, exponent) for code, exponent in book.exponents}
     huge, subnormal = 3 * sizes.get(Special.HUGE, 0.0), sizes.get(Special.SUBNORMAL, 0.0)
     return _Placed(near, far, book.key("place", book.side) % k, huge, float(book.recipe.tie), subnormal)

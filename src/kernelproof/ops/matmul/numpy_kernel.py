@@ -10,6 +10,7 @@ from kernelproof.devices.numpy_arrays import HOST
 from kernelproof.numerics.activations import SMOOTH
 from kernelproof.numerics.formats import F64, Format
 from kernelproof.numerics.packing import padded_shape, swizzled_order, unpack
+from kernelproof.ops.extreme import wide_dtype
 from kernelproof.ops.matmul.problem import Matmul
 from kernelproof.ops.matmul.scaling import TILE, Scaling
 
@@ -45,7 +46,11 @@ def kernel(problem: Matmul) -> Callable[..., object]:
             _scaled(matrix, wide.get(f"scale_{side}"), scaling, side)
             for matrix, side, scaling in zip((left, right), "ab", problem.scalings, strict=True)
         )
-        result = np.matmul(x, y.swapaxes(-1, -2), out=out if out.dtype == working and "c" not in given else None)
+        if problem.has_extreme_values and abs(alpha) < 1 and not arithmetic.is_integer:
+            roomy = wide_dtype(problem, arithmetic.working)  # A·B may be out of range until alpha is applied.
+            result, alpha = (alpha * (x.astype(roomy) @ y.swapaxes(-1, -2).astype(roomy))).astype(working), 1
+        else:
+            result = np.matmul(x, y.swapaxes(-1, -2), out=out if out.dtype == working and "c" not in given else None)
         if alpha != 1 or "alpha_vector" in wide:
             result *= alpha * wide.get("alpha_vector", np.ones(1, working))[:, None]
         if "c" in given and beta:

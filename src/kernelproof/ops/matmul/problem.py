@@ -10,7 +10,7 @@ from kernelproof.numerics.dot_products import Arithmetic, default_accumulator
 from kernelproof.numerics.formats import F32, I32, PACKED_F4, PACKED_F6, Format, parse_format
 from kernelproof.numerics.packing import SWIZZLES, padded_shape
 from kernelproof.numerics.tensor_spec import TensorSpec, Triple, matrices, tensor
-from kernelproof.ops.base import Op, Problem
+from kernelproof.ops.base import Op, Problem, values_key
 from kernelproof.ops.key_values import (
     MOST_ELEMENTS,
     Views,
@@ -94,6 +94,7 @@ class Matmul(Problem):
     partials: Format = key(parse_format, same_as("acc"))
     subnormals: str = key(choice("keep", "flush"), "keep")
     infinities: str = key(choice("saturate", "keep"), "saturate")
+    value_range: str = values_key()
     lda, stride_a, offset_a, view_a = _memory_keys("a")
     ldb, stride_b, offset_b, view_b = _memory_keys("b")
     ldc, stride_c, offset_c, view_c = _memory_keys("c")
@@ -175,7 +176,8 @@ class Matmul(Problem):
 
     def is_asked_for(self, wanted: Mapping[str, Collection[str]]) -> bool:
         is_narrow = "dtype" in wanted and self.dtype.kind in ("f8", "f6", "f4")
-        return is_narrow or not _RARE_KEYS.isdisjoint(wanted) or _RARE_KEYS.isdisjoint(self.fields())
+        is_wanted = is_narrow or not _RARE_KEYS.isdisjoint(wanted) or _RARE_KEYS.isdisjoint(self.fields())
+        return is_wanted and super().is_asked_for(wanted)
 
     def is_column_major(self, matrix: str) -> bool:
         return self._memory[matrix][2]

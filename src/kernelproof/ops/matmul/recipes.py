@@ -9,6 +9,7 @@ from typing import NamedTuple
 from kernelproof.numerics.dot_products import Arithmetic, grain
 from kernelproof.numerics.formats import BF16, F16, F32, Format
 from kernelproof.ops.base import Pass
+from kernelproof.ops.extreme import top_exponent
 from kernelproof.ops.matmul.scaling import Scaling
 from kernelproof.ops.sample import NO_SPECIAL_VALUES, LeftOut
 
@@ -16,6 +17,8 @@ BLOCK = 8192  # Of K. Any block of a codebook can be drawn on its own, so memory
 _TILT = 40  # Scales reach this power of two, which leaves every partial product normal in f32, in any order.
 _DROP = 32  # Results that nothing is added to are this power of two smaller.
 _FEWEST_TELLING_TERMS = 16
+_MOST_ALPHA = 7 / 8
+BEFORE_ALPHA = "a product that overflows before alpha"
 
 
 class Special(enum.IntEnum):
@@ -46,6 +49,7 @@ class Recipe(NamedTuple):
     tie: int = 0
     probed: str = ""  # The side that holds any finite bits. Each code of the other picks one of its values.
     tilts: tuple[int, int] = (0, 0)  # Powers of two on A's and B's scales, so that they use their range.
+    huge_values_meet: bool = False  # Their product is out of range, and alpha brings it back.
 
     @property
     def blocks(self) -> int:
@@ -126,6 +130,19 @@ def left_out(chosen: tuple[Recipe, ...], arithmetic: Arithmetic, flat_k: bool) -
         yield LeftOut("subnormal values", flushed if arithmetic.may_flush else scaled)
     if not probes and any(fmt.itemsize == 1 for fmt in arithmetic.dtypes):
         yield LeftOut("the calls with every code", broadcast if flat_k else flushed)
+
+
+def overflowing_product(k: int, arithmetic: Arithmetic, *, is_plain: bool) -> Recipe | LeftOut:
+    """The recipe in which one term is just too large for the accumulator or the output, until alpha is applied."""
+    top = min(map(top_exponent, (arithmetic.acc, arithmetic.partials, arithmetic.out)))
+    exponents = (top - 2) // 2, (top - 1) // 2  # Each value is 3 times its power, so the term is 9/8 of 2^(top + 1).
+    if not 0 < abs(arithmetic.alpha) <= _MOST_ALPHA:
+        return LeftOut(BEFORE_ALPHA, "it takes an alpha between 0 and 7/8 to bring that into range")
+    if not is_plain or arithmetic.out.itemsize == 1 or min(map(top_exponent, arithmetic.dtypes)) <= exponents[1]:
+        return LeftOut(BEFORE_ALPHA, "the types and keys leave no room for it")
+    return Recipe(
+        Pass.SPECIAL, k, arithmetic.dtypes, 3, specials=(Special.HUGE,), huge_exponents=exponents, huge_values_meet=True
+    )
 
 
 def c_unit(arithmetic: Arithmetic) -> float:

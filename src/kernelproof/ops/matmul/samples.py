@@ -10,12 +10,13 @@ from kernelproof.numerics.gather import GatherView, Table
 from kernelproof.numerics.intervals import Intervals
 from kernelproof.numerics.random import random_key
 from kernelproof.ops.base import Pass
+from kernelproof.ops.extreme import Extreme, ExtremeSample, huge_and_tiny
 from kernelproof.ops.matmul import free_axes, side_operands, solving
 from kernelproof.ops.matmul.codebooks import Codebook, draw_alphas
 from kernelproof.ops.matmul.epilogue import PLAIN
 from kernelproof.ops.matmul.free_axes import CODES, FreeAxis, MapKeys
 from kernelproof.ops.matmul.problem import Matmul
-from kernelproof.ops.matmul.recipes import Recipe, Special, left_out, recipes
+from kernelproof.ops.matmul.recipes import BEFORE_ALPHA, Recipe, Special, left_out, overflowing_product, recipes
 from kernelproof.ops.matmul.scaling import CLASSES
 from kernelproof.ops.matmul.side_operands import AxisPanel, OutputPanel
 from kernelproof.ops.sample import Call, LeftOut, Regenerated, Sample, Sampling
@@ -47,6 +48,34 @@ def samples(problem: Matmul, xp: Arrays, sampling: Sampling) -> Iterator[Sample 
     key = random_key(sampling.seed, problem.stable_id, "maps")
     for call, plan in _calls(problem, chosen, rows, columns, sampling):
         yield Sample(problem, xp, sampling, call, functools.partial(_build, problem, plan, key))
+    if problem.has_extreme_values:
+        yield from _extreme_samples(problem, xp, sampling, _Plan(chosen[0], rows, columns), key)
+
+
+def _extreme_samples(
+    problem: Matmul, xp: Arrays, sampling: Sampling, exact: _Plan, key: int
+) -> Iterator[Sample | LeftOut]:
+    def sample(extreme: Extreme, plan: _Plan) -> Sample:
+        return ExtremeSample(problem, xp, sampling, extreme, functools.partial(_build, problem, plan, key))
+
+    arithmetic, (_, rows, columns, _) = problem.arithmetic, exact
+    of_a, of_b = arithmetic.dtypes
+    if not problem.k or arithmetic.scaled_inputs or min(of_a.itemsize, of_b.itemsize) == 1:
+        why = "they need inputs of 16 bits or more, without scales" if problem.k else "k is 0"
+        yield LeftOut("extreme values", why)
+        return
+    if problem.dbias in ("a", "b"):
+        yield LeftOut("huge times tiny values", "dbias would be out of range")
+    else:
+        yield sample(huge_and_tiny("a", of_a, ["b"], of_b), exact)
+        yield sample(huge_and_tiny("b", of_b, ["a"], of_a), exact)
+    is_plain = problem.epilogue == PLAIN and not (problem.alpha_vector or rows.flat_k or columns.flat_k)
+    recipe = overflowing_product(problem.k, arithmetic, is_plain=is_plain)
+    if isinstance(recipe, LeftOut):
+        yield recipe
+    else:
+        axes = rows._replace(specials=range(1)), columns._replace(specials=range(1))
+        yield sample(Extreme(BEFORE_ALPHA, {}), _Plan(recipe, *axes))
 
 
 def _calls(

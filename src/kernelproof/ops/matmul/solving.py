@@ -158,6 +158,8 @@ def _before_activation(small: SmallMatmul) -> Estimate:
         bias=bias,
         signs=signs,
     )
+    if a.recipe.huge_values_meet:  # Here a sum that overflows on the way is the fault to find.
+        return value._replace(undefined=value.undefined & (abs(value.reference) > arithmetic.out.largest))
     if epilogue == PLAIN or arithmetic.narrowest.itemsize != 2:
         return value
     # The epilogue is given Inf or the sum itself, as the kernel chooses.

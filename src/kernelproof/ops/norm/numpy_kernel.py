@@ -7,7 +7,8 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
-from kernelproof.numerics.formats import F64
+from kernelproof.numerics.dot_products import default_accumulator
+from kernelproof.ops.extreme import wide_dtype
 from kernelproof.ops.norm.problem import Norm
 
 Array = NDArray[Any]
@@ -21,7 +22,7 @@ def two_passes(x: Array) -> tuple[Array, Array]:
 
 
 def kernel(problem: Norm, statistics: Statistics = two_passes) -> Callable[..., object]:
-    shape, working = problem.shape, np.float64 if problem.dtype is F64 else np.float32
+    shape, working = problem.shape, wide_dtype(problem, default_accumulator(problem.dtype))
 
     def gathered(array: Array) -> Array:
         moved = array.swapaxes(0, 1) if shape.batch_in_positions else array

@@ -13,7 +13,7 @@ from typing import ClassVar
 from kernelproof.errors import InputError
 from kernelproof.numerics.dot_products import default_accumulator
 from kernelproof.numerics.formats import F32, Format
-from kernelproof.ops.base import GRAD
+from kernelproof.ops.base import GRAD, values_key
 from kernelproof.ops.key_values import (
     Gradients,
     Sizes,
@@ -67,6 +67,7 @@ class Norm(Layer, padded=("x", GRAD), others=("weight", "bias", "out", "dx", "dw
     partials: Format = key(parse_wide_format, ACCUMULATOR)
     pad: int = key(parse_count, 0)
     offset: int = key(parse_count, 0)
+    value_range: str = values_key()
 
     @property
     @abc.abstractmethod

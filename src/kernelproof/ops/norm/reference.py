@@ -53,7 +53,7 @@ def _errors_of(problem: Norm) -> _Errors:
 class Normalised:
     """The values (x - mean) / sigma, with their error, and all that follows from them."""
 
-    def __init__(self, xp: Arrays, problem: Norm, x: Array, given: Statistics | None) -> None:
+    def __init__(self, xp: Arrays, problem: Norm, x: Array, given: Statistics | None, eps: float) -> None:
         self._xp, self._x, self._centred, self._is_given = xp, x, problem.centred, given is not None
         self._working, self._partials = default_accumulator(problem.partials), problem.partials
         self._count, self._errors = float(problem.shape.per_statistic), _errors_of(problem)
@@ -61,9 +61,9 @@ class Normalised:
         if given is None:
             total = xp.sum(x, _STATISTIC) if problem.centred else 0.0
             squares = xp.sum(_squared_deviation(xp, x, total, self._count), _STATISTIC)
-            self._sums = _Sums(total, squares, self._count, problem.eps)
+            self._sums = _Sums(total, squares, self._count, eps)
         else:
-            self._sums = _Sums(given.mean, given.variance, 1.0, problem.eps)
+            self._sums = _Sums(given.mean, given.variance, 1.0, eps)
 
     @functools.cached_property
     def normalised(self) -> Estimate:

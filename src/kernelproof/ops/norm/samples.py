@@ -11,7 +11,8 @@ from kernelproof.numerics.index_maps import nested_map
 from kernelproof.numerics.intervals import Estimate
 from kernelproof.ops.base import GRAD, Pass
 from kernelproof.ops.cancelling import signed_for_a_sum
-from kernelproof.ops.norm import values
+from kernelproof.ops.extreme import extreme_samples
+from kernelproof.ops.norm import range_ends, values
 from kernelproof.ops.norm.dominant import CHUNK, Pattern, Segments
 from kernelproof.ops.norm.problem import Norm
 from kernelproof.ops.norm.reference import Normalised, Statistics
@@ -36,6 +37,12 @@ FOLLOWING, DOMINANT = "a gradient that follows the output", "a few dominant elem
 _FEWEST_CODES_FOR_ALL = 32  # Statistics. With so many, one call has room for all these kinds.
 # The codes that hold a NaN and an Inf.
 _NON_FINITE = {NAN: (0, values.NOWHERE), INF: (values.NOWHERE, 0), NAN_AND_INF: (0, 1), ALL_AT_ONCE: (0, 1)}
+# The mean of x and its least distance from that, before both are multiplied by a power of two.
+_AT_RANGE_ENDS = {
+    range_ends.HUGE_SQUARES: (0.0, 1.0),
+    range_ends.TINY_SQUARES: (0.0, 1.0),
+    range_ends.HUGE_MEAN: (1.5, 0.25),
+}
 
 
 class _Plan(NamedTuple):
@@ -78,16 +85,18 @@ def samples(problem: Norm, xp: Arrays, sampling: Sampling) -> Iterator[Sample | 
     if plan.segments.shortest_chunk > CHUNK:
         what = f"data on which any {CHUNK} lost terms show"
         yield LeftOut(what, f"that takes too many calls; {plan.segments.shortest_chunk:,} in a row do show")
+    build = functools.partial(_build, problem, plan)
     yield from usual_samples(
         problem,
         xp,
         sampling,
         distributions + [DOMINANT] * plan.segments.calls,
-        functools.partial(_build, problem, plan),
+        build,
         expanded=[(shape.rows, plan.row_codes), (shape.groups, plan.group_codes)],
         exact_codes_differ=shape.groups == 1 and shape.per_statistic > CHUNK,  # A group has few parameters.
         special_codes_differ=[DOMINANT],
     )
+    yield from extreme_samples(problem, xp, sampling, range_ends.extreme_calls(problem), build)
 
 
 def _build(problem: Norm, plan: _Plan, sample: Sample) -> None:
@@ -122,7 +131,8 @@ class _SmallNorm:
         )
         bias = self._set_parameter("bias", self._draw_parameter(self._scale)) if problem.bias else 0.0
         running = self._running_statistics() if shape.given_statistics or shape.momentum is not None else None
-        normalised = Normalised(self._xp, problem, x, running if shape.given_statistics else None)
+        eps = range_ends.eps_beside(problem, self._distribution)
+        normalised = Normalised(self._xp, problem, x, running if shape.given_statistics else None, eps)
         if problem.backward:
             self._build_backward(normalised, weight)
             return
@@ -156,6 +166,9 @@ class _SmallNorm:
             return values.x_with_large_means(xp, grid, fmt=fmt)
         if call.distribution == DOMINANT:
             return values.x_with_dominant_elements(xp, grid, self._pattern, fmt=fmt)
+        if call.distribution in _AT_RANGE_ENDS:
+            factor = fmt.smallest_normal if call.distribution == range_ends.TINY_SQUARES else 1.0
+            return values.x_near_one(xp, grid, *_AT_RANGE_ENDS[call.distribution], factor, fmt=fmt)
         holders = _NON_FINITE.get(call.distribution, (values.NOWHERE, values.NOWHERE))
         non_finite = values.NonFinite(*holders, self._shape.per_statistic)
         if call.distribution in (ODD_SCALES, ALL_AT_ONCE):
@@ -192,6 +205,12 @@ class _SmallNorm:
         return Pattern.of(self._problem, self._plan.segments, first_segment, self._sample.next_key())
 
     def _running_statistics(self) -> Statistics:
+        if self._distribution in (
+            range_ends.HUGE_SQUARES,
+            range_ends.HUGE_MEAN,
+        ):  # Multiplied, they must stay in range.
+            mean, variance = self._draw_parameter(0.25), self._draw_parameter(1.0, 1.0)
+            return Statistics(self._set_parameter("running_mean", mean), self._set_parameter("running_var", variance))
         running = []
         for name, power, least in (("running_mean", 1, _ANY_SIGN), ("running_var", 2, 0.0)):
             table = self._draw_parameter(1.0, least)

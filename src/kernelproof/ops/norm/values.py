@@ -82,6 +82,15 @@ def x_with_odd_scales(xp: Math, grid: Grid, turn: Array, non_finite: NonFinite, 
 
 
 @elementwise
+def x_near_one(xp: Math, grid: Grid, mean: Array, size: Array, factor: Array, *, fmt: Format) -> Array:
+    """Values from 1 to 2 times `size` away from a mean, on both sides of it in each statistic, times a factor."""
+    noise, bits = _noise(xp, grid, fmt), random.random_bits(xp, grid.statistic_key, grid.statistic)
+    is_below = xp.where(grid.element < 2, grid.element == 1, noise < 0)
+    x = mean + xp.where(is_below, -size, size) * (1 + abs(noise) / 8)
+    return xp.round(xp.where((bits & 1) == 1, -factor, factor) * x, fmt)
+
+
+@elementwise
 def with_large_statistics(xp: Math, running: Array, statistic: Array, turn: Array, factor: Array) -> Array:
     """Scale the running statistics of the channels that `x_with_odd_scales` makes large."""
     return xp.where((statistic + turn) % 3 == 2, running * factor, running)
