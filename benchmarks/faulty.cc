@@ -6,6 +6,7 @@
 //   WITH=a,b       Further suites and behaviours: see main().
 //   EVERY=FAULT    What the other cases do. SUFFIX=TEXT lengthens every name.
 //   TRACE=FILE, COUNTER=FILE   For the faults that need to remember.
+//   STARTS=FILE    Gets one byte from each process that runs tests.
 #include <gtest/gtest.h>
 #include <unistd.h>
 
@@ -30,6 +31,7 @@ void say(const std::string& text) { std::fputs(text.c_str(), stdout), std::fflus
 
 bool device_lost = false;
 bool leaked = false;
+int poison = 0;
 int cases_run = 0;
 
 // How often this has been called, over all processes.
@@ -40,6 +42,8 @@ int count_call() {
 
 void act(const std::string& fault, const std::string& name) {
   ++cases_run;
+  if (fault == "host") return;  // It does not touch the device.
+  if (fault == "hostfail") FAIL() << "planted on the host";
   if (device_lost && fault == "polite") GTEST_SKIP() << "no device";
   ASSERT_FALSE(device_lost) << "the device is lost";
   if (fault.empty()) return;
@@ -52,8 +56,12 @@ void act(const std::string& fault, const std::string& name) {
   if (fault == "exit0") std::exit(0);
   if (fault == "hang") for (;;) pause();
   if (fault == "slow") sleep_ms(env("SLOW_MS", "1000"));
+  if (fault == "slowfail") { sleep_ms(env("SLOW_MS", "1000")); FAIL() << "planted late"; }
   if (fault == "leak") { leaked = true; sleep_ms(env("SLOW_MS", "0")); }
   if (fault == "sticky") { device_lost = true; FAIL() << "illegal address"; }
+  if (fault == "poison") ++poison;
+  if (fault == "victim") { ASSERT_EQ(poison, 0); }
+  if (fault == "uses") return;  // Unlike "host", it fails on a lost device.
   if (fault == "company") { ASSERT_EQ(cases_run, 1); }
   if (fault == "third") { ASSERT_NE(count_call() % 3, 1); }
   if (fault == "mostly") { ASSERT_EQ(count_call() % 10, 3); }
@@ -111,6 +119,7 @@ struct Global : testing::Environment {
   }
   void TearDown() override {
     EXPECT_FALSE(leaked) << "a buffer was not freed";
+    if (with("SyncAtEnd")) { EXPECT_FALSE(device_lost); }
     if (with("CrashAtEnd")) std::abort();
     if (with("HangAtEnd")) for (;;) pause();
     if (with("ExitAtEnd")) std::exit(0);
@@ -120,9 +129,11 @@ struct Global : testing::Environment {
 }  // namespace
 
 int main(int argc, char** argv) {
-  const bool listing = argc > 1 && std::string(argv[1]) == "--gtest_list_tests";
+  bool listing = false;
+  for (int i = 1; i < argc; ++i) listing |= std::string(argv[i]) == "--gtest_list_tests";
   say("Banner.\n  LooksLikeATest\n");
   sleep_ms(env("STARTUP_MS", "0"));
+  if (!listing && !env("STARTS").empty()) std::ofstream(env("STARTS"), std::ios::app) << 'x';
   if (with("HangAtStart") && !listing) for (;;) pause();
   if (with("CrashAtStart")) std::abort();
 

@@ -84,7 +84,8 @@ def test_a_fault_is_blamed_on_its_own_test_and_the_rest_pass(run, source, outcom
 
 def test_a_test_that_an_expected_failure_breaks_is_flaky(run, tmp_path):
     code, outcomes = run("@pytest.mark.xfail\ndef test_it(): lost.append(1); assert 0")
-    assert (code, outcomes) == (1, {"test_it": "xfailed", "test_after[gfx1250-strict]": "flaky"})
+    assert (code, outcomes.pop("test_it")) == (1, "xfailed")
+    assert set(outcomes.values()) == {"flaky"}
     assert "after test_it.py::test_it" in by_id(tmp_path / "run")["test_it.py::test_after[gfx1250-strict]"]["reason"]
 
 

@@ -189,8 +189,37 @@ def test_names_that_scrubbing_makes_equal_give_no_fix(tmp_path, key, others, is_
     assert "shows no fix" in found["warnings"][-1]
 
 
+@pytest.mark.parametrize("format", FORMATS)
+def test_every_format_says_what_to_do_about_a_failure(cli, tmp_path, format):
+    for days, outcome in enumerate(("failed", "passed", "skipped", "failed", "passed"), 1):
+        saved(a_run({"gemm": outcome}, days_ago=days), tmp_path / "history" / str(days))
+    variants = {"tile64": "", "tile128": "wrong"}
+    failure = Result("unit", "gemm", Outcome.FAILED, "why", triage="always", rerun="again -k gemm", variants=variants)
+    saved(a_run([failure, Result("unit", "sloth", Outcome.PASSED, duration_s=42.0)]), tmp_path / "run")
+    text = cli("report", "run", "--history", "history", "--format", format).stdout
+    rates = {"csv": "tile128,2,4", "json": '"earlier_failures":2,"earlier_runs":4', "html": '"runs":[{'}
+    for words in ("why", "always", "again -k gemm", "tile128", rates.get(format, "failed in 2 of 4 earlier runs")):
+        assert words in text
+    assert "tile64" not in text
+    assert re.search(r"42\.0.*sloth|sloth.*42\.0", text, re.DOTALL)
+
+
 def hostile_report(folder):
-    tests = [Result(text, text, Outcome.FAILED, text, text, symptom=text, triage=text) for text in HOSTILE]
+    tests = [
+        Result(
+            text,
+            text,
+            Outcome.FAILED,
+            text,
+            text,
+            symptom=text,
+            triage=text,
+            rerun=text,
+            duration_s=1,
+            variants={text: text},
+        )
+        for text in HOSTILE
+    ]
     tests += [Result(f"{text}2", STEP, Outcome.FAILED, text, text) for text in HOSTILE]
     run = a_run(tests, steps=dict.fromkeys(HOSTILE, "failure"), incidents=[Incident(t, t, t) for t in HOSTILE])
     job = run.header.job
@@ -223,7 +252,7 @@ def test_names_stay_text(tmp_path):
     names = [each.get("name") for each in ElementTree.fromstring(render(report, "junit")).iter("testcase")]
     assert set(HOSTILE[:5]) <= set(names)
     rows = list(csv.reader(io.StringIO(render(report, "csv"))))
-    assert {len(row) for row in rows} == {8}
+    assert {len(row) for row in rows} == {12}
     assert not [cell for row in rows for cell in row if cell.lstrip().startswith(("=", "+", "-", "@"))]
     assert not {"script", "img", "a"} & {tag for tag, _ in tags_in(render(report, "mail"))}
     page = MarkdownIt("commonmark").enable("table").render(render(report, "markdown"))

@@ -351,3 +351,49 @@ def test_an_error_after_gtests_summary_is_no_pass(gtest, read, line):
 def test_a_listing_is_no_pass(gtest, tmp_path):
     gtest("--gtest_list_tests", "--gtest_output=xml:a.xml")
     assert {each.outcome for each in read_xml(tmp_path / "a.xml", "s")[0]} == {"not-run"}
+
+
+BENCH_HEADER = "transA,transB,m,n,k,beta,a_type,b_type,d_type,bias_vector,hipblaslt-Gflops,us"
+
+
+def bench_log(*ends, columns=",norm_error,atol,rtol", dtype="f32_r"):
+    rows = (f"    T,N,{m},8,8,0,{dtype},{dtype},f32_r,1,9.5,1.5{end}" for m, end in enumerate(ends, 1))
+    return "".join(f"[0]:{BENCH_HEADER}{columns}\n{row}\n    --Solution index: 7\n" for row in rows)
+
+
+@pytest.mark.parametrize("form", ["plain", "crlf", "github", "gh"])
+def test_a_bench_logs_rows_are_judged(read, form):
+    ends = [",2e-07,1e-05,1e-05", ",0.003,0.1,0.1", ",-nan,1e-05,1e-05", ",0,failed,failed", ",2e-0"]
+    log = bench_log(*ends) + "Winner: \n" + bench_log(ends[0]) + bench_log("", columns="")
+    run = read(AS_SHIPPED[form](log))
+    assert [each.outcome for each in run.results] == ["passed", "failed", "failed", "failed", "crashed", "skipped"]
+    assert run.results[1].id == "transA=T,transB=N,m=2,n=8,k=8,a_type=f32_r,b_type=f32_r,d_type=f32_r,bias_vector=1"
+    assert run.results[1].rerun.endswith("--d_type f32_r --bias_vector --algo_method index --solution_index 7 -v")
+
+
+@pytest.mark.parametrize(
+    ("log", "outcome"),
+    [
+        (bench_log(",0.003,0.1,0.1", dtype="f16_r"), "passed"),
+        (bench_log("", "", columns=""), "setup_failed"),
+        (bench_log(",0,1e-06,1e-06") + f"[0]:{BENCH_HEADER}\n", "tests_incomplete"),
+        (bench_log(",0,1e-06,1e-06") + "error: NO solution found! at testing_matmul.hpp:1\n", "tests_incomplete"),
+        (bench_log(",0,1e-06,1e-06") + "Segmentation fault (core dumped)\n", "tests_incomplete"),
+    ],
+    ids=["narrow inputs", "only timed", "no row", "no solution", "crash"],
+)
+def test_a_bench_log_passes_only_if_it_verified_all_that_it_started(read, log, outcome):
+    assert outcome_of(read(log)) == outcome
+
+
+def test_the_rows_of_tensiles_client_are_judged(read):
+    rows = (f'0,0/1,{n}/3,Cijk,"(8,8,1,8)",MT{n},{word},1.5' for n, word in enumerate(["PASSED", "FAILED", "NO_CHECK"]))
+    header = "run,problem-progress,solution-progress,operation,problem-sizes,solution,validation,time-us"
+    run = read("\n".join([header, *rows, "Index: 3, wrong", "0,0/1,3/3,Cijk"]))
+    assert list(verdicts(run).values()) == ["passed", "failed", "skipped", "crashed"]
+    assert run.results[1].id == "Cijk (8,8,1,8) MT1"
+
+
+def test_real_bench_logs_are_judged(real_data):
+    run = read_sources([str(real_data / "rocm-libraries-2026/bench_readme_outputs.log")])
+    assert [each.outcome for each in run.results] == ["passed", "skipped", "skipped"]

@@ -24,7 +24,7 @@ from kernelproof.runner.pool import Pool
 from kernelproof.runner.sharing import Sharing, worker_environments
 from kernelproof.runner.slots import Slot
 from kernelproof.runner.standby import Choice
-from kernelproof.runner.supervisor import Crew, Supervisor
+from kernelproof.runner.supervisor import Supervisor, Workers
 
 
 def workers_of(program):
@@ -44,7 +44,10 @@ def test_triage_tells_the_kinds_apart_and_turns_nothing_green(cli, faulty, tmp_p
     done = cli("run", "--gtest", faulty, "--out", "run", FAULTS=faults, COUNTER=str(tmp_path / "count"), **no_gpu)
     lines = by_id(tmp_path / "run")
     assert not_passed(tmp_path / "run") == {"Many.Case1": "failed", "Many.Case3": "crashed", "Many.Case6": "failed"}
-    assert lines["Many.Case1"]["triage"] == "fails only in company: 0 of 3 runs alone"
+    assert (
+        lines["Many.Case1"]["triage"]
+        == "fails only in company: 0 of 3 runs alone; fails in 3 of 3 runs after Many.Case0"
+    )
     assert lines["Many.Case3"]["triage"] == "always fails: 3 of 3 runs alone"
     assert lines["Many.Case6"]["triage"] == "intermittent: fails in 1 of 3 runs alone (33%)"
     assert done.returncode == 1
@@ -196,14 +199,14 @@ def test_a_signal_leaves_no_child_and_a_journal_to_resume(cli, faulty, tmp_path,
 def test_a_resumed_run_sees_the_tear_down_of_the_process_that_was_stopped(cli, faulty, tmp_path, number):
     arguments = ["run", "--gtest", str(faulty), "--out", "run"]
     results = tmp_path / "run/results.jsonl"
-    environment = os.environ | {"CASES": "200", "FAULTS": "leak@101,hang@104", "TMPDIR": str(tmp_path)}
+    environment = os.environ | {"CASES": "250", "FAULTS": "leak@101,hang@104", "TMPDIR": str(tmp_path)}
     with subprocess.Popen([*COMMAND, *arguments], cwd=tmp_path, env=environment, stdout=subprocess.DEVNULL) as process:
         wait_until(lambda: results.exists() and results.read_text().count("\n") == 104)
         process.send_signal(number)
-    done = cli(*arguments, "--resume", CASES="200", FAULTS="leak@101")
+    done = cli(*arguments, "--resume", CASES="250", FAULTS="leak@101")
     assert (done.returncode, "the global tear-down failed" in done.stdout) == (1, True)
     assert "100 tests already have an outcome" in done.stderr  # The first batch had ended.
-    assert (len(journal(tmp_path / "run")), (tmp_path / "run/running.json").exists()) == (200, False)
+    assert (len(journal(tmp_path / "run")), (tmp_path / "run/running.json").exists()) == (250, False)
 
 
 LEAKY = """
@@ -251,10 +254,10 @@ def test_a_long_pytest_process_ends_with_its_file_so_that_a_resume_repeats_littl
     (tmp_path / "test_b.py").write_text("def test_1(): pass\ndef test_2(): pass")
     tests = [f"test_{name}.py::test_{number}" for name in "ab" for number in (1, 2)]
     slots = [Slot(each, tmp_path) for each in worker_environments(Sharing(workers=1), os.environ)]
-    crew = Crew(slots, Limits(test_s=60), lambda: None, longest_batch_s=0)
+    workers = Workers(slots, Limits(test_s=60), lambda: None, longest_batch_s=0)
     findings, held = [], []
     driver = PytestDriver("pytest", ("test_a.py", "test_b.py"), cwd=tmp_path)
-    Supervisor(driver, crew, 1, findings.append, pytest.fail, running=held.append).run(tests)
+    Supervisor(driver, workers, 1, findings.append, pytest.fail, running=held.append).run(tests)
     assert [(each.verdict.id, each.verdict.outcome) for each in findings] == [(test, Outcome.PASSED) for test in tests]
     assert held == [tests, [], tests[2:], []]
 

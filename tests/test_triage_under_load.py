@@ -109,10 +109,13 @@ def test_a_failure_that_returns_under_load_is_named_in_every_report(under_load, 
 
 
 def test_a_gtest_failure_that_load_does_not_explain_says_so(cli, faulty, host, tmp_path):
-    cli("run", "--gtest", faulty, "--out", "run", "--gpu-lock", "locks", FAULTS="company@1,segv@3", **host)
+    cli(
+        "run", "--gtest", faulty, "--out", "run", "--gpu-lock", "locks", FAULTS="once@1,segv@3", COUNTER="count", **host
+    )
     lines = by_id(tmp_path / "run")
     assert lines["Many.Case1"]["triage"] == (
-        f"fails only in company: 0 of 3 runs alone; does not return under load: passes in 3 of 3 {BESIDE}"
+        "fails only in company: 0 of 3 runs alone; passes after the same tests again, so it may be a rare race; "
+        f"does not return under load: passes in 3 of 3 {BESIDE}"
     )
     assert lines["Many.Case3"]["triage"] == "always fails: 3 of 3 runs alone"
 

@@ -8,7 +8,7 @@ import os
 import signal
 import subprocess
 import sys
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from pathlib import Path
 
 import psutil
@@ -57,6 +57,7 @@ class Child:
         self, command: Sequence[str], environment: Mapping[str, str], cwd: Path | None, pass_fds: Sequence[int] = ()
     ) -> None:
         self.output = bytearray()  # stdout and stderr together.
+        self.on_output: Callable[[bytes], None] | None = None  # It gets every piece, while `output` keeps only the end.
         # Even kill -9 of the supervisor then leaves no worker behind.
         bind = (
             functools.partial(ctypes.CDLL(None).prctl, _PR_SET_PDEATHSIG, signal.SIGKILL)
@@ -89,7 +90,10 @@ class Child:
     def read(self) -> None:
         if (excess := len(self.output) - _BUFFER_BYTES) > 0:
             del self.output[: self.output.find(b"\n", excess) + 1 or excess]
-        self.output += read_available(self._pipe.fileno())
+        piece = read_available(self._pipe.fileno())
+        self.output += piece
+        if self.on_output and piece:
+            self.on_output(piece)
 
     def take_output(self, start: int = 0, end: int | None = None) -> str:
         """Part of the output as text. All up to its end is dropped."""

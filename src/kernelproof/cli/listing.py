@@ -37,6 +37,10 @@ def list_cases(
     if explain and as_json:
         raise InputError("--explain writes for people; for one case as JSON, give -k ID instead")
     chip = None if target is None else setting.chips.target(target)
+    if inputs and all(map(listing.holds_categories, inputs)):
+        found = listing.categories_in(inputs, chip, keyword)
+        _print(json_line(each) if as_json else f"{each['id']}  # {each['filter']}" for each in found)
+        return
     cases = select_cases(inputs or [], includes or [], keyword)
     if explain:
         _print(listing.explain(explain, cases, [chip] if chip else setting.chips.targets([]), setting, backend))

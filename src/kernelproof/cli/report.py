@@ -19,8 +19,8 @@ def report(
         typer.Argument(
             metavar="INPUT",
             show_default=False,
-            help="A run folder, or a gtest or pytest log or XML file. LABEL=PATH names its suite; PATH may be a "
-            "quoted glob, and may end in #N for a log's Nth pytest run.",
+            help="A run folder, a log of gtest, pytest or a bench program, or an XML file. LABEL=PATH names its "
+            "suite; PATH may be a quoted glob, and may end in #N for a log's Nth pytest run.",
         ),
     ],
     previous: Annotated[Texts, typer.Option(metavar="INPUT", help="Compare with this run; may be repeated.")] = None,

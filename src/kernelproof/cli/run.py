@@ -57,9 +57,15 @@ def run(
     ] = None,
     time: Annotated[bool, Option("--time", help="Also time each kernel that passes.")] = False,
     csv: Annotated[Path | None, Option(metavar="FILE", help="Write the backends side by side there.")] = None,
-    gtest: Annotated[Texts, Option(metavar="PROGRAM", help="A GoogleTest program to run.")] = None,
-    gtest_filter: Annotated[str | None, Option(metavar="PATTERNS", help="As its own --gtest_filter.")] = None,
+    gtest: Annotated[
+        Texts, Option(metavar="PROGRAM", help="A GoogleTest program to run, or a pattern for several.")
+    ] = None,
+    gtest_filter: Annotated[
+        str | None, Option(metavar="PATTERNS", help="As its own --gtest_filter, or test_categories.yaml:NAME.")
+    ] = None,
     gtest_args: Annotated[str, Option(metavar="ARGS", help="Further arguments for it, as one string.")] = "",
+    ctest: Annotated[list[Path] | None, Option(metavar="DIR", help="A CMake build folder whose tests to run.")] = None,
+    ctest_args: Annotated[str, Option(metavar="ARGS", help="CTest's flags that select them, as in '-L quick'.")] = "",
     pytest: Annotated[
         Texts, Option(metavar="ARGS", help="A pytest suite to run: its arguments, as one string.")
     ] = None,
@@ -92,6 +98,7 @@ def run(
     gpu_lock: Annotated[Path | None, Option(metavar="DIR", help="Take turns on each GPU, by locks there.")] = None,
     timeout: Timeout = 600,
     startup_timeout: Annotated[float, Option(metavar="TIME", parser=duration, help="Until a first test.")] = 600,
+    max_failures: Annotated[int | None, Option(metavar="N", min=1, help="Stop once so many tests have failed.")] = None,
     triage: Annotated[int, Option(metavar="N", min=0, max=1000, help="Rerun each failure alone N times.")] = 3,
     triage_budget: Annotated[float, Option(metavar="TIME", parser=budget, help="For starting a suite's reruns.")] = 120,
     base: Annotated[
@@ -106,18 +113,18 @@ def run(
     cancel: Annotated[bool, Option("--cancel", help="Cancel the running job, and wait for its report.")] = False,
     as_json: Json = False,
 ) -> None:
-    """Check kernel cases, and run gtest programs and pytest suites, so that every test gets one outcome.
+    """Check kernel cases, and run gtest programs, CTest and pytest suites, so that every test gets one outcome.
 
     With a job file, or with no input where kernelproof.yaml is, run that job.
     """
     gc.set_threshold(_GC_THRESHOLD)
-    given = _given(context)
-    if not (gtest or pytest or out or dry_run or cancel or resume) and len(inputs or []) <= 1:
+    given, has_programs = _given(context), bool(gtest or ctest or pytest)
+    if not (has_programs or out or dry_run or cancel or resume) and len(inputs or []) <= 1:
         from kernelproof.jobs.folder import supersede_last_run
 
         # Before the file is read, since a typo can keep it from being recognised as a job.
         supersede_last_run(inputs[0] if inputs else None)
-    if job := None if gtest or pytest else _job_file(inputs or []):
+    if job := None if has_programs else _job_file(inputs or []):
         from kernelproof.jobs.execution import JobOptions, cancel_job, run_job
         from kernelproof.plan.shards import parse_shard
 
@@ -146,8 +153,10 @@ def run(
             "--step, --dry-run and --cancel are for a job; give its file, or write one with `kernelproof init`"
         )
     for names, is_there, what in (
-        (_FOR_CASES, inputs or not (gtest or pytest), "kernel cases"),
+        (_FOR_CASES, inputs or not has_programs, "kernel cases"),
         (("gtest_filter", "gtest_args"), gtest, "--gtest"),
+        (("ctest_args",), ctest, "--ctest"),
+        (("cwd",), not ctest or gtest or pytest, "--gtest or --pytest"),
         (("python",), pytest, "--pytest"),
         (("needs_no_kernels",), loads, "--loads"),
     ):
@@ -158,6 +167,7 @@ def run(
     from kernelproof.plan.shards import parse_shard
     from kernelproof.runner.batch import Limits
     from kernelproof.runner.inherited import selections_in, without_selections
+    from kernelproof.runner.rerun import RerunSetting
     from kernelproof.runner.run_named import run_named
     from kernelproof.runner.run_suites import Request
     from kernelproof.runner.sharing import Sharing
@@ -167,8 +177,11 @@ def run(
     if pytest and os.environ.get("PYTEST_ADDOPTS") and "PYTEST_ADDOPTS" not in variables:
         note("the inherited PYTEST_ADDOPTS is ignored; put its options into --pytest, or give it with --env")
     choices = (inputs, backend, [Path(each).name for each in gtest or []], gtest_filter, gtest_args, pytest, keyword)
+    selection = [repr((*choices, selections_in(variables), bool(rerun_failed)))]
+    if ctest:
+        selection.append(f"ctest {len(ctest)} {ctest_args}")
     request = Request(
-        selection=[repr((*choices, selections_in(variables), bool(rerun_failed)))],
+        selection=selection,
         needs_kernels=not needs_no_kernels,
         keyword=keyword,
         shard=parse_shard(shard),
@@ -185,6 +198,8 @@ def run(
         sharing=Sharing(jobs or 1, runners, not no_pin, gpu_lock),
         limits=Limits(timeout, startup_timeout, harmless_exit or ()),
         takeover=not no_takeover,
+        max_failures=max_failures,
+        rerun=RerunSetting(list(variables.items())),
         triage_runs=triage,
         triage_budget_s=triage_budget,
         bases=base or [],
@@ -210,6 +225,8 @@ def run(
         gtests=gtest or [],
         gtest_filter=gtest_filter,
         gtest_arguments=gtest_args,
+        ctests=ctest or [],
+        ctest_arguments=ctest_args,
         pytests=pytest or [],
         python=python,
         cwd=cwd,

@@ -36,6 +36,9 @@ class Expectations:
         assert rule is not None
         return rule.rate
 
+    def override_of(self, test: str) -> Override:
+        return self.treatments.get(test, _PLAIN).override
+
     def overrides(self) -> set[Override]:
         return {treatment.override for treatment in set(self.treatments.values()) if treatment.verb is not Verb.SKIP}
 

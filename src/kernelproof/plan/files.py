@@ -7,7 +7,7 @@ from pathlib import Path
 
 from kernelproof.config.text import decode_log, decode_text, lookalike_in, read_bytes
 from kernelproof.errors import InputError
-from kernelproof.plan import case_lists
+from kernelproof.plan import case_lists, categories
 from kernelproof.plan.case import Case
 from kernelproof.plan.formats import File, Format
 from kernelproof.plan.hipblaslt import lint as hipblaslt_lint
@@ -48,6 +48,8 @@ def open_files(path: Path, includes: Sequence[Path], notes: list[str]) -> Iterat
         data = read_bytes(path)
         text = decode_log(data)
         kind = next((kind for kind in FORMATS if kind.recognise(text)), _CASE_LIST)
+        if kind is _CASE_LIST and categories.recognise(text):
+            raise InputError(f"{path} has filters for a gtest program, and no cases; give --gtest-filter {path}:NAME")
         if not kind.is_log:
             text = decode_text(data, path)
         yield kind, File(path, text, path.parent, includes, notes)

@@ -1,8 +1,11 @@
 """`kernelproof list`: the cases on a chip, and all that is known of one of them."""
 
 from collections.abc import Iterator, Sequence
+from pathlib import Path
 
+from kernelproof.config.text import read_log
 from kernelproof.errors import SetupError
+from kernelproof.plan import categories
 from kernelproof.plan.case import Case, Effect, cases_on, fates_on
 from kernelproof.plan.coverage import gaps_on
 from kernelproof.plan.expectations import Expectations
@@ -80,3 +83,21 @@ def _said(treatment: Treatment) -> Iterator[str]:
     for rule in treatment.rules:
         yield from [f"allow {', '.join(rule.allows)}: {because(rule)}"] * bool(rule.allows)
         yield from [f"{rule.override}: {because(rule)}"] * (rule.override != Override())
+
+
+def holds_categories(name: str) -> bool:
+    """Whether an input is a `test_categories.yaml`, which has filters for a gtest program and no kernel cases."""
+    return (
+        name.lower().endswith((".yaml", ".yml"))
+        and Path(name).is_file()
+        and bool(categories.recognise(read_log(Path(name))))
+    )
+
+
+def categories_in(names: Sequence[str], target: Target | None, keyword: str | None) -> Iterator[dict[str, str]]:
+    """Yield each category's `id`, which can stand in place of a gtest filter, its `filter` and its `source`."""
+    for name in names:
+        found = categories.read_categories(Path(name), lambda: target.chip.name if target else "")
+        for key, category in found.items():
+            if (keyword or "") in f"{name}:{key}":
+                yield {"id": f"{name}:{key}", "filter": category.filter, "source": category.source}

@@ -118,9 +118,10 @@ class LiveReport:
             if suite.backend_settings:
                 self._out.print(in_a_log(f"checked {ran_on(suite.backend_settings)}"), style="dim")
 
-    def add_triage(self, notes: Mapping[str, str]) -> None:
-        for test, text in itertools.islice(notes.items(), _MOST_SHOWN):
-            self._print("TRIAGE", f"{test}: {text}", [])
+    def add_triage(self, triaged: Iterable[Result]) -> None:
+        for result in itertools.islice(triaged, _MOST_SHOWN):
+            lines = [f"  {'rerun':8}{result.rerun}"] if result.culprits and result.rerun else []
+            self._print("TRIAGE", f"{result.id}: {result.triage}", lines)
 
     def refresh(self) -> None:
         if (now := time.monotonic()) > self._refreshed + _REFRESH_S:
@@ -166,16 +167,14 @@ class LiveReport:
         if self._shown > _MOST_SHOWN:
             return
         title = result.id + (f" [{result.suite}]" if len(self._run.plan) > 1 else "")
-        # A kernel's verdict is laid out already.
-        if result.detail.startswith(f"{result.outcome.upper()} {result.id.partition(':')[0]}:") and result.symptom:
-            lines = result.detail.splitlines()[1:_MOST_LINES]
+        notes = {"from": result.source, "rule": result.rule, "triage": result.triage}
+        if result.symptom and result.detail.startswith(f"{result.outcome.upper()} {result.id.partition(':')[0]}:"):
+            lines = result.detail.splitlines()[1:_MOST_LINES]  # A kernel's verdict is laid out, and has its command.
         else:
-            lines = [f"  {result.reason}"] * bool(result.reason) + _excerpt(result.detail)
-        lines += [
-            f"  {label:8}{text}"
-            for label, text in (("from", result.source), ("rule", result.rule), ("triage", result.triage))
-            if text
-        ]
+            lines = [f"  {result.reason}"] if result.reason else []
+            lines += _excerpt(result.detail)
+            notes["rerun"] = result.rerun
+        lines += [f"  {label:8}{text}" for label, text in notes.items() if text]
         self._print(result.outcome.upper(), title, lines)
 
     def _print(self, label: str, title: str, lines: list[str]) -> None:

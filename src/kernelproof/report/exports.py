@@ -1,11 +1,10 @@
 """The report for programs: JSON, JUnit XML and CSV."""
 
 import csv
-import html
 import io
 from collections.abc import Iterator
-
-import msgspec
+from xml.etree import ElementTree
+from xml.etree.ElementTree import Element, SubElement
 
 from kernelproof.report import wording
 from kernelproof.report.comparison import Change, Entry
@@ -13,10 +12,12 @@ from kernelproof.report.escaping import in_a_cell, in_a_log, json_line, markup_i
 from kernelproof.report.model import JobOutcome, Report
 from kernelproof.report.pages import as_mail
 from kernelproof.report.text import as_text
-from kernelproof.results.outcome import Outcome, Result
+from kernelproof.results.outcome import HARMLESS, Outcome, Result
 from kernelproof.results.steps import STEP, Conclusion
 
 _ERRORS = (Outcome.CRASHED, Outcome.TIMEOUT, Outcome.NOT_RUN)
+_COLUMNS = ("suite", "test", "outcome", "change", "reason", "symptom", "duration_s", "triage")
+_COLUMNS_OF_FAILURES = ("rerun", "wrong_variants", "earlier_failures", "earlier_runs")
 _INCIDENT = "(outside tests)"
 
 
@@ -41,9 +42,13 @@ def as_json(report: Report) -> str:
         "incidents": [{"suite": each.suite, "reason": each.reason} for each in report.incidents],
         "warnings": wording.all_warnings(report),
         "tests": [
-            *(_test(entry, _failing(entry)) for entry in report.failures),
-            *(_test(each, "fixed" if each.change is Change.FIXED else "skipped_or_removed") for each in report.changes),
+            *(_test(report, entry, _failing(entry)) for entry in report.failures),
+            *(
+                _test(report, each, "fixed" if each.change is Change.FIXED else "skipped_or_removed")
+                for each in report.changes
+            ),
         ],
+        "slowest": [{"suite": test.suite, "test": test.id, "duration_s": test.duration_s} for test in report.slowest],
         "text": as_text(report),
         "html": as_mail(report),
     }
@@ -55,11 +60,18 @@ def _failing(entry: Entry) -> str:
     return str(outcome) if outcome in (Outcome.TIMEOUT, Outcome.CRASHED) else "failing"
 
 
-def _test(entry: Entry, status: str) -> dict[str, object]:
+def _test(report: Report, entry: Entry, status: str) -> dict[str, object]:
+    test = entry.result or Result(entry.suite, entry.id, Outcome.NOT_RUN)
+    failures, runs = report.failure_rate(test)
     return {
         "suite": entry.suite,
         "test": entry.id,
         "status": status,
+        "rerun": test.rerun,
+        "culprits": test.culprits or [],
+        "wrong_variants": test.wrong_variants,
+        "earlier_failures": failures,
+        "earlier_runs": runs,
         "new": entry.change and entry.change is Change.NEW,
         "change": entry.change,
         "outcome": entry.result and entry.result.outcome,
@@ -84,27 +96,26 @@ def _beside_tests(report: Report) -> Iterator[Result]:
 
 
 def as_csv(report: Report) -> str:
-    changes = {(entry.suite, entry.id): entry.change or "" for entry in (*report.failures, *report.changes)}
-    present = {(test.suite, test.id) for test in report.tests} if report.changes else set()
-    writer = csv.writer(out := io.StringIO(), lineterminator="\n")
+    changes = {(entry.suite, entry.id): entry.change for entry in (*report.failures, *report.changes)}
     of_cases = ("backend", "device") if report.backends else ()
-    writer.writerow(["suite", "test", "outcome", "change", "reason", "symptom", "duration_s", "triage", *of_cases])
+    writer = csv.writer(out := io.StringIO(), lineterminator="\n")
+    writer.writerow([*_COLUMNS, *_COLUMNS_OF_FAILURES, *of_cases])
 
-    def ran_on(suite: str) -> list[str]:
-        return [_cell(report.backends.get(suite, {}).get(key, "")) for key in of_cases]
+    def write(suite: str, name: str, test: Result | None) -> None:
+        row: list[object] = [_cell(suite), _cell(name), test and test.outcome, changes.get((suite, name))]
+        if test:
+            row += [_cell(test.reason), _cell(test.symptom), test.duration_s, _cell(test.triage)]
+        if test and test.outcome not in HARMLESS:
+            row += [_cell(test.rerun), _cell(" ".join(test.wrong_variants)), *report.failure_rate(test)]
+        row += [""] * (len(_COLUMNS) + len(_COLUMNS_OF_FAILURES) - len(row))
+        writer.writerow([*row, *(_cell(report.backends.get(suite, {}).get(key, "")) for key in of_cases)])
 
     for test in (*report.tests, *_beside_tests(report)):
-        change = changes.get((test.suite, test.id), "")
-        texts = (_cell(test.reason), _cell(test.symptom))
-        names = (_cell(test.suite), _cell(test.id))
-        writer.writerow(
-            [*names, test.outcome, change, *texts, test.duration_s, _cell(test.triage), *ran_on(test.suite)]
-        )
+        write(test.suite, test.id, test)
+    present = {(test.suite, test.id) for test in report.tests} if report.changes else set()
     for entry in report.changes:
         if (entry.suite, entry.id) not in present:
-            outcome = entry.result and entry.result.outcome
-            names = (_cell(entry.suite), _cell(entry.id))
-            writer.writerow([*names, outcome, entry.change, _cell(entry.reason), "", "", "", *ran_on(entry.suite)])
+            write(entry.suite, entry.id, entry.result)
     return out.getvalue()
 
 
@@ -112,42 +123,37 @@ def _cell(text: str) -> str:
     return text and in_a_cell(in_a_log(on_one_line(text)))
 
 
-class _Suite(msgspec.Struct):
-    cases: list[str] = []
-    tags: dict[str, int] = {}
-
-
 def as_junit(report: Report) -> str:
-    suites: dict[str, _Suite] = {}
+    by_suite: dict[str, list[Result]] = {}
     for test in (*report.tests, *_beside_tests(report)):
-        if (suite := suites.get(test.suite)) is None:
-            suite = suites[test.suite] = _Suite()
-        time = "" if test.duration_s is None else f' time="{test.duration_s:.3f}"'
-        case = f'    <testcase classname="{_attribute(test.suite)}" name="{_attribute(test.id)}"{time}'
-        if tag := _tag(test, report):
-            suite.tags[tag] = suite.tags.get(tag, 0) + 1
-            said = f'<{tag} type="{test.outcome}" message="{_attribute(test.reason or test.outcome)}">'
-            body = f"triage: {test.triage}\n{test.detail}" if test.triage else test.detail
-            suite.cases.append(f"{case}>{said}{html.escape(printable(body), quote=False)}</{tag}></testcase>")
-        else:
-            suite.cases.append(f"{case}/>")
-    lines = ['<?xml version="1.0" encoding="UTF-8"?>', f'<testsuites name="{_attribute(report.job.name)}">']
-    for name, suite in suites.items():
-        failures, errors, skipped = (suite.tags.get(tag, 0) for tag in ("failure", "error", "skipped"))
-        counts = f'tests="{len(suite.cases)}" failures="{failures}" errors="{errors}" skipped="{skipped}"'
-        lines.append(f'  <testsuite name="{_attribute(name)}" {counts}>')
+        by_suite.setdefault(test.suite, []).append(test)
+    root = Element("testsuites", name=printable(report.job.name))
+    for name, tests in by_suite.items():
+        suite = SubElement(root, "testsuite", name=printable(name), tests=str(len(tests)))
         if settings := report.backends.get(name):
-            properties = (f'<property name="{key}" value="{_attribute(value)}"/>' for key, value in settings.items())
-            lines.append(f"    <properties>{''.join(properties)}</properties>")
-        lines += [*suite.cases, "  </testsuite>"]
-    return markup_in_a_log("\n".join([*lines, "</testsuites>\n"]))
+            properties = SubElement(suite, "properties")
+            for key, value in settings.items():
+                SubElement(properties, "property", name=key, value=printable(value))
+        suite.extend([_junit_case(report, test) for test in tests])
+        for attribute, tag in (("failures", "failure"), ("errors", "error"), ("skipped", "skipped")):
+            suite.set(attribute, str(len(list(suite.iter(tag)))))
+    ElementTree.indent(root)
+    return markup_in_a_log(f'<?xml version="1.0" encoding="UTF-8"?>\n{ElementTree.tostring(root, "unicode")}\n')
 
 
-def _tag(test: Result, report: Report) -> str:
+def _junit_case(report: Report, test: Result) -> Element:
+    case = Element("testcase", classname=printable(test.suite), name=printable(test.id))
+    if test.duration_s is not None:
+        case.set("time", f"{test.duration_s:.3f}")
+    if test.outcome is Outcome.PASSED:
+        return case
     if test.is_good(report.header.allowed):
-        return "" if test.outcome is Outcome.PASSED else "skipped"
-    return "error" if test.outcome in _ERRORS or test.id in (STEP, _INCIDENT) else "failure"
-
-
-def _attribute(text: str) -> str:
-    return html.escape(printable(text)).replace("\n", "&#10;").replace("\t", "&#9;")
+        tag = "skipped"
+    elif test.outcome in _ERRORS or test.id in (STEP, _INCIDENT):
+        tag = "error"
+    else:
+        tag = "failure"
+    notes = [f"{label}: {text}\n" for label, text in wording.notes(report, test).items()]
+    ending = SubElement(case, tag, type=str(test.outcome), message=printable(test.reason or str(test.outcome)))
+    ending.text = printable("".join(notes) + test.detail)
+    return case

@@ -11,6 +11,7 @@ from kernelproof.results.steps import Conclusion
 
 MOST_BYTES = 900_000  # GitHub drops a summary above 1 MiB, and the step may add to it.
 _MOST_LISTED, _MOST_OUTPUTS, _MOST_LINES = 100, 10, 30
+_LONGEST_NOTE = 2000  # A command is of no use once it is cut.
 _SIGNS = {Conclusion.SUCCESS: "✅", Conclusion.FAILURE: "❌", Conclusion.SKIPPED: "⏭️"}
 
 
@@ -50,15 +51,24 @@ def _pieces(report: Report) -> Iterator[str]:
     for incident in report.incidents[:_MOST_LISTED]:
         yield f"\nIn {_span(incident.suite)}: {_span(incident.reason)}\n\n{_block(incident.detail)}"
     for listing in wording.listings(report):
-        yield from _listing(listing)
+        yield from _listing(report, listing)
+    if slowest := report.slowest:
+        rows = (
+            f"| {wording.duration(test.duration_s or 0)} | {_cell(test.suite)} | {_cell(test.id)} |" for test in slowest
+        )
+        table = "\n".join(["| Time | Suite | Test |", "|--:|---|---|", *rows])
+        yield f"\n<details><summary>Slowest tests</summary>\n\n{table}\n\n</details>"
 
 
-def _listing(listing: wording.Listing) -> Iterator[str]:
+def _listing(report: Report, listing: wording.Listing) -> Iterator[str]:
     yield f"\n### {listing.title} ({len(listing.entries):,})\n\n| Suite | Test | Outcome | Reason |\n|---|---|---|---|"
     for entry in listing.entries[:_MOST_LISTED]:
         outcome = entry.result.outcome if entry.result else ""
-        triage = f"<br>Triage: {_cell(entry.triage)}" if entry.triage else ""
-        yield f"| {_cell(entry.suite)} | {_cell(entry.id)} | {outcome} | {_cell(entry.reason)}{triage} |"
+        notes = "".join(
+            f"<br>{label.capitalize()}: {in_a_table_cell(on_one_line(text, _LONGEST_NOTE))}"
+            for label, text in wording.notes(report, entry.result).items()
+        )
+        yield f"| {_cell(entry.suite)} | {_cell(entry.id)} | {outcome} | {_cell(entry.reason)}{notes} |"
     if len(listing.entries) > _MOST_LISTED:
         yield f"\nAnd {len(listing.entries) - _MOST_LISTED:,} more."
     # One output for each kind of failure.

@@ -3,6 +3,7 @@
 import collections
 import datetime
 import enum
+import heapq
 from collections.abc import Sequence
 from dataclasses import dataclass
 
@@ -17,6 +18,7 @@ from kernelproof.results.steps import STEP, Conclusion, JobRecord
 _INCOMPLETE = frozenset({Outcome.TIMEOUT, Outcome.CRASHED, Outcome.NOT_RUN})
 _STOPPED = (Conclusion.FAILURE, Conclusion.CANCELLED, Conclusion.PENDING)
 _RECALLED = "never reached; its name is from the previous run"
+_MOST_SLOWEST, _LEAST_SLOW_S = 10, 0.01
 _IDLE = "nothing was checked, which is not a pass"
 
 
@@ -61,6 +63,29 @@ class Report:
     baseline: Past | None
     history: Sequence[Past]  # The oldest first.
     warnings: list[str]
+
+    @property
+    def earlier_runs(self) -> list[Past]:
+        """Return the history together with the baseline, with the oldest first."""
+        if self.baseline and all(past.started != self.baseline.started for past in self.history):
+            return sorted([*self.history, self.baseline], key=lambda past: past.started)
+        return list(self.history)
+
+    @property
+    def slowest(self) -> list[Result]:
+        timed = (test for test in self.tests if (test.duration_s or 0) >= _LEAST_SLOW_S)
+        return heapq.nlargest(_MOST_SLOWEST, timed, key=lambda test: test.duration_s or 0)
+
+    def failure_rate(self, test: Result) -> tuple[int, int]:
+        """Count the earlier runs in which a test failed, and those in which it either failed or passed."""
+        failures = passes = 0
+        for past in self.earlier_runs:
+            outcome = past.outcomes.get(test.suite, {}).get(test.id)
+            if outcome is Outcome.FLAKY or (test.suite, test.id) in past.failed:
+                failures += 1
+            elif outcome is Outcome.PASSED:
+                passes += 1
+        return failures, failures + passes
 
 
 def describe(run: Run, baseline: Past | None, history: Sequence[Past] = (), warnings: Sequence[str] = ()) -> Report:

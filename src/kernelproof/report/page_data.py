@@ -28,9 +28,6 @@ def page_data(report: Report) -> dict[str, object]:
     suites: dict[str, int] = collections.defaultdict(itertools.count().__next__)
     reasons: dict[str, int] = collections.defaultdict(itertools.count().__next__)
     groups = _groups(report.failures)
-    runs = list(report.history)
-    if report.baseline and all(past.started != report.baseline.started for past in runs):
-        runs = sorted([*runs, report.baseline], key=lambda past: past.started)
     return {
         "ids": [on_one_line(test) for _, test in keys],
         "suite": [suites[suite] for suite, _ in keys],
@@ -43,8 +40,8 @@ def page_data(report: Report) -> dict[str, object]:
         "change": [entry.change for entry in entries],
         "failures": len(report.failures),
         "groups": [{"title": title, "rows": rows} for title, rows in groups],
-        "more": _more(results, [rows[0] for _, rows in groups]),
-        "runs": [_run(past, keys) for past in runs],
+        "more": _more(report, results, [rows[0] for _, rows in groups]),
+        "runs": [_run(past, keys) for past in report.earlier_runs],
     }
 
 
@@ -70,19 +67,22 @@ def _groups(failures: Sequence[Entry]) -> list[tuple[str, list[int]]]:
     return groups
 
 
-def _more(results: Sequence[Result | None], first: list[int]) -> dict[int, dict[str, object]]:
-    """What few tests have. The rows in `first` are the last to lose their output."""
+def _more(report: Report, results: Sequence[Result | None], first: list[int]) -> dict[int, dict[str, object]]:
+    """Collect, by row, what only few tests have. The rows in `first` are the last to lose their output."""
     found, room = {}, _MOST_OUTPUT
     for row in dict.fromkeys([*first, *range(len(results))]):
-        if (each := results[row]) and (each.detail or each.picture or each.triage or each.rule or each.source):
-            room -= len(each.detail)
-            texts = {"from": each.source, "rule": each.rule, "triage": each.triage}
-            more: dict[str, object] = {name: printable(text) for name, text in texts.items() if text}
-            if each.detail:
-                more["detail"] = printable(each.detail) if room >= 0 else _LEFT_OUT
-            if picture := each.picture:
-                more["picture"] = {"rows": picture.rows, "down": picture.down, "across": picture.across}
-            found[row] = more
+        test = results[row]
+        if not (test and (test.detail or test.picture or test.triage or test.rule or test.source or test.rerun)):
+            continue
+        texts = {"from": test.source, "rule": test.rule, **wording.notes(report, test)}
+        texts.pop("history", None)  # The script words it, for every test.
+        more: dict[str, object] = {name: printable(text) for name, text in texts.items() if text}
+        if test.detail:
+            room -= len(test.detail)
+            more["detail"] = printable(test.detail) if room >= 0 else _LEFT_OUT
+        if picture := test.picture:
+            more["picture"] = {"rows": picture.rows, "down": picture.down, "across": picture.across}
+        found[row] = more
     return found
 
 

@@ -15,6 +15,7 @@ from kernelproof.report.text import as_text
 from kernelproof.report.webhook import post
 from kernelproof.results.history import Past, read_history, remembered, start_time
 from kernelproof.results.journal import HEADER_FILE, Journal, Run, refuse_if_occupied, with_whole_plan
+from kernelproof.results.outcome import HARMLESS, Result
 from kernelproof.results.scrubbed import published
 from kernelproof.results.sizes import PassingSizes, has_passed
 from kernelproof.results.sources import read_sources
@@ -23,7 +24,7 @@ from kernelproof.scrub.fields import Secrets
 
 __all__ = ["FORMATS", "Report", "build_report", "render", "report_on", "send"]
 
-_MOST_RUNS_SHOWN = 14  # In each test's history on the page.
+_MOST_RUNS_SHOWN = 14  # In each test's history on the page, and behind each failure's rate.
 FORMATS = {
     "text": as_text,
     "json": as_json,
@@ -71,7 +72,7 @@ def report_on(
         previous=earlier,
         history=history,
         secrets=secrets,
-        runs_shown=_MOST_RUNS_SHOWN * with_timeline,
+        runs_shown=_MOST_RUNS_SHOWN if with_timeline or any(map(_has_a_rate, run.results)) else 0,
         doubts=warnings,
     )
     if out:
@@ -81,6 +82,11 @@ def report_on(
         with contextlib.closing(Journal(out)) as journal:
             journal.write(with_whole_plan(Run(run.header, run.plan, [*run.results, *added], run.incidents)))
     return report
+
+
+def _has_a_rate(result: Result) -> bool:
+    """Whether a report says how often this test failed before. If none has, it need not read the whole history."""
+    return result.outcome not in HARMLESS
 
 
 def _origin(environment: Mapping[str, str]) -> JobRecord | None:

@@ -43,14 +43,22 @@ def _lines(report: Report) -> Iterator[str]:
         said = ""
         for entry in listing.entries[:_MOST_LISTED]:
             outcome = f"{entry.result.outcome:8} " if entry.result else ""
-            yield f"  {outcome}{on_one_line(entry.id)}" + f" [{on_one_line(entry.suite)}]" * (len(report.steps) > 1)
+            yield f"  {outcome}{_name(report, entry.suite, entry.id)}"
             if entry.reason:
                 yield f"{'':11}{'(the same)' if entry.reason == said else on_one_line(entry.reason, 300)}"
-            if entry.triage:
-                yield f"{'':11}triage: {on_one_line(entry.triage)}"
+            for label, text in wording.notes(report, entry.result).items():
+                yield f"{'':11}{label}: {on_one_line(text)}"
             said = entry.reason
         if len(listing.entries) > _MOST_LISTED:
             yield f"  and {len(listing.entries) - _MOST_LISTED:,} more, which --format html, json or csv shows"
+    if slowest := report.slowest:
+        yield "\nSlowest tests"
+        for test in slowest:
+            yield f"  {wording.duration(test.duration_s or 0):>8} {_name(report, test.suite, test.id)}"
+
+
+def _name(report: Report, suite: str, test: str) -> str:
+    return on_one_line(f"{test} [{suite}]" if len(report.steps) > 1 else test)
 
 
 def _quoted(output: str) -> list[str]:

@@ -10,7 +10,7 @@ from msgspec.structs import replace
 from kernelproof.report.comparison import Change, Entry
 from kernelproof.report.escaping import on_one_line
 from kernelproof.report.model import JobOutcome, Report
-from kernelproof.results.outcome import OnBase, Outcome
+from kernelproof.results.outcome import HARMLESS, OnBase, Outcome, Result
 
 HEADLINES = {
     JobOutcome.PASSED: "Passed",
@@ -19,6 +19,7 @@ HEADLINES = {
     JobOutcome.TESTS_FAILED: "Tests failed",
     JobOutcome.SETUP_FAILED: "Set-up failed",
 }
+_MOST_VARIANTS = 10
 _LISTS = {  # The title and the tone of each.
     "new": ("New failures", "bad"),
     "not-new": ("Not new: the base fails them too", "bad"),
@@ -70,6 +71,24 @@ def _list_of_failure(entry: Entry) -> str:
     return entry.change or "failures"
 
 
+def notes(report: Report, test: Result | None) -> dict[str, str]:
+    """Return what a reader needs beside a failure's reason, by its label. What is not known is left out."""
+    if test is None:
+        return {}
+    found = {"triage": test.triage}
+    if wrong := test.wrong_variants:
+        more = f" and {len(wrong) - _MOST_VARIANTS:,} more" if len(wrong) > _MOST_VARIANTS else ""
+        found["variants"] = (
+            f"{len(wrong):,} of {len(test.variants or ()):,} wrong: {', '.join(wrong[:_MOST_VARIANTS])}{more}"
+        )
+    if test.outcome not in HARMLESS:
+        failures, runs = report.failure_rate(test)
+        if runs:
+            found["history"] = f"failed in {failures} of {counted(runs, 'earlier run')}"
+    found["rerun"] = test.rerun
+    return {label: text for label, text in found.items() if text}
+
+
 def totals(report: Report) -> collections.Counter[Outcome]:
     return sum(report.counts.values(), collections.Counter())
 
@@ -103,7 +122,9 @@ def when(time: datetime.datetime) -> str:
 
 
 def duration(seconds: float) -> str:
-    return f"{seconds:.1f} s" if seconds < 60 else f"{seconds // 60:.0f} min {seconds % 60 // 1:.0f} s"
+    if seconds >= 60:
+        return f"{seconds // 60:.0f} min {seconds % 60 // 1:.0f} s"
+    return f"{seconds:.2f} s" if seconds < 1 else f"{seconds:.1f} s"
 
 
 def compared_with(report: Report) -> str:

@@ -1,14 +1,15 @@
-"""Read what GoogleTest programs printed, one after another."""
+"""Read what GoogleTest programs printed, one after another, as events for `gtest_events.py`."""
 
 import re
-from dataclasses import dataclass, field
 
 from kernelproof.results import phrases
+from kernelproof.results.gtest_events import EndedTest, GtestProcess, Kind, Message, OutsideFailure
 from kernelproof.results.outcome import Incident, Outcome, Result
 
+_BANNER_TAG, _SUITE_TAG, _RUN_TAG, _FAILED_TAG = "=" * 10, "-" * 10, " RUN      ", "  FAILED  "
 # A tag may follow a test's last words, or a prefix of CTest or of a listener.
 _TAG = re.compile(r"\[(={10}|-{10}| RUN      |       OK |  FAILED  |  SKIPPED |  PASSED  )\] (.*)")
-_VERDICTS = {"       OK ": Outcome.PASSED, "  FAILED  ": Outcome.FAILED, "  SKIPPED ": Outcome.SKIPPED}
+_VERDICTS = {"       OK ": Outcome.PASSED, _FAILED_TAG: Outcome.FAILED, "  SKIPPED ": Outcome.SKIPPED}
 _BANNER = re.compile(r"Running (\d{1,9}) tests? from ")
 _RAN = re.compile(r"(\d{1,9}) tests? from .* ran\.")
 _SUITE = re.compile(r"\d+ tests? from (.*)")
@@ -20,182 +21,210 @@ _OF_A_SUITE = ": SetUpTestSuite or TearDownTestSuite"
 
 
 def shards_in(log: str) -> set[tuple[int, int]]:
+    """Return the number, from 1, and the count of each shard that printed into the log."""
     return {(int(index), int(count)) for index, count in _SHARD.findall(log)}
 
 
 def read_gtest_log(log: str, suite: str) -> tuple[list[Result], list[Incident]] | None:
-    """None if no program ran. Ids may repeat."""
-    processes: list[_Process] = []
+    """Return the tests and the errors outside tests, or None if no program ran. A test's id may repeat."""
+    readers: list[_ProcessReader] = []
     for tag in _TAG.finditer(log):
         kind, rest = tag[1], tag[2].rstrip()
-        banner = _BANNER.match(rest) if kind == "=" * 10 else None
-        if banner or not processes or processes[-1].is_followed_by(kind):
-            if processes:
-                processes[-1].end(tag.start())
-            start = tag.end() if banner else processes[-1].position if processes else 0
-            processes.append(_Process(log, suite, int(banner[1]) if banner else None, start, start))
-        if not banner:
-            processes[-1].read(kind, rest, tag)
-    if processes:
-        processes[-1].end(len(log))
-    real = [each for each in processes if each.planned is not None or each.ran is not None or each.results]
-    if not real:
+        banner = _BANNER.match(rest) if kind == _BANNER_TAG else None
+        if banner or not readers or readers[-1].is_over_at(kind):
+            start = 0
+            if readers:
+                readers[-1].end(tag.start())
+                start = readers[-1].position
+            if banner:
+                readers.append(_ProcessReader(log, suite, tag.end(), planned=int(banner[1])))
+                continue
+            readers.append(_ProcessReader(log, suite, start, planned=None))
+        readers[-1].read(kind, rest, tag)
+    if readers:
+        readers[-1].end(len(log))
+    readers = [reader for reader in readers if reader.planned is not None or reader.ran is not None or reader.results]
+    if not readers:
         return None
-    results = [result for each in real for result in each.results]
-    incidents = [error for each in real for error in each.incidents]
+    results = [result for reader in readers for result in reader.results]
+    incidents = [incident for reader in readers for incident in reader.incidents]
     # One shard of many may rightly be empty.
-    if results and any(each.ran == 0 for each in real) and not _SHARD.search(log):
+    if results and any(reader.ran == 0 for reader in readers) and not _SHARD.search(log):
         incidents.append(Incident(suite, "one of its programs ran 0 tests; check that program's filter"))
     return results, incidents
 
 
 def _name_and_seconds(rest: str) -> tuple[str, float | None]:
+    """Take apart what follows a tag, as in `A.b/0, where GetParam() = 4 (12 ms)`."""
     name, _, time = rest.rpartition(" (")
-    if timed := time.endswith(" ms)") and time[:-4].isdecimal() and len(time) < 20:
-        rest = name
-    return _PARAMETER.split(rest)[0] if ", where" in rest else rest, int(time[:-4]) / 1000 if timed else None
+    seconds = None
+    if time.endswith(" ms)") and time[:-4].isdecimal() and len(time) < 20:
+        rest, seconds = name, int(time[:-4]) / 1000
+    if ", where" in rest:
+        rest = _PARAMETER.split(rest)[0]
+    return rest, seconds
 
 
-def _messages(output: str, kind: str) -> list[str]:
+def _messages_in(output: str) -> list[Message]:
     parts = _MESSAGE.split(output)
     # Each but the last ends in the next one's file and line.
     texts = [*(text.rpartition("\n")[0] for text in parts[2:-1:2]), parts[-1]]
-    return [text for said, text in zip(parts[1::2], texts, strict=False) if said == kind]
+    kinds = (Kind.FAILURE if word == "Failure" else Kind.SKIP for word in parts[1::2])
+    return [Message(kind, text) for kind, text in zip(kinds, texts, strict=False)]
 
 
-@dataclass(slots=True)
-class _Process:
-    log: str
-    suite: str
-    planned: int | None  # By its banner, which --gtest_brief leaves out.
-    start: int
-    position: int  # Of the first character that is not accounted for.
-    results: list[Result] = field(default_factory=list)
-    incidents: list[Incident] = field(default_factory=list)
-    running: str | None = None
-    verdict: tuple[Outcome, float | None, re.Match[str]] | None = None
-    group: str | None = None  # GoogleTest's suite.
-    group_start: int | None = None
-    broken: tuple[str, str] | None = None  # Why the tests that follow check nothing, and the output.
-    ran: int | None = None  # By its summary.
-    totals: dict[str, int] = field(default_factory=dict)
-    listed_as_failed: list[str] = field(default_factory=list)
-    started_any: bool = False
+class _ProcessReader:
+    """Reads the part of a log that one process printed."""
 
-    def is_followed_by(self, kind: str) -> bool:
-        return self.ran is not None and kind in ("=" * 10, " RUN      ")
+    def __init__(self, log: str, suite: str, start: int, *, planned: int | None) -> None:
+        self.planned = planned  # The number of tests in its banner, which --gtest_brief leaves out.
+        self.ran: int | None = None  # The number in its summary.
+        self.position = start  # The first character that is not accounted for.
+        self.results: list[Result] = []
+        self.incidents: list[Incident] = []
+        self._log, self._suite, self._start = log, suite, start
+        self._process = GtestProcess(self._add_test, self._add_incident)
+        self._verdict: tuple[Outcome, float | None, re.Match[str]] | None = None  # Of the running test, so far.
+        self._has_run_lines = False  # A quiet printer names only the tests that fail.
+        self._totals: dict[str, int] = {}
+        self._listed_as_failed: list[str] = []
+
+    def is_over_at(self, kind: str) -> bool:
+        """Whether a tag of this kind can only be the next process's."""
+        return self.ran is not None and kind in (_BANNER_TAG, _RUN_TAG)
 
     def read(self, kind: str, rest: str, tag: re.Match[str]) -> None:
         if self.ran is not None:
-            if count := _COUNT.match(rest):
-                self.totals.setdefault(kind.strip(), int(count[1]))
-            elif kind == "  FAILED  ":
-                self.listed_as_failed.append(_name_and_seconds(rest)[0])
-            self.position = tag.end()
+            self._read_summary(kind, rest, tag)
         elif kind in _VERDICTS:
-            name, seconds = _name_and_seconds(rest)
-            if name == self.running:  # A test can print look-alikes, so the last one counts.
-                self.verdict = _VERDICTS[kind], seconds, tag
-            elif not self.started_any and kind == "  FAILED  " and "." in name and " " not in name:
-                self.running, self.verdict = name, (Outcome.FAILED, seconds, tag)  # As with --gtest_brief.
-                self._close_test(tag.end())
-        elif kind == " RUN      ":
-            self._pass_to(tag)
-            self.running, self.started_any = rest, True
-        elif kind == "=" * 10 and (ran := _RAN.match(rest)):
-            self._pass_to(tag)
+            self._read_verdict(kind, rest, tag)
+        elif kind == _RUN_TAG:
+            self._has_run_lines = True
+            self._advance_to(tag)
+            self._process.start_test(rest)
+        elif kind == _BANNER_TAG and (ran := _RAN.match(rest)):
+            self._advance_to(tag)
+            self._process.end_tests()
             self.ran = int(ran[1])
-        elif kind == "-" * 10 and (group := _SUITE.match(rest)):
-            self._pass_to(tag)
-            name = _name_and_seconds(group[1].partition(" (")[0])[0]
-            self.group, self.group_start = None if name == self.group else name, len(self.results)
-            self.broken = self.broken if self.broken and self.broken[0].startswith("the global") else None
-
-    def _pass_to(self, tag: re.Match[str]) -> None:
-        self._close_test(tag.start())
-        outside, self.position = self.log[self.position : tag.start()], tag.end()
-        # With no RUN lines, a test's failure also stands between the tags.
-        if ": Failure" not in outside or not (self.started_any or tag[1] == " RUN      " or self.group_start is None):
-            return
-        detail = phrases.shorten(_TAG.sub("", outside))
-        if self.group_start is None and not self.results:
-            self.broken = "the global set-up failed", detail
-        elif self.group and self.group_start == len(self.results):
-            self.broken = self.broken or (f"the set-up of {self.group} failed", detail)
-        else:
-            whose = f"the tear-down of {self.group}" if self.group else "the global tear-down"
-            self.incidents.append(Incident(self.suite, f"{whose} failed", detail))
-
-    def _close_test(self, end: int) -> None:
-        if (test := self.running) is None:
-            return
-        verdict, self.running, self.verdict = self.verdict, None, None
-        if verdict is None:
-            output, self.position = self.log[self.position : end], end
-            # stderr is not buffered, so the alarm's line may come before the test's own.
-            if self.log.find(phrases.ALARM, self.start, end) >= 0 or "Alarm clock" in output:
-                outcome, reason = Outcome.TIMEOUT, "the program's alarm ended it"
+        elif kind == _SUITE_TAG and (suite := _SUITE.match(rest)):
+            self._advance_to(tag)
+            name, _ = _name_and_seconds(suite[1].partition(" (")[0])
+            if name == self._process.suite:
+                self._process.end_suite(has_failed=False)
             else:
-                outcome, reason = Outcome.CRASHED, "the program died in it"
-            self.results.append(Result(self.suite, test, outcome, reason, phrases.shorten(output)))
-            return
-        outcome, seconds, tag = verdict
-        output, self.position = self.log[self.position : tag.start()], tag.end()
-        reason = detail = ""
-        if outcome is Outcome.FAILED:
-            (outcome, reason), detail = phrases.gtest_failure(_messages(output, "Failure")), phrases.shorten(output)
-        elif self.broken:
-            outcome, (reason, detail) = Outcome.NOT_RUN, self.broken
-        elif outcome is Outcome.SKIPPED:
-            reason = phrases.one_line("".join(_messages(output, "Skipped")[:1]))
-        elif len(output) > 1 and (reason := phrases.hidden_skip(output)):
-            outcome = Outcome.SKIPPED
-        self.results.append(Result(self.suite, test, outcome, reason, detail, seconds))
+                self._process.start_suite(name)
 
     def end(self, end: int) -> None:
-        died_in_a_test = self.running is not None and self.verdict is None
-        self._close_test(end)
+        """Account for the process, whose output ends at this position."""
+        died_in_a_test = self._process.test is not None and self._verdict is None
+        self._end_test(end)
+        self._process.release_tests(suite_has_failed=False)
         if self.ran is not None:
-            self._settle(self.ran, self.log[self.start : self.position])
+            self._add_failures_of_summary()
+            self._add_unnamed_tests(max(self.ran, self.planned or 0))
             return
-        last_words = phrases.last_words(self.log[self.position : end])
-        if self.planned and self.started_any and (left := self.planned - len(self.results)) > 0:
-            place = "died in a test" if died_in_a_test else "ended early"
-            reason = f"the program {place}; {phrases.never_reached(left, self.planned)}"
-            self.incidents.append(Incident(self.suite, reason, last_words))
-        elif self.planned and not self.started_any:
+        if self.planned and not self._has_run_lines:
             reason = f"the program ended early, with no verdict for its {self.planned:,} tests"
-            self.incidents.append(Incident(self.suite, reason, last_words))
+        elif self.planned and (left := self.planned - len(self.results)) > 0:
+            ending = "died in a test" if died_in_a_test else "ended early"
+            reason = f"the program {ending}; {phrases.never_reached(left, self.planned)}"
         elif not died_in_a_test or self.planned is None:
-            self.incidents.append(Incident(self.suite, "the program ended before its summary", last_words))
-
-    def _settle(self, ran: int, output: str) -> None:
-        """The summary has the last word on failures, and counts the tests that a quiet printer left out."""
-        places = {result.id: at for at, result in enumerate(self.results)} if self.listed_as_failed else {}
-        for name in self.listed_as_failed:
-            if name.endswith(_OF_A_SUITE):
-                group = name.removesuffix(_OF_A_SUITE)
-                reasons = {each.reason for each in self.results} | {each.reason for each in self.incidents}
-                if reasons.isdisjoint(f"the {part} of {group} failed" for part in ("set-up", "tear-down")):
-                    self.incidents.append(Incident(self.suite, f"the set-up or tear-down of {group} failed"))
-            elif name not in places:
-                self.results.append(Result(self.suite, name, Outcome.FAILED, "the summary lists it as failed"))
-            elif self.results[places[name]].is_good(()):
-                self.results[places[name]] = Result(self.suite, name, Outcome.FAILED, "the summary lists it as failed")
-        passed, skipped, failed = (self.totals.get(word, 0) for word in ("PASSED", "SKIPPED", "FAILED"))
-        good = all(each.is_good(()) for each in self.results) and not self.incidents
-        if good and ("FAILED" in self.totals or self.broken):
-            reason, detail = self.broken or (f"its summary says that it failed, with {failed:,} failed tests", "")
-            self.incidents.append(Incident(self.suite, reason, detail))
-        if (left := max(ran, self.planned or 0) - len(self.results)) <= 0:
+            reason = "the program ended before its summary"
+        else:
             return
+        self.incidents.append(Incident(self._suite, reason, phrases.last_words(self._log[self.position : end])))
+
+    def _add_test(self, test: EndedTest) -> None:
+        self.results.append(Result(self._suite, test.name, *test.verdict(), test.duration_s))
+
+    def _add_incident(self, failure: OutsideFailure) -> None:
+        self.incidents.append(Incident(self._suite, failure.reason, failure.detail))
+
+    def _read_verdict(self, kind: str, rest: str, tag: re.Match[str]) -> None:
+        name, seconds = _name_and_seconds(rest)
+        if name == self._process.test:  # A test can print look-alikes, so the last one counts.
+            self._verdict = _VERDICTS[kind], seconds, tag
+        elif kind == _FAILED_TAG and not self._has_run_lines and "." in name and " " not in name:
+            self._process.start_test(name)
+            self._verdict = Outcome.FAILED, seconds, tag
+            self._end_test(tag.end())
+
+    def _read_summary(self, kind: str, rest: str, tag: re.Match[str]) -> None:
+        if count := _COUNT.match(rest):
+            self._totals.setdefault(kind.strip(), int(count[1]))
+        elif kind == _FAILED_TAG:
+            self._listed_as_failed.append(_name_and_seconds(rest)[0])
+        self.position = tag.end()
+
+    def _advance_to(self, tag: re.Match[str]) -> None:
+        """End the running test, and report a failure that was printed between it and the tag."""
+        self._end_test(tag.start())
+        outside, self.position = self._log[self.position : tag.start()], tag.end()
+        # With no RUN lines, the failure of a test also stands between its suite's tags.
+        if ": Failure" in outside and (self._has_run_lines or not self._process.suites_started):
+            self._process.add_message(Message(Kind.FAILURE, phrases.shorten(_TAG.sub("", outside))))
+
+    def _end_test(self, end: int) -> None:
+        if (name := self._process.test) is None:
+            return
+        if self._verdict is None:
+            self._add_death(name, end)
+            return
+        (reported, seconds, tag), self._verdict = self._verdict, None
+        output, self.position = self._log[self.position : tag.start()].strip("\n"), tag.end()
+        if reported is not Outcome.PASSED:
+            for message in _messages_in(f"{output}\n"):
+                self._process.add_message(message)
+        self._process.end_test(reported, seconds, output)
+
+    def _add_death(self, name: str, end: int) -> None:
+        """Record a test that started and has no verdict."""
+        output, self.position = self._log[self.position : end], end
+        # stderr is not buffered, so the alarm's line may come before the test's own.
+        if self._log.find(phrases.ALARM, self._start, end) >= 0 or "Alarm clock" in output:
+            outcome, reason = Outcome.TIMEOUT, "the program's alarm ended it"
+        else:
+            outcome, reason = Outcome.CRASHED, "the program died in it"
+        self._process.abandon_test()
+        self.results.append(Result(self._suite, name, outcome, reason, phrases.shorten(output)))
+
+    def _add_failures_of_summary(self) -> None:
+        """Let the summary have the last word on what failed."""
+        indexes = {result.id: index for index, result in enumerate(self.results)} if self._listed_as_failed else {}
+        for name in self._listed_as_failed:
+            failure = Result(self._suite, name, Outcome.FAILED, "the summary lists it as failed")
+            if name.endswith(_OF_A_SUITE):
+                suite = name.removesuffix(_OF_A_SUITE)
+                reasons = {result.reason for result in self.results} | {incident.reason for incident in self.incidents}
+                if reasons.isdisjoint(f"the {part} of {suite} failed" for part in ("set-up", "tear-down")):
+                    self.incidents.append(Incident(self._suite, f"the set-up or tear-down of {suite} failed"))
+            elif name not in indexes:
+                self.results.append(failure)
+            elif self.results[indexes[name]].is_good(()):
+                self.results[indexes[name]] = failure
+        if self.incidents or not all(result.is_good(()) for result in self.results):
+            return
+        if set_up := self._process.global_set_up_failure():
+            self._add_incident(set_up)
+        elif "FAILED" in self._totals:
+            reason = f"its summary says that it failed, with {self._totals['FAILED']:,} failed tests"
+            self.incidents.append(Incident(self._suite, reason))
+
+    def _add_unnamed_tests(self, total: int) -> None:
+        """Add the tests that a quiet printer only counts, or an error if the counts do not explain them."""
+        if (left := total - len(self.results)) <= 0:
+            return
+        output = self._log[self._start : self.position]
+        passed, skipped = self._totals.get("PASSED", 0), self._totals.get("SKIPPED", 0)
         # After a skip in the global set-up nothing runs, and the summary says that all passed.
-        idle = self.group_start is None and (self.planned is not None or (": Skipped" in output and not skipped))
-        if self.started_any or idle or self.broken or passed + skipped != left:
-            why = "; the global set-up skipped" if idle and ": Skipped" in output else ""
-            reason = f"{left:,} of its {max(ran, self.planned or 0):,} tests have no verdict in the log{why}"
-            self.incidents.append(Incident(self.suite, reason, "" if self.results else phrases.shorten(output)))
+        has_skip = ": Skipped" in output
+        ran_nothing = not self._process.suites_started and (self.planned is not None or (has_skip and not skipped))
+        if self._has_run_lines or ran_nothing or self._process.global_set_up or passed + skipped != left:
+            reason = f"{left:,} of its {total:,} tests have no verdict in the log"
+            if ran_nothing and has_skip:
+                reason += "; the global set-up skipped"
+            self.incidents.append(Incident(self._suite, reason, "" if self.results else phrases.shorten(output)))
             return
         hidden = min(sum(bool(phrases.hidden_skip(line)) for line in output.split("\n")), passed)
-        self.results += phrases.unnamed(self.suite, Outcome.PASSED, passed - hidden)
-        self.results += phrases.unnamed(self.suite, Outcome.SKIPPED, skipped + hidden)
+        self.results += phrases.unnamed(self._suite, Outcome.PASSED, passed - hidden)
+        self.results += phrases.unnamed(self._suite, Outcome.SKIPPED, skipped + hidden)

@@ -58,6 +58,8 @@ class Result(msgspec.Struct, frozen=True, omit_defaults=True, gc=False):
     duration_s: float | None = None
     source: str = ""  # The file and line that the test came from.
     triage: str = ""  # What reruns of a failure showed.
+    culprits: list[str] | None = None  # The earlier tests after which it fails, if it passes alone.
+    rerun: str = ""  # A shell command that runs it again.
     expected: Outcome | None = None  # What a rule or a mark expects or allows.
     rule: str = ""  # Its file and line.
     symptom: str = ""  # Of a kernel's failure. Those of one bug have the same.
@@ -66,6 +68,10 @@ class Result(msgspec.Struct, frozen=True, omit_defaults=True, gc=False):
     variants: dict[str, str] | None = None  # What is wrong with each; empty if it is right.
     declaration: str = ""  # With this, a failing kernel passes. Empty for a wrong result.
     on_base: OnBase | None = None
+
+    @property
+    def wrong_variants(self) -> list[str]:
+        return [name for name, fault in (self.variants or {}).items() if fault]
 
     def is_good(self, allowed: Collection[Outcome]) -> bool:
         return self.outcome in HARMLESS or self.outcome is self.expected or self.outcome in allowed

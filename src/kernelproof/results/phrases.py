@@ -1,6 +1,7 @@
 """What GoogleTest's and pytest's messages mean, in their logs and their XML alike."""
 
 import re
+import shlex
 from collections.abc import Iterable
 
 from msgspec.structs import replace
@@ -23,6 +24,7 @@ _SKIP_AS_SUCCESS = re.compile(
     re.MULTILINE,
 )
 CAUGHT_SIGNAL = re.compile(r"^Failed\nReceived .* signal", re.MULTILINE)
+_UNSELECTABLE = str.maketrans("-:*\r\n", "?????")  # A gtest filter cannot escape these.
 _PYTEST_TIMEOUT = re.compile(r"(?:Failed: )?Timeout (?:\(?>|.*from pytest-timeout)")
 _LOST_WORKER = re.compile(r"worker '.*' crashed while running")
 
@@ -108,3 +110,22 @@ def unnamed(suite: str, outcome: Outcome, count: int) -> list[Result]:
 
 def never_reached(count: int, planned: int) -> str:
     return f"{count:,} of its {planned:,} tests {'was' if count == 1 else 'were'} never reached"
+
+
+def with_gtest_command(result: Result) -> Result:
+    """Give a failure from a gtest's log or XML its command. Neither of them names the program."""
+    if result.is_good(()) or result.id.startswith(UNNAMED):
+        return result
+    return replace(result, rerun=f"PROGRAM {shlex.quote(gtest_filter_flag([result.id]))}")
+
+
+def with_pytest_command(result: Result) -> Result:
+    """Give a failure from pytest's log or XML its command."""
+    if result.is_good(()) or result.id.startswith(UNNAMED):
+        return result
+    return replace(result, rerun=f"pytest {shlex.quote(result.id)}")
+
+
+def gtest_filter_flag(names: Iterable[str]) -> str:
+    """Return the flag that selects these gtests, and with them any whose name differs only in a `-`, `:` or `*`."""
+    return f"--gtest_filter={':'.join(name.translate(_UNSELECTABLE) for name in names)}"

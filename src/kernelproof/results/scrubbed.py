@@ -10,6 +10,7 @@ from kernelproof.results.outcome import Incident, Result
 from kernelproof.results.steps import JobRecord, StepRecord
 from kernelproof.scrub.fields import Secrets
 
+_LETTER = re.compile("[A-Za-z]")
 _CAUSE = re.compile(r"^  cause   (.+)", re.MULTILINE)
 
 
@@ -46,7 +47,9 @@ def scrubbed(run: Run, secrets: Secrets) -> Run:
         Result(
             *(suites[each.suite], tests[each.suite][each.id], each.outcome, _reason(each, secrets), text(each.detail)),
             source=secrets.name(each.source),
-            triage=text(each.triage),
+            triage=_text_around_ids(each.triage, each, secrets),
+            culprits=each.culprits and secrets.names(each.culprits),
+            rerun=_text_around_ids(each.rerun, each, secrets),
             expected=each.expected,
             rule=secrets.name(each.rule),
             symptom=text(each.symptom),
@@ -72,6 +75,22 @@ def scrubbed(run: Run, secrets: Secrets) -> Run:
         results,
         [Incident(suites[each.suite], text(each.reason), text(each.detail)) for each in run.incidents],
     )
+
+
+def _text_around_ids(text: str, result: Result, secrets: Secrets) -> str:
+    """Scrub a text in which the ids of the test and of its culprits lose only what any test's name loses."""
+    ids = [test for test in (result.id, *(result.culprits or ())) if _LETTER.search(test) and test in text]
+    if not ids:
+        return secrets.text(text)
+    # The filter for names goes first. Then a word stands in for each id that it has left whole.
+    marks = {test: f"kernelproofid{'x' * number}z" for number, test in enumerate(ids)}
+    longest_first = "|".join(map(re.escape, sorted(ids, key=len, reverse=True)))
+    text = secrets.text(
+        re.sub(rf"(?<![\w.])(?:{longest_first})(?![\w.])", lambda found: marks[found[0]], secrets.name(text))
+    )
+    for test, mark in marks.items():
+        text = text.replace(mark, test)
+    return text
 
 
 def _reason(result: Result, secrets: Secrets) -> str:

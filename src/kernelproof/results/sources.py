@@ -13,13 +13,14 @@ from msgspec.structs import replace
 from kernelproof.config.text import read_log
 from kernelproof.errors import InputError
 from kernelproof.results import phrases
+from kernelproof.results.bench_logs import read_bench_log
 from kernelproof.results.gtest_logs import read_gtest_log, shards_in
 from kernelproof.results.history import start_time
 from kernelproof.results.journal import HEADER_FILE, Run, RunHeader, Suite, describing, digest, read_run
 from kernelproof.results.merge import merge
 from kernelproof.results.outcome import Incident, Outcome, Result
 from kernelproof.results.pytest_logs import read_pytest_run
-from kernelproof.results.pytest_runs import split_runs
+from kernelproof.results.pytest_runs import PytestRun, split_runs
 from kernelproof.results.steps import STEP, JobRecord
 from kernelproof.results.xml_reports import read_xml
 from kernelproof.scrub.escapes import ESCAPE
@@ -187,27 +188,42 @@ def _of_xml(path: Path, text: str, source: _Source) -> list[_Part]:
 
 
 def _of_log(log: str, source: _Source) -> list[_Part]:
-    """Without a label a suite is named for its kind, so that logs of any name can be compared."""
+    """Read a log. Without a label a suite is named for its kind, so that logs of any name can be compared."""
     runs, rest = split_runs(log)
-    name = source.label or "pytest"
     if source.number is not None:
         if abs(source.number) > len(runs):
             return []
-        at = source.number - 1 if source.number > 0 else len(runs) + source.number
-        name = source.label or f"pytest{f'-{at + 1}' * bool(at)}"
-        return [(name, *read_pytest_run(runs[at], name))]
-    gtest = read_gtest_log(rest, source.label or "gtest")
-    parts = [(source.label or "gtest", *gtest)] if gtest else []
+        number = source.number if source.number > 0 else len(runs) + source.number + 1
+        return [_of_pytest_run(runs[number - 1], source.label or _numbered_suite("pytest", number))]
+    parts: list[_Part] = []
+    if gtest := read_gtest_log(rest, suite := source.label or "gtest"):
+        parts.append((suite, list(map(phrases.with_gtest_command, gtest[0])), gtest[1]))
     for number, run in enumerate(runs, 2 if parts and source.label else 1):
-        suite = name if number == 1 else f"{name}-{number}"
-        parts.append((suite, *read_pytest_run(run, suite)))
-    if parts and not any(errors or not all(each.is_good(()) for each in found) for _, found, errors in parts):
-        ending = phrases.last_words(log)
-        told = next(filter(None, (each.search(log) for each in _BAD_ENDS)), None)
-        if bad := told or _CRASH.search("\n".join(ending.split("\n")[-5:])):
-            reason = f"no test failed, but the log says: {bad[0].lstrip(':.').strip()}"
-            parts[-1][2].append(Incident(parts[-1][0], reason, ending))
+        parts.append(_of_pytest_run(run, _numbered_suite(source.label or "pytest", number)))
+    # Tests may print such rows too, and then their own verdicts count.
+    if not parts and (bench := read_bench_log(log, suite := source.label or "bench")):
+        parts.append((suite, *bench))
+    is_good = all(not incidents and all(result.is_good(()) for result in results) for _, results, incidents in parts)
+    if parts and is_good and (sign := _sign_of_a_bad_end(log)):
+        suite, _, incidents = parts[-1]
+        incidents.append(Incident(suite, f"no test failed, but the log says: {sign}", phrases.last_words(log)))
     return parts
+
+
+def _numbered_suite(name: str, number: int) -> str:
+    return name if number == 1 else f"{name}-{number}"
+
+
+def _of_pytest_run(run: PytestRun, suite: str) -> _Part:
+    results, incidents = read_pytest_run(run, suite)
+    return suite, list(map(phrases.with_pytest_command, results)), incidents
+
+
+def _sign_of_a_bad_end(log: str) -> str:
+    """Return the words with which another program reports a failure in the log, or a crash in its last lines."""
+    last_lines = "\n".join(phrases.last_words(log).split("\n")[-5:])
+    found = next(filter(None, (pattern.search(log) for pattern in _BAD_ENDS)), None) or _CRASH.search(last_lines)
+    return found[0].lstrip(":.").strip() if found else ""
 
 
 def _joined(runs: list[Run]) -> Run:

@@ -3,6 +3,7 @@
 import functools
 import math
 import re
+import shlex
 from collections.abc import Callable, Mapping
 from pathlib import Path
 from xml.etree.ElementTree import Element, TreeBuilder
@@ -12,45 +13,20 @@ from msgspec.structs import replace
 
 from kernelproof.config.text import MOST_BYTES
 from kernelproof.errors import InputError
-from kernelproof.results import phrases
-from kernelproof.results.ctest_log import whole_outputs
-from kernelproof.results.gtest_logs import read_gtest_log
+from kernelproof.results import ctest_output, phrases
+from kernelproof.results.gtest_events import DISABLED
 from kernelproof.results.outcome import Incident, Outcome, Result
 
 _WAY_OUT = "give the XML of pytest --junitxml, ctest --output-junit or --gtest_output=xml"
 _TEST_MODULE = re.compile(r"test_.*|.*_test|tests?")
 _PHASE = re.compile(r'failed on (setup|teardown) with "(.*?)"?\Z', re.DOTALL)
 _CTEST_CRASH = re.compile(r"SEGFAULT|ILLEGAL|NUMERICAL|INTERRUPT|OTHER_FAULT|SIG[A-Z]+|.*(aborted|killed)|Bus error")
-# How GoogleTest, unittest, pytest and Catch2 say how many tests they ran.
-_TESTS_RUN = re.compile(
-    r"^\[=+\] (?:Running )?(\d{1,9}) tests? from |^Ran (\d{1,9}) tests? in |^[= ]*(\d{1,9}) passed\b"
-    r"|^[= ]*[Nn]o tests ran\b",
-    re.MULTILINE,
-)
-# The summary of a pytest or unittest run in which every test was skipped.
-_ALL_SKIPPED = re.compile(
-    r"^[= ]*\d{1,9} skipped(?:, \d{1,9} (?:deselected|warnings?))* in \d"
-    r"|^Ran (\d{1,9}) tests? in \S+\s+OK \(skipped=\1\)",
-    re.MULTILINE,
-)
-# What GoogleTest and pytest print while they run, and the summaries with which they end.
-_RUNNING_OR_ENDED = re.compile(
-    r"\[={10}\] |\[ RUN      \] |= test session starts ="
-    r"|(?P<ended>^\[  PASSED  \] \d{1,9} tests?\.|^[= ]*\d{1,9} (?:passed|skipped)\b.{0,200} in \d)",
-    re.MULTILINE,
-)
-_COLOUR = re.compile(r"(?:\[NON-XML-CHAR-0x1B\]|\x1b)\[[\d;]*m")  # As CTest's XML and its log have it.
-_CUT_BY_CTEST = "was removed since it exceeds the threshold"
-_CUT_TOO_EARLY = (
-    "CTest cut its output before it showed how its tests ended; give --output-junit a plain file name and read it in "
-    "the build folder, or raise --test-output-size-passed"
-)
 _EPOCH = re.compile(r"1970-01-01|1969-12-31")  # In local time.
 
 
 def read_xml(path: Path, suite: str) -> tuple[list[Result], list[Incident]]:
     root = _parse(path)
-    logged_outputs = functools.cache(lambda: whole_outputs(path))
+    logged_outputs = functools.cache(lambda: ctest_output.whole_outputs(path))
     results: list[Result] = []
     incidents: list[Incident] = []
     for group in root.iter("testsuite"):
@@ -61,7 +37,7 @@ def read_xml(path: Path, suite: str) -> tuple[list[Result], list[Incident]]:
                 incidents.append(_outside_tests(case, group, suite))
                 continue
             if "result" in case.attrib or ("status" in case.attrib and root.get("name") == "AllTests"):
-                result = _gtest(case, group, suite)
+                result = phrases.with_gtest_command(_gtest(case, group, suite))
             elif root.get("name") == "AllTests" and "time" not in case.attrib and not len(case):
                 test = f"{group.get('name')}.{case.get('name')}"
                 result = Result(suite, test, Outcome.NOT_RUN, "it is only listed, as by --gtest_list_tests")
@@ -69,6 +45,8 @@ def read_xml(path: Path, suite: str) -> tuple[list[Result], list[Incident]]:
                 result = _ctest(case, suite, logged_outputs)
             else:
                 result = _junit(case, suite, by_pytest=by_pytest)
+                if by_pytest:
+                    result = phrases.with_pytest_command(result)
             # pytest gives a test that fails in its body and in its tear-down two entries.
             if result.reason.startswith("its tear-down") and (earlier := _last_failure(results, result.id)):
                 results[earlier] = replace(results[earlier], detail=f"{results[earlier].detail}\n{result.detail}")
@@ -134,7 +112,7 @@ def _gtest(case: Element, group: Element, suite: str) -> Result:
         outcome, reason = phrases.gtest_failure([each.get("message", "").partition("\n")[2] for each in faults])
         return Result(suite, test, outcome, reason, _detail(case, faults), _seconds(case))
     if case.get("status") == "notrun":
-        if re.search(r"(^|[./])DISABLED_", test):
+        if DISABLED.search(test):
             return Result(suite, test, Outcome.SKIPPED, "disabled")
         return Result(suite, test, Outcome.NOT_RUN, "GoogleTest did not run it")
     if (skip := case.find("skipped")) is not None or case.get("result") == "skipped":
@@ -156,55 +134,28 @@ def _never_started(case: Element) -> bool:
 
 def _ctest(case: Element, suite: str, logged_outputs: Callable[[], Mapping[str, str]]) -> Result:
     test, status, output = case.get("name", ""), case.get("status"), case.findtext("system-out", "")
-    message = next((each.get("message", "") for each in case if each.tag in ("failure", "error", "skipped")), "")
-    if status == "fail" or _faults(case):
-        outcome = Outcome.CRASHED if _CTEST_CRASH.match(message) else Outcome.FAILED
-        outcome = Outcome.TIMEOUT if message == "Timeout" or phrases.ALARM in output else outcome
-        return Result(suite, test, outcome, phrases.one_line(message), phrases.shorten(output), _seconds(case))
+    message = next((child.get("message", "") for child in case if child.tag in ("failure", "error", "skipped")), "")
     if status == "disabled":
         return Result(suite, test, Outcome.SKIPPED, "disabled")
-    if status == "notrun" or case.find("skipped") is not None:
+    if ctest_output.CUT_BY_CTEST in output:
+        output = logged_outputs().get(test, output)
+    seconds = _seconds(case)
+    if status == "fail" or _faults(case):
+        outcome = Outcome.CRASHED if _CTEST_CRASH.match(message) else Outcome.FAILED
+        if message == "Timeout" or phrases.ALARM in output:
+            outcome = Outcome.TIMEOUT
+        reason = ctest_output.explained(phrases.one_line(message), output) or "it failed, and printed nothing"
+    elif status == "notrun" or case.find("skipped") is not None:
         # CTest also calls a test skipped whose program is missing, or whose fixture failed.
         outcome = Outcome.SKIPPED if message.startswith("SKIP_") or status == "run" else Outcome.NOT_RUN
-        return Result(suite, test, outcome, phrases.one_line(message), phrases.shorten(output))
-    if _CUT_BY_CTEST in output:
-        output = logged_outputs().get(test, output)
-    if unchecked := _unchecked_by_output(output):
-        return Result(suite, test, *unchecked, phrases.shorten(output), _seconds(case))
-    # One entry may be a whole program, of which only some tests were skipped.
-    if output.count("[ RUN      ]") <= 1 and (reason := phrases.hidden_skip(output)):
-        return Result(suite, test, Outcome.SKIPPED, reason)
-    return Result(suite, test, Outcome.PASSED, "", "", _seconds(case))
-
-
-def _unchecked_by_output(output: str) -> tuple[Outcome, str] | None:
-    """The outcome and reason of a CTest entry that exited with 0, if its output shows that it checked nothing."""
-    plain = _COLOUR.sub("", output)
-    others, skipped_runs = _ALL_SKIPPED.subn("", plain)
-    counts = [int(found[found.lastindex]) if found.lastindex else 0 for found in _TESTS_RUN.finditer(others)]
-    if counts and not any(counts):
-        return Outcome.NOT_RUN, "its output says that 0 tests ran"
-    if _CUT_BY_CTEST in plain and (_lacks_its_summary(plain) or not (counts or skipped_runs)):
-        return Outcome.NOT_RUN, _CUT_TOO_EARLY
-    if skipped_runs and not counts:
-        return Outcome.SKIPPED, "all its tests were skipped"
-    if not (log := read_gtest_log(plain, "")):
-        return None
-    results, incidents = log
-    # A printer of the program's own may leave verdicts out, so the summary must be missing too.
-    if results and results[-1].outcome is Outcome.CRASHED and "[  PASSED  ]" not in plain:
-        return Outcome.CRASHED, f"its program ended in the middle of {results[-1].id}"
-    if incidents and not results:
-        return Outcome.NOT_RUN, incidents[0].reason
-    if results and all(each.outcome is Outcome.SKIPPED for each in results):
-        return Outcome.SKIPPED, results[0].reason or "all its tests were skipped"
-    return None
-
-
-def _lacks_its_summary(output: str) -> bool:
-    """Whether GoogleTest or pytest is seen to run, and is not seen to end."""
-    signs = list(_RUNNING_OR_ENDED.finditer(output))
-    return bool(signs) and not signs[-1]["ended"]
+        reason, seconds = phrases.one_line(message), None
+    elif unchecked := ctest_output.unchecked(output):
+        outcome, reason = unchecked
+    else:
+        return Result(suite, test, Outcome.PASSED, "", "", seconds)
+    command = ["ctest", *ctest_output.ctest_words(test), "--output-on-failure"]
+    rerun = "" if outcome is Outcome.SKIPPED else shlex.join(command)
+    return Result(suite, test, outcome, reason, phrases.shorten(output), seconds, rerun=rerun)
 
 
 def _junit(case: Element, suite: str, *, by_pytest: bool) -> Result:

@@ -1,6 +1,7 @@
 """Follow a worker of our own, which sends its events as lines of JSON."""
 
 import contextlib
+import signal
 import socket
 from collections.abc import Callable, Mapping, Sequence
 
@@ -35,6 +36,7 @@ class ChannelSession(Session):
         self._socket, theirs = socket.socketpair()
         self._socket.setblocking(False)
         self._unread = b""
+        self._announced_cause = ""  # What the worker has said that a bad address would mean at this point.
         with theirs:
             self.child = spawn(theirs.fileno())
 
@@ -56,6 +58,9 @@ class ChannelSession(Session):
     def last_words(self, test: str | None) -> str:
         return self.child.take_output(self.child.output.rfind(MARK) + 1).replace(MARK.decode(), "")
 
+    def cause_of_death(self, code: int, output: str) -> str:
+        return self._announced_cause if code in (-signal.SIGSEGV, -signal.SIGBUS) else ""
+
     def close(self) -> None:
         super().close()
         self._socket.close()
@@ -65,10 +70,10 @@ class ChannelSession(Session):
             case "start":
                 return [Started(message.id)]
             case "cause":
-                self.cause_of_death = message.reason
+                self._announced_cause = message.reason
                 return []
             case "end":
-                self.cause_of_death = ""
+                self._announced_cause = ""
                 output = self._output_of(message.id)
                 keep = message.outcome not in (Outcome.PASSED, Outcome.SKIPPED, Outcome.XFAILED)
                 detail = (

@@ -1,9 +1,9 @@
-"""What the supervisor needs from a kind of suite."""
+"""What the supervisor needs from a kind of suite: a `Driver` lists it, and a `Session` follows one of its processes."""
 
 import abc
 import sys
 import time
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Collection, Mapping, Sequence
 from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
@@ -12,18 +12,19 @@ from kernelproof.errors import SetupError
 from kernelproof.plan.case import Case
 from kernelproof.processes import Child, describe_exit
 from kernelproof.results.outcome import Outcome, Picture
+from kernelproof.runner.rerun import RerunCommand
 
 TICK_S = 0.005  # Events are read in bulk, since waking for each would cost more than an empty test does.
 
 
 @dataclass(frozen=True, slots=True)
 class Ready:
-    """Start-up is over, or a wait for a turn is."""
+    """The process has started up, or has got the lock that it waited for."""
 
 
 @dataclass(frozen=True, slots=True)
 class Waiting:
-    """For a lock. No time limit runs until the next event."""
+    """The process waits for a lock. No time limit runs until its next event."""
 
 
 @dataclass(slots=True)
@@ -38,6 +39,8 @@ class Stopped:
 
 @dataclass(slots=True)
 class Judged:
+    """A test's verdict. The fields without a comment become those of its `Result`."""
+
     id: str
     outcome: Outcome
     reason: str = ""
@@ -71,27 +74,33 @@ class Trouble:
 Event = Ready | Waiting | Started | Stopped | Judged | Undecided | Trouble
 
 
+class CannotStart(SetupError):
+    """The tests of one batch cannot be started, though the suite's other tests can."""
+
+
 @dataclass(frozen=True, slots=True)
-class Place:
-    """What one process gets to run in."""
+class Launch:
+    """What one process is started with."""
 
     environment: Mapping[str, str]
-    folder: Path  # Its own, and empty.
+    folder: Path  # An empty folder of its own.
 
 
 @dataclass(frozen=True, slots=True)
 class Listing:
+    """A suite's tests, and what else was learned by listing them."""
+
     tests: list[str]
-    settled: list[Judged] = field(default_factory=list)  # Those among them that need no run, such as disabled ones.
-    sources: Mapping[str, str] = field(default_factory=dict)
+    settled: list[Judged] = field(default_factory=list)  # The verdicts of those that need no run, as disabled ones.
+    sources: Mapping[str, str] = field(default_factory=dict)  # The file and line of each test.
     settings: dict[str, str | int] = field(default_factory=dict)  # For run.json. A resumed run must have the same.
     versions: dict[str, str] = field(default_factory=dict)
-    remark: str = ""
+    remark: str = ""  # For stderr.
     build: str = ""  # Tells this host's program from another, or from a rebuilt one.
     files: Sequence[Path] = ()  # The program, or the user's Python files. All shards must have the same contents.
-    target: str = ""  # With its features, where the suite itself says which chip it runs on.
-    targets: Mapping[str, str] = field(default_factory=dict)  # Where each test is for a chip of its own.
-    cases: Sequence[Case] = ()  # Of a suite of kernel cases, whose files may say where they run.
+    target: str = ""  # The chip with its features, if the suite itself says which one it runs on.
+    targets: Mapping[str, str] = field(default_factory=dict)  # By test, if each is for a chip of its own.
+    cases: Sequence[Case] = ()  # Kernel cases, whose files may say where they run.
     marks: Mapping[str, Sequence[Sequence[Any]]] = field(default_factory=dict)  # Each as in `plan.rules.marks.Mark`.
 
 
@@ -100,23 +109,27 @@ class Session(abc.ABC):
 
     child: Child
     finished = False  # It said that it came to its regular end.
-    excused_codes: tuple[int, ...] = (0,)  # What its tests so far explain.
-    cause_of_death = ""  # What it has said that its death would mean, at this point of a test.
+    excused_codes: tuple[int, ...] = (0,)  # The exit codes that its tests so far explain.
+    limit_s: float | None = None  # The suite's own time limit for each of these tests.
 
     @abc.abstractmethod
     def events(self, *, last: bool) -> list[Event]:
-        """What has happened since the call before. With `last`, the process is gone."""
+        """Return what has happened since the previous call. With `last`, the process is gone."""
 
     def shorten(self, count: int) -> None:
-        """Ask it to stop after so many tests of its batch. A driver that `can_shorten` must override this."""
+        """Ask the process to stop after so many tests of its batch. A driver that `can_shorten` overrides this."""
         raise TypeError(f"a {type(self).__name__} cannot be shortened")
 
     @abc.abstractmethod
     def last_words(self, test: str | None) -> str:
-        """The output of the test that was running when the process died, or of the process."""
+        """Return the output of the test that was running when the process died, or else that of the process."""
+
+    def cause_of_death(self, code: int, output: str) -> str:
+        """Say what is known of why the process ended in mid-test, beyond its exit code."""
+        return ""
 
     def blocked(self, remaining: Sequence[str]) -> Sequence[str]:
-        """The tests whose shared set-up the process died in."""
+        """Return the tests in whose shared set-up the process died."""
         return ()
 
     def timed_itself_out(self, output: str) -> bool:
@@ -126,43 +139,77 @@ class Session(abc.ABC):
         self.child.close()
 
 
+class Constraints:
+    """Which of a suite's tests may share a process, and when each may start. This base class has no constraint.
+
+    Tests that may share a process form a *unit*. A suite of CTest has many, and every other suite is one.
+    """
+
+    fixtures: Sequence[str] = ()  # Tests that were not asked for, and must run before or after those that were.
+
+    def unit_of(self, test: str) -> str:
+        return ""
+
+    def may_start(self, unit: str, running: Collection[str], is_pending: Callable[[str], bool]) -> bool:
+        """Whether a process of the unit may start, given the units of the running processes."""
+        return True
+
+    def refusal(self, unit: str) -> Trouble | None:
+        """Return why the unit's tests cannot run at all, as after a failed fixture."""
+        return None
+
+    def record(self, verdict: Judged) -> Trouble | None:
+        """Take note of a verdict, and return an error that it shows beyond its own test."""
+        return None
+
+
 class Driver(abc.ABC):
-    name: str  # The suite's.
-    python = sys.executable  # Its libraries' versions are those that this interpreter sees.
+    name: str  # The suite's name.
+    python = sys.executable  # The versions of its libraries are those that this interpreter sees.
     is_foreign = False  # It runs the user's own programs, in the folder `cwd`.
     locks_gpu = True  # Its workers take the GPU's lock themselves. Otherwise it is held while one lives.
     can_shorten = True  # Its workers can be asked to leave the end of their batch to others.
 
     @abc.abstractmethod
-    def list_tests(self, place: Place, limit_s: float) -> Listing: ...
+    def list_tests(self, launch: Launch, limit_s: float) -> Listing:
+        """List the suite. This comes before any other call."""
 
     @abc.abstractmethod
-    def start(self, batch: Sequence[str], place: Place) -> Session: ...
+    def start(self, batch: Sequence[str], launch: Launch) -> Session:
+        """Start a process for some tests of one unit."""
 
     @abc.abstractmethod
     def at_base(self, base: str) -> "Driver":
-        """The same suite, in another build."""
+        """Return a driver for the same suite in another build."""
+
+    def rerun_command(self, tests: Sequence[str]) -> RerunCommand | None:
+        """Return the command that runs these tests in one process, if there is one."""
+        return None
+
+    def constraints(self, tests: Sequence[str], workers: int) -> Constraints:
+        return Constraints()
 
     def varied(self, backend: str | None, options: Mapping[str, str | int | None]) -> "Driver":
-        """The same suite, with a rule's settings. They mean something only to kernel cases."""
+        """Return a driver with a rule's settings, which mean something only to kernel cases."""
         return self
 
     def largest_batch(self, startup_s: float) -> int | None:
+        """Return the number of tests beyond which a second process is cheaper than a larger batch."""
         return None
 
     def deal(self, tests: Sequence[str], count: int) -> list[list[str]]:
-        """Into at most `count` batches."""
+        """Divide the tests into at most `count` batches."""
         return split(tests, count)
 
 
 def split(tests: Sequence[str], count: int) -> list[list[str]]:
-    """Neighbours stay together, since they share their set-up."""
+    """Cut the tests into at most `count` batches. Neighbours stay together, since they share their set-up."""
     parts = (list(tests[len(tests) * part // count : len(tests) * (part + 1) // count]) for part in range(count))
     return [part for part in parts if part]
 
 
 def finish_listing(child: Child, name: str, limit_s: float, answer: Path) -> bytes:
-    """Wait for a process that writes its list of tests to `answer`."""
+    """Wait for a process that writes its list of tests to `answer`, and return that."""
     try:
         code = wait_for(child, limit_s)
         if code is None or not answer.exists():
@@ -182,7 +229,7 @@ def wait_for(child: Child, limit_s: float, has_answered: Callable[[], bool] = la
 
 
 def no_listing(child: Child, name: str, limit_s: float) -> SetupError:
-    """The error for a process that has ended, or run out of time, without an answer."""
+    """Return the error for a process that has ended, or run out of time, without an answer."""
     code = child.poll()
     child.read()
     ending = f"no answer in {limit_s:g} s; raise --startup-timeout" if code is None else describe_exit(code)

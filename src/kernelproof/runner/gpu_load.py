@@ -1,4 +1,4 @@
-"""Start a process that keeps a worker's GPU busy, and give reruns a place beside it."""
+"""Start a process that keeps a worker's GPU busy, and give reruns a worker beside it."""
 
 import contextlib
 import dataclasses
@@ -11,9 +11,9 @@ from pathlib import Path
 
 from kernelproof.processes import Child, describe_exit
 from kernelproof.results.phrases import clipped
-from kernelproof.runner.driver import TICK_S, Place
+from kernelproof.runner.driver import TICK_S, Launch
 from kernelproof.runner.slots import Slot
-from kernelproof.runner.supervisor import Crew
+from kernelproof.runner.supervisor import Workers
 from kernelproof.runner.workers.link import GPU_LOCK
 
 _SCRIPT = Path(__file__).parent.parent / "devices" / "gpu_load.py"
@@ -31,7 +31,7 @@ class NoLoad(Exception):
 class Load:
     """A process that was seen to keep a GPU busy."""
 
-    crew: Crew  # Its one worker runs on that GPU.
+    workers: Workers  # Its one worker runs on that GPU.
     child: Child
 
     def require_running(self) -> None:
@@ -40,46 +40,46 @@ class Load:
 
 
 @contextlib.contextmanager
-def running_load(crew: Crew, suite_python: str, go_on: Callable[[], bool]) -> Iterator[Load]:
-    """Load the GPU of the crew's first worker, or raise NoLoad. Every wait ends when `go_on` says so.
+def running_load(workers: Workers, suite_python: str, go_on: Callable[[], bool]) -> Iterator[Load]:
+    """Load the GPU of the first worker, or raise NoLoad. Every wait ends when `go_on` says so.
 
     That GPU's lock is held throughout, since the load would disturb another job's turn.
     """
-    slot = crew.slots[0]
+    slot = workers.slots[0]
     with contextlib.ExitStack() as stack:
-        while (place := slot.take(lock_gpu=True)) is None:
+        while (launch := slot.take(lock_gpu=True)) is None:
             if not go_on():
                 raise NoLoad(f"{BUDGET_SPENT} while another process had the GPU's lock")
-            _pause(crew)
+            _pause(workers)
         stack.callback(slot.release)
-        child = _start_in_any_interpreter(crew, place, suite_python, go_on)
+        child = _start_in_any_interpreter(workers, launch, suite_python, go_on)
         stack.callback(child.close)
 
         def tick() -> None:
             child.read()  # A library's log could fill the pipe, and so stop the load.
-            crew.tick()
+            workers.tick()
 
-        environment = dict(place.environment)
+        environment = dict(launch.environment)
         if slot.has_gpu_lock:  # A rerun that asks for the lock must not wait for us, so it gets one of its own.
-            environment[GPU_LOCK] = str(place.folder / "gpu.lock")
-        yield Load(dataclasses.replace(crew, slots=[Slot(environment, place.folder)], tick=tick), child)
+            environment[GPU_LOCK] = str(launch.folder / "gpu.lock")
+        yield Load(dataclasses.replace(workers, slots=[Slot(environment, launch.folder)], tick=tick), child)
 
 
-def _start_in_any_interpreter(crew: Crew, place: Place, suite_python: str, go_on: Callable[[], bool]) -> Child:
+def _start_in_any_interpreter(workers: Workers, launch: Launch, suite_python: str, go_on: Callable[[], bool]) -> Child:
     interpreters = {"kernelproof's interpreter": sys.executable}
     if suite_python != sys.executable:
         is_path = Path(suite_python).exists()
         interpreters["the suite's interpreter"] = str(Path(suite_python).absolute()) if is_path else suite_python
-    environment = {**place.environment, **crew.environment}
+    environment = {**launch.environment, **workers.environment}
     environment.pop("PYTHONSAFEPATH", None)  # The script removes the first entry of its path by itself.
     refusals: dict[str, list[str]] = {}
     for name, python in interpreters.items():
         if not go_on():
             raise NoLoad(BUDGET_SPENT)
         with contextlib.ExitStack() as stack:
-            child = Child([python, str(_SCRIPT), _PREFIX], environment, place.folder)
+            child = Child([python, str(_SCRIPT), _PREFIX], environment, launch.folder)
             stack.callback(child.close)
-            answer = _answer_of(child, crew, go_on)
+            answer = _answer_of(child, workers, go_on)
             if answer == _RUNNING:
                 stack.pop_all()
                 return child
@@ -87,8 +87,8 @@ def _start_in_any_interpreter(crew: Crew, place: Place, suite_python: str, go_on
     raise NoLoad(", and ".join(f"{answer} (in {' and '.join(names)})" for answer, names in refusals.items()))
 
 
-def _answer_of(child: Child, crew: Crew, go_on: Callable[[], bool]) -> str:
-    deadline = time.monotonic() + crew.limits.startup_s
+def _answer_of(child: Child, workers: Workers, go_on: Callable[[], bool]) -> str:
+    deadline = time.monotonic() + workers.limits.startup_s
     while True:
         code = child.poll()
         child.read()
@@ -100,9 +100,9 @@ def _answer_of(child: Child, crew: Crew, go_on: Callable[[], bool]) -> str:
             raise NoLoad(f"{BUDGET_SPENT} while the load started")
         if time.monotonic() > deadline:
             return "the load did not start within --startup-timeout"
-        _pause(crew)
+        _pause(workers)
 
 
-def _pause(crew: Crew) -> None:
+def _pause(workers: Workers) -> None:
     time.sleep(TICK_S)
-    crew.tick()
+    workers.tick()

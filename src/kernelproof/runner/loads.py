@@ -19,7 +19,7 @@ from kernelproof.results.journal import Loaded
 from kernelproof.results.outcome import Incident
 from kernelproof.runner.loader_trace import Watch
 from kernelproof.runner.recorder import Recorder
-from kernelproof.runner.supervisor import Crew
+from kernelproof.runner.supervisor import Workers
 
 # Each of these points a library away from the kernels beside it.
 _OVERRIDES = {
@@ -50,11 +50,11 @@ class Prefix:
 
     @contextlib.contextmanager
     def watching(
-        self, suite: str, cwd: Path | None, crew: Crew, recorder: Recorder, *, has_work: bool
-    ) -> Iterator[Crew]:
-        """The crew to run the suite with. A resumed suite that has no work left keeps what was seen before."""
+        self, suite: str, cwd: Path | None, workers: Workers, recorder: Recorder, *, has_work: bool
+    ) -> Iterator[Workers]:
+        """The workers to run the suite with. A resumed suite that has no work left keeps what was seen before."""
         if not has_work and any(each.suite == suite for each in recorder.run.header.loaded):
-            yield crew
+            yield workers
             return
 
         def add_loaded(loaded: Loaded) -> None:
@@ -67,9 +67,9 @@ class Prefix:
 
             def tick() -> None:
                 poll()
-                crew.tick()
+                workers.tick()
 
-            yield dataclasses.replace(crew, tick=tick, environment={**crew.environment, **variables})
+            yield dataclasses.replace(workers, tick=tick, environment={**workers.environment, **variables})
 
     @contextlib.contextmanager
     def observing(

@@ -52,7 +52,7 @@ class Pool:
         if self._workers == 1:
             wanted = math.ceil(LONGEST_BATCH_S / test_s) if self._timed_tests else _FIRST_BATCH
             size = min(max(wanted, worth_a_startup), self._largest)
-            return size if share > 1.5 * size else share
+            return size if share > 2 * size else share
         if share > 1.5 * self._largest:
             return self._largest
         if not self._timed_tests and share >= _EVEN_SAMPLE:

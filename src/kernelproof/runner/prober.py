@@ -7,20 +7,20 @@ from kernelproof.errors import SetupError
 from kernelproof.processes import describe_exit
 from kernelproof.results.outcome import Outcome
 from kernelproof.runner.channel import ChannelSession
-from kernelproof.runner.driver import TICK_S, Judged, Place, Started
+from kernelproof.runner.driver import TICK_S, Judged, Launch, Started
 from kernelproof.runner.drivers.cases import CasesDriver
 
 _STARTUP_S = 600
 
 
 class Prober:
-    def __init__(self, driver: CasesDriver, place: Place, limit_s: float) -> None:
-        self._driver, self._place, self._limit_s = driver, place, limit_s
+    def __init__(self, driver: CasesDriver, launch: Launch, limit_s: float) -> None:
+        self._driver, self._launch, self._limit_s = driver, launch, limit_s
         self._session: ChannelSession | None = None
 
     def check(self, problem: str, script: Path | None = None) -> Judged:
         """The symptom is one that other sizes and types keep. With `script`, a failing call is written there."""
-        session = self._session = self._session or self._driver.serve(self._place)
+        session = self._session = self._session or self._driver.serve(self._launch)
         session.ask({"id": problem, "script": script and str(script)})
         verdict = self._wait(session, problem)
         if not verdict.clean and verdict.outcome in (Outcome.FAILED, Outcome.CRASHED, Outcome.TIMEOUT, Outcome.NOT_RUN):

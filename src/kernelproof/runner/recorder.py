@@ -1,6 +1,7 @@
 """Where a run's results go: the journal and the console, each exactly once."""
 
-from collections.abc import Collection, Sequence
+import math
+from collections.abc import Sequence
 
 import msgspec
 
@@ -11,17 +12,19 @@ from kernelproof.runner.driver import Judged
 
 
 class Recorder:
-    def __init__(self, run: Run, journal: Journal | None, report: LiveReport) -> None:
+    def __init__(self, run: Run, journal: Journal | None, report: LiveReport, max_failures: int | None) -> None:
         self.run = run
         self._journal = journal
         self._report = report
         self._written = len(run.results)
-        self._provisional: list[int] = []
+        self._provisional: list[int] = []  # The results of tests that failed only after another.
         self._unrated: list[int] = []  # Failures that their reruns may yet excuse.
         self._amended = False
+        self._planned = sum(map(len, run.plan.values()))
+        self._failures_left = max_failures or math.inf
 
     def add(self, result: Result, doubt: Judged | None = None) -> None:
-        """`doubt` is how the test ended in a process where another had failed."""
+        """Record a result. `doubt` is how the test ended in a process where another had failed."""
         if doubt and result.expected is not Outcome.XFAILED:
             # Written as flaky, so that a run which dies now cannot resume to green. `close` may lift it.
             self._provisional.append(len(self.run.results))
@@ -32,7 +35,16 @@ class Recorder:
             self._unrated.append(len(self.run.results))
         else:
             self._report.add(result)
+            if result.outcome in TRIAGED:
+                self._failures_left -= 1
         self.run.results.append(result)
+
+    def failures_left(self) -> float:
+        """Return how many more tests may fail before the run stops. Those from before a resume do not count."""
+        return self._failures_left
+
+    def has_tests_left(self) -> bool:
+        return len(self.run.results) < self._planned
 
     def add_incident(self, incident: Incident) -> None:
         if not any((each.suite, each.reason) == (incident.suite, incident.reason) for each in self.run.incidents):
@@ -47,13 +59,12 @@ class Recorder:
             self._journal.write(self.run)
         self._written = len(self.run.results)
 
-    def add_triage(self, suite: str, notes: dict[str, str], flaky: Collection[str] = ()) -> None:
-        for number, result in enumerate(self.run.results):
-            if result.suite == suite and result.id in notes:
-                outcome = Outcome.FLAKY if result.id in flaky else result.outcome
-                self.run.results[number] = msgspec.structs.replace(result, outcome=outcome, triage=notes[result.id])
-                self._amended = True
-        self._report.add_triage(notes)
+    def add_triage(self, triaged: Sequence[Result]) -> None:
+        """Replace the results of failures with these, which have their triage."""
+        by_key = {(result.suite, result.id): result for result in triaged}
+        self.run.results[:] = [by_key.get((result.suite, result.id), result) for result in self.run.results]
+        self._amended = True
+        self._report.add_triage(triaged)
 
     def flush(self) -> None:
         if self._journal:
@@ -73,7 +84,7 @@ class Recorder:
             self._journal.write_header(msgspec.structs.replace(self.run.header, finished=True))
 
     def is_red(self) -> bool:
-        """Leaving aside the tests that failed only after another."""
+        """Whether the run has failed, leaving aside the tests that failed only after another."""
         allowed, provisional = self.run.header.allowed, set(self._provisional)
         results = (result for number, result in enumerate(self.run.results) if number not in provisional)
         return bool(self.run.incidents) or not all(result.is_good(allowed) for result in results)
@@ -88,7 +99,7 @@ class Recorder:
             self._report.add(results[number])
         for number in self._unrated:
             self._report.add(results[number])
-        if len(results) < sum(map(len, self.run.plan.values())):
+        if self.has_tests_left():
             results += self.run.unreached()
         if self._journal and self._amended:
             self._journal.write(self.run)

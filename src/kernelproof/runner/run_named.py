@@ -17,11 +17,11 @@ _MOST_WORKERS = 8  # More mostly wait for their turn on the GPU.
 def run_named(suites: Suites, request: Request, *, chooses_workers: bool) -> ExitCode:
     """Run the suites. With `chooses_workers`, a library's large suite gets several workers on its one GPU."""
     if not suites.inputs:
-        return run_suites(make_drivers(suites), request)
+        return run_suites(make_drivers(suites, request.setting), request)
     from kernelproof.runner.drivers.cases import CasesDriver
 
     with closing(_start_standbys(suites, request)) as standbys:
-        first, *others = make_drivers(suites)
+        first, *others = make_drivers(suites, request.setting)
         assert isinstance(first, CasesDriver)
         standbys.keep(len(first.cases))
         first.standbys, workers = standbys, 1
@@ -44,6 +44,6 @@ def _start_standbys(suites: Suites, request: Request) -> Standbys:
 
 def _may_share_a_gpu(suites: Suites, request: Request) -> bool:
     """A user's own code may not expect company, timings would suffer from it, and a few tests do not need it."""
-    has_users_code = suites.gtests or suites.pytests or any(".py:" in name for name in suites.backends)
+    has_users_code = suites.has_programs or any(".py:" in name for name in suites.backends)
     is_narrowed = request.keyword or request.rerun_failed
     return not (has_users_code or is_narrowed or suites.options["time"] or request.sharing.lock_folder)

@@ -14,11 +14,9 @@ from pathlib import Path
 from msgspec.structs import replace
 
 import kernelproof
-from kernelproof.errors import ExitCode, InputError, KernelproofError, SetupError, note
-from kernelproof.plan.case import Fate, cases_on
-from kernelproof.plan.expectations import Expectations
+from kernelproof.errors import ExitCode, InputError, SetupError, note
 from kernelproof.plan.reruns import select_failed
-from kernelproof.plan.rules.rule import Rule, Treatment
+from kernelproof.plan.rules.rule import Rule
 from kernelproof.plan.setting import Setting
 from kernelproof.plan.shards import select_shard
 from kernelproof.processes import no_strays
@@ -40,15 +38,17 @@ from kernelproof.results.merge import different_code
 from kernelproof.results.outcome import Outcome, Result, exit_code
 from kernelproof.runner.batch import Limits
 from kernelproof.runner.driver import Driver
-from kernelproof.runner.execution import Listed, Reruns, execute
+from kernelproof.runner.execution import execute
+from kernelproof.runner.listed import Listed, check_overrides, list_suite, with_expectations, with_repeats
 from kernelproof.runner.origin import origin_of
 from kernelproof.runner.pool import LONGEST_BATCH_S
 from kernelproof.runner.recorder import Recorder
+from kernelproof.runner.rerun import RerunSetting
 from kernelproof.runner.sharing import Sharing, worker_environments
 from kernelproof.runner.signals import Interrupted, on_signal
 from kernelproof.runner.slots import Slot, disk_errors
-from kernelproof.runner.supervisor import Crew
-from kernelproof.targets.simulators import simulator_sign
+from kernelproof.runner.supervisor import Workers
+from kernelproof.runner.triage import Reruns
 
 
 class NoTests(SetupError):
@@ -76,6 +76,8 @@ class Request:
     repeat: int = 1  # For gtest and pytest. A kernel's check has it among its options.
     environment: Mapping[str, str] = dataclasses.field(default_factory=dict)  # On top of our own.
     takeover: bool = True
+    max_failures: int | None = None
+    rerun: RerunSetting = dataclasses.field(default_factory=RerunSetting)
     triage_runs: int = 0
     triage_budget_s: float = 120
     bases: Sequence[str] = ()
@@ -101,8 +103,7 @@ def run_suites(drivers: Sequence[Driver], request: Request) -> ExitCode:
         slots = [Slot(each, folder) for each in worker_environments(request.sharing, request.setting.for_workers())]
         with on_signal(at_once=True):
             try:
-                suites = [_repeated(_list(driver, slots[0], request.limits), request.repeat) for driver in drivers]
-                suites = [_with_expectations(suite, slots[0], request) for suite in suites]
+                suites = [_list(driver, slots[0], request) for driver in drivers]
                 bases = [
                     _list_base(*pair, slots[0], request.limits) for pair in zip(drivers, request.bases, strict=False)
                 ]
@@ -117,7 +118,7 @@ def run_suites(drivers: Sequence[Driver], request: Request) -> ExitCode:
             journal.write(run)
         signalled = stack.enter_context(on_signal(at_once=False))
         report = stack.enter_context(LiveReport(run, as_json=request.as_json))
-        recorder = Recorder(run, journal, report)
+        recorder = Recorder(run, journal, report, request.max_failures)
 
         def tick() -> None:
             recorder.flush()
@@ -127,9 +128,19 @@ def run_suites(drivers: Sequence[Driver], request: Request) -> ExitCode:
         resumable = journal and not request.is_a_step
         longest_batch_s = LONGEST_BATCH_S if journal else math.inf
         try:
-            crew = Crew(slots, request.limits, tick, request.takeover, longest_batch_s=longest_batch_s)
+            workers = Workers(slots, request.limits, tick, request.takeover, longest_batch_s=longest_batch_s)
             reruns = Reruns(request.triage_runs, request.triage_budget_s)
-            execute(suites, bases, crew, recorder, reruns, prefix, has_gpu=request.setting.has_gpu)
+            execute(
+                suites,
+                bases,
+                workers,
+                recorder,
+                reruns,
+                prefix,
+                rerun=request.rerun,
+                warn=request.warn,
+                has_gpu=request.setting.has_gpu,
+            )
         except Interrupted:
             note("interrupted" + ("; the same command with --resume runs what is left" if resumable else ""))
         recorder.close()
@@ -146,7 +157,7 @@ def run_suites(drivers: Sequence[Driver], request: Request) -> ExitCode:
 
 def _validate(drivers: Sequence[Driver], request: Request) -> None:
     if request.loads and not any(driver.is_foreign for driver in drivers):
-        raise InputError("--loads is for gtest programs and pytest suites; give one, or leave it out")
+        raise InputError("--loads is for gtest programs, CTest and pytest suites; give one, or leave it out")
     if request.repeat < 1:
         raise InputError(f"--repeat is {request.repeat}; give 1 or more")
     if request.resume and not request.out:
@@ -167,67 +178,18 @@ def _occupied(folder: Path) -> InputError:
     return InputError(f"{folder} already holds a run; add --resume, give another folder, or remove that one")
 
 
-def _list(driver: Driver, slot: Slot, limits: Limits) -> Listed:
-    began, place = time.monotonic(), slot.take()
-    assert place is not None
-    try:
-        with disk_errors():
-            return Listed(driver, driver.list_tests(place, limits.startup_s), time.monotonic() - began)
-    finally:
-        slot.release()
-
-
-def _repeated(suite: Listed, times: int) -> Listed:
-    if times == 1 or not suite.driver.is_foreign:
-        return suite
-    settings = {**suite.listing.settings, "repeat": times}
-    return dataclasses.replace(suite, listing=dataclasses.replace(suite.listing, settings=settings))
-
-
-def _with_expectations(suite: Listed, slot: Slot, request: Request) -> Listed:
-    """Leave out the cases that do not exist on this chip, and settle what holds for the other tests."""
-    driver, listing, setting = suite.driver, suite.listing, request.setting
-    if listing.remark:
-        (request.warn if driver.is_foreign else note)(listing.remark)
-    if not (listing.target or listing.marks or setting.rules):
-        return suite
-    if listing.targets:
-        treatments: dict[str, Treatment] = {}
-        for name in dict.fromkeys(listing.targets.values()):
-            tests = [test for test in listing.tests if listing.targets[test] == name]
-            treatments |= setting.rulebook.treat(setting.scene(setting.chips.detected(name), driver.name), tests)
-        return dataclasses.replace(suite, expectations=Expectations(treatments))
-    fates: dict[str, Fate] = {}
-    if listing.target:
-        target = setting.chips.detected(listing.target, simulator=bool(simulator_sign(setting.environment)))
-        cases, fates = cases_on(target, listing.cases)
-        listing = dataclasses.replace(listing, tests=[case.id for case in cases])
-    else:
-        target = setting.host_target
-        note(f"rules and marks for {driver.name} see the target {target}")
-    scene = setting.scene(
-        target, driver.name, str(listing.settings["backend"]) if listing.target else None, driver.python
-    )
-    expectations = Expectations.of(setting.rulebook.treat(scene, listing.tests, setting.marked(listing.marks)), fates)
-    variants = {
-        each: driver.varied(each.backend, {"repeat": each.repeat, "declare": each.declare})
-        for each in expectations.overrides()
-    }
-    for override, variant in variants.items():
-        if override.env and request.check_variables:
-            request.check_variables(dict(override.env))
-        if override.backend and variant is not driver:
-            try:
-                _list(variant, slot, request.limits)
-            except KernelproofError as error:
-                raise type(error)(f"a rule's override, {override}: {error}") from error
-    listing = dataclasses.replace(listing, versions={**scene.versions, **listing.versions})
-    return Listed(driver, listing, suite.startup_s, expectations, variants)
+def _list(driver: Driver, slot: Slot, request: Request) -> Listed:
+    suite = with_repeats(list_suite(driver, slot, request.limits), request.repeat)
+    if suite.listing.remark:
+        (request.warn if driver.is_foreign else note)(suite.listing.remark)
+    suite = with_expectations(suite, request.setting)
+    check_overrides(suite, slot, request.limits, request.check_variables)
+    return suite
 
 
 def _list_base(driver: Driver, base: str, slot: Slot, limits: Limits) -> Listed:
     try:
-        return _list(driver.at_base(base), slot, limits)
+        return list_suite(driver.at_base(base), slot, limits)
     except SetupError as error:
         raise SetupError(f"--base {base}: {error}") from error
 

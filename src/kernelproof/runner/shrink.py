@@ -20,7 +20,7 @@ from kernelproof.plan.demands import Demands
 from kernelproof.plan.solutions import Solution
 from kernelproof.processes import Child, no_strays
 from kernelproof.results.outcome import TRIAGED, Outcome
-from kernelproof.runner.driver import TICK_S, Judged, Place
+from kernelproof.runner.driver import TICK_S, Judged, Launch
 from kernelproof.runner.drivers.cases import CasesDriver
 from kernelproof.runner.prober import Prober
 from kernelproof.runner.slots import disk_errors
@@ -84,11 +84,11 @@ def shrink(
         raise InputError(f"{out} exists already; remove it, or give another file with --script")
     with contextlib.ExitStack() as stack:
         with disk_errors():
-            place = Place(dict(os.environ), Path(stack.enter_context(tempfile.TemporaryDirectory(prefix="kp-"))))
+            launch = Launch(dict(os.environ), Path(stack.enter_context(tempfile.TemporaryDirectory(prefix="kp-"))))
         stack.enter_context(no_strays())
         driver = CasesDriver("the backend", {}, choice, options, choice.arrays)
-        note(driver.list_tests(place, 600).remark)
-        prober = stack.enter_context(contextlib.closing(Prober(driver, place, limit_s)))
+        note(driver.list_tests(launch, 600).remark)
+        prober = stack.enter_context(contextlib.closing(Prober(driver, launch, limit_s)))
 
         def check(problem: str) -> Judged:
             return prober.check(demands.added_to(problem))
@@ -100,7 +100,7 @@ def shrink(
         search = _Search(given, first, check, time.monotonic() + budget_s)
         search.run()
         matters, irrelevant = search.factors(given)
-        prober.check(demands.added_to(str(search.best)), draft := place.folder / "script.py")
+        prober.check(demands.added_to(str(search.best)), draft := launch.folder / "script.py")
         prober.close()
         if not draft.exists():
             raise SetupError(f"no script could be written for {search.best}; raise --timeout")
@@ -108,7 +108,7 @@ def shrink(
             shutil.copyfile(draft, out)
         except OSError as error:
             raise SetupError(f"--script {out}: {error.strerror}; give another file") from error
-        shows, output = _run_script(out, place, first.outcome, limit_s)
+        shows, output = _run_script(out, launch, first.outcome, limit_s)
     return Shrunk(
         str(given),
         str(search.best),
@@ -123,8 +123,8 @@ def shrink(
     )
 
 
-def _run_script(script: Path, place: Place, outcome: Outcome, limit_s: float) -> tuple[bool, str]:
-    with contextlib.closing(Child([sys.executable, "-P", str(script.absolute())], place.environment, None)) as child:
+def _run_script(script: Path, launch: Launch, outcome: Outcome, limit_s: float) -> tuple[bool, str]:
+    with contextlib.closing(Child([sys.executable, "-P", str(script.absolute())], launch.environment, None)) as child:
         deadline = time.monotonic() + limit_s + (10 if outcome is Outcome.TIMEOUT else 600)
         while (code := child.poll()) is None and time.monotonic() < deadline:
             child.read()

@@ -9,7 +9,7 @@ from collections.abc import Iterator, Mapping
 from pathlib import Path
 
 from kernelproof.errors import SetupError
-from kernelproof.runner.driver import Place
+from kernelproof.runner.driver import Launch
 from kernelproof.runner.workers.link import GPU_LOCK, open_lock
 
 
@@ -34,7 +34,7 @@ class Slot:
         """Whether its processes take turns on their GPU."""
         return GPU_LOCK in self._environment
 
-    def take(self, *, lock_gpu: bool = False) -> Place | None:
+    def take(self, *, lock_gpu: bool = False) -> Launch | None:
         """None if another process has the GPU."""
         with contextlib.ExitStack() as held, disk_errors():
             environment = dict(self._environment)
@@ -49,7 +49,7 @@ class Slot:
             held.callback(shutil.rmtree, folder, ignore_errors=True)
             (folder / "t").mkdir()
             self._held = held.pop_all()
-        return Place(environment | {"TMPDIR": str(folder / "t")}, folder)
+        return Launch(environment | {"TMPDIR": str(folder / "t")}, folder)
 
     def release(self) -> None:
         if self._held:

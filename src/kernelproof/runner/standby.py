@@ -10,7 +10,7 @@ from typing import Any, NamedTuple
 from kernelproof.errors import InputError, SetupError
 from kernelproof.processes import Child
 from kernelproof.runner.channel import ChannelSession
-from kernelproof.runner.driver import Place, no_listing, wait_for
+from kernelproof.runner.driver import Launch, no_listing, wait_for
 from kernelproof.runner.slots import Slot, disk_errors
 from kernelproof.runner.workers import lending
 
@@ -26,13 +26,13 @@ class Choice(NamedTuple):
 class CasesWorker(ChannelSession):
     """A process that opens a backend, says what it has opened, and then waits for one job."""
 
-    def __init__(self, choice: Choice, place: Place, python: str = sys.executable) -> None:
-        self._answer = place.folder / "answer.json"
+    def __init__(self, choice: Choice, launch: Launch, python: str = sys.executable) -> None:
+        self._answer = launch.folder / "answer.json"
         module = "kernelproof.runner.workers.cases_worker"
         start = ["-P", "-m", module] if python == sys.executable else lending.arguments(module)
         command = [python, "-u", "-X", "faulthandler", *start]
         arguments = [json.dumps(choice), str(self._answer)]
-        super().__init__(lambda fd: Child([*command, *arguments, str(fd)], place.environment, None, [fd]))
+        super().__init__(lambda fd: Child([*command, *arguments, str(fd)], launch.environment, None, [fd]))
 
     def description(self, name: str, limit_s: float) -> dict[str, Any]:
         """Wait until the backend is open, or raise the error that kept it from opening."""
@@ -44,9 +44,9 @@ class CasesWorker(ChannelSession):
             raise (InputError if answer["bad_input"] else SetupError)(answer["error"])
         return answer
 
-    def give(self, job: Mapping[str, object], place: Place) -> None:
+    def give(self, job: Mapping[str, object], launch: Launch) -> None:
         """A batch may be too long for the channel's buffer, so it goes by a file."""
-        path = place.folder / "job.json"
+        path = launch.folder / "job.json"
         path.write_text(json.dumps(job))
         self.ask({"job": str(path)})
 
@@ -60,7 +60,7 @@ class Standbys:
         with disk_errors():
             self._folder = tempfile.TemporaryDirectory(prefix="kp-", ignore_cleanup_errors=True)
         slots = [Slot(environment, Path(self._folder.name)) for environment in environments]
-        self._workers = [CasesWorker(choice, place) for slot in slots if (place := slot.take())]
+        self._workers = [CasesWorker(choice, launch) for slot in slots if (launch := slot.take())]
 
     @property
     def first(self) -> CasesWorker:
@@ -71,10 +71,10 @@ class Standbys:
         while len(self._workers) > max(count, 1):
             self._workers.pop().close()
 
-    def claim(self, place: Place) -> CasesWorker | None:
-        """The waiting worker that has the environment of this place, if there is one."""
+    def claim(self, launch: Launch) -> CasesWorker | None:
+        """The waiting worker that has the environment of this launch, if there is one."""
         for number, (worker, environment) in enumerate(zip(self._workers, self._environments, strict=False)):
-            is_fitting = {**environment, "TMPDIR": ""} == {**place.environment, "TMPDIR": ""}
+            is_fitting = {**environment, "TMPDIR": ""} == {**launch.environment, "TMPDIR": ""}
             if is_fitting and number not in self._claimed and worker.child.poll() is None:
                 self._claimed.add(number)
                 return worker

@@ -1,5 +1,6 @@
 """From what the user named to drivers."""
 
+import collections
 import dataclasses
 import sys
 from collections.abc import Mapping, Sequence
@@ -11,8 +12,9 @@ from kernelproof.config.text import split_words
 from kernelproof.errors import InputError, SetupError, about, note
 from kernelproof.numerics.declarations import parse_declarations
 from kernelproof.plan.case import Case
+from kernelproof.plan.setting import Setting
 from kernelproof.runner.driver import Driver
-from kernelproof.runner.drivers.gtest import GtestDriver
+from kernelproof.runner.drivers.gtest import GtestDriver, find_programs
 from kernelproof.runner.drivers.pytest import PytestDriver
 from kernelproof.runner.standby import Choice
 
@@ -22,6 +24,8 @@ if TYPE_CHECKING:
 
 @dataclass(frozen=True, slots=True, kw_only=True)
 class Suites:
+    """What a command line has asked to run."""
+
     inputs: Sequence[str]
     includes: Sequence[Path]
     backends: Sequence[str]
@@ -32,9 +36,16 @@ class Suites:
     gtests: Sequence[str]
     gtest_filter: str | None
     gtest_arguments: str
+    ctests: Sequence[Path]
+    ctest_arguments: str
     pytests: Sequence[str]
     python: str | None
     cwd: Path | None
+
+    @property
+    def has_programs(self) -> bool:
+        """Whether it names any tests of the user's own."""
+        return bool(self.gtests or self.ctests or self.pytests)
 
 
 def select_cases(
@@ -59,12 +70,12 @@ def select_cases(
     return plan.cases
 
 
-def make_drivers(suites: Suites) -> list[Driver]:
-    """Kernel cases first, then gtest programs, then pytest suites."""
+def make_drivers(suites: Suites, setting: Setting) -> list[Driver]:
+    """Return the drivers in the order in which they run: kernel cases, gtest programs, CTest, pytest."""
     if suites.cwd and not suites.cwd.is_dir():
         raise InputError(f"--cwd {suites.cwd}: there is no such folder")
     drivers: list[Driver] = []
-    if suites.inputs or suites.backends or not (suites.gtests or suites.pytests):
+    if suites.inputs or suites.backends or not suites.has_programs:
         drivers += cases_drivers(
             select_cases(suites.inputs, suites.includes),
             backends=suites.backends,
@@ -74,17 +85,37 @@ def make_drivers(suites: Suites) -> list[Driver]:
             declare=suites.declare,
         )
     arguments = _words("--gtest-args", suites.gtest_arguments)
-    programs = list(dict.fromkeys(suites.gtests))
-    for program in programs:
-        # The bare name where it will do, so that shards agree wherever their build lies.
-        unique = sum(Path(other).name == Path(program).name for other in programs) == 1
-        drivers.append(
-            GtestDriver(Path(program).name if unique else program, program, arguments, suites.gtest_filter, suites.cwd)
-        )
+    drivers += gtest_drivers(suites.gtests, arguments, suites.gtest_filter, suites.cwd, setting)
+    for number, folder in enumerate(dict.fromkeys(suites.ctests), 1):
+        from kernelproof.runner.drivers.ctest import CtestDriver
+
+        name = "ctest" if number == 1 else f"ctest-{number}"
+        drivers.append(CtestDriver(name, folder, _words("--ctest-args", suites.ctest_arguments)))
     for number, text in enumerate(dict.fromkeys(suites.pytests), 1):
         name = "pytest" if number == 1 else f"pytest-{number}"
         drivers.append(PytestDriver(name, _words("--pytest", text), suites.python or sys.executable, suites.cwd))
     return drivers
+
+
+def gtest_drivers(
+    programs: Sequence[str], arguments: tuple[str, ...], gtest_filter: str | None, cwd: Path | None, setting: Setting
+) -> list[GtestDriver]:
+    """Return a driver for each program, or each match of a pattern. The filter may name a category."""
+    variables: tuple[tuple[str, str], ...] = ()
+    if gtest_filter:
+        from kernelproof.plan.categories import find_category  # It brings YAML, which a plain run does not need.
+
+        if category := find_category(gtest_filter, lambda: setting.host_target.chip.name):
+            gtest_filter, variables = category.filter, category.variables
+            arguments = (*category.arguments, *arguments)
+    programs = find_programs(programs)
+    # The bare name where it will do, so that shards agree wherever their build lies.
+    counts = collections.Counter(Path(program).name for program in programs)
+    names = [Path(program).name if counts[Path(program).name] == 1 else program for program in programs]
+    return [
+        GtestDriver(name, program, arguments, gtest_filter, cwd, variables)
+        for name, program in zip(names, programs, strict=True)
+    ]
 
 
 def cases_drivers(
@@ -101,7 +132,6 @@ def cases_drivers(
 
     lists = {"declare": parse_declarations(declare), "require": parse_requirements(str(options.get("require", "")))}
     checked = dataclasses.asdict(Options(**{**options, **lists}))  # type: ignore[arg-type]
-    # Without the empty ones, so that older runs can be resumed.
     given = {name: value for name, value in checked.items() if value or name == "seed"}
     by_id = {case.id: case for case in cases}
     for name in by_id:

@@ -95,7 +95,7 @@ function story(row) {
 }
 
 function body(row) {
-  const { detail, picture, ...notes } = data.more[row] ?? {};
+  const { detail, picture, rerun, ...notes } = data.more[row] ?? {};
   const seconds = data.seconds[row];
   const facts = Object.entries({ suite: suiteOf(row), took: seconds === null ? "" : `${seconds} s`, ...notes, history: story(row) })
     .filter(([, text]) => text)
@@ -103,7 +103,8 @@ function body(row) {
   // A kernel's diagnosis has the same picture in characters.
   const text = picture ? detail?.replace(/^ {2}map {5}.*\n( {10}.*\n)*/m, "") : detail;
   const evidence = text || picture ? make("div", "evidence", picture && figure(picture), text && make("pre", "", text)) : null;
-  return make("div", "body", evidence, make("dl", "facts", ...facts));
+  const command = rerun && make("div", "rerun", make("span", "", "rerun"), make("pre", "", rerun));
+  return make("div", "body", evidence, make("dl", "facts", ...facts), command);
 }
 
 function test(row) {

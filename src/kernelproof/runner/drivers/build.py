@@ -16,7 +16,7 @@ from kernelproof.binaries.recipe import Recipe
 from kernelproof.errors import InputError, SetupError
 from kernelproof.processes import Child
 from kernelproof.runner.channel import ChannelSession
-from kernelproof.runner.driver import Driver, Listing, Place, Session
+from kernelproof.runner.driver import Driver, Launch, Listing, Session
 
 KIND = "build"
 
@@ -30,10 +30,10 @@ class BuildDriver(Driver):
         self._out, self._cache = out and out.absolute(), cache and cache.absolute()
         self._names = collections.Counter(map(_file_name, recipes))
 
-    def list_tests(self, place: Place, limit_s: float) -> Listing:
+    def list_tests(self, launch: Launch, limit_s: float) -> Listing:
         languages, versions = {recipe.language for recipe in self._recipes.values()}, dict[str, str]()
         for language in sorted(languages - {"Triton"}):
-            find_compiler(language, place.environment)
+            find_compiler(language, launch.environment)
         try:
             versions |= {"triton": importlib.metadata.version("triton")} if "Triton" in languages else {}
         except importlib.metadata.PackageNotFoundError:
@@ -42,16 +42,16 @@ class BuildDriver(Driver):
         targets = {name: recipe.target for name, recipe in self._recipes.items()}
         return Listing(list(self._recipes), [], sources, {"kind": KIND}, versions, targets=targets)
 
-    def start(self, batch: Sequence[str], place: Place) -> Session:
+    def start(self, batch: Sequence[str], launch: Launch) -> Session:
         cases = [
-            (self._recipes[name], str((self._out or place.folder) / self._path(self._recipes[name]))) for name in batch
+            (self._recipes[name], str((self._out or launch.folder) / self._path(self._recipes[name]))) for name in batch
         ]
 
         def spawn(fd: int) -> Child:
-            job = place.folder / "job.json"
+            job = launch.folder / "job.json"
             job.write_bytes(msgspec.json.encode({"fd": fd, "cases": cases, "cache": self._cache and str(self._cache)}))
             command = [sys.executable, "-u", "-P", "-m", "kernelproof.runner.workers.build_worker", str(job)]
-            return Child(command, place.environment, None, [fd])
+            return Child(command, launch.environment, None, [fd])
 
         return ChannelSession(spawn)
 

@@ -13,9 +13,12 @@ from kernelproof.errors import SetupError
 from kernelproof.plan.case import Case
 from kernelproof.results.outcome import Outcome
 from kernelproof.runner.channel import ChannelSession
-from kernelproof.runner.driver import Driver, Judged, Listing, Place, Session, split
+from kernelproof.runner.driver import Driver, Judged, Launch, Listing, Session, split
+from kernelproof.runner.rerun import RerunCommand
 from kernelproof.runner.standby import CasesWorker, Choice, Standbys
+from kernelproof.verify.options import Options
 
+_DEFAULT_OPTIONS = dataclasses.asdict(Options())
 _RUNS_PER_WORKER = 64  # Cases are dealt in so many runs of about equal cost.
 _SHARED = re.compile(r"(?<=[:,])(?:k|dtype)=\w+")
 _LENGTH = re.compile(r"[:,]k=(\d+)")
@@ -35,8 +38,8 @@ class CasesDriver(Driver):
     python: str = sys.executable  # The interpreter of its workers, whose torch they use.
     standbys: Standbys | None = None  # Workers that have this backend open already, or soon will.
 
-    def list_tests(self, place: Place, limit_s: float) -> Listing:
-        answer = self._description(place, limit_s)
+    def list_tests(self, launch: Launch, limit_s: float) -> Listing:
+        answer = self._description(launch, limit_s)
         opened = Choice(*answer["opened"])
         if self.needs_gpu and opened.device == "cpu":
             raise SetupError(
@@ -65,10 +68,10 @@ class CasesDriver(Driver):
             files=self._kernel_files(),
         )
 
-    def _description(self, place: Place, limit_s: float) -> dict[str, Any]:
+    def _description(self, launch: Launch, limit_s: float) -> dict[str, Any]:
         if self.standbys is not None:
             return self.standbys.first.description(self.name, limit_s)
-        with closing(CasesWorker(self.choice, place, self.python)) as worker:
+        with closing(CasesWorker(self.choice, launch, self.python)) as worker:
             return worker.description(self.name, limit_s)
 
     def _kernel_files(self) -> list[Path]:
@@ -98,12 +101,32 @@ class CasesDriver(Driver):
         starts = (number * len(batch) // count for number, batch in enumerate(batches))
         return [batch[start:] + batch[:start] for batch, start in zip(batches, starts, strict=True) if batch]
 
-    def start(self, batch: Sequence[str], place: Place) -> Session:
-        return self._worker(place, cases=[(id_, self.cases[id_].built_in) for id_ in batch])
+    def start(self, batch: Sequence[str], launch: Launch) -> Session:
+        return self._worker(launch, cases=[(id_, self.cases[id_].built_in) for id_ in batch])
 
-    def serve(self, place: Place) -> ChannelSession:
+    def serve(self, launch: Launch) -> ChannelSession:
         """A worker that checks what it is asked to."""
-        return self._worker(place)
+        return self._worker(launch)
+
+    def rerun_command(self, tests: Sequence[str]) -> RerunCommand | None:
+        if any(self.cases[test].unsupported for test in tests):
+            return None
+        words = [
+            "kernelproof",
+            "run",
+            *tests,
+            "--backend",
+            str(self.choice.backend),
+            "--device",
+            str(self.choice.device),
+        ]
+        if self.arrays:
+            words += ["--arrays", self.arrays]
+        for name, value in self.options.items():
+            if name != "time" and value != _DEFAULT_OPTIONS.get(name):
+                for word in str(value).split() if name in ("declare", "require") else [str(value)]:
+                    words += [f"--{name}", word]
+        return RerunCommand(words)
 
     def at_base(self, base: str) -> Driver:
         return dataclasses.replace(self, choice=Choice(base, self.choice.device, self.arrays), standbys=None)
@@ -115,10 +138,12 @@ class CasesDriver(Driver):
         driver = dataclasses.replace(self, options={**self.options, **given}) if given else self
         return driver.at_base(backend) if backend else driver
 
-    def _worker(self, place: Place, **job: object) -> CasesWorker:
-        worker = (self.standbys and self.standbys.claim(place)) or CasesWorker(self.choice, place, self.python)
+    def _worker(self, launch: Launch, **job: object) -> CasesWorker:
+        worker = (self.standbys and self.standbys.claim(launch)) or CasesWorker(self.choice, launch, self.python)
         # The workers of one run find each other's locks in the folder above their own.
-        worker.give({"choice": self.choice, "options": self.options, "folder": str(place.folder.parent), **job}, place)
+        worker.give(
+            {"choice": self.choice, "options": self.options, "folder": str(launch.folder.parent), **job}, launch
+        )
         return worker
 
 

@@ -112,6 +112,9 @@ class Worker:
             marks = {name: found for name, found in zip(items, map(_marks, items.values())) if found}
             answer = {"tests": list(items), "uncollected": self.uncollected, "versions": versions, "marks": marks}
             answer["files"] = _own_files(session)
+            answer["selectors"] = list(map(str, session.config.args))
+            answer["root"] = str(session.config.rootdir)
+            answer["paths"] = {item.nodeid.partition("::")[0]: str(item.fspath) for item in session.items}
             Path(self.job["answer"]).write_text(json.dumps(answer, default=str))
         else:
             self._run(self.link, items)
