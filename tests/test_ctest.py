@@ -3,9 +3,11 @@
 import json
 import shutil
 import subprocess
+import textwrap
 from xml.etree import ElementTree
 
 import pytest
+from jobs import Job
 from support import by_id, not_passed
 
 from kernelproof.errors import InputError
@@ -197,6 +199,32 @@ def test_a_pattern_of_programs_with_a_category(cli, faulty, tmp_path):
         (suite, *test) for suite in ("test_a", "test_b") for test in (("1", "passed"), ("3", "failed"))
     ]
     assert "no program matches" in cli("run", "--gtest", "gone_*").stderr
+
+
+def test_a_job_takes_ctest_and_a_list_of_programs(add, faulty, tmp_path):
+    add("ok", "true", LABELS="quick")
+    add("bad", '[ "$MODE" != "a b" ]', LABELS="quick")
+    add("nightly", "false")
+    (tmp_path / "c.yaml").write_text(CATEGORIES)
+    for name in ("test_a", "test_b"):
+        (tmp_path / name).symlink_to(faulty)
+    job = Job(tmp_path)
+    text = """
+    env: {MODE: a b}
+    steps:
+      - {name: cmake, ctest: ., cwd: build, args: -L quick, triage: 0}
+      - {name: unit, gtest: [./test_a, ./test_b], filter: "c.yaml:quick", triage: 0, max_failures: 5}
+    expect:
+      - {when: {suite: unit/test_b, id: "*3"}, xfail: known}
+    """
+    assert job.run(textwrap.dedent(text)) == 1
+    assert job.outcomes("cmake") == {"ok": "passed", "bad": "failed"}
+    assert job.outcomes("unit/test_a") == {"Many.Case1": "passed", "Many.Case3": "failed"}
+    assert job.outcomes("unit/test_b") == {"Many.Case1": "passed", "Many.Case3": "xfailed"}
+    assert not [warning for warning in job.report["warnings"] if "kernelproof.yaml" in warning]
+    for test in job.report["tests"]:
+        again = subprocess.run(test["rerun"], shell=True, cwd=tmp_path, capture_output=True, check=False)
+        assert b"FAILED" in again.stdout
 
 
 def test_a_category_follows_the_chip(tmp_path):

@@ -133,6 +133,7 @@ class Tests(Step):
     keyword: str | None = key(TEXT, "Keep the tests whose id contains this.", None)
     allow: tuple[str, ...] = key(_ALLOW, "Outcomes that do not fail the step.", ())
     triage: int = key(whole(0, 1000), "How often each failure is rerun alone.", 3)
+    max_failures: int | None = key(_COUNT, "Stop the step, as incomplete, once so many tests have failed.", None)
     base: str | None = key(TEXT, _BASE, None)
     min_tests: int | None = key(_COUNT, _MIN_TESTS, None)
 
@@ -159,9 +160,20 @@ class Foreign(Tests):
 
 @dataclass(frozen=True, kw_only=True)
 class Gtest(Foreign):
-    gtest: str = key(TEXT, "A GoogleTest program.")
-    filter: str | None = key(TEXT, "As its own --gtest_filter.", None)
+    gtest: tuple[str, ...] = key(TEXTS, "A GoogleTest program, a list of them, or a pattern with * or **.")
+    filter: str | None = key(TEXT, "As its own --gtest_filter, or a category as in test_categories.yaml:quick.", None)
     args: tuple[str, ...] = key(WORDS, "Further arguments, as one string.", ())
+
+    @property
+    def is_one_program(self) -> bool:
+        """Whether the step's one suite has the step's name. Otherwise each program's is STEP/PROGRAM."""
+        return len(self.gtest) == 1 and not re.search(r"[*?[]", self.gtest[0])
+
+
+@dataclass(frozen=True, kw_only=True)
+class Ctest(Foreign):
+    ctest: str = key(TEXT, "A CMake build folder.")
+    args: tuple[str, ...] = key(WORDS, "CTest's flags that select tests, as in -L quick.", ())
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -200,6 +212,7 @@ KINDS: dict[str, type[Step]] = {
     "diff": Diff,
     "build": Build,
     "gtest": Gtest,
+    "ctest": Ctest,
     "pytest": Pytest,
     "cases": Cases,
 }
@@ -373,6 +386,8 @@ def _validate(job: Job, root: Node) -> None:
                 raise Misplaced(root.get(name).line, message)
     _validate_names(job)
     for step in job.all_steps:
+        if isinstance(step, Gtest) and not step.gtest:
+            raise Misplaced(step.line, f"{step.name} names no program under gtest; give one")
         if isinstance(step, Command) and step.min_tests and not step.results:
             raise Misplaced(step.line, f"{step.name} has min_tests, and no tests to count; name its XML under results")
         if isinstance(step, Diff) and (len(step.diff) not in (1, 2) or (len(step.diff) == 2 and step.base)):

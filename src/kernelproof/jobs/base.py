@@ -9,7 +9,7 @@ from pathlib import Path
 
 from msgspec.structs import replace
 
-from kernelproof.config.job import Cases, Command, Diff, Gtest, Job, Step, Tests, has_tests
+from kernelproof.config.job import Cases, Command, Ctest, Diff, Gtest, Job, Step, Tests, has_tests
 from kernelproof.config.text import SWITCHES
 from kernelproof.errors import InputError, KernelproofError, SetupError
 from kernelproof.jobs.folder import LOGS
@@ -237,8 +237,10 @@ def _path_of(side: _Side) -> Path:
     folder = side.workspace.root / step.cwd
     if isinstance(step, Diff):
         return (folder / step.diff[0]).resolve()
-    if isinstance(step, Gtest) and "/" in step.gtest:
-        return (folder / step.gtest).resolve()
+    if isinstance(step, Gtest) and "/" in step.gtest[0]:
+        return (folder / step.gtest[0]).resolve()
+    if isinstance(step, Ctest):
+        return (folder / step.ctest).resolve()
     return folder.resolve()
 
 
@@ -262,6 +264,8 @@ def _in_build(step: Step, build: str) -> Step:
         if len(step.backend) > 1:
             raise InputError("a base that is a backend stands for one backend; give each a step of its own")
         return dataclasses.replace(step, backend=(build,))
-    if isinstance(step, Gtest):
-        return dataclasses.replace(step, gtest=build, loads=None)
+    if isinstance(step, Gtest) and step.is_one_program:
+        return dataclasses.replace(step, gtest=(build,), loads=None)
+    if isinstance(step, Ctest):
+        return dataclasses.replace(step, ctest=build, loads=None)
     return dataclasses.replace(step, cwd=str(Path(step.cwd, build)))

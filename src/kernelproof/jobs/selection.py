@@ -2,7 +2,7 @@
 
 from collections.abc import Mapping
 
-from kernelproof.config.job import Build, Cases, Command, Gtest, Job, Pytest, Step, Tests
+from kernelproof.config.job import Build, Cases, Command, Ctest, Gtest, Job, Pytest, Step, Tests
 from kernelproof.jobs.schedule import inline_cases
 from kernelproof.jobs.variables import substituted
 from kernelproof.results.journal import digest
@@ -22,6 +22,8 @@ def selection_of(step: Step, job: Job, environment: Mapping[str, str], secrets: 
         parts += step.results  # Not its script, or any edit of that would excuse any loss of tests.
     elif isinstance(step, Gtest):
         parts += [substituted(step.filter or "", environment), *step.args]
+    elif isinstance(step, Ctest):
+        parts += (substituted(word, environment) for word in step.args)
     elif isinstance(step, Pytest):
         parts += step.pytest
     elif isinstance(step, Build):

@@ -7,7 +7,7 @@ import sys
 from collections.abc import Callable, Mapping
 from pathlib import Path
 
-from kernelproof.config.job import Build, Cases, Foreign, Gtest, Job, Pytest, Tests
+from kernelproof.config.job import Build, Cases, Ctest, Foreign, Gtest, Job, Pytest, Tests
 from kernelproof.errors import ExitCode, SetupError
 from kernelproof.jobs.schedule import inline_cases
 from kernelproof.jobs.steps import Task
@@ -15,6 +15,7 @@ from kernelproof.jobs.variables import check_chip_again, expanded
 from kernelproof.plan.setting import Setting
 from kernelproof.results.outcome import Outcome
 from kernelproof.runner.driver import Driver
+from kernelproof.runner.rerun import RerunSetting
 
 
 def run_tests(task: Task, step: Tests, setting: Setting, out: Path, warn: Callable[[str], None]) -> ExitCode:
@@ -50,6 +51,8 @@ def run_tests(task: Task, step: Tests, setting: Setting, out: Path, warn: Callab
         loads=Path(foreign.loads) if foreign and foreign.loads else None,
         allowed=list(map(Outcome, step.allow)),
         triage_runs=0 if isinstance(step, Build) else step.triage,
+        max_failures=step.max_failures,
+        rerun=RerunSetting([*task.job.env, *step.env], step.cwd),
         warn=warn,
         is_a_step=True,
     )
@@ -58,9 +61,16 @@ def run_tests(task: Task, step: Tests, setting: Setting, out: Path, warn: Callab
 
 def _drivers(task: Task, step: Tests, setting: Setting) -> list[Driver]:
     if isinstance(step, Gtest):
-        from kernelproof.runner.drivers.gtest import GtestDriver
+        from kernelproof.runner.suites import gtest_drivers
 
-        return [GtestDriver(step.name, step.gtest, step.args, step.filter)]
+        return [
+            dataclasses.replace(driver, name=step.name if step.is_one_program else f"{step.name}/{driver.name}")
+            for driver in gtest_drivers(step.gtest, step.args, step.filter, None, setting)
+        ]
+    if isinstance(step, Ctest):
+        from kernelproof.runner.drivers.ctest import CtestDriver
+
+        return [CtestDriver(step.name, Path(step.ctest), step.args)]
     if isinstance(step, Pytest):
         from kernelproof.runner.drivers.pytest import PytestDriver
 

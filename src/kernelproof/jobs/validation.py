@@ -4,13 +4,13 @@ import os
 import re
 from collections.abc import Iterable, Iterator
 
-from kernelproof.config.job import Build, Cases, Command, Diff, Gtest, Job, Step, Tests, has_tests
+from kernelproof.config.job import Build, Cases, Command, Ctest, Diff, Gtest, Job, Step, Tests, has_tests
 from kernelproof.errors import InputError, unknown
 from kernelproof.jobs.paths import read_paths
-from kernelproof.jobs.schedule import Schedule, combinations, inline_cases
+from kernelproof.jobs.schedule import Schedule, combinations, inline_cases, plain_name
 from kernelproof.plan.rules.rule import Rule
 from kernelproof.plan.setting import Setting
-from kernelproof.runner.drivers.gtest import check_arguments
+from kernelproof.runner.drivers import ctest_entries, gtest
 from kernelproof.runner.inherited import selections_in
 
 
@@ -48,7 +48,9 @@ def _check(step: Job | Step, setting: Setting) -> None:
         if name == "GTEST_FILTER" and any(isinstance(each, Gtest) for each in getattr(step, "steps", [step])):
             raise InputError("GTEST_FILTER has no effect on a gtest step; give the step a filter")
     if isinstance(step, Gtest):
-        check_arguments(step.args)
+        gtest.check_arguments(step.args)
+    if isinstance(step, Ctest) and not any(word.startswith("$") for word in step.args[:1]):
+        ctest_entries.check_arguments(step.args)
     for source in step.build if isinstance(step, Build) else ():
         if re.fullmatch(r"make|ninja|\S+ -.*", source):
             raise InputError(f"build takes kernel sources, and {source[:80]!r} looks like a command; give that to run")
@@ -85,12 +87,17 @@ def doubts(job: Job, setting: Setting) -> Iterator[str]:
 
 def rules_for_no_step(job: Job, rules: Iterable[Rule]) -> Iterator[Rule]:
     """Give the rules that name suites, of which the job has none."""
-    names = []
+    names, of_programs = [], []
     for step in (one for declared in job.all_steps for one in combinations(declared)):
         if has_tests(step):
             names.append(step.name)
         if isinstance(step, Cases):
             names += (f"{step.name}/{backend}" for backend in step.backend)
+        if isinstance(step, Gtest) and not step.is_one_program:
+            names.append(f"{step.name}/")
+            of_programs.append(f"{plain_name(step)}/")  # Which programs it finds is known only after the build.
     for rule in rules:
+        if any(suite.startswith(tuple(of_programs)) for suite in rule.where.suites):
+            continue
         if rule.where.suites and not any(map(rule.where.is_for_suite, names)):
             yield rule
