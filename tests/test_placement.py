@@ -1,5 +1,6 @@
 """Each operand of a layer or a grouped matmul has a view, an offset and a padding of its own."""
 
+import json
 import random
 from inspect import Parameter, Signature
 
@@ -176,3 +177,15 @@ def test_a_script_lays_the_operands_out_alike(line):
 def test_the_fused_kernels_fill_and_search_them(line, fused_check, fused_engine):
     problem = placed(line, random.Random(1), share=0.7)
     assert fused_check(on_any_arrays(problem, fused_engine.device), str(problem))
+
+
+def test_shrink_keeps_the_view_that_matters_and_its_script_shows_the_fault(cli, tmp_path):
+    (tmp_path / "k.py").write_text(
+        "import numpy as np\n"
+        "def rms(x, weight, eps, out):\n"
+        "    weight = np.lib.stride_tricks.as_strided(weight, weight.shape, (4,))\n"
+        "    out[...] = x / np.sqrt(np.mean(x * x, 1, keepdims=True) + eps) * weight\n"
+    )
+    line = "rms_norm:rows=3,cols=9,view_x=step,view_weight=step,pad_out=3,view_out=transposed"
+    found = json.loads(cli("shrink", line, "--backend", "k.py:rms", "--arrays", "numpy", "--json").stdout)
+    assert (found["problem"], found["script_shows_it"]) == ("rms_norm:rows=1,cols=2,dtype=f32,view_weight=step", True)
