@@ -4,6 +4,7 @@ import json
 import shutil
 
 import pytest
+import yaml
 from code_objects import needs_clang
 from jobs import Job, Repository, junit
 from support import EXAMPLES, journal
@@ -100,15 +101,37 @@ def test_a_base_that_does_not_build_changes_no_outcome(repository):
     assert "'typo' is no commit" in job.stderr
 
 
-def test_the_base_imports_its_own_code(repository):
-    job = repository
-    (job.folder / "lib").mkdir()
-    job.commit({"lib/mine.py": "VALUE = 1", "test_it.py": "import mine\ndef test_z(): assert mine.VALUE == 1"})
-    (job.folder / "lib/mine.py").write_text("VALUE = 2")
-    text = "steps: [{name: p, pytest: -p no:cacheprovider, triage: 0, base: main}]"
-    assert job.run(text, PYTHONPATH=str(job.folder / "lib"), PYTEST_DISABLE_PLUGIN_AUTOLOAD="1") == 1
-    assert verdicts(job) == {"test_it.py::test_z": "new"}
+@pytest.mark.parametrize("editable", [False, True])
+def test_the_base_imports_its_own_code(editable, repository, tmp_path):
+    job, library = repository, repository.folder / "lib"
+    library.mkdir()
+    job.commit({"lib/mine.py": "good = True"})
+    (library / "mine.py").write_text("good = False")
+    # This does what the .pth file of an editable install does.
+    (tmp_path / "sitecustomize.py").write_text(f"import sys; sys.path.append({str(library)!r})")
+    text = "steps: [{name: p, run: python -Bc 'import mine; exit(not mine.good)', base: main}]"
+    assert job.run(text, PYTHONPATH=str(tmp_path if editable else library)) == 3
+    assert "; new: passes in" in job.report["steps"][0]["reason"]
     assert "with uncommitted changes" in job.stdout
+
+
+def test_no_test_meets_what_the_base_has_installed_even_after_a_resume(repository, tmp_path):
+    job, prefix = repository, tmp_path / "installed"
+    install = f'cp source {prefix}; test -z "$STALL" -o $(cat source) = bad || {{ touch $STALL; exec sleep 99; }}'
+    steps = [
+        {"name": "install", "run": install},
+        {"name": "first", "run": junit(f"check a grep -q good {prefix}"), "results": "r.xml"},
+        {"name": "second", "run": junit(f"check b grep -q good {prefix}"), "results": "r.xml"},
+    ]
+    job.commit({"source": "good"})
+    job.commit({"source": "bad"})
+    process = job.start(yaml.safe_dump({"base": "HEAD^", "steps": steps}), STALL=str(job.folder / "reached"))
+    job.wait_for("reached")
+    process.terminate()
+    assert job.finish(process) == 1
+    assert job.git("worktree", "list").count("\n") == 0
+    assert job.run("", "--resume") == 1
+    assert verdicts(job) == {"a": "new", "b": "new"}
 
 
 def test_a_build_that_is_there_already_is_a_base_too(faulty, tmp_path):

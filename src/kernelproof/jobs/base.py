@@ -1,9 +1,13 @@
-"""Compare a job with its base: rerun failures there to learn whether they are new, and find its side of a `diff`."""
+"""Compare a job with its base: rerun failures there to learn whether they are new, and find its side of a `diff`.
+
+A base is built only after all the job's own tests. Its build may install files outside its worktree, and no test of
+the job may meet those.
+"""
 
 import contextlib
 import dataclasses
 import time
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from pathlib import Path
 
@@ -27,7 +31,7 @@ from kernelproof.results.steps import STEP
 
 _DOUBT = 0.01  # How often a failure that the base has too may be called new.
 _FIRST_RERUNS, _FURTHER_RERUNS = 4, 16  # Here. The further ones are for failures that did not return every time.
-_MOST_RUNS_ON_BASE = 100
+_FIRST_RUNS_ON_BASE, _MOST_RUNS_ON_BASE = 5, 100  # The first are enough for a test that always fails here.
 _BUDGET_S = 120.0  # For starting reruns, on each side.
 Verdict = tuple[OnBase | None, str]
 
@@ -51,13 +55,49 @@ class _Side:
     step: Step
 
 
+@dataclass(frozen=True, slots=True)
+class _Counted:
+    """Failures of one step, and how often each returned in the job's own build."""
+
+    tallies: dict[TestKey, Tally]
+    failures: Sequence[Result]
+    alone: bool  # They are rerun by themselves. Otherwise the whole step is.
+
+
+class _Reruns:
+    """Reruns the failures of one step on one side, within the time budget."""
+
+    def __init__(self, side: _Side, log: Log) -> None:
+        self._side, self._log = side, log
+        self._deadline = time.monotonic() + _BUDGET_S
+
+    @property
+    def may_go_on(self) -> bool:
+        return time.monotonic() < self._deadline and not self._side.workspace.is_cancelled()
+
+    def run(self, failures: Sequence[Result], runs: int, *, alone: bool, stop_at_failure: bool = False) -> list[Trial]:
+        tests = frozenset(map(_key, failures)) if alone else None
+        options = StepOptions(tests=tests, runs=runs, stop_at_failure=stop_at_failure, deadline=self._deadline)
+        return run_trials(self._side.workspace, self._side.step, self._log, options)
+
+
 class Bases:
     """The base builds of a job. Each is made when a step first needs it, so a job that passes may make none."""
 
-    def __init__(self, here: Workspace, plan: Schedule, output: Output, folder: Path, *, is_scrubbed: bool) -> None:
+    def __init__(
+        self,
+        here: Workspace,
+        plan: Schedule,
+        output: Output,
+        folder: Path,
+        *,
+        is_scrubbed: bool,
+        before_building: Callable[[], None],
+    ) -> None:
         self._here, self._plan, self._output, self._folder = here, plan, output, folder
-        self._is_scrubbed = is_scrubbed
-        self._built: dict[str, OtherCommit] = {}
+        self._is_scrubbed, self._before_building = is_scrubbed, before_building
+        self._counted: dict[str, list[_Counted]] = {}  # By step.
+        self._built: dict[str, OtherCommit] = {}  # By commit.
         self._worktrees = contextlib.ExitStack()
 
     @property
@@ -73,49 +113,66 @@ class Bases:
         """Return a `diff` step that has both its paths. Raises if the base cannot be built."""
         if len(step.diff) == 2:
             return step
-        base = self._side_of_base(step)
-        return dataclasses.replace(step, diff=(str(_path_of(base)), step.diff[0]))
+        return dataclasses.replace(step, diff=(str(_path_of(self._side_of_base(step))), step.diff[0]))
 
-    def judge_failures(self, step: Step, result: StepResult, duration_s: float) -> None:
-        """Add to each failure of a step whether the base has it too. No outcome changes."""
-        if not base_of(step, self._here.job) or isinstance(step, Diff) or result.could_not_test:
-            return
+    def count_failures(self, step: Step, result: StepResult, duration_s: float) -> bool:
+        """Rerun a step's failures in the job's own build. Returns whether there are any for `judge_failures`."""
+        if not base_of(step, self._here.job) or isinstance(step, Diff) or result.could_not_test or result.cancelled:
+            return False
         failures = [line for line in result.results if not line.is_good(()) and line.reason != UNREACHED]
-        if not failures or self._here.is_cancelled():
-            return
+        if not failures:
+            return False
+        self._counted[step.name] = []
+        with contextlib.suppress(KernelproofError):  # `judge_failures` says why there is no base.
+            self._find_base(step)
+            self._output.say(f"--- {step.name}: rerunning its failures, to compare them with the base's")
+            with self._log(step, "reruns") as log:
+                self._counted[step.name] = _count(_Reruns(_Side(self._here, step), log), step, failures, duration_s)
+        return True
+
+    def judge_failures(self, step: Step, result: StepResult) -> None:
+        """Add to each failure of a step whether the base has it too. No outcome changes."""
+        verdicts: dict[TestKey, Verdict] = {}
         try:
             base = self._side_of_base(step)
-            self._output.say(f"--- {step.name}: rerunning its failures here and on the base")
-            with self._log(step, "reruns") as log_here, self._log(step, "base") as log_on_base:
-                comparison = _Comparison(_Side(self._here, step), log_here, base, log_on_base)
-                verdicts = comparison.verdicts(failures, duration_s)
+            self._output.say(f"--- {step.name}: running its failures on the base")
+            with self._log(step, "base") as log:
+                reruns = _Reruns(base, log)
+                for counted in self._counted[step.name]:
+                    verdicts |= _judge(reruns, counted)
         except KernelproofError as error:
             result.warnings.append(f"the failures of {step.name} were not run on the base: {error}")
-            verdicts = {_key(failure): (None, f"not run on the base: {error}") for failure in failures}
-        if self._here.is_cancelled():
-            result.cancelled = True  # So a resumed job takes the step up again.
-        else:
+            verdict = (None, f"not run on the base: {error}")
+            verdicts = {_key(line): verdict for line in result.results if not line.is_good(())}
+        if not self._here.is_cancelled():
             result.results = [_with_verdict(line, verdicts.get(_key(line))) for line in result.results]
 
-    def _side_of_base(self, step: Step) -> _Side:
+    def _find_base(self, step: Step) -> str | _Side:
+        """Return the commit that is a step's base, or the step in a build that is there already."""
         written = base_of(step, self._here.job) or ""
         name = substituted(written, self._here.variables_of(step))
         if not name:
             raise InputError(f"the base {written} is empty; set that variable, or give --base")
         try:
-            repository = Repository.around(self._here.job.folder)
-            commit = repository.commit_of(name)
+            return Repository.around(self._here.job.folder).commit_of(name)
         except InputError:
             if written == self._here.job.base or not _is_a_build(name, _Side(self._here, step)):
                 raise
             return _Side(self._here, _in_build(step, name))
+
+    def _side_of_base(self, step: Step) -> _Side:
+        """Build what a step needs at its base."""
+        commit = self._find_base(step)
+        if isinstance(commit, _Side):
+            return commit
         if commit not in self._built:
             self._output.say(f"--- building the base, commit {commit[:12]}")
+            self._before_building()
             self._built[commit] = OtherCommit(
                 self._here.job,
                 self._plan,
                 self._here.setting,
-                self._worktrees.enter_context(repository.worktree(commit)),
+                self._worktrees.enter_context(Repository.around(self._here.job.folder).worktree(commit)),
                 open_log=lambda needed: self._log(needed, "base"),
                 is_cancelled=self._here.is_cancelled,
                 is_scrubbed=self._is_scrubbed,
@@ -134,75 +191,53 @@ class Bases:
         if (path := _path_of(base)) == _path_of(_Side(self._here, base.step)):
             raise SetupError(f"{path} would be the base's too; give a path within the checkout, from the job's folder")
 
-    @contextlib.contextmanager
-    def _log(self, step: Step, side: str) -> Iterator[Log]:
-        name = f"{step.name}@{side}"
-        with self._output.log(self._folder / LOGS / self._output.log_name(name), is_shown=False) as log:
-            yield log
+    def _log(self, step: Step, side: str) -> contextlib.AbstractContextManager[Log]:
+        return self._output.log(self._folder / LOGS / self._output.log_name(f"{step.name}@{side}"), is_shown=False)
 
 
-class _Comparison:
-    """Reruns the failures of one step here and on the base."""
+def _count(reruns: _Reruns, step: Step, failures: Sequence[Result], duration_s: float) -> list[_Counted]:
+    """Count failures in reruns of just those tests. Any that do not return so are counted in reruns of the step."""
 
-    def __init__(self, here: _Side, log_here: Log, base: _Side, log_on_base: Log) -> None:
-        self._here, self._log_here, self._base, self._log_on_base = here, log_here, base, log_on_base
-        self._spent_s = {"here": 0.0, "base": 0.0}
+    def tallies(lines: Sequence[Result], run_s: float, *, alone: bool) -> dict[TestKey, Tally]:
+        trials = []
+        if lines and run_s <= _BUDGET_S and reruns.may_go_on:
+            trials = reruns.run(lines, _FIRST_RERUNS, alone=alone)
+            unsure = [line for line in lines if not tally_of(trials, [line]).always_fails]
+            if unsure and reruns.may_go_on:
+                trials += reruns.run(unsure, _FURTHER_RERUNS, alone=alone)
+        return {_key(line): tally_of(trials, [line]) for line in lines}
 
-    def verdicts(self, failures: Sequence[Result], duration_s: float) -> dict[TestKey, Verdict]:
-        """Judge failures by reruns of just those tests. Any that do not return so are judged by the whole step's."""
-        verdicts: dict[TestKey, Verdict] = {}
-        if isinstance(self._here.step, Tests):
-            tests = [failure for failure in failures if failure.id != STEP]
-            is_slow = sum(test.duration_s or 0 for test in tests) > _BUDGET_S
-            here = self._count_here(tests, alone=True) if tests and not is_slow else {}
-            returning = [test for test in tests if is_slow or here[_key(test)].failures]
-            verdicts |= self._judge_on_base(returning, here, alone=True)
-        others = [failure for failure in failures if _key(failure) not in verdicts]
-        here = self._count_here(others, alone=False) if others and duration_s <= _BUDGET_S else {}
-        return verdicts | self._judge_on_base(others, here, alone=False)
+    tests = [failure for failure in failures if failure.id != STEP and isinstance(step, Tests)]
+    by_themselves = tallies(tests, sum(test.duration_s or 0 for test in tests), alone=True)
+    returning = {key for key, tally in by_themselves.items() if tally.failures or not tally.runs}
+    others = [failure for failure in failures if _key(failure) not in returning]
+    groups = [
+        _Counted(by_themselves, [test for test in tests if _key(test) in returning], alone=True),
+        _Counted(tallies(others, duration_s, alone=False), others, alone=False),
+    ]
+    return [group for group in groups if group.failures]
 
-    def _count_here(self, failures: Sequence[Result], *, alone: bool) -> dict[TestKey, Tally]:
-        trials = self._run("here", failures, _FIRST_RERUNS, alone=alone)
-        unsure = [failure for failure in failures if not tally_of(trials, [failure]).always_fails]
-        if unsure and self._spent_s["here"] < _BUDGET_S:
-            trials += self._run("here", unsure, _FURTHER_RERUNS, alone=alone)
-        return {_key(failure): tally_of(trials, [failure]) for failure in failures}
 
-    def _judge_on_base(
-        self, failures: Sequence[Result], counted: dict[TestKey, Tally], *, alone: bool
-    ) -> dict[TestKey, Verdict]:
-        if not failures:
-            return {}
-        here = {}
+def _judge(reruns: _Reruns, counted: _Counted) -> dict[TestKey, Verdict]:
+    """Run failures on the base until each has failed there too, or has passed often enough."""
+    failures, here = counted.failures, {}
+    for failure in failures:
+        # The job's own run is no fair sample, since its failure is why we look. It counts only if there is no other.
+        tally = counted.tallies[_key(failure)]
+        here[_key(failure)] = tally if tally.failures else Tally(1, tally.runs + 1)
+    needed = {tally: tally.passes_needed(_DOUBT, most=_MOST_RUNS_ON_BASE) for tally in set(here.values())}
+    trials = reruns.run(failures, _FIRST_RUNS_ON_BASE, alone=counted.alone)
+    while reruns.may_go_on and len(trials) < _MOST_RUNS_ON_BASE:
+        missing = {}
         for failure in failures:
-            # The job's own run is no fair sample, since its failure is why we look. It counts if there is no other.
-            tally = counted.get(_key(failure), Tally())
-            here[_key(failure)] = tally if tally.failures else Tally(1, tally.runs + 1)
-        needed = {key: tally.passes_needed(_DOUBT, most=_MOST_RUNS_ON_BASE) for key, tally in here.items()}
-        trials = self._run("base", failures, min(*needed.values(), _FIRST_RERUNS + 1), alone=alone)
-        while self._spent_s["base"] < _BUDGET_S and not self._base.workspace.is_cancelled():
-            tallies = {_key(failure): tally_of(trials, [failure]) for failure in failures}
-            missing = {key: needed[key] - base.runs for key, base in tallies.items() if base.runs and not base.failures}
-            unsure = [failure for failure in failures if missing.get(_key(failure), 0) > 0]
-            if not unsure or len(trials) >= _MOST_RUNS_ON_BASE:
-                break
-            trials += self._run("base", unsure, max(missing.values()), alone=alone, stop_at_failure=True)
-        return {_key(failure): _verdict(failure, here[_key(failure)], trials) for failure in failures}
-
-    def _run(
-        self, where: str, failures: Sequence[Result], runs: int, *, alone: bool, stop_at_failure: bool = False
-    ) -> list[Trial]:
-        side, log = (self._here, self._log_here) if where == "here" else (self._base, self._log_on_base)
-        began = time.monotonic()
-        options = StepOptions(
-            tests=frozenset(map(_key, failures)) if alone else None,
-            runs=runs,
-            stop_at_failure=stop_at_failure,
-            deadline=began + _BUDGET_S - self._spent_s[where],
-        )
-        trials = run_trials(side.workspace, side.step, log, options)
-        self._spent_s[where] += time.monotonic() - began
-        return trials
+            base, wanted = tally_of(trials, [failure]), needed[here[_key(failure)]]
+            if 0 < base.runs < wanted and not base.failures:
+                missing[_key(failure)] = wanted - base.runs
+        if not missing:
+            break
+        unsure = [failure for failure in failures if _key(failure) in missing]
+        trials += reruns.run(unsure, max(missing.values()), alone=counted.alone, stop_at_failure=True)
+    return {_key(failure): _verdict(failure, here[_key(failure)], trials) for failure in failures}
 
 
 def _verdict(failure: Result, here: Tally, trials: Sequence[Trial]) -> Verdict:

@@ -18,7 +18,7 @@ import msgspec
 from kernelproof.errors import InputError
 from kernelproof.runner.slots import disk_errors
 
-_FILE = ".resume.json"
+CHECKPOINT_FILE = ".resume.json"  # It is there until the job has written its reports.
 _PREFIX = "kp-job-"
 
 
@@ -28,24 +28,31 @@ class _Saved(msgspec.Struct):
     private_folder: str  # Its name within the temporary folder.
     uncommitted: str  # A digest of the uncommitted changes after the last command, which may have edited sources.
     exporters: list[int] = []  # The places in the schedule of the steps that exported variables.
+    unjudged: list[int] = []  # Those of the steps whose failures have yet to be run on the base.
+    has_built_base: bool = False  # That build may have replaced files of the job's own.
 
 
 class Checkpoint:
+    """Saves what each step leaves for later ones, and gives it back to a resumed job."""
+
     def __init__(self, run_folder: Path, uncommitted: str, *, resume: bool) -> None:
-        self._file = run_folder / _FILE
+        self._file = run_folder / CHECKPOINT_FILE
         saved = self._read()
         if resume and saved and saved.uncommitted != uncommitted:
             raise InputError(f"the sources have been edited since the job in {run_folder} was stopped; run it anew")
         folder = saved and _our_folder(saved.private_folder)
         if folder and not resume:
             shutil.rmtree(folder, ignore_errors=True)
-        self.is_intact = bool(folder and resume)  # If not, this is probably another machine or container.
+        # Without the private folder, this is probably another machine or container.
+        self.are_builds_intact = bool(resume and folder and saved and not saved.has_built_base)
         with disk_errors():
             self._folder = folder if folder and resume else Path(tempfile.mkdtemp(prefix=_PREFIX))
             self.scratch = self._folder / "scratch"  # Nothing in it outlives this process.
             shutil.rmtree(self.scratch, ignore_errors=True)
             self.scratch.mkdir(exist_ok=True)
-        self._saved = _Saved(self._folder.name, uncommitted, saved.exporters if saved and resume else [])
+        self._saved = _Saved(self._folder.name, uncommitted)
+        if saved and resume:
+            self._saved = msgspec.structs.replace(saved, private_folder=self._folder.name)
         self._write()
 
     def run_folder_of(self, place: int) -> Path:
@@ -70,6 +77,19 @@ class Checkpoint:
                 (self._folder / f"exports-{place}").write_bytes(msgspec.json.encode(exports))
         if uncommitted is not None:
             self._saved.uncommitted = uncommitted
+        self._write()
+
+    def is_unjudged(self, place: int) -> bool:
+        return place in self._saved.unjudged
+
+    def set_unjudged(self, place: int, is_unjudged: bool) -> None:
+        self._saved.unjudged = [other for other in self._saved.unjudged if other != place]
+        if is_unjudged:
+            self._saved.unjudged.append(place)
+        self._write()
+
+    def note_base_build(self) -> None:
+        self._saved.has_built_base = True
         self._write()
 
     def close(self, *, is_finished: bool, keeps_private_folder: bool) -> None:

@@ -17,12 +17,12 @@ from kernelproof.config.text import read_text
 from kernelproof.errors import ExitCode, InputError, KernelproofError, SetupError, about
 from kernelproof.jobs import folder as run_folder
 from kernelproof.jobs.base import Bases
-from kernelproof.jobs.checkpoint import Checkpoint
+from kernelproof.jobs.checkpoint import CHECKPOINT_FILE, Checkpoint
 from kernelproof.jobs.hygiene import hand_back
 from kernelproof.jobs.output import Output, scrubbed_errors, secrets_of
 from kernelproof.jobs.publishing import history_of, publish, report_of
 from kernelproof.jobs.record import Record, finished_steps, new_header
-from kernelproof.jobs.schedule import Schedule, builds, describe, preview, schedule, setting_of, steps_named
+from kernelproof.jobs.schedule import Schedule, builds, describe, preview, runs_last, schedule, setting_of, steps_named
 from kernelproof.jobs.selection import selection_of
 from kernelproof.jobs.steps import StepOptions, StepResult
 from kernelproof.jobs.validation import doubts, require_bases, validate
@@ -102,7 +102,7 @@ def _run(
         header = _header(job, plan, setting, event, options, is_scrubbed=bool(secrets))
         assert header.job
         stopped = _stopped_run(folder, header) if options.resume else None
-        if stopped and not _is_unfinished(stopped):
+        if stopped and not _is_unfinished(stopped, folder):
             output.say(f"--- the job in {folder} has finished already")
             return report_of(stopped, job, secrets)
         checkpoint = Checkpoint(folder, header.job.uncommitted, resume=bool(stopped))
@@ -174,14 +174,15 @@ def _stopped_run(folder: Path, header: RunHeader) -> Run | None:
     checkouts = {origin.checkout for origin in (run.header.origin, header.origin) if origin}
     if run.header.commit != header.commit or len(checkouts) > 1:
         raise InputError(f"{folder} holds a run of another commit; check that one out, or leave --resume out")
-    if not _is_unfinished(run) and run.header.job.uncommitted != header.job.uncommitted:
+    if not _is_unfinished(run, folder) and run.header.job.uncommitted != header.job.uncommitted:
         raise InputError(f"the sources have been edited since the job in {folder} ran; leave --resume out")
     return run
 
 
-def _is_unfinished(run: Run) -> bool:
+def _is_unfinished(run: Run, folder: Path) -> bool:
     assert run.header.job
-    return run.header.job.cancelled or any(step.conclusion is Conclusion.PENDING for step in run.header.job.steps)
+    has_pending_steps = any(step.conclusion is Conclusion.PENDING for step in run.header.job.steps)
+    return run.header.job.cancelled or has_pending_steps or (folder / CHECKPOINT_FILE).exists()
 
 
 class _Steps:
@@ -201,7 +202,10 @@ class _Steps:
         self._workspace, self._job, self._plan, self._record = workspace, workspace.job, plan, record
         self._checkpoint, self._output, self._folder = checkpoint, output, folder
         self._secrets, self._options = secrets, options
-        self._bases = Bases(workspace, plan, output, folder, is_scrubbed=bool(secrets))
+        self._bases = Bases(
+            workspace, plan, output, folder, is_scrubbed=bool(secrets), before_building=checkpoint.note_base_build
+        )
+        self._unjudged: list[tuple[Step, StepResult]] = []  # Their failures have yet to be run on the base.
         self._sizes = PassingSizes(secrets)
         self._sizes.add_history(history_of(self._job))
         self._places = {step.name: place for place, step in enumerate(plan.all_steps)}
@@ -213,17 +217,24 @@ class _Steps:
         finished = finished_steps(stopped, self._plan.all_steps)
         cleanup = stopped.header.job.steps[len(self._plan.setup) + len(self._plan.steps) :]
         has_cleaned_up = bool(cleanup) and stopped.header.job.cancelled
-        are_builds_lost = has_cleaned_up or self._job.sdk or not self._checkpoint.is_intact
+        are_builds_lost = has_cleaned_up or self._job.sdk or not self._checkpoint.are_builds_intact
         for step in self._plan.steps:
-            exports = self._checkpoint.exports_of(self._places[step.name])
-            if step.name in finished and exports is not None and not (are_builds_lost and builds(step)):
+            place = self._places[step.name]
+            exports = self._checkpoint.exports_of(place)
+            is_done = step.name in finished and not self._checkpoint.is_unjudged(place)
+            if are_builds_lost and builds(step):
+                shutil.rmtree(self._checkpoint.run_folder_of(place), ignore_errors=True)
+            elif is_done and exports is not None:
                 self._record.restore(step, *finished[step.name])
                 self._kept_exports[step.name] = exports
 
     def run(self, *, is_cleanup_cancelled: Callable[[], bool]) -> None:
         try:
-            for step in (*self._plan.setup, *self._plan.steps):
+            for step in (*self._plan.setup, *sorted(self._plan.steps, key=runs_last)):
                 self._take(step)
+            for step, result in self._unjudged:
+                self._judge(step, result)
+            self._record.bases = list(dict.fromkeys([*self._record.bases, *self._bases.commits]))
             self._record.cancelled = self._workspace.is_cancelled()
         finally:
             self._bases.close(is_cleanup_cancelled)
@@ -255,8 +266,15 @@ class _Steps:
         self._output.say(f"--- {step.name}: {ended.conclusion}" + (f": {ended.reason}" if ended.reason else ""))
         with contextlib.suppress(SetupError):  # The last write says so, after the clean-up.
             self._record.write()
-        if ended.conclusion in (Conclusion.SUCCESS, Conclusion.FAILURE):
-            shutil.rmtree(self._checkpoint.run_folder_of(self._places[step.name]), ignore_errors=True)
+
+    def _judge(self, step: Step, result: StepResult) -> None:
+        if self._workspace.is_cancelled():
+            return
+        result.warnings = []
+        self._bases.judge_failures(step, result)
+        if not self._workspace.is_cancelled():
+            self.warn(result.warnings)
+            self._record.add(step, result, self._record.steps[step.name].duration_s)
 
     def _perform(self, step: Step) -> None:
         self._output.say(f"--- {step.name}: {describe(step, self._job)}")
@@ -276,12 +294,14 @@ class _Steps:
         if log.write_error:
             result.warnings.append(f"the log of {step.name} is cut short: {log.write_error}")
         self._check_its_size(step, result, options)
-        if step in self._plan.steps:
-            self._bases.judge_failures(step, result, time.monotonic() - began)
-        self._record.bases = list(dict.fromkeys([*self._record.bases, *self._bases.commits]))
+        duration_s = round(time.monotonic() - began, 1)
+        is_unjudged = step in self._plan.steps and self._bases.count_failures(step, result, duration_s)
+        if is_unjudged:
+            self._unjudged.append((step, result))
         self.warn(result.warnings)
+        self._checkpoint.set_unjudged(place, is_unjudged)
         self._checkpoint.save(place, result.exports, uncommitted_digest(self._job.folder) if builds(step) else None)
-        self._record.add(step, result, round(time.monotonic() - began, 1))
+        self._record.add(step, result, duration_s)
 
     def _check_its_size(self, step: Step, result: StepResult, options: StepOptions) -> None:
         """Describe the step's suites for later runs, and fail those that checked too few tests."""

@@ -64,7 +64,7 @@ class Record:
         self.bases = list(header.job.bases)
         self.cancelled = False
 
-    def add(self, step: Step, result: StepResult, duration_s: float) -> None:
+    def add(self, step: Step, result: StepResult, duration_s: float | None) -> None:
         if result.cancelled:
             conclusion = Conclusion.CANCELLED
         else:

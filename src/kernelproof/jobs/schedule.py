@@ -16,6 +16,7 @@ from kernelproof.config.job import (
     Build,
     Cases,
     Command,
+    Diff,
     Job,
     Step,
     Tests,
@@ -89,6 +90,11 @@ class Schedule:
 def builds(step: Step) -> bool:
     """Whether a step is there to make something for later steps."""
     return (isinstance(step, Command) and not step.results) or (isinstance(step, Build) and bool(step.objects))
+
+
+def runs_last(step: Step) -> bool:
+    """Whether a step waits for all others, since it builds a base."""
+    return isinstance(step, Diff) and len(step.diff) == 1
 
 
 def agree(first: Variables, second: Variables) -> bool:
@@ -169,6 +175,8 @@ def _needs_of(step: Step, steps: Sequence[Step], job: Job) -> list[str]:
     names = []
     for need in step.needs:
         agreeing = [other.name for other in steps_named(need, steps) if agree(other.combination, step.combination)]
+        if runs_last(steps_named(need, steps)[0]):
+            raise InputError(f"{job.path}:{step.line}: {need} runs last, since it builds a base; leave it out of needs")
         if not agreeing:
             raise InputError(
                 f"{job.path}:{step.line}: {step.name} needs {need}, whose matrix lacks these values; add them there"
@@ -237,6 +245,8 @@ def preview(job: Job, plan: Schedule, shard: tuple[int, int]) -> Iterator[str]:
             remarks.append(f"in {step.cwd}")
         if isinstance(step, Command) and step.results:
             remarks.append(f"tests from {', '.join(step.results)}")
+        if runs_last(step):
+            remarks.append("after the other steps")
         if step in plan.cleanup:
             remarks.append("always")
         if shard[1] > 1 and plan.splits(step):

@@ -5,9 +5,11 @@ import fcntl
 import os
 import re
 import shutil
+import signal
 import subprocess
+import sys
 import tempfile
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from pathlib import Path
 
@@ -27,18 +29,21 @@ class GitError(SetupError):
 def git(folder: Path, *arguments: str) -> str:
     """Run git without the user's hooks, and return what it printed. Ctrl-C lets the command finish."""
     environment = {name: value for name, value in os.environ.items() if name not in _GIT_LOCATIONS}
-    try:
-        done = subprocess.run(
-            ["git", "-c", f"core.hooksPath={os.devnull}", *arguments],
-            cwd=folder,
-            env=environment | {"GIT_TERMINAL_PROMPT": "0"},
-            stdin=subprocess.DEVNULL,
-            capture_output=True,
-            start_new_session=True,
-            check=False,
-        )
-    except OSError as error:
-        raise GitError(f"git does not start: {error.strerror}") from error
+    while True:
+        try:
+            done = subprocess.run(
+                ["git", "-c", f"core.hooksPath={os.devnull}", *arguments],
+                cwd=folder,
+                env=environment | {"GIT_TERMINAL_PROMPT": "0"},
+                stdin=subprocess.DEVNULL,
+                capture_output=True,
+                start_new_session=True,
+                check=False,
+            )
+        except OSError as error:
+            raise GitError(f"git does not start: {error.strerror}") from error
+        if done.returncode != -signal.SIGINT:  # Ctrl-C reaches it only before it has left our session, and started.
+            break
     if done.returncode:
         message = os.fsdecode(done.stderr or done.stdout).strip().partition("\n")[0]
         raise GitError(f"git {arguments[0]} says {message[:200]!r}")
@@ -125,16 +130,34 @@ class Worktree:
         A search path keeps its old entry after the new one, since it may name tools that git does not track.
         """
         result = {name: value for name, value in environment.items() if name not in _GIT_LOCATIONS}
-        for name, value in result.items():
-            if name in _FOLDER_VARIABLES:
-                result[name] = str(self.twin_of(Path(value)) or value)
-            elif name in _SEARCH_PATHS:
-                entries = []
-                for entry in value.split(os.pathsep):
-                    twin = self.twin_of(Path(entry))
-                    entries += [str(twin), entry] if twin else [entry]
+        for name in _FOLDER_VARIABLES:
+            if twin := self.twin_of(Path(result.get(name, ""))):
+                result[name] = str(twin)
+        for name in _SEARCH_PATHS:
+            entries = []
+            for entry in result[name].split(os.pathsep) if result.get(name) else ():
+                entries += [*self._twins([entry]), entry]
+            if name == "PYTHONPATH":
+                entries += [twin for twin in self._twins(_editable_folders()) if twin not in entries]
+            if entries:
                 result[name] = os.pathsep.join(entries)
         return result
+
+    def _twins(self, folders: Sequence[str]) -> list[str]:
+        """Return the twins of those folders that have one. kernelproof itself must stay the one that is running."""
+        ours = Path(__file__).resolve().parents[2]
+        twins = (self.twin_of(Path(folder)) for folder in folders if Path(folder).resolve() != ours)
+        return [str(twin) for twin in twins if twin]
+
+
+def _editable_folders() -> list[str]:
+    """List the folders from which this interpreter imports projects that were installed with `pip install -e`."""
+    # The first entry is the script's folder, or the current one.
+    folders = [entry for entry in sys.path[0 if sys.flags.safe_path else 1 :] if not entry.startswith(sys.prefix)]
+    for name, module in list(sys.modules.items()):
+        if name.startswith("__editable__"):  # setuptools maps the packages of a project that has no src folder.
+            folders += [str(Path(path).parent) for path in getattr(module, "MAPPING", {}).values()]
+    return folders
 
 
 @contextlib.contextmanager

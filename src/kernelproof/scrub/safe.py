@@ -154,7 +154,7 @@ _SIZES = (
     ),
 )
 
-_STEP = r"[A-Za-z_][\w.-]*+"
+_STEP = r"[A-Za-z_][\w.-]*+(?:\[\w++=[\w=,.+-]*+\])?"  # With the values of its matrix.
 _OPERAND = r"[A-Za-z_]\w*+"
 # The size of an error, which a cause has measured.
 _MEASURED = r"(?:(?<=high by )|(?<=low by )|(?<= )(?=[-+.\de]++(?:% too| times)))[-+.\de]++"
