@@ -37,7 +37,10 @@ class Configs:
 
     def variant(self) -> Variant:
         """The kernel with each tuner at its first config."""
-        return replace(self._plain, around=_Choice(self._by_tuner).applied, discover=self._discover)
+        return replace(self._with(_Choice(self._by_tuner)), discover=self._discover)
+
+    def _with(self, choice: "_Choice") -> Variant:
+        return self._plain.within(lambda variant: choice.applied())
 
     def _discover(self, most: int | None) -> tuple[str, list[Variant]]:
         firsts, others, seen = [], [], collections.Counter[str]()
@@ -49,12 +52,10 @@ class Configs:
                 if config is configs[0]:
                     firsts.append(name)
                 else:
-                    others.append(
-                        replace(self._plain, name=name, around=_Choice(self._by_tuner, {tuner: config}).applied)
-                    )
+                    others.append(replace(self._with(_Choice(self._by_tuner, {tuner: config})), name=name))
         if others:
             tuning = _Choice(self._by_tuner, is_tuning=True)
-            others.append(replace(self._plain, name=TUNING, around=tuning.applied, sole_failure_cause=_NOT_RESET))
+            others.append(replace(self._with(tuning), name=TUNING, sole_failure_cause=_NOT_RESET))
         return " + ".join(firsts), others
 
 

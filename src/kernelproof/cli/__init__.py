@@ -7,7 +7,7 @@ from typing import Annotated
 import typer
 
 import kernelproof
-from kernelproof.cli import binaries, build, doctor, jobs, listing, report, run, scrub, selftest, shrink, streams
+from kernelproof.cli import binaries, build, doctor, fuzz, jobs, listing, report, run, scrub, selftest, shrink, streams
 from kernelproof.errors import ExitCode, InputError, KernelproofError
 from kernelproof.report.escaping import printable
 
@@ -27,6 +27,7 @@ _COMMANDS = (  # The name, the function, its line in the list of commands, and a
         "Check kernels; run gtest, pytest or a whole job.",
         "smoke --backend kernels.py:mine --out results",
     ),
+    ("fuzz", fuzz.fuzz, "Search for faults that no list of cases holds.", "attention:dtype=bf16 conv --for 10m"),
     (
         "shrink",
         shrink.shrink,
@@ -58,7 +59,7 @@ _COMMANDS = (  # The name, the function, its line in the list of commands, and a
     ("init", jobs.init, "Write a job file and a GitHub workflow.", "--target gfx942 --runs-on linux-gfx942"),
     ("selftest", selftest.selftest, "Plant faults, and show who catches them.", "--json"),
 )
-_WITH_COLOURS = ("run", "merge", "build", "selftest")
+_WITH_COLOURS = ("run", "fuzz", "merge", "build", "selftest")
 for name, function, line, example in _COMMANDS:
     app.command(name, short_help=line, epilog=f"\b\nExample: kernelproof {name} {example}")(function)
 

@@ -25,6 +25,7 @@ def budget(text: object) -> float:
     return 0 if text == "0" else duration(text)
 
 
+GC_THRESHOLD = 100_000  # At Python's own, collections take a tenth of our time in a run of many short tests.
 BACKENDS = (
     "numpy, torch[:ATTENTION], torch-compile[:NAME], torch-autotune, triton, cublaslt, hipblaslt or FILE.py:FUNC."
 )
@@ -60,6 +61,21 @@ Targets = Annotated[
     list[str] | None,
     typer.Option("--target", metavar="NAME", help="A chip, each of a family, or all. Default: the main AMD chips."),
 ]
+Compare = Annotated[str, typer.Option(metavar="device|host", help="host copies all back to compare it.")]
+Reference = Annotated[str, typer.Option(metavar="expanded|full", help="full makes every row distinct.")]
+Solutions = Annotated[str, typer.Option(metavar="all|N", help="Check so many of a library's kernels for a case.")]
+Declare = Annotated[Texts, typer.Option(metavar="NAME", help="Allow cheaper arithmetic: partials, tf32, ...")]
+Require = Annotated[
+    Texts,
+    typer.Option(
+        metavar="NAME", help="Also check graph, deterministic, batch-invariant or address-carry; or no-bounds."
+    ),
+]
+Variables = Annotated[Texts, typer.Option(metavar="NAME=VALUE", help="A variable for the workers.")]
+Runners = Annotated[int, typer.Option(metavar="N", min=1, help="Jobs that share this host's CPUs.")]
+NoPin = Annotated[bool, typer.Option("--no-pin", help="Let every worker see every visible GPU.")]
+GpuLock = Annotated[Path | None, typer.Option(metavar="DIR", help="Take turns on each GPU, by locks there.")]
+StartupTimeout = Annotated[float, typer.Option(metavar="TIME", parser=duration, help="Until a first test.")]
 RuleBackend = Annotated[str | None, typer.Option("--backend", metavar="NAME", help="The backend that rules see.")]
 
 
@@ -69,6 +85,16 @@ def allowed_outcomes(names: Texts) -> list["Outcome"]:
     for name in set(names or ()) - ALLOWABLE:
         raise unknown("outcome for --allow", name, sorted(ALLOWABLE))
     return list(map(Outcome, names or ()))
+
+
+def parse_variables(texts: Texts) -> dict[str, str]:
+    variables = {}
+    for text in texts or ():
+        name, equals, value = text.partition("=")
+        if not (name and equals):
+            raise InputError(f"--env {text}: expected NAME=VALUE")
+        variables[name] = value
+    return variables
 
 
 def own_patterns(texts: Texts, files: list[Path] | None) -> list[re.Pattern[str]]:

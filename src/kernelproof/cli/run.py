@@ -10,29 +10,39 @@ from typer import Option
 
 from kernelproof.cli.options import (
     BACKENDS,
+    GC_THRESHOLD,
     Allow,
     Arrays,
     ChipFiles,
+    Compare,
+    Declare,
     Device,
+    GpuLock,
     Includes,
     Inputs,
     Json,
     Keyword,
+    NoPin,
+    Reference,
     Repeat,
+    Require,
     Rules,
+    Runners,
     Seed,
+    Solutions,
+    StartupTimeout,
     Texts,
     Timeout,
+    Variables,
     Variant,
     Versions,
     allowed_outcomes,
     budget,
-    duration,
+    parse_variables,
 )
 from kernelproof.config.text import read_log
 from kernelproof.errors import InputError
 
-_GC_THRESHOLD = 100_000  # At Python's own, collections take a tenth of our time in a run of many short tests.
 _FOR_JOBS = {"inputs", "out", "step", "keyword", "base", "shard", "resume", "dry_run", "cancel", "as_json"}
 _FOR_CASES = ("compare", "reference", "variant", "solutions", "declare", "require", "time", "csv")
 
@@ -46,15 +56,12 @@ def run(
     arrays: Arrays = None,
     repeat: Repeat = 1,
     seed: Seed = 0,
-    compare: Annotated[str, Option(metavar="device|host", help="host copies all back to compare it.")] = "device",
-    reference: Annotated[str, Option(metavar="expanded|full", help="full makes every row distinct.")] = "expanded",
+    compare: Compare = "device",
+    reference: Reference = "expanded",
     variant: Variant = "",
-    solutions: Annotated[str, Option(metavar="all|N", help="Check so many of a library's kernels for a case.")] = "",
-    declare: Annotated[Texts, Option(metavar="NAME", help="Allow cheaper arithmetic: partials, tf32, ...")] = None,
-    require: Annotated[
-        Texts,
-        Option(metavar="NAME", help="Also check graph, deterministic, batch-invariant or address-carry; or no-bounds."),
-    ] = None,
+    solutions: Solutions = "",
+    declare: Declare = None,
+    require: Require = None,
     time: Annotated[bool, Option("--time", help="Also time each kernel that passes.")] = False,
     csv: Annotated[Path | None, Option(metavar="FILE", help="Write the backends side by side there.")] = None,
     gtest: Annotated[
@@ -71,7 +78,7 @@ def run(
     ] = None,
     python: Annotated[str | None, Option(metavar="PATH", help="The interpreter for pytest. Default: ours.")] = None,
     cwd: Annotated[Path | None, Option(metavar="DIR", help="The folder that gtest and pytest run in.")] = None,
-    env: Annotated[Texts, Option(metavar="NAME=VALUE", help="A variable for the workers.")] = None,
+    env: Variables = None,
     loads: Annotated[
         Path | None, Option(metavar="PREFIX", help="Fail unless they load its libraries from there.")
     ] = None,
@@ -90,14 +97,14 @@ def run(
         int | None,
         Option("-j", "--workers", metavar="N", min=1, max=1024, help="Workers: 1, or more for a GPU's large suite."),
     ] = None,
-    runners: Annotated[int, Option(metavar="N", min=1, help="Jobs that share this host's CPUs.")] = 1,
-    no_pin: Annotated[bool, Option("--no-pin", help="Let every worker see every visible GPU.")] = False,
+    runners: Runners = 1,
+    no_pin: NoPin = False,
     no_takeover: Annotated[
         bool, Option("--no-takeover", help="Let each process finish its own batch, as gtest's always do.")
     ] = False,
-    gpu_lock: Annotated[Path | None, Option(metavar="DIR", help="Take turns on each GPU, by locks there.")] = None,
+    gpu_lock: GpuLock = None,
     timeout: Timeout = 600,
-    startup_timeout: Annotated[float, Option(metavar="TIME", parser=duration, help="Until a first test.")] = 600,
+    startup_timeout: StartupTimeout = 600,
     max_failures: Annotated[int | None, Option(metavar="N", min=1, help="Stop once so many tests have failed.")] = None,
     triage: Annotated[int, Option(metavar="N", min=0, max=1000, help="Rerun each failure alone N times.")] = 3,
     triage_budget: Annotated[float, Option(metavar="TIME", parser=budget, help="For starting a suite's reruns.")] = 120,
@@ -117,7 +124,7 @@ def run(
 
     With a job file, or with no input where kernelproof.yaml is, run that job.
     """
-    gc.set_threshold(_GC_THRESHOLD)
+    gc.set_threshold(GC_THRESHOLD)
     given, has_programs = _given(context), bool(gtest or ctest or pytest)
     if not (has_programs or out or dry_run or cancel or resume) and len(inputs or []) <= 1:
         from kernelproof.jobs.folder import supersede_last_run
@@ -173,7 +180,7 @@ def run(
     from kernelproof.runner.sharing import Sharing
     from kernelproof.runner.suites import Suites
 
-    variables = dict(map(_variable, env or []))
+    variables = parse_variables(env)
     if pytest and os.environ.get("PYTEST_ADDOPTS") and "PYTEST_ADDOPTS" not in variables:
         note("the inherited PYTEST_ADDOPTS is ignored; put its options into --pytest, or give it with --env")
     choices = (inputs, backend, [Path(each).name for each in gtest or []], gtest_filter, gtest_args, pytest, keyword)
@@ -273,10 +280,3 @@ def _job_file(inputs: list[str]) -> Path | None:
     if len(inputs) > 1 or not os.path.isfile(path):  # noqa: PTH113  Path.is_file raises on a long problem.
         return None
     return path if not inputs or path.name == job.DEFAULT_FILE or job.recognise(read_log(path)) else None
-
-
-def _variable(text: str) -> tuple[str, str]:
-    name, equals, value = text.partition("=")
-    if not (name and equals):
-        raise InputError(f"--env {text}: expected NAME=VALUE")
-    return name, value

@@ -34,11 +34,13 @@ def shrink(
 ) -> None:
     """Reduce a failing problem, say which of its keys matter, and write a script for a bug report."""
     from kernelproof.report.escaping import json_line
+    from kernelproof.report.shrunk import shrunk_lines
     from kernelproof.runner import shrink as work
     from kernelproof.runner.standby import Choice
     from kernelproof.verify.options import Options
 
     options = dataclasses.asdict(Options(repeat, seed, variant=variant))
-    choice = Choice(backend, device, arrays)
-    shrunk = work.shrink(problem, choice, options, script, limit_s=timeout, budget_s=budget)
-    print(json_line(shrunk) if as_json else shrunk)
+    shrunk = work.shrink(
+        work.ShrinkJob(problem, Choice(backend, device, arrays), options, str(script), timeout, budget)
+    )
+    print(json_line(shrunk) if as_json else "\n".join(shrunk_lines(shrunk)))

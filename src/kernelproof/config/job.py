@@ -185,15 +185,12 @@ class Pytest(Foreign):
 
 
 @dataclass(frozen=True, kw_only=True)
-class Cases(Tests):
-    cases: Node = key(
-        Kind(LATER.read, {"anyOf": [{"type": "string"}, LATER.schema]}),
-        "Problems, suites, files, and mappings in which lists multiply out.",
-    )
+class Kernels(Tests):
+    """A step that checks kernels on problems."""
+
     backend: tuple[str, ...] = key(TEXTS, "Default: torch on the GPU, or numpy if the device is cpu.", ())
     device: str | None = key(TEXT, "cpu or cuda. Default: cuda if the job's target is a GPU.", None)
     arrays: str | None = key(choice("numpy", "torch"), "What FILE.py:FUNC gets on the CPU.", None)
-    include: tuple[str, ...] = key(TEXTS, "Folders where include: lines look too.", ())
     declare: tuple[str, ...] = key(TEXTS, "Cheaper arithmetic to allow.", ())
     require: tuple[str, ...] = key(
         TEXTS, "What else to check: graph, deterministic, batch-invariant, address-carry; or no-bounds.", ()
@@ -203,7 +200,28 @@ class Cases(Tests):
     solutions: str = key(
         matching("all|[1-9][0-9]*", "give all, or a number"), "How many of a library's kernels to check.", ""
     )
+
+
+@dataclass(frozen=True, kw_only=True)
+class Cases(Kernels):
+    cases: Node = key(
+        Kind(LATER.read, {"anyOf": [{"type": "string"}, LATER.schema]}),
+        "Problems, suites, files, and mappings in which lists multiply out.",
+    )
+    include: tuple[str, ...] = key(TEXTS, "Folders where include: lines look too.", ())
     seed: int = key(whole(0, 10**17), "The same seed gives the same data.", 0)
+
+
+@dataclass(frozen=True, kw_only=True)
+class Fuzz(Kernels):
+    fuzz: tuple[str, ...] = key(TEXTS, "Operations or defined problems, each perhaps with keys that stay fixed.")
+    for_: float | None = key(DURATION, "How long to search.", None)
+    count: int | None = key(_COUNT, "Stop after so many problems.", None)
+    seed: int | None = key(
+        whole(0, 10**17), "Chooses the problems. Default: the date in a nightly, and otherwise 0.", None
+    )
+    timeout: float = key(DURATION, "The time limit of each problem.", 120.0)
+    workers: int = key(whole(1, 1024), "Worker processes. Default: as many as are of use.", 0)
 
 
 KINDS: dict[str, type[Step]] = {
@@ -215,6 +233,7 @@ KINDS: dict[str, type[Step]] = {
     "ctest": Ctest,
     "pytest": Pytest,
     "cases": Cases,
+    "fuzz": Fuzz,
 }
 
 
@@ -235,7 +254,7 @@ def _read_step(node: Node, name: str) -> Step:
     given = node.value if isinstance(node.value, dict) else {}
     kinds = [kind for kind in KINDS if kind in given]
     if len(kinds) != 1:
-        known = {field.name for cls in KINDS.values() for field in dataclasses.fields(cls)}
+        known = {field.name.removesuffix("_") for cls in KINDS.values() for field in dataclasses.fields(cls)}
         if mistyped := [word for word in given if word not in known]:
             raise Misplaced(node.keys[mistyped[0]].line, unknown("kind of step", mistyped[0], KINDS))
         raise Misplaced(node.line, f"a step has exactly one of {', '.join(KINDS)}, as in: - {{name: build, run: make}}")

@@ -1,6 +1,7 @@
 """The keys of a YAML mapping as the fields of a dataclass. One declaration gives the reader and the JSON Schema."""
 
 import dataclasses
+import keyword
 import re
 from collections.abc import Callable, Mapping
 from dataclasses import MISSING, dataclass
@@ -97,7 +98,7 @@ def record(cls: type[Any]) -> Kind:
         for given, value in node.value.items():
             if given not in kinds:
                 raise Misplaced(node.keys[given].line, unknown(f"key of {name}", given, kinds))
-            values[given] = kinds[given]["kind"].read(value, given)
+            values[f"{given}_" if keyword.iskeyword(given) else given] = kinds[given]["kind"].read(value, given)
         for needed in required:
             if needed not in values:
                 raise Misplaced(node.line, f"{name} has no {needed}; add it. {properties[needed]['description']}")
@@ -107,7 +108,8 @@ def record(cls: type[Any]) -> Kind:
 
 
 def _keys(cls: type[Any]) -> list[tuple[str, Mapping[str, Any]]]:
-    return [(field.name, field.metadata) for field in dataclasses.fields(cls) if field.metadata]
+    """A key that is a keyword of Python has a field with an underscore after its name."""
+    return [(field.name.removesuffix("_"), field.metadata) for field in dataclasses.fields(cls) if field.metadata]
 
 
 def _switch(text: str) -> bool:

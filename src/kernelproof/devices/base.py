@@ -13,6 +13,7 @@ from kernelproof.errors import Unsupported
 from kernelproof.numerics.arrays import Array, Arrays
 from kernelproof.numerics.formats import Format
 from kernelproof.numerics.gather import Table
+from kernelproof.targets.host import total_memory_bytes
 
 T = TypeVar("T")
 R = TypeVar("R")
@@ -111,6 +112,14 @@ class Device(abc.ABC):
     def most_workers(self) -> int:
         """How many processes can well use this device at once. One of them already keeps all of a CPU busy."""
         return 1
+
+    def total_bytes(self) -> int:
+        """All of its memory, whether or not that is free."""
+        return total_memory_bytes()
+
+    def kernel_listener(self) -> Callable[[set[bytes]], contextlib.AbstractContextManager[None]] | None:
+        """If it can be had cheaply, a context that adds the name of each kernel that is launched to a set."""
+        return None
 
     def made_current(self) -> contextlib.AbstractContextManager[object]:
         """A context in which launches go to this device."""

@@ -14,6 +14,7 @@ from kernelproof.devices.base import ALIGNMENT_BYTES, Device, T
 from kernelproof.devices.fenced import Edge, fenced_host_bytes
 from kernelproof.devices.gpu_driver import driver
 from kernelproof.devices.gpu_fences import GpuFences
+from kernelproof.devices.kernel_names import KernelNames
 from kernelproof.devices.torch_arrays import INTEGERS, TorchArrays
 from kernelproof.errors import SetupError, Unsupported
 from kernelproof.numerics.arrays import Array
@@ -81,6 +82,16 @@ class TorchDevice(Device):
         mode = ctypes.c_int(-1)
         driver().function("DeviceGetAttribute")(ctypes.byref(mode), _COMPUTE_MODE, self.torch_device.index)
         return mode.value != 0
+
+    def total_bytes(self) -> int:
+        if not self.is_gpu:
+            return super().total_bytes()
+        return int(torch.cuda.get_device_properties(self.torch_device).total_memory)
+
+    def kernel_listener(self) -> Callable[[set[bytes]], contextlib.AbstractContextManager[None]] | None:
+        with contextlib.suppress(SetupError):
+            return KernelNames().listening if self.is_gpu else None
+        return None
 
     def made_current(self) -> contextlib.AbstractContextManager[object]:
         return torch.cuda.device(self.torch_device.index) if self.is_gpu else super().made_current()

@@ -13,7 +13,7 @@ from pathlib import Path
 
 from msgspec.structs import replace
 
-from kernelproof.config.job import Cases, Command, Ctest, Diff, Gtest, Job, Step, Tests, has_tests
+from kernelproof.config.job import Command, Ctest, Diff, Gtest, Job, Kernels, Step, Tests, has_tests
 from kernelproof.config.text import SWITCHES
 from kernelproof.errors import InputError, KernelproofError, SetupError
 from kernelproof.jobs.folder import LOGS
@@ -280,7 +280,7 @@ def _path_of(side: _Side) -> Path:
 
 
 def _is_a_build(name: str, here: _Side) -> bool:
-    if not isinstance(here.step, Cases):
+    if not isinstance(here.step, Kernels):
         return (here.workspace.root / here.workspace.expand(here.step).cwd / name).exists()
     from kernelproof.backends import check_backend_name  # It brings NumPy.
 
@@ -295,7 +295,7 @@ def _in_build(step: Step, build: str) -> Step:
     """Return a step for a build that is there already, which is named as for `run --base`."""
     if isinstance(step, Diff):
         return dataclasses.replace(step, diff=(build,))
-    if isinstance(step, Cases):
+    if isinstance(step, Kernels):
         if len(step.backend) > 1:
             raise InputError("a base that is a backend stands for one backend; give each a step of its own")
         return dataclasses.replace(step, backend=(build,))

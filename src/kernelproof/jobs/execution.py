@@ -12,7 +12,7 @@ from pathlib import Path
 
 from kernelproof.config.event import Event, Trigger, read_event
 from kernelproof.config.git import uncommitted_digest
-from kernelproof.config.job import Command, Diff, Job, Step, Tests, read_job
+from kernelproof.config.job import Command, Diff, Fuzz, Job, Step, Tests, read_job
 from kernelproof.config.text import read_text
 from kernelproof.errors import ExitCode, InputError, KernelproofError, SetupError, about
 from kernelproof.jobs import folder as run_folder
@@ -283,6 +283,10 @@ class _Steps:
             keyword=self._options.keyword if step in _named_steps(self._plan, self._options) else None,
             shard=self._options.shard if self._options.shard[1] > 1 and self._plan.splits(step) else (1, 1),
             run_folder=self._checkpoint.run_folder_of(place),
+            # A script is not scrubbed, so a job that has secrets keeps none.
+            scripts=None
+            if self._secrets
+            else (self._folder / run_folder.LOGS / self._output.log_name(step.name)).absolute().with_suffix(""),
         )
         with self._output.log(self._folder / run_folder.LOGS / self._output.log_name(step.name)) as log:
             try:
@@ -312,7 +316,8 @@ class _Steps:
         if result.split:  # This shard's part of a suite may be empty.
             names = [*settings, *names]
         result.suites = [
-            Suite(name, 0, "", {**settings.get(name, {})}, selection, min_tests) for name in dict.fromkeys(names)
+            Suite(name, 0, "", {**settings.get(name, {})}, selection, min_tests, is_search=isinstance(step, Fuzz))
+            for name in dict.fromkeys(names)
         ]
         if not (result.split or options.keyword):
             result.incidents += self._sizes.shortfalls(result.suites, result.results, result.incidents)

@@ -17,6 +17,7 @@ from kernelproof.config.job import (
     Cases,
     Command,
     Diff,
+    Fuzz,
     Job,
     Step,
     Tests,
@@ -74,17 +75,20 @@ class Schedule:
 
     def splits(self, step: Step) -> bool:
         """Whether a step's tests are dealt out among the shards."""
-        return isinstance(step, Tests) and not self._is_for_every_shard(step)
+        return _has_a_list(step) and not self._is_for_every_shard(step)
 
     def shard_of(self, step: Step, count: int) -> int | None:
         """Return the one shard that runs a step which cannot be split, or None if every shard takes part."""
-        dealt = [
-            other.name for other in self.steps if not (isinstance(other, Tests) or self._is_for_every_shard(other))
-        ]
+        dealt = [other.name for other in self.steps if not (_has_a_list(other) or self._is_for_every_shard(other))]
         return dealt.index(step.name) % count + 1 if step.name in dealt else None
 
     def _is_for_every_shard(self, step: Step) -> bool:
         return builds(step) or any(step.name in other.needs for other in self.steps)
+
+
+def _has_a_list(step: Step) -> bool:
+    """Whether its tests are known before they run."""
+    return isinstance(step, Tests) and not isinstance(step, Fuzz)
 
 
 def builds(step: Step) -> bool:

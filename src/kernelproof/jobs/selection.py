@@ -2,7 +2,7 @@
 
 from collections.abc import Mapping
 
-from kernelproof.config.job import Build, Cases, Command, Ctest, Gtest, Job, Pytest, Step, Tests
+from kernelproof.config.job import Build, Cases, Command, Ctest, Fuzz, Gtest, Job, Pytest, Step, Tests
 from kernelproof.jobs.schedule import inline_cases
 from kernelproof.jobs.variables import substituted
 from kernelproof.results.journal import digest
@@ -28,6 +28,8 @@ def selection_of(step: Step, job: Job, environment: Mapping[str, str], secrets: 
         parts += step.pytest
     elif isinstance(step, Build):
         parts += [*step.build, *step.target]
+    elif isinstance(step, Fuzz):
+        parts += [*step.backend, *step.fuzz]
     elif isinstance(step, Cases):
         parts += step.backend
         for entry in inline_cases(step, job):

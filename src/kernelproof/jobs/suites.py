@@ -1,21 +1,29 @@
 """Run a step that has tests: turn its keys into the drivers and the request that the runner takes."""
 
 import dataclasses
+import math
 import os
 import subprocess
 import sys
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Mapping, Sequence
 from pathlib import Path
+from typing import TYPE_CHECKING
 
-from kernelproof.config.job import Build, Cases, Ctest, Foreign, Gtest, Job, Pytest, Tests
-from kernelproof.errors import ExitCode, SetupError
+from kernelproof.config.job import Build, Cases, Ctest, Foreign, Fuzz, Gtest, Job, Kernels, Pytest, Tests
+from kernelproof.errors import ExitCode, InputError, SetupError
 from kernelproof.jobs.schedule import inline_cases
 from kernelproof.jobs.steps import Task
 from kernelproof.jobs.variables import check_chip_again, expanded
-from kernelproof.plan.setting import Setting
+from kernelproof.plan.case import Case
+from kernelproof.plan.setting import Setting, today
 from kernelproof.results.outcome import Outcome
 from kernelproof.runner.driver import Driver
 from kernelproof.runner.rerun import RerunSetting
+from kernelproof.runner.suites import cases_drivers, select_cases
+
+if TYPE_CHECKING:
+    from kernelproof.runner.drivers.cases import CasesDriver
+    from kernelproof.runner.run_suites import Request
 
 
 def run_tests(task: Task, step: Tests, setting: Setting, out: Path, warn: Callable[[str], None]) -> ExitCode:
@@ -37,7 +45,7 @@ def run_tests(task: Task, step: Tests, setting: Setting, out: Path, warn: Callab
     request = Request(
         check_variables=check_variables,
         needs_kernels=foreign.needs_kernels if foreign else True,
-        sharing=Sharing(step.workers, host.runners, not isinstance(step, Build), lock),
+        sharing=Sharing(step.workers or 1, host.runners, not isinstance(step, Build), lock),
         limits=Limits(step.timeout, foreign.startup_timeout, foreign.harmless_exit)
         if foreign
         else Limits(step.timeout),
@@ -56,7 +64,27 @@ def run_tests(task: Task, step: Tests, setting: Setting, out: Path, warn: Callab
         warn=warn,
         is_a_step=True,
     )
+    if isinstance(step, Fuzz) and options.tests is None:
+        return _search(task, step, request)
     return run_suites(_drivers(task, step, setting), request)
+
+
+def _search(task: Task, step: Fuzz, request: "Request") -> ExitCode:
+    from kernelproof.runner.fuzz.command import fuzz
+    from kernelproof.runner.fuzz.hunt import Extent
+
+    if task.options.keyword:
+        raise InputError("a search has no list of tests for -k to choose from; give the problem to a cases step")
+    seed, extent = _seed_of(step, task), Extent(step.for_ or math.inf, step.count or math.inf)
+    print(f"the seed is {seed}", flush=True)
+    drivers, request = _cases_drivers(step, task, [], seed), dataclasses.replace(request, seed=seed)
+    return fuzz(step.fuzz, drivers, extent, request, chooses_workers=not step.workers, scripts=task.options.scripts)
+
+
+def _seed_of(step: Fuzz, task: Task) -> int:
+    if step.seed is not None:
+        return step.seed
+    return int(today().strftime("%Y%m%d")) if task.is_nightly else 0
 
 
 def _drivers(task: Task, step: Tests, setting: Setting) -> list[Driver]:
@@ -88,8 +116,12 @@ def _drivers(task: Task, step: Tests, setting: Setting) -> list[Driver]:
         driver = build_driver(list(map(Path, step.build)), asked, objects, default_cache(), setting.chips)
         driver.name = step.name
         return [driver]
+    if isinstance(step, Fuzz):  # Its failures are rerun as a list of cases.
+        problems = sorted({test for _, test in task.options.tests or ()})
+        return [*_cases_drivers(step, task, select_cases(problems, []), _seed_of(step, task))]
     assert isinstance(step, Cases)
-    return _cases_drivers(step, task)
+    cases = select_cases(inline_cases(step, task.job), list(map(Path, step.include)))
+    return [*_cases_drivers(step, task, cases, step.seed)]
 
 
 def _python_of_the_job(task: Task) -> str | None:
@@ -98,7 +130,7 @@ def _python_of_the_job(task: Task) -> str | None:
     return f"{venv}/bin/python" if venv and venv != task.outer_venv else None
 
 
-def _python_for_cases(step: Cases, task: Task) -> str:
+def _python_for_cases(step: Kernels, task: Task) -> str:
     if step.python:
         return step.python
     python = _python_of_the_job(task)
@@ -108,22 +140,20 @@ def _python_for_cases(step: Cases, task: Task) -> str:
     return sys.executable
 
 
-def _cases_drivers(step: Cases, task: Task) -> list[Driver]:
-    from kernelproof.runner.suites import cases_drivers, select_cases
-
+def _cases_drivers(step: Kernels, task: Task, cases: Sequence[Case], seed: int) -> "list[CasesDriver]":
     job, python = task.job, _python_for_cases(step, task)
     if python != sys.executable:
         print(f"the interpreter is {python}", flush=True)
     # On a GPU's lane, a quiet fall-back to the CPU would be green and check nothing.
     on_gpu = job.gpu_targets and step.backend != ("numpy",) and step.arrays != "numpy"
     drivers = cases_drivers(
-        select_cases(inline_cases(step, job), list(map(Path, step.include))),
+        cases,
         backends=step.backend,
         device=step.device or ("cuda" if on_gpu else None),
         arrays=step.arrays,
         options={
             "repeat": step.repeat,
-            "seed": step.seed,
+            "seed": seed,
             "solutions": step.solutions,
             "require": " ".join(step.require),
         },
@@ -140,7 +170,7 @@ def _cases_drivers(step: Cases, task: Task) -> list[Driver]:
     ]
 
 
-def _needs_gpu(backend: str | None, step: Cases, job: Job) -> bool:
+def _needs_gpu(backend: str | None, step: Kernels, job: Job) -> bool:
     """Whether the CPU would only be a fall-back. NumPy always runs there, and a user's own function may."""
     if step.device or job.target:
         return False

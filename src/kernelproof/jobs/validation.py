@@ -4,7 +4,7 @@ import os
 import re
 from collections.abc import Iterable, Iterator
 
-from kernelproof.config.job import Build, Cases, Command, Ctest, Diff, Gtest, Job, Step, Tests, has_tests
+from kernelproof.config.job import Build, Cases, Command, Ctest, Diff, Fuzz, Gtest, Job, Kernels, Step, Tests, has_tests
 from kernelproof.errors import InputError, unknown
 from kernelproof.jobs.paths import read_paths
 from kernelproof.jobs.schedule import Schedule, combinations, inline_cases, plain_name
@@ -22,7 +22,9 @@ def validate(job: Job, setting: Setting) -> None:
         names = [name for name in inline_cases(step, job) if isinstance(name, str)] if isinstance(step, Cases) else []
         try:
             _check(step, setting)
-            if isinstance(step, Cases):
+            if isinstance(step, Fuzz):
+                _check_search(step)
+            if isinstance(step, Kernels):
                 _check_cases(step, names, job)
         except InputError as error:
             line = step.line if isinstance(step, Step) else job.target_line
@@ -56,7 +58,17 @@ def _check(step: Job | Step, setting: Setting) -> None:
             raise InputError(f"build takes kernel sources, and {source[:80]!r} looks like a command; give that to run")
 
 
-def _check_cases(step: Cases, names: list[str], job: Job) -> None:
+def _check_search(step: Fuzz) -> None:
+    from kernelproof.plan.search.space import spaces_of
+
+    if step.for_ is None and step.count is None:
+        raise InputError("say how long to search, as in for: 10m, or give a count")
+    if step.keyword or step.max_failures:
+        raise InputError("a search has no list of tests for keyword or max_failures; fix keys, as in conv:dtype=f16")
+    spaces_of(name for name in step.fuzz if ".py:" not in name and "$" not in name)  # An earlier step may write a file.
+
+
+def _check_cases(step: Kernels, names: list[str], job: Job) -> None:
     # These bring NumPy, which other jobs should not wait for.
     from kernelproof.backends import check_backend_name
     from kernelproof.numerics.declarations import parse_declarations
@@ -91,7 +103,7 @@ def rules_for_no_step(job: Job, rules: Iterable[Rule]) -> Iterator[Rule]:
     for step in (one for declared in job.all_steps for one in combinations(declared)):
         if has_tests(step):
             names.append(step.name)
-        if isinstance(step, Cases):
+        if isinstance(step, Kernels):
             names += (f"{step.name}/{backend}" for backend in step.backend)
         if isinstance(step, Gtest) and not step.is_one_program:
             names.append(f"{step.name}/")

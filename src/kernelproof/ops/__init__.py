@@ -1,7 +1,7 @@
 """The registry of operations, and the reader of problems' ids. Each operation has a package of its own."""
 
 import re
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Mapping, Sequence
 from types import ModuleType
 
 from kernelproof.errors import InputError, about, import_needing, unknown
@@ -41,11 +41,13 @@ def parse_problem(line: str) -> Problem:
     op, colon, rest = line.partition("#")[0].partition(":")
     with about(line.strip()[:300]):
         if found := _match_in_file(line):
-            problem: Problem = _loading().load(found["file"], found["name"], _fields(found["keys"] or "", str))
+            problem: Problem = _loading().load(
+                found["file"], found["name"], parse_fields(found["keys"] or "", keep_case=True)
+            )
             return problem
         if not colon:
             raise InputError(f"expected OPERATION:KEY=VALUE,..., such as {_EXAMPLE}")
-        return make_problem(op.strip(), _fields(rest, str.lower))
+        return make_problem(op.strip(), parse_fields(rest))
 
 
 def is_in_file(line: str) -> bool:
@@ -61,7 +63,7 @@ def defined_suite(line: str) -> Sequence[Problem] | None:
     if not suite.isalpha():
         return None
     with about(line.strip()[:300]):
-        problem = _loading().load(found["file"], found["name"], fields := _fields(keys, str))
+        problem = _loading().load(found["file"], found["name"], fields := parse_fields(keys, keep_case=True))
         return list(_loading().suite(problem, suite.lower(), other_views="view" not in fields))
 
 
@@ -69,7 +71,9 @@ def _match_in_file(line: str) -> re.Match[str] | None:
     return _IN_FILE.fullmatch(line) if ".py:" in line else None
 
 
-def _fields(text: str, normalise: Callable[[str], str]) -> dict[str, str]:
+def parse_fields(text: str, *, keep_case: bool = False) -> dict[str, str]:
+    """Read `KEY=VALUE,...`. Only the sizes of a defined problem have upper case in their names."""
+    normalise = str if keep_case else str.lower
     fields: dict[str, str] = {}
     for pair in filter(str.strip, text.split(",")):
         key, equals, value = map(str.strip, pair.partition("="))

@@ -73,6 +73,8 @@ class Op:
     explain: Lazy = Lazy("kernelproof.ops.evidence:explain_by_position")
     # (kernel, problem) gives the `Caller` that hands operands to a kernel.
     caller: Lazy = Lazy("kernelproof.ops.calling:Caller")
+    # () gives the `Hints` with which a search draws better problems than the schema alone allows.
+    hints: Lazy | None = None
     suites: Mapping[str, Suite] = field(default_factory=dict)
     # An id that has one of these keys belongs to another record of the same name.
     specialised_by: Mapping[str, "Op"] = field(default_factory=dict)

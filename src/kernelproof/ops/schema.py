@@ -30,6 +30,10 @@ class Key:
     name: str = ""  # In an id. By default, that of its attribute.
     operand: str = ""  # The one operand whose place in memory it describes.
 
+    @property
+    def is_required(self) -> bool:
+        return self.default is _REQUIRED
+
     def __set_name__(self, owner: type, name: str) -> None:
         self.name = self.name or name
 
@@ -60,7 +64,7 @@ class Schema:
         self.keys = {each.name: each for each in keys}
         self.operand_keys = frozenset(name for name, each in self.keys.items() if each.operand)
         self._advice = advice  # For an id that lacks a required key.
-        self._required = [name for name, each in self.keys.items() if each.default is _REQUIRED]
+        self._required = [name for name, each in self.keys.items() if each.is_required]
         self._derived = {
             name: each.default.compute for name, each in self.keys.items() if type(each.default) is Derived
         }

@@ -100,7 +100,8 @@ def describe(run: Run, baseline: Past | None, history: Sequence[Past] = (), warn
     lost: list[str] = []  # The baseline's suites that this run should have had.
     if baseline:
         asked = {suite for suite in baseline.outcomes if baseline.step_of.get(suite) not in job.left_out}
-        gone = [each for each in absent(tests, baseline) if each[0] in asked]
+        listed = asked - {suite.name for suite in header.suites if suite.is_search}
+        gone = [each for each in absent(tests, baseline) if each[0] in listed]
         blocked = _blocked(steps, lines, baseline)
         lost = sorted(asked - blocked - run.plan.keys())
         uncollected = {test.suite for test in tests if test.reason.startswith(UNCOLLECTED)}

@@ -30,6 +30,7 @@ class Suite(msgspec.Struct, frozen=True):
     settings: dict[str, str | bool | int] = {}
     selection: str = ""  # A digest of what chose its tests, such as a filter. Empty if that is not known.
     min_tests: int | None = None  # As its step states it.
+    is_search: bool = False  # Its tests were drawn, so another run has others, and more or fewer.
 
     @property
     def identity(self) -> tuple[object, ...]:

@@ -28,6 +28,7 @@ def published(run: Run, secrets: Secrets) -> Run:
             settings={key: secrets.name(value) for key, value in suite.backend_settings.items()},
             selection=suite.selection if keeps_selection else "",
             min_tests=suite.min_tests,
+            is_search=suite.is_search,
         )
         for suite in run.header.suites
         if suite.name in safe_names

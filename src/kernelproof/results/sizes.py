@@ -87,7 +87,7 @@ class PassingSizes:
                 if checked < suite.min_tests:
                     reason = f"it checked {_tests(checked)}, and min_tests asks for {_tests(suite.min_tests)}"
                     yield Incident(suite.name, reason)
-            elif (before := self._last_checked(suite)) and 5 * checked <= 4 * before:
+            elif not suite.is_search and (before := self._last_checked(suite)) and 5 * checked <= 4 * before:
                 yield Incident(suite.name, _fewer(checked, before))
 
     def _last_checked(self, suite: Suite) -> int:

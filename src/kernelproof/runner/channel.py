@@ -29,6 +29,7 @@ class _Message(msgspec.Struct):
     picture: Picture | None = None
     variants: dict[str, str] | None = None
     declaration: str = ""
+    kernels: tuple[str, ...] = ()
 
 
 class ChannelSession(Session):
@@ -94,6 +95,7 @@ class ChannelSession(Session):
                         message.picture,
                         message.variants,
                         message.declaration,
+                        message.kernels,
                     ),
                 ]
             case "wait":

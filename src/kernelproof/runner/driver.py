@@ -11,7 +11,7 @@ from typing import Any
 from kernelproof.errors import SetupError
 from kernelproof.plan.case import Case
 from kernelproof.processes import Child, describe_exit
-from kernelproof.results.outcome import Outcome, Picture
+from kernelproof.results.outcome import Outcome, Picture, Result
 from kernelproof.runner.rerun import RerunCommand
 
 TICK_S = 0.005  # Events are read in bulk, since waking for each would cost more than an empty test does.
@@ -53,6 +53,23 @@ class Judged:
     picture: Picture | None = None
     variants: dict[str, str] | None = None
     declaration: str = ""
+    kernels: Sequence[str] = ()  # Digests of the names of those that a search's problem has launched.
+
+    def as_result(self, suite: str, source: str = "") -> Result:
+        return Result(
+            suite,
+            self.id,
+            self.outcome,
+            self.reason,
+            self.detail,
+            self.duration_s,
+            source,
+            symptom=self.symptom,
+            declaration=self.declaration,
+            variants=self.variants,
+            kernel_us=self.kernel_us,
+            picture=self.picture,
+        )
 
 
 @dataclass(frozen=True, slots=True)

@@ -127,20 +127,7 @@ class _SuiteRun:
 
     def _record(self, settled: Settled) -> None:
         verdict = settled.verdict
-        result = Result(
-            self._name,
-            verdict.id,
-            verdict.outcome,
-            verdict.reason,
-            verdict.detail,
-            verdict.duration_s,
-            self.suite.listing.sources.get(verdict.id, ""),
-            symptom=verdict.symptom,
-            declaration=verdict.declaration,
-            variants=verdict.variants,
-            kernel_us=verdict.kernel_us,
-            picture=verdict.picture,
-        )
+        result = verdict.as_result(self._name, self.suite.listing.sources.get(verdict.id, ""))
         result = self.suite.expectations.apply(result, ran=verdict.ran)
         if not result.is_good(()):
             result = replace(result, rerun=self._rerun_line([verdict.id]))

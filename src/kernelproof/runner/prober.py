@@ -1,51 +1,138 @@
-"""Check one case after another, where each depends on the verdicts so far, in a worker that may crash or hang."""
+"""Check problems that depend on the verdicts so far, in a worker that may crash or hang."""
 
+import collections
+import math
 import time
-from pathlib import Path
+from collections.abc import Iterator
+from typing import NamedTuple
 
 from kernelproof.errors import SetupError
 from kernelproof.processes import describe_exit
 from kernelproof.results.outcome import Outcome
+from kernelproof.runner.batch import Limits
 from kernelproof.runner.channel import ChannelSession
-from kernelproof.runner.driver import TICK_S, Judged, Launch, Started
+from kernelproof.runner.driver import TICK_S, Judged, Ready, Started, Waiting
 from kernelproof.runner.drivers.cases import CasesDriver
+from kernelproof.runner.slots import Slot, disk_errors
 
-_STARTUP_S = 600
+
+class Question(NamedTuple):
+    """A problem for a worker to check."""
+
+    id: str
+    # A search has drawn it, so it is skipped if it is not for this kernel. Otherwise it is being shrunk, and its
+    # symptom is one that other sizes and types keep.
+    is_drawn: bool = False
+    script: str = ""  # A failing call is written to this file.
+    declare: str = ""  # These three are a rule's, and come on top of the run's options.
+    repeat: int = 1
+    limit_s: float | None = None
+
+
+class LostBetweenChecks(SetupError):
+    """A worker's process has ended when it was checking nothing, as when a kernel has damaged its heap."""
+
+    def __init__(self, latest: str, output: str) -> None:
+        super().__init__(f"a worker ended between two checks; its last problem was {latest}")
+        self.output = output
 
 
 class Prober:
-    def __init__(self, driver: CasesDriver, launch: Launch, limit_s: float) -> None:
-        self._driver, self._launch, self._limit_s = driver, launch, limit_s
-        self._session: ChannelSession | None = None
+    """A worker that answers questions in order. It is dropped when it dies, hangs or has lost its GPU.
 
-    def check(self, problem: str, script: Path | None = None) -> Judged:
-        """The symptom is one that other sizes and types keep. With `script`, a failing call is written there."""
-        session = self._session = self._session or self._driver.serve(self._launch)
-        session.ask({"id": problem, "script": script and str(script)})
-        verdict = self._wait(session, problem)
-        if not verdict.clean and verdict.outcome in (Outcome.FAILED, Outcome.CRASHED, Outcome.TIMEOUT, Outcome.NOT_RUN):
-            self.close()
-        return verdict
+    Attributes:
+        is_ready: It has a process, and that has opened its backend.
+    """
+
+    def __init__(self, driver: CasesDriver, slot: Slot, limits: Limits) -> None:
+        self._driver, self._slot, self._limits = driver, slot, limits
+        self._session: ChannelSession | None = None
+        self._asked: collections.deque[Question] = collections.deque()
+        self._deadline, self._is_checking = math.inf, False
+        self._latest = "none"
+        self.is_ready = False
+
+    @property
+    def open_questions(self) -> int:
+        return len(self._asked)
+
+    def start(self) -> None:
+        """Start a process, unless there is one."""
+        if self._session is None:
+            launch = self._slot.take()
+            assert launch is not None
+            with disk_errors():
+                self._session = self._driver.serve(launch)
+            self._deadline = time.monotonic() + self._limits.startup_s
+
+    def ask(self, question: Question) -> None:
+        self.start()
+        assert self._session is not None
+        self._asked.append(question)
+        self._session.ask(question._asdict())
+
+    def answers(self) -> Iterator[tuple[Judged, bool]]:
+        """The verdicts that have come, each with whether it has cost the worker its process.
+
+        Raises:
+            SetupError: The process has ended, or has hung, outside any check.
+        """
+        if (session := self._session) is None:
+            return
+        code, now = session.child.poll(), time.monotonic()
+        for event in session.events(last=code is not None):
+            if isinstance(event, Ready | Waiting):
+                self.is_ready, self._deadline = True, math.inf
+            elif isinstance(event, Started):
+                self._is_checking, self._deadline = True, now + self._limit_s
+            elif isinstance(event, Judged):
+                self._latest = self._asked.popleft().id
+                self._is_checking, self._deadline = False, math.inf
+                if not event.clean:
+                    self.close()
+                yield event, not event.clean
+                if not event.clean:
+                    return
+        if code is not None or now > self._deadline:
+            yield self._last_verdict(session, code), True
+
+    def take_back(self) -> list[Question]:
+        """The questions that a lost process has left unanswered."""
+        if self._session is not None:
+            return []
+        left, self._asked = list(self._asked), collections.deque()
+        return left
+
+    def check(self, question: Question) -> Judged:
+        """Ask the only question, and wait for its answer."""
+        self.ask(question)
+        while True:
+            for verdict, _ in self.answers():
+                return verdict
+            time.sleep(TICK_S)
 
     def close(self) -> None:
         if self._session:
             self._session.close()
-            self._session = None
+            self._slot.release()
+        self._session, self.is_ready, self._is_checking = None, False, False
 
-    def _wait(self, session: ChannelSession, problem: str) -> Judged:
-        deadline, started = time.monotonic() + _STARTUP_S, False
-        while True:
-            code = session.child.poll()
-            for event in session.events(last=code is not None):
-                if isinstance(event, Judged):
-                    return event
-                if isinstance(event, Started):
-                    deadline, started = time.monotonic() + self._limit_s, True
-            if code is not None or time.monotonic() > deadline:
-                break
-            time.sleep(TICK_S)
-        reason = f"no end in {self._limit_s:g} s" if code is None else f"its process ended with {describe_exit(code)}"
-        if not started:
-            raise SetupError(f"the worker did not start. It printed:\n{session.last_words(None)}")
-        outcome = Outcome.TIMEOUT if code is None else Outcome.CRASHED
-        return Judged(problem, outcome, reason, f"{outcome.upper()} {problem}\n  {reason}", symptom=reason)
+    @property
+    def _limit_s(self) -> float:
+        return self._asked[0].limit_s or self._limits.test_s
+
+    def _last_verdict(self, session: ChannelSession, code: int | None) -> Judged:
+        output = session.last_words(None)
+        if not self.is_ready:
+            raise SetupError(f"the worker did not start. It printed:\n{output}")
+        if not self._is_checking:
+            self.close()
+            raise LostBetweenChecks(self._latest, output)
+        if code is None:
+            outcome, reason = Outcome.TIMEOUT, f"no end in {self._limit_s:g} s"
+        else:
+            outcome, reason = Outcome.CRASHED, f"its process ended with {describe_exit(code)}"
+        whole = "; ".join(filter(None, (reason, "" if code is None else session.cause_of_death(code, output))))
+        problem = self._asked.popleft().id
+        self.close()
+        return Judged(problem, outcome, whole, f"{outcome.upper()} {problem}\n  {whole}", symptom=reason)

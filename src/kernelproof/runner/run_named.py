@@ -1,11 +1,13 @@
 """Run what a command line names. The workers for its cases load their backend while those are listed."""
 
+from collections.abc import Mapping
 from contextlib import closing
 from dataclasses import replace
+from typing import Any
 
 from kernelproof.errors import ExitCode
 from kernelproof.runner.run_suites import Request, run_suites
-from kernelproof.runner.sharing import worker_environments
+from kernelproof.runner.sharing import Sharing, worker_environments
 from kernelproof.runner.standby import Choice, Standbys
 from kernelproof.runner.suites import Suites, make_drivers
 from kernelproof.targets.host import usable_cpus
@@ -26,15 +28,20 @@ def run_named(suites: Suites, request: Request, *, chooses_workers: bool) -> Exi
         standbys.keep(len(first.cases))
         first.standbys, workers = standbys, 1
         if chooses_workers and _may_share_a_gpu(suites, request):
-            workers = min(len(first.cases) // _CASES_PER_WORKER, usable_cpus() // (2 * request.sharing.runners))
+            workers = len(first.cases) // _CASES_PER_WORKER
         if workers > 1:
-            room = standbys.first.description(first.name, request.limits.startup_s)["most_workers"]
-            workers = min(workers, room, _MOST_WORKERS)
+            description = standbys.first.description(first.name, request.limits.startup_s)
+            workers = min(workers, most_workers_on_a_gpu(request.sharing, description))
         if workers <= 1:
             return run_suites([first, *others], request)
     request = replace(request, sharing=replace(request.sharing, workers=workers, pin=False))
     with closing(_start_standbys(suites, request)) as first.standbys:
         return run_suites([first, *others], request)
+
+
+def most_workers_on_a_gpu(sharing: Sharing, description: Mapping[str, Any]) -> int:
+    """As many as its memory and the host's CPUs are good for. `description` is a worker's."""
+    return min(int(description["most_workers"]), usable_cpus() // (2 * sharing.runners), _MOST_WORKERS)
 
 
 def _start_standbys(suites: Suites, request: Request) -> Standbys:

@@ -89,7 +89,7 @@ class Request:
 def run_suites(drivers: Sequence[Driver], request: Request) -> ExitCode:
     began = time.monotonic()
     _validate(drivers, request)
-    rules = request.setting.rulebook.rules  # A mistake in them shows before any suite is listed.
+    _ = request.setting.rulebook  # A mistake in the rules shows before any suite is listed.
     prefix = None
     if request.loads:
         from kernelproof.runner.loads import Prefix  # Other runs should not wait for the readers of binaries.
@@ -111,7 +111,7 @@ def run_suites(drivers: Sequence[Driver], request: Request) -> ExitCode:
                 raise SetupError("interrupted before any test had run") from None
         if not request.is_a_step:
             request.setting.report_unused_rules()
-        run = _plan(suites, request, earlier, rules)
+        run = _plan(suites, request, earlier)
         journal = stack.enter_context(contextlib.closing(Journal(request.out))) if request.out else None
         if journal and request.out:
             run = _resumed(run, request.out, resume=request.resume)
@@ -194,7 +194,7 @@ def _list_base(driver: Driver, base: str, slot: Slot, limits: Limits) -> Listed:
         raise SetupError(f"--base {base}: {error}") from error
 
 
-def _plan(suites: Sequence[Listed], request: Request, earlier: Run | None, rules: Sequence[Rule]) -> Run:
+def _plan(suites: Sequence[Listed], request: Request, earlier: Run | None) -> Run:
     whole: Plan = {}
     for suite in suites:
         if not suite.listing.tests:
@@ -221,12 +221,18 @@ def _plan(suites: Sequence[Listed], request: Request, earlier: Run | None, rules
         Suite(name, len(tests), digest(tests), each.listing.settings, selection)
         for each, (name, tests) in zip(suites, whole.items(), strict=True)
     ]
+    plan = {name: select_shard(tests, *request.shard) for name, tests in whole.items()}
+    return Run(new_header(suites, described, request), plan, [], [])
+
+
+def new_header(suites: Sequence[Listed], described: list[Suite], request: Request) -> RunHeader:
+    rules = request.setting.rulebook.rules
     targets = [str(suite.settings["target"]) for suite in described if "target" in suite.settings]
     if rules and not targets:
         targets = [request.setting.host_target.chip.name]
     versions = {"kernelproof": kernelproof.__version__, "python": platform.python_version()}
     listings = [suite.listing for suite in suites] if request.shard[1] > 1 else []  # Hashing a program takes time.
-    header = RunHeader(
+    return RunHeader(
         origin=origin_of(request.setting.environment, Path.cwd(), listings),
         finished=False,
         started=datetime.datetime.now(datetime.UTC).isoformat(timespec="seconds"),
@@ -246,7 +252,6 @@ def _plan(suites: Sequence[Listed], request: Request, earlier: Run | None, rules
             ]
         ),
     )
-    return Run(header, {name: select_shard(tests, *request.shard) for name, tests in whole.items()}, [], [])
 
 
 def _resumed(run: Run, folder: Path, *, resume: bool) -> Run:

@@ -19,11 +19,15 @@ from kernelproof.plan import simpler
 from kernelproof.plan.demands import Demands
 from kernelproof.plan.solutions import Solution
 from kernelproof.processes import Child, no_strays
+from kernelproof.report.status_line import StatusLine
+from kernelproof.results.findings import Shrunk
 from kernelproof.results.outcome import TRIAGED, Outcome
-from kernelproof.runner.driver import TICK_S, Judged, Launch
+from kernelproof.runner.batch import Limits
+from kernelproof.runner.driver import TICK_S, Judged
 from kernelproof.runner.drivers.cases import CasesDriver
-from kernelproof.runner.prober import Prober
-from kernelproof.runner.slots import disk_errors
+from kernelproof.runner.listed import list_suite
+from kernelproof.runner.prober import Prober, Question
+from kernelproof.runner.slots import Slot, disk_errors
 from kernelproof.runner.standby import Choice
 from kernelproof.runner.suites import require_kernel
 
@@ -33,46 +37,19 @@ _TYPES = ("f32", "f16", "bf16")
 
 
 @dataclass(frozen=True, slots=True)
-class Shrunk:
-    given: str
-    problem: str
-    diagnosis: str
-    matters: dict[str, str]  # Each key that is left, and what a change of it does.
-    irrelevant: list[str]
-    checks: int
-    finished: bool  # Within the budget.
-    script: str
-    script_shows_it: bool
-    script_output: str
+class ShrinkJob:
+    """A failing problem, and how it is checked."""
 
-    def __str__(self) -> str:
-        width = max(map(len, self.matters), default=0)
-        ending = "" if self.finished else "; the budget ran out, so it may shrink further"
-        shows = (
-            "shows the fault without kernelproof" if self.script_shows_it else "DOES NOT show the fault when run alone"
-        )
-        return "\n".join(
-            [
-                self.diagnosis,
-                f"shrunk in {self.checks:,} checks from {self.given}{ending}",
-                *["what matters:"] * bool(self.matters),
-                *(f"  {key:{width}}  {effect}" for key, effect in self.matters.items()),
-                *[f"what does not: {', '.join(self.irrelevant)}"] * bool(self.irrelevant),
-                f"{self.script} {shows}:",
-                *(f"  {line}" for line in self.script_output.splitlines()[-8:]),
-            ]
-        )
+    line: str
+    choice: Choice
+    options: Mapping[str, str | int | bool]
+    script: str  # The file to write.
+    limit_s: float  # For one check.
+    budget_s: float  # For starting further ones.
 
 
-def shrink(
-    line: str,
-    choice: Choice,
-    options: Mapping[str, str | int],
-    out: Path,
-    *,
-    limit_s: float,
-    budget_s: float,
-) -> Shrunk:
+def shrink(job: ShrinkJob) -> Shrunk:
+    line, choice, options, out = job.line, job.choice, job.options, Path(job.script)
     given = parse_problem(line)
     require_kernel(line, [choice.backend])
     if (solution := Solution.of(line)) and solution.belongs_to(choice.backend or "") and not options.get("variant"):
@@ -84,23 +61,28 @@ def shrink(
         raise InputError(f"{out} exists already; remove it, or give another file with --script")
     with contextlib.ExitStack() as stack:
         with disk_errors():
-            launch = Launch(dict(os.environ), Path(stack.enter_context(tempfile.TemporaryDirectory(prefix="kp-"))))
+            folder = Path(stack.enter_context(tempfile.TemporaryDirectory(prefix="kp-")))
         stack.enter_context(no_strays())
-        driver = CasesDriver("the backend", {}, choice, options, choice.arrays)
-        note(driver.list_tests(launch, 600).remark)
-        prober = stack.enter_context(contextlib.closing(Prober(driver, launch, limit_s)))
+        driver, slot = CasesDriver("the backend", {}, choice, options, choice.arrays), Slot(os.environ, folder)
+        note(list_suite(driver, slot, Limits(job.limit_s)).listing.remark)
+        prober = stack.enter_context(contextlib.closing(Prober(driver, slot, Limits(job.limit_s))))
+        status = stack.enter_context(contextlib.closing(StatusLine()))
 
-        def check(problem: str) -> Judged:
-            return prober.check(demands.added_to(problem))
+        def check(problem: str, script: Path | None = None) -> Judged:
+            return prober.check(Question(demands.added_to(problem), script=str(script or "")))
+
+        def check_with_progress(problem: str) -> Judged:
+            status.show(lambda: f"{len(search.seen):,} checks; the simplest that fails so far is {search.best}")
+            return check(problem)
 
         first = check(str(given))
         if first.outcome not in TRIAGED:
             why = "give --repeat if it fails only at times" if first.outcome is Outcome.PASSED else first.reason
             raise SetupError(f"there is nothing to shrink, as the outcome of {given} is {first.outcome}; {why}")
-        search = _Search(given, first, check, time.monotonic() + budget_s)
+        search = _Search(given, first, check_with_progress, time.monotonic() + job.budget_s)
         search.run()
         matters, irrelevant = search.factors(given)
-        prober.check(demands.added_to(str(search.best)), draft := launch.folder / "script.py")
+        check(str(search.best), draft := folder / "script.py")
         prober.close()
         if not draft.exists():
             raise SetupError(f"no script could be written for {search.best}; raise --timeout")
@@ -108,7 +90,7 @@ def shrink(
             shutil.copyfile(draft, out)
         except OSError as error:
             raise SetupError(f"--script {out}: {error.strerror}; give another file") from error
-        shows, output = _run_script(out, launch, first.outcome, limit_s)
+        shows, output = _run_script(out, first.outcome, job.limit_s)
     return Shrunk(
         str(given),
         str(search.best),
@@ -123,8 +105,8 @@ def shrink(
     )
 
 
-def _run_script(script: Path, launch: Launch, outcome: Outcome, limit_s: float) -> tuple[bool, str]:
-    with contextlib.closing(Child([sys.executable, "-P", str(script.absolute())], launch.environment, None)) as child:
+def _run_script(script: Path, outcome: Outcome, limit_s: float) -> tuple[bool, str]:
+    with contextlib.closing(Child([sys.executable, "-P", str(script.absolute())], os.environ, None)) as child:
         deadline = time.monotonic() + limit_s + (10 if outcome is Outcome.TIMEOUT else 600)
         while (code := child.poll()) is None and time.monotonic() < deadline:
             child.read()

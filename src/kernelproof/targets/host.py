@@ -28,6 +28,15 @@ def cpu_quota(root: Path = _ROOT) -> int | None:
     return min(quotas, default=None)
 
 
+def total_memory_bytes(root: Path = _ROOT) -> int:
+    """The host's memory, or the least limit that a cgroup sets."""
+    limits = [psutil.virtual_memory().total]
+    for folder in _cgroups(root, "memory"):
+        words = _words(folder / "memory.max") or _words(folder / "memory.limit_in_bytes")
+        limits += [int(word) for word in words[:1] if word.isdigit()]
+    return min(limits)
+
+
 def free_memory_bytes(root: Path = _ROOT) -> int:
     """What can be allocated without swapping or meeting a cgroup's limit."""
     memory = psutil.virtual_memory()

@@ -15,6 +15,7 @@ from kernelproof.targets.detect import has_gpu_driver
 from kernelproof.verify import wording
 from kernelproof.verify.check import check_variants
 from kernelproof.verify.last_words import LastWords
+from kernelproof.verify.launched_kernels import LaunchedKernels
 from kernelproof.verify.options import Options
 from kernelproof.verify.requirements.checking import Requirements
 from kernelproof.verify.verdict import Verdict, with_note
@@ -62,6 +63,7 @@ class BoundBackend:
         *,
         if_claimed: bool = False,
         announce: Callable[[str], None] | None = None,
+        launched: LaunchedKernels | None = None,
     ) -> Verdict:
         """Check one problem. With `if_claimed`, a kernel whose signature does not fit the problem is not called.
 
@@ -84,6 +86,8 @@ class BoundBackend:
         if announce and self.backend.variant_named:
             last_words = LastWords(announce)
             first, announce = last_words.watching(first), last_words.announce
+        if launched:
+            first = launched.watching(first)
         requirements = Requirements(options, variant_for, announce)
         verdict = check_variants(first, problem, device, options, self.backend.name, requirements=requirements)
         if self.backend.arrays is None:

@@ -2,7 +2,6 @@
 
 import contextlib
 from collections.abc import Callable, Iterator
-from dataclasses import replace
 
 from kernelproof.ops.variant import Variant
 
@@ -21,18 +20,11 @@ class LastWords:
 
     def watching(self, variant: Variant) -> Variant:
         """The same variant, whose calls are announced, as are those of the others that it discovers."""
+        return variant.within(self._announcing)
 
-        @contextlib.contextmanager
-        def around() -> Iterator[None]:
-            if variant.name != self._variant:
-                self._variant = variant.name
-                self.announce(self._cause)
-            with variant.around():
-                yield
-
-        def discover(most: int | None) -> tuple[str, Iterator[Variant]]:
-            assert variant.discover is not None
-            name, others = variant.discover(most)
-            return name, map(self.watching, others)
-
-        return replace(variant, around=around, discover=discover if variant.discover else None)
+    @contextlib.contextmanager
+    def _announcing(self, variant: Variant) -> Iterator[None]:
+        if variant.name != self._variant:
+            self._variant = variant.name
+            self.announce(self._cause)
+        yield

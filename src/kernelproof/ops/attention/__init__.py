@@ -14,6 +14,7 @@ ATTENTION = Op(
     torch_call=Lazy(f"{__name__}.torch_call:torch_call"),
     numpy_kernel=Lazy(f"{__name__}.numpy_kernel:kernel"),
     mutants=Lazy(f"{__name__}.mutants:mutants"),
+    hints=Lazy(f"{__name__}.hints:hints"),
     suites=SUITES,
     probe="heads=2,len=9,dim=8,dtype=bf16,causal=1",
     batch_keys=("batch",),

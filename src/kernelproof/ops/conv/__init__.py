@@ -14,6 +14,7 @@ CONV = Op(
     torch_call=Lazy(f"{__name__}.torch_call:torch_call"),
     numpy_kernel=Lazy(f"{__name__}.numpy_kernel:kernel"),
     mutants=Lazy(f"{__name__}.mutants:mutants"),
+    hints=Lazy(f"{__name__}.hints:hints"),
     suites=SUITES,
     probe="n=5,c=3,k=4,size=6x5,filter=3,dtype=bf16,padding=1",
     batch_keys=("n",),

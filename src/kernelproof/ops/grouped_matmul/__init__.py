@@ -14,5 +14,6 @@ GROUPED_MATMUL = Op(
     torch_reference=Lazy(f"{__name__}.torch_call:reference"),
     numpy_kernel=Lazy(f"{__name__}.numpy_kernel:kernel"),
     mutants=Lazy(f"{__name__}.mutants:mutants"),
+    hints=Lazy(f"{__name__}.hints:hints"),
     probe="n=9,k=24,dtype=bf16,groups=3+0+5",
 )

@@ -15,6 +15,7 @@ MATMUL = Op(
     torch_reference=Lazy(f"{__name__}.torch_call:reference"),
     numpy_kernel=Lazy(f"{__name__}.numpy_kernel:kernel"),
     mutants=Lazy(f"{__name__}.mutants:mutants"),
+    hints=Lazy(f"{__name__}.hints:hints"),
     explain=Lazy(f"{__name__}.causes:explain"),
     suites=SUITES,
     specialised_by={"groups": GROUPED_MATMUL},

@@ -47,7 +47,7 @@ def _parse_dtype(text: str) -> Format | str:
 
 def _memory_keys(operand: str) -> tuple[Any, ...]:
     """A matrix's leading dimension, batch stride, offset and views. None is the least value."""
-    kinds = ((parse_ld, None), (parse_count, None), (parse_count, 0), (parse_views, Views()))
+    kinds = ((parse_ld, None), (parse_ld, None), (parse_count, 0), (parse_views, Views()))
     return tuple(key(parse, default, operand=operand) for parse, default in kinds)
 
 

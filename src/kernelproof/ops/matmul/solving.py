@@ -87,6 +87,8 @@ def answers(small: SmallMatmul, output: str) -> Intervals:
     xp, arithmetic, epilogue = small.a.xp, small.arithmetic, small.epilogue
     if output == "aux" and epilogue.aux:
         value, fmt = _before_activation(small), epilogue.aux
+        if fmt.largest > arithmetic.acc.largest:  # A sum that has overflowed stays Inf, though this type would hold it.
+            value = value._replace(undefined=value.undefined | (abs(value.reference) > arithmetic.acc.largest))
     else:
         is_used_again = epilogue.amax or epilogue.dbias == "d"
         value, fmt = activated(small) if is_used_again else _activated(small), arithmetic.out

@@ -8,7 +8,7 @@ from kernelproof.ops.key_values import Views, parse_choice, parse_count
 from kernelproof.ops.schema import Values
 
 _AXES = ("batch", "rows", "cols")
-_VIEWS = (
+VIEWS = (
     "step",
     "batch_middle",
     "batch_inner",
@@ -38,7 +38,7 @@ class Steps(NamedTuple):
 
 
 class Padding(int):
-    """A leading dimension written as `+N`: that much more than the default."""
+    """A leading dimension or a batch stride written as `+N`: that much more than the default."""
 
     def __str__(self) -> str:
         return f"+{int(self)}"
@@ -49,8 +49,8 @@ def parse_ld(text: str) -> int:
 
 
 def parse_views(text: str) -> Views:
-    words = {parse_choice(word.strip().replace("-", "_"), ("plain", *_VIEWS)) for word in text.split("+")}
-    return Views(view for view in _VIEWS if view in words)
+    words = {parse_choice(word.strip().replace("-", "_"), ("plain", *VIEWS)) for word in text.split("+")}
+    return Views(view for view in VIEWS if view in words)
 
 
 def parse_layout(text: str) -> str:
@@ -109,8 +109,8 @@ def normalise(values: Values, letter: str, shape: Triple, column_major: bool) ->
         return
     if "batch_middle" in views and "batch_inner" in views:
         raise InputError(f"{keys.view}={views}: the batch axis has one place; keep one of the two")
-    views = {*views, "broadcast_batch"} if stride == 0 else views
-    values[keys.view] = Views(view for view in _VIEWS if view in views and (shape[0] > 1 or "batch" not in view))
+    views = {*views, "broadcast_batch"} if stride == 0 and not isinstance(stride, Padding) else views
+    values[keys.view] = Views(view for view in VIEWS if view in views and (shape[0] > 1 or "batch" not in view))
     values[keys.ld] = values[keys.stride] = None
 
     default = steps_of(values, letter, shape, column_major)
@@ -123,9 +123,8 @@ def normalise(values: Values, letter: str, shape: Triple, column_major: bool) ->
         )
     if ld != default.line:
         values[keys.ld] = ld
-    if (
-        shape[0] > 1
-        and "broadcast_batch" not in views
-        and stride != steps_of(values, letter, shape, column_major).batch
-    ):
+    least_stride = steps_of(values, letter, shape, column_major).batch
+    if isinstance(stride, Padding):
+        stride = least_stride + stride
+    if shape[0] > 1 and "broadcast_batch" not in views and stride != least_stride:
         values[keys.stride] = stride

@@ -18,6 +18,7 @@ def _norm(name: str, problem_class: type[Norm], cases: Mapping[str, Suite], free
         torch_call=Lazy(f"{__name__}.torch_call:{name}"),
         numpy_kernel=Lazy(f"{__name__}.numpy_kernel:kernel"),
         mutants=Lazy(f"{__name__}.mutants:mutants"),
+        hints=Lazy(f"{__name__}.hints:hints"),
         suites=cases,
         probe=f"{probe},dtype=bf16",
         batch_keys={"row": ("rows",), "n": ("n",)}.get(free_axis, ()),

@@ -7,7 +7,7 @@ from collections.abc import Mapping, Sequence
 from contextlib import closing
 from dataclasses import dataclass
 from pathlib import Path
-from typing import Any
+from typing import Any, Self
 
 from kernelproof.errors import SetupError
 from kernelproof.plan.case import Case
@@ -37,9 +37,10 @@ class CasesDriver(Driver):
     needs_gpu: bool = False  # Nobody asked for the CPU, so falling back on it is an error.
     python: str = sys.executable  # The interpreter of its workers, whose torch they use.
     standbys: Standbys | None = None  # Workers that have this backend open already, or soon will.
+    description: Mapping[str, Any] = dataclasses.field(default_factory=dict)  # A worker's, once it has been listed.
 
     def list_tests(self, launch: Launch, limit_s: float) -> Listing:
-        answer = self._description(launch, limit_s)
+        answer = self.description = self._description(launch, limit_s)
         opened = Choice(*answer["opened"])
         if self.needs_gpu and opened.device == "cpu":
             raise SetupError(
@@ -109,7 +110,7 @@ class CasesDriver(Driver):
         return self._worker(launch)
 
     def rerun_command(self, tests: Sequence[str]) -> RerunCommand | None:
-        if any(self.cases[test].unsupported for test in tests):
+        if any(self.cases[test].unsupported for test in tests if test in self.cases):
             return None
         words = [
             "kernelproof",
@@ -128,10 +129,10 @@ class CasesDriver(Driver):
                     words += [f"--{name}", word]
         return RerunCommand(words)
 
-    def at_base(self, base: str) -> Driver:
+    def at_base(self, base: str) -> Self:
         return dataclasses.replace(self, choice=Choice(base, self.choice.device, self.arrays), standbys=None)
 
-    def varied(self, backend: str | None, options: Mapping[str, str | int | None]) -> Driver:
+    def varied(self, backend: str | None, options: Mapping[str, str | int | None]) -> Self:
         given = {name: value for name, value in options.items() if value}
         if "declare" in given:
             given["declare"] = f"{self.options.get('declare', '')} {given['declare']}".strip()

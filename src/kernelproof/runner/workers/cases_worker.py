@@ -1,12 +1,11 @@
 """Open a backend and a device, and check a batch of cases on them: `python -m ... CHOICE ANSWER.json FD`."""
 
-import contextlib
+import functools
 import gc
 import importlib.metadata
 import json
 import os
 import sys
-from collections.abc import Iterator
 from dataclasses import replace
 from pathlib import Path
 from typing import Any
@@ -19,19 +18,18 @@ from kernelproof.ops.base import Problem
 from kernelproof.plan.demands import Demands
 from kernelproof.plan.solutions import Solution
 from kernelproof.results.outcome import Outcome
-from kernelproof.runner.sharing import WORKERS
-from kernelproof.runner.workers.link import GPU_LOCK, Link
+from kernelproof.runner.workers.link import Link
+from kernelproof.runner.workers.turns import Turns
 from kernelproof.verify import places, wording
 from kernelproof.verify.bound_backend import BoundBackend
 from kernelproof.verify.failure import FailureKind
-from kernelproof.verify.operands import bytes_needed
+from kernelproof.verify.launched_kernels import LaunchedKernels
 from kernelproof.verify.options import GRAPH, Options, parse_requirements
 from kernelproof.verify.scripts import write_script
 from kernelproof.verify.symptoms import likeness, symptom
 from kernelproof.verify.verdict import Verdict
 
 TWIN = "FNUZ, run as its OCP twin"
-_SMALL_BYTES = 16 << 20  # A case that needs less takes no turns, which would cost as much as checking it.
 
 
 def describe(bound: BoundBackend) -> dict[str, Any]:
@@ -45,18 +43,27 @@ def describe(bound: BoundBackend) -> dict[str, Any]:
         "paths": bound.backend.paths,
         "remark": f"checking {bound}",
         "most_workers": device.most_workers(),
+        "memory_bytes": device.total_bytes(),
     }
 
 
 def judge(
-    link: Link, bound: BoundBackend, problem: Problem, options: Options, *, built_in: bool
+    link: Link,
+    bound: BoundBackend,
+    problem: Problem,
+    options: Options,
+    *,
+    built_in: bool,
+    launched: LaunchedKernels | None = None,
 ) -> tuple[Verdict, dict[str, Any]]:
     """Check one case. The result is its verdict, and the fields of the test's last message."""
     try:
         declared = problem.declaring(options.declare.split())
-        verdict = bound.check(declared, options, if_claimed=built_in, announce=link.announce_cause)
+        verdict = bound.check(declared, options, if_claimed=built_in, announce=link.announce_cause, launched=launched)
     except KernelproofError as error:
-        verdict = Verdict(str(problem), Outcome.NOT_RUN, str(error))
+        # A reference may refuse the sizes that a search has drawn, as a kernel may.
+        is_refusal = launched is not None and isinstance(error, InputError)
+        verdict = Verdict(str(problem), Outcome.UNSUPPORTED if is_refusal else Outcome.NOT_RUN, str(error))
     message = _message(bound, problem, verdict, built_in=built_in)
     right = verdict.findings.right_variants
     if verdict.passed and options.solutions:
@@ -129,30 +136,14 @@ def _message(bound: BoundBackend, problem: Problem, verdict: Verdict, *, built_i
 
 def run_batch(bound: BoundBackend, fd: int, job: dict[str, Any]) -> None:
     link, options, device = Link(fd, len(job["cases"])), Options(**job["options"]), bound.device
-    workers, folder = int(os.environ.get(WORKERS, 1)), job["folder"]
-    free_bytes = device.free_bytes(2**63) if workers > 1 else None
-
-    @contextlib.contextmanager
-    def room(needed: int) -> Iterator[None]:
-        """Workers share half of the memory. Beside them one case may take a quarter; a larger one runs alone."""
-        if free_bytes is None or needed < min(_SMALL_BYTES, free_bytes // (256 * workers)):
-            yield
-            return
-        share_bytes, is_alone = free_bytes // (2 * workers), needed > free_bytes // 4
-        with link.turn(f"{folder}/large.lock" if needed > share_bytes else None), contextlib.ExitStack() as held:
-            # Cases queue for the memory, or a stream of small ones would keep a large one out for ever.
-            with link.turn(f"{folder}/queue.lock"):
-                held.enter_context(link.turn(f"{folder}/memory.lock", shared=not is_alone))
-            yield
-            device.release_memory(keep_bytes=share_bytes // 4)
-
+    turns = Turns(link, device, job["folder"])
     link.send("ready")
     for number, (name, built_in) in enumerate(job["cases"]):
         if number >= link.count():
             break
         is_twin = bound.backend.lacks_fnuz and "#" in name and "fnuz" in name.partition("#")[0]
         problem = parse_problem(name.replace("fnuz", "") if is_twin else name)
-        with room(bytes_needed(problem)), link.turn(os.environ.get(GPU_LOCK) if device.is_gpu else None):
+        with turns.for_case(problem):
             link.start(name)
             verdict, message = _judge_case(link, bound, problem, name, options, built_in=built_in)
             if is_twin:
@@ -165,19 +156,45 @@ def run_batch(bound: BoundBackend, fd: int, job: dict[str, Any]) -> None:
 
 
 def serve(bound: BoundBackend, fd: int, job: dict[str, Any]) -> None:
+    """Answer each `Question` of a `Prober`."""
     link, given = Link(fd, 0), Options(**job["options"])
+    turns, launched = Turns(link, bound.device, job["folder"]), functools.cache(lambda: LaunchedKernels(bound.device))
+    link.send("ready")
     for question in link.questions():
-        options = _raised(given, Demands.of(question["id"]))
-        problem, script = parse_problem(question["id"]), question["script"]
-        if script:  # In case the check never ends.
-            Path(script).write_text(write_script(bound, problem, options, None))
-        link.start(question["id"])
-        verdict, message = judge(link, bound, problem, options, built_in=False)
-        if script and not verdict.passed:
-            Path(script).write_text(write_script(bound, problem, options, verdict))
-        # A kernel that raises, or writes into our guard bands, has done the process no harm either.
-        message.update(symptom=likeness(verdict), clean=bound.device.is_usable())
-        link.end(question["id"], **message)
+        name, declared = question["id"], f"{given.declare} {question['declare']}".strip()
+        options = replace(given, declare=declared, repeat=max(given.repeat, question["repeat"]))
+        options, problem = _raised(options, Demands.of(name)), parse_problem(name)
+        if question["script"]:  # In case the check never ends.
+            Path(question["script"]).write_text(write_script(bound, problem, options, None))
+        with turns.for_case(problem):
+            link.start(name)
+            if question["is_drawn"]:
+                verdict, message = _judge_drawn(link, bound, problem, options, launched())
+            else:
+                verdict, message = _judge_simpler(link, bound, problem, options, question["script"])
+            # A kernel that raises, or writes into our guard bands, has done the process no harm.
+            message["clean"] = verdict.passed or verdict.outcome is Outcome.UNSUPPORTED or bound.device.is_usable()
+            link.end(name, **message)
+        if not message["clean"]:
+            os._exit(0)  # Destructors may abort on a lost GPU.
+
+
+def _judge_drawn(
+    link: Link, bound: BoundBackend, problem: Problem, options: Options, launched: LaunchedKernels
+) -> tuple[Verdict, dict[str, Any]]:
+    verdict, message = judge(link, bound, problem, options, built_in=True, launched=launched)
+    if (failure := verdict.findings.failure) and failure.kind is FailureKind.INCONCLUSIVE:
+        message = {"outcome": Outcome.SKIPPED, "reason": verdict.reason}  # It says nothing of the kernel.
+    return verdict, {**message, "kernels": launched.take()}
+
+
+def _judge_simpler(
+    link: Link, bound: BoundBackend, problem: Problem, options: Options, script: str
+) -> tuple[Verdict, dict[str, Any]]:
+    verdict, message = judge(link, bound, problem, options, built_in=False)
+    if script and not verdict.passed:
+        Path(script).write_text(write_script(bound, problem, options, verdict))
+    return verdict, {**message, "symptom": likeness(verdict)}
 
 
 def _open_backend(choice: list[str | None]) -> BoundBackend:

@@ -1,0 +1,128 @@
+"""`kernelproof fuzz`."""
+
+import gc
+import math
+import os
+from pathlib import Path
+from typing import Annotated
+
+import typer
+from typer import Argument, Option
+
+from kernelproof.cli.options import (
+    BACKENDS,
+    GC_THRESHOLD,
+    Allow,
+    Arrays,
+    ChipFiles,
+    Compare,
+    Declare,
+    Device,
+    GpuLock,
+    Json,
+    NoPin,
+    Reference,
+    Repeat,
+    Require,
+    Rules,
+    Runners,
+    Solutions,
+    StartupTimeout,
+    Texts,
+    Timeout,
+    Variables,
+    Variant,
+    Versions,
+    allowed_outcomes,
+    budget,
+    duration,
+    parse_variables,
+)
+from kernelproof.errors import InputError
+
+
+def fuzz(
+    names: Annotated[
+        Texts,
+        Argument(
+            metavar="OPERATION",
+            show_default=False,
+            help="An operation or FILE.py:NAME, perhaps with keys that stay fixed, as in attention:dtype=bf16. "
+            "Default: all operations.",
+        ),
+    ] = None,
+    seconds: Annotated[
+        float | None, Option("--for", metavar="TIME", parser=duration, help="How long to search: 90, 20m or 2h.")
+    ] = None,
+    count: Annotated[int | None, Option(metavar="N", min=1, help="Stop after N problems.")] = None,
+    backend: Annotated[Texts, Option(metavar="NAME", help=BACKENDS)] = None,
+    device: Device = None,
+    arrays: Arrays = None,
+    repeat: Repeat = 1,
+    seed: Annotated[int, Option(metavar="N", help="The same seed gives the same problems and data.")] = 0,
+    compare: Compare = "device",
+    reference: Reference = "expanded",
+    variant: Variant = "",
+    solutions: Solutions = "",
+    declare: Declare = None,
+    require: Require = None,
+    env: Variables = None,
+    rules: Rules = None,
+    versions: Versions = None,
+    chips: ChipFiles = None,
+    out: Annotated[Path | None, Option(metavar="DIR", help="The run folder. Default: a new fuzz-N.")] = None,
+    jobs: Annotated[
+        int | None, Option("-j", "--workers", metavar="N", min=1, max=1024, help="Default: as many as are of use.")
+    ] = None,
+    runners: Runners = 1,
+    no_pin: NoPin = False,
+    gpu_lock: GpuLock = None,
+    timeout: Timeout = 120,
+    startup_timeout: StartupTimeout = 600,
+    triage: Annotated[int, Option(metavar="0|1", min=0, help="With 0, findings are not shrunk.")] = 1,
+    triage_budget: Annotated[float, Option(metavar="TIME", parser=budget, help="For shrinking the findings.")] = 120,
+    allow: Allow = None,
+    as_json: Json = False,
+) -> None:
+    """Draw problems of every kind, check them, and shrink one of each kind of failure to a script."""
+    if seconds is None and count is None:
+        raise InputError("say how long to search, as in --for 10m, or give --count")
+    from kernelproof.plan.setting import Setting
+    from kernelproof.runner.batch import Limits
+    from kernelproof.runner.fuzz.command import fuzz as search
+    from kernelproof.runner.fuzz.hunt import Extent
+    from kernelproof.runner.inherited import without_selections
+    from kernelproof.runner.rerun import RerunSetting
+    from kernelproof.runner.run_suites import Request
+    from kernelproof.runner.sharing import Sharing
+    from kernelproof.runner.suites import cases_drivers
+
+    gc.set_threshold(GC_THRESHOLD)
+    variables = parse_variables(env)
+    request = Request(
+        out=out,
+        as_json=as_json,
+        allowed=allowed_outcomes(allow),
+        seed=seed,
+        environment=variables,
+        sharing=Sharing(jobs or 1, runners, not no_pin, gpu_lock),
+        limits=Limits(timeout, startup_timeout),
+        rerun=RerunSetting(list(variables.items())),
+        triage_runs=triage,
+        triage_budget_s=triage_budget,
+        setting=Setting(chips or [], rules or [], versions or [], without_selections(os.environ) | variables),
+    )
+    options: dict[str, str | int] = {
+        "repeat": repeat,
+        "seed": seed,
+        "compare": compare,
+        "reference": reference,
+        "variant": variant,
+        "solutions": solutions.lower(),
+        "require": " ".join(require or ()),
+    }
+    drivers = cases_drivers(
+        [], backends=backend or [], device=device, arrays=arrays, options=options, declare=declare or []
+    )
+    extent = Extent(math.inf if seconds is None else seconds, count or math.inf)
+    raise typer.Exit(search(names or [], drivers, extent, request, chooses_workers=jobs is None))

@@ -1,0 +1,1 @@
+"""Draw problems from the schemas of operations, and steer towards those that have not been tried."""

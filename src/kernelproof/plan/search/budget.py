@@ -1,0 +1,57 @@
+"""Share a search's time among small and large problems, by an estimate, so that the same seed gives the same ones."""
+
+import bisect
+from dataclasses import dataclass
+
+from kernelproof.ops.base import Problem
+from kernelproof.ops.domains import Effort
+from kernelproof.verify.operands import bytes_needed
+
+# A cost counts the smallest checks that would take as long.
+_MOST_COSTS = (4.0, 40.0, 400.0)  # Of each class. The first class is not rationed, and only huge problems cost more.
+MOST_HUGE_COST = 2000.0
+_INCOME = 0.5  # For each of the other classes and for the huge problems, with each problem that is drawn.
+_ROOM = 3  # For a kernel's own buffers and the other workers, in times what a check needs.
+_ROOM_ON_THE_HOST = 6  # There, running out of memory ends a process.
+
+
+@dataclass(frozen=True)
+class Machine:
+    """The device that a search runs on."""
+
+    is_gpu: bool
+    memory_bytes: int  # All that it has, since what is free changes from run to run.
+
+    def cost(self, problem: Problem, effort: Effort) -> float:
+        """About how many of the smallest checks take as long as this one. It is infinite if that does not fit."""
+        needed = bytes_needed(problem)
+        if (_ROOM if self.is_gpu else _ROOM_ON_THE_HOST) * needed > self.memory_bytes:
+            return float("inf")
+        if self.is_gpu:
+            return 1 + needed / 1e8 + effort.products / 2e10 + effort.solved / 1e8
+        return 1 + needed / 8e6 + effort.products / 3e7 + effort.solved / 1e6
+
+
+class Budget:
+    """Each class of cost saves up for its next problem, and so gets about the same time as any other."""
+
+    def __init__(self) -> None:
+        self._savings = [0.0] * len(_MOST_COSTS)
+        self._huge_savings = 0.0
+
+    @property
+    def has_room_for_huge(self) -> bool:
+        """The last huge problem is paid for."""
+        return self._huge_savings >= MOST_HUGE_COST / 4
+
+    def affords(self, cost: float) -> bool:
+        number = bisect.bisect(_MOST_COSTS, cost)
+        return number == 0 or (number < len(_MOST_COSTS) and self._savings[number] >= cost)
+
+    def spend(self, cost: float) -> None:
+        self._savings = [savings + _INCOME for savings in self._savings]
+        self._savings[bisect.bisect(_MOST_COSTS, cost)] -= cost
+        self._huge_savings += _INCOME
+
+    def spend_on_huge(self, cost: float) -> None:
+        self._huge_savings -= cost

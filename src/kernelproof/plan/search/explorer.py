@@ -1,0 +1,212 @@
+"""Choose the next problem of one space: for a goal of coverage, near one that showed something new, or at random."""
+
+import collections
+import contextlib
+import enum
+import math
+import random
+from collections.abc import Iterator
+from typing import NamedTuple
+
+import numpy as np
+
+from kernelproof.errors import InputError
+from kernelproof.ops.base import Problem
+from kernelproof.plan.search.budget import MOST_HUGE_COST, Budget, Machine
+from kernelproof.plan.search.experience import Coverage, Odds
+from kernelproof.plan.search.space import Fields, Space, Wanted
+
+_GOAL_SHARE, _NEIGHBOUR_SHARE = 0.4, 0.35  # Of the attempts. The rest are plain, or at random.
+_MOST_GOAL_FEATURES = 4
+_PATIENCE, _MOST_ATTEMPTS = 40, 400  # After the first number, experience no longer keeps a problem from being tried.
+_SMALLER_SCALES = (0.8, 0.6, 0.3)
+_EXEMPLARS = 8  # For each feature.
+_HUGE_ATTEMPTS = 40
+# A library may choose its kernel by one of these and index by another. Each is a count of bytes, or else of elements.
+_LIMITS = ((2**31, True), (2**31, False), (2**32, False))
+_FREE_REPEATS = 2  # Of one symptom, before the search steers away from it.
+_DIAGNOSIS_WASTE, _RESTART_WASTE = 3.0, 60.0  # In times that of a refusal.
+
+
+class Drawn(NamedTuple):
+    """A problem, and what the search keeps of how it was made."""
+
+    problem: Problem
+    fields: Fields
+    features: list[int]
+    is_huge: bool = False
+
+
+class Ending(enum.Enum):
+    PASSED = enum.auto()
+    REFUSED = enum.auto()
+    FAILED = enum.auto()
+    FAILED_AS_KNOWN = enum.auto()
+
+
+class Observation(NamedTuple):
+    """What the check of one problem has shown."""
+
+    ending: Ending
+    symptom: str = ""  # Of a failure, or the reason of a refusal without its numbers.
+    kernels: tuple[str, ...] = ()  # The names of those that it launched.
+    lost_worker: bool = False
+
+
+class Explorer:
+    """Draws the problems of one space, and learns from their checks.
+
+    Attributes:
+        kernels: The names of all that have been launched.
+    """
+
+    def __init__(self, space: Space, machine: Machine, budget: Budget, rng: random.Random) -> None:
+        self.space, self._machine, self._budget, self._rng = space, machine, budget, rng
+        count = len(space.features)
+        self.coverage, self._validity, self._worth = Coverage(space.features, rng), Odds(count), Odds(count)
+        self.kernels: set[str] = set()
+        self._contradiction, self._has_had_valid_keys = "", False
+        self.checked = self.refused = 0
+        self._ids: set[str] = set()
+        self._symptoms: collections.Counter[str] = collections.Counter()
+        self._novel: list[Fields] = []  # Each was the first with some kernel, feature or reason for a refusal.
+        self._exemplars = [collections.deque[Fields](maxlen=_EXEMPLARS) for _ in range(count)]  # That were checked.
+        self._huge_counts: collections.Counter[tuple[str, str, tuple[int, bool]]] = collections.Counter()
+
+    @property
+    def count(self) -> int:
+        """How many problems it has given."""
+        return len(self._ids)
+
+    @property
+    def why_none(self) -> str:
+        """The reason why it has not found even one problem."""
+        return "they are too large for this device" if self._has_had_valid_keys else self._contradiction
+
+    def next_problem(self) -> Drawn | None:
+        """None if no further problem can be found."""
+        for attempt in range(_MOST_ATTEMPTS):
+            for fields in self._candidates():
+                drawn = self._valid(fields, heeds_experience=attempt < _PATIENCE)
+                if drawn is None:
+                    continue
+                cost = self._cost(drawn.problem)
+                if self._budget.affords(cost):
+                    self._budget.spend(cost)
+                    return self._taken(drawn)
+                if attempt >= 2 * _PATIENCE and cost < math.inf:  # The user's own sizes leave no cheaper one.
+                    return self._taken(drawn)
+        return None
+
+    def next_huge_problem(self) -> Drawn | None:
+        """Lengthen one size until an operand crosses a limit of 32-bit indexes. Each such choice gets its turn."""
+        rng, space = self._rng, self.space
+        for _ in range(_HUGE_ATTEMPTS):
+            wanted = dict.fromkeys(space.sized_keys if rng.random() < 0.5 else ())
+            start = self._valid(space.new_fields(rng, wanted, is_plain=rng.random() < 0.7), heeds_experience=True)
+            if start is None:
+                continue
+            specs = [spec for spec in (*start.problem.inputs, *start.problem.outputs) if spec.size > 1]
+            keys = [key for key in space.sized_keys if key in start.fields]
+            choices = [(spec, key, limit) for spec in specs for key in keys for limit in _LIMITS]
+            rng.shuffle(choices)
+            for spec, key, limit in sorted(choices, key=lambda each: self._huge_counts[each[0].name, *each[1:]]):
+                elements = limit[0] // (spec.format.itemsize if limit[1] else 1)
+                with contextlib.suppress(InputError):
+                    problem = space.problem(fields := space.lengthened(rng, start.fields, key, elements / spec.size))
+                    cost = self._cost(problem)
+                    if problem.operands[spec.name].size > elements and cost <= MOST_HUGE_COST:
+                        self._huge_counts[spec.name, key, limit] += 1
+                        self._budget.spend_on_huge(cost)
+                        return self._taken(Drawn(problem, fields, space.features_of(fields), is_huge=True))
+        return None
+
+    def learn(self, drawn: Drawn, seen: Observation) -> None:
+        features = drawn.features
+        self._symptoms[seen.symptom] += 1
+        if seen.ending is Ending.REFUSED:
+            self.refused += 1
+            self._worth.record_waste(features)
+            if self._symptoms[seen.symptom] == 1 and not drawn.is_huge:  # It has got past the reasons before.
+                self._novel.append(drawn.fields)
+            return
+        self.checked += 1
+        is_novel = not self.kernels.issuperset(seen.kernels) or not all(map(self.coverage.has_seen, features))
+        self.kernels.update(seen.kernels)
+        self.coverage.record(features)
+        if drawn.is_huge:  # Its size is to blame for a fault, and its neighbours are dear.
+            return
+        is_repeat = seen.ending is Ending.FAILED_AS_KNOWN or self._symptoms[seen.symptom] > _FREE_REPEATS
+        if seen.ending is not Ending.PASSED and (is_repeat or seen.lost_worker):
+            self._worth.record_waste(features, _RESTART_WASTE if seen.lost_worker else _DIAGNOSIS_WASTE)
+            return
+        self._worth.record_use(features)
+        for feature in features:
+            self._exemplars[feature].append(drawn.fields)
+        if is_novel:
+            self._novel.append(drawn.fields)
+
+    def _candidates(self) -> Iterator[Fields]:
+        """A few attempts at one kind of problem, each smaller or plainer than the one before."""
+        rng, space, choice = self._rng, self.space, self._rng.random()
+        if choice < _GOAL_SHARE:
+            yield from self._for_a_goal()
+        elif choice < _GOAL_SHARE + _NEIGHBOUR_SHARE and self._novel:
+            # The latest ones lie where the search has seen least.
+            fields = self._novel[int(len(self._novel) * rng.random() ** 0.7)]
+            for _ in range(rng.randint(1, 3)):
+                fields = space.changed_fields(rng, fields, space.random_change(rng, fields))
+            yield fields
+        else:
+            yield space.new_fields(rng, {}, is_plain=rng.random() < 0.5)
+
+    def _for_a_goal(self) -> Iterator[Fields]:
+        rng, space, goal = self._rng, self.space, self.coverage.next_goal()
+        if not goal or rng.random() > min(self._validity.chance(goal), self._worth.chance(goal)):
+            return
+        yield space.new_fields(rng, self._wanted(self._with_further_goals(goal)), is_plain=True)
+        wanted = self._wanted(goal)
+        # A feature that a backend takes only in certain company keeps the company that it has been checked in.
+        if exemplars := self._exemplars[min(goal, key=lambda feature: self._worth.chance([feature]))]:
+            yield space.changed_fields(rng, rng.choice(exemplars), wanted)
+        for scale in _SMALLER_SCALES:
+            yield space.new_fields(rng, wanted, scale=scale, is_plain=True)
+
+    def _with_further_goals(self, goal: list[int]) -> list[int]:
+        """Add the features that make the most new pairs, among those that are likely to be of use."""
+        features = list(goal)
+        while len(features) < _MOST_GOAL_FEATURES:
+            chances = np.minimum(self._validity.chances_beside(features), self._worth.chances_beside(features))
+            gains = self.coverage.gains_beside(features) * (chances >= 1)
+            if not gains.any():
+                break
+            features.append(self._rng.choice(np.flatnonzero(gains == gains.max()).tolist()))
+        return features
+
+    def _wanted(self, features: list[int]) -> Wanted:
+        return dict(self.space.features[number] for number in features)
+
+    def _valid(self, fields: Fields, *, heeds_experience: bool) -> Drawn | None:
+        """The problem, unless the keys make none, it is not new, or it is likely to be a waste of time."""
+        features = self.space.features_of(fields)
+        if heeds_experience and self._rng.random() > min(self._validity.chance(features), self._worth.chance(features)):
+            return None
+        try:
+            problem = self.space.problem(fields)
+        except InputError as error:
+            self._contradiction = str(error)
+            self._validity.record_waste(features)
+            return None
+        if self.space.has_idle_key(fields, problem):
+            self._validity.record_waste(features)
+            return None
+        self._validity.record_use(features)
+        self._has_had_valid_keys = True
+        return None if str(problem) in self._ids else Drawn(problem, fields, features)
+
+    def _cost(self, problem: Problem) -> float:
+        return self._machine.cost(problem, self.space.effort(problem))
+
+    def _taken(self, drawn: Drawn) -> Drawn:
+        self._ids.add(str(drawn.problem))
+        return drawn

@@ -1,0 +1,99 @@
+"""One sequence of problems over several spaces. It depends on the seed and the verdicts, and never on timing."""
+
+import random
+from collections.abc import Sequence
+from typing import NamedTuple
+
+from kernelproof.errors import InputError
+from kernelproof.ops.base import Problem
+from kernelproof.plan.search.budget import MOST_HUGE_COST, Budget, Machine
+from kernelproof.plan.search.explorer import Drawn, Explorer, Observation
+from kernelproof.plan.search.space import Space
+
+_LEAST_LAG = 64  # So many problems can be with the workers at once.
+
+
+class Seen(NamedTuple):
+    """How much a search has covered."""
+
+    kernels: int
+    pairs: int
+    triples: int
+
+
+class Search:
+    """Problem number N is chosen by the verdicts on the first three quarters of those before it.
+
+    So workers rarely wait for a slow check, and any number of them gets the same problems.
+
+    Attributes:
+        count: How many problems it has given.
+        explorers: One for each space.
+    """
+
+    def __init__(self, spaces: Sequence[Space], machine: Machine, seed: int) -> None:
+        self._rng, self._budget = random.Random(seed), Budget()
+        self.explorers = [Explorer(space, machine, self._budget, self._rng) for space in spaces]
+        self._left = list(self.explorers)  # Those that still have problems.
+        self._unlearned: dict[int, tuple[Explorer, Drawn]] = {}
+        self._observations: dict[int, Observation] = {}
+        self._learned = self.count = 0
+
+    @property
+    def is_exhausted(self) -> bool:
+        return not self._left
+
+    @property
+    def seen(self) -> Seen:
+        explorers = self.explorers
+        return Seen(
+            len(set[str]().union(*(each.kernels for each in explorers))),
+            sum(each.coverage.pairs for each in explorers),
+            sum(each.coverage.triples for each in explorers),
+        )
+
+    def next_problem(self) -> Problem | None:
+        """The problem with the number `count`. None if a verdict must come first, or if there are no more.
+
+        Raises:
+            InputError: The keys that the user has fixed leave an operation with no problem at all.
+        """
+        if not self._learn_up_to(min(self.count - _LEAST_LAG, 3 * self.count // 4)):
+            return None
+        while self._left:
+            (explorer,) = self._rng.choices(self._left, list(map(_weight, self._left)))
+            drawn = None
+            if self._budget.has_room_for_huge and (drawn := explorer.next_huge_problem()) is None:
+                self._budget.spend_on_huge(MOST_HUGE_COST / 20)  # Not every space has one, and looking takes time.
+            if drawn := drawn or explorer.next_problem():
+                self._unlearned[self.count] = explorer, drawn
+                self.count += 1
+                return drawn.problem
+            self._left.remove(explorer)
+            name = explorer.space.op.name
+            if not any(each.count or each in self._left for each in self.explorers if each.space.op.name == name):
+                raise InputError(f"no problem of {name} has those keys: {explorer.why_none}")
+        return None
+
+    def observe(self, number: int, observation: Observation) -> None:
+        self._observations[number] = observation
+
+    def finish(self) -> None:
+        """Learn from all verdicts that are left, so that `seen` counts them."""
+        for number in sorted(self._observations):
+            explorer, drawn = self._unlearned.pop(number)
+            explorer.learn(drawn, self._observations.pop(number))
+
+    def _learn_up_to(self, count: int) -> bool:
+        while self._learned < count:
+            if self._learned not in self._observations:
+                return False
+            explorer, drawn = self._unlearned.pop(self._learned)
+            explorer.learn(drawn, self._observations.pop(self._learned))
+            self._learned += 1
+        return True
+
+
+def _weight(explorer: Explorer) -> float:
+    """A space with more features gets more problems, and one that the backend refuses gets few."""
+    return float((explorer.space.breadth + 1) ** 1.5) * min(1.0, (20 + 2 * explorer.checked) / (explorer.refused + 1))

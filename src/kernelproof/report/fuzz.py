@@ -1,0 +1,100 @@
+"""What `kernelproof fuzz` prints: each finding as it is first seen, the progress, and all findings at the end."""
+
+import collections
+import sys
+from collections.abc import Sequence
+
+from rich.text import Text
+
+from kernelproof.errors import ExitCode
+from kernelproof.plan.search.search import Seen
+from kernelproof.report.console import plain_console, summary
+from kernelproof.report.escaping import in_a_log, json_line
+from kernelproof.report.shrunk import shrunk_lines
+from kernelproof.report.status_line import StatusLine
+from kernelproof.results.findings import Finding
+from kernelproof.results.journal import Run
+from kernelproof.results.outcome import UNCHECKED, Incident, Outcome, Result, idle_suites
+from kernelproof.results.phrases import clipped
+
+_MOST_REASONS, _MOST_LINES = 5, 40
+
+
+class FuzzReport:
+    """With `as_json`, what is for people goes to stderr, and stdout gets the journal's lines at the end."""
+
+    def __init__(self, *, as_json: bool) -> None:
+        self._as_json, self._out = as_json, plain_console(stderr=as_json)
+        self.status = StatusLine()
+
+    def add_finding(self, finding: Finding) -> None:
+        self._print("FOUND", finding.title, [finding.failures[0].id], is_wrong=not finding.declaration)
+
+    def add_incident(self, incident: Incident) -> None:
+        self._print(
+            "ERROR", f"{incident.suite}: {incident.reason}", incident.detail.splitlines()[-_MOST_LINES:], is_wrong=True
+        )
+
+    def add_extent(self, suite: str, line: str) -> None:
+        self.status.close()
+        self._out.print(in_a_log(f"{suite}: {line}"))
+
+    def finish(self, run: Run, findings: Sequence[Finding], folder: str, code: ExitCode) -> None:
+        self.status.close()
+        wrong = [finding for finding in findings if not finding.declaration]
+        cheaper = [finding for finding in findings if finding.declaration]
+        for heading, group in (
+            ("Wrong results", wrong),
+            ("Cheaper arithmetic that a declaration would allow", cheaper),
+        ):
+            if group:
+                self._out.print(f"\n{heading}", style="bold")
+            for finding in group:
+                self._print_finding(finding, name_suite=len(run.plan) > 1)
+        self._out.print()
+        self._print_reasons([each for each in run.results if each.outcome is Outcome.XFAILED], "known", most=None)
+        self._print_reasons([each for each in run.results if each.outcome in UNCHECKED], "not checked", _MOST_REASONS)
+        counts = summary(collections.Counter(result.outcome for result in run.results))
+        line = f"{_counted(len(wrong), 'finding')}, and {len(cheaper):,} of cheaper arithmetic; {counts}; see {folder}"
+        self._out.print(in_a_log(line), style="bold green" if code is ExitCode.GOOD else "bold red")
+        if code is ExitCode.NOTHING_RUN:
+            idle = ", ".join(idle_suites(run.results) or run.plan)
+            plain_console(stderr=True).print(in_a_log(f"nothing was checked in {idle}, which is not a pass"))
+        if self._as_json:
+            sys.stdout.writelines(f"{json_line(each)}\n" for each in (*run.results, *run.incidents))
+
+    def _print_finding(self, finding: Finding, *, name_suite: bool) -> None:
+        title = f"{finding.title}{f' [{finding.suite}]' if name_suite else ''}"
+        example = finding.example
+        if finding.shrunk:
+            lines = shrunk_lines(finding.shrunk)
+        else:
+            lines = (example.detail or f"{example.id}: {example.reason}").splitlines()[:_MOST_LINES]
+            if finding.not_shrunk:
+                lines.append(f"not shrunk: {finding.not_shrunk}")
+        self._print(_counted(len(finding.failures), "problem"), title, lines, is_wrong=not finding.declaration)
+
+    def _print_reasons(self, results: Sequence[Result], label: str, most: int | None) -> None:
+        reasons = collections.Counter(clipped(result.reason, 200) for result in results)
+        for reason, count in reasons.most_common(most):
+            self._out.print(in_a_log(f"{label} {count:,}: {reason}"), style="dim")
+        if most and len(reasons) > most:
+            self._out.print(f"and {len(reasons) - most:,} more such reasons", style="dim")
+
+    def _print(self, label: str, title: str, lines: Sequence[str], *, is_wrong: bool) -> None:
+        self.status.close()
+        head = Text.assemble((label, "bold red" if is_wrong else "bold yellow"), f" {in_a_log(title)}")
+        self._out.print(head, *(Text(in_a_log(f"  {line}")) for line in lines), sep="\n")
+
+
+def progress(checked: int, refused: int, seconds: float, seen: Seen, findings: int) -> str:
+    kernels = f"{_counted(seen.kernels, 'kernel')}, " if seen.kernels else ""
+    return (
+        f"{_counted(checked, 'problem')} checked in {seconds:,.0f} s ({checked / max(seconds, 1e-3):,.0f} a second), "
+        f"{refused:,} refused; seen {kernels}{seen.pairs:,} pairs and {seen.triples:,} triples of kinds; "
+        f"{_counted(findings, 'finding')}"
+    )
+
+
+def _counted(count: int, thing: str) -> str:
+    return f"1 {thing}" if count == 1 else f"{count:,} {thing}s"

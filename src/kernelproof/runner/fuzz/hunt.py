@@ -1,0 +1,138 @@
+"""Keep a backend's workers busy with the problems of a search, and tell the search what their checks show."""
+
+import collections
+import contextlib
+import re
+import time
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass
+
+from msgspec.structs import replace
+
+from kernelproof.plan.expectations import Expectations
+from kernelproof.plan.rules.rule import Treatment, Verb
+from kernelproof.plan.search.explorer import Ending, Observation
+from kernelproof.plan.search.search import Search
+from kernelproof.results.outcome import TRIAGED, Incident, Outcome, Result
+from kernelproof.runner.driver import TICK_S, Judged
+from kernelproof.runner.prober import LostBetweenChecks, Prober, Question
+
+_QUEUED = 6  # Questions for each worker, which is enough to last for a round of ours.
+_NUMBERS = re.compile(r"\d+")
+_NEEDS_ANOTHER_PROCESS = "its rule gives it another backend or other variables, which a search cannot"
+
+
+@dataclass(frozen=True, slots=True)
+class Extent:
+    """When a search ends. It also does once it has run out of problems."""
+
+    seconds: float
+    count: float
+
+
+class Hunt:
+    """One search on one backend.
+
+    Attributes:
+        began: When the first worker was ready. The search's time counts from then.
+    """
+
+    def __init__(
+        self,
+        suite: str,
+        search: Search,
+        probers: Sequence[Prober],
+        treatment_of: Callable[[str], Treatment | None],
+        record: Callable[[Result | Incident], None],
+    ) -> None:
+        self._suite, self._search, self._probers = suite, search, probers
+        self._treatment_of, self._record = treatment_of, record
+        self._asked: dict[str, tuple[int, Treatment | None]] = {}  # By id: its number in the search, and its rules.
+        self._waiting: collections.deque[Question] = collections.deque()  # Those of workers that have been lost.
+        self.began: float | None = None
+
+    def run(self, extent: Extent, tick: Callable[[], None]) -> None:
+        """Search, and then wait for the problems that workers have. `tick` may raise to end it at once."""
+        with contextlib.ExitStack() as stack:
+            for prober in self._probers:
+                stack.callback(prober.close)
+                prober.start()
+            while self._asked or self._wants_more(extent):
+                for prober in self._probers:
+                    self._hear(prober)
+                    self._feed(prober, extent)
+                tick()
+                time.sleep(TICK_S)
+        self._search.finish()
+
+    def _wants_more(self, extent: Extent) -> bool:
+        is_in_time = self.began is None or time.monotonic() < self.began + extent.seconds
+        return is_in_time and self._search.count < extent.count and not self._search.is_exhausted
+
+    def _hear(self, prober: Prober) -> None:
+        try:
+            for verdict, lost_worker in prober.answers():
+                self._take(verdict, lost_worker=lost_worker)
+        except LostBetweenChecks as error:
+            self._record(Incident(self._suite, str(error), error.output))
+        self._waiting.extend(prober.take_back())
+
+    def _feed(self, prober: Prober, extent: Extent) -> None:
+        if not prober.is_ready:
+            if self._waiting or self._wants_more(extent):
+                prober.start()
+            return
+        self.began = self.began or time.monotonic()
+        while prober.open_questions < _QUEUED:
+            if self._waiting:
+                prober.ask(self._waiting.popleft())
+            elif self._wants_more(extent) and (problem := self._search.next_problem()):
+                self._prepare(str(problem))
+            else:
+                return
+
+    def _prepare(self, name: str) -> None:
+        treatment = self._treatment_of(name)
+        self._asked[name] = self._search.count - 1, treatment
+        if treatment is None:
+            self._waiting.append(Question(name, is_drawn=True))
+            return
+        override = treatment.override
+        if treatment.verb is Verb.SKIP or override.backend or override.env:
+            self._take(Judged(name, Outcome.SKIPPED, _NEEDS_ANOTHER_PROCESS), lost_worker=False)
+            return
+        self._waiting.append(
+            Question(
+                name, True, declare=override.declare or "", repeat=override.repeat or 1, limit_s=override.timeout_s
+            )
+        )
+
+    def _take(self, verdict: Judged, *, lost_worker: bool) -> None:
+        number, treatment = self._asked.pop(verdict.id)
+        result = verdict.as_result(self._suite)
+        if verdict.outcome in (Outcome.CRASHED, Outcome.TIMEOUT):
+            result = replace(result, symptom=f"{verdict.id.rpartition(':')[0]}: {verdict.symptom}")
+        if treatment is not None:
+            result = _under_rules(result, treatment, ran=verdict.ran)
+        self._record(result)
+        self._search.observe(number, _observation(result, verdict.kernels, lost_worker=lost_worker))
+
+
+def _under_rules(result: Result, treatment: Treatment, *, ran: bool) -> Result:
+    """A rule that was written for a list of cases may match drawn ones that pass, and that is no news."""
+    if result.outcome is Outcome.PASSED and treatment.verb is not None:
+        return result
+    ruled = Expectations({result.id: treatment}).apply(result, ran=ran)
+    if ruled.expected is Outcome.FLAKY and ruled.outcome in TRIAGED:  # A search does not stop to learn a rate.
+        return replace(ruled, outcome=Outcome.FLAKY)
+    return ruled
+
+
+def _observation(result: Result, kernels: Sequence[str], *, lost_worker: bool) -> Observation:
+    if result.outcome is Outcome.PASSED:
+        return Observation(Ending.PASSED, kernels=tuple(kernels))
+    if result.outcome in (Outcome.XFAILED, Outcome.FLAKY):
+        return Observation(Ending.FAILED_AS_KNOWN, result.symptom, tuple(kernels), lost_worker)
+    if result.outcome in TRIAGED:
+        return Observation(Ending.FAILED, result.symptom, tuple(kernels), lost_worker)
+    return Observation(Ending.REFUSED, _NUMBERS.sub("", result.reason))

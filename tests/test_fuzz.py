@@ -1,0 +1,182 @@
+"""`kernelproof fuzz`, with real workers."""
+
+import json
+import signal
+import subprocess
+import sys
+import time
+
+import pytest
+
+from kernelproof.results.journal import read_run
+from kernelproof.results.outcome import Outcome
+
+KERNELS = """
+import os, time
+import numpy as np
+
+def right(a, b, out):
+    with np.errstate(all="ignore"):
+        out[...] = a.astype("f4") @ b.astype("f4")
+
+def needs_three_conditions(a, b, out):
+    is_met = len(b) % 16 == 1 and len(a) > 8 and b.strides[0] < b.strides[1]
+    right(a[:, :-1], b[:-1], out) if is_met and len(b) > 1 else right(a, b, out)
+
+def dies_and_hangs(a, b, out):
+    if len(a) > 300:
+        os.abort()
+    if len(a) < 7:
+        time.sleep(600)
+    right(a, b, out)
+
+def truncates_or_loses(a, b, out):
+    if len(a) > 100:
+        return right(a[:, 1:], b[1:], out)
+    with np.errstate(all="ignore"):
+        wide = a.astype("f4") @ b.astype("f4")
+    cut = (wide.view("u4") >> 16).astype("u2").view(out.dtype)
+    out[...] = np.where(np.isfinite(wide), cut, wide.astype(out.dtype))
+"""
+PLAIN = "values=usual,batch=1,alpha=1,c=none,beta=0,"
+PLAIN += "dtype={0},dtype_b={0},out={0},scale=none,scale_b=none,bias=none,act=none"
+SMALL = f"matmul:{PLAIN.format('f32')},n=8"
+DEFINED = """
+import torch, kernelproof
+
+def reference(x):
+    return x * x.sum(-1, keepdim=True)
+
+scaled = kernelproof.define(reference, inputs={"x": "f32[rows,cols]"}, sizes={"rows": 8, "cols": 24}, free=["rows"])
+
+def wrong_on_ragged_rows(x):
+    return x * x[:, : x.shape[1] // 8 * 8 or None].sum(-1, keepdim=True)
+"""
+
+
+@pytest.fixture(autouse=True)
+def kernels(tmp_path):
+    (tmp_path / "k.py").write_text(KERNELS)
+
+
+def fuzz(cli, kernel, *flags, name=SMALL):
+    return cli("fuzz", name, "--backend", f"k.py:{kernel}", "--device", "cpu", "-j", "1", *flags)
+
+
+def test_a_fault_is_found_shrunk_and_scripted_and_then_known(cli, tmp_path):
+    done = fuzz(cli, "needs_three_conditions", "--count", 100, "--triage-budget", 10)
+    assert done.returncode == 1, done.stdout
+    run = read_run(tmp_path / "fuzz-1")
+    failed = [result for result in run.results if result.outcome is Outcome.FAILED]
+    assert run.header.finished
+    assert sorted(run.plan["k.py:needs_three_conditions"]) == sorted(result.id for result in run.results)
+    assert len(run.results) == 100
+    assert any(",k=17," in result.triage and "m=9," in result.triage for result in failed)
+    script = subprocess.run([sys.executable, "fuzz-1/finding-1.py"], cwd=tmp_path, capture_output=True, check=False)
+    assert script.returncode == 1
+    assert cli(*failed[0].rerun.split()[1:], "--triage", 0).returncode == 1
+    assert cli("report", "fuzz-1").returncode == 1
+
+    symptoms = sorted({result.symptom for result in failed})
+    rule = {"when": {"op": "matmul"}, "xfail": "the tail is lost", "symptom": symptoms}
+    (tmp_path / "rules.yaml").write_text(json.dumps({"expect": [rule]}))
+    done = fuzz(cli, "needs_three_conditions", "--count", 64, "--rules", "rules.yaml")
+    assert done.returncode == 0, done.stdout
+    assert "known" in done.stdout.split("the tail is lost")[0].splitlines()[-1]
+
+
+def test_any_number_of_workers_gets_the_same_problems(cli, tmp_path):
+    for workers in (1, 3):
+        done = fuzz(cli, "right", "--count", 120, "-j", workers, "--out", workers, name=f"{SMALL},k=5")
+        assert done.returncode == 0, done.stdout
+    first, second = (read_run(tmp_path / name).header.plan_digest for name in "13")
+    assert first == second
+
+
+def test_a_search_goes_on_after_crashes_and_hangs(cli, tmp_path):
+    dying, hanging, passing = (f"{SMALL},k=5,m={m},amax=0,aux=none,alpha_vector=0,scale_d=0" for m in (301, 5, 16))
+    flags = ["--count", 10, "--timeout", 1.5, "--triage", 0, "-j", 2, "--json"]
+    done = fuzz(cli, "dies_and_hangs", dying, hanging, *flags, name=passing)
+    results = list(map(json.loads, done.stdout.splitlines()))
+    assert done.returncode == 1
+    assert len(results) == 10
+    for result in (result for result in results if result["outcome"] != "skipped"):
+        m = int(result["id"].split(",")[0].partition("=")[2])
+        assert result["outcome"] == ("crashed" if m > 300 else "timeout" if m < 7 else "passed"), result
+    assert {result["outcome"] for result in results} >= {"crashed", "timeout", "passed"}
+
+
+def test_cheaper_arithmetic_is_listed_apart(cli, tmp_path):
+    name = f"matmul:{PLAIN.format('bf16')},n=32,k=40"
+    done = fuzz(cli, "truncates_or_loses", "--count", 40, "--triage", 0, name=name)
+    wrong, _, cheaper = done.stdout.partition("Wrong results")[2].partition("Cheaper arithmetic")
+    assert "missing" in wrong
+    assert "--declare rounding" in cheaper
+    assert "--declare" not in wrong
+    assert {result.declaration for result in read_run(tmp_path / "fuzz-1").results} == {"", "rounding"}
+
+
+def test_a_search_that_checks_nothing_is_no_pass(cli):
+    done = fuzz(cli, "right", "--count", 20, name="matmul:bias=f32,dbias=none")
+    assert done.returncode == 3
+    assert "nothing was checked" in done.stderr
+
+
+def test_an_interrupted_search_keeps_its_results_and_is_no_pass(cli, tmp_path):
+    command = [sys.executable, "-m", "kernelproof", "fuzz", SMALL, "--backend", "k.py:right", "--for", "1h", "-j", "1"]
+    with subprocess.Popen([*command, "--device", "cpu"], cwd=tmp_path, stdout=subprocess.DEVNULL) as process:
+        journal = tmp_path / "fuzz-1/results.jsonl"
+        while process.poll() is None and not (journal.exists() and b"passed" in journal.read_bytes()):
+            time.sleep(0.05)
+        process.send_signal(signal.SIGINT)
+    assert process.returncode == 1
+    assert read_run(tmp_path / "fuzz-1").results
+    assert cli("report", "fuzz-1").returncode != 0
+
+
+@pytest.mark.torch
+def test_a_defined_problem_is_searched(cli, tmp_path):
+    (tmp_path / "k.py").write_text(DEFINED)
+    done = fuzz(cli, "wrong_on_ragged_rows", "--count", 5, "--triage", 0, name="k.py:scaled:dtype=f32,rows=3")
+    assert done.returncode == 1, done.stderr
+    for result in read_run(tmp_path / "fuzz-1").results:
+        columns = int(result.id.partition("cols=")[2].partition(",")[0])
+        if result.outcome is not Outcome.SKIPPED:
+            assert (result.outcome is Outcome.FAILED) == bool(columns > 8 and columns % 8), result.id
+
+
+@pytest.mark.parametrize(
+    ("arguments", "message"),
+    [
+        (["matmul"], "--for 10m"),
+        (["--for", "1", "--backend", "k.py:right"], "say which operation"),
+        (["k.py:scaled", "--for", "1"], "needs a kernel"),
+        (["conv:size", "--for", "1"], "is not KEY=VALUE"),
+    ],
+)
+def test_bad_usage(cli, tmp_path, arguments, message):
+    done = cli("fuzz", *arguments)
+    assert done.returncode == 2
+    assert message in done.stderr
+    assert not (tmp_path / "fuzz-1").exists()
+
+
+def test_a_search_is_a_jobs_step_and_a_nightly_takes_a_new_seed(cli, tmp_path):
+    step = {"name": "hunt", "fuzz": [f"{SMALL},k=17,layout=nt"], "count": 12, "for": "5m", "workers": 1}
+    step |= {"backend": "k.py:needs_three_conditions", "device": "cpu", "base": "k.py:right"}
+    (tmp_path / "kernelproof.yaml").write_text(json.dumps({"version": 1, "steps": [step]}))
+    assert cli("run", "--out", "desk").returncode == 1
+    failed = [result for result in read_run(tmp_path / "desk").results if result.outcome is Outcome.FAILED]
+    assert failed
+    assert all(result.on_base == "new" for result in failed)
+    assert (tmp_path / "desk/logs/hunt/finding-1.py").exists()
+
+    step |= {"backend": "k.py:right", "base": "false"}
+    for name, count, event in (("first", 12, "push"), ("second", 4, "nightly")):
+        (tmp_path / "kernelproof.yaml").write_text(json.dumps({"version": 1, "steps": [step | {"count": count}]}))
+        assert cli("run", "--out", name, KERNELPROOF_EVENT=event).returncode == 0
+    first, second = (read_run(tmp_path / name).plan["hunt"] for name in ("first", "second"))
+    assert second != first[:4]
+    compared = cli("report", "second", "--previous", "first")
+    assert compared.returncode == 0
+    assert "removed" not in compared.stdout.lower()

@@ -1,0 +1,182 @@
+"""The search that `fuzz` runs: what it draws, what it covers, and what it learns. No kernel is called here."""
+
+import collections
+import dataclasses
+import itertools
+import random
+
+import pytest
+
+from kernelproof import InputError
+from kernelproof.ops import REGISTRY, all_operations, parse_problem
+from kernelproof.ops.domains import NEVER, Count, Drawing, Effort, Hints, ImageSize, Parts
+from kernelproof.ops.key_values import choice, parse_count, parse_switch
+from kernelproof.ops.norm.problem import RmsNorm
+from kernelproof.ops.schema import Schema, key
+from kernelproof.plan.search.budget import Machine
+from kernelproof.plan.search.explorer import Ending, Observation
+from kernelproof.plan.search.search import Search
+from kernelproof.plan.search.space import Space, spaces_of
+from kernelproof.verify.operands import bytes_needed
+
+GPU, LAPTOP = Machine(is_gpu=True, memory_bytes=80 << 30), Machine(is_gpu=False, memory_bytes=2 << 30)
+PASSED = Observation(Ending.PASSED)
+
+
+def drawn(names, count, answer=lambda problem: PASSED, *, machine=GPU, seed=0):
+    search, problems = Search(spaces_of(names), machine, seed), []
+    while len(problems) < count and (problem := search.next_problem()):
+        search.observe(len(problems), answer(problem))
+        problems.append(problem)
+    return problems
+
+
+@pytest.mark.parametrize("domain", [Count(6), Count(600), Count(4000), ImageSize(), Parts(Count(200))], ids=str)
+def test_a_value_is_of_the_kind_that_it_was_drawn_for(domain):
+    drawing = Drawing(random.Random(0))
+    for kind in domain.kinds:
+        hits = sum(kind in domain.kinds_of(domain.draw(drawing, kind)) for _ in range(40))
+        assert hits >= 20, kind
+
+
+@pytest.mark.parametrize("op", all_operations(), ids=lambda op: op.problem_class.__name__)
+def test_every_key_that_selects_a_kernel_is_drawn(op):
+    (space,) = (space for space in spaces_of([op.name]) if space.op is op)
+    search, seen = Search([space], GPU, 0), set()
+    for number in range(600):
+        seen |= search.next_problem().fields().keys()
+        search.observe(number, PASSED)
+    never = {"rounding", "stream", "algo", "groups", "group_axis"}
+    assert op.schema.keys.keys() - seen - never <= op.schema.operand_keys
+    operands = {key.operand for key in op.schema.keys.values()} - {""}
+    assert {op.schema.keys[name].operand for name in seen} >= operands
+
+
+def test_a_new_key_is_searched_without_further_code():
+    class Gated(RmsNorm):
+        gate: str = key(choice("none", "silu", "relu"), "none")
+        splits: int = key(parse_count, 1)
+        residual: bool = key(parse_switch, False)
+
+    op = dataclasses.replace(REGISTRY["rms_norm"], problem_class=Gated, schema=Schema.of(Gated, ""))
+    search = Search([Space(op, {}, op.problem, Hints({}, lambda problem: Effort(0, 0)))], GPU, 0)
+    seen = set()
+    for number in range(600):
+        problem = search.next_problem()
+        seen.add((problem.gate, problem.splits > 1, problem.residual))
+        search.observe(number, PASSED)
+    assert list(map(set, zip(*seen, strict=True))) == [{"none", "silu", "relu"}, {False, True}, {False, True}]
+
+
+def test_a_users_kernel_gets_no_key_that_it_cannot_be_told_of():
+    keys = {feature.key for space in spaces_of(["matmul"], for_own_kernel=True) for feature in space.features}
+    assert keys.isdisjoint({"saturate", "acc", "tf32", "partials", "swizzle"})
+    assert keys >= {"alpha", "bias", "lda"}
+
+
+def test_fixed_keys_stay_and_the_others_fit_them():
+    problems = drawn(["conv:dtype=bfloat16,c=12", "group_norm:groups=3"], 300)
+    assert {problem.name for problem in problems} == {"conv", "group_norm"}
+    for problem in problems:
+        if problem.name == "conv":
+            assert (problem.dtype.name, problem.c) == ("bf16", 12)
+        else:
+            assert problem.groups == 3
+    assert {problem.groups for problem in problems if problem.name == "conv"} >= {1, 2, 3, 4}
+    assert len(set(map(str, problems))) == len(problems)
+    assert all(parse_problem(str(problem)) == problem for problem in problems)
+
+
+@pytest.mark.parametrize(
+    ("name", "message"),
+    [
+        ("atention", "attention"),
+        ("conv:dtyp=f16", "dtype"),
+        ("conv:dtype=i8", "expected f64, f32, f16 or bf16"),
+        ("attention:heads=4,kv_heads=3", "kv_heads=3 does not divide heads=4"),
+        ("matmul:m=2^30,n=2^30,k=2,batch=1", "too large"),
+    ],
+)
+def test_keys_that_leave_no_problem_are_an_error(name, message):
+    with pytest.raises(InputError, match=message):
+        drawn([name], 1)
+
+
+def test_the_problems_depend_on_the_seed_and_not_on_when_verdicts_come():
+    def answer(problem):
+        return Observation(Ending.REFUSED, "no") if problem.dtype.itemsize != 2 else PASSED
+
+    search, late, waiting = Search(spaces_of(["matmul", "conv"]), GPU, 0), [], []
+    while len(late) < 500:
+        if problem := search.next_problem():
+            waiting.append(len(late))
+            late.append(problem)
+        else:  # It must have verdicts first, and gets them in reverse.
+            number = waiting.pop()
+            search.observe(number, answer(late[number]))
+    assert late == drawn(["matmul", "conv"], 500, answer)
+    assert late[:50] != drawn(["matmul", "conv"], 50, answer, seed=1)
+
+
+def test_all_pairs_of_kinds_are_covered_and_then_triples():
+    op = REGISTRY["layer_norm"]
+    fixed = parse_problem("layer_norm:rows=2,cols=2").fields(defaults=True)
+    del fixed["rows"], fixed["cols"], fixed["layout"], fixed["eps"]
+    hints = op.hints()._replace(keys=op.hints().keys | dict.fromkeys(op.schema.operand_keys, NEVER))
+    search, pairs = Search([Space(op, fixed, op.problem, hints)], GPU, 0), set()
+    for number in range(700):
+        problem = search.next_problem()
+        rows, columns = (
+            Count(usual).kinds_of(str(size))[0] for usual, size in ((500, problem.rows), (4000, problem.cols))
+        )
+        pairs.add((rows, columns))
+        search.observe(number, PASSED)
+    kinds = Count(500).kinds
+    is_long = {kind: "long" in kind or "grid" in kind for kind in kinds}
+    due = {pair for pair in itertools.product(kinds, kinds[1:]) if not (is_long[pair[0]] and is_long[pair[1]])}
+    assert due - pairs <= {pair for pair in due if "beyond a grid" in pair}  # Those may be too dear so early.
+    assert search.seen.triples > search.seen.pairs > 150
+
+
+def test_little_time_goes_where_the_backend_refuses():
+    def takes(problem):
+        return "groups" not in problem.fields() and problem.dtype.name in ("f16", "bf16") and problem.batch == 1
+
+    problems = drawn(["matmul"], 2500, lambda problem: PASSED if takes(problem) else Observation(Ending.REFUSED, "no"))
+    first, last = (sum(map(takes, part)) / len(part) for part in (problems[:64], problems[-500:]))
+    assert first < 0.25
+    assert last > 0.7
+
+
+def test_a_fault_that_costs_a_worker_is_avoided_once_it_is_found():
+    def crashes(problem):
+        return problem.layout == "nhwc" and problem.dtype.name == "f16"
+
+    lost = Observation(Ending.FAILED, "misaligned", lost_worker=True)
+    problems = drawn(["batch_norm"], 1200, lambda problem: lost if crashes(problem) else PASSED)
+    unheeded = drawn(["batch_norm"], 1200)
+    assert 0 < 4 * sum(map(crashes, problems)) < sum(map(crashes, unheeded))
+
+
+def test_the_search_stays_near_problems_that_launch_new_kernels():
+    def is_rich(problem):
+        return problem.transposed and problem.layout == "nhwc"
+
+    def answer(problem):
+        return PASSED._replace(kernels=(str(problem) if is_rich(problem) else "the usual",))
+
+    steered, plain = (sum(map(is_rich, drawn(["conv"], 1500, each))) for each in (answer, lambda problem: PASSED))
+    assert steered > 1.5 * plain
+
+
+def test_operands_cross_the_limits_of_32_bits_where_memory_allows():
+    search = Search(spaces_of(["attention:dtype=bf16,mask=add,mask_axes=bhqk,backward=0"]), GPU, 0)
+    (explorer,) = search.explorers
+    crossed = collections.defaultdict(set)
+    for _ in range(40):
+        problem = explorer.next_huge_problem().problem
+        assert 3 * bytes_needed(problem) <= GPU.memory_bytes
+        for name, spec in problem.operands.items():
+            crossed[name] |= {limit for limit in (31, 32) if 2**limit < spec.size < 1.3 * 2**limit}
+    assert crossed == dict.fromkeys(("q", "k", "v", "mask", "out"), {31, 32})  # noqa: RUF024
+    assert max(map(bytes_needed, drawn(list(REGISTRY), 1500, machine=LAPTOP))) < LAPTOP.memory_bytes / 6
