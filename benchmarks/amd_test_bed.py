@@ -56,7 +56,8 @@ def draw(candidates, rng, *, case_count, solution_count):
             cases.append(case)
         if len(pinned) < solution_count:
             _, others = first.discover(sys.maxsize)
-            if unused := [each.name for each in others if each.name not in pinned]:
+            # The library does not always list them in the same order.
+            if unused := sorted(each.name for each in others if each.name not in pinned):
                 name = rng.choice(unused)
                 pinned[name] = tagged(case, Solution("hipblaslt", name.removeprefix("index=")))
     print(f"drawn: {len(cases)} cases and {len(pinned)} solutions")
