@@ -63,7 +63,7 @@ def temporary(tmp_path, monkeypatch):
     return tmp_path / "tmp"
 
 
-@pytest.mark.parametrize("arguments", [["unit"], ["unit", "-k", "third"], ["plain"]], ids=" ".join)
+@pytest.mark.parametrize("arguments", [["unit"], ["unit", "-k", "third", "--confidence", "0.9"]], ids=" ".join)
 def test_it_names_the_first_bad_commit_and_touches_nothing(arguments, history, temporary):
     before = history.snapshot()
     # A git hook that calls it has these set.
@@ -92,7 +92,7 @@ def test_it_goes_into_a_merged_branch(tmp_path):
     history.git("checkout", "main")
     history.commit({"third": "1"})
     history.git("merge", "--no-edit", "side")
-    assert history.bisect("--step", "plain") == 0
+    assert history.bisect("--step", "plain", "--confidence", "0") == 0
     assert history.stdout.splitlines()[-1].startswith(culprit)
 
 

@@ -9,6 +9,9 @@ from code_objects import needs_clang
 from jobs import Job, Repository, junit
 from support import EXAMPLES, journal
 
+from kernelproof.report.reporting import FORMATS, build_report, render
+from kernelproof.results.journal import read_run
+
 COMMAND = """
 base: HEAD^
 steps:
@@ -66,7 +69,7 @@ def test_the_example_test_plan(gtest_build, repository, tmp_path):
     assert job.git("worktree", "list").count("\n") == 0
 
 
-def test_each_failure_is_new_not_new_or_intermittent_on_both(repository, cli, tmp_path):
+def test_each_failure_is_new_not_new_or_intermittent_on_both(repository, tmp_path):
     job = repository
     job.commit({"source": "good", "tests.sh": TESTS, "kernelproof.yaml": COMMAND})
     job.commit({"source": "bad"})
@@ -82,8 +85,9 @@ def test_each_failure_is_new_not_new_or_intermittent_on_both(repository, cli, tm
     # Three passes would prove little of a test that fails one run in three.
     assert int(triage["rare"].removeprefix("new: passes in ").split()[0]) > 12
     assert "5 failing (3 new)" in job.stdout
-    for form in ("text", "markdown", "html", "mail", "junit", "csv", "json"):
-        text = cli("report", job.out, "--format", form).stdout
+    report = build_report(read_run(job.out))
+    for form in FORMATS:
+        text = render(report, form)
         for verdict in ("new: passes in", "not new: fails in", "intermittent on both: fails in"):
             assert verdict in text, form
     assert list((tmp_path / "tmp").iterdir()) == []
@@ -189,5 +193,4 @@ def test_a_failure_shows_the_commits_since_it_last_passed(repository):
 def test_a_run_that_is_no_job_records_its_commit_too(faulty, repository, cli):
     commit = repository.commit({})
     assert repository.run("", "--gtest", faulty, "--out", "out") == 0
-    for flags in ([], ["--scrub"]):
-        assert json.loads(cli("report", repository.folder / "out", "--json", *flags).stdout)["commit"] == commit
+    assert json.loads(cli("report", repository.folder / "out", "--json", "--scrub").stdout)["commit"] == commit

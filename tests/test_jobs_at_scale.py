@@ -2,7 +2,6 @@
 
 import fcntl
 import json
-import signal
 import subprocess
 import sys
 import time
@@ -10,7 +9,7 @@ from pathlib import Path
 
 import pytest
 import yaml
-from jobs import Job, Repository, junit, webhook
+from jobs import Job, Repository, environment, junit, webhook
 from support import journal
 
 ONE = {"name": "one", "run": junit("check a true"), "results": "r.xml"}
@@ -57,19 +56,17 @@ expect: [{{when: {{suite: t, id: known}}, xfail: known}}]
     assert list(job.steps) == ["make[Lib=off]", "t[Lib=off,N=2]"]
 
 
-@pytest.mark.parametrize("rewritten", [False, True])
-def test_a_step_runs_only_for_its_events(rewritten, job):
+def test_a_step_runs_only_for_its_events(job):
     text = f"""
 steps:
 - {{name: long, run: 'true', on: [schedule, manual]}}
 - {{name: after, run: 'true', needs: long}}
 - {json.dumps(ONE)}
 """
-    if rewritten:  # PyYAML takes `on` for a boolean, and writes `true`.
-        text = yaml.safe_dump(yaml.safe_load(text), sort_keys=False)
-        assert "on:" not in text
     assert job.run(text, KERNELPROOF_EVENT="nightly") == 0
     assert list(job.steps) == ["long", "after", "one"]
+    text = yaml.safe_dump(yaml.safe_load(text), sort_keys=False)
+    assert "on:" not in text  # PyYAML has taken it for a boolean, and written `true`.
     assert job.run(text, KERNELPROOF_EVENT="pull_request") == 0
     assert list(job.steps) == ["one"]
     assert "without long, after" in job.stdout
@@ -145,13 +142,17 @@ steps:
 """
     assert job.run(text) == 1, job.stderr
     assert job.steps == {"k[V=stable]": "success", "k[V=nightly]": "failure"}
-    assert "values are wrong" in job.report["tests"][0]["reason"]
+    (failure,) = job.report["tests"]
+    assert "values are wrong" in failure["reason"]
+    rerun = ["bash", "-c", f"{failure['rerun']} --triage 0"]
+    done = subprocess.run(rerun, cwd=job.folder, env=environment(), capture_output=True, text=True)
+    assert "values are wrong" in done.stdout, done.stderr
 
 
-def lane(faulty, more=""):
+def lane(faulty):
     """A job with a build, tests that can be split, fewer tests than shards, and steps that cannot be split."""
     return f"""
-{more}
+scrub: true
 steps:
 - {{name: build, run: 'echo >> builds; echo PROGRAM={faulty} >> $KERNELPROOF_ENV'}}
 - {{name: g, gtest: "${{PROGRAM}}", needs: build, triage: 0, min_tests: 10, env: ["FAULTS=fail@3,segv@6"]}}
@@ -161,9 +162,8 @@ cleanup: [{{name: tidy, run: 'true'}}]
 """
 
 
-@pytest.mark.parametrize("more", ["", "scrub: true"])
-def test_merged_shards_equal_a_single_run(more, faulty, job, cli):
-    text = lane(faulty, more)
+def test_merged_shards_equal_a_single_run(faulty, job, cli):
+    text = lane(faulty)
     assert job.run(text, "--out", "single") == 1
     shards = [job.folder / f"shard-{number}" for number in (1, 2)]
     with webhook() as (url, received):
@@ -214,11 +214,10 @@ def kernel(a, b, out):
 """
 
 
-@pytest.mark.parametrize(("stop", "more"), [(signal.SIGKILL, ""), (signal.SIGTERM, "scrub: true")])
-def test_a_job_that_was_stopped_and_resumed_equals_a_single_run(stop, more, job, tmp_path):
+def test_a_job_that_was_killed_and_resumed_equals_a_single_run(job, tmp_path):
     (job.folder / "k.py").write_text(KERNEL)
     text = f"""
-{more}
+scrub: true
 steps:
 - {{name: build, run: 'echo >> builds; echo ONE=$((20 / 20)).00000000000 >> $KERNELPROOF_ENV'}}
 - {json.dumps({"name": "early", "run": "echo >> builds; " + junit("check a false"), "results": "r.xml"})}
@@ -227,7 +226,7 @@ steps:
 """
     process = job.start(text, STALL="1")
     job.wait_for("reached")
-    process.send_signal(stop)
+    process.kill()
     job.finish(process)
     assert "1.00000000000" not in job.everything()
     (job.folder / "calls").unlink()

@@ -22,7 +22,7 @@ from kernelproof.report import webhook
 from kernelproof.report.reporting import FORMATS, build_report, render, send
 from kernelproof.results.history import remembered
 from kernelproof.results.journal import Journal, Run, RunHeader, read_run
-from kernelproof.results.outcome import Incident, Outcome, Picture, Result
+from kernelproof.results.outcome import Incident, OnBase, Outcome, Picture, Result
 from kernelproof.results.scrubbed import scrubbed
 from kernelproof.results.steps import STEP, Conclusion, JobRecord, StepRecord
 from kernelproof.scrub.fields import Secrets
@@ -446,6 +446,16 @@ def test_the_page_searches_groups_draws_and_remembers(show, tmp_path):
     assert page.evaluate(background) != light
     page.click("#theme")
     assert page.evaluate(background) == light
+
+
+def test_the_page_lists_failures_by_what_the_base_has_shown(show):
+    names, verdicts = ("mine", "old", "racy"), (OnBase.NEW, OnBase.NOT_NEW, OnBase.INTERMITTENT_ON_BOTH)
+    tests = [Result("unit", name, Outcome.FAILED, on_base=kind) for name, kind in zip(names, verdicts, strict=True)]
+    page = show(build_report(a_run(tests)))
+    for key, name, verdict in zip(("new", "not-new", "intermittent"), names, verdicts, strict=True):
+        page.locator(f'[data-show="list:{key}"]').click()
+        assert page.locator("#tests code").all_inner_texts() == [name]
+        assert page.locator("#tests .tag").all_text_contents() == [verdict]
 
 
 def test_the_page_keeps_names_as_text(show, tmp_path):

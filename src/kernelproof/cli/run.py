@@ -76,7 +76,7 @@ def run(
     pytest: Annotated[
         Texts, Option(metavar="ARGS", help="A pytest suite to run: its arguments, as one string.")
     ] = None,
-    python: Annotated[str | None, Option(metavar="PATH", help="The interpreter for pytest. Default: ours.")] = None,
+    python: Annotated[str | None, Option(metavar="PATH", help="The interpreter for pytest, or else for cases.")] = None,
     cwd: Annotated[Path | None, Option(metavar="DIR", help="The folder that gtest and pytest run in.")] = None,
     env: Variables = None,
     loads: Annotated[
@@ -164,7 +164,7 @@ def run(
         (("gtest_filter", "gtest_args"), gtest, "--gtest"),
         (("ctest_args",), ctest, "--ctest"),
         (("cwd",), not ctest or gtest or pytest, "--gtest or --pytest"),
-        (("python",), pytest, "--pytest"),
+        (("python",), pytest or inputs, "--pytest or kernel cases"),
         (("needs_no_kernels",), loads, "--loads"),
     ):
         if not is_there and (idle := [given[name] for name in names if name in given]):

@@ -12,7 +12,7 @@ from kernelproof.jobs.steps import StepResult
 from kernelproof.results.journal import UNREACHED, Journal, Origin, Plan, Run, RunHeader, describing
 from kernelproof.results.outcome import Outcome
 from kernelproof.results.scrubbed import published
-from kernelproof.results.steps import Conclusion, JobRecord, StepRecord, missing_tests
+from kernelproof.results.steps import STEP, Conclusion, JobRecord, StepRecord, missing_tests
 from kernelproof.scrub.fields import Secrets
 
 
@@ -38,9 +38,7 @@ def finished_steps(run: Run, steps: Sequence[Step]) -> dict[str, tuple[StepRecor
         results = [line for line in run.results if line.suite in record.suites]
         planned = sum(len(run.plan.get(suite, ())) for suite in record.suites)
         # A kill between the writes of two of the folder's files leaves a step's lines behind its record.
-        is_whole = len(results) == planned and all(line.reason != UNREACHED for line in results)
-        if record.conclusion is Conclusion.FAILURE and not is_whole:
-            is_whole = any(incident.suite in record.suites for incident in run.incidents) and len(results) == planned
+        is_whole = len(results) == planned and not any((line.id, line.reason) == (STEP, UNREACHED) for line in results)
         if record.conclusion in (Conclusion.SUCCESS, Conclusion.FAILURE) and is_whole:
             result = StepResult(
                 results,

@@ -141,5 +141,5 @@ def tally_of(trials: Iterable[Trial], failures: Sequence[Result]) -> Tally:
 def run_trials(workspace: Workspace, step: Step, log: Log, options: StepOptions) -> list[Trial]:
     """Run a step as often as the options say, without triage."""
     if isinstance(step, Tests):
-        step = dataclasses.replace(step, triage=0)
+        step = dataclasses.replace(step, triage=0, max_failures=None)
     return [Trial(result, step.name, options.keyword) for result in workspace.repeat(step, log, options)]

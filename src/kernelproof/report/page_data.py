@@ -6,7 +6,7 @@ import re
 from collections.abc import Sequence
 
 from kernelproof.report import wording
-from kernelproof.report.comparison import Change, Entry
+from kernelproof.report.comparison import Entry
 from kernelproof.report.escaping import on_one_line, printable
 from kernelproof.report.model import Report
 from kernelproof.results.history import Past
@@ -37,7 +37,8 @@ def page_data(report: Report) -> dict[str, object]:
         "outcome": "".join(_LETTERS[each.outcome if each else None] for each in results),
         "outcomes": {letter: outcome for outcome, letter in _LETTERS.items()},
         "seconds": [each and each.duration_s and round(each.duration_s, 3) for each in results],
-        "change": [entry.change for entry in entries],
+        "change": [(entry.result and entry.result.on_base) or entry.change for entry in entries],
+        "list": [wording.list_of_failure(entry) for entry in report.failures],
         "failures": len(report.failures),
         "groups": [{"title": title, "rows": rows} for title, rows in groups],
         "more": _more(report, results, [rows[0] for _, rows in groups]),
@@ -57,7 +58,11 @@ def _groups(failures: Sequence[Entry]) -> list[tuple[str, list[int]]]:
 
     def urgency(group: tuple[tuple[Outcome, str], list[int]]) -> tuple[bool, bool, int]:
         (outcome, _), rows = group
-        return outcome is Outcome.NOT_RUN, all(failures[row].change is not Change.NEW for row in rows), -len(rows)
+        return (
+            outcome is Outcome.NOT_RUN,
+            all(wording.list_of_failure(failures[row]) != "new" for row in rows),
+            -len(rows),
+        )
 
     groups = []
     for (_, title), rows in sorted(found.items(), key=urgency):

@@ -53,7 +53,7 @@ def listings(report: Report) -> list[Listing]:
     """Those that are not empty, with the most urgent first."""
     found: dict[str | None, list[Entry]] = collections.defaultdict(list)
     for entry in report.failures:
-        found[_list_of_failure(entry)].append(entry)
+        found[list_of_failure(entry)].append(entry)
     for entry in report.changes:
         found[entry.change].append(entry)
     for test in report.flaky:
@@ -62,7 +62,7 @@ def listings(report: Report) -> list[Listing]:
     return [Listing(key, title, tone, found[key]) for key, (title, tone) in _LISTS.items() if key in found]
 
 
-def _list_of_failure(entry: Entry) -> str:
+def list_of_failure(entry: Entry) -> str:
     """Choose a failure's list. What a base build has shown counts for more than an earlier run."""
     if entry.result and entry.result.outcome is Outcome.NOT_RUN:
         return "not-run"
@@ -106,7 +106,7 @@ def subject(report: Report) -> str:
     failing = [change for outcome, change in outcomes if outcome is not Outcome.NOT_RUN]
     changes = collections.Counter(entry.change for entry in report.changes)
     is_compared = report.baseline or any(entry.result and entry.result.on_base for entry in report.failures)
-    new = f" ({sum(_list_of_failure(entry) == 'new' for entry in report.failures):,} new)" if is_compared else ""
+    new = f" ({sum(list_of_failure(entry) == 'new' for entry in report.failures):,} new)" if is_compared else ""
     parts = [f"{len(failing):,} failing{new}"] if failing else []
     parts += [f"{len(outcomes) - len(failing):,} not run"] * (len(outcomes) > len(failing))
     if report.outcome is JobOutcome.PASSED:

@@ -18,7 +18,7 @@ _MOST_WORKERS = 8  # More mostly wait for their turn on the GPU.
 
 def run_named(suites: Suites, request: Request, *, chooses_workers: bool) -> ExitCode:
     """Run the suites. With `chooses_workers`, a library's large suite gets several workers on its one GPU."""
-    if not suites.inputs:
+    if not suites.inputs or suites.python_of_cases:
         return run_suites(make_drivers(suites, request.setting), request)
     from kernelproof.runner.drivers.cases import CasesDriver
 

@@ -43,6 +43,11 @@ class Suites:
     cwd: Path | None
 
     @property
+    def python_of_cases(self) -> str | None:
+        """The interpreter of the kernel cases, unless it is ours. Beside a pytest suite, `--python` is that one's."""
+        return None if self.pytests else self.python
+
+    @property
     def has_programs(self) -> bool:
         """Whether it names any tests of the user's own."""
         return bool(self.gtests or self.ctests or self.pytests)
@@ -76,7 +81,7 @@ def make_drivers(suites: Suites, setting: Setting) -> list[Driver]:
         raise InputError(f"--cwd {suites.cwd}: there is no such folder")
     drivers: list[Driver] = []
     if suites.inputs or suites.backends or not suites.has_programs:
-        drivers += cases_drivers(
+        of_cases = cases_drivers(
             select_cases(suites.inputs, suites.includes),
             backends=suites.backends,
             device=suites.device,
@@ -84,6 +89,7 @@ def make_drivers(suites: Suites, setting: Setting) -> list[Driver]:
             options=suites.options,
             declare=suites.declare,
         )
+        drivers += [dataclasses.replace(driver, python=suites.python_of_cases or sys.executable) for driver in of_cases]
     arguments = _words("--gtest-args", suites.gtest_arguments)
     drivers += gtest_drivers(suites.gtests, arguments, suites.gtest_filter, suites.cwd, setting)
     for number, folder in enumerate(dict.fromkeys(suites.ctests), 1):

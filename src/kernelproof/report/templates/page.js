@@ -3,7 +3,7 @@
 const data = JSON.parse(document.getElementById("data").textContent);
 const PAGE = 100, GROUP_PAGE = 10, GROUPS_PAGE = 25;
 const MOSTLY_WRONG = "#e5484d", SOME_WRONG = "#f5a524";
-const CHANGE_TONES = { new: "bad", fixed: "good" };
+const CHANGE_TONES = { new: "bad", "probably new": "bad", fixed: "good" };
 const [search, suite, show] = ["search", "suite", "show"].map((id) => document.getElementById(id));
 const number = (value) => value.toLocaleString("en-US");
 const counted = (value, noun) => `${number(value)} ${noun}${value === 1 ? "" : "s"}`;
@@ -120,7 +120,7 @@ function test(row) {
 }
 
 function group({ title, rows }) {
-  const fresh = rows.filter((row) => data.change[row] === "new").length, picture = data.more[rows[0]]?.picture;
+  const fresh = rows.filter((row) => data.list[row] === "new").length, picture = data.more[rows[0]]?.picture;
   const where = `${outcomeOf(rows[0])} in ${[...new Set(rows.map(suiteOf))].join(", ")}`;
   return folded("group card", [
     make("b", `count ${toneOf(rows[0])}`, number(rows.length)),
@@ -136,9 +136,8 @@ function group({ title, rows }) {
 }
 
 function listOf(row) {
-  if (row < data.failures && outcomeOf(row) === "not-run") return "not-run";
-  if (row >= data.failures && outcomeOf(row) === "flaky") return "flaky";
-  return data.change[row] ?? (row < data.failures ? "failures" : "");
+  if (row < data.failures) return data.list[row];
+  return outcomeOf(row) === "flaky" ? "flaky" : data.change[row] ?? "";
 }
 
 let haystack;

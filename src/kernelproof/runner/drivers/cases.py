@@ -123,6 +123,8 @@ class CasesDriver(Driver):
         ]
         if self.arrays:
             words += ["--arrays", self.arrays]
+        if self.python != sys.executable:
+            words += ["--python", self.python]
         for name, value in self.options.items():
             if name != "time" and value != _DEFAULT_OPTIONS.get(name):
                 for word in str(value).split() if name in ("declare", "require") else [str(value)]:
