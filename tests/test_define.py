@@ -376,11 +376,9 @@ def test_the_callers_torch_settings_do_not_reach_the_reference():
         (torch.sin, {"inputs": {"x": "f32[rows] postive"}}, "did you mean 'positive'"),
         (torch.sin, {"rows": 0}, "must be a whole number from 1"),
         (torch.sin, {"rows": 1.5}, "rows=1.5"),
-        (torch.sin, {"free": (), "rows": 10**7}, "input values, and the limit is 2^25"),
-        (lambda x: x.flatten().expand(4000, -1), {"free": ()}, "44,400,000 output values"),
         (lambda x: x.view(300, 37), {}, "tried with rows=3, raised RuntimeError at test_define.py"),
         (lambda x: x * torch.rand_like(x), {}, "two results for the same inputs"),
-        (lambda x: x.view(torch.int32).float(), {}, "views the bits"),
+        (lambda x: (x + 0).view(torch.int32).add_(1), {}, "writes through a view of bits"),
         (lambda x: torch.from_numpy(x.numpy() * 2), {}, "outside torch"),
         (lambda x: 1.0, {}, "returns a float"),
         (lambda x: None, {}, "returns nothing"),
@@ -462,8 +460,9 @@ def test_a_verdict_says_how_much_ties_leave_unchecked_and_their_values_can_be_ch
         return (x[:, None, :] == x.topk(8).values[:, :, None]).int().argmax(-1)
 
     inputs = {"x": "bf16[rows,256] finite"}
-    verdict = kernelproof.check(first_of_each_value, define(lambda x: x.topk(8).indices, inputs))
-    assert re.search(r"any value will do for \d+% of out", str(verdict))
+    plain = define(lambda x: x.topk(8).indices, inputs)
+    assert re.search(r"ties leave \d+% of out free", str(kernelproof.check(lambda x: x.topk(8).indices, plain)))
+    assert "repeat another of their row" in kernelproof.check(first_of_each_value, plain).reason
     strict = define(lambda x: chosen(x, x.topk(8).indices), inputs)
     assert kernelproof.check(lambda x: chosen(x, first_of_each_value(x)), strict).wrong
 

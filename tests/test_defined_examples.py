@@ -99,6 +99,55 @@ def test_a_planted_fault_is_caught(name, kind, tmp_path):
     assert (verdict.wrong > 0, said in str(verdict)) == (True, True), verdict
 
 
+SERVING = {
+    "paged_decode": {"seqs": 2, "heads": 1, "group": 1, "dim": 8, "pages": 9000, "page": 4, "blocks": 3},
+    "cache_write": {"slots": 9000, "tokens": 5, "heads": 2, "dim": 5},
+    "experts": {"tokens": 2, "hidden": 8, "inner": 8, "count": 16, "top": 2},
+}
+SERVING_FAULTS = {
+    "a read past the length": (
+        "paged_decode",
+        ("values + places, live[", "values + places, (slot < page)["),
+        "no output depends on",
+    ),
+    "a dropped newest token": ("paged_decode", ("slot < length)", "slot < tl.maximum(length - 1, 1))"), "are wrong"),
+    "a wrong expert": ("experts", ("tl.load(chosen + pair)", "tl.minimum(tl.load(chosen + pair), 14)"), "are wrong"),
+    "padding is written": ("cache_write", ("tl.where(slot >= 0, width, 0)", "width"), "out of bounds"),
+    # A pool past 2^31 takes gigabytes, so here the offset has 16 bits.
+    "a narrow offset": ("cache_write", ("slot.to(tl.int64) * width", "(slot * width) & 0xFFFF"), "of cache are wrong"),
+}
+
+
+@pytest.mark.parametrize("name", SERVING)
+def test_a_serving_kernel_passes(name):
+    kernel, problem = example(name)
+    kernelproof.assert_correct(kernel, problem.at(**SERVING[name]), device=DEVICE)
+
+
+@pytest.mark.parametrize("kind", SERVING_FAULTS)
+def test_a_serving_fault_is_caught(kind, tmp_path):
+    name, fault, said = SERVING_FAULTS[kind]
+    kernel, problem = example(name, tmp_path, fault)
+    verdict = kernelproof.check(kernel, problem.at(**SERVING[name]), device=DEVICE)
+    assert (verdict.passed, said in str(verdict)) == (False, True), verdict
+
+
+@pytest.mark.gpu
+@pytest.mark.parametrize(
+    ("name", "fault"),
+    [
+        ("paged_decode", ("block).to(tl.int64)", "block)")),
+        ("cache_write", ("slot.to(tl.int64)", "slot")),
+        *(SERVING_FAULTS[kind][:2] for kind in ("a read past the length", "a dropped newest token")),
+        ("experts", ("tl.load(chosen + pair)", "tl.minimum(tl.load(chosen + pair), 126)")),
+    ],
+)
+def test_a_serving_fault_is_caught_at_the_real_size(name, fault, tmp_path, cli):
+    example(name, tmp_path, fault)
+    done = cli("run", f"{name}.py:{name}", "--backend", f"{name}.py:triton_{name}", "--triage", "0")
+    assert (done.returncode, "wrong" in done.stdout or "illegal memory access" in done.stdout) == (1, True), done.stdout
+
+
 @pytest.mark.gpu
 def test_their_own_tests_pass():
     subprocess.run([sys.executable, "-m", "pytest", "-q", EXAMPLES / "defined"], check=True)
@@ -174,4 +223,4 @@ def test_the_command_line_needs_a_kernel_and_has_the_edges(tmp_path, cli):
     with pytest.raises(kernelproof.InputError, match="unknown defined problem 'kernel'"):
         kernelproof.problems(f"{tmp_path}/k.py:kernel")
     assert cli("run", "k.py:problem:edges", "-k", "view", "--backend", "torch", "--out", "o").returncode == 0
-    assert len(by_id(tmp_path / "o")) == 5
+    assert len(by_id(tmp_path / "o")) == 10

@@ -4,6 +4,7 @@ A block that starts with a file's name in a comment is that file. In a console b
 as its comment says, and print the lines below it in that order, where ... stands for anything.
 """
 
+import importlib.util
 import os
 import re
 import shutil
@@ -18,6 +19,7 @@ from support import EXAMPLES
 GUIDES = {
     "tutorial": (),
     "triton": pytest.mark.triton,
+    "dlpack": pytest.mark.skipif(not importlib.util.find_spec("jax"), reason="JAX is not installed"),
     "lane": (),
     "release": needs_clang,
 }

@@ -66,3 +66,18 @@ def test_a_fault_in_the_call_that_imports_triton_counts(cli, tmp_path):
 
 def test_a_kernel_that_wants_tensors_is_told_how():
     assert 'arrays="torch"' in kernelproof.check(lambda a, b: a.stride(), LINE).cause
+
+
+def test_a_verdict_over_dozens_of_configs_is_short_and_says_what_the_wrong_ones_share():
+    def config(tile, warps):
+        @np.errstate(all="ignore")
+        def kernel(a, b, out):
+            out[...] = a[:, :tile].astype("f4") @ b[:tile].astype("f4")
+
+        return Variant(kernel, f"gemm(TILE={tile},num_warps={warps})")
+
+    first, *others = (config(tile, warps) for tile in (64, 48) for warps in range(1, 21))
+    verdict = kernelproof.check(Variant(first.kernel, discover=lambda most: (first.name, others)), LINE)
+    lines = [line for line in str(verdict).splitlines() if "wrong: " in line or "right: " in line]
+    assert len(lines) == 10
+    assert lines[4].endswith("wrong: and 16 more; all of them, and no right one, have TILE=48")

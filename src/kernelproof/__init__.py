@@ -8,6 +8,7 @@ if TYPE_CHECKING:
     from kernelproof.ops.defined.problem import define
     from kernelproof.plan.inputs import problems
     from kernelproof.verify.check import assert_correct, check
+    from kernelproof.verify.matches import assert_matches
     from kernelproof.verify.own_data import assert_matmul
     from kernelproof.verify.verdict import Verdict
 
@@ -19,6 +20,7 @@ __all__ = [
     "Unsupported",
     "Verdict",
     "assert_correct",
+    "assert_matches",
     "assert_matmul",
     "check",
     "define",
@@ -29,6 +31,7 @@ __all__ = [
 _LAZY = {
     "Verdict": "verify.verdict",
     "assert_correct": "verify.check",
+    "assert_matches": "verify.matches",
     "assert_matmul": "verify.own_data",
     "check": "verify.check",
     "define": "ops.defined.problem",

@@ -1,4 +1,4 @@
-"""Gives plain pytest kernelproof's rules, its marks and a `target` fixture. Until one is used, it does nothing."""
+"""Gives plain pytest kernelproof's rules, its marks, a `target` fixture and a watch on assertions. Each is opt-in."""
 
 import contextlib
 from collections.abc import Generator, Iterator
@@ -12,7 +12,7 @@ from kernelproof.errors import KernelproofError
 if TYPE_CHECKING:
     from kernelproof.plan.pytest_rules import PytestRules, TargetName
 
-_NAME = "kernelproof-rules"
+_NAME, _WEAK = "kernelproof-rules", "kernelproof-weak-asserts"
 _MARKS = {"skip_on": "skip", "xfail_on": "expect a failure, strictly,", "flaky_on": "excuse an intermittent failure"}
 _COMPLAINTS = pytest.StashKey[list[str]]()
 
@@ -24,6 +24,7 @@ def pytest_addoption(parser: pytest.Parser) -> None:
     add("--kp-chips", action="append", default=[], metavar="FILE", help="Chips of your own.")
     add("--kp-version-of", action="append", default=[], metavar="NAME=VERSION", help="A library's version, for rules.")
     add("--kp-dashed-marks", action="store_true", help="Also obey marks such as skip-gfx1250 and xfail-gfx120X.")
+    add("--kp-weak-asserts", action="store_true", help="List the comparisons that a wrong result would pass.")
     parser.addini("kp_rules", "Rule files, from this file's folder.", type="paths")
 
 
@@ -36,6 +37,37 @@ def pytest_configure(config: pytest.Config) -> None:
     option = config.option
     if config.getini("kp_rules") or option.kp_rules or option.kp_target is not None or option.kp_dashed_marks:
         _rules(config)
+    if option.kp_weak_asserts:
+        config.pluginmanager.register(_WeakAsserts(config))
+
+
+class _WeakAsserts:
+    """The hooks of `--kp-weak-asserts`."""
+
+    def __init__(self, config: pytest.Config) -> None:
+        from kernelproof.verify.weak_asserts import Watcher
+
+        self._config, self._watcher = config, Watcher()
+
+    @pytest.hookimpl(tryfirst=True)
+    def pytest_collection(self) -> None:
+        """Test files are imported after this, and conftest.py has had its chance to set torch's variables."""
+        self._watcher.start()
+
+    def pytest_runtest_logstart(self, nodeid: str) -> None:
+        self._watcher.test = nodeid
+
+    def pytest_sessionfinish(self) -> None:
+        self._watcher.stop()
+        getattr(self._config, "workeroutput", {})[_WEAK] = self._watcher.exported()
+
+    @pytest.hookimpl(optionalhook=True)
+    def pytest_testnodedown(self, node: Any) -> None:
+        self._watcher.take_in(getattr(node, "workeroutput", {}).get(_WEAK, ()))
+
+    def pytest_terminal_summary(self, terminalreporter: Any) -> None:
+        terminalreporter.section("kernelproof: weak assertions")
+        terminalreporter.line("\n".join(self._watcher.summary(self._config.invocation_params.dir)))
 
 
 @pytest.hookimpl(wrapper=True)

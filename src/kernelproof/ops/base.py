@@ -194,6 +194,16 @@ class Problem(abc.ABC):
         return {}
 
     @property
+    def usual_device(self) -> str:
+        """Where a check runs if it names no device."""
+        return "cpu"
+
+    @property
+    def remark(self) -> str:
+        """What every verdict's note says of the problem."""
+        return ""
+
+    @property
     def name(self) -> str:
         return self.op.name
 

@@ -26,10 +26,11 @@ class Caller:
     Attributes:
         takes: The outputs that the kernel is given. It returns the others.
         not_taken: The arguments that the problem needs, and that the signature lacks.
-        returns_gradients: Autograd makes the outputs, so they can have no guards.
+        returns_gradients: Autograd makes the outputs, so the kernel cannot be given them.
     """
 
     advice_for_changed_input = ""
+    remark = ""  # What the calls have shown of the kernel, for the verdict's note.
 
     def __init__(self, kernel: Kernel, problem: Problem) -> None:
         if not callable(kernel):
@@ -60,6 +61,10 @@ class Caller:
             return kernel(*positional, **keywords, **self._scalars)
         grad, inputs = keywords.pop(GRAD), [arrays[name] for name in self._differentiated]
         return device.gradients(functools.partial(kernel, *positional, **keywords, **self._scalars), inputs, grad)
+
+    def later_fault(self) -> BadResult | None:
+        """What was wrong with the latest call, beyond its values and guards. It may wait for the device."""
+        return None
 
     @property
     def not_taken(self) -> list[str]:

@@ -103,6 +103,10 @@ class Sample:
         self.ones_code_count: tuple[int, int] | None = None
         self.describe_bound: Callable[[], str] | None = None  # For a bound that is an estimate.
         self.slow_path = ""  # Why it is solved on the host, though `xp` is a GPU's.
+        self.thorough: Callable[[], Sample] | None = (
+            None  # The same call with its final bounds, if these are quick ones.
+        )
+        self.counts_as_proof = call.kind is not Pass.SPECIAL  # That the check could have failed.
         self._build, self._keys = build, 0
         self._identities: dict[int, Array] = {}  # The maps that change nothing, and that views do without.
         self._folded_maps: FoldedMaps = {}

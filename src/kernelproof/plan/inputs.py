@@ -10,6 +10,7 @@ from pathlib import Path
 
 from kernelproof.errors import InputError, unknown
 from kernelproof.ops import REGISTRY, defined_suite, find_operation, parse_problem
+from kernelproof.plan import kernelbench
 from kernelproof.plan.case import MOST_CASES, Case
 from kernelproof.plan.case_lists import case_of_line
 from kernelproof.plan.files import open_files, read_cases
@@ -115,6 +116,8 @@ def _cases(name: str, includes: Sequence[Path], notes: list[str]) -> Iterator[Ca
             yield from (Case(each, name.lower(), built_in=True) for each in ids)
     elif (defined := defined_suite(name)) is not None:
         yield from (Case.of(each, name, built_in=True) for each in defined)
+    elif is_file(name) and (models := kernelbench.cases_in(Path(name))):
+        yield from models
     elif is_file(name) and name.endswith(".py"):
         raise InputError(f"{name}: name a problem that it defines, as in {name}:NAME")
     elif is_file(name):

@@ -40,7 +40,7 @@ def check(
     kernel: Kernel | Variant,
     problem: str | Problem,
     *,
-    device: str = "cpu",
+    device: str | None = None,
     arrays: str | None = None,
     repeat: int = 1,
     seed: int = 0,
@@ -56,7 +56,8 @@ def check(
             `w` for a convolution, `x` for a norm. Further operands and scalars go by keyword, and so does `out` if
             the signature names it. Otherwise it returns the result. It may raise `Unsupported`.
         problem: One line, or what `define` returns. The kernel then gets that one's inputs, as tensors by position.
-        device: `"cpu"`, `"cuda"` or `"cuda:N"`. ROCm is `"cuda"` too.
+        device: `"cpu"`, `"cuda"` or `"cuda:N"`. ROCm is `"cuda"` too. The default is the CPU, or the device of a
+            defined problem's example.
         arrays: `"numpy"` or `"torch"`. The default is NumPy on the CPU and torch on a GPU.
         repeat: How often to run the first pass, each time on new data, to find races.
         seed: The same seed gives the same data.
@@ -77,14 +78,14 @@ def check(
             raise InputError("a defined problem's kernel gets torch tensors; leave arrays out")
         arrays = "torch"
     first = kernel if isinstance(kernel, Variant) else Variant(kernel)
-    return check_variants(first, parsed, open_device(str(device), arrays), options)
+    return check_variants(first, parsed, open_device(str(device or parsed.usual_device), arrays), options)
 
 
 def assert_correct(
     kernel: Kernel | Variant,
     problem: str | Problem,
     *,
-    device: str = "cpu",
+    device: str | None = None,
     arrays: str | None = None,
     repeat: int = 1,
     seed: int = 0,
@@ -147,6 +148,7 @@ def check_variants(
     if needed > device.usual_bytes:  # Tests in other processes may need that room next.
         device.release_memory(keep_bytes=device.usual_bytes)
 
+    for_the_chip = "; ".join(filter(None, (for_the_chip, problem.remark, caller.remark)))
     # A kernel may import Triton only when it is called, and its configs then went unseen.
     if varied is first and with_autotune_configs(first) is not first and device.is_usable():
         again = check_variants(first, problem, device, options, backend, requirements=requirements, explain=explain)

@@ -25,6 +25,9 @@ _OWN_PLACES = (
     "devices",
     "backends/autotune.py",
     "ops/calling.py",
+    "ops/defined/allocations.py",
+    "ops/defined/binding.py",
+    "ops/defined/own_operators.py",
     "ops/defined/calling.py",
     "ops/defined/calls.py",
 )

@@ -140,8 +140,7 @@ class Harness:
         return call.kind is Pass.EXACT
 
     def _to_be_proven_by(self, sample: Sample) -> Collection[str]:
-        """Special values do not count as proof that the check could have failed."""
-        return () if sample.call.kind is Pass.SPECIAL else self._unproven
+        return self._unproven if sample.counts_as_proof else ()
 
     def _is_anything_wrong(self, found: set[Hashable]) -> bool:
         for name in list(self._unproven):
@@ -158,6 +157,12 @@ class Harness:
 
     def _record_suspicion(self, state: VariantState, samples: SampleStream, sample: Sample, outputs: Outputs) -> None:
         """The only slow path. The host has the last word on a variant's first failure."""
+        if sample.thorough is not None:
+            quick, sample, search = sample, sample.thorough(), self._operands.search
+            # An output that is now right by the quick bounds too has changed after the call.
+            if not search(sample, outputs)() and search(quick, outputs)():
+                self._record_pass(state, sample)
+                return
         if state.failure is None:
             failure = examine(self._operands, sample, samples.previous, outputs)
             if failure is None:

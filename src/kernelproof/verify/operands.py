@@ -109,7 +109,10 @@ class Operands:
 
         def wait() -> set[Hashable]:
             self.stressor.finish()
-            return found()
+            labels = found()
+            if (fault := self.caller.later_fault()) and labels <= {(Found.ZERO_EXCLUDED, name) for name in unproven}:
+                raise CallFailed(failure_of_bad_result(fault))
+            return labels
 
         return wait
 

@@ -1,5 +1,6 @@
 """Put what a check found into words. Nothing decides anything on these texts."""
 
+import re
 from collections.abc import Iterable, Sequence
 
 from kernelproof.numerics.spread import TrendKind
@@ -10,7 +11,8 @@ from kernelproof.verify.causes import percent
 from kernelproof.verify.failure import Failure, IllegalWrite, JointError
 from kernelproof.verify.mismatches import Mismatches
 
-_MOST_RIGHT_VARIANTS = 4  # That a verdict lists. Every wrong one is named.
+_MOST_VARIANTS = 4  # That a verdict lists: of the right ones, and of a tuner's wrong configs.
+_SETTING = re.compile(r"\w+=[^,()\s]+")
 _MOST_REPEATS = 20
 
 
@@ -106,11 +108,23 @@ def details(failure: Failure) -> list[tuple[str, str]]:
 
 
 def variant_lines(failures: Sequence[Failure], right: Sequence[str]) -> str:
-    lines = [f"wrong: {failure.variant}" for failure in failures if failure.variant]
-    lines += [f"right: {name}" for name in right[:_MOST_RIGHT_VARIANTS] if name]
-    if len(right) > _MOST_RIGHT_VARIANTS:
-        lines.append(f"right: and {len(right) - _MOST_RIGHT_VARIANTS:,} more")
+    wrong = [failure.variant for failure in failures if failure.variant]
+    lines = []
+    for word, names in (("wrong", wrong), ("right", [name for name in right if name])):
+        # A library's solutions have nothing in common to go by, so its maintainers need every wrong one.
+        most = len(names) if names is wrong and not all("(" in name for name in names) else _MOST_VARIANTS
+        lines += [f"{word}: {name}" for name in names[:most]]
+        if len(names) > most:
+            shared = _telling_settings(wrong, right) if names is wrong else ""
+            lines.append(f"{word}: and {len(names) - most:,} more{shared}")
     return "\n".join(lines)
+
+
+def _telling_settings(wrong: Sequence[str], right: Sequence[str]) -> str:
+    """The settings that all wrong variants have, and no right one."""
+    shared = set.intersection(*(set(_SETTING.findall(name)) for name in wrong))
+    telling = shared.difference(*(_SETTING.findall(name) for name in right))
+    return f"; all of them, and no right one, have {', '.join(sorted(telling))}" if right and telling else ""
 
 
 def how_many(found: Mismatches) -> str:

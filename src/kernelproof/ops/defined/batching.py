@@ -7,7 +7,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from kernelproof.ops.defined.tape import Step, take_exactly
+from kernelproof.ops.defined.tape import VIEW_OF_BITS, Step, take_exactly
 
 aten = torch.ops.aten
 _COPIES = ("to_copy", "copy", "clone", "convert_element_type")
@@ -25,6 +25,8 @@ def take_for_all_runs(step: Step, arguments: list[Any], keywords: dict[str, Any]
             step, _each(change, arguments), {key: _each(change, value) for key, value in keywords.items()}
         )
 
+    if step.operator is VIEW_OF_BITS and arguments[0].ndim > 1:
+        return take_exactly(step, arguments, keywords)
     is_pointwise = torch.Tag.pointwise in step.operator.tags or step.name in _COPIES
     if (
         is_pointwise
@@ -38,6 +40,8 @@ def take_for_all_runs(step: Step, arguments: list[Any], keywords: dict[str, Any]
     if step.operator in _REDUCTIONS and len(arguments) > 1 and arguments[1] and arguments[0].ndim > 1:
         values, axes, *rest = arguments
         return take_exactly(step, [values, [1 + axis % (values.ndim - 1) for axis in axes], *rest], keywords)
+    if step.operator is aten.bmm.default:
+        return [arguments[0] @ arguments[1]]
     if not step.operator._schema.is_mutable:
         tensors: list[Tensor] = []
         _each(tensors.append, [arguments, list(keywords.values())])

@@ -1,13 +1,21 @@
 """Call the kernel of a defined problem: every input by position, and autograd for the way back."""
 
-from collections.abc import Mapping
+import contextlib
+from collections.abc import Mapping, Set
 from typing import Any
 
+from torch import Tensor
+from torch.nn import Module
+
 from kernelproof.devices.base import Device
+from kernelproof.errors import InputError
 from kernelproof.numerics.arrays import Array
 from kernelproof.ops.base import Kernel
 from kernelproof.ops.calling import BadResult, Caller
-from kernelproof.ops.defined.calls import TorchRun
+from kernelproof.ops.defined.allocations import GuardedAllocations
+from kernelproof.ops.defined.binding import Binding, module_of, parameters_of
+from kernelproof.ops.defined.calls import OnInputs, TorchRun, as_codes
+from kernelproof.ops.defined.own_operators import CalledFunctions
 from kernelproof.ops.defined.problem import Defined
 
 
@@ -19,13 +27,70 @@ class DefinedCaller(Caller):
 
     def __init__(self, kernel: Kernel, problem: Defined) -> None:
         super().__init__(kernel, problem)
+        example = problem.definition.example
+        self._binding = None if example is None or isinstance(kernel, OnInputs) else example.binding
+        self._bound: dict[int, tuple[Kernel, Kernel]] = {}  # By a kernel's identity, which the first of each keeps.
+        if self._binding:
+            self._parameters = dict(parameters_of(kernel.forward if _is_module_class(kernel) else kernel))  # type: ignore[attr-defined]
         made = [each.name for each in problem.results if each.name not in problem.in_place]
         self.takes = [] if problem.backward else [name for name in made if name in self._parameters]
         self.returns_gradients = problem.backward
         self._returned = [name for name in made if name not in self.takes]
         self._writable = (*problem.in_place, *problem.clobbered)
+        self._distinct = {each.name: each.distinct_axis for each in problem.results if each.distinct_axis is not None}
+        self._allocations = GuardedAllocations() if problem.backward else None
+        self._repeats: dict[str, Tensor] = {}  # For each output of indexes, how many the latest call gave twice.
 
     def __call__(self, kernel: Kernel, arrays: Mapping[str, Array], device: Device) -> object:
+        if self._binding is not None:
+            kernel = self._with_example(kernel, self._binding, arrays)
+        with self._allocations or contextlib.nullcontext():
+            found = self._call(kernel, arrays)
+        for name, axis in self._distinct.items():
+            indexes = found.get(name, arrays.get(name))
+            if isinstance(indexes, Tensor) and indexes.ndim > axis:
+                self._repeats[name] = (indexes.sort(axis).values.diff(dim=axis) == 0).sum()
+        return {name: as_codes(each) for name, each in found.items()}
+
+    def later_fault(self) -> BadResult | None:
+        if self._allocations is not None and (damage := self._allocations.damage()):
+            return BadResult(f"the kernel wrote out of bounds: {damage} that it had allocated")
+        for name, count in self._repeats.items():
+            if count:
+                advice = "ties may come in any order, but each index only once, even in a row of NaN"
+                return BadResult(f"{int(count):,} indexes of {name} repeat another of their row", advice)
+        return None
+
+    def _with_example(self, kernel: Kernel, binding: Binding, arrays: Mapping[str, Array]) -> Kernel:
+        """The kernel as a function of the inputs. A module's class is made on their device."""
+        if id(kernel) in self._bound:
+            return self._bound[id(kernel)][1]
+        own: Any = kernel
+        inputs = [arrays[name] for name in self._problem.positional]
+        if _is_module_class(kernel):
+            with inputs[0].device:
+                own = kernel(*binding.constructor_arguments)
+        try:
+            bound = binding.bind(own)
+        except InputError as error:
+            raise BadResult(*str(error).split("; ", 1)) from None
+        self._bound[id(kernel)] = kernel, bound
+        if binding.state and module_of(own) is None and not binding.takes_state(own):
+            self.remark = "the kernel is no module, so it finds each call's parameters only in the reference module"
+        example = self._problem.definition.example
+        return self._watched(bound, example.functions) if example and example.functions else bound
+
+    def _watched(self, bound: Kernel, of_reference: Set[str]) -> Kernel:
+        def watched(*inputs: Tensor, **outs: Tensor) -> object:
+            with CalledFunctions() as called:
+                result = bound(*inputs, **outs)
+            if called.names == of_reference:
+                self.remark = "the kernel only calls the reference's own torch operators"
+            return result
+
+        return watched
+
+    def _call(self, kernel: Kernel, arrays: Mapping[str, Array]) -> dict[str, Any]:
         problem, outs = self._problem, {name: arrays[name] for name in self.takes}
         run = TorchRun(
             lambda *inputs: self._in_order(kernel(*inputs, **outs)),
@@ -62,6 +127,8 @@ class DefinedCaller(Caller):
         return None
 
     def signature_advice(self, arrays: Mapping[str, Array]) -> str | None:
+        if self._binding is not None:
+            return None  # Python's own error names what does not fit the example's arguments.
         if self._problem.backward:
             about_outputs = "return the result, which autograd needs"
         else:
@@ -90,7 +157,22 @@ class DefinedCaller(Caller):
                 f"[found[name] for name in {list(names)}]" for names in (problem.grads, problem.grads.values())
             )
             lines.append(f"found |= zip({list(problem.gradients)}, torch.autograd.grad({outputs}, leaves, {grads}))")
-        return "def kernel(**t):\n" + "".join(f"    {line}\n" for line in (*lines, f"return found[{output!r}]"))
+        return (
+            self._binding_source()
+            + "def kernel(**t):\n"
+            + "".join(f"    {line}\n" for line in (*lines, f"return found[{output!r}]"))
+        )
+
+    def _binding_source(self) -> str:
+        """Python text that makes `function` take the inputs by position, with the example's other arguments."""
+        if self._binding is None:
+            return ""
+        return (
+            "from kernelproof.ops import parse_problem\n\n"
+            f"binding = parse_problem({str(self._problem)!r}).definition.example.binding\n"
+            "function = function(*binding.constructor_arguments) if isinstance(function, type) else function\n"
+            "function = binding.bind(function)\n\n\n"
+        )
 
     def _advice_for_results(self, count: int) -> str:
         if not count:
@@ -112,3 +194,7 @@ class DefinedCaller(Caller):
             known = ", ".join(map(repr, keys))
             raise BadResult(f"the kernel returned the key {others[0]!r}, where the reference has: {known}")
         return [result.get(key) for key in keys]
+
+
+def _is_module_class(kernel: Kernel) -> bool:
+    return isinstance(kernel, type) and issubclass(kernel, Module)

@@ -19,6 +19,16 @@ class _Writable(torch.autograd.Function):
         return grad
 
 
+class OnInputs:
+    """Marks a kernel of our own, which takes a problem's inputs by position even if an example has other arguments."""
+
+    def __init__(self, function: Callable[..., Any]) -> None:
+        self._function = function
+
+    def __call__(self, *inputs: Tensor, **keywords: Any) -> Any:
+        return self._function(*inputs, **keywords)
+
+
 class TorchRun:
     """One call of a function on tensors, with autograd if some are differentiated."""
 
@@ -61,6 +71,11 @@ def listed(result: Any) -> list[Any]:
     """The values of a result, which may be a tuple or a dict. None stands for no value."""
     values = list(result.values()) if isinstance(result, Mapping) else result
     return [each for each in (values if isinstance(values, tuple | list) else [values]) if each is not None]
+
+
+def as_codes(value: Any) -> Any:
+    """Scales in E8M0 are compared as their bytes, which sort as the values do."""
+    return value.view(torch.uint8) if getattr(value, "dtype", None) is torch.float8_e8m0fnu else value
 
 
 def _is_same(value: object, tensor: Tensor) -> bool:

@@ -25,7 +25,7 @@ def special_draws(
     A distribution that would show nothing on such a problem is not listed. `unread` names the inputs that have elements
     which no output depends on.
     """
-    floating = [each for each in inputs if not each.format.is_integer]
+    floating = [each for each in inputs if not each.format.is_integer and each.is_drawn_freely]
     unbounded = [each for each in floating if not each.range]
     draws = dict.fromkeys((LARGE, SMALL, OFFSET), int(bool(unbounded)))
     shaped = {each: lines for each in floating if is_shaped(each, free) and (lines := _lines(each, sizes, free))}
@@ -35,9 +35,10 @@ def special_draws(
         draws[STRETCHES] = 1
     if any(each.format is BF16 for each in floating):
         draws[BEYOND_F16] = int(any(each.format is BF16 for each in unbounded))
-    has_mask = any(each.format is BOOL for each in inputs)
+    has_mask = any(each.format is BOOL and each.is_drawn_freely for each in inputs)
     draws[ZEROS] = int(has_mask or any(each.domain != "positive" for each in unbounded))
-    draws[NAN] = draws[INF] = int(any(each.may_be_nan for each in inputs))
+    draws[NAN] = int(any(each.may_be_nan for each in inputs))
+    draws[INF] = int(any(each.infinities or (each.may_be_nan and not each.format.has_inf) for each in inputs))
     if unread:  # What one index leaves unread, another may happen to read, so there are two.
         draws[UNREAD] = 2 if any(each.may_be_nan and each.name in unread for each in inputs) else 0
     return draws
@@ -48,6 +49,8 @@ def is_shaped(spec: Input, free: Collection[str]) -> bool:
 
     In a range they need the other values to shrink. Weights are spared that, since it would mute another input's peaks.
     """
+    if spec.is_parameter or not spec.is_drawn_freely:
+        return False
     return not spec.range or not free or any(dim in free for dim in spec.dims)
 
 

@@ -7,6 +7,7 @@ import torch
 
 from kernelproof.devices.numpy_arrays import HOST
 from kernelproof.errors import InputError
+from kernelproof.ops.defined.placement import AS_IN_EXAMPLE, VIEWS
 from kernelproof.ops.defined.problem import Defined
 from kernelproof.ops.sample import Sample, Sampling
 from kernelproof.ops.suite_parts import GRID_LIMIT, LIMITS, past
@@ -18,37 +19,46 @@ _FEW = 3  # With no more than this, a result may be zero whatever the data: a so
 _ROOM = 2  # For the kernel's own buffers, in times the operands.
 
 
-def edges_and_huge(problem: Defined, views: Sequence[str], memory_bytes: int | None) -> list[Defined]:
-    return [*edges(problem, views), *huge(problem, _gpu_bytes() if memory_bytes is None else memory_bytes)]
+def edges_and_huge(
+    problem: Defined, views: Sequence[str], grad_views: Sequence[str], memory_bytes: int | None
+) -> list[Defined]:
+    return [*edges(problem, views, grad_views), *huge(problem, _gpu_bytes() if memory_bytes is None else memory_bytes)]
 
 
-def edges(problem: Defined, views: Sequence[str]) -> list[Defined]:
+def edges(problem: Defined, views: Sequence[str], grad_views: Sequence[str]) -> list[Defined]:
     """Vary one size or the view at a time. Sizes that the definition or the reference refuses are left out."""
-    free = problem.definition.free
-    lessened = {name: min(size, _OTHERS[name not in free]) for name, size in problem.sizes.items()}
-    base = _at(problem, lessened) or problem.at(**{name: lessened[name] for name in free})
-    viewed = [base.at(view=view) for view in ([views] if isinstance(views, str) else views)]
-    # With one axis, some views are contiguous too.
-    cases = [problem, base]
-    for view in (each for each in viewed if each.operands != base.operands):
-        # Values that repeat may leave nothing to check, as equal keys leave a query no gradient.
-        cases += list(_telling(view)) if view.broadcast_axes else [view]
-    for name, defined in problem.sizes.items():
-        for size in _sizes(0 if name in free else defined):
+    free, varied = problem.definition.free, problem.definition.varied_sizes
+    lessened = {name: min(problem.sizes[name], _OTHERS[name not in free]) for name in varied}
+    base = _at(problem, lessened) or problem.at(**{name: lessened[name] for name in varied if name in free})
+    views, grad_views = ([each] if isinstance(each, str) else list(each) for each in (views, grad_views))
+    viewed = [base.at(view=view) for view in ([VIEWS[0], *views] if base.view == AS_IN_EXAMPLE and views else views)]
+    if base.backward:
+        viewed += [base.at(grad_view=view) for view in grad_views if view != "broadcast_others"]
+    cases, layouts = [problem, base], [base.operands]
+    for view in viewed:
+        if view.operands not in layouts:  # With one axis, some views are contiguous too.
+            layouts.append(view.operands)
+            # Values that repeat may leave nothing to check, as equal keys leave a query no gradient.
+            cases += list(_telling(view)) if view.broadcast_axes else [view]
+    for name in varied:
+        for size in _sizes(0 if name in (*free, *problem.signature.pools) else problem.sizes[name]):
             if case := _at(base, {name: size}):
                 cases += list(_telling(case)) if size <= _FEW else [case]
     return list(dict.fromkeys(cases))
 
 
 def huge(problem: Defined, memory_bytes: int | None = None) -> list[Defined]:
-    """Take each free axis past a GPU grid's limit and past 2^31 and 2^32 elements."""
-    cases = []
-    for name in problem.definition.free:
-        base = problem.at(
-            **{other: min(problem.sizes[other], _OTHERS[0]) for other in problem.definition.free} | {name: 1}
-        )
-        each = max(operand.size for key, operand in base.operands.items() if name in base.dims[key])
-        cases += [base.at(**{name: size}) for size in (GRID_LIMIT + 2, *(past(limit, each) for limit in LIMITS[1:]))]
+    """Take each free axis and each pool past a GPU grid's limit, and past 2^31 and 2^32 elements."""
+    cases, varied = list[Defined](), problem.definition.varied_sizes
+    free = {name: min(problem.sizes[name], _OTHERS[0]) for name in problem.definition.free if name in varied}
+    for name in (*free, *(name for name in problem.signature.pools if name in varied)):
+        base = problem.at(**free)
+        along = [operand.size for key, operand in base.operands.items() if name in base.dims[key]]
+        each = max(along) // base.sizes[name]
+        # Used entries of a pool lie here and there, so a good part of it must be beyond a limit.
+        spare = 0 if name in free else LIMITS[1] // 8 // each
+        sizes = (GRID_LIMIT + 2, *(past(limit, each) + spare for limit in LIMITS[1:]))
+        cases += filter(None, (_at(base, {name: size}) for size in sizes))
     return [case for case in cases if memory_bytes is None or _ROOM * _bytes(case) <= memory_bytes]
 
 

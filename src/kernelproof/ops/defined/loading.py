@@ -4,13 +4,16 @@ from collections.abc import Mapping
 
 from kernelproof.config.python_file import import_file
 from kernelproof.errors import InputError, unknown
-from kernelproof.ops.defined import edges
+from kernelproof.ops.defined import edges, kernelbench
 from kernelproof.ops.defined.placement import VIEWS
 from kernelproof.ops.defined.problem import Defined
 
 
 def load(file: str, name: str, fields: Mapping[str, str]) -> Defined:
-    names = {key: value for key, value in vars(import_file(file)).items() if isinstance(value, Defined)}
+    module = import_file(file)
+    names = {key: value for key, value in vars(module).items() if isinstance(value, Defined)}
+    if name == kernelbench.MODEL and kernelbench.is_kernelbench(module):
+        names[name] = kernelbench.problem_in(module)
     if name not in names:
         known = names or ["(it has none; make one with kernelproof.define)"]
         raise InputError(f"{unknown('defined problem', name, known)}. A kernel goes after --backend")
@@ -20,6 +23,7 @@ def load(file: str, name: str, fields: Mapping[str, str]) -> Defined:
 def suite(problem: Defined, name: str, *, other_views: bool) -> list[Defined]:
     if name not in ("edges", "huge"):
         raise unknown("suite", name, ("edges", "huge"))
-    if name == "huge" and not problem.definition.free:
+    if name == "huge" and not (problem.definition.free or problem.signature.pools):
         raise InputError("huge needs a free axis; name one in free=")
-    return edges.edges(problem, VIEWS[1:] if other_views else ()) if name == "edges" else edges.huge(problem)
+    views = VIEWS[1:] if other_views else ()
+    return edges.edges(problem, views, views) if name == "edges" else edges.huge(problem)

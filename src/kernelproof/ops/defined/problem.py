@@ -13,10 +13,13 @@ from kernelproof.errors import InputError, about
 from kernelproof.numerics.formats import BF16, F16, Format
 from kernelproof.numerics.tensor_spec import TensorSpec
 from kernelproof.ops.base import ANY_VALUE, Lazy, Op, Problem
-from kernelproof.ops.defined.definition import Definition, Names
+from kernelproof.ops.defined.binding import Binding
+from kernelproof.ops.defined.definition import Definition, Names, check_arguments, parse_inputs
+from kernelproof.ops.defined.example import from_example
+from kernelproof.ops.defined.independence import Output
 from kernelproof.ops.defined.inputs import Input, unused
-from kernelproof.ops.defined.placement import VIEWS, place
-from kernelproof.ops.defined.signature import Output, Signature, signature_of
+from kernelproof.ops.defined.placement import AS_IN_EXAMPLE, VIEWS, Layout, place
+from kernelproof.ops.defined.signature import Signature, signature_of
 from kernelproof.ops.key_values import (
     MOST_ELEMENTS,
     choice,
@@ -26,16 +29,19 @@ from kernelproof.ops.key_values import (
     parse_wide_format,
     spell,
 )
-from kernelproof.ops.schema import COMMON_KEYS, Key, Schema, Values, format_id, key
+from kernelproof.ops.schema import Key, Schema, Values, format_id, key
 
 _PACKAGE = "kernelproof.ops.defined"
+_SAME_VIEW = "same"  # Incoming gradients lie as the inputs do.
+GRAD_VIEWS = tuple(view for view in VIEWS if view != "broadcast_others")
 _edges_and_huge = Lazy(f"{_PACKAGE}.edges:edges_and_huge")
 
 
 def define(
     reference: Callable[..., Any],
     *,
-    inputs: Mapping[str, str],
+    example: object = None,
+    inputs: Mapping[str, object] | None = None,
     sizes: Mapping[str, int] | None = None,
     free: Names = (),
     mutates: Names = (),
@@ -45,9 +51,12 @@ def define(
     """A problem for any operation, by its PyTorch reference. `check` and `assert_correct` take it.
 
     Args:
-        reference: Gets tensors by position, as the kernel will, and returns a tensor or a tuple of them.
+        reference: A function or a module, which returns a tensor or a tuple of them.
+        example: The arguments of one call, in a tuple or a dict. The kernel gets the same, with other values in the
+            tensors. It gives the inputs, the sizes, the free axes and what is mutated.
         inputs: For each its type, its shape and perhaps a domain: `"bf16[rows,2*half]"`, `"f32[cols] positive"`,
-            `"f16[rows] finite"`, `"f32[] -1..1"`, `"i64[rows] 0..cols-1 or -100"`, `"bool[rows,cols]"`.
+            `"f16[rows] finite"`, `"f32[] -1..1"`, `"i64[rows] 0..cols-1 or -100"`, `"bool[rows,cols]"`. They go to
+            the reference and the kernel by position. Beside an example, a domain alone will do, for any of its tensors.
         sizes: The lengths that the shapes name.
         free: The sizes along which outputs are independent. The reference then runs on only a few indexes of them.
         mutates: The inputs that the kernel updates. The reference does so too, or returns their new values first.
@@ -55,24 +64,49 @@ def define(
         backward: Also check the gradients of the floating inputs, or of those named, through autograd.
 
     Raises:
-        InputError: An argument is wrong, the reference raises, or an axis is not free.
+        InputError: An argument is wrong, the reference raises or is random, or an axis is not free.
     """
-    sizes = {} if sizes is None else sizes
+    inputs, sizes = {} if inputs is None else inputs, {} if sizes is None else sizes
+    check_arguments(reference, inputs, sizes, needs_inputs=example is None)
     home = sys._getframe(1).f_globals
-    definition = Definition.of(
-        reference, inputs, sizes, free=free, mutates=mutates, clobbers=clobbers, backward=backward, home=home
+    if example is None:
+        parsed = parse_inputs(inputs)
+        definition = Definition.of(
+            reference, parsed, sizes, free=free, mutates=mutates, clobbers=clobbers, backward=backward, home=home
+        )
+        return problem_of(definition, sizes)
+    definition, sizes = from_example(
+        reference,
+        *Binding.of(reference, example),
+        home=home,
+        stated=inputs,
+        sizes=sizes,
+        free=free or None,
+        mutates=mutates,
+        clobbers=clobbers,
+        backward=backward,
     )
+    return problem_of(definition, sizes)
+
+
+def problem_of(
+    definition: Definition, sizes: Mapping[str, int], kind: type["Defined"] | None = None, samples: Lazy | None = None
+) -> "Defined":
+    varied = definition.varied_sizes  # An id leaves the others out, as long as they are the example's.
+    keys = [Key(parse_count, name=n) if n in varied else Key(parse_count, sizes[n], name=n) for n in definition.sizes]
     op = Op(
         "defined",
-        Defined,
-        Schema([*(Key(parse_count, name=name) for name in definition.sizes), *Schema.of(Defined, "").keys.values()]),
-        samples=Lazy(f"{_PACKAGE}.samples:samples"),
+        kind or Defined,
+        Schema([*keys, *Schema.of(Defined, "").keys.values()]),
+        samples=samples or Lazy(f"{_PACKAGE}.samples:samples"),
         torch_call=Lazy(f"{_PACKAGE}.torch_call:torch_call"),
         explain=Lazy(f"{_PACKAGE}.causes:explain"),
         caller=Lazy(f"{_PACKAGE}.calling:DefinedCaller"),
         has_torch_reference=True,
     )
-    return Defined(op, {}, definition).from_fields(_spelled({**sizes, "backward": bool(definition.differentiable)}))
+    view = AS_IN_EXAMPLE if any(each.layout for each in definition.inputs) else VIEWS[0]
+    fields = _spelled({**sizes, "view": view, "backward": bool(definition.differentiable)})
+    return (kind or Defined)(op, {}, definition).from_fields(fields)
 
 
 class Defined(Problem):
@@ -80,10 +114,13 @@ class Defined(Problem):
 
     # Its keys are the definition's sizes, and then these.
     dtype: Format | None = key(parse_wide_format, None)  # Of the first wide floating input, and all of its type.
-    view: str = key(choice(*VIEWS), VIEWS[0])
+    view: str = key(choice(*VIEWS, AS_IN_EXAMPLE), VIEWS[0])
+    grad_view: str = key(choice(_SAME_VIEW, *GRAD_VIEWS), _SAME_VIEW)
     backward: bool = key(parse_switch, False)
     tf32: bool = key(parse_switch, False)
+    tf32_conv: bool = key(parse_switch, False)
     partials: Format | None = key(parse_optional_format, None)
+    finite: bool = key(parse_switch, False)  # No input holds NaN or Inf.
 
     def __init__(
         self, op: Op, values: Values, definition: Definition, origin: str = "", stated: Sequence[str] = ()
@@ -98,14 +135,21 @@ class Defined(Problem):
         """The same with other sizes, or another `dtype`, `view`, `backward` or declaration."""
         return self.from_fields(self.fields() | _spelled(keys))
 
-    def edges(self, *, views: Sequence[str] = VIEWS[1:], memory_bytes: int | None = None) -> list["Defined"]:
+    def edges(
+        self,
+        *,
+        views: Sequence[str] = VIEWS[1:],
+        grad_views: Sequence[str] | None = None,
+        memory_bytes: int | None = None,
+    ) -> list["Defined"]:
         """Cases that find faults, for `pytest.mark.parametrize`.
 
         Args:
             views: The layouts besides the contiguous one that the kernel claims.
+            grad_views: Those of the incoming gradients, beside contiguous inputs. The default is `views`.
             memory_bytes: The room for cases past 2^31 elements. The default is the GPU's memory, or none.
         """
-        cases: list[Defined] = _edges_and_huge(self, views, memory_bytes)
+        cases: list[Defined] = _edges_and_huge(self, views, views if grad_views is None else grad_views, memory_bytes)
         return cases
 
     @property
@@ -129,7 +173,8 @@ class Defined(Problem):
     @functools.cached_property
     def specs(self) -> tuple[Input, ...]:
         swaps = {self._main_type: self.dtype} if self.dtype else {}
-        return tuple(replace(each, format=swaps.get(each.format, each.format)) for each in self.definition.inputs)
+        specs = (replace(each, format=swaps.get(each.format, each.format)) for each in self.definition.inputs)
+        return tuple(replace(each, domain="finite") if self.finite and each.is_unbounded else each for each in specs)
 
     @property
     def results(self) -> tuple[Output, ...]:
@@ -139,7 +184,10 @@ class Defined(Problem):
     @functools.cached_property
     def signature(self) -> Signature:
         fixed = tuple(pair for pair in self.sizes.items() if pair[0] not in self.definition.free)
-        return signature_of(self.definition, self.specs, fixed, self.differentiated)
+        known, key = self.definition.signatures, (self.specs, fixed, self.differentiated)
+        if key not in known:
+            known[key] = signature_of(self.definition, *key)
+        return known[key]  # type: ignore[no-any-return]
 
     @functools.cached_property
     def grads(self) -> dict[str, str]:
@@ -154,11 +202,11 @@ class Defined(Problem):
 
     @functools.cached_property
     def dims(self) -> dict[str, tuple[str | int, ...]]:
-        """The axes of each operand, as the name of a free size or as a length."""
-        free, dims = self.definition.free, {each.name: each.dims for each in self.results}
+        """The axes of each operand, as the name of a free size or a pool's, or as a length."""
+        named, dims = (*self.definition.free, *self.signature.pools), {each.name: each.dims for each in self.results}
         for each in self.specs:
             pairs = zip(each.dims, each.shape(self.sizes), strict=True)
-            dims[each.name] = tuple(dim if dim in free else length for dim, length in pairs)
+            dims[each.name] = tuple(dim if dim in named else length for dim, length in pairs)
         dims |= {gradient: dims[name] for gradient, name in self.gradients.items()}
         return dims | {grad: dims[name] for name, grad in self.grads.items()}
 
@@ -168,22 +216,31 @@ class Defined(Problem):
         return [name for name in self.definition.free if any(name not in self.dims[each] for each in self.gradients)]
 
     @functools.cached_property
-    def broadcast_axes(self) -> dict[str, int]:
-        """The axis with a stride of zero, of each input that the view broadcasts: its first free one, or its first."""
-        names = (*self.positional, *self.grads.values())
+    def broadcast_axes(self) -> dict[str, tuple[int, ...]]:
+        """The axes with a stride of zero, of each input that the view broadcasts: its first free one, or its first."""
+        names, grads = (*self.positional, *self.grads.values()), tuple(self.grads.values())
+        # A module's own tensors keep their layout, and values that follow a rule would no longer follow it.
+        fixed = {each.name for each in self.specs if each.is_parameter or not each.is_drawn_freely}
         chosen = {"broadcast": names[:1], "broadcast_others": names[1:]}.get(self.view, ())
+        if self.grad_view != _SAME_VIEW:
+            chosen = (
+                *(name for name in chosen if name not in grads),
+                *(grads if self.grad_view == "broadcast" else ()),
+            )
         axes = {}
-        for name in (each for each in chosen if each not in (*self.in_place, *self.clobbered)):
+        for name in (each for each in chosen if each not in fixed):
             # Along a summed axis an incoming gradient has signs of its own, so that its copies cancel.
             barred = () if name in self.positional else self.summed
             long = [
-                (isinstance(dim, int), axis)
+                (dim not in self.definition.free, axis)
                 for axis, dim in enumerate(self.dims[name])
                 if dim not in barred and (self.values[dim] if isinstance(dim, str) else dim) > 1
             ]
-            if long:
-                axes[name] = min(long)[1]
-        return axes
+            is_of_a_sum = name in grads and self.grad_view == "broadcast"  # As after `out.sum().backward()`.
+            axes[name] = tuple(axis for _, axis in (long if is_of_a_sum else sorted(long)[:1]))
+        if self.view == AS_IN_EXAMPLE:
+            axes |= {each.name: each.layout.broadcast for each in self.specs if each.layout}
+        return {name: each for name, each in axes.items() if each and name not in (*self.in_place, *self.clobbered)}
 
     @functools.cached_property
     def operands(self) -> dict[str, TensorSpec]:
@@ -191,10 +248,16 @@ class Defined(Problem):
         given |= {grad: made[of] for of, grad in self.grads.items()}
         made |= {name: given[of] for name, of in self.gradients.items()}
         operands = {name: place(name, fmt, self.dims[name], self.sizes) for name, fmt in made.items()}
+        views: dict[str, str | Layout] = {}
+        if self.view == AS_IN_EXAMPLE:
+            views |= {each.name: each.layout for each in self.specs if each.layout}
+        else:  # A module lays its own tensors out.
+            views |= {each.name: VIEWS[0] for each in self.specs if each.is_parameter}
+        if self.grad_view != _SAME_VIEW:
+            views |= dict.fromkeys(self.grads.values(), self.grad_view)
         for number, (name, fmt) in enumerate(given.items()):
-            operands[name] = place(
-                name, fmt, self.dims[name], self.sizes, self.view, number, self.broadcast_axes.get(name)
-            )
+            view, broadcast = views.get(name, self.view), self.broadcast_axes.get(name, ())
+            operands[name] = place(name, fmt, self.dims[name], self.sizes, view, number, broadcast)
         return operands
 
     @functools.cached_property
@@ -227,7 +290,7 @@ class Defined(Problem):
     @property
     def summed_inputs(self) -> dict[str, tuple[float, float]]:
         found = dict.fromkeys(self.grads.values(), ANY_VALUE)
-        for each in (each for each in self.specs if each.format.has_nan):
+        for each in (each for each in self.specs if each.format.has_nan and each.is_drawn_freely):
             usual = (each.format.smallest_normal, math.inf) if each.domain == "positive" else ANY_VALUE
             low, high, *_ = each.held_limits(self.sizes) or usual
             found[each.name] = float(low), float(high)
@@ -235,6 +298,21 @@ class Defined(Problem):
 
     def may_be_zero(self, output: str) -> bool:
         return False
+
+    @property
+    def usual_device(self) -> str:
+        return self.definition.example.device if self.definition.example else super().usual_device
+
+    @property
+    def remark(self) -> str:
+        example = self.definition.example
+        allowed = {"the default stream": self.stream == "default", "TF32 in convolutions": self.tf32_conv}
+        declared = " and ".join(what for what, is_declared in allowed.items() if is_declared)
+        return (
+            f"as KernelBench does, it allows {declared}"
+            if example and example.functions is not None and declared
+            else ""
+        )
 
     @property
     def name(self) -> str:
@@ -250,7 +328,7 @@ class Defined(Problem):
 
     def reached_by(self, origin: str, named: "Defined") -> "Defined":
         """The same problem with the id `origin`, under which a file has the problem `named`."""
-        stated = tuple(named.fields().keys() & {"view", "tf32", "partials", *COMMON_KEYS})
+        stated = tuple(named.fields().keys() - {"dtype", "backward"})
         return Defined(self.op, self.values, self.definition, origin, stated)
 
     def source(self) -> str:
@@ -277,6 +355,8 @@ class Defined(Problem):
     def validate(self) -> None:
         if self.backward and not self.definition.differentiable:
             raise InputError("backward=1 needs backward=True in the definition")
+        if self.view == AS_IN_EXAMPLE and not self.definition.example:
+            raise InputError("view=example needs example= in the definition")
         if self.dtype and not self._main_type:
             raise InputError(f"dtype={self.dtype} needs a floating input; leave it out")
         if self.partials not in (None, F16, BF16):

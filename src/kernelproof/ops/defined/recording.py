@@ -13,11 +13,11 @@ from torch.nn.attention import SDPBackend, sdpa_kernel
 from kernelproof.devices.numpy_arrays import HOST
 from kernelproof.errors import InputError
 from kernelproof.numerics import random
-from kernelproof.numerics.arrays import Array, Arrays, Math, elementwise
+from kernelproof.numerics.arrays import Array, Arrays, Indexes, Lookup, Math, elementwise
 from kernelproof.numerics.formats import BF16, F16, F32, F64, Format
 from kernelproof.numerics.intervals import Estimate
 from kernelproof.numerics.spread import Spread
-from kernelproof.ops.defined import reference, unread, unspecified
+from kernelproof.ops.defined import reference, states, unread, unspecified
 from kernelproof.ops.defined.definition import Definition
 from kernelproof.ops.defined.distances import distance, error_before_cast
 from kernelproof.ops.defined.inputs import Input
@@ -31,7 +31,9 @@ from kernelproof.ops.defined.tensors import as_array, as_floats, as_tensor, type
 
 _NOISY_RUNS = 24  # Two errors that cancel in all of them leave a bound too tight, so there must be many.
 _SIGNED_RUNS = 6
-_MOST_VALUES = 1 << 25
+_FEW_RUNS, _OWN_OF_FEW = 3, 2.0  # Of a heavy problem, whose values' own errors count so many times.
+_MOST_WORK, _MOST_STEPS = 1 << 26, 1 << 9
+_GPU_ROOM = 8  # Times the working memory, for one tensor of a batch of runs.
 _SPREAD, _RERUN, _FLOOR = 1.5, 2.0, 2.0  # Times the noise's worst, the working precision's error, and the roundoff.
 _UNDERFLOW = 2.0**10  # Times the smallest normal f32.
 
@@ -73,13 +75,23 @@ class Recording:
         tensors = small.tensors()
         self._xp, self._device = xp, tensors[0].device
         self._tape = Tape(self._device, is_elementary)
-        self._given = list(map(self._tape.slot, tensors))
+        self._given = list(map(self._tape.input, tensors))
         with _plain_operators(), self._tape:
             results = small.run(tensors)
         self._wanted = list(map(self._tape.slot, results))
         self._formats = list(map(reference.format_of, results))
         self._tape.finish()
         self._plans: dict[bool, RoundingPlan] = {}  # By whether `partials` is declared.
+        steps = self._tape.steps
+        if drawing := next((step for step in steps if torch.Tag.nondeterministic_seeded in step.operator.tags), None):
+            raise InputError(
+                f"it draws random numbers in {drawing.part_of or drawing.name}, and so gives two results for the same "
+                "inputs; make them an input, or turn dropout off, as a module's eval() does"
+            )
+        self._on_state = states.state_products(steps)
+        pairs = zip(self._wanted, self._formats, strict=True)
+        self._ranked = [unspecified.ranked_indexes(steps, slot) if fmt.is_integer else None for slot, fmt in pairs]
+        self._has_convolution = any(step.name.startswith("convolution") for step in steps)
 
     @property
     def depends_on_values(self) -> bool:
@@ -91,16 +103,36 @@ class Recording:
 
     @property
     def work(self) -> int:
-        """How many elements the steps read and write."""
-        return sum(math.prod(slot.shape) for slot in self._tape.slots)
+        return self._tape.work
+
+    @property
+    def is_heavy(self) -> bool:
+        """Whether all the noisy runs would take too long, so that a few must do, with each value's neighbours."""
+        return self._tape.work > _MOST_WORK
+
+    @property
+    def is_slow_on_host(self) -> bool:
+        return self.is_heavy or len(self._tape.steps) > _MOST_STEPS
+
+    @property
+    def has_state(self) -> bool:
+        return bool(self._on_state)
+
+    @property
+    def distinct_axes(self) -> list[int | None]:
+        """For each result, the axis along which it holds the indexes of a top-k or a sort."""
+        return [each and each[0] for each in self._ranked]
 
     def exact(self, small: SmallProblem) -> list[Array]:
         return self._replay(small, take_quantising)
 
     def estimates(
-        self, small: SmallProblem, noise: Noise, key: int, *, with_spreads: bool
+        self, small: SmallProblem, noise: Noise, key: int, *, with_spreads: bool, is_thorough: bool
     ) -> tuple[list[Estimate], list[Spread | None]]:
-        """Each result's bound and, if it is asked for and would show more than the bound does, its spread."""
+        """Each result's bound and, if it is asked for and would show more than the bound does, its spread.
+
+        A heavy problem gets only its first few noisy runs, unless it `is_thorough` or has a spread.
+        """
         xp, declared = self._xp, noise.declared
         plan = self._plan(has_partials=declared.partials is not None)
         judged_together = [
@@ -109,15 +141,20 @@ class Recording:
             if with_spreads and plan.rounds_earlier[number] and not _is_quantised(fmt)
         ]
         needs_rounded = xp is not HOST or plan.has_rounded_factors
-        exact, rounded, batches = self._runs(small, noise, plan, key, needs_rounded=needs_rounded)
+        count = _FEW_RUNS if self.is_heavy and not (is_thorough or judged_together) else _NOISY_RUNS
+        exact, rounded, batches = self._runs(small, noise, plan, key, count, needs_rounded=needs_rounded)
         scatters = {number: Scatter(xp, exact[number], self._formats[number]) for number in judged_together}
-        farthest = [0.0] * len(exact)
+        farthest: list[Array] = [0.0] * len(exact)
         for runs, results in batches:
             for number, noisy in enumerate(results):
                 larger = _larger_distance(xp, noisy, exact[number], farthest[number])
                 farthest[number] = larger if runs is None else xp.max(larger, 0).reshape(exact[number].shape)
                 if number in scatters:
                     scatters[number].add(noisy, runs or 1)
+            del results, noisy, larger  # The next batch needs that memory.
+        if self.is_heavy:
+            pairs = zip(farthest, self._formats, strict=True)
+            farthest = [each if _is_quantised(fmt) else _with_neighbours(xp, each) for each, fmt in pairs]
         # A GPU's own kernels are the ones under test, so their errors must not widen the bound.
         working = [[as_floats(xp, result) for result in small.run(small.tensors())] if xp is HOST else rounded]
         if xp is HOST and plan.has_rounded_factors:
@@ -128,7 +165,9 @@ class Recording:
             floor = 0.0 if is_last_rounding_only or _is_quantised(fmt) else _FLOOR * fmt.roundoff
             reruns = tuple([results[number] for results in working])
             estimates.append(_estimate(xp, exact[number], farthest[number], reruns, is_open[number], floor, fmt=fmt))
-        is_declared = declared.tf32 or declared.partials is not None
+            if ranked := self._ranked[number]:
+                estimates[-1] = _any_index(xp, estimates[-1], ranked[1] - 1.0)
+        is_declared = declared.tf32 or declared.tf32_conv or declared.partials is not None
         spreads = {
             number: each.spread(working[-1][number], is_declared=is_declared) for number, each in scatters.items()
         }
@@ -154,44 +193,53 @@ class Recording:
         return sizes
 
     def _runs(
-        self, small: SmallProblem, noise: Noise, plan: RoundingPlan, key: int, *, needs_rounded: bool
+        self, small: SmallProblem, noise: Noise, plan: RoundingPlan, key: int, count: int, *, needs_rounded: bool
     ) -> tuple[list[Array], list[Array], Iterable[_Batch]]:
         """The results of the exact run, those of one with real roundings, and the batches of noisy runs.
 
         A batch has as many runs as the working memory holds. On a GPU the host's time for each step is what counts, so
-        there all three kinds of run go into one batch if they fit.
+        there all three kinds of run go into one batch if they fit, as they do anywhere for a long tape.
         """
-        room = self._xp.working_bytes // (8 * self._tape.largest_size) if self._tape.can_batch_runs else 0
+        room_bytes = self._xp.working_bytes * (1 if self._xp is HOST else _GPU_ROOM)
+        room = room_bytes // (8 * self._tape.largest_size) if self._tape.can_batch_runs else 0
 
         def batch(first: int, runs: int | None) -> _Batch:
             noise.begin(random.random_key(key, "noise", first), first, runs)
             return runs, self._replay(small, functools.partial(noise, plan), runs)
 
-        if self._xp is not HOST and room >= _NOISY_RUNS - EXACT_RUN:
-            _, results = batch(EXACT_RUN, _NOISY_RUNS - EXACT_RUN)
-            exact = [each[0].clone() for each in results]  # It outlives the batch.
+        if (self._xp is not HOST or self.is_slow_on_host) and room >= count - EXACT_RUN:
+            _, results = batch(EXACT_RUN, count - EXACT_RUN)
+            exact = [as_array(self._xp, as_tensor(each)[0].clone()) for each in results]  # It outlives the batch.
             rounded = [each[ROUNDED_RUN - EXACT_RUN] for each in results]
-            return exact, rounded, [(_NOISY_RUNS, [each[-EXACT_RUN:] for each in results])]
+            return exact, rounded, [(count, [each[-EXACT_RUN:] for each in results])]
         rounded = self._replay(small, functools.partial(take_rounding, plan)) if needs_rounded else []
-        firsts = range(0, _NOISY_RUNS, max(room, 1))
-        batches = (batch(first, min(room, _NOISY_RUNS - first) if room > 1 else None) for first in firsts)
+        firsts = range(0, count, max(room, 1))
+        batches = (batch(first, min(room, count - first) if room > 1 else None) for first in firsts)
         return self.exact(small), rounded, batches
 
     def _unspecified(self, small: SmallProblem, exact: Sequence[Array], key: int) -> list[Array | None]:
         """The values that depend on a choice which torch leaves open."""
         masks: list[Array | None] = [None] * len(exact)
-        for run in range(_NOISY_RUNS if any(map(unspecified.is_unspecified, self._tape.steps)) else 0):
+        if not any(map(unspecified.is_unspecified, self._tape.steps)):
+            return masks
+        xp = self._xp
+        for run in range(_NOISY_RUNS):
+            ranked: list[tuple[Tensor, int]] = []
             take = functools.partial(
-                unspecified.take_with_other_choices, self._xp, random.random_key(key, "choices", run)
+                unspecified.take_with_other_choices, xp, random.random_key(key, "choices", run), ranked
             )
-            found = self._replay(small, take)
-            masks = [_has_differed(self._xp, *values) for values in zip(found, exact, masks, strict=True)]
-        return masks
+            masks = [_has_differed(xp, *values) for values in zip(self._replay(small, take), exact, masks, strict=True)]
+        return [
+            mask if is_ranked else as_array(xp, unspecified.with_whole_ties(as_tensor(mask), ranked))
+            for mask, is_ranked in zip(masks, self._ranked, strict=True)
+        ]
 
     def _replay(self, small: SmallProblem, take: Take, runs: int | None = None) -> list[Array]:
         """Take the steps in fp64. If a mask then picks another number of values, the reference itself runs again."""
         try:
-            results = self._tape.replay(self._wanted, take, self._inputs(small), runs)
+            # cuDNN is slow in fp64, by a thousand times for some transposed convolutions.
+            with _plain_operators() if self._has_convolution else contextlib.nullcontext():
+                results = self._tape.replay(self._wanted, take, self._inputs(small), runs)
         except SizeChanged:
             tensors = small.tensors()
             with _plain_operators(), Tape(self._device, is_elementary, steered_by=take) as tape:
@@ -207,17 +255,37 @@ class Recording:
 
     def _plan(self, *, has_partials: bool) -> RoundingPlan:
         if has_partials not in self._plans:
-            steps = self._tape.steps
-            self._plans[has_partials] = RoundingPlan(steps, self._given, self._wanted, has_partials=has_partials)
+            steps, on_state = self._tape.steps, self._on_state
+            self._plans[has_partials] = RoundingPlan(
+                steps, self._given, self._wanted, on_state, has_partials=has_partials
+            )
         return self._plans[has_partials]
 
 
-def refuse_if_large(kind: str, shapes: Sequence[tuple[int, ...]]) -> None:
-    if (count := sum(map(math.prod, shapes))) > _MOST_VALUES:
-        raise InputError(
-            f"the reference would have {count:,} {kind} values, and the limit is 2^25; name the axes along which "
-            "outputs are independent in free=, or make the sizes smaller"
-        )
+def _with_neighbours(xp: Arrays, farthest: Array) -> Array:
+    """Let each value have the largest error of those near it, so that a few runs count as many."""
+    shape = farthest.shape
+    strides = [math.prod(shape[axis + 1 :]) for axis, length in enumerate(shape) if length > 1]
+    # Errors go by rows, by positions or by channels.
+    steps = [1, 2, 3, *(times * stride for stride in (strides[-2:-1] + strides[1:2]) for times in (1, 2))]
+    flat = xp.contiguous(farthest).reshape(-1)
+    return _pooled(xp, flat, Lookup(flat), Indexes(len(flat)), len(flat) - 1, (*steps, 4, 5, 6, 7)[:7]).reshape(shape)
+
+
+@elementwise
+def _pooled(xp: Math, own: Array, table: Lookup, index: Array, last: Array, steps: tuple[Array, ...]) -> Array:
+    largest = _OWN_OF_FEW * own
+    for step in steps:
+        for other in (xp.where(index + step > last, index, index + step), xp.where(index < step, index, index - step)):
+            largest = xp.maximum(largest, xp.finite_or_zero(xp.look_up(table, other)))
+    return largest
+
+
+@elementwise
+def _any_index(xp: Math, found: Estimate, last: Array) -> Estimate:
+    """Where ties leave an index free, it must still be one."""
+    is_free = found.undefined | (found.bound > 0)
+    return Estimate(xp.where(is_free, last / 2, found.reference), xp.where(is_free, last / 2, 0.0), is_free & ~is_free)
 
 
 @elementwise
@@ -271,10 +339,10 @@ def _plain_operators() -> Iterator[None]:
     cuda, cudnn = torch.backends.cuda, torch.backends.cudnn
     reduces_narrowly, uses_cudnn = cuda.fp16_bf16_reduction_math_sdp_allowed(), cudnn.enabled  # type: ignore[no-untyped-call]
     cuda.allow_fp16_bf16_reduction_math_sdp(True)
-    cudnn.enabled = False
+    torch._C._set_cudnn_enabled(False)  # torch's own test utilities forbid setting `cudnn.enabled`.
     try:
         with sdpa_kernel(SDPBackend.MATH):
             yield
     finally:
         cuda.allow_fp16_bf16_reduction_math_sdp(reduces_narrowly)
-        cudnn.enabled = uses_cudnn
+        torch._C._set_cudnn_enabled(uses_cudnn)

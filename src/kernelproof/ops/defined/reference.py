@@ -12,9 +12,11 @@ from torch import Tensor
 
 from kernelproof.errors import InputError
 from kernelproof.numerics.formats import Format
-from kernelproof.ops.defined.calls import TorchRun
+from kernelproof.ops.defined.calls import TorchRun, as_codes
 from kernelproof.ops.defined.definition import Definition
-from kernelproof.ops.defined.inputs import TYPES, unused
+from kernelproof.ops.defined.inputs import TYPES, MakerFailed, unused
+
+_ADVICE = "It gets tensors by position, must take sizes from their shapes, and a range includes both its ends"
 
 
 class ReferenceRaised(InputError):
@@ -48,7 +50,8 @@ def run(definition: Definition, inputs: Mapping[str, Tensor], differentiated: Se
             raise InputError(
                 f"it writes to {name}; name that in mutates= to have it checked, or let it work on a clone"
             )
-    written, others = call.results([name for name in definition.mutates if inputs[name]._version != versions[name]])
+    changed = {*definition.written, *(name for name, each in inputs.items() if each._version != versions[name])}
+    written, others = call.results([name for name in definition.mutates if name in changed])
     for other in others:
         if not isinstance(other, Tensor):
             raise InputError(f"it returns a {type(other).__name__}; return a tensor, or a tuple of them")
@@ -62,7 +65,7 @@ def run(definition: Definition, inputs: Mapping[str, Tensor], differentiated: Se
             )
         outputs[name] = value
     for number, other in enumerate(others):
-        outputs[unused("out" if len(others) == 1 else f"out{number}", list(inputs))] = other
+        outputs[unused("out" if len(others) == 1 else f"out{number}", list(inputs))] = as_codes(other)
     if not outputs:
         raise InputError("it returns nothing; return the result, or name what it writes to in mutates=")
     return Ran(call, outputs)
@@ -87,7 +90,7 @@ def gradients(ran: Ran, grads: Mapping[str, Tensor], differentiated: Sequence[st
 
 
 @contextlib.contextmanager
-def blamed(where: str = "") -> Iterator[None]:
+def blamed(where: str = "", *, advice: str = _ADVICE) -> Iterator[None]:
     """Whatever goes wrong in here is a fault of the definition."""
     try:
         # The caller's own settings would change what the reference does.
@@ -99,7 +102,7 @@ def blamed(where: str = "") -> Iterator[None]:
         ):
             warnings.simplefilter("ignore")
             yield
-    except (MemoryError, torch.OutOfMemoryError):
+    except (MemoryError, torch.OutOfMemoryError, MakerFailed):
         raise
     except InputError as error:
         raise InputError(f"the reference{where.removesuffix(',')}: {error}") from None
@@ -110,9 +113,6 @@ def blamed(where: str = "") -> Iterator[None]:
         place = f" at {Path(own[-1].filename).name}:{own[-1].lineno}" if own else ""
         first = str(error).strip().partition("\n")[0][:300]
         summary = f"the reference{where} raised {type(error).__name__}{place}: {first}"
-        raised = ReferenceRaised(
-            f"{summary}. It gets tensors by position, must take sizes from their shapes, "
-            "and a range includes both its ends"
-        )
+        raised = ReferenceRaised(f"{summary.removesuffix('.')}. {advice}")
         raised.summary = summary
         raise raised from error

@@ -23,6 +23,10 @@ from kernelproof.ops.defined.tensors import as_array, as_tensor
 _ROUNDING, _ARITHMETIC = 1.5, 3.0
 _TF32 = 2.0**-10
 _DRIFT = 1 / 256  # For each term of a sum. Like terms, and units that truncate, make errors share a sign.
+_LONGEST_RUN = 1 << 20  # Of terms that are added one by one. In f32, a longer sum has to be split to be any good.
+# A chunked kernel takes a decay as exp of a difference of running sums, and so loses what those sums round away.
+_CHUNKED = 64.0
+_MOST_POOLED = 1 << 24  # Signs. A larger tensor's are hashed, which takes no memory.
 _STARTS = 1 << 14  # Places in a pool of signs from which a step may take its own.
 _RUN_STRIDE = 509  # Between the signs of one run and the next. All runs together stay within _STARTS.
 _UNDERFLOWING_RUNS = 2
@@ -35,6 +39,7 @@ class Declared:
     """The cheaper arithmetic that a problem allows."""
 
     tf32: bool
+    tf32_conv: bool  # In convolutions alone.
     partials: Format | None  # Any step may round to it.
     truncates: bool  # The casts to the outputs' types may.
     flushed_factors: float  # The chip's matrix unit takes a smaller factor of a product for zero.
@@ -91,6 +96,7 @@ class Noise:
         self._pool = torch.empty(0)  # Of random signs.
         self._draws, self._first_run = 0, 0
         self._runs: int | None = None
+        self.may_meet_non_finite = False
 
     def begin(self, key: int, first_run: int, runs: int | None) -> None:
         """Prepare for a replay of one run, or of several along a first axis."""
@@ -110,6 +116,8 @@ class Noise:
         for position, fmt in own_plan.factors:
             arguments[position] = self._with_rounded_run(arguments[position], getattr(torch, fmt.array_name))
         results = _quantised(step, take_for_all_runs(step, arguments, keywords, self._runs))
+        if self.may_meet_non_finite and step.name == "convolution" and self._first_run < _UNDERFLOWING_RUNS:
+            results[0] = self._spread_over_images(results[0], arguments[0])
         if errors.results is not None:
             results = [self._off_by(each, errors.results) if isinstance(each, Tensor) else each for each in results]
         for number, dtype in errors.rounded_results:
@@ -124,6 +132,14 @@ class Noise:
         rounded = value[ROUNDED_RUN - self._first_run]
         rounded.copy_(rounded.to(dtype))
         return value
+
+    def _spread_over_images(self, result: Tensor, images: Tensor) -> Tensor:
+        """A convolution by a transform, or with zeros between its inputs, takes NaN and Inf all over an image."""
+        lead = 1 if self._runs is None else 2
+        is_spoiled = ~images.flatten(lead).sum(-1).isfinite()
+        if self._runs is not None:
+            is_spoiled[: max(-self._first_run, 0)] = False
+        return result.masked_fill_(is_spoiled.reshape(*is_spoiled.shape, *[1] * (result.ndim - lead)), math.nan)
 
     def _without_absorbed_terms(self, arguments: list[Any], share: float) -> Tensor:
         terms: Tensor = arguments[0]
@@ -149,6 +165,11 @@ class Noise:
         if self._first_run < 0 or (error.flushed and self._first_run < _UNDERFLOWING_RUNS):
             run = self._first_run if self._runs is None else Indexes(self._runs, -value.ndim, self._first_run)
             first_runs = (run, error.flushed)
+        if self._runs is None and value.numel() > _MOST_POOLED:
+            self._draws += 1
+            flat, key = as_array(xp, value.reshape(-1)), random.random_key(self._draws)
+            noisy = _perturb_by_hash(xp, flat, key, Indexes(len(flat)), error.relative, error.absolute, first_runs)
+            return as_tensor(noisy).reshape(value.shape)
         shift = (self._signs(value), error.absolute) if error.absolute else None
         return as_tensor(_perturb(xp, as_array(xp, value), self._signs(value), error.relative, shift, first_runs))
 
@@ -186,6 +207,32 @@ def _perturb(
     shift: tuple[Array, Array] | None,
     first_runs: tuple[Array, Array] | None,
 ) -> Array:
+    return _perturbed(xp, value, sign, relative, shift, first_runs)
+
+
+@elementwise
+def _perturb_by_hash(
+    xp: Math,
+    value: Array,
+    key: Array,
+    index: Array,
+    relative: Array,
+    absolute: Array,
+    first_runs: tuple[Array, Array] | None,
+) -> Array:
+    bits = random.random_bits(xp, key, index)
+    sign, other_sign = (xp.where((bits & bit) == 0, -1.0, 1.0) for bit in (1, 2))
+    return _perturbed(xp, value, sign, relative, (other_sign, absolute), first_runs)
+
+
+def _perturbed(
+    xp: Math,
+    value: Array,
+    sign: Array,
+    relative: Array,
+    shift: tuple[Array, Array] | None,
+    first_runs: tuple[Array, Array] | None,
+) -> Array:
     noisy = value * (1 + relative * sign)  # As a sum, it would turn Inf into NaN.
     if shift is not None:
         noisy = xp.where(noisy == 0, noisy, noisy + shift[0] * shift[1])
@@ -208,6 +255,10 @@ def _errors(step: Step, plan: StepPlan, declared: Declared) -> _Errors:
     if declared.flushed_factors and step.name in operators.PRODUCTS:
         factors = own.operands.keys() - {operators.ADDEND.get(step.name)}
         before += [(position, _Error(flushed=declared.flushed_factors)) for position in factors]
+    if plan.is_on_state:
+        wide = F64 if step.operands[0].dtype is torch.float64 else F32
+        before.append((0, _Error(_CHUNKED * wide.roundoff)))
+        before += [(position, _Error(_ROUNDING * _TF32)) for position in (0, 1) if declared.tf32 and wide is F32]
     operands = dict(own.operands)
     for position, error in before:
         operands[position] = operands.get(position, _Error()) + error
@@ -233,12 +284,13 @@ def _own_errors(step: Step, declared: Declared, *, is_last: bool) -> _Errors:
     fmt = TYPES[str(result.dtype.to_real()).removeprefix("torch.")]
     wide = F64 if fmt is F64 else F32
     narrowest = min(fmt, declared.partials or fmt, key=lambda each: each.precision)
-    terms = _terms(step, name, result)
+    terms = min(_terms(step, name, result), _LONGEST_RUN)
     inner = _ARITHMETIC * wide.roundoff * (math.sqrt(terms) + _DRIFT * terms)
     rounding = _Error.of_rounding(wide if is_last else narrowest)
     if terms > 1 and declared.partials:
         inner += rounding.relative
-    factors = _ROUNDING * _TF32 if declared.tf32 and name in operators.PRODUCTS and fmt is F32 else 0.0
+    has_tf32 = declared.tf32 or (declared.tf32_conv and name.startswith("convolution"))
+    factors = _ROUNDING * _TF32 if has_tf32 and name in operators.PRODUCTS and fmt is F32 else 0.0
     written = {
         at for at, each in enumerate(step.operator._schema.arguments) if each.alias_info and each.alias_info.is_write
     }

@@ -4,7 +4,7 @@ The last rounding of an output is left out of the noise, since the ends of its i
 operands of an f32 matrix product gain a rounding, since matrix units take them in the inputs' 16-bit type.
 """
 
-from collections.abc import Iterable, Sequence
+from collections.abc import Collection, Iterable, Sequence
 from dataclasses import dataclass
 
 import torch
@@ -25,6 +25,7 @@ class StepPlan:
     is_last: bool = False  # Its results become outputs with no further arithmetic, and are left unrounded.
     unrounded: Operands = ()  # They were left so for an output's sake, and this step uses them rounded.
     factors: Operands = ()  # Of a matrix product.
+    is_on_state: bool = False  # It writes to the state of a recurrence, or reads it.
 
 
 _AS_RECORDED = StepPlan()
@@ -39,18 +40,25 @@ class RoundingPlan:
     """
 
     def __init__(
-        self, steps: Sequence[Step], inputs: Sequence[Slot], outputs: Sequence[Slot], *, has_partials: bool
+        self,
+        steps: Sequence[Step],
+        inputs: Sequence[Slot],
+        outputs: Sequence[Slot],
+        on_state: Collection[Step],
+        *,
+        has_partials: bool,
     ) -> None:
         # With `partials` a kernel may round at any step, so no rounding is the last.
         last, carriers = (set(), set()) if has_partials else _ways_out(steps, outputs)
-        factors = _rounded_factors(steps, inputs)
+        factors = _rounded_factors(steps, inputs, on_state)
         self._plans: dict[tuple[int, object], StepPlan] = {}
         unrounded: set[int] = set()  # Storages, here and below.
         coarse: set[int] = set()
         for step in steps:
             read = {slot.storage for slot in operators.read_operands(step)}
             owed = () if step in carriers else _positions_of(step, read & unrounded)
-            plan = self._plans[step.number, step.operator] = StepPlan(step in last, owed, factors.get(step, ()))
+            plan = StepPlan(step in last, owed, factors.get(step, ()), step in on_state)
+            self._plans[step.number, step.operator] = plan
             if plan.is_last or (step in carriers and read & unrounded):
                 unrounded.update(_halves_among(step.results))
             is_inner_rounding = _rounds_to_half(step) and not plan.is_last
@@ -78,8 +86,11 @@ def _ways_out(steps: Sequence[Step], outputs: Sequence[Slot]) -> tuple[set[Step]
     return last, carriers
 
 
-def _rounded_factors(steps: Sequence[Step], inputs: Sequence[Slot]) -> dict[Step, Operands]:
-    """The operands of f32 products that are computed from 16-bit inputs, or are multiplied by such values."""
+def _rounded_factors(steps: Sequence[Step], inputs: Sequence[Slot], on_state: Collection[Step]) -> dict[Step, Operands]:
+    """The operands of f32 products that are computed from 16-bit inputs, or are multiplied by such values.
+
+    A chunked kernel scales a state's terms by their decay before it rounds them, so there all operands count.
+    """
     origins = {slot.storage: {slot.dtype} & _HALVES.keys() for slot in inputs}
     computed: set[int] = set()  # Storages whose values need more than 16 bits because of arithmetic.
     narrow: set[int] = set()  # Wide storages that hold only values of 16 bits or fewer.
@@ -91,7 +102,12 @@ def _rounded_factors(steps: Sequence[Step], inputs: Sequence[Slot]) -> dict[Step
     for step in steps:
         read = operators.read_operands(step)
         types = set().union(*(origins.get(slot.storage, ()) for slot in read))
-        if step.name in operators.PRODUCTS and types:
+        if step in on_state and types:
+            fmt = next(fmt for dtype, fmt in _HALVES.items() if dtype in types)
+            factors[step] = tuple(
+                (at, fmt) for at, each in enumerate(step.arguments) if isinstance(each, Slot) and each.is_float
+            )
+        elif step.name in operators.PRODUCTS and types:
             wide = {
                 position: slot
                 for position, slot in enumerate(step.arguments)

@@ -6,19 +6,25 @@ from collections.abc import Iterator, Mapping
 
 from kernelproof.devices.numpy_arrays import HOST
 from kernelproof.errors import InputError
-from kernelproof.numerics.arrays import Arrays
+from kernelproof.numerics.arrays import Array, Arrays
 from kernelproof.numerics.formats import BOOL, F32, F64
 from kernelproof.numerics.intervals import Estimate
 from kernelproof.numerics.random import random_key
 from kernelproof.numerics.spread import Spread
 from kernelproof.ops.base import Pass
-from kernelproof.ops.defined import distributions, maps
-from kernelproof.ops.defined.distributions import INF, LARGE, UNREAD
+from kernelproof.ops.defined import distributions, maps, pools, structured
+from kernelproof.ops.defined.distributions import INF, LARGE, NAN, UNREAD, ZEROS
 from kernelproof.ops.defined.problem import Defined
-from kernelproof.ops.defined.recording import refuse_if_large
 from kernelproof.ops.defined.reference import ReferenceRaised
 from kernelproof.ops.defined.sensitivity import describe_bound
-from kernelproof.ops.defined.solving import Solution, Solver, small_sizes
+from kernelproof.ops.defined.solving import (
+    Solution,
+    Solver,
+    kept_in_order,
+    pool_sizes,
+    require_host_memory,
+    small_sizes,
+)
 from kernelproof.ops.sample import Call, LeftOut, Sample, Sampling, for_both_signs, with_negation
 
 _FEWEST_VALUES = 16  # Of an output, over the calls of the accuracy pass. A few can be lucky.
@@ -27,15 +33,22 @@ _INTEGER_OUTPUT_BITS = 2  # A guess, since nothing states an output's range.
 _MOST_REDRAWS = 32  # In search of data that differs from the first call's.
 _SPARSE_CODES = 3  # In a call with unread elements. Many more would between them read all of a shared input.
 _SUMMING_ROUNDOFFS = 4  # For each root of a term of a gradient that sums over a free axis.
+_MOST_EXPANDED_INDEXES = 1 << 24
+_MOST_DRAWN = 1 << 25  # Input values in all the draws for those few outputs, unless two draws have more.
 _PARTS = 32  # Of such a sum, that `partials` may round.
 
 
 def samples(problem: Defined, xp: Arrays, sampling: Sampling) -> Iterator[Sample | LeftOut]:
     """The calls on ordinary values, and then the special ones. At least two of them differ in their data."""
-    calls, free = _Calls(problem, xp, sampling), problem.definition.free
+    calls, free = Calls(problem, xp, sampling), problem.definition.free
     special = distributions.special_draws(problem.specs, calls.sizes, free, problem.signature.with_unread)
+    affordable = max(_MOST_DRAWN // sum(math.prod(each.shape(calls.sizes)) for each in problem.specs), 2)
+    if problem.signature.has_state:
+        for distribution in (each for each in (NAN, INF) if special.pop(each)):
+            yield LeftOut(distribution, "a kernel that takes a recurrence in chunks spreads them to earlier steps")
     draws = max(
-        math.ceil(_FEWEST_VALUES / min(output.size for output in problem.outputs)),
+        min(math.ceil(_FEWEST_VALUES / min(output.size for output in problem.outputs)), affordable),
+        structured.SORTED_DRAWS * any(each.is_sorted for each in problem.specs),
         math.ceil(_FEWEST_INDEX_BITS / _index_bits(problem)) - sum(special.values()),
         1 if special[LARGE] else 2,  # Without it, the special pass will bring little or no other data.
     )
@@ -63,44 +76,57 @@ def _index_bits(problem: Defined) -> float:
     by_element = {}
     for each in problem.specs:
         low, high, *further = each.limits(problem.sizes) or (0, 1)
-        if low < high or further:
+        if (low < high or further) and not each.make:
             is_integer = each.format.is_integer
             by_element[each.name] = math.log2(high - low + 1 + len(further)) if is_integer else each.format.precision
     for output in problem.results:
         if output.format.is_integer:
             by_element.setdefault(output.name, 1 if output.format is BOOL else _INTEGER_OUTPUT_BITS)
-    fewest = float(_FEWEST_INDEX_BITS)
+    fewest, free = float(_FEWEST_INDEX_BITS), problem.definition.free
     for name, bits in by_element.items():
         dims = problem.dims[name]
-        if any(isinstance(dim, str) and problem.values[dim] > 1 for dim in dims):
-            fewest = min(fewest, bits * math.prod(dim for dim in dims if isinstance(dim, int)))
+        if any(dim in free and problem.values[dim] > 1 for dim in dims):
+            fewest = min(
+                fewest,
+                bits
+                * math.prod(problem.values[dim] if isinstance(dim, str) else dim for dim in dims if dim not in free),
+            )
     return fewest
 
 
-class _Calls:
+class Calls:
     """Makes the samples of one check: on the kernel's device if the reference runs there, and otherwise on the host."""
 
     def __init__(self, problem: Defined, xp: Arrays, sampling: Sampling) -> None:
         self._problem, self._xp, self._sampling = problem, xp, sampling
         self.sizes = sizes = small_sizes(problem, full=sampling.full)
-        refuse_if_large("input", [each.shape(sizes) for each in problem.specs])
-        refuse_if_large("output", [each.shape(sizes) for each in problem.results])
-        self.axes = {name: _free_axis(problem, name, sizes[name]) for name in problem.definition.free}
+        expanded = [name for name in problem.definition.free if name not in kept_in_order(problem)]
+        self.axes = {name: _free_axis(problem, name, sizes[name]) for name in expanded}
         sparse_sizes = sizes | {name: min(sizes[name], _SPARSE_CODES) for name in self.axes if not sampling.full}
         self._sparse_axes = {name: maps.FreeAxis(axis.length, sparse_sizes[name]) for name, axis in self.axes.items()}
+        if not sampling.full:
+            sparse_sizes |= pool_sizes(problem, sparse_sizes, is_sparse=True)
+        self._pools, self._sparse_pools = _pool_axes(problem, sizes), _pool_axes(problem, sparse_sizes)
         self._solver_on = functools.cache(
             lambda xp, is_sparse: Solver(problem, sparse_sizes if is_sparse else sizes, xp, sampling)
         )
-        self._slow_path = ""
+        self._slow_path, self._is_provisional, self._is_slow_on_host = "", False, False
         if xp is not HOST and problem.signature.why_only_on_host:
             self._move_to_host(problem.signature.why_only_on_host)
+        if self._xp is HOST:
+            require_host_memory(problem, sizes)
 
-    def sample(self, distribution: str, draw: int, number: int) -> Sample:
-        is_sparse = distribution == UNREAD
+    def sample(self, distribution: str, draw: int, number: int, *, is_thorough: bool = False) -> Sample:
+        is_sparse, own_xp = distribution == UNREAD, self._xp
 
         def build(sample: Sample) -> None:
-            solution = self._solver_on(sample.xp, is_sparse).solution(distribution, draw)
-            _Expansion(self._problem, self._sparse_axes if is_sparse else self.axes, solution, sample).build()
+            xp = own_xp if self._is_slow_on_host else sample.xp
+            solution = self._solver_on(xp, is_sparse).solution(distribution, draw, is_thorough=is_thorough)
+            self._is_provisional = solution.is_provisional
+            self._is_slow_on_host |= solution.is_slow_on_host
+            solution = solution if xp is sample.xp else solution.on_host(xp)
+            axes, pooled = (self._sparse_axes, self._sparse_pools) if is_sparse else (self.axes, self._pools)
+            _Expansion(self._problem, axes, pooled, solution, sample).build()
 
         call = Call(Pass.SPECIAL, distribution, number) if distribution else Call(Pass.ACCURACY, "", number, number)
         try:
@@ -110,8 +136,12 @@ class _Calls:
                 raise
             why = error.summary if isinstance(error, ReferenceRaised) else str(error).partition(";")[0]
             self._move_to_host(f"on the GPU, {why}")
-            return self.sample(distribution, draw, number)
+            return self.sample(distribution, draw, number, is_thorough=is_thorough)
         sample.slow_path = self._slow_path
+        # What an example calls ordinary may all give zeros, as a ReLU does after a large bias, or a test of equality.
+        sample.counts_as_proof |= distribution in (LARGE, ZEROS) and self._problem.definition.example is not None
+        if self._is_provisional:
+            sample.thorough = functools.cache(lambda: self.sample(distribution, draw, number, is_thorough=True))
         return sample
 
     def with_other_data(self, first_draw: int, number: int) -> Sample | LeftOut:
@@ -125,11 +155,20 @@ class _Calls:
         if distribution == UNREAD:  # Its tables have other shapes.
             return False
         solver = self._solver_on(self._xp, False)
-        first, other = solver.solution("", 0).data, solver.solution(distribution, draw).data
+        with self._xp.solving():
+            first, other = solver.inputs("", 0), solver.inputs(distribution, draw)
         return any(bool((first[name] != other[name]).any()) for name in first)
 
     def _move_to_host(self, why: str) -> None:
         self._xp, self._slow_path = HOST, f"{self._problem.name} is solved on the CPU, since {why}"
+
+
+def _pool_axes(problem: Defined, sizes: Mapping[str, int]) -> dict[str, pools.PoolAxis]:
+    return {
+        name: pools.PoolAxis(problem.values[name], sizes[name], is_written)
+        for name, is_written in problem.signature.pools.items()
+        if sizes[name] < problem.values[name]
+    }
 
 
 def _free_axis(problem: Defined, name: str, codes: int) -> maps.FreeAxis:
@@ -142,14 +181,26 @@ def _free_axis(problem: Defined, name: str, codes: int) -> maps.FreeAxis:
 
 
 class _Expansion:
-    """Expands one solution along the free axes."""
+    """Expands one solution along the free axes and the pools."""
 
-    def __init__(self, problem: Defined, axes: Mapping[str, maps.FreeAxis], solution: Solution, sample: Sample) -> None:
+    def __init__(
+        self,
+        problem: Defined,
+        axes: Mapping[str, maps.FreeAxis],
+        pooled: Mapping[str, pools.PoolAxis],
+        solution: Solution,
+        sample: Sample,
+    ) -> None:
         self._problem, self._axes, self._solution, self._sample = problem, axes, solution, sample
-        self._maps = {}
+        self._maps: dict[str, maps.Maps] = {}
         for name, axis in axes.items():
             axis_key = random_key(sample.sampling.seed, problem.stable_id, "map", name)
             self._maps[name] = axis.draw(sample.xp, sample.next_key(), axis_key, sample.call.digit)
+        self._indexed: dict[str, tuple[pools.PoolAxis, int]] = {}  # By the input that holds the indexes; with a key.
+        for name, pool in pooled.items():
+            key = sample.next_key() & ~1 | sample.call.number & 1
+            self._maps[name] = maps.Maps(pool.panels(sample.xp, key), [])
+            self._indexed |= {each.name: (pool, key) for each in pools.indexes_into(name, problem.specs)}
 
     def build(self) -> None:
         sample, xp, solution = self._sample, self._sample.xp, self._solution
@@ -157,6 +208,8 @@ class _Expansion:
             by_axis, signed_axes = self._maps_of(name, is_gradient=name in self._problem.grads.values())
             for axis in signed_axes:
                 table = with_negation(xp, table, axis)
+            if name in self._indexed:
+                table, by_axis = self._into_pool(name, table, by_axis)
             sample.input(name, table, **by_axis)
         estimates = {}
         for name, estimate in solution.estimates.items():
@@ -168,7 +221,19 @@ class _Expansion:
             for axis in signed_axes:
                 estimate, spread = for_both_signs(xp, estimate, axis), spread and spread.for_both_signs(xp, axis)
             sample.expect(name, estimate, spread, sample.call.distribution == INF, **by_axis)
-        sample.describe_bound = functools.partial(describe_bound, xp, self._problem, estimates)
+        if sample.call.kind is Pass.ACCURACY and not sample.call.number:
+            sample.describe_bound = functools.partial(describe_bound, xp, self._problem, estimates)
+
+    def _into_pool(
+        self, name: str, indexes: Array, by_axis: dict[str, maps.Panels]
+    ) -> tuple[Array, dict[str, maps.Panels]]:
+        """Indexes are expanded first, if they are few enough, so that copies of a row go to different entries."""
+        xp, spec, (pool, key) = self._sample.xp, self._problem.operands[name], self._indexed[name]
+        if spec.size <= _MOST_EXPANDED_INDEXES and not pool.is_written:
+            for axis, panels in by_axis.items():
+                indexes = xp.take(indexes, xp.concat(panels, 0), spec.axes.index(axis))
+            by_axis = {}
+        return pool.moved(xp, key, indexes), by_axis
 
     def _maps_of(self, name: str, *, is_gradient: bool) -> tuple[dict[str, maps.Panels], list[int]]:
         """An operand's maps by the names of its axes, and the axes along which they have signs."""
@@ -176,8 +241,8 @@ class _Expansion:
         for number, (axis, dim) in enumerate(
             zip(self._problem.operands[name].axes, self._problem.dims[name], strict=True)
         ):
-            if isinstance(dim, str):
-                has_signs = is_gradient and self._axes[dim].net
+            if isinstance(dim, str) and dim in self._maps:
+                has_signs = is_gradient and dim in self._axes and self._axes[dim].net
                 by_axis[axis] = self._maps[dim].signed if has_signs else self._maps[dim].plain
                 if has_signs:
                     signed_axes.append(number)

@@ -11,15 +11,20 @@ from kernelproof.numerics.intervals import Estimate
 from kernelproof.ops.defined.problem import Defined
 from kernelproof.ops.defined.tensors import as_tensor
 
+_MOST_RANKED = 1 << 19  # Values, about. Of more, an even sample gives the same figure.
+
 
 def describe_bound(xp: Arrays, problem: Defined, estimates: Mapping[str, Estimate]) -> str:
     caught, unchecked = [], []
+    ranked = [each.name for each in problem.results if each.distinct_axis is not None]
     for spec in problem.outputs:
         estimate = estimates[spec.name]
         if not spec.format.is_integer:
             caught.append(f"{_rounded_up(_smallest_caught(xp, estimate, spec.format))} in {spec.name}")
         assert estimate.undefined is not None
-        if share := int(estimate.undefined.sum()) / math.prod(estimate.reference.shape):
+        if spec.name in ranked and (share := int((estimate.bound > 0).sum()) / math.prod(estimate.bound.shape)):
+            unchecked.append(f"ties leave {_rounded_up(share) if share < 1 else 'all'} of {spec.name} free")
+        elif share := int(estimate.undefined.sum()) / math.prod(estimate.reference.shape):
             unchecked.append(f"any value will do for {_rounded_up(share) if share < 1 else 'all'} of {spec.name}")
     parts = ["estimated"]
     if caught:
@@ -33,6 +38,7 @@ def describe_bound(xp: Arrays, problem: Defined, estimates: Mapping[str, Estimat
 def _smallest_caught(xp: Arrays, estimate: Estimate, fmt: Format) -> float:
     """The relative error that would show in nine of ten values that are finite and not zero."""
     shares = as_tensor(_shown_share(xp, estimate, fmt=fmt)).reshape(-1)
+    shares = shares[:: len(shares) // _MOST_RANKED | 1]
     count = int((~shares.isnan()).sum())
     if not count:
         return math.inf

@@ -14,11 +14,14 @@ from typing import Any
 import torch
 from torch import Tensor
 from torch._decomp import decomposition_table
+from torch.multiprocessing.reductions import StorageWeakRef
 from torch.utils._python_dispatch import TorchDispatchMode
-from torch.utils._pytree import tree_leaves, tree_map
+from torch.utils._pytree import tree_map
 
 from kernelproof.errors import InputError
 from kernelproof.ops.defined.memory import Memory, Slot, as_real, widened
+
+VIEW_OF_BITS = torch.ops.aten.view_copy.dtype  # It stands for a view as another type, whose fp64 twin must be a copy.
 
 
 @dataclass(frozen=True, eq=False)
@@ -38,8 +41,7 @@ class Step:
 
     @functools.cached_property
     def operands(self) -> list[Slot]:
-        leaves = tree_leaves((self.arguments, self.keywords), is_leaf=lambda each: isinstance(each, Slot))
-        return [each for each in leaves if isinstance(each, Slot)]
+        return list(_slots_in([*self.arguments, *self.keywords.values()]))
 
 
 Take = Callable[[Step, list[Any], dict[str, Any]], list[Any]]  # Gives a step's results from its arguments.
@@ -49,12 +51,17 @@ class SizeChanged(InputError):
     """A step such as `nonzero` gave another number of values in fp64 than it did when it was recorded."""
 
 
+@functools.cache
 def name_of(operator: Any) -> str:
     """The name that all overloads of an operator share, in place or not."""
     return str(operator.overloadpacket.__name__).strip("_")
 
 
 def take_exactly(step: Step, arguments: list[Any], keywords: dict[str, Any]) -> list[Any]:
+    if step.operator is VIEW_OF_BITS:  # The bits are those of the type that the operand had.
+        return [
+            arguments[0].to(step.operands[0].dtype).contiguous().view(arguments[1]).to(widened(arguments[1]), copy=True)
+        ]
     result = step.operator(*arguments, **keywords)
     return list(result) if isinstance(result, tuple | list) else [result]
 
@@ -74,7 +81,9 @@ class Tape(TorchDispatchMode):
         self.depends_on_values = False  # Other inputs of the same shapes might lead to other steps or sizes.
         self.device, self._is_elementary, self._steered_by = device, is_elementary, steered_by
         self._opened: list[Any] = []  # The operators that are being taken apart, the outermost first.
-        self._seen: dict[int, Tensor] = {}  # They are kept alive, so that no address comes twice.
+        # The type of each storage. A weak reference frees its data but keeps its address, so that none comes twice.
+        self._seen: dict[int, tuple[torch.dtype, StorageWeakRef]] = {}
+        self._views_of_bits: set[int] = set()
         self._given = Memory(device)  # What no step made.
 
     def __torch_dispatch__(self, operator: Any, types: Any, arguments: Any = (), keywords: Any = None) -> Any:
@@ -82,15 +91,22 @@ class Tape(TorchDispatchMode):
         if (result := self._take_apart(operator, arguments, keywords)) is not NotImplemented:
             return result
         self.depends_on_values |= _depends_on_values(operator, arguments)
-        recorded = tree_map(
-            lambda each: self.slot(each) if isinstance(each, Tensor) else widened(each), (arguments, keywords)
-        )
+        recorded: tuple[tuple[Any, ...], dict[str, Any]]
+        if operator is torch.ops.aten.view.dtype and _real_type(arguments[0].dtype) != _real_type(arguments[1]):
+            operator, recorded = VIEW_OF_BITS, ((self.slot(arguments[0]), arguments[1]), {})
+        else:
+            recorded = tuple(map(self._recorded, arguments)), tree_map(self._recorded, keywords) if keywords else {}
         result = operator(*arguments, **keywords)
         results = list(result) if isinstance(result, tuple | list) else [result]
-        tensors = {Slot.of(each).storage: each for each in results if isinstance(each, Tensor)}
+        tensors = {each.untyped_storage()._cdata: each for each in results if isinstance(each, Tensor)}
         writes = operator._schema.is_mutable and torch.Tag.inplace_view not in operator.tags
-        if writes or tensors.keys() - self._seen.keys():
-            self._seen |= tensors
+        if operator is VIEW_OF_BITS:
+            self._views_of_bits.update(tensors)
+        elif writes and not self._views_of_bits.isdisjoint(tensors):
+            raise InputError("it writes through a view of bits as another type, which fp64 cannot follow; clone that")
+        if writes or any(storage not in self._seen for storage in tensors):
+            for storage, tensor in tensors.items():
+                self._see(storage, tensor)
             slots = [self.slot(each) if isinstance(each, Tensor) else None for each in results]
             part_of = name_of(self._opened[0]) if self._opened else ""
             self.steps.append(Step(len(self.steps), operator, recorded[0], recorded[1], slots, part_of))
@@ -106,6 +122,12 @@ class Tape(TorchDispatchMode):
         """The fp64 twin of a tensor that a steered run made."""
         return self._given.load(self.slot(tensor))
 
+    def input(self, tensor: Tensor) -> Slot:
+        """The slot of a tensor that each replay is given values for."""
+        slot = Slot.of(tensor)
+        self._see(slot.storage, tensor)
+        return slot
+
     def slot(self, tensor: Tensor) -> Slot:
         slot = Slot.of(tensor)
         is_new = slot.storage not in self._seen
@@ -113,11 +135,11 @@ class Tape(TorchDispatchMode):
         if tensor.device != self.device and not (tensor.is_cpu and not tensor.ndim and (is_new or slot in self._given)):
             raise InputError(f"it uses a tensor on {tensor.device}; make that an input, or use an input's device")
         if is_new:
-            self._seen[slot.storage] = tensor
+            self._see(slot.storage, tensor)
             whole = tensor.detach().as_strided([tensor.untyped_storage().nbytes() // tensor.itemsize], [1], 0)
             self._given.storages[slot.storage] = as_real(whole.to(self.device, widened(tensor.dtype), copy=True))
-        if _real_type(self._seen[slot.storage].dtype) != _real_type(slot.dtype):
-            raise InputError("it views the bits of one type as another, which fp64 cannot follow; use arithmetic")
+        if _real_type(self._seen[slot.storage][0]) != _real_type(slot.dtype):
+            raise InputError("it gives one piece of memory two types, which fp64 cannot follow; use `view`")
         return slot
 
     def finish(self) -> None:
@@ -151,6 +173,20 @@ class Tape(TorchDispatchMode):
     def can_batch_runs(self) -> bool:
         return not self.depends_on_values and not any(slot.dtype.is_complex for slot in self.slots)
 
+    @functools.cached_property
+    def work(self) -> int:
+        """How many elements the steps read and write."""
+        return sum(math.prod(slot.shape) for slot in self.slots)
+
+    def _see(self, storage: int, tensor: Tensor) -> None:
+        if storage not in self._seen:
+            self._seen[storage] = tensor.dtype, StorageWeakRef(tensor.untyped_storage())  # type: ignore[no-untyped-call]
+
+    def _recorded(self, argument: Any) -> Any:
+        if isinstance(argument, list | tuple):
+            return [self._recorded(each) for each in argument]
+        return self.slot(argument) if isinstance(argument, Tensor) else widened(argument)
+
     def _take_apart(self, operator: Any, arguments: Any, keywords: Any) -> Any:
         if name_of(operator) == "to":  # It comes from within a decomposition, and may or may not copy.
             with self:
@@ -176,6 +212,14 @@ class Tape(TorchDispatchMode):
         for storage, step in last.items():
             ending[step].add(storage)
         return ending
+
+
+def _slots_in(arguments: Sequence[Any]) -> Iterator[Slot]:
+    for each in arguments:
+        if isinstance(each, Slot):
+            yield each
+        elif isinstance(each, list):
+            yield from _slots_in(each)
 
 
 def _depends_on_values(operator: Any, arguments: Any) -> bool:

@@ -22,6 +22,10 @@ def as_array(xp: Arrays, tensor: Tensor) -> Array:
     return tensor.numpy() if xp is HOST else tensor
 
 
+def device_of(xp: Arrays) -> torch.device:
+    return getattr(xp, "device", torch.device("cpu"))
+
+
 def typed_tensor(values: Array, fmt: Format) -> Tensor:
     """A new, contiguous tensor of fp64 values that the format holds exactly."""
     tensor = as_tensor(values if isinstance(values, Tensor) else values.copy())

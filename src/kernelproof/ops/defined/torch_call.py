@@ -6,7 +6,7 @@ from collections.abc import Callable
 from torch import Tensor
 
 from kernelproof.ops.base import Kernel
-from kernelproof.ops.defined.calls import listed
+from kernelproof.ops.defined.calls import OnInputs, listed
 from kernelproof.ops.defined.problem import Defined
 from kernelproof.ops.torch_call import Allowed, OwnKernel
 
@@ -25,7 +25,8 @@ def _as_kernel(problem: Defined, reference: Callable[..., object]) -> Kernel:
         results = listed(reference(*own.values()))
         results = [each for each in results if not any(each is own[name] for name in problem.in_place)]
         for name in problem.in_place:
-            given[name].copy_(own[name] if own[name]._version != versions[name] else results.pop(0))
+            is_written = own[name]._version != versions[name] or name in problem.definition.written
+            given[name].copy_(own[name] if is_written else results.pop(0))
         return results
 
-    return kernel
+    return OnInputs(kernel)

@@ -1,0 +1,99 @@
+"""The problem of `assert_matches`: one call, on the caller's own values."""
+
+import functools
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from dataclasses import replace
+from typing import Any
+
+from torch import Tensor
+from torch.utils._pytree import tree_map
+from torch.utils.dlpack import from_dlpack
+
+from kernelproof.numerics.arrays import Arrays
+from kernelproof.ops.base import Lazy
+from kernelproof.ops.defined import reference
+from kernelproof.ops.defined.binding import Binding
+from kernelproof.ops.defined.calls import listed
+from kernelproof.ops.defined.definition import Definition, check_arguments
+from kernelproof.ops.defined.example import device_of_example, plain_inputs
+from kernelproof.ops.defined.probing import OnlyTorch
+from kernelproof.ops.defined.problem import Defined, problem_of
+from kernelproof.ops.defined.samples import Calls
+from kernelproof.ops.defined.signature import Signature, described
+from kernelproof.ops.defined.structured import Kept
+from kernelproof.ops.sample import Sample, Sampling
+
+
+class OwnData(Defined):
+    """A problem whose inputs are all kept. Its reference runs where they lie, and is not tried on other values."""
+
+    @property
+    def signature(self) -> Signature:
+        return self._first_run[0]
+
+    def may_be_zero(self, output: str) -> bool:
+        return output in self._first_run[1]
+
+    def in_file(self) -> None:
+        return None
+
+    def __str__(self) -> str:
+        arguments = ", ".join(f"{each.format}[{','.join(each.dims)}]" for each in self.specs if not each.is_parameter)
+        return f"{self.name}({arguments})"
+
+    @property
+    def _first_run(self) -> tuple[Signature, set[str]]:
+        known = self.definition.signatures
+        if not known:
+            known[None] = _first_run(self.definition)
+        return known[None]  # type: ignore[no-any-return]
+
+
+def own_problem(
+    actual: object, function: Callable[..., Any], arguments: Sequence[Any], declared: Mapping[str, object]
+) -> tuple[Defined, object, str]:
+    """The problem, the result as torch's tensors, and the device."""
+    check_arguments(function, {}, {}, needs_inputs=False)
+    actual, arguments = tree_map(_as_tensor, (actual, tuple(arguments)))
+    binding, examples = Binding.of(function, arguments)
+    device, bound = device_of_example(examples), binding.bind(function)
+    actual = tree_map(lambda each: each.detach().to(device) if isinstance(each, Tensor) else each, actual)
+
+    @functools.wraps(bound)
+    def narrowed(*inputs: Tensor) -> Any:
+        """A reference may leave its result in a wider type than the kernel's."""
+        results = bound(*inputs)
+        if isinstance(results, Mapping) and isinstance(actual, Mapping):
+            return {key: _narrowed(each, actual.get(key)) for key, each in results.items()}
+        return list(map(_narrowed, listed(results), [*listed(actual), *[None] * len(listed(results))]))
+
+    plain = plain_inputs(binding, examples).values()
+    inputs = [replace(each, make=Kept(examples[each.name], each.dims), layout=None) for each in plain]
+    definition = Definition.of(narrowed, inputs, {}, free=(), mutates=(), clobbers=examples, backward=False, home={})
+    problem = problem_of(definition, {}, OwnData, Lazy(f"{__name__}:one_sample")).at(**declared)
+    return problem, actual, device
+
+
+def one_sample(problem: Defined, xp: Arrays, sampling: Sampling) -> Iterator[Sample]:
+    yield Calls(problem, xp, sampling).sample("", 0, 0)
+
+
+def _first_run(definition: Definition) -> tuple[Signature, set[str]]:
+    """The signature, and the outputs that hold nothing but zeros."""
+    examples = {each.name: each.make.example for each in definition.inputs if isinstance(each.make, Kept)}
+    device = device_of_example(examples)
+    with reference.blamed(advice="It gets the arguments that follow it"), OnlyTorch():
+        ran = reference.run(definition, {name: each.to(device, copy=True) for name, each in examples.items()}, ())
+        outputs = described(ran)
+    return Signature(outputs, ran.call.keys), {name for name, each in ran.outputs.items() if not each.double().any()}
+
+
+def _as_tensor(value: object) -> object:
+    """NumPy's, JAX's and CuPy's arrays become tensors on the same memory."""
+    return from_dlpack(value) if hasattr(value, "__dlpack__") and not isinstance(value, Tensor) else value
+
+
+def _narrowed(result: object, like: object) -> object:
+    if isinstance(result, Tensor) and isinstance(like, Tensor) and like.itemsize < result.itemsize:
+        return result.to(like.dtype) if like.is_floating_point() == result.is_floating_point() else result
+    return result

@@ -1,0 +1,266 @@
+"""Problems from example inputs: functions, modules, KernelBench's files, and results that the caller already has."""
+
+import math
+import re
+
+import numpy as np
+import pytest
+
+import kernelproof
+from kernelproof import InputError, assert_correct, check
+from kernelproof.ops import parse_problem
+
+torch = pytest.importorskip("torch")
+nn, functional = torch.nn, torch.nn.functional
+
+
+@pytest.fixture(autouse=True)
+def seeded():
+    torch.manual_seed(0)
+
+
+def rms_norm(x, weight, eps):
+    return (x.float() * (x.float().square().mean(-1, True) + eps).rsqrt() * weight).to(x.dtype)
+
+
+def calls_of(kernel, problem):
+    seen = []
+    assert_correct(lambda *each: seen.append([x.clone() for x in each]) or kernel(*each), problem)
+    return seen
+
+
+def test_an_example_gives_types_sizes_and_free_axes_and_its_other_arguments_pass_through():
+    example = torch.randn(300, 48).bfloat16(), torch.ones(48), 1e-6
+    problem = kernelproof.define(rms_norm, example=example)
+    assert (problem.sizes, problem.definition.free) == ({"rows": 300, "cols": 48}, ("rows",))
+    assert check(lambda x, weight, eps, out: out.copy_(rms_norm(x, weight, eps)), problem).note is None
+    assert "weight is missing as a factor" in check(lambda x, weight, eps: rms_norm(x, 1, eps), problem).cause
+    assert "(small values)" in check(lambda x, weight, eps: rms_norm(x, weight, eps / 4), problem).reason
+    assert_correct(rms_norm, problem.at(rows=7, cols=33, dtype="f16"))
+
+
+@pytest.mark.parametrize(
+    ("reference", "shapes", "dims", "free"),
+    [
+        (torch.matmul, [(40, 40), (40, 40)], [("rows", "cols"), ("cols", "x1_dim1")], ("rows", "x1_dim1")),
+        (lambda x: x.cumsum(1), [(20, 30, 20)], [("dim0", "dim1", "dim2")], ("dim0", "dim2")),
+        (lambda x: x.view(-1, 12).sum(1), [(1, 36)], [("1", "36")], ()),
+        (lambda x: functional.group_norm(x, 16), [(9, 32, 32)], [("dim0", "dim1", "dim2")], ("dim0",)),
+    ],
+)
+def test_equal_lengths_are_one_size_only_if_the_reference_needs_that(reference, shapes, dims, free):
+    problem = kernelproof.define(reference, example=[torch.randn(shape) for shape in shapes])
+    assert problem.definition.free == free
+    assert [each.dims for each in problem.specs][-1][0] == dims[-1][0]
+    assert len(problem.sizes) >= len({dim for each in dims for dim in each if not dim.isdigit()})
+    assert_correct(reference, problem)
+
+
+def test_lists_and_keywords_reach_the_kernel_as_they_came():
+    def reference(parts, *, scale, how):
+        return getattr(torch.cat(parts, 1), how)(1) * scale
+
+    example = {"parts": [torch.randn(9, 4), torch.randn(9, 5)], "scale": torch.randn(9), "how": "sum"}
+    problem = kernelproof.define(reference, example=example)
+    assert problem.positional == ("parts_0", "parts_1", "scale")
+    assert_correct(lambda parts, scale, how: (parts[0].sum(1) + parts[1].sum(1)) * scale, problem)
+
+
+@pytest.mark.parametrize(
+    "view",
+    [
+        lambda x: x.permute(0, 2, 3, 1),
+        lambda x: x[:, :, 1],
+        lambda x: x[..., 1:6],
+        lambda x: x[..., ::3],
+        lambda x: x[:1, :, :1].expand(5, -1, 4, -1),
+    ],
+)
+def test_the_kernel_gets_the_examples_strides(view):
+    x, seen = view(torch.randn(5, 6, 3, 8)), set()
+    problem = kernelproof.define(torch.sin, example=(x,))
+    assert_correct(lambda x: seen.add((x.shape, x.stride(), x.data_ptr() % 16)) or x.sin(), problem)
+    assert seen == {(x.shape, x.stride(), x.data_ptr() % 16)}
+    assert_correct(torch.sin, problem.at(dim0=2, dim2=7))
+    assert "contiguous" in {case.view for case in problem.edges(memory_bytes=0)}
+
+
+def test_values_get_both_signs_unless_the_reference_needs_otherwise():
+    def reference(x, p, a, decay):
+        return x.relu() + p.log() + a.acos() + decay.exp()
+
+    example = [torch.rand(50) for _ in range(3)] + [-torch.rand(50)]
+    x, p, a, decay = map(
+        torch.cat, zip(*calls_of(reference, kernelproof.define(reference, example=example)), strict=True)
+    )
+    assert (bool((x < 0).any()), bool((p > 0).all()), bool((p > 1).any())) == (True,) * 3
+    assert (bool((a.abs() <= 1).all()), bool((decay <= 0).all())) == (True, True)
+
+
+def test_a_triangular_example_stays_so_and_labels_are_kept():
+    example = torch.rand(20, 20).triu(), torch.randint(0, 2, (40,)) * 2.0 - 1
+    problem = kernelproof.define(lambda a, y: a.sum(0)[:, None] * y, example=example)
+    (a, y), (other, _), *_ = calls_of(lambda a, y: a.triu().sum(0)[:, None] * y, problem)
+    assert (bool((a < 0).any()), a.equal(other), y.equal(example[1])) == (True, False, True)
+
+
+def test_integers_are_the_examples_unless_a_domain_is_given():
+    def lookup(table, ids):
+        return table[ids]
+
+    example = torch.randn(500, 8), torch.randint(0, 100, (300,))
+    kept = kernelproof.define(lookup, example=example)
+    assert all(ids.equal(example[1]) for _, ids in calls_of(lookup, kept))
+    assert {case.sizes["rows"] for case in kept.edges(memory_bytes=0)} == {500}
+    drawn = kernelproof.define(lookup, example=example, inputs={"ids": "0..499"})
+    assert max(int(ids.max()) for _, ids in calls_of(lookup, drawn.at(rows=9000))) == 8999
+
+
+def test_a_full_text_names_the_examples_axes():
+    def write(cache, new, slot):
+        cache[slot] = new
+
+    inputs = {"cache": "f32[slots,8]", "slot": "i64[tokens] 0..slots-1 unique"}
+    problem = kernelproof.define(write, example=(torch.randn(99, 8), torch.randn(9, 8), torch.arange(9)), inputs=inputs)
+    assert problem.sizes == {"slots": 99, "tokens": 9} or problem.sizes.keys() >= {"slots", "tokens"}
+    assert_correct(write, problem.at(tokens=40))
+    assert not check(lambda cache, new, slot: write(cache, new[:-1], slot[:-1]), problem)
+
+
+class Block(nn.Module):
+    def __init__(self, width=24):
+        super().__init__()
+        self.linear, self.norm = nn.Linear(16, width), nn.LayerNorm(width)
+
+    def forward(self, x):
+        return self.norm(self.linear(x).tanh())
+
+
+class Renamed(nn.Module):
+    def __init__(self, ignores_bias=False):
+        super().__init__()
+        self.w, self.b, self.gain, self.shift = (nn.Parameter(torch.empty(each)) for each in ((24, 16), 24, 24, 24))
+        self.ignores_bias = ignores_bias
+
+    def forward(self, x):
+        shift = None if self.ignores_bias else self.shift
+        return functional.layer_norm((x @ self.w.T + self.b).tanh(), [24], self.gain, shift)
+
+
+def test_a_modules_parameters_are_inputs_and_go_to_the_kernel_by_name_or_else_in_order():
+    model = Block()
+    before = {name: each.clone() for name, each in model.state_dict().items()}
+    problem = kernelproof.define(model, example=(torch.rand(50, 16),), backward=True)
+    for kernel in (Block(), Block, nn.Sequential(Block()), Renamed(), lambda x: model(x)):
+        assert_correct(kernel, problem)
+    assert_correct(lambda x, w, b, g, s: functional.layer_norm((x @ w.T + b).tanh(), [24], g, s), problem)
+    assert "norm_bias is not added" in check(Renamed(ignores_bias=True), problem.at(backward=False)).cause
+    assert "has the shape (25, 16), and the reference's (24, 16)" in check(Block(25), problem).reason
+    assert "no parameter for the reference's linear.weight" in check(nn.Tanh(), problem).reason
+    assert all(each.equal(before[name]) for name, each in model.state_dict().items())
+    assert {case.sizes["cols"] for case in problem.edges(views=(), memory_bytes=0)} == {16}
+
+
+def test_running_statistics_are_checked():
+    problem = kernelproof.define(nn.BatchNorm1d(12), example=(torch.rand(30, 12),), backward=True)
+    assert_correct(nn.BatchNorm1d(12), problem)
+    assert "of running_mean are wrong" in check(nn.BatchNorm1d(12, momentum=0.2), problem).reason
+
+
+@pytest.mark.parametrize(
+    ("reference", "options", "said"),
+    [
+        (nn.Dropout(0.1), {}, "turn dropout off"),
+        (lambda x: x + np.random.default_rng().normal(), {}, "two results for the same inputs"),
+        (nn.Linear(5, 5), {}, "given the example, raised RuntimeError"),
+        (nn.Tanh, {}, "give an instance"),
+        (nn.LazyLinear(3), {}, "call the module once first"),
+        (torch.sin, {"example": (1.0,)}, "no tensor"),
+        (torch.sin, {"example": torch.ones(3, dtype=torch.complex64)}, "is of complex64"),
+        (torch.sin, {"example": torch.ones(3, device="meta")}, "no dense tensor with values"),
+        (lambda x: x, {"inputs": {"y": "finite"}}, "unknown input 'y'"),
+        (lambda x: x, {"inputs": {"x": "bf16[a,b]"}}, "the example is f32[9,4]"),
+        (lambda x: x, {"inputs": {"x": "f32[a,a]"}}, "its shape comes to (9, 9)"),
+        (torch.sin, {"example": None}, "example=(x, 1e-6)"),
+    ],
+)
+def test_a_bad_example_says_what_is_wrong(reference, options, said):
+    with pytest.raises(InputError, match=re.escape(said)):
+        kernelproof.define(reference, **{"example": (torch.rand(9, 4),), **options})
+
+
+def test_a_definition_costs_nothing_at_any_size_and_a_check_says_what_does_not_fit():
+    problem = kernelproof.define(lambda x: x.flatten().softmax(0), inputs={"x": "f32[n,n]"}, sizes={"n": 2**20})
+    assert (problem.output.shape, check(torch.sin, problem).outcome) == ((2**40,), "oom")
+
+
+@pytest.fixture
+def all_heavy(monkeypatch):
+    monkeypatch.setattr("kernelproof.ops.defined.recording._MOST_WORK", 0)
+    monkeypatch.setattr("kernelproof.ops.defined.rounding._MOST_POOLED", 1000)
+
+
+def test_a_heavy_problem_is_solved_with_few_runs_and_with_all_before_it_fails(all_heavy, fused_check, monkeypatch):
+    model = nn.Sequential(nn.Conv2d(3, 4, 3), nn.ReLU())
+    problem = kernelproof.define(model, example=(torch.rand(6, 3, 12, 12),))
+    monkeypatch.setattr("kernelproof.devices.torch_arrays.TorchArrays.working_bytes", 0, raising=False)
+    for checking in (check, fused_check):
+        assert checking(model, problem)
+        assert "0.10% too large" in checking(lambda x: 1.001 * model(x), problem).cause
+    monkeypatch.setattr("kernelproof.ops.defined.recording._with_neighbours", lambda xp, farthest: farthest)
+    monkeypatch.setattr("kernelproof.ops.defined.recording._FEW_RUNS", 1)
+    assert check(lambda x: model(x.flip(0)).flip(0) * (1 + 2e-7), problem, seed=1)
+
+
+MODEL = """
+import torch
+class {name}(torch.nn.Module):
+    def __init__(self, channels):
+        super().__init__()
+        self.conv = torch.nn.Conv1d(channels, 4, 3)
+    def forward(self, x):
+        return {result}
+def get_inputs():
+    return [torch.rand(5, 3, 20)]
+def get_init_inputs():
+    return [3]
+"""
+
+
+def test_a_kernelbench_file_is_an_input_and_model_new_a_backend(cli, tmp_path):
+    (tmp_path / "1_Conv.py").write_text(MODEL.format(name="Model", result="self.conv(x).relu()"))
+    (tmp_path / "new.py").write_text(MODEL.format(name="ModelNew", result="self.conv(x.abs()).relu()"))
+    done = cli("run", "1_Conv.py", "--backend", "new.py:ModelNew", "--device", "cpu")
+    assert (done.returncode, "allows the default stream and TF32 in convolutions" in done.stdout) == (1, True)
+    assert "kernelproof run 1_Conv.py:Model:" in done.stdout
+    (name,) = kernelproof.problems(tmp_path)
+    problem = parse_problem(name)
+    for result, is_lazy in (("torch.relu(self.conv(x))", True), ("self.conv(x).clamp(min=0)", False)):
+        exec(MODEL.format(name="ModelNew", result=result), names := {})
+        verdict = check(names["ModelNew"], problem)
+        assert (verdict.passed, "only calls the reference's own torch operators" in verdict.note) == (True, is_lazy)
+
+
+def test_a_result_is_judged_on_the_callers_own_data():
+    x, weight = torch.randn(40, 64).bfloat16(), torch.randn(64)
+    right = rms_norm(x, weight, 1e-6)
+    kernelproof.assert_matches(right, rms_norm, x, weight, 1e-6)
+    kernelproof.assert_matches(right, lambda x, w: rms_norm(x.float(), w, 1e-6), x, weight)
+    right[3, 5] *= 1.02
+    with pytest.raises(AssertionError, match=r"(?s)rms_norm\(bf16\[40,64\], f32\[64\]\).*1 of 2,560 .*out\[3, 5\]"):
+        kernelproof.assert_matches(right, rms_norm, x, weight, 1e-6)
+    with pytest.raises(AssertionError, match="the shape"):
+        kernelproof.assert_matches(right[1:], rms_norm, x, weight, 1e-6)
+    with pytest.raises(InputError, match="random numbers"):
+        kernelproof.assert_matches(x, functional.dropout, x)
+
+
+def test_own_data_may_be_numpys_hold_nan_or_give_zeros_and_stays_as_it_is():
+    x = np.array([[1, math.nan, -2], [3, 4, math.inf]], np.float32)
+    kernelproof.assert_matches((np.tanh(x), x.argmax(1)), lambda x: (x.clone().tanh_(), x.argmax(1)), x)
+    kernelproof.assert_matches(torch.zeros(3), torch.relu_, given := -torch.ones(3))
+    assert given.tolist() == [-1] * 3
+    model, x = Block(), torch.randn(9, 16)
+    kernelproof.assert_matches(model(x), model, x)
+    with pytest.raises(AssertionError, match="passes with partials=bf16"):
+        kernelproof.assert_matches((y := x.bfloat16()).exp().log1p(), lambda x: x.float().exp().log1p(), y)
