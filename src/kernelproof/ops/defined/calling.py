@@ -1,6 +1,7 @@
 """Call the kernel of a defined problem: every input by position, and autograd for the way back."""
 
 import contextlib
+import functools
 from collections.abc import Mapping, Set
 from typing import Any
 
@@ -93,10 +94,11 @@ class DefinedCaller(Caller):
     def _call(self, kernel: Kernel, arrays: Mapping[str, Array]) -> dict[str, Any]:
         problem, outs = self._problem, {name: arrays[name] for name in self.takes}
         run = TorchRun(
-            lambda *inputs: self._in_order(kernel(*inputs, **outs)),
+            functools.partial(kernel, **outs),
             {name: arrays[name] for name in problem.positional},
             differentiated=problem.differentiated,
             writable=self._writable,
+            arrange=self._in_order,
         )
         written, others = run.results(list(problem.in_place))
         others = [each for each in others if not any(each is out for out in outs.values())]

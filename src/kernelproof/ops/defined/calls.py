@@ -39,6 +39,7 @@ class TorchRun:
         *,
         differentiated: Sequence[str],
         writable: Collection[str],
+        arrange: Callable[[Any], Any] = lambda result: result,
     ) -> None:
         self._leaves = [inputs[name].requires_grad_() for name in differentiated]
         with torch.set_grad_enabled(bool(differentiated)):
@@ -46,7 +47,7 @@ class TorchRun:
                 name: _Writable.apply(tensor) if name in writable and name in differentiated else tensor  # type: ignore[no-untyped-call]
                 for name, tensor in inputs.items()
             }
-            result = function(*self.arguments.values())
+            result = arrange(function(*self.arguments.values()))
         self._returned = listed(result)
         self.keys = tuple(key for key in result if result[key] is not None) if isinstance(result, Mapping) else ()
 
