@@ -1,8 +1,11 @@
 """The supervisor's overhead, beside a plain gtest program and GoogleTest's static shards, in one run.
 
-python benchmarks/runner.py
+python benchmarks/runner.py [failures]
+
+With `failures`, it times only runs that have many failures.
 """
 
+import json
 import os
 import statistics
 import subprocess
@@ -40,9 +43,37 @@ def timed(commands, environment, *, watch=False):
     return time.perf_counter() - began, peak / 1e6
 
 
+def many_failures(program):
+    """60 failures among 200 cases with 0.5 s of start-up, without triage, beside one run of the plain program."""
+    spread, together = (dict.fromkeys(numbers, "fail") for numbers in (range(0, 180, 3), range(140, 200)))
+    for title, faults in (
+        ("60 failures, every third case", spread),
+        ("60 failures in a row", together),
+        ("one sticky error", {3: "sticky"}),
+        ("60 failures and a sticky error", spread | {100: "sticky"}),
+    ):
+        planted = ",".join(f"{fault}@{number}" for number, fault in faults.items())
+        environment = os.environ | {"STARTUP_MS": "500", "CASES": "200", "FAULTS": planted}
+        ours = [sys.executable, "-m", "kernelproof", "run", "--gtest", program, "--triage", "0", "--json"]
+        seconds = {"plain": [], "ours": []}
+        for _ in range(3):
+            for name, command in (("plain", [program]), ("ours", ours)):
+                began = time.perf_counter()
+                done = subprocess.run(command, env=environment, capture_output=True, text=True, check=False)
+                seconds[name].append(time.perf_counter() - began)
+            failed = {line["id"] for line in map(json.loads, done.stdout.splitlines()) if line["outcome"] != "passed"}
+            assert failed == {f"Many.Case{number}" for number in faults}
+        plain_s, ours_s = map(statistics.median, seconds.values())
+        print(f"{title:32}{ours_s:6.2f} s {ours_s / plain_s:5.1f}× the plain program", flush=True)
+    print("the aim for 60 failures is at most 10× the plain program")
+
+
 def main():
     with tempfile.TemporaryDirectory() as folder:
         program = Build(Path(folder)).faulty()
+        many_failures(program)
+        if sys.argv[1:] == ["failures"]:
+            return
 
         def ours():
             out = tempfile.mkdtemp(dir=folder)

@@ -39,7 +39,7 @@ def run(cli):
 def test_each_property_gives_ctests_own_verdict(add, run, tmp_path):
     add("ok", "true")
     add("bad (1)", "echo start; echo 'Error: 3 is not 4'; echo bye; exit 3")
-    add("crash", "echo 'Assertion x failed'; kill -SEGV $$")
+    add("crash", "echo 'an expected error'; echo 'Assertion x failed'; kill -SEGV $$")
     add("will-fail", "false", WILL_FAIL="TRUE")
     add("will-not", "true", WILL_FAIL="TRUE")
     add("will-crash", "kill -SEGV $$", WILL_FAIL="TRUE")

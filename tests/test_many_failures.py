@@ -99,6 +99,15 @@ def test_the_one_of_2000_tests_that_poisons_a_later_one_is_named(cli, faulty, tm
     assert scrubbed["rerun"].endswith("--gtest_filter=Many.Case437:Many.Case1900")
 
 
+def test_an_unrelated_failure_does_not_hide_a_poisoned_test(cli, faulty, tmp_path):
+    done = cli(
+        "run", "--gtest", faulty, "--out", "run", "--triage", 1, FAULTS="fail@1,poison@3,victim@5,sticky@7", **NO_GPU
+    )
+    assert not_passed(tmp_path / "run") == {f"Many.Case{number}": "failed" for number in (1, 5, 7)}
+    assert by_id(tmp_path / "run")["Many.Case5"]["culprits"] == ["Many.Case3"]
+    assert "7 passed, 3 failed" in done.stdout
+
+
 def test_a_poisoned_pytest_is_rerun_with_its_culprit_on_the_base_too(cli, tmp_path):
     source = "seen = []\ndef test_a(): pass\ndef test_b(): seen.append(1)\ndef test_c(): assert not seen\n"
     for folder in ("old", "new"):

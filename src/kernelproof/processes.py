@@ -1,4 +1,4 @@
-"""A child process that cannot outlive its run, and the end of what it printed."""
+"""Child processes that cannot outlive their run, what they print, and the signals that ask a run to stop."""
 
 import contextlib
 import ctypes
@@ -17,6 +17,7 @@ from kernelproof.errors import SetupError
 from kernelproof.results.phrases import shorten
 
 _BUFFER_BYTES = 4 << 20
+_STOP_SIGNALS = (signal.SIGINT, signal.SIGTERM, signal.SIGHUP)
 _PIPE_BYTES = 1 << 20
 _PR_SET_PDEATHSIG, _PR_SET_CHILD_SUBREAPER = 1, 36
 
@@ -28,7 +29,7 @@ def describe_exit(code: int) -> str:
 
 
 def read_available(fd: int) -> bytes:
-    """What a non-blocking pipe or socket holds now, up to a limit, so that one loud child cannot hold up the rest."""
+    """Read what a non-blocking pipe or socket holds, up to a limit, so that no loud child holds up the rest."""
     chunks: list[bytes] = []
     with contextlib.suppress(BlockingIOError, ConnectionError):
         for _ in range(16):
@@ -53,6 +54,8 @@ def no_strays() -> Iterator[None]:
 
 
 class Child:
+    """A process in a group of its own, whose output is read without blocking."""
+
     def __init__(
         self, command: Sequence[str], environment: Mapping[str, str], cwd: Path | None, pass_fds: Sequence[int] = ()
     ) -> None:
@@ -96,7 +99,7 @@ class Child:
             self.on_output(piece)
 
     def take_output(self, start: int = 0, end: int | None = None) -> str:
-        """Part of the output as text. All up to its end is dropped."""
+        """Return part of the output as text, and drop all up to its end."""
         text = shorten(self.output[start:end].decode(errors="replace"))
         del self.output[:end]
         return text.strip("\n")
@@ -106,7 +109,7 @@ class Child:
             os.killpg(self._process.pid, signal.SIGTERM)
 
     def kill(self) -> None:
-        """It, its process group, and descendants that have left the group."""
+        """Kill the process, its group, and descendants that have left the group."""
         strays = []
         with contextlib.suppress(psutil.Error):
             strays = psutil.Process(self._process.pid).children(recursive=True) if self.poll() is None else []
@@ -122,3 +125,27 @@ class Child:
         with contextlib.suppress(subprocess.TimeoutExpired):
             self._process.wait(5)
         self._pipe.close()
+
+
+class Interrupted(Exception):
+    """A signal has asked this process to stop."""
+
+
+@contextlib.contextmanager
+def on_signal(*, at_once: bool) -> Iterator[list[int]]:
+    """Yield the list of the signals that have come. With `at_once`, the first also raises `Interrupted`.
+
+    Raising could lose a result, so `at_once` is only for where there are none.
+    """
+    seen: list[int] = []
+
+    def handler(number: int, frame: object) -> None:
+        seen.append(number)
+        if at_once and len(seen) == 1:
+            raise Interrupted
+
+    with contextlib.ExitStack() as restore:
+        for number in _STOP_SIGNALS:
+            if number != signal.SIGHUP or signal.getsignal(number) != signal.SIG_IGN:  # nohup.
+                restore.callback(signal.signal, number, signal.signal(number, handler))
+        yield seen

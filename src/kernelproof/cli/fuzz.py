@@ -91,10 +91,9 @@ def fuzz(
     from kernelproof.runner.batch import Limits
     from kernelproof.runner.fuzz.command import fuzz as search
     from kernelproof.runner.fuzz.hunt import Extent
-    from kernelproof.runner.inherited import without_selections
     from kernelproof.runner.rerun import RerunSetting
     from kernelproof.runner.run_suites import Request
-    from kernelproof.runner.sharing import Sharing
+    from kernelproof.runner.sharing import Sharing, without_selections
     from kernelproof.runner.suites import cases_drivers
 
     gc.set_threshold(GC_THRESHOLD)

@@ -173,11 +173,10 @@ def run(
     from kernelproof.plan.setting import Setting
     from kernelproof.plan.shards import parse_shard
     from kernelproof.runner.batch import Limits
-    from kernelproof.runner.inherited import selections_in, without_selections
     from kernelproof.runner.rerun import RerunSetting
     from kernelproof.runner.run_named import run_named
     from kernelproof.runner.run_suites import Request
-    from kernelproof.runner.sharing import Sharing
+    from kernelproof.runner.sharing import Sharing, selections_in, without_selections
     from kernelproof.runner.suites import Suites
 
     variables = parse_variables(env)
@@ -250,7 +249,7 @@ def merge(
     as_json: Json = False,
 ) -> None:
     """Join the shards of one run or job. The exit code is that of the whole."""
-    from kernelproof.runner.merge_runs import read_shards, write_merged
+    from kernelproof.runner.shards import read_shards, write_merged
 
     merged = read_shards(folders, out)
     if merged.header.job and merged.header.job.digest:

@@ -20,12 +20,11 @@ from kernelproof.jobs.trials import Sighting, Tally, Trial, run_trials, tally_of
 from kernelproof.jobs.validation import validate
 from kernelproof.jobs.worktree import Repository, Worktree, git
 from kernelproof.plan.setting import Setting
-from kernelproof.processes import no_strays
+from kernelproof.processes import Interrupted, no_strays, on_signal
 from kernelproof.report.escaping import on_one_line
 from kernelproof.report.wording import counted, excerpt
 from kernelproof.results.outcome import Result
 from kernelproof.results.steps import STEP
-from kernelproof.runner.signals import Interrupted, on_signal
 
 _MOST_RUNS = 10_000  # At one commit.
 _MOST_NAMED, _MOST_LINES = 5, 12

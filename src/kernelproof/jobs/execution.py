@@ -30,15 +30,14 @@ from kernelproof.jobs.workspace import Workspace
 from kernelproof.jobs.worktree import Repository
 from kernelproof.plan.rules.rule import Rule
 from kernelproof.plan.setting import Setting
-from kernelproof.processes import no_strays
+from kernelproof.processes import no_strays, on_signal
 from kernelproof.report import reporting
 from kernelproof.report.model import Report
 from kernelproof.results.journal import Journal, Run, RunHeader, Suite, digest, holds_run, read_run
 from kernelproof.results.outcome import Outcome
 from kernelproof.results.sizes import PassingSizes
 from kernelproof.results.steps import Conclusion, JobRecord
-from kernelproof.runner.origin import origin_of
-from kernelproof.runner.signals import on_signal
+from kernelproof.runner.shards import origin_of
 from kernelproof.scrub.fields import Secrets
 
 

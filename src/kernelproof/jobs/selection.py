@@ -6,7 +6,7 @@ from kernelproof.config.job import Build, Cases, Command, Ctest, Fuzz, Gtest, Jo
 from kernelproof.jobs.schedule import inline_cases
 from kernelproof.jobs.variables import substituted
 from kernelproof.results.journal import digest
-from kernelproof.runner.inherited import selections_in
+from kernelproof.runner.sharing import selections_in
 from kernelproof.scrub.fields import Secrets
 
 

@@ -11,7 +11,7 @@ from kernelproof.jobs.schedule import Schedule, combinations, inline_cases, plai
 from kernelproof.plan.rules.rule import Rule
 from kernelproof.plan.setting import Setting
 from kernelproof.runner.drivers import ctest_entries, gtest
-from kernelproof.runner.inherited import selections_in
+from kernelproof.runner.sharing import selections_in
 
 
 def validate(job: Job, setting: Setting) -> None:

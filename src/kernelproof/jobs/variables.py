@@ -10,7 +10,7 @@ from kernelproof.config.job import Job, Variables
 from kernelproof.config.keys import VARIABLE
 from kernelproof.config.text import read_text
 from kernelproof.errors import InputError, SetupError
-from kernelproof.runner.inherited import selections_in
+from kernelproof.runner.sharing import selections_in
 from kernelproof.targets.chips import Chips
 
 T = TypeVar("T")

@@ -15,29 +15,33 @@ def audit_lines(found: Audit, *, types: bool) -> Iterator[str]:
     for library in found.libraries:
         layout = "flat" if library.is_flat else "with a folder for each target"
         yield on_one_line(f"{library.root}: {library.owner}'s library, {layout}")
-    header = ["target", "objects", "kernels", "spilling", *["solutions", "problem types"] * bool(found.libraries)]
+    header = ["target", "objects", "kernels", "spilling"]
+    if found.libraries:
+        header += ["solutions", "problem types"]
     rows = [
-        [name, each.objects, each.kernels, each.spilling, each.solutions, len(each.problem_types)]
-        for name, each in found.targets.items()
+        [name, target.objects, target.kernels, target.spilling, target.solutions, len(target.problem_types)]
+        for name, target in found.targets.items()
     ]
     table = [header, *([f"{cell:,}" if isinstance(cell, int) else str(cell) for cell in row] for row in rows)]
     widths = [max(map(len, column)) for column in zip(*table, strict=False)]
     for name, *cells in table if rows else ():
         yield "  ".join([name.ljust(widths[0]), *map(str.rjust, cells, widths[1:])])
-    for name, each in found.targets.items() if types else ():
-        yield from (f"{name}: {text}" for text in each.problem_types)
+    for name, target in found.targets.items() if types else ():
+        yield from (f"{name}: {text}" for text in target.problem_types)
     for finding in found.findings:
         yield from finding_lines(finding)
-    objects, kernels = (sum(getattr(each, key) for each in found.targets.values()) for key in ("objects", "kernels"))
-    count = len(found.findings)
+    objects, kernels = (
+        sum(getattr(target, key) for target in found.targets.values()) for key in ("objects", "kernels")
+    )
     seen = f"{counted(found.files, 'file')}, with {counted(objects, 'object')} and {counted(kernels, 'kernel')}"
-    yield f"{count or 'no'} finding{'s' * (count != 1)} in {seen}"
+    yield f"{counted(len(found.findings), 'finding') if found.findings else 'no findings'} in {seen}"
 
 
 def finding_lines(finding: Finding) -> Iterator[str]:
     yield on_one_line(f"{finding.place}: {finding.code}: {finding.text}")
     if len(joined := ", ".join(finding.items)) <= _LINE:
-        yield from [on_one_line(f"  {joined}")] * bool(joined)
+        if joined:
+            yield on_one_line(f"  {joined}")
     else:
         yield from (on_one_line(f"  {item}") for item in finding.items[:_MOST_ITEMS])
         if len(finding.items) > _MOST_ITEMS:
@@ -48,14 +52,14 @@ def finding_lines(finding: Finding) -> Iterator[str]:
 def audit_json(found: Audit) -> str:
     libraries = [
         {
-            "path": str(each.root),
-            "owner": each.owner,
-            "layout": "flat" if each.is_flat else "per-target",
-            "targets": list(each.served),
+            "path": str(library.root),
+            "owner": library.owner,
+            "layout": "flat" if library.is_flat else "per-target",
+            "targets": list(library.served),
         }
-        for each in found.libraries
+        for library in found.libraries
     ]
-    targets = {name: dataclasses.asdict(each) for name, each in found.targets.items()}
+    targets = {name: dataclasses.asdict(target) for name, target in found.targets.items()}
     return json_line(
         {
             "libraries": libraries,

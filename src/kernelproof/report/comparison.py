@@ -45,13 +45,14 @@ class Entry:
 
 
 def absent(tests: Iterable[Result], past: Past) -> Iterator[tuple[str, str, Outcome]]:
-    """The suite, the id and the old outcome of each test that only the earlier run has."""
+    """Yield the suite, the id and the old outcome of each test that only the earlier run has."""
     present = {(test.suite, test.id) for test in tests}
     for suite, outcomes in past.outcomes.items():
         yield from ((suite, test, outcome) for test, outcome in outcomes.items() if (suite, test) not in present)
 
 
 def change_of(test: Result, past: Past, allowed: Collection[Outcome]) -> Change | None:
+    """Return how a test has changed since the earlier run, if it has."""
     failed = (test.suite, test.id) in past.failed
     if test.outcome is Outcome.PASSED:
         if not failed or test.id.startswith(UNNAMED):
@@ -88,7 +89,10 @@ def with_range(test: Result, passed_at: str, job: JobRecord) -> Result:
 def departed(
     gone: Iterable[tuple[str, str, Outcome]], past: Past, *, blocked: Collection[str], quiet: Collection[str]
 ) -> Iterator[Entry]:
-    """`blocked` are the suites whose step did not come to its tests, and `quiet` those with unnamed tests."""
+    """Yield an entry for each absent test that ran before.
+
+    `blocked` are the suites whose step did not come to its tests, and `quiet` those with unnamed tests.
+    """
     for suite, test, before in gone:
         failed = (suite, test) in past.failed
         if not failed and (before in _DID_NOT_RUN or before in ALLOWABLE):

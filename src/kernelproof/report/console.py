@@ -15,7 +15,6 @@ from rich.text import Text
 
 from kernelproof.errors import ExitCode
 from kernelproof.report import side_by_side
-from kernelproof.report.backends import ran_on
 from kernelproof.report.escaping import in_a_log, json_line
 from kernelproof.report.findings import describe_groups
 from kernelproof.results.journal import Run
@@ -31,7 +30,7 @@ _REFRESH_S = 0.1
 
 
 def plain_console(*, stderr: bool = False) -> Console:
-    """It neither wraps lines nor reads markup in them, since they hold commands and users' text."""
+    """Return a console that neither wraps lines nor reads markup, since they hold commands and users' text."""
     return Console(stderr=stderr, soft_wrap=True, markup=False, highlight=False, emoji=False)
 
 
@@ -41,7 +40,7 @@ def with_progress(items: Iterable[T]) -> Iterable[T]:
 
 
 def print_tables(tables: Iterable[Table], *, stderr: bool = False) -> None:
-    """At their full width, however narrow the terminal."""
+    """Print tables at their full width, however narrow the terminal."""
     console = Console(width=_ANY_WIDTH, stderr=stderr)
     for table in tables:
         console.print(table)
@@ -52,9 +51,10 @@ def summary(counts: Mapping[Outcome, int]) -> str:
 
 
 class LiveReport:
-    """It starts with what the run already holds, as a resumed or merged one does.
+    """Prints a run's findings as they come, and then its summary.
 
-    With `as_json`, what is for people goes to stderr, and stdout gets the journal's lines at the end.
+    It starts with what the run already holds, as a resumed or merged one does. With `as_json`, what is for people
+    goes to stderr, and stdout gets the journal's lines at the end.
     """
 
     def __init__(self, run: Run, *, as_json: bool = False) -> None:
@@ -114,6 +114,8 @@ class LiveReport:
 
     def add_backends(self) -> None:
         """Say what each suite of kernel cases ran on, which a live run says as it starts."""
+        from kernelproof.report.wording import ran_on  # A live run should not wait for the report's modules.
+
         for suite in self._run.header.suites:
             if suite.backend_settings:
                 self._out.print(in_a_log(f"checked {ran_on(suite.backend_settings)}"), style="dim")
@@ -147,7 +149,7 @@ class LiveReport:
             self._out.print(in_a_log(line), style="yellow")
         line = summary(collections.Counter(result.outcome for result in self._run.results))
         if errors := len(self._run.incidents):
-            line += f", {errors:,} error{'s' * (errors > 1)} outside tests"
+            line += f", {errors:,} {'errors' if errors > 1 else 'error'} outside tests"
         timing = "" if duration_s is None else f" in {duration_s:.1f} s"
         self._out.print(line + timing, style="bold green" if code is ExitCode.GOOD else "bold red")
         if code is ExitCode.NOTHING_RUN:

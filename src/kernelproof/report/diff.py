@@ -12,48 +12,60 @@ _MOST_ITEMS, _MOST_DIFFERENCES = 3, 200
 
 
 def diff_lines(found: Comparison) -> Iterator[str]:
-    # An object that only one side has is one line.
-    whole = {
-        (each.file, each.target)
-        for each in found.differences
-        if each.status is not Status.CHANGED and each.target and not each.kernel
-    }
-    sizes = collections.Counter((each.file, each.target) for each in found.differences if each.kernel)
-    shown = [
-        each
-        for each in found.differences
-        if not (each.kernel and (each.file, each.target) in whole and sizes[each.file, each.target] > _MOST_ITEMS)
-    ]
-    for each in shown[:_MOST_DIFFERENCES]:
-        held = f", with {counted(sizes[each.file, each.target], 'kernel')}" * (
-            not each.kernel and (each.file, each.target) in whole
-        )
-        yield on_one_line(f"{each.status} {each.file}{f' [{each.target}]' * bool(each.target)}: {_what(each)}{held}")
-    if len(shown) > _MOST_DIFFERENCES:
-        yield f"and {len(shown) - _MOST_DIFFERENCES:,} more, which --json has"
+    differences = _difference_lines(found.differences)
+    yield from differences[:_MOST_DIFFERENCES]
+    if len(differences) > _MOST_DIFFERENCES:
+        yield f"and {len(differences) - _MOST_DIFFERENCES:,} more, which --json has"
     for status in Status:
-        if others := [name for name, each in found.other_files.items() if each is status]:
+        if others := [name for name, change in found.other_files.items() if change is status]:
             files = counted(len(others), "file")
             yield on_one_line(f"{status}, and not counted as a difference: {files} with no GPU code: {_some(others)}")
     counts = ", ".join(f"{found.kernels[status]:,} {status}" for status in Status if found.kernels[status])
-    compared = f"kernels: {counts or 'none'}" + f"; indexes: {found.indexes:,}" * bool(found.indexes)
+    compared = f"kernels: {counts or 'none'}"
+    if found.indexes:
+        compared += f"; indexes: {found.indexes:,}"
     yield f"{compared}; " + ("the builds differ" if found.differences else "no kernel differs")
 
 
 def diff_json(found: Comparison) -> str:
-    kernels, differences = (
-        {status: found.kernels[status] for status in Status},
-        list(map(dataclasses.asdict, found.differences)),
-    )
     return json_line(
-        {"kernels": kernels, "indexes": found.indexes, "differences": differences, "other_files": found.other_files}
+        {
+            "kernels": {status: found.kernels[status] for status in Status},
+            "indexes": found.indexes,
+            "differences": list(map(dataclasses.asdict, found.differences)),
+            "other_files": found.other_files,
+        }
     )
 
 
-def _what(each: Difference) -> str:
-    changes = [*each.parts, *(f"{name} {old:,} → {new:,}" for name, (old, new) in each.resources.items())]
-    return each.kernel + f" ({', '.join(changes)})" * bool(changes) if each.kernel else ", ".join(changes)
+def _difference_lines(differences: Sequence[Difference]) -> list[str]:
+    """Return a line for each difference. An object that only one build has stands for its kernels, if they are many."""
+    one_sided, kernel_counts = set(), collections.Counter[tuple[str, str]]()
+    for difference in differences:
+        if difference.kernel:
+            kernel_counts[difference.file, difference.target] += 1
+        elif difference.target and difference.status is not Status.CHANGED:
+            one_sided.add((difference.file, difference.target))
+    lines = []
+    for difference in differences:
+        code_object = difference.file, difference.target
+        if difference.kernel and code_object in one_sided and kernel_counts[code_object] > _MOST_ITEMS:
+            continue
+        place = f"{difference.file} [{difference.target}]" if difference.target else difference.file
+        line = f"{difference.status} {place}: {_what(difference)}"
+        if not difference.kernel and code_object in one_sided:
+            line += f", with {counted(kernel_counts[code_object], 'kernel')}"
+        lines.append(on_one_line(line))
+    return lines
+
+
+def _what(difference: Difference) -> str:
+    resources = (f"{name} {old:,} → {new:,}" for name, (old, new) in difference.resources.items())
+    changes = ", ".join([*difference.parts, *resources])
+    if difference.kernel and changes:
+        return f"{difference.kernel} ({changes})"
+    return difference.kernel or changes
 
 
 def _some(names: Sequence[str]) -> str:
-    return ", ".join(names[:_MOST_ITEMS]) + ", ..." * (len(names) > _MOST_ITEMS)
+    return ", ".join([*names[:_MOST_ITEMS], "..."] if len(names) > _MOST_ITEMS else names)

@@ -16,8 +16,8 @@ _ROUNDINGS = {"nearest": "to nearest", "zero": "toward zero", "down": "down"}
 
 def as_json(found: Examination) -> str:
     sources = {
-        each.source: {"visible": [gpu.target for gpu in each.visible], "no_answer": each.silence or None}
-        for each in found.sightings
+        sighting.source: {"visible": [gpu.target for gpu in sighting.visible], "no_answer": sighting.silence or None}
+        for sighting in found.sightings
     }
     first = found.targets[0] if found.targets else None
     facts = {
@@ -42,7 +42,7 @@ def as_lines(found: Examination) -> Iterator[str]:
         facts = [("GPUs", _gpus(gpus)), *_facts(target.chip)] if gpus else _cpu()
         yield from (f"  {label:10}{text}" for label, text in facts)
     yield "sources"
-    yield from (f"  {each.source:23}{_sighting(each)}" for each in found.sightings)
+    yield from (f"  {sighting.source:23}{_sighting(sighting)}" for sighting in found.sightings)
     for label, remarks in (("WARNING", found.warnings), ("REFUSED", found.refusals)):
         for remark in remarks:
             yield f"{label} {remark.text}\n  fix: {remark.fix}"
@@ -71,7 +71,9 @@ def _facts(chip: Chip) -> Iterator[tuple[str, str]]:
     yield "FP8", _UNKNOWN if chip.fp8 is None else {"ocp": "OCP", "fnuz": "FNUZ"}.get(chip.fp8, "none")
     yield "MX", _UNKNOWN if chip.mx is None else ", ".join(f"{bits}-bit" for bits in chip.mx) or "none"
     adding = [f"{kind:5}{_adding(unit)}" for kind, unit in (chip.arithmetic or {}).items()]
-    yield from _labelled("adding", adding or [_UNKNOWN] * (chip.shapes != {}))
+    if not adding and chip.shapes != {}:  # It has a matrix unit, or may have one.
+        adding = [_UNKNOWN]
+    yield from _labelled("adding", adding)
 
 
 def _labelled(label: str, lines: Sequence[str]) -> Iterator[tuple[str, str]]:
@@ -79,7 +81,9 @@ def _labelled(label: str, lines: Sequence[str]) -> Iterator[tuple[str, str]]:
 
 
 def _shapes(shapes: Shapes | None) -> list[str]:
-    return [_UNKNOWN] if shapes is None else [f"{kind:5}{' '.join(each)}" for kind, each in shapes.items()] or ["none"]
+    if shapes is None:
+        return [_UNKNOWN]
+    return [f"{kind:5}{' '.join(sizes)}" for kind, sizes in shapes.items()] or ["none"]
 
 
 def _adding(unit: UnitArithmetic) -> str:

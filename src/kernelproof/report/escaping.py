@@ -30,12 +30,12 @@ def without_commands(text: str) -> str:
 
 
 def in_a_cell(text: str) -> str:
-    """A spreadsheet would take these for formulas."""
+    """Escape text that a spreadsheet would take for a formula."""
     return f"'{text}" if text.lstrip().startswith(("=", "+", "-", "@")) else text
 
 
 def printable(text: str) -> str:
-    """What XML forbids, what drives a terminal and what reorders a line are spelled out, as `\\x1b`."""
+    """Spell out, as in `\\x1b`, what XML forbids, what drives a terminal and what reorders a line."""
     if text.isprintable():
         return text
     return _UNPRINTABLE.sub(lambda found: ascii(found[0])[1:-1], text.replace("\r\n", "\n"))
@@ -47,14 +47,17 @@ def on_one_line(text: str, most: int | None = None) -> str:
 
 
 def in_a_code_span(text: str) -> str:
-    """Only code is safe in Markdown: GitHub links a name after `@` even where a backslash escapes it."""
+    """Put text in a Markdown code span. Outside one, GitHub links a name after `@` even if it is escaped."""
     text = on_one_line(text).strip()
     fence = _fence(text, least=1)
     return f"{fence} {text} {fence}" if "`" in text else f"`{text}`" if text else ""
 
 
 def in_a_table_cell(text: str) -> str:
-    """Readers of Markdown disagree on a backslash before an escaped bar, so a blank parts them."""
+    """Put text in a cell of a Markdown table.
+
+    Readers disagree on a backslash before an escaped bar, so a blank parts the two.
+    """
     return in_a_code_span(text).replace("\\|", "\\ |").replace("|", "\\|")
 
 
@@ -68,12 +71,12 @@ def _fence(text: str, *, least: int) -> str:
 
 
 def markup_in_a_log(markup: str) -> str:
-    """As `in_a_log`, for HTML or XML, whose reader gets the text unchanged."""
+    """Disarm a CI service's commands in HTML or XML, whose own reader still gets the text unchanged."""
     return _MARKUP_COMMAND.sub(r"\1&#58;:", _INLINE_COMMAND.sub("#&#35;", markup))
 
 
 def json_line(value: object) -> str:
-    """As `in_a_log`, for JSON, whose reader gets the text unchanged. It is ASCII, so any locale can print it."""
+    """Write JSON as one line of ASCII that no CI service obeys, and whose own reader gets the text unchanged."""
     line = json.dumps(value, separators=(",", ":"), default=_to_builtins)
     return _INLINE_COMMAND.sub(r"#\\u0023", line)
 

@@ -36,16 +36,16 @@ def as_json(report: Report) -> str:
         "previous": baseline
         and {"started": baseline.started.isoformat(), "commit": baseline.commit, "run_url": baseline.run_url},
         "steps": [{"name": step.name, "conclusion": step.conclusion, "reason": step.reason} for step in report.steps],
-        "counts": {suite: {each: counts[each] for each in Outcome} for suite, counts in report.counts.items()},
+        "counts": {suite: {outcome: counts[outcome] for outcome in Outcome} for suite, counts in report.counts.items()},
         "backends": report.backends,
         "flaky": [{"suite": test.suite, "test": test.id, "triage": test.triage} for test in report.flaky],
-        "incidents": [{"suite": each.suite, "reason": each.reason} for each in report.incidents],
+        "incidents": [{"suite": incident.suite, "reason": incident.reason} for incident in report.incidents],
         "warnings": wording.all_warnings(report),
         "tests": [
             *(_test(report, entry, _failing(entry)) for entry in report.failures),
             *(
-                _test(report, each, "fixed" if each.change is Change.FIXED else "skipped_or_removed")
-                for each in report.changes
+                _test(report, entry, "fixed" if entry.change is Change.FIXED else "skipped_or_removed")
+                for entry in report.changes
             ),
         ],
         "slowest": [{"suite": test.suite, "test": test.id, "duration_s": test.duration_s} for test in report.slowest],
@@ -83,14 +83,17 @@ def _test(report: Report, entry: Entry, status: str) -> dict[str, object]:
 
 
 def _beside_tests(report: Report) -> Iterator[Result]:
-    """What else fails the run, so that a reader who sees only rows never sees it green."""
+    """Yield a row for all else that fails the run, so that a reader who sees only rows never sees it green."""
     explained = {entry.suite for entry in report.failures} | {incident.suite for incident in report.incidents}
     for step in report.steps:
         if step.conclusion is not Conclusion.SUCCESS and explained.isdisjoint(step.suites):
             outcome = Outcome.FAILED if step.conclusion is Conclusion.FAILURE else Outcome.NOT_RUN
             explained |= {step.name}
             yield Result(step.name, STEP, outcome, step.reason or step.conclusion, step.detail)
-    yield from (Result(each.suite, _INCIDENT, Outcome.FAILED, each.reason, each.detail) for each in report.incidents)
+    yield from (
+        Result(incident.suite, _INCIDENT, Outcome.FAILED, incident.reason, incident.detail)
+        for incident in report.incidents
+    )
     if report.outcome is not JobOutcome.PASSED and not explained:
         yield Result(report.job.name or "kernelproof", STEP, Outcome.NOT_RUN, wording.HEADLINES[report.outcome])
 

@@ -10,7 +10,7 @@ _MOST_NAMED = 3
 
 
 def describe_groups(failures: Iterable[Result], *, name_suite: bool) -> Iterator[str]:
-    """A few lines for each group. The first of each symptom has been shown whole."""
+    """Yield a few lines for each group of failures. The first of each symptom has been shown whole."""
     wrong, cheaper = collections.defaultdict(list), collections.defaultdict(list)
     for result in failures:
         label = f" [{result.suite}]" if name_suite else ""

@@ -3,7 +3,6 @@
 from collections.abc import Iterator
 
 from kernelproof.report import wording
-from kernelproof.report.backends import ran_on
 from kernelproof.report.escaping import in_a_code_block, in_a_code_span, in_a_log, in_a_table_cell, is_link, on_one_line
 from kernelproof.report.model import JobOutcome, Report
 from kernelproof.results.outcome import Outcome
@@ -26,11 +25,12 @@ def as_markdown(report: Report) -> str:
 
 
 def _pieces(report: Report) -> Iterator[str]:
-    """The text may end after any of them."""
+    """Yield the summary in pieces, after any of which it may be cut off."""
     name = f"{_span(report.job.name)}: " if report.job.name else ""
     yield f"## {'✅' if report.outcome is JobOutcome.PASSED else '❌'} {name}{wording.HEADLINES[report.outcome]}\n"
     facts = [f"{label} {_span(value)}" for label, value in wording.facts(report).items()]
-    facts += [f"[the run](<{report.job.run_url}>)"] * is_link(report.job.run_url)
+    if is_link(report.job.run_url):
+        facts.append(f"[the run](<{report.job.run_url}>)")
     yield f"**{wording.tally(wording.totals(report))}.** {wording.compared_with(report)}\n\n{' · '.join(facts)}"
     yield from (f"\n⚠️ {_span(warning)}" for warning in wording.all_warnings(report)[:_MOST_LISTED])
     yield "\n| Step | Conclusion | Reason |\n|---|---|---|"
@@ -39,10 +39,13 @@ def _pieces(report: Report) -> Iterator[str]:
     if columns := [outcome for outcome in Outcome if wording.totals(report)[outcome]]:
         yield f"\n| Suite | {' | '.join(columns)} |\n|---|{'--:|' * len(columns)}"
         for suite, counts in report.counts.items():
-            yield f"| {_cell(suite)} | {' | '.join(f'{counts[each]:,}' if counts[each] else '' for each in columns)} |"
+            cells = (f"{counts[outcome]:,}" if counts[outcome] else "" for outcome in columns)
+            yield f"| {_cell(suite)} | {' | '.join(cells)} |"
     if report.backends:
         yield "\n| Suite | Backend and device |\n|---|---|"
-        yield from (f"| {_cell(suite)} | {_cell(ran_on(each))} |" for suite, each in report.backends.items())
+        yield from (
+            f"| {_cell(suite)} | {_cell(wording.ran_on(settings))} |" for suite, settings in report.backends.items()
+        )
     for step in report.steps:
         if step.detail and step.conclusion is not Conclusion.SUCCESS:
             yield f"\n### Step {_span(step.name)}\n\n{_block(step.detail)}"
@@ -73,9 +76,9 @@ def _listing(report: Report, listing: wording.Listing) -> Iterator[str]:
         yield f"\nAnd {len(listing.entries) - _MOST_LISTED:,} more."
     # One output for each kind of failure.
     results = [entry.result for entry in reversed(listing.entries[:_MOST_LISTED]) if entry.result]
-    kinds = {each.symptom or each.reason: each for each in results if each.detail and listing.tone == "bad"}
+    kinds = {result.symptom or result.reason: result for result in results if result.detail and listing.tone == "bad"}
     if shown := list(kinds.values())[::-1][:_MOST_OUTPUTS]:
-        outputs = "\n\n".join(f"Of {_span(each.id)}:\n\n{_block(each.detail)}" for each in shown)
+        outputs = "\n\n".join(f"Of {_span(result.id)}:\n\n{_block(result.detail)}" for result in shown)
         yield f"\n<details><summary>Output</summary>\n\n{outputs}\n\n</details>"
 
 

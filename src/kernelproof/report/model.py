@@ -89,6 +89,7 @@ class Report:
 
 
 def describe(run: Run, baseline: Past | None, history: Sequence[Past] = (), warnings: Sequence[str] = ()) -> Report:
+    """Work out all that a report says of a run, given the run to compare it with and the history."""
     header, allowed = run.header, run.header.allowed
     job = header.job or JobRecord(name="", steps=[], commit=header.commit)
     lines = [*run.results, *run.unreached()]
@@ -101,13 +102,20 @@ def describe(run: Run, baseline: Past | None, history: Sequence[Past] = (), warn
     if baseline:
         asked = {suite for suite in baseline.outcomes if baseline.step_of.get(suite) not in job.left_out}
         listed = asked - {suite.name for suite in header.suites if suite.is_search}
-        gone = [each for each in absent(tests, baseline) if each[0] in listed]
+        gone = [(suite, test, outcome) for suite, test, outcome in absent(tests, baseline) if suite in listed]
         blocked = _blocked(steps, lines, baseline)
         lost = sorted(asked - blocked - run.plan.keys())
         uncollected = {test.suite for test in tests if test.reason.startswith(UNCOLLECTED)}
         cut = ({incident.suite for incident in run.incidents} | uncollected) - quiet - blocked
         tests += [Result(suite, test, Outcome.NOT_RUN, _RECALLED) for suite, test, _ in gone if suite in cut]
-        left = list(departed((each for each in gone if each[0] not in cut), baseline, blocked=blocked, quiet=quiet))
+        left = list(
+            departed(
+                (absent_test for absent_test in gone if absent_test[0] not in cut),
+                baseline,
+                blocked=blocked,
+                quiet=quiet,
+            )
+        )
     failures, changes = [], []
     counts: dict[str, collections.Counter[Outcome]] = collections.defaultdict(collections.Counter)
     earlier_runs = [baseline, *reversed(history)] if baseline else history[::-1]
@@ -163,7 +171,9 @@ def _steps(run: Run, job: JobRecord, lines: list[Result]) -> list[Step]:
         detail = "\n".join(filter(None, (line.detail for line in told)))
         steps.append(Step(step.name, step.conclusion, "; ".join(reasons), detail, step.suites, step.duration_s))
     taken = {suite for step in job.steps for suite in (*step.suites, step.name)}
-    suites = dict.fromkeys([*run.plan, *(each.suite for each in lines), *(each.suite for each in run.incidents)])
+    suites = dict.fromkeys(
+        [*run.plan, *(line.suite for line in lines), *(incident.suite for incident in run.incidents)]
+    )
     bad = {line.suite for line in lines if not line.is_good(run.header.allowed)} | {e.suite for e in run.incidents}
     idle = idle_suites(lines)
     for suite in (suite for suite in suites if suite not in taken):
@@ -175,7 +185,7 @@ def _steps(run: Run, job: JobRecord, lines: list[Result]) -> list[Step]:
 
 
 def _blocked(steps: list[Step], lines: list[Result], baseline: Past) -> set[str]:
-    """The earlier run's suites whose step did not come to list all its tests this time."""
+    """Return the earlier run's suites whose step did not come to list all its tests this time."""
     suites = {line.suite for line in lines if line.id == STEP and line.outcome is not Outcome.PASSED}
     names = {
         step.name

@@ -19,7 +19,7 @@ _PARTICULARS = re.compile(r"(?<![\w.])(?:0x[\da-f]+|-?\d[\d,.]*(?:e[-+]?\d+)?)")
 
 
 def page_data(report: Report) -> dict[str, object]:
-    """A test is a row of the columns. The failures come first, then the other changes."""
+    """Return the columns, in which each test is a row. The failures come first, then the other changes."""
     entries = [*report.failures, *report.changes]
     noted = {(entry.suite, entry.id) for entry in entries}
     others = [test for test in report.tests if (test.suite, test.id) not in noted]
@@ -32,13 +32,13 @@ def page_data(report: Report) -> dict[str, object]:
         "ids": [on_one_line(test) for _, test in keys],
         "suite": [suites[suite] for suite, _ in keys],
         "suites": list(map(on_one_line, suites)),
-        "reason": [reasons[each.reason if each else ""] for each in results],
+        "reason": [reasons[result.reason if result else ""] for result in results],
         "reasons": list(map(on_one_line, reasons)),
-        "outcome": "".join(_LETTERS[each.outcome if each else None] for each in results),
+        "outcome": "".join(_LETTERS[result.outcome if result else None] for result in results),
         "outcomes": {letter: outcome for outcome, letter in _LETTERS.items()},
-        "seconds": [each and each.duration_s and round(each.duration_s, 3) for each in results],
         "change": [(entry.result and entry.result.on_base) or entry.change for entry in entries],
         "list": [wording.list_of_failure(entry) for entry in report.failures],
+        "seconds": [result and result.duration_s and round(result.duration_s, 3) for result in results],
         "failures": len(report.failures),
         "groups": [{"title": title, "rows": rows} for title, rows in groups],
         "more": _more(report, results, [rows[0] for _, rows in groups]),
@@ -47,7 +47,7 @@ def page_data(report: Report) -> dict[str, object]:
 
 
 def _groups(failures: Sequence[Entry]) -> list[tuple[str, list[int]]]:
-    """Failures that differ only in their numbers are one group. Those with new failures come first."""
+    """Group the failures that differ only in their numbers. Groups with new failures come first."""
     found: dict[tuple[Outcome, str], list[int]] = {}
     general: dict[str, str] = {}
     for row, entry in enumerate(failures):
@@ -92,7 +92,7 @@ def _more(report: Report, results: Sequence[Result | None], first: list[int]) ->
 
 
 def _run(past: Past, keys: list[tuple[str, str]]) -> dict[str, str]:
-    """A capital letter is an outcome that failed its run."""
+    """Describe an earlier run, with a letter for each row. A capital is an outcome that failed that run."""
     nothing: dict[str, Outcome] = {}
     letters = [_LETTERS[past.outcomes.get(suite, nothing).get(test)] for suite, test in keys]
     if past.failed:

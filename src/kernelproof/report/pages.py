@@ -9,7 +9,6 @@ import jinja2
 from markupsafe import Markup
 
 from kernelproof.report import escaping, wording
-from kernelproof.report.backends import ran_on
 from kernelproof.report.model import Report
 from kernelproof.report.page_data import page_data
 from kernelproof.results.outcome import Outcome
@@ -59,6 +58,6 @@ def _environment() -> jinja2.Environment:
         finalize=lambda value: escaping.printable(value) if type(value) is str else value,
     )
     environment.globals["wording"] = wording
-    environment.filters |= {"line": escaping.on_one_line, "number": "{:,}".format, "ran_on": ran_on}
+    environment.filters |= {"line": escaping.on_one_line, "number": "{:,}".format, "ran_on": wording.ran_on}
     environment.tests["link"] = escaping.is_link
     return environment

@@ -46,6 +46,7 @@ def report_on(
     environment: Mapping[str, str],
     with_timeline: bool,
 ) -> Report:
+    """Read the inputs of `kernelproof report`, and describe them."""
     refuse_if_occupied(out)
     warnings: list[str] = []
     run = read_sources(inputs, _origin(environment), warnings=warnings)
@@ -77,7 +78,10 @@ def report_on(
     )
     if out:
         # With the names of the tests that were never reached, or the next run would not miss them.
-        known, cut = {(each.suite, each.id) for each in run.results}, {each.suite for each in run.incidents}
+        known, cut = (
+            {(result.suite, result.id) for result in run.results},
+            {incident.suite for incident in run.incidents},
+        )
         added = [test for test in report.tests if test.suite in cut and (test.suite, test.id) not in known]
         with contextlib.closing(Journal(out)) as journal:
             journal.write(with_whole_plan(Run(run.header, run.plan, [*run.results, *added], run.incidents)))
@@ -106,7 +110,10 @@ def build_report(
     runs_shown: int = _MOST_RUNS_SHOWN,
     doubts: Sequence[str] = (),
 ) -> Report:
-    """`run` is scrubbed already. A history that cannot be read only warns, so a job never loses its report."""
+    """Compare a run, which is scrubbed already, with earlier ones.
+
+    A history that cannot be read only warns, so that a job never loses its report.
+    """
     warnings = list(doubts)
     if previous and not previous.has_verdicts:
         previous, warnings = None, [*warnings, "the previous run has no test results to compare with"]
@@ -125,5 +132,5 @@ def render(report: Report, format: str) -> str:
 
 
 def send(report: Report, url: str) -> str | None:
-    """A warning, or None if it was delivered."""
+    """Post the report as JSON. The result is a warning, or None if it was delivered."""
     return post(as_json(report), url)

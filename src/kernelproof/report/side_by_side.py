@@ -31,7 +31,7 @@ def _word(result: Result | None) -> str:
 
 
 def table(run: Run) -> Table | None:
-    """None if there is nothing to compare. Of many cases it shows first those that some backend fails."""
+    """Return the table, or None if there is nothing to compare. Of many cases, it shows first those that fail."""
     backends, rows = _rows(run)
     if len(backends) < 2 and not any(result.kernel_us for result in run.results):
         return None

@@ -3,7 +3,6 @@
 from collections.abc import Iterator
 
 from kernelproof.report import wording
-from kernelproof.report.backends import ran_on
 from kernelproof.report.escaping import in_a_log, on_one_line, printable
 from kernelproof.report.model import Report
 from kernelproof.results.steps import Conclusion
@@ -29,10 +28,12 @@ def _lines(report: Report) -> Iterator[str]:
             yield from _quoted(step.detail)
     if report.counts:
         yield "\nTests"
-        yield from (f"  {on_one_line(name):{width}}  {wording.tally(each)}" for name, each in report.counts.items())
+        for name, counts in report.counts.items():
+            yield f"  {on_one_line(name):{width}}  {wording.tally(counts)}"
     if report.backends:
         yield "\nBackends"
-        yield from (f"  {on_one_line(name):{width}}  {ran_on(each)}" for name, each in report.backends.items())
+        for name, settings in report.backends.items():
+            yield f"  {on_one_line(name):{width}}  {wording.ran_on(settings)}"
     if report.incidents:
         yield f"\nErrors outside tests ({len(report.incidents):,})"
         for incident in report.incidents[:_MOST_LISTED]:

@@ -17,7 +17,7 @@ class _NoRedirect(urllib.request.HTTPRedirectHandler):
 
 
 def post(body: str, url: str, *, time_limit_s: float = TIME_LIMIT_S) -> str | None:
-    """A warning, or None if it was delivered."""
+    """Post a text. The result is a warning, or None if it was delivered."""
     url = url.strip()  # A pasted secret often ends in a line break.
     if not url.lower().startswith(("http://", "https://")):
         return "the report was not sent: the webhook's URL must start with https:// or http://"
@@ -37,7 +37,8 @@ def _attempt(body: str, url: str, time_limit_s: float) -> str | None:
         urllib.request.build_opener(_NoRedirect).open(request, timeout=time_limit_s).close()
     except urllib.error.HTTPError as error:
         error.close()
-        return f"the webhook answered {error.code}" + ", and no redirect is followed" * (300 <= error.code < 400)
+        answer = f"the webhook answered {error.code}"
+        return f"{answer}, and no redirect is followed" if 300 <= error.code < 400 else answer
     except (ValueError, OverflowError, http.client.InvalidURL):
         return "the webhook's URL is not valid"
     except (OSError, http.client.HTTPException) as error:

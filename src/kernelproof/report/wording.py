@@ -50,7 +50,7 @@ class Listing:
 
 
 def listings(report: Report) -> list[Listing]:
-    """Those that are not empty, with the most urgent first."""
+    """Return the lists of tests that are not empty, with the most urgent first."""
     found: dict[str | None, list[Entry]] = collections.defaultdict(list)
     for entry in report.failures:
         found[list_of_failure(entry)].append(entry)
@@ -94,11 +94,18 @@ def totals(report: Report) -> collections.Counter[Outcome]:
 
 
 def counted(count: int, noun: str) -> str:
-    return f"{count:,} {noun}{'s' * (count != 1)}"
+    return f"{count:,} {noun}" if count == 1 else f"{count:,} {noun}s"
 
 
 def tally(counts: Mapping[Outcome, int]) -> str:
     return ", ".join(f"{counts[outcome]:,} {outcome}" for outcome in Outcome if counts.get(outcome)) or "no tests"
+
+
+def ran_on(settings: Mapping[str, str]) -> str:
+    """Name a suite's backend and device, as in `torch on cuda:0 (sm_90)`."""
+    device, target = settings.get("device"), settings.get("target")
+    text = f"{settings.get('backend')} on {device}"
+    return on_one_line(text if target in (None, device) else f"{text} ({target})", 300)
 
 
 def subject(report: Report) -> str:
@@ -108,10 +115,11 @@ def subject(report: Report) -> str:
     is_compared = report.baseline or any(entry.result and entry.result.on_base for entry in report.failures)
     new = f" ({sum(list_of_failure(entry) == 'new' for entry in report.failures):,} new)" if is_compared else ""
     parts = [f"{len(failing):,} failing{new}"] if failing else []
-    parts += [f"{len(outcomes) - len(failing):,} not run"] * (len(outcomes) > len(failing))
+    if len(outcomes) > len(failing):
+        parts.append(f"{len(outcomes) - len(failing):,} not run")
     if report.outcome is JobOutcome.PASSED:
         parts.append(tally(totals(report)))
-    parts += [f"{changes[each]:,} {each}" for each in (Change.FIXED, Change.REMOVED) if changes[each]]
+    parts += [f"{changes[change]:,} {change}" for change in (Change.FIXED, Change.REMOVED) if changes[change]]
     where = f" in {report.failed_step}" if report.failed_step and not report.failures else ""
     title = f"[{report.job.name or 'kernelproof'}] {HEADLINES[report.outcome]}{where}"
     return on_one_line(f"{title}: {', '.join(parts)}" if parts else title, 300)

@@ -59,14 +59,19 @@ def explained(fault: str, output: str) -> str:
     return ": ".join(filter(None, (fault, failure_in(output))))
 
 
-def failure_in(output: str) -> str:
-    """Return the line of a failed entry's output that best says why it failed, or else its last line."""
+def failure_in(output: str, *, has_died: bool = False) -> str:
+    """Return the line of a failed entry's output that best says why it failed, or else its last line.
+
+    Of several such lines the first counts, but for a process that a signal has ended, whose last words say most.
+    """
     plain = _COLOUR.sub("", output).strip()
     if failure := gtest_failure_in(plain):
         return failure
     plain = phrases.shorten(plain)
-    telling = next(filter(None, (pattern.search(plain) for pattern in _TELLING_LINES)), None)
-    return phrases.one_line(telling[0] if telling else plain.rpartition("\n")[2])
+    for pattern in _TELLING_LINES:
+        if lines := pattern.findall(plain):
+            return phrases.one_line(lines[-1] if has_died else lines[0])
+    return phrases.one_line(plain.rpartition("\n")[2])
 
 
 def gtest_failure_in(output: str) -> str:

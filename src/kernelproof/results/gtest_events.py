@@ -148,7 +148,7 @@ class GtestProcess:
 
     def release_tests(self, *, suite_has_failed: bool) -> None:
         """Hand on the tests that wait for their suite's end. A reader also calls this when the process has died."""
-        failures = [each for each in self._suite_set_up if each.kind is Kind.FAILURE or suite_has_failed]
+        failures = [message for message in self._suite_set_up if message.kind is Kind.FAILURE or suite_has_failed]
         failure = self.global_set_up_failure()
         if failures and not failure:
             failure = OutsideFailure(f"the set-up of {self.suite} failed", describe(failures))

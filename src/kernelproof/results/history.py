@@ -21,6 +21,8 @@ WINDOW = datetime.timedelta(days=7)
 
 @dataclass(frozen=True, slots=True)
 class Past:
+    """The verdicts of an earlier run."""
+
     started: datetime.datetime
     commit: str
     run_url: str
@@ -50,16 +52,17 @@ def start_time(text: str, place: object) -> datetime.datetime:
 
 
 def remembered(run: Run, place: object, secrets: Secrets | None) -> Past:
+    """Reduce a run to its verdicts. `place` names it in an error."""
     if secrets:  # Scrubbing is slow, and no old output is shown.
-        bare = [Result(each.suite, each.id, each.outcome, expected=each.expected) for each in run.results]
+        bare = [Result(result.suite, result.id, result.outcome, expected=result.expected) for result in run.results]
         run = scrubbed(with_whole_plan(Run(replace(run.header, loaded=[]), run.plan, bare, [])), secrets)
     outcomes = {suite: dict.fromkeys(tests, Outcome.NOT_RUN) for suite, tests in run.plan.items()}
     failed, has_verdicts = set(), False
-    for each in run.results:
-        if each.id != STEP and each.outcome is not Outcome.NOT_RUN:
-            outcomes.setdefault(each.suite, {})[each.id], has_verdicts = each.outcome, True
-            if each.outcome is not Outcome.PASSED and not each.is_good(run.header.allowed):
-                failed.add((each.suite, each.id))
+    for result in run.results:
+        if result.id != STEP and result.outcome is not Outcome.NOT_RUN:
+            outcomes.setdefault(result.suite, {})[result.id], has_verdicts = result.outcome, True
+            if result.outcome is not Outcome.PASSED and not result.is_good(run.header.allowed):
+                failed.add((result.suite, result.id))
     for tests in outcomes.values():
         for test in [test for test in tests if test == STEP or test.startswith(UNNAMED)]:
             del tests[test]
@@ -70,13 +73,16 @@ def remembered(run: Run, place: object, secrets: Secrets | None) -> Past:
 
 
 def run_folders(folder: Path, *, until: str | None = None) -> list[Path]:
-    """The runs of a history, with the oldest first. With `until`, only those that started no later."""
+    """Return the runs of a history, with the oldest first. With `until`, only those that started no later."""
     starts, _ = _starts(folder)
     return [child for started, child in starts if until is None or started <= start_time(until, HEADER_FILE)]
 
 
 def _starts(folder: Path) -> tuple[list[tuple[datetime.datetime, Path]], list[str]]:
-    """When each run started, with the oldest first, and warnings. Of runs in one second, the first written is older."""
+    """Return each run's start and folder, with the oldest first, and warnings.
+
+    Of two runs that started in one second, the one that was written first is the older.
+    """
     starts, warnings = [], []
     try:
         children = sorted(folder.iterdir())
@@ -99,12 +105,12 @@ def _starts(folder: Path) -> tuple[list[tuple[datetime.datetime, Path]], list[st
 def read_history(
     folder: Path, before: datetime.datetime, *, most: int, secrets: Secrets | None
 ) -> tuple[Past | None, list[Past], list[str]]:
-    """The baseline, the `most` latest runs with the oldest first, and warnings."""
+    """Return the run to compare with, the `most` latest runs with the oldest first, and warnings."""
     starts, warnings = _starts(folder)
     baseline: Past | None = None
     latest: list[Past] = []
     gaps: set[str] = set()  # Its suites with tests that did not run.
-    for started, child in reversed([each for each in starts if each[0] < before]):
+    for started, child in reversed([start for start in starts if start[0] < before]):
         may_be_baseline = (baseline is None or bool(gaps)) and before - started <= WINDOW
         if len(latest) >= most and not may_be_baseline:
             break
@@ -123,7 +129,7 @@ def read_history(
 
 
 def _completed(past: Past, older: Past, gaps: set[str]) -> Past:
-    """What did not run that night, as after a broken build, has the verdict of the night before."""
+    """Give each test that did not run in `past`, as after a broken build, its verdict from an older run."""
     outcomes, failed, commits = dict(past.outcomes), set(past.failed), dict(past.older_commits)
     for suite, tests in older.outcomes.items():
         if suite in gaps or (suite not in outcomes and older.step_of.get(suite) in gaps):

@@ -34,14 +34,14 @@ class Suite(msgspec.Struct, frozen=True):
 
     @property
     def identity(self) -> tuple[object, ...]:
-        """What its shards, and the parts of a resumed run, must agree on."""
+        """Return what the suite's shards, and the parts of a resumed run, must agree on."""
         # Each host may keep a library in a folder of its own. The run's versions say whether it is the same one.
         settings = {key: value for key, value in self.settings.items() if not key.endswith("_path")}
         return self.name, self.tests, self.plan_digest, settings
 
     @property
     def backend_settings(self) -> dict[str, str]:
-        """The backend, device and target that its kernel cases ran on. Empty for other suites."""
+        """Return the backend, device and target that its kernel cases ran on. Other suites have none."""
         return {key: str(self.settings[key]) for key in ("backend", "device", "target") if key in self.settings}
 
 
@@ -66,6 +66,8 @@ class _Version(msgspec.Struct):
 
 
 class RunHeader(msgspec.Struct, frozen=True, kw_only=True):
+    """The contents of `run.json`."""
+
     format_version: int = FORMAT_VERSION
     started: str  # ISO 8601, in UTC.
     target: str | None  # Known only where kernel cases ran.
@@ -91,13 +93,15 @@ class RunHeader(msgspec.Struct, frozen=True, kw_only=True):
 
 @dataclass(frozen=True, slots=True)
 class Run:
+    """The contents of a run folder."""
+
     header: RunHeader
     plan: Plan
     results: list[Result]
     incidents: list[Incident]
 
     def unreached(self) -> list[Result]:
-        """A line for each planned test that has none."""
+        """Return a `not-run` result for each planned test that has none."""
         done = {(result.suite, result.id) for result in self.results}
         planned = ((suite, test) for suite, tests in self.plan.items() for test in tests)
         return [Result(*key, Outcome.NOT_RUN, UNREACHED) for key in planned if key not in done]
@@ -106,7 +110,7 @@ class Run:
         return Run(self.header, self.plan, self.results, [*self.incidents, *incidents])
 
     def unseen_end(self) -> list[Incident]:
-        """An error for a run whose tests all look good, and which was stopped before its processes had ended."""
+        """Return an error if all tests look good, but the run was stopped before its processes had ended."""
         lines = [*self.results, *self.unreached()]
         if self.header.finished or exit_code(lines, self.incidents, self.header.allowed) is not ExitCode.GOOD:
             return []
@@ -114,12 +118,12 @@ class Run:
 
 
 def digest(names: Iterable[str]) -> str:
-    """The same for the same names in any order."""
+    """Return a digest of the names that does not depend on their order."""
     return hashlib.sha256(msgspec.json.encode(sorted(names))).hexdigest()
 
 
 def describing(header: RunHeader, plan: Plan, known: Iterable[Suite] = ()) -> RunHeader:
-    """The header with the suites of this plan. Those in `known` keep their settings, selection and `min_tests`."""
+    """Return the header with this plan's suites. Those in `known` keep their settings, selection and `min_tests`."""
     by_name = {suite.name: suite for suite in known}
     suites = [
         msgspec.structs.replace(by_name.get(name, Suite(name, 0, "")), tests=len(tests), plan_digest=digest(tests))
@@ -131,12 +135,12 @@ def describing(header: RunHeader, plan: Plan, known: Iterable[Suite] = ()) -> Ru
 
 
 def with_whole_plan(run: Run) -> Run:
-    """Its plan names every suite and test that it speaks of, even after an edit by hand."""
+    """Return the run with a plan that names every suite and test that it speaks of, even after an edit by hand."""
     plan = {suite: dict.fromkeys(tests) for suite, tests in run.plan.items()}
     for result in run.results:
         plan.setdefault(result.suite, {})[result.id] = None
     of_steps = [suite for step in (run.header.job.steps if run.header.job else ()) for suite in step.suites]
-    for suite in (*of_steps, *(each.suite for each in run.header.loaded)):
+    for suite in (*of_steps, *(loaded.suite for loaded in run.header.loaded)):
         plan.setdefault(suite, {})
     return Run(run.header, {suite: list(tests) for suite, tests in plan.items()}, run.results, run.incidents)
 
@@ -180,7 +184,7 @@ def read_running(folder: Path) -> Plan:
 
 
 def _read_lines(path: Path, kind: type[T]) -> list[T]:
-    """A last line that was cut short, as by kill -9, is left out."""
+    """Read a file of JSON lines. A last line that was cut short, as by kill -9, is left out."""
     decoder, values = msgspec.json.Decoder(kind), []
     lines = path.read_bytes().split(b"\n") if path.exists() else []
     for number, line in enumerate(lines, 1):

@@ -12,7 +12,7 @@ from kernelproof.results.journal import Origin, Plan, Run, RunHeader, digest
 
 
 def merge(runs: Mapping[str, Run]) -> Run:
-    """`runs` is by folder. A test that a dead shard never reached is `not-run`."""
+    """Join the shards, which are given by folder. A test that a dead shard never reached is `not-run`."""
     (first_name, first), *_ = runs.items()
     header = first.header
     by_shard: dict[int, str] = {}
@@ -54,7 +54,7 @@ def merge(runs: Mapping[str, Run]) -> Run:
             header,
             shard=(1, 1),
             finished=True,
-            loaded=[each for run in ordered for each in run.header.loaded],
+            loaded=[loaded for run in ordered for loaded in run.header.loaded],
             started=min(run.header.started for run in ordered),
             allowed=[outcome for outcome in header.allowed if all(outcome in run.header.allowed for run in ordered)],
         ),
@@ -65,7 +65,7 @@ def merge(runs: Mapping[str, Run]) -> Run:
 
 
 def different_code(first: Origin | None, second: Origin | None) -> str:
-    """How two shards differ in what they ran, and the way out. Empty if nothing shows that they do."""
+    """Say how two shards differ in what they ran, and the way out. The text is empty if nothing shows that they do."""
     first, second = first or Origin(), second or Origin()
     for one, other in ((first.commit, second.commit), (first.checkout, second.checkout)):
         if one and other and one != other:

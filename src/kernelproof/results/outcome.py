@@ -86,7 +86,7 @@ class Incident(msgspec.Struct, frozen=True, omit_defaults=True):
 
 
 def idle_suites(results: Iterable[Result]) -> list[str]:
-    """Those in which nothing was checked."""
+    """Return the suites in which nothing was checked."""
     seen = {(result.suite, result.outcome) for result in results}
     return sorted({suite for suite, _ in seen} - {suite for suite, outcome in seen if outcome not in UNCHECKED})
 

@@ -30,13 +30,16 @@ _LOST_WORKER = re.compile(r"worker '.*' crashed while running")
 
 
 def one_line(text: str) -> str:
-    """Its first lines, joined. Here and below no line is cut, since a scrubber would not know half a secret."""
+    """Join the first lines of a text into a reason.
+
+    No function here cuts a line in two, since a scrubber would not recognise half a secret.
+    """
     end = text.find("\n", _MOST_REASON)
     return " ".join(_head(text if end < 0 else text[:end], 10 * _MOST_REASON).split())
 
 
 def shorten(text: str) -> str:
-    """The start and the end, which hold the first error and the last words."""
+    """Keep the start and the end of a long output, which hold the first error and the last words."""
     text, half = text.strip("\n"), MOST_DETAIL // 2
     if len(text) <= MOST_DETAIL + 64:
         return text
@@ -48,7 +51,7 @@ def last_words(text: str, most: int = 4000) -> str:
 
 
 def clipped(text: str, most: int) -> str:
-    """Its start, in whole words: a scrubber would not know half a secret."""
+    """Keep the start of a long text, in whole words."""
     return text if len(text) <= most else "".join(text[: most + 1].rsplit(maxsplit=1)[:1])[:most] + "..."
 
 
@@ -57,13 +60,13 @@ def _head(text: str, most: int) -> str:
 
 
 def hidden_skip(output: str) -> str:
-    """Why a gtest that is said to have passed checked nothing; empty if it did."""
+    """Return why a gtest that is said to have passed checked nothing. The text is empty if it did check."""
     found = _SKIP_AS_SUCCESS.search(output)
     return one_line(found[0]) if found else ""
 
 
 def gtest_failure(messages: list[str]) -> tuple[Outcome, str]:
-    """The outcome and the reason, from messages that have lost their file and line."""
+    """Return the outcome and reason of a failed gtest, from its messages without their file and line."""
     for message in messages:
         if CAUGHT_SIGNAL.match(message):
             return Outcome.CRASHED, one_line(message)
@@ -71,7 +74,7 @@ def gtest_failure(messages: list[str]) -> tuple[Outcome, str]:
 
 
 def pytest_failure(message: str, phase: str = "call") -> tuple[Outcome, str]:
-    """The outcome and the reason. `phase` is collection, setup, call or teardown."""
+    """Return the outcome and reason of a failed pytest. `phase` is collection, setup, call or teardown."""
     reason = one_line(message.strip().partition("\n")[0])
     if _LOST_WORKER.match(reason):
         return Outcome.CRASHED, LOST_WORKER
@@ -85,13 +88,13 @@ def pytest_failure(message: str, phase: str = "call") -> tuple[Outcome, str]:
 
 
 def pytest_headline(traceback: str) -> str:
-    """The first line of the last exception."""
+    """Return the first line of the last exception in a traceback."""
     found = re.findall(r"^E {3,}(\S.*)(?:\nE(?: .*)?$)*", traceback, re.MULTILINE)
     return str(found[-1]) if found else ""
 
 
 def numbered(results: Iterable[Result]) -> list[Result]:
-    """A test that ran again keeps each verdict, as `name #2` and so on."""
+    """Make ids unique, so that a test which ran again keeps each verdict, as `name #2` and so on."""
     found: dict[str, Result] = {}
     times: dict[str, int] = {}
     for result in results:
@@ -104,7 +107,7 @@ def numbered(results: Iterable[Result]) -> list[Result]:
 
 
 def unnamed(suite: str, outcome: Outcome, count: int) -> list[Result]:
-    """Tests that a quiet log counts and does not name."""
+    """Return results for tests that a quiet log counts and does not name."""
     return [Result(suite, f"{UNNAMED}{outcome})", outcome, "the log does not name it")] * count
 
 

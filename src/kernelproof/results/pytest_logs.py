@@ -40,6 +40,8 @@ class _Traceback:
 
 @dataclass(slots=True)
 class _Seen:
+    """What the lines of one run say, before it is held against the summary."""
+
     verdicts: dict[str, dict[str, str]] = field(default_factory=dict)  # For each test, each word and its message.
     unfinished: dict[str, int] = field(default_factory=dict)  # The line that each started on.
     tracebacks: list[_Traceback] = field(default_factory=list)
@@ -56,50 +58,76 @@ class _Seen:
 
 
 def read_pytest_run(run: PytestRun, suite: str) -> tuple[list[Result], list[Incident]]:
-    """Ids may repeat."""
+    """Return the run's tests and its errors outside tests. A test's id may repeat."""
     seen = _scan(run.lines)
     tracebacks = _assign(seen)
     results = [_result(suite, test, words, tracebacks.get(test, []), seen) for test, words in seen.verdicts.items()]
-    last_words = phrases.shorten("\n".join(run.lines[-60:]))
     if run.summary is None:
-        timed_out = any(re.search(r"\++ Timeout \++$", line) for line in run.lines if line.endswith("+"))
-        outcome, why = (
-            (Outcome.TIMEOUT, "pytest-timeout ended pytest") if timed_out else (Outcome.CRASHED, "pytest died")
-        )
-        for test, start in seen.unfinished.items():
-            results.append(Result(suite, test, outcome, f"{why} in it", phrases.shorten("\n".join(run.lines[start:]))))
-        reason = "pytest ended before its summary" + ", at a time-out" * timed_out
-        if seen.collected and (left := seen.collected - len(results)) > 0:
-            named = phrases.never_reached(left, seen.collected)
-            reason += f"; {named}" if results else f"; the log names none of its {left:,} tests"
-        return results, [Incident(suite, reason, last_words)]
-    named_counts = collections.Counter(word for words in seen.verdicts.values() for word in words)
-    named_counts["FAILED"] += seen.subtests
-    # The summary counts a test whose tear-down failed as passed, too.
-    twice = sum(
-        seen.verdicts[test].keys() == {"ERROR"} and each[0].phase == "teardown" for test, each in tracebacks.items()
-    )
+        reasons = [_account_for_death(run, seen, suite, results)]
+    else:
+        reasons = _account_for_summary(run.summary, seen, tracebacks, suite, results)
+        if run.exit_code and results and not reasons and all(result.is_good(()) for result in results):
+            reasons.append(f"no test failed, but pytest ended with exit code {run.exit_code}")
+    last_words = phrases.shorten("\n".join(run.lines[-60:]))
+    return results, [Incident(suite, reason, last_words) for reason in reasons]
+
+
+def _account_for_death(run: PytestRun, seen: _Seen, suite: str, results: list[Result]) -> str:
+    """Add to `results` the tests that a run without a summary died in, and return the reason for its error."""
+    reason = "pytest ended before its summary"
+    outcome, why = Outcome.CRASHED, "pytest died in it"
+    if any(re.search(r"\++ Timeout \++$", line) for line in run.lines if line.endswith("+")):
+        reason += ", at a time-out"
+        outcome, why = Outcome.TIMEOUT, "pytest-timeout ended pytest in it"
+    for test, start in seen.unfinished.items():
+        results.append(Result(suite, test, outcome, why, phrases.shorten("\n".join(run.lines[start:]))))
+    if not seen.collected or (left := seen.collected - len(results)) <= 0:
+        return reason
+    if not results:
+        return f"{reason}; the log names none of its {left:,} tests"
+    return f"{reason}; {phrases.never_reached(left, seen.collected)}"
+
+
+def _account_for_summary(
+    summary: dict[str, int], seen: _Seen, tracebacks: dict[str, list[_Traceback]], suite: str, results: list[Result]
+) -> list[str]:
+    """Add to `results` the tests that only the summary counts, and return the ways in which the two disagree."""
+    named = collections.Counter(word for words in seen.verdicts.values() for word in words)
+    named["FAILED"] += seen.subtests
     reasons = []
     for word, (counted_as, outcome) in _WORDS.items():
-        missing = run.summary.get(counted_as, 0) - named_counts[word]
-        if word == "PASSED" and missing < 0:
-            reasons.append(f"the log names {-missing:,} more passes than its summary counts")
-        elif word != "RERUN" or not named_counts[word]:
-            results += phrases.unnamed(suite, outcome, max(missing - twice * (word == "PASSED"), 0))
-    total = sum(run.summary.get(counted_as, 0) for counted_as, _ in _WORDS.values())
-    reached = sum("::" in each.id or each.id.startswith(phrases.UNNAMED) for each in results)
-    left = (seen.collected or 0) - reached
-    if left > 0 or (seen.stops and (seen.collected is None or "stopping after" not in seen.stops[0])):
-        why = f" ({phrases.one_line(seen.stops[0])})" if seen.stops else ""
-        unreached = f"; {phrases.never_reached(left, seen.collected)}" if seen.collected and left > 0 else ""
-        reasons.append(f"pytest stopped early{why}{unreached}")
-    if seen.letters > total:
+        missing = summary.get(counted_as, 0) - named[word]
+        if word == "PASSED":
+            if missing < 0:
+                reasons.append(f"the log names {-missing:,} more passes than its summary counts")
+            # The summary counts a test whose tear-down failed as passed, too.
+            only_errors = (test for test in tracebacks if seen.verdicts[test].keys() == {"ERROR"})
+            missing -= sum(tracebacks[test][0].phase == "teardown" for test in only_errors)
+        if missing > 0 and not (word == "RERUN" and named[word]):
+            results += phrases.unnamed(suite, outcome, missing)
+    if early_stop := _early_stop(seen, results):
+        reasons.append(early_stop)
+    if seen.letters > sum(summary.get(counted_as, 0) for counted_as, _ in _WORDS.values()):
         reasons.append(
             "the log shows more tests than its summary counts, so an earlier pytest run ended before its own"
         )
-    if run.exit_code and results and not reasons and all(each.is_good(()) for each in results):
-        reasons.append(f"no test failed, but pytest ended with exit code {run.exit_code}")
-    return results, [Incident(suite, reason, last_words) for reason in reasons]
+    return reasons
+
+
+def _early_stop(seen: _Seen, results: list[Result]) -> str:
+    """Say how pytest stopped before its last test, if it did."""
+    reached = sum("::" in result.id or result.id.startswith(phrases.UNNAMED) for result in results)
+    left = (seen.collected or 0) - reached
+    # With -x, pytest also says that it is stopping when the failure is its last test.
+    has_stopped = seen.stops and (seen.collected is None or "stopping after" not in seen.stops[0])
+    if left <= 0 and not has_stopped:
+        return ""
+    reason = "pytest stopped early"
+    if seen.stops:
+        reason += f" ({phrases.one_line(seen.stops[0])})"
+    if seen.collected and left > 0:
+        reason += f"; {phrases.never_reached(left, seen.collected)}"
+    return reason
 
 
 def _scan(lines: list[str]) -> _Seen:
@@ -129,7 +157,8 @@ def _scan(lines: list[str]) -> _Seen:
                 seen.tracebacks[-1].lines.append(line)
         elif section == "short test summary info":
             if found := _LISTED.match(line):
-                seen.subtests += not found[1]
+                if not found[1]:
+                    seen.subtests += 1
                 seen.add(found[2], found[1] or "FAILED", found[3])
         elif section:
             continue
@@ -149,13 +178,13 @@ def _scan(lines: list[str]) -> _Seen:
 
 
 def _is_pytests(title: str) -> bool:
-    """Tests print such rules too."""
+    """Whether a title between rules is that of one of pytest's sections. Tests print such rules too."""
     titles = ("FAILURES", "ERRORS", "PASSES", "XFAILURES", "XPASSES", "short test summary info", "tests coverage")
     return title in titles or title.startswith(("warnings summary", "slowest ", "rerun test summary"))
 
 
 def _assign(seen: _Seen) -> dict[str, list[_Traceback]]:
-    """A title lacks the file, so tests of one name take their tracebacks in turn."""
+    """Give each traceback to its test. A title lacks the file, so tests of one name take theirs in turn."""
     owners: dict[tuple[str, str], collections.deque[str]] = collections.defaultdict(collections.deque)
     for test, words in seen.verdicts.items():
         for word in words.keys() & {"FAILED", "ERROR"}:
@@ -183,10 +212,17 @@ def _result(suite: str, test: str, words: dict[str, str], tracebacks: list[_Trac
     own = re.split(r"^-+ Captured ", texts[0], maxsplit=1, flags=re.MULTILINE)[0] if texts else ""
     strict = re.search(r"^\[XPASS\(strict\)\].*", own, re.MULTILINE)
     message = strict[0] if strict else phrases.pytest_headline(own) or words[word]
-    guessed = (
-        "call" if word == "FAILED" else "teardown" if len(words) > 1 else "setup" if "::" in test else "collection"
-    )
-    outcome, reason = phrases.pytest_failure(message, tracebacks[0].phase if tracebacks else guessed)
+    phase = tracebacks[0].phase if tracebacks else _likely_phase(test, word, words)
+    outcome, reason = phrases.pytest_failure(message, phase)
     if test in seen.lost:
         outcome, reason = Outcome.CRASHED, phrases.LOST_WORKER
     return Result(suite, test, outcome, reason, phrases.shorten("\n".join(texts)))
+
+
+def _likely_phase(test: str, word: str, words: dict[str, str]) -> str:
+    """Tell where a test failed from its verdicts alone, for a log that has no tracebacks."""
+    if word == "FAILED":
+        return "call"
+    if len(words) > 1:  # It had a verdict before the error.
+        return "teardown"
+    return "setup" if "::" in test else "collection"

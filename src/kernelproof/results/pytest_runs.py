@@ -1,5 +1,6 @@
 """Find where each pytest run of a log starts and ends."""
 
+import itertools
 import re
 from dataclasses import dataclass, field
 
@@ -27,60 +28,86 @@ class PytestRun:
 
 
 def split_runs(log: str) -> tuple[list[PytestRun], str]:
-    """The runs, and the text that belongs to none that ended, where other programs may have printed."""
-    runs: list[PytestRun] = []
-    rest: list[str] = []
-    run: PytestRun | None = None
-    last_command: PytestRun | None = None
-    section, depth, failing, ended_at = "", 0, False, -1
-
-    def turn_to(following: PytestRun | None) -> None:
-        nonlocal run, section, depth, failing
-        if run and run.summary is None:
-            rest.extend(run.lines)
-        run, section, depth, failing = following, "", 0, False
-        runs.extend([following] if following else [])
-
+    """Return the runs, and the text that belongs to none that ended, where other programs may have printed."""
+    splitter = _Splitter()
     lines = list(map(str.rstrip, log.rstrip().split("\n")))
-    for number, line in enumerate(lines, 1):
-        if line.startswith("[") and not run:  # GoogleTest's lines, of which there are many.
-            rest.append(line)
-            continue
-        banner = line.endswith("=") and _BANNER in line
-        if command := ": commands" in line and _TOX_COMMAND.match(line):
-            turn_to(PytestRun() if _CALLS_PYTEST.match(command[1]) else None)
-            last_command = run
-        elif last_command and (ended := ": exit " in line and _TOX_EXIT.match(line)):
-            last_command.exit_code = int(ended[1])
-        elif banner and section in ("FAILURES", "ERRORS", "PASSES"):
-            depth += 1  # A test ran pytest, and this is its output.
-        elif banner:
-            if run is None and _LETTERS.match(line.partition("=")[0]):
-                turn_to(PytestRun())  # It died in the middle of this line.
-            if run is None or run is not last_command or run.has_banner:
-                turn_to(PytestRun())
-            runs[-1].has_banner = True
-        elif (summary := _summary(line, run)) is not None:
-            if depth:
-                depth -= 1
-            elif not failing or summary.keys() & {"failed", "error"}:
-                if run is None:
-                    turn_to(PytestRun())
-                runs[-1].summary, ended_at = summary, number
-                turn_to(None)
-        elif run is None and number == ended_at + 1 and _STOP.match(line):  # pytest.exit says so last.
-            runs[-1].lines += ["= short test summary info =", line]
-        elif not depth:
-            if run is None and (_starts_quietly(line) or (_LETTERS.match(line) and _is_cut_off(lines, number))):
-                turn_to(PytestRun())
-            if run and line.startswith("=") and (title := SECTION.match(line)):
-                section, failing = title[1], failing or title[1] in ("FAILURES", "ERRORS")
-            (run.lines if run else rest).append(line)
-    turn_to(None)
-    return runs, "\n".join(rest)
+    for line, next_line in itertools.zip_longest(lines, lines[1:]):
+        splitter.read(line, next_line)
+    splitter.turn_to(None)
+    return splitter.runs, "\n".join(splitter.rest)
+
+
+class _Splitter:
+    """Takes a log line by line, and gives each to the run that printed it."""
+
+    def __init__(self) -> None:
+        self.runs: list[PytestRun] = []
+        self.rest: list[str] = []
+        self._run: PytestRun | None = None
+        self._tox_run: PytestRun | None = None  # That of tox's latest command, if that is pytest.
+        self._section = ""
+        self._inner_runs = 0  # A test can run pytest too, and that run's output is then among its own.
+        self._shows_failures = False
+        self._has_just_ended = False
+
+    def turn_to(self, run: PytestRun | None) -> None:
+        if self._run and self._run.summary is None:
+            self.rest += self._run.lines
+        self._run, self._section, self._inner_runs, self._shows_failures = run, "", 0, False
+        if run:
+            self.runs.append(run)
+
+    def read(self, line: str, next_line: str | None) -> None:
+        has_just_ended, self._has_just_ended = self._has_just_ended, False
+        if line.startswith("[") and not self._run:  # GoogleTest's lines, of which there are many.
+            self.rest.append(line)
+        elif ": commands" in line and (command := _TOX_COMMAND.match(line)):
+            self.turn_to(PytestRun() if _CALLS_PYTEST.match(command[1]) else None)
+            self._tox_run = self._run
+        elif self._tox_run and ": exit " in line and (ending := _TOX_EXIT.match(line)):
+            self._tox_run.exit_code = int(ending[1])
+        elif line.endswith("=") and _BANNER in line:
+            self._read_banner(line)
+        elif (summary := _summary(line, self._run)) is not None:
+            self._read_summary(summary)
+        elif has_just_ended and _STOP.match(line):  # pytest.exit says so after the summary.
+            self.runs[-1].lines += ["= short test summary info =", line]
+        elif not self._inner_runs:
+            self._read_other(line, next_line)
+
+    def _read_banner(self, line: str) -> None:
+        if self._section in ("FAILURES", "ERRORS", "PASSES"):
+            self._inner_runs += 1
+            return
+        if self._run is None and _LETTERS.match(line.partition("=")[0]):
+            self.turn_to(PytestRun())  # A quiet run died in the middle of this line.
+        if self._run is None or self._run is not self._tox_run or self._run.has_banner:
+            self.turn_to(PytestRun())
+        self.runs[-1].has_banner = True
+
+    def _read_summary(self, summary: dict[str, int]) -> None:
+        if self._inner_runs:
+            self._inner_runs -= 1
+        elif not self._shows_failures or summary.keys() & {"failed", "error"}:  # Otherwise a test has printed it.
+            if self._run is None:
+                self.turn_to(PytestRun())
+            self.runs[-1].summary, self._has_just_ended = summary, True
+            self.turn_to(None)
+
+    def _read_other(self, line: str, next_line: str | None) -> None:
+        if self._run is None and (_starts_quietly(line) or _is_cut_off(line, next_line)):
+            self.turn_to(PytestRun())
+        if self._run is None:
+            self.rest.append(line)
+            return
+        self._run.lines.append(line)
+        if line.startswith("=") and (title := SECTION.match(line)):
+            self._section = title[1]
+            self._shows_failures |= title[1] in ("FAILURES", "ERRORS")
 
 
 def _summary(line: str, run: PytestRun | None) -> dict[str, int] | None:
+    """Return the counts of a line that is a run's summary, by their word."""
     if not (found := _SUMMARY.match(line)):
         return None
     if not found[1] and (run.has_banner if run else not found[3]):
@@ -90,12 +117,17 @@ def _summary(line: str, run: PytestRun | None) -> dict[str, int] | None:
 
 
 def _starts_quietly(line: str) -> bool:
-    """Under -q there is no banner."""
+    """Whether a line starts a run under -q, which prints no banner."""
     if line.startswith("="):
         return line.strip("= ") in ("FAILURES", "ERRORS", "short test summary info")
     return line == "bringing up nodes..." or bool(PROGRESS.match(line) or _DYING.match(line) or _STOP.match(line))
 
 
-def _is_cut_off(lines: list[str], number: int) -> bool:
-    """A line of dots could be anyone's, unless the log ends there or another run starts."""
-    return all(_BANNER in line or _TOX_COMMAND.match(line) for line in lines[number : number + 1])
+def _is_cut_off(line: str, next_line: str | None) -> bool:
+    """Whether a line is the progress of a quiet run that died.
+
+    A line of dots could be anyone's, unless the log ends there or another run starts.
+    """
+    if not _LETTERS.match(line):
+        return False
+    return next_line is None or _BANNER in next_line or bool(_TOX_COMMAND.match(next_line))

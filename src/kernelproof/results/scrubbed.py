@@ -41,24 +41,30 @@ def published(run: Run, secrets: Secrets) -> Run:
 def scrubbed(run: Run, secrets: Secrets) -> Run:
     """Build the run anew from the fields that are known to be safe, so that a new field is left out."""
     text, header = secrets.text, run.header
-    suites = _distinct([*run.plan, *(each.suite for each in run.incidents)], secrets)
+    suites = _distinct([*run.plan, *(incident.suite for incident in run.incidents)], secrets)
     tests = {suite: _distinct(names, secrets) for suite, names in run.plan.items()}
     plan = {suites[suite]: list(names.values()) for suite, names in tests.items()}
     results = [
         Result(
-            *(suites[each.suite], tests[each.suite][each.id], each.outcome, _reason(each, secrets), text(each.detail)),
-            source=secrets.name(each.source),
-            triage=_text_around_ids(each.triage, each, secrets),
-            culprits=each.culprits and secrets.names(each.culprits),
-            rerun=_text_around_ids(each.rerun, each, secrets),
-            expected=each.expected,
-            rule=secrets.name(each.rule),
-            symptom=text(each.symptom),
-            declaration=text(each.declaration),
-            picture=each.picture,
-            on_base=each.on_base,
+            *(
+                suites[result.suite],
+                tests[result.suite][result.id],
+                result.outcome,
+                _reason(result, secrets),
+                text(result.detail),
+            ),
+            source=secrets.name(result.source),
+            triage=_text_around_ids(result.triage, result, secrets),
+            culprits=result.culprits and secrets.names(result.culprits),
+            rerun=_text_around_ids(result.rerun, result, secrets),
+            expected=result.expected,
+            rule=secrets.name(result.rule),
+            symptom=text(result.symptom),
+            declaration=text(result.declaration),
+            picture=result.picture,
+            on_base=result.on_base,
         )
-        for each in run.results
+        for result in run.results
     ]
     return Run(
         replace(
@@ -67,14 +73,14 @@ def scrubbed(run: Run, secrets: Secrets) -> Run:
             versions={secrets.name(name): secrets.name(version) for name, version in header.versions.items()},
             build_digest="",
             loaded=[
-                Loaded(suites[each.suite], list(map(text, each.libraries)), list(map(text, each.kernel_folders)))
-                for each in header.loaded
+                Loaded(suites[loaded.suite], list(map(text, loaded.libraries)), list(map(text, loaded.kernel_folders)))
+                for loaded in header.loaded
             ],
             job=header.job and _job(header.job, suites, secrets),
         ),
         plan,
         results,
-        [Incident(suites[each.suite], text(each.reason), text(each.detail)) for each in run.incidents],
+        [Incident(suites[incident.suite], text(incident.reason), text(incident.detail)) for incident in run.incidents],
     )
 
 
@@ -95,7 +101,7 @@ def _text_around_ids(text: str, result: Result, secrets: Secrets) -> str:
 
 
 def _reason(result: Result, secrets: Secrets) -> str:
-    """A kernel's reason ends with the cause in its verdict, which the filter knows only by its label there."""
+    """Scrub a reason. That of a kernel ends with its cause, which the filter knows only by its label in the verdict."""
     labelled = _CAUSE.search(result.detail) if result.symptom else None
     if not labelled or not (cause := _CAUSE.match(secrets.text(labelled[0]))):
         return secrets.text(result.reason)
@@ -105,13 +111,13 @@ def _reason(result: Result, secrets: Secrets) -> str:
 def _job(job: JobRecord, suites: dict[str, str], secrets: Secrets) -> JobRecord:
     steps = [
         StepRecord(
-            secrets.name(each.name),
-            each.conclusion,
-            secrets.text(each.reason),
-            [suites[suite] for suite in each.suites],
-            split=each.split and replace(each.split, plan_digest=""),
+            secrets.name(step.name),
+            step.conclusion,
+            secrets.text(step.reason),
+            [suites[suite] for suite in step.suites],
+            split=step.split and replace(step.split, plan_digest=""),
         )
-        for each in job.steps
+        for step in job.steps
     ]
     return JobRecord(
         name=secrets.name(job.name),
@@ -131,7 +137,7 @@ def _job(job: JobRecord, suites: dict[str, str], secrets: Secrets) -> JobRecord:
 
 
 def _distinct(names: list[str], secrets: Secrets) -> dict[str, str]:
-    """Two names that differ only in a secret stay two."""
+    """Map each name to its scrubbed form. Two names that differ only in a secret stay two."""
     names, seen = list(dict.fromkeys(names)), collections.Counter[str]()
     found = {}
     for name, safe in zip(names, secrets.names(names), strict=True):

@@ -60,13 +60,15 @@ class PassingSizes:
     def shortfalls(
         self, suites: Sequence[Suite], results: Sequence[Result], incidents: Iterable[Incident]
     ) -> list[Incident]:
-        """An error for each suite that checked too few tests, unless it has an error that explains this."""
-        explained = {incident.suite for incident in incidents} | {each.suite for each in results if each.id == STEP}
+        """Return an error for each suite that checked too few tests, unless it has an error that explains this."""
+        explained = {incident.suite for incident in incidents} | {
+            result.suite for result in results if result.id == STEP
+        }
         found = self._shortfalls(suites, _count_checked(results))
         return [incident for incident in found if incident.suite not in explained]
 
     def lost_suites(self, suites: Sequence[Suite]) -> list[Incident]:
-        """An error for each suite that the same selection gave before, as a log's second pytest run, and now lacks."""
+        """Return an error for each suite that the same selection gave before and now lacks, as a second pytest run."""
         names = {self._name(suite.name) for suite in suites}
         lost = []
         for selection in sorted({suite.selection for suite in suites} - {""}):
@@ -78,7 +80,7 @@ class PassingSizes:
     def _remember(self, suites: Sequence[Suite], counts: collections.Counter[str], *, is_judged: bool) -> None:
         """Add a passing run, unless it fell short of the one before. Only a job has recorded that itself."""
         if is_judged or not (any(self._shortfalls(suites, counts)) or self.lost_suites(suites)):
-            self._runs.append({self._name(each.name): _Size(each.selection, counts[each.name]) for each in suites})
+            self._runs.append({self._name(suite.name): _Size(suite.selection, counts[suite.name]) for suite in suites})
 
     def _shortfalls(self, suites: Sequence[Suite], counts: collections.Counter[str]) -> Iterator[Incident]:
         for suite in suites:
@@ -91,7 +93,7 @@ class PassingSizes:
                 yield Incident(suite.name, _fewer(checked, before))
 
     def _last_checked(self, suite: Suite) -> int:
-        """How many tests the suite last checked under this selection. One that is not known may be the same."""
+        """Return how many tests the suite last checked under this selection, or under one that is not known."""
         name = self._name(suite.name)
         for run in reversed(self._runs):
             size = run.get(name)
@@ -109,7 +111,9 @@ def _is_a_job(run: Run) -> bool:
 
 def _count_checked(results: Iterable[Result]) -> collections.Counter[str]:
     """Count the checked tests of each suite. One that was never reached counts, as it fails the run by itself."""
-    return collections.Counter(each.suite for each in results if each.id != STEP and each.outcome not in UNCHECKED)
+    return collections.Counter(
+        result.suite for result in results if result.id != STEP and result.outcome not in UNCHECKED
+    )
 
 
 def _tests(count: int) -> str:

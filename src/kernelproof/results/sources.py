@@ -4,7 +4,8 @@ import collections
 import datetime
 import glob
 import re
-from collections.abc import Sequence
+import time
+from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 from pathlib import Path
 
@@ -58,13 +59,18 @@ class _Source:
 
 
 def read_sources(specs: Sequence[str], origin: JobRecord | None = None, *, warnings: list[str] | None = None) -> Run:
-    """`origin` says where plain files come from. A run folder speaks for itself. `warnings` is added to."""
+    """Read the inputs of `report` as one run, and add to `warnings`.
+
+    `origin` says where plain files come from. A run folder records that itself.
+    """
     sources = list(map(_resolve, specs))
     folders = {
-        str(path): _of_folder(path) for each in sources if not each.label for path in each.paths if path.is_dir()
+        str(path): _of_folder(path) for source in sources if not source.label for path in source.paths if path.is_dir()
     }
     runs = [merge(folders)] if len(folders) > 1 and _are_shards(folders) else list(map(_whole, folders.values()))
-    if plain := [each for each in sources if not each.paths or not all(map(Path.is_dir, each.paths)) or each.label]:
+    if plain := [
+        source for source in sources if not source.paths or not all(map(Path.is_dir, source.paths)) or source.label
+    ]:
         runs.append(_of_files(plain, origin, [] if warnings is None else warnings))
     return runs[0] if len(runs) == 1 else _joined(runs)
 
@@ -79,7 +85,7 @@ def _of_folder(path: Path) -> Run:
 
 
 def _whole(run: Run) -> Run:
-    """One shard alone must not read as passed, since the others' folders may have been lost."""
+    """Add an error to a run that is a lone shard or was stopped, so that it cannot read as passed."""
     index, count = run.header.shard
     alone = Incident(next(iter(run.plan), ""), f"this is only shard {index} of {count}; give all shards' folders")
     return run.with_incidents([alone] if count > 1 and alone not in run.incidents else run.unseen_end())
@@ -112,63 +118,90 @@ def _exists(name: str) -> bool:
 
 
 def _of_files(sources: list[_Source], origin: JobRecord | None, warnings: list[str]) -> Run:
-    results: dict[str, list[Result]] = collections.defaultdict(list)
-    incidents: list[Incident] = []
-    shards: dict[str, set[tuple[int, int]]] = collections.defaultdict(set)
-    empty: list[Incident] = []
-    read: dict[tuple[str | None, Path, int | None], float] = {}
-    files: dict[str, list[tuple[Path, list[Result]]]] = collections.defaultdict(list)
-    labels: dict[str, str] = {}  # By suite. One label may give several.
+    files = _PlainFiles()
     for source in sources:
         if source.label and not source.paths:
-            empty.append(Incident(source.label, f"no file matches {source.pattern}"))
+            files.empty.append(Incident(source.label, f"no file matches {source.pattern}"))
         for path in source.paths:
-            if path.is_dir() and source.label:
+            if not path.is_dir():
+                files.read(path, source)
+            elif source.label:
                 raise InputError(f"{path} is a folder; give a run folder with no label, or files as {path}/*.log")
-            if path.is_dir() or (key := (source.label, path.resolve(), source.number)) in read:
-                continue
-            text, read[key] = read_log(path), path.stat().st_mtime
-            parts = _of_xml(path, text, source) if _XML.match(text) else _of_log(text := _plain(text), source)
-            for suite, found, errors in parts or [(source.label or path.name, [], [])]:
-                results[suite] += found
-                labels[suite] = source.label or ""
-                files[suite].append((path, found))
-                incidents += [replace(each, reason=f"{path.name}: {each.reason}") for each in errors]
-                if not found and not errors:
-                    what = "no tests" if source.number is None or parts else f"no pytest run number {source.number}"
-                    what += "; for CTest, give the XML of --output-junit" * ("Test project " in text)
-                    empty.append(Incident(suite, f"{path} holds {what}", phrases.last_words(text)))
-            if parts:
-                shards[parts[0][0]] |= shards_in(text)
-    warnings += filter(None, (_repeats(suite, held) for suite, held in files.items() if len(held) > 1))
-    for suite, seen in shards.items():
-        for count in sorted({count for _, count in seen}):
-            if missing := [str(index) for index in range(1, count + 1) if (index, count) not in seen]:
-                incidents.append(Incident(suite, f"there is no log of shard {', '.join(missing[:20])} of {count}"))
-    for each in empty:
-        if results[each.suite]:
-            incidents.append(each)
+    warnings += filter(None, (_repeats(suite, held) for suite, held in files.by_suite.items() if len(held) > 1))
+    return files.as_run(origin)
+
+
+class _PlainFiles:
+    """The logs and XML files of one run, as far as they have been read."""
+
+    def __init__(self) -> None:
+        self.by_suite: dict[str, list[tuple[Path, list[Result]]]] = collections.defaultdict(list)
+        self.empty: list[Incident] = []  # For each file or pattern that gave no test.
+        self._incidents: list[Incident] = []
+        self._shards: dict[str, set[tuple[int, int]]] = collections.defaultdict(set)
+        self._labels: dict[str, str] = {}  # By suite. One label may give several.
+        self._written_s: dict[tuple[str | None, Path, int | None], float] = {}
+
+    def read(self, path: Path, source: _Source) -> None:
+        if (key := (source.label, path.resolve(), source.number)) in self._written_s:
+            return
+        text, self._written_s[key] = read_log(path), path.stat().st_mtime
+        if _XML.match(text):
+            parts = _of_xml(path, text, source)
         else:
-            results[each.suite].append(Result(each.suite, STEP, Outcome.NOT_RUN, each.reason, each.detail))
-    unique = {suite: phrases.numbered(found) for suite, found in results.items()}
-    plan = {suite: [each.id for each in found] for suite, found in unique.items()}
-    now = datetime.datetime.now(datetime.UTC)
-    # So that the same files, read again, are not a later run.
-    started = datetime.datetime.fromtimestamp(min([*read.values(), now.timestamp()]), datetime.UTC)
-    header = RunHeader(started=started.isoformat(), target=None, versions={}, seed=0, plan_digest="", suites=[])
-    lines = [result for found in unique.values() for result in found]
-    known = [Suite(suite, 0, "", selection=digest([label])) for suite, label in labels.items()]
-    return Run(describing(replace(header, job=origin), plan, known), plan, lines, incidents)
+            text = _plain(text)
+            parts = _of_log(text, source)
+        if parts:
+            self._shards[parts[0][0]] |= shards_in(text)
+        for suite, results, incidents in parts or [(source.label or path.name, [], [])]:
+            self._labels[suite] = source.label or ""
+            self.by_suite[suite].append((path, results))
+            self._incidents += [replace(incident, reason=f"{path.name}: {incident.reason}") for incident in incidents]
+            if not results and not incidents:
+                what = "no tests" if source.number is None or parts else f"no pytest run number {source.number}"
+                if "Test project " in text:
+                    what += "; for CTest, give the XML of --output-junit"
+                self.empty.append(Incident(suite, f"{path} holds {what}", phrases.last_words(text)))
+
+    def as_run(self, origin: JobRecord | None) -> Run:
+        by_suite = {
+            suite: phrases.numbered(result for _, results in files for result in results)
+            for suite, files in self.by_suite.items()
+        }
+        incidents = [*self._incidents, *self._missing_shards()]
+        for empty in self.empty:
+            if by_suite.get(empty.suite):
+                incidents.append(empty)
+            else:
+                by_suite[empty.suite] = [Result(empty.suite, STEP, Outcome.NOT_RUN, empty.reason, empty.detail)]
+        # It starts with its oldest file, so that the same files, read again, are not a later run.
+        started = datetime.datetime.fromtimestamp(min([*self._written_s.values(), time.time()]), datetime.UTC)
+        header = RunHeader(
+            started=started.isoformat(), target=None, versions={}, seed=0, plan_digest="", suites=[], job=origin
+        )
+        plan = {suite: [result.id for result in results] for suite, results in by_suite.items()}
+        known = [Suite(suite, 0, "", selection=digest([label])) for suite, label in self._labels.items()]
+        lines = [result for results in by_suite.values() for result in results]
+        return Run(describing(header, plan, known), plan, lines, incidents)
+
+    def _missing_shards(self) -> Iterator[Incident]:
+        for suite, seen in self._shards.items():
+            for count in sorted({count for _, count in seen}):
+                if missing := [str(index) for index in range(1, count + 1) if (index, count) not in seen]:
+                    yield Incident(suite, f"there is no log of shard {', '.join(missing[:20])} of {count}")
 
 
 def _repeats(suite: str, files: list[tuple[Path, list[Result]]]) -> str:
-    """Shards share no test. A shell gives `--previous` only a glob's first file, and the rest to this run."""
+    """Warn if two files of a suite share a test, which shards never do.
+
+    The usual cause is an unquoted glob, of which a shell gives `--previous` only the first file.
+    """
     first: dict[str, Path] = {}
     for path, found in files:
-        for each in found:
-            if first.setdefault(each.id, path) != path and not each.id.startswith(phrases.UNNAMED):
+        for result in found:
+            if first.setdefault(result.id, path) != path and not result.id.startswith(phrases.UNNAMED):
                 return (
-                    f"{first[each.id]} and {path} repeat tests of the suite {suite}, which count again as NAME #2; "
+                    f"{first[result.id]} and {path} repeat tests of the suite {suite}, which count again as NAME #2; "
                     "give each file its own LABEL=, or quote the glob, as in --previous 'old/*.log'"
                 )
     return ""
@@ -234,16 +267,16 @@ def _joined(runs: list[Run]) -> Run:
     jobs = [run.header.job for run in runs if run.header.job]
     job = None
     if jobs:
-        steps = [step for each in jobs for step in each.steps]
-        warnings = [warning for each in jobs for warning in each.warnings]
-        job = replace(jobs[0], steps=steps, warnings=warnings, cancelled=any(each.cancelled for each in jobs))
+        steps = [step for job in jobs for step in job.steps]
+        warnings = [warning for job in jobs for warning in job.warnings]
+        job = replace(jobs[0], steps=steps, warnings=warnings, cancelled=any(job.cancelled for job in jobs))
     # What one run allowed must not excuse another's tests.
     results = [
-        replace(each, expected=each.outcome) if each.outcome in run.header.allowed else each
+        replace(result, expected=result.outcome) if result.outcome in run.header.allowed else result
         for run in runs
-        for each in run.results
+        for result in run.results
     ]
     started = min(start_time(run.header.started, HEADER_FILE) for run in runs).isoformat()
     header = replace(runs[0].header, started=started, allowed=[], job=job)
     known = [suite for run in runs for suite in run.header.suites]
-    return Run(describing(header, plan, known), plan, results, [each for run in runs for each in run.incidents])
+    return Run(describing(header, plan, known), plan, results, [incident for run in runs for incident in run.incidents])

@@ -25,6 +25,7 @@ _EPOCH = re.compile(r"1970-01-01|1969-12-31")  # In local time.
 
 
 def read_xml(path: Path, suite: str) -> tuple[list[Result], list[Incident]]:
+    """Return the tests of an XML report, and its errors outside tests."""
     root = _parse(path)
     logged_outputs = functools.cache(lambda: ctest_output.whole_outputs(path))
     results: list[Result] = []
@@ -52,7 +53,7 @@ def read_xml(path: Path, suite: str) -> tuple[list[Result], list[Incident]]:
                 results[earlier] = replace(results[earlier], detail=f"{results[earlier].detail}\n{result.detail}")
             else:
                 results.append(result)
-        explained = len(incidents) > errors or any(not each.is_good(()) for each in results[first:])
+        explained = len(incidents) > errors or any(not result.is_good(()) for result in results[first:])
         told = [f'{key}="{group.get(key)}"' for key in ("failures", "errors") if group.get(key, "0") not in ("0", "")]
         if told and not explained and group.find("testsuite") is None:
             incidents.append(Incident(suite, f"{group.get('name', path.name)} has {told[0]}, but no test shows one"))
@@ -60,7 +61,7 @@ def read_xml(path: Path, suite: str) -> tuple[list[Result], list[Incident]]:
 
 
 def _last_failure(results: list[Result], test: str) -> int:
-    """Its index from the end, or 0. Under xdist, other workers' tests come between."""
+    """Return the negative index of the test's latest failure, or 0. Under xdist, other tests come between."""
     recent = range(-1, -min(len(results), 256) - 1, -1)
     return next((at for at in recent if results[at].id == test and not results[at].is_good(())), 0)
 
@@ -109,7 +110,7 @@ def _outside_tests(case: Element, group: Element, suite: str) -> Incident:
 def _gtest(case: Element, group: Element, suite: str) -> Result:
     test = f"{case.get('classname') or group.get('name')}.{case.get('name')}"
     if faults := _faults(case):
-        outcome, reason = phrases.gtest_failure([each.get("message", "").partition("\n")[2] for each in faults])
+        outcome, reason = phrases.gtest_failure([fault.get("message", "").partition("\n")[2] for fault in faults])
         return Result(suite, test, outcome, reason, _detail(case, faults), _seconds(case))
     if case.get("status") == "notrun":
         if DISABLED.search(test):
@@ -170,16 +171,16 @@ def _junit(case: Element, suite: str, *, by_pytest: bool) -> Result:
     if (skip := case.find("skipped")) is not None:
         outcome = Outcome.XFAILED if skip.get("type") == "pytest.xfail" else Outcome.SKIPPED
         return Result(suite, test, outcome, phrases.one_line(skip.get("message", "")), "", _seconds(case))
-    if retries := [each for each in case if each.tag in ("flakyfailure", "flakyerror")]:
+    if retries := [child for child in case if child.tag in ("flakyfailure", "flakyerror")]:
         return Result(suite, test, Outcome.FLAKY, "it passed on a retry", _detail(case, retries), _seconds(case))
     return Result(suite, test, Outcome.PASSED, "", "", _seconds(case))
 
 
 def _test_id(case: Element, *, by_pytest: bool) -> str:
-    """pytest writes the path and the classes with dots alike, so only names tell where the path ends."""
+    """Rebuild a test's id. pytest writes a path and its classes with dots alike, so only names tell them apart."""
     owner, name = case.get("classname", ""), case.get("name", "")
     if not owner:
-        uncollected = any(each.get("message", "").startswith("collection ") for each in case)
+        uncollected = any(child.get("message", "").startswith("collection ") for child in case)
         return f"{name.replace('.', '/')}.py" if uncollected else name
     parts, file = owner.split("."), case.get("file", "")
     module = file.removesuffix(".py").replace("/", ".")
@@ -192,12 +193,12 @@ def _test_id(case: Element, *, by_pytest: bool) -> str:
 
 
 def _faults(case: Element) -> list[Element]:
-    return [each for each in case if each.tag in ("failure", "error")]
+    return [child for child in case if child.tag in ("failure", "error")]
 
 
 def _detail(case: Element, faults: list[Element]) -> str:
-    texts = [each.text or each.get("message", "") for each in faults]
-    texts += [each.text or "" for each in case if each.tag in ("system-out", "system-err")]
+    texts = [fault.text or fault.get("message", "") for fault in faults]
+    texts += [child.text or "" for child in case if child.tag in ("system-out", "system-err")]
     return phrases.shorten("\n".join(filter(None, texts)))
 
 

@@ -37,7 +37,7 @@ def build_driver(
 
 
 def _clear(out: Path) -> None:
-    """An earlier build's objects would be stale beside this one's. Anything else is not ours to remove."""
+    """Remove an earlier build's objects, which would be stale. Anything else in the folder is refused."""
     if not holds_run(out) or any(suite.settings.get("kind") != KIND for suite in read_run(out).header.suites):
         if holds_run(out) or (out / OBJECTS).exists():
             raise InputError(f"{out} holds a run or objects that are not a build's; give another folder")

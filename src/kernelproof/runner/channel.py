@@ -52,7 +52,7 @@ class ChannelSession(Session):
             self._socket.send(b"%d\n" % count)
 
     def ask(self, question: Mapping[str, object]) -> None:
-        """Of a worker that has no batch."""
+        """Send a question to a worker that has no batch."""
         with contextlib.suppress(OSError):
             self._socket.sendall(msgspec.json.encode(question) + b"\n")
 
@@ -106,7 +106,7 @@ class ChannelSession(Session):
         return [Ready()]
 
     def _output_of(self, test: str) -> str:
-        """What was printed between the test's two marks, or as much of it as is left."""
+        """Return what was printed between the test's two marks, or as much of it as is left."""
         output, name = self.child.output, test.encode(errors="replace")
         end = output.find(MARK + b">" + name + MARK)
         if end < 0:  # The test closed or moved its stdout.

@@ -16,6 +16,8 @@ _GRACE_S = 3.0  # GitHub gives a cancelled job ten, and the clean-up and the rep
 
 @dataclass(frozen=True, slots=True)
 class Ending:
+    """How a command has ended."""
+
     code: int
     expired_s: float | None = None  # The limit that it ran into.
     cancelled: bool = False
@@ -39,7 +41,7 @@ def run_command(
     write: Callable[[bytes], None],
     is_cancelled: Callable[[], bool],
 ) -> Ending:
-    """What it leaves running in its process group ends with it."""
+    """Run a command and say how it ended. What it leaves running in its process group ends with it."""
     with contextlib.closing(Child(command, environment, cwd)) as child:
 
         def relay() -> bool:

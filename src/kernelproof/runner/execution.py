@@ -8,13 +8,13 @@ from typing import TYPE_CHECKING
 from msgspec.structs import replace
 
 from kernelproof.plan.rules.rule import Override
+from kernelproof.processes import Interrupted
 from kernelproof.results.outcome import TRIAGED, Incident, Outcome, Result
 from kernelproof.runner import triage
 from kernelproof.runner.driver import Driver, Judged
 from kernelproof.runner.listed import Listed
 from kernelproof.runner.recorder import Recorder
 from kernelproof.runner.rerun import RerunSetting
-from kernelproof.runner.signals import Interrupted
 from kernelproof.runner.supervisor import Settled, Supervisor, Workers
 
 if TYPE_CHECKING:
@@ -74,6 +74,7 @@ class _SuiteRun:
         self.suite, self._recorder, self._rerun = suite, recorder, rerun
         self._name = suite.driver.name
         self._company: dict[str, Sequence[str]] = {}  # For each failure, the tests that its process started.
+        self._recovered: dict[str, Sequence[str]] = {}  # The same for each test that failed only after another.
 
     def run_tests(self, workers: Workers) -> None:
         """Run the planned tests that have no result yet."""
@@ -94,6 +95,8 @@ class _SuiteRun:
     def triage_failures(
         self, base: Listed | None, workers: Workers, reruns: triage.Reruns, has_gpu: Callable[[], bool]
     ) -> None:
+        if reruns.times and self._recovered:
+            self._reveal_hidden_failures(workers, reruns.budget_s)
         results = (result for result in self._recorder.run.results if result.suite == self._name)
         failed = {result.id: result for result in results if result.outcome in TRIAGED and not result.triage}
         if flaky := [test for test, result in failed.items() if result.expected is Outcome.FLAKY]:
@@ -101,6 +104,15 @@ class _SuiteRun:
         unexpected = [result for result in failed.values() if result.expected is not Outcome.FLAKY]
         if unexpected and reruns.times:
             self._amend(failed, triage.diagnose(self.suite, unexpected, self._company, base, workers, reruns, has_gpu))
+
+    def _reveal_hidden_failures(self, workers: Workers, budget_s: float) -> None:
+        """Fail the tests that a passing test makes fail, which an unrelated failure before them had excused."""
+        results = (result for result in self._recorder.run.results if result.suite == self._name)
+        passed = {result.id for result in results if result.outcome in (Outcome.PASSED, Outcome.FLAKY)}
+        processes = {id(company): company for company in self._recovered.values()}.values()
+        companies = ([test for test in company if test in passed] for company in processes)
+        for settled in triage.hidden_failures(self.suite, companies, self._recovered, workers, budget_s):
+            self._recorder.replace([self._result_of(settled)])
 
     def _run_group(self, tests: list[str], override: Override, workers: Workers, repeats: "_Repeats") -> None:
         recorder = self._recorder
@@ -126,13 +138,18 @@ class _SuiteRun:
             raise
 
     def _record(self, settled: Settled) -> None:
+        if settled.followed and settled.followed.outcome in TRIAGED and settled.verdict.outcome is Outcome.PASSED:
+            self._recovered[settled.verdict.id] = settled.company
+        self._recorder.add(self._result_of(settled), settled.followed)
+
+    def _result_of(self, settled: Settled) -> Result:
         verdict = settled.verdict
         result = verdict.as_result(self._name, self.suite.listing.sources.get(verdict.id, ""))
         result = self.suite.expectations.apply(result, ran=verdict.ran)
         if not result.is_good(()):
             result = replace(result, rerun=self._rerun_line([verdict.id]))
             self._company[verdict.id] = settled.company
-        self._recorder.add(result, settled.followed)
+        return result
 
     def _amend(self, failed: dict[str, Result], diagnoses: dict[str, triage.Diagnosis]) -> None:
         amended = []

@@ -24,7 +24,7 @@ _EVENT = struct.Struct("iIII")
 
 class Watch:
     def __init__(self, logs: Path, watched: Iterable[Path]) -> None:
-        """`logs` is an empty folder. `watched` are files, and folders of files."""
+        """Start to watch files, and folders of files. The loader writes into `logs`, which is an empty folder."""
         self.libraries: set[Path] = set()  # As the loader was given them, which may be from any folder.
         self.opened: set[Path] = set()  # Among those watched: each that was opened, or may have been.
         self.files_read: set[Path] = set()  # In the watched folders: each that was seen to be opened.

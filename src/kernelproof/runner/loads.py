@@ -30,6 +30,8 @@ _OVERRIDES = {
 
 
 class Prefix:
+    """The folder that a build is installed in, with its libraries and its kernels."""
+
     def __init__(self, path: Path, setting: Setting, *, needs_kernels: bool = True) -> None:
         if sys.platform != "linux":
             raise SetupError("--loads needs Linux; leave it out")
@@ -52,8 +54,8 @@ class Prefix:
     def watching(
         self, suite: str, cwd: Path | None, workers: Workers, recorder: Recorder, *, has_work: bool
     ) -> Iterator[Workers]:
-        """The workers to run the suite with. A resumed suite that has no work left keeps what was seen before."""
-        if not has_work and any(each.suite == suite for each in recorder.run.header.loaded):
+        """Yield the workers to run the suite with. A resumed suite with no work left keeps what was seen before."""
+        if not has_work and any(loaded.suite == suite for loaded in recorder.run.header.loaded):
             yield workers
             return
 
@@ -111,7 +113,7 @@ class Prefix:
         add_loaded(Loaded(suite, sorted(map(str, ours)), list(map(str, read))))
 
     def _missing_kernels(self, watch: Watch) -> str | None:
-        """Why the files that a suite read do not show that it ran this prefix's kernels for this chip."""
+        """Say why the files that a suite read do not show that it ran this prefix's kernels for this chip."""
         if not self._folders:
             return None
         chips = self._setting.chips
@@ -135,7 +137,7 @@ class Prefix:
         return None
 
     def _target_of(self, file: Path) -> str | None:
-        """The processor that a file of kernels is for, by its folder or else by its name."""
+        """Return the processor that a file of kernels is for, by its folder or else by its name."""
         name = file.parent.name if file.parent.name.startswith("gfx") else file.name
         target = named_target(name, self._setting.chips, file.parent.name)
         return target and processor(target)
@@ -144,7 +146,10 @@ class Prefix:
         return {file.resolve() for name in names for file in self._libraries[name]}
 
     def _locate(self, library: Path, name: str, cwd: Path, watch: Watch) -> Path:
-        """A relative path is from a folder that is not known. It is ours if it can be, and ours was opened."""
+        """Find the file that the loader has logged.
+
+        A relative path starts from a folder that is not known. It counts as ours if ours fits and was opened.
+        """
         if library.is_absolute():
             return library.resolve()
         tail = tuple(part for part in library.parts if part != "..")
@@ -172,7 +177,10 @@ class Prefix:
 
 
 def _library_name(path: Path) -> str | None:
-    """Without its version. Many Python packages have a module of one name, so that goes with its folder's."""
+    """Return a shared library's name without its version, or None for any other file.
+
+    Many Python packages have a module of one name, so a module's name has that of its folder before it.
+    """
     stem, dot, version = path.name.partition(".so")
     if not dot or version[:1] not in ("", "."):
         return None
@@ -180,7 +188,7 @@ def _library_name(path: Path) -> str | None:
 
 
 def _holds_kernels(folder: Path) -> bool:
-    """It is `library`, or a target's folder in it."""
+    """Whether a folder is a Tensile library's `library` folder, or a target's folder in that."""
     root = folder.parent if folder.name.startswith("gfx") else folder
     return root.name == "library" and (
         root != folder or bool(OWNERS.keys() & set(root.parts[-3:])) or any(root.glob("TensileLibrary*"))

@@ -12,6 +12,8 @@ from kernelproof.runner.driver import Judged
 
 
 class Recorder:
+    """Keeps a run's results, and passes each to the journal and the console."""
+
     def __init__(self, run: Run, journal: Journal | None, report: LiveReport, max_failures: int | None) -> None:
         self.run = run
         self._journal = journal
@@ -47,7 +49,7 @@ class Recorder:
         return len(self.run.results) < self._planned
 
     def add_incident(self, incident: Incident) -> None:
-        if not any((each.suite, each.reason) == (incident.suite, incident.reason) for each in self.run.incidents):
+        if not any((known.suite, known.reason) == (incident.suite, incident.reason) for known in self.run.incidents):
             self.run.incidents.append(incident)
             self._report.add_incident(incident)
             if self._journal:
@@ -59,11 +61,14 @@ class Recorder:
             self._journal.write(self.run)
         self._written = len(self.run.results)
 
-    def add_triage(self, triaged: Sequence[Result]) -> None:
-        """Replace the results of failures with these, which have their triage."""
-        by_key = {(result.suite, result.id): result for result in triaged}
+    def replace(self, results: Sequence[Result]) -> None:
+        """Put these results in the place of those that their tests have."""
+        by_key = {(result.suite, result.id): result for result in results}
         self.run.results[:] = [by_key.get((result.suite, result.id), result) for result in self.run.results]
         self._amended = True
+
+    def add_triage(self, triaged: Sequence[Result]) -> None:
+        self.replace(triaged)
         self._report.add_triage(triaged)
 
     def flush(self) -> None:

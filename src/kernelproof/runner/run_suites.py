@@ -19,7 +19,7 @@ from kernelproof.plan.reruns import select_failed
 from kernelproof.plan.rules.rule import Rule
 from kernelproof.plan.setting import Setting
 from kernelproof.plan.shards import select_shard
-from kernelproof.processes import no_strays
+from kernelproof.processes import Interrupted, no_strays, on_signal
 from kernelproof.report.console import LiveReport
 from kernelproof.report.side_by_side import write_csv
 from kernelproof.results.journal import (
@@ -40,12 +40,11 @@ from kernelproof.runner.batch import Limits
 from kernelproof.runner.driver import Driver
 from kernelproof.runner.execution import execute
 from kernelproof.runner.listed import Listed, check_overrides, list_suite, with_expectations, with_repeats
-from kernelproof.runner.origin import origin_of
 from kernelproof.runner.pool import LONGEST_BATCH_S
 from kernelproof.runner.recorder import Recorder
 from kernelproof.runner.rerun import RerunSetting
+from kernelproof.runner.shards import origin_of
 from kernelproof.runner.sharing import Sharing, worker_environments
-from kernelproof.runner.signals import Interrupted, on_signal
 from kernelproof.runner.slots import Slot, disk_errors
 from kernelproof.runner.supervisor import Workers
 from kernelproof.runner.triage import Reruns
@@ -57,6 +56,8 @@ class NoTests(SetupError):
 
 @dataclass(frozen=True, slots=True, kw_only=True)
 class Request:
+    """How to run some suites, as a command line or a job's step has asked for it."""
+
     sharing: Sharing
     limits: Limits
     setting: Setting
@@ -100,7 +101,8 @@ def run_suites(drivers: Sequence[Driver], request: Request) -> ExitCode:
         with disk_errors():
             folder = Path(stack.enter_context(tempfile.TemporaryDirectory(prefix="kp-", ignore_cleanup_errors=True)))
         stack.enter_context(no_strays())
-        slots = [Slot(each, folder) for each in worker_environments(request.sharing, request.setting.for_workers())]
+        environments = worker_environments(request.sharing, request.setting.for_workers())
+        slots = [Slot(environment, folder) for environment in environments]
         with on_signal(at_once=True):
             try:
                 suites = [_list(driver, slots[0], request) for driver in drivers]
@@ -218,8 +220,8 @@ def _plan(suites: Sequence[Listed], request: Request, earlier: Run | None) -> Ru
         raise NoTests(f"no test of these suites {why}, so there is nothing to run")
     selection = digest(request.selection) if request.selection else ""
     described = [
-        Suite(name, len(tests), digest(tests), each.listing.settings, selection)
-        for each, (name, tests) in zip(suites, whole.items(), strict=True)
+        Suite(name, len(tests), digest(tests), suite.listing.settings, selection)
+        for suite, (name, tests) in zip(suites, whole.items(), strict=True)
     ]
     plan = {name: select_shard(tests, *request.shard) for name, tests in whole.items()}
     return Run(new_header(suites, described, request), plan, [], [])
@@ -260,7 +262,7 @@ def _resumed(run: Run, folder: Path, *, resume: bool) -> Run:
     if not resume:
         raise _occupied(folder)
     old = read_run(folder)
-    old_suites, new_suites = ([suite.identity for suite in each.header.suites] for each in (old, run))
+    old_suites, new_suites = ([suite.identity for suite in part.header.suites] for part in (old, run))
     if (old_suites, old.header.shard) != (new_suites, run.header.shard):
         raise InputError(
             f"{folder} holds a run of other tests, settings or shard; give the same command, or another folder"

@@ -1,5 +1,6 @@
-"""What each worker gets of the host: threads, a GPU, and that GPU's lock."""
+"""What each worker gets of the host: the caller's variables, threads, a GPU, and that GPU's lock."""
 
+import re
 from collections.abc import Mapping
 from dataclasses import dataclass
 from pathlib import Path
@@ -14,10 +15,18 @@ WORKERS = "KERNELPROOF_WORKERS"
 _POOLS = ("OMP_NUM_THREADS", "OPENBLAS_NUM_THREADS", "MKL_NUM_THREADS", "BLIS_NUM_THREADS")
 _MOST_BLIS_THREADS = 8
 _ROOT = Path("/")
+# The variables that would quietly make a suite check less: those of GoogleTest, with Bazel's names for them, and of
+# pytest and tox. PYTHONOPTIMIZE turns `assert` off.
+_SELECTIONS = re.compile(
+    r"GTEST_(FILTER|TOTAL_SHARDS|SHARD_\w+|REPEAT|FAIL_FAST|FLAGFILE)|TESTBRIDGE_\w+|TEST_(TOTAL_SHARDS|SHARD_\w+)"
+    r"|PYTEST_ADDOPTS|TOXENV|TOX_SKIP_ENV|PYTHONOPTIMIZE"
+)
 
 
 @dataclass(frozen=True, slots=True)
 class Sharing:
+    """Who shares this host's CPUs and GPUs."""
+
     workers: int = 1
     runners: int = 1  # Jobs on this host.
     pin: bool = True
@@ -30,6 +39,7 @@ def threads_per_worker(sharing: Sharing, root: Path = _ROOT) -> int:
 
 
 def worker_environments(sharing: Sharing, base: Mapping[str, str], root: Path = _ROOT) -> list[dict[str, str]]:
+    """Return the environment of each worker, with its thread budget, its GPU and that GPU's lock."""
     threads = threads_per_worker(sharing, root)
     pools = dict.fromkeys(_POOLS, str(threads)) | {"BLIS_NUM_THREADS": str(min(threads, _MOST_BLIS_THREADS))}
     if "OMP_NUM_THREADS" in base:  # Each BLAS falls back on it, and a variable of ours would override it.
@@ -60,3 +70,11 @@ def _lock_file(folder: Path, identity: str) -> str:
             f"cannot make {path}: {error.strerror}; give --gpu-lock a folder that can be written"
         ) from error
     return str(path)
+
+
+def selections_in(environment: Mapping[str, str]) -> dict[str, str]:
+    return {name: value for name, value in environment.items() if _SELECTIONS.fullmatch(name)}
+
+
+def without_selections(environment: Mapping[str, str]) -> dict[str, str]:
+    return {name: value for name, value in environment.items() if not _SELECTIONS.fullmatch(name)}

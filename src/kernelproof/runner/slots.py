@@ -35,7 +35,7 @@ class Slot:
         return GPU_LOCK in self._environment
 
     def take(self, *, lock_gpu: bool = False) -> Launch | None:
-        """None if another process has the GPU."""
+        """Prepare the slot for one process. The result is None if another process has the GPU's lock."""
         with contextlib.ExitStack() as held, disk_errors():
             environment = dict(self._environment)
             if lock_gpu and (path := environment.pop(GPU_LOCK, None)):

@@ -45,7 +45,7 @@ class CasesWorker(ChannelSession):
         return answer
 
     def give(self, job: Mapping[str, object], launch: Launch) -> None:
-        """A batch may be too long for the channel's buffer, so it goes by a file."""
+        """Hand the worker its job. That goes by a file, since a batch may be too long for the channel's buffer."""
         path = launch.folder / "job.json"
         path.write_text(json.dumps(job))
         self.ask({"job": str(path)})
@@ -72,7 +72,7 @@ class Standbys:
             self._workers.pop().close()
 
     def claim(self, launch: Launch) -> CasesWorker | None:
-        """The waiting worker that has the environment of this launch, if there is one."""
+        """Take the waiting worker that has this launch's environment, if there is one."""
         for number, (worker, environment) in enumerate(zip(self._workers, self._environments, strict=False)):
             is_fitting = {**environment, "TMPDIR": ""} == {**launch.environment, "TMPDIR": ""}
             if is_fitting and number not in self._claimed and worker.child.poll() is None:

@@ -156,7 +156,7 @@ def cases_drivers(
 
 
 def require_kernel(problem: str, backends: Sequence[str | None]) -> None:
-    """The default backend would check a defined problem's reference against itself, and be green."""
+    """Refuse a defined problem without a backend, since the default one would check its reference against itself."""
     from kernelproof.ops import is_in_file
 
     if not any(backends) and is_in_file(problem):
@@ -164,7 +164,7 @@ def require_kernel(problem: str, backends: Sequence[str | None]) -> None:
 
 
 def _for_one_kernel(backend: str, cases: dict[str, Case]) -> dict[str, Case]:
-    """A function is one operation, and its signature cannot say which."""
+    """Keep only the matmuls of a built-in suite for a user's function, which can implement only one operation."""
     kept = {
         name: case
         for name, case in cases.items()

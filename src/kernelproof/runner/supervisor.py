@@ -34,7 +34,7 @@ class Settled:
     """A test's final verdict, and the circumstances in which it was reached."""
 
     verdict: Judged
-    company: Sequence[str] = ()  # The tests that its process started, in their order and with itself.
+    company: Sequence[str] = ()  # The tests, in their order, of the process in which it failed, or else ran.
     followed: Judged | None = None  # How it ended in a process where another test had failed. The reason is that test.
 
 
@@ -86,6 +86,7 @@ class Supervisor:
         self._active: dict[Slot, tuple[Batch, _Work]] = {}
         self._must_wait = False  # Nothing may start until a process ends.
         self.doubts: dict[str, Judged] = {}  # How each ended; its reason is the test that it followed.
+        self._first_company: dict[str, Sequence[str]] = {}  # For each test in doubt, that of its first process.
         self._doubted_twice: set[str] = set()
         self._undecided_once: dict[str, Undecided] = {}
         self._closed: set[str] = set()  # Judged here, though their batch hands them back.
@@ -228,6 +229,8 @@ class Supervisor:
             if unit in self._pools and not work.look:
                 self._pools[unit].record(len(batch.started), time.monotonic() - batch.began - batch.startup_s)
             self._startup_s[unit] = batch.startup_s
+        for verdict in batch.doubted:
+            self._first_company.setdefault(verdict.id, batch.started)
         if work.look:
             self._continue_look(work.look, batch)
         elif not work.is_one_try or len(work.tests) == 1:  # A lone test is left only if its verdict was lost.
@@ -310,6 +313,8 @@ class Supervisor:
             verdict = Judged(verdict.id, Outcome.FAILED, reason, earlier.detail)
         doubt = self.doubts.pop(verdict.id, None)
         has_recovered = doubt and verdict.outcome in HARMLESS and verdict.outcome is not doubt.outcome
+        if has_recovered:
+            company = self._first_company.get(verdict.id, company)
         if trouble := self._constraints.record(verdict):
             self._trouble(trouble)
         if verdict.id not in self._constraints.fixtures:

@@ -2,7 +2,7 @@
 
 import collections
 import time
-from collections.abc import Callable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Collection, Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass
 
 from kernelproof.errors import note
@@ -83,6 +83,29 @@ def diagnose(
         for test, text in _rerun_on_base(suite, base, tests, culprits, workers, reruns):
             texts[test].append(text)
     return {test: Diagnosis("; ".join(texts[test]), culprits.get(test, ())) for test in tests}
+
+
+def hidden_failures(
+    suite: Listed, companies: Iterable[Sequence[str]], recovered: Collection[str], workers: Workers, budget_s: float
+) -> Iterator[Settled]:
+    """Find the tests that were taken for victims of another failure, and fail without it too.
+
+    Each company holds the passing tests of one process, among them those that passed only in a fresh one.
+    """
+    go_on = _within(budget_s)
+    for company in companies:
+        tests = list(company)
+        while go_on() and (suspects := [test for test in tests if test in recovered]):
+            verdicts: list[Settled] = []
+            driver, its_workers = suite.under(suite.expectations.override_of(tests[0]), workers)
+            supervisor = Supervisor(driver, its_workers, 0.0, verdicts.append, lambda trouble: None)
+            supervisor.run_each([tests[: tests.index(suspects[-1]) + 1]], go_on)
+            failures = [settled for settled in verdicts if settled.verdict.outcome in TRIAGED]
+            first = min(failures, key=lambda settled: tests.index(settled.verdict.id), default=None)
+            if first is None or first.verdict.id not in recovered:
+                break
+            yield first
+            tests.remove(first.verdict.id)
 
 
 def _within(budget_s: float) -> Callable[[], bool]:

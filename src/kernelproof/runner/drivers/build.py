@@ -25,7 +25,7 @@ class BuildDriver(Driver):
     name = KIND
 
     def __init__(self, recipes: Sequence[Recipe], out: Path | None, cache: Path | None) -> None:
-        """With no `out`, the objects go once they have been audited."""
+        """Take the recipes to build. With no `out`, each object is removed once it has been audited."""
         self._recipes = {recipe.id: recipe for recipe in recipes}
         self._out, self._cache = out and out.absolute(), cache and cache.absolute()
         self._names = collections.Counter(map(_file_name, recipes))

@@ -76,15 +76,15 @@ class CasesDriver(Driver):
             return worker.description(self.name, limit_s)
 
     def _kernel_files(self) -> list[Path]:
-        """The user's file, for a backend such as `kernels.py:matmul`."""
+        """Return the user's file, for a backend such as `kernels.py:matmul`."""
         path = Path((self.choice.backend or "").rpartition(":")[0]).expanduser()
         return [path] if path.suffix == ".py" and path.is_file() else []
 
     def deal(self, tests: Sequence[str], count: int) -> list[list[str]]:
-        """Cases of one length and type share small problems. Each run of them goes to the batch that has least.
+        """Divide the cases into batches of about equal cost, keeping together those that share small problems.
 
-        Each batch starts at another place in that order. The workers of a GPU then compile different kernels of the
-        check's own at any one time, and find the others in the cache.
+        Those are the cases of one length and type. Each batch starts at another place in that order, so the workers
+        of a GPU compile different kernels of the check's own at any one time, and find the others in the cache.
         """
         if count == 1 or len(tests) < count * _RUNS_PER_WORKER:
             return split(tests, count)
@@ -106,7 +106,7 @@ class CasesDriver(Driver):
         return self._worker(launch, cases=[(id_, self.cases[id_].built_in) for id_ in batch])
 
     def serve(self, launch: Launch) -> ChannelSession:
-        """A worker that checks what it is asked to."""
+        """Start a worker that has no batch, and checks what it is asked to."""
         return self._worker(launch)
 
     def rerun_command(self, tests: Sequence[str]) -> RerunCommand | None:

@@ -95,7 +95,7 @@ class CommandSession(Session):
         return shorten(self._output.text()) if test else ""
 
     def cause_of_death(self, code: int, output: str) -> str:
-        return ctest_output.failure_in(output)
+        return ctest_output.failure_in(output, has_died=True)
 
     def timed_itself_out(self, output: str) -> bool:
         return ALARM in output

@@ -20,7 +20,7 @@ from kernelproof.plan.search.budget import Machine
 from kernelproof.plan.search.search import Search
 from kernelproof.plan.search.space import Space, spaces_of
 from kernelproof.plan.setting import Setting
-from kernelproof.processes import no_strays
+from kernelproof.processes import Interrupted, no_strays, on_signal
 from kernelproof.report.fuzz import FuzzReport, progress
 from kernelproof.report.shrunk import script_verdict
 from kernelproof.results.findings import Finding, Findings, merged
@@ -35,7 +35,6 @@ from kernelproof.runner.run_named import most_workers_on_a_gpu
 from kernelproof.runner.run_suites import Request, new_header
 from kernelproof.runner.sharing import worker_environments
 from kernelproof.runner.shrink import ShrinkJob
-from kernelproof.runner.signals import Interrupted, on_signal
 from kernelproof.runner.slots import Slot, disk_errors
 from kernelproof.runner.suites import require_kernel
 from kernelproof.targets.host import usable_cpus

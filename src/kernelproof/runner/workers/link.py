@@ -40,13 +40,13 @@ class Link:
             self._socket.sendall(line.encode(errors="replace"))
 
     def count(self) -> int:
-        """How many tests of the batch are still ours. The supervisor hands the end of it to idle workers."""
+        """Return how many tests of the batch are still ours, since the supervisor may hand its end to others."""
         with contextlib.suppress(BlockingIOError):
             self._count = min([self._count, *map(int, self._socket.recv(1 << 16, socket.MSG_DONTWAIT).split())])
         return self._count if os.getpid() == self._pid else 0
 
     def questions(self) -> Iterator[Any]:
-        """In place of a batch."""
+        """Yield what the supervisor asks of a worker that has no batch."""
         with self._socket.makefile() as lines:
             yield from map(json.loads, lines)
 

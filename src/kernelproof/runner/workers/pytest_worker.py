@@ -49,7 +49,7 @@ def _marks(item: Any) -> list[Any]:
 
 
 def _own_files(session: Any) -> list[str]:
-    """The test files, and the modules that collecting them imported from the project's folders."""
+    """Return the test files, and the modules that collecting them imported from the project's folders."""
     files = {Path(str(item.fspath)) for item in session.items}
     roots = {Path.cwd(), Path(str(session.config.rootdir))}
     installed = {Path(sys.prefix), Path(sys.base_prefix), Path(__file__).parent}
