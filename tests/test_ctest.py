@@ -147,7 +147,7 @@ def test_what_ctest_holds_against_a_whole_gtest_entry_still_fails_the_run(add, r
 def test_discovered_cases_keep_their_names_and_share_a_process(add, run, faulty, tmp_path):
     for number in range(10):
         command = [faulty, f"--gtest_filter=Many.Case{number}", "--gtest_also_run_disabled_tests"]
-        add(f"pretty {number}", command, SKIP_REGULAR_EXPRESSION=r"\[  SKIPPED \]")
+        add(f"pretty {number}", command, SKIP_REGULAR_EXPRESSION=r"\[  SKIPPED \]", LABELS=f"l{number}")
     run("--triage", 0, FAULTS="skip@1,exit0@9", STARTS="starts")
     assert not_passed(tmp_path / "run") == {"pretty 1": "skipped", "pretty 9": "crashed"}
     assert len(by_id(tmp_path / "run")) == 10

@@ -42,6 +42,11 @@ from kernelproof.runner.rerun import RerunCommand
 _GTEST_SKIP = r"\[  SKIPPED \]"  # The SKIP_REGULAR_EXPRESSION that CMake's GoogleTest module sets.
 _ONLY_FOR_OUTPUT = re.compile(r"--gtest_(output|color|brief)\b")
 _CHANGES_THE_RUN = re.compile(r"GTEST_(TOTAL_SHARDS|SHARD_\w+|REPEAT|SHUFFLE|FAIL_FAST|FLAGFILE|ALSO_RUN_\w+)=")
+# Entries of one case each share processes if they agree in these. Others, such as DEF_SOURCE_LINE, differ for each.
+_HOW_IT_RUNS = (
+    *("ENVIRONMENT", "ENVIRONMENT_MODIFICATION", "REQUIRED_FILES", "TIMEOUT", FAIL),
+    *("FIXTURES_REQUIRED", "DEPENDS", "RESOURCE_LOCK", "RUN_SERIAL", "PROCESSORS"),
+)
 _FILTER_FLAG = "--gtest_filter="
 _ASK_AGAIN_S = 60.0
 
@@ -92,7 +97,7 @@ class CtestDriver(Driver):
             settled += verdicts
             unit_key = key
             if unit.is_shared and entry.name not in awaited:
-                likeness = (unit.program, repr({**entry.properties, "LABELS": None, "COST": None}))
+                likeness = (unit.program, repr([entry.properties.get(name) for name in _HOW_IT_RUNS]))
                 unit_key, names = shared.setdefault(likeness, (key, set()))
                 if unit.cases[key] in names:  # A second entry for one case.
                     unit_key = key

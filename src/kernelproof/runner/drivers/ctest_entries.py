@@ -149,7 +149,8 @@ def read_entries(folder: Path, arguments: Sequence[str], launch: Launch, limit_s
     for test in found.tests:
         properties = {item.name: item.value for item in test.properties}
         cwd = folder.absolute() / properties.get("WORKING_DIRECTORY", "")
-        entries.append(Entry(test.name, test.command, cwd, _source(test, found.backtrace_graph), properties))
+        source = properties.get("DEF_SOURCE_LINE") or _source(test, found.backtrace_graph)
+        entries.append(Entry(test.name, test.command, cwd, source, properties))
     return entries
 
 
