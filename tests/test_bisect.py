@@ -1,6 +1,7 @@
 """`kernelproof bisect`, in real repositories."""
 
 import itertools
+import json
 import signal
 import subprocess
 import time
@@ -92,8 +93,8 @@ def test_it_goes_into_a_merged_branch(tmp_path):
     history.git("checkout", "main")
     history.commit({"third": "1"})
     history.git("merge", "--no-edit", "side")
-    assert history.bisect("--step", "plain", "--confidence", "0") == 0
-    assert history.stdout.splitlines()[-1].startswith(culprit)
+    assert history.bisect("--step", "plain", "--confidence", "0", "--json") == 0
+    assert json.loads(history.stdout)["commit"] == culprit
 
 
 def test_a_gtest_step_is_bisected_in_the_combination_that_fails(faulty, tmp_path):

@@ -85,6 +85,16 @@ steps:
     assert (job.folder / "starts").read_text().count("\n") >= 1 + 4
 
 
+def test_the_tests_that_a_keyword_leaves_out_are_neither_removed_nor_too_few(faulty, job):
+    assert job.run(f"steps: [{{name: g, gtest: {faulty}}}]") == 0
+    (header,) = job.folder.glob(".kernelproof/history/*/run.json")  # A run of the same second is not an earlier one.
+    header.write_text(header.read_text().replace("+00:00", "+01:00"))
+    assert job.run("", "--step", "g", "-k", "Case3") == 0
+    assert job.outcomes("g") == {"Many.Case3": "passed"}
+    assert job.report["previous"]
+    assert job.report["tests"] == []
+
+
 def test_a_command_gets_the_thread_budget_and_holds_the_gpus_lock(job, monkeypatch):
     for name in ("OMP_NUM_THREADS", "OPENBLAS_NUM_THREADS"):
         monkeypatch.delenv(name, raising=False)

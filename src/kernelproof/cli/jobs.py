@@ -34,6 +34,7 @@ def bisect(
         bool, typer.Option("--incremental", help="Keep each commit's build for the next to build on.")
     ] = False,
     verbose: Annotated[bool, typer.Option("--verbose", help="Show what the steps print.")] = False,
+    as_json: Json = False,
 ) -> None:
     """Find the commit at which a job's step began to fail. Your checkout stays as it is.
 
@@ -53,6 +54,7 @@ def bisect(
         tries=tries,
         incremental=incremental,
         verbose=verbose,
+        as_json=as_json,
     )
     raise typer.Exit(bisection.bisect(job_file or Path(DEFAULT_FILE), options))
 
@@ -113,8 +115,13 @@ def init(
     for path, text in files.items():
         new = write_new(path, text)
         print(f"wrote {os.path.relpath(path)}" if new else f"kept {os.path.relpath(path)}, which was there already")
-        if not new and path.match(WORKFLOW) and (job_file or Path(DEFAULT_FILE)).name not in read_text(path):
+        if not path.match(WORKFLOW):
+            continue
+        if new:
+            for name, given in (("INSTALL", install), ("IMAGE", image)):
+                if given is None:
+                    print(f"set the repository variable KERNELPROOF_{name} before the first run", file=sys.stderr)
+        elif (job_file or Path(DEFAULT_FILE)).name not in read_text(path):
             print("that workflow runs another job file; rename it, and run init again", file=sys.stderr)
-        for name, given in (("INSTALL", install), ("IMAGE", image)) if new and path.match(WORKFLOW) else ():
-            if given is None:
-                print(f"set the repository variable KERNELPROOF_{name} before the first run", file=sys.stderr)
+        elif shards > 1:
+            print("--shards has no effect on that workflow; remove it, and run init again", file=sys.stderr)

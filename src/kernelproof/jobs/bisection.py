@@ -21,7 +21,7 @@ from kernelproof.jobs.validation import validate
 from kernelproof.jobs.worktree import Repository, Worktree, git
 from kernelproof.plan.setting import Setting
 from kernelproof.processes import Interrupted, no_strays, on_signal
-from kernelproof.report.escaping import on_one_line
+from kernelproof.report.escaping import json_line, on_one_line
 from kernelproof.report.wording import counted, excerpt
 from kernelproof.results.outcome import Result
 from kernelproof.results.steps import STEP
@@ -41,6 +41,7 @@ class BisectOptions:
     tries: int  # Runs at the bad commit in which the failure must show.
     incremental: bool
     verbose: bool
+    as_json: bool
 
 
 class Mark(enum.StrEnum):
@@ -279,12 +280,25 @@ class _Search:
         return self._git("rev-list", "--topo-order", bad, *goods, "--").split()
 
     def _conclude(self, suspects: Sequence[str], good_commits: int) -> ExitCode:
-        lines = [f"At the bad commit it fails in {self._rate}."]
+        confidence = None
         if self._options.confidence:
             # Each commit that was called good may have been bad and lucky.
             doubt = min(1, good_commits * self._rate.chance_of_passing(self._passes_needed))
-            sure = math.floor(1000 * (1 - doubt)) / 10
-            lines.append(f"If every bad commit fails as often, the answer is at least {sure:g}% sure.")
+            confidence = math.floor(1000 * (1 - doubt)) / 1000
+        fields = {
+            "commit": suspects[0] if len(suspects) == 1 else None,
+            "suspects": suspects,
+            "confidence": confidence,
+            "failures": self._rate.failures,
+            "runs": self._rate.runs,
+        }
+        self._output.report(json_line(fields) if self._options.as_json else self._in_words(suspects, confidence))
+        return ExitCode.GOOD if len(suspects) == 1 else ExitCode.FINDINGS
+
+    def _in_words(self, suspects: Sequence[str], confidence: float | None) -> str:
+        lines = [f"At the bad commit it fails in {self._rate}."]
+        if confidence is not None:
+            lines.append(f"If every bad commit fails as often, the answer is at least {confidence:.1%} sure.")
         if self._absent_is_good:
             lines.append("The good commit does not run this test, so the first bad one may be the one that added it.")
         if len(suspects) == 1:
@@ -292,8 +306,7 @@ class _Search:
         else:
             lines += [f"  {commit} {self._subject(commit)}" for commit in suspects]
             lines.append(f"The first bad commit is one of these {len(suspects)}. Only the newest could be tested.")
-        self._output.report("\n".join(lines))
-        return ExitCode.GOOD if len(suspects) == 1 else ExitCode.FINDINGS
+        return "\n".join(lines)
 
     def _say(self, commit: str, mark: Mark, why: str) -> Mark:
         self._output.say(f"--- commit {commit[:12]}: {mark}: {why}")

@@ -22,8 +22,17 @@ from kernelproof.jobs.hygiene import hand_back
 from kernelproof.jobs.output import Output, scrubbed_errors, secrets_of
 from kernelproof.jobs.publishing import history_of, publish, report_of
 from kernelproof.jobs.record import Record, finished_steps, new_header
-from kernelproof.jobs.schedule import Schedule, builds, describe, preview, runs_last, schedule, setting_of, steps_named
-from kernelproof.jobs.selection import selection_of
+from kernelproof.jobs.schedule import (
+    Schedule,
+    builds,
+    describe,
+    preview,
+    runs_last,
+    schedule,
+    selection_of,
+    setting_of,
+    steps_named,
+)
 from kernelproof.jobs.steps import StepOptions, StepResult
 from kernelproof.jobs.validation import doubts, require_bases, validate
 from kernelproof.jobs.workspace import Workspace
@@ -133,6 +142,8 @@ def _run(
         has_seen_all = not (stopped or options.steps or plan.left_out or options.shard[1] > 1)
         if has_seen_all and all(step.conclusion is not Conclusion.SKIPPED for step in record.steps.values()):
             steps.warn([f"{place}: this rule matches no test" for place in record.idle_rules()])
+        if header.origin and header.origin.checkout in record.bases and not header.job.uncommitted:
+            steps.warn(["the base is this very commit, so the comparison with it shows no change's effect"])
         run = record.write()
         is_finished = not record.cancelled
         report = publish(run, job, folder, secrets)
@@ -150,6 +161,7 @@ def _header(
         steps=[],
         left_out=plan.left_out,
         is_partial=bool(options.steps),
+        has_keyword=bool(options.keyword),
         scrubbed=is_scrubbed,
         commit=origin.commit or origin.checkout,
         uncommitted=uncommitted_digest(job.folder) if origin.checkout else "",

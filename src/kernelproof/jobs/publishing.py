@@ -77,7 +77,7 @@ def publish_merged(run: Run, shards: Sequence[Path], out: Path, job_file: Path |
     secrets = secrets_of(job) if job else None
     with scrubbed_errors(secrets):
         refuse_to_overwrite(out, [f"shard-{number}" for number in range(1, len(shards) + 1)])
-        if job:
+        if job and not (run.header.job and run.header.job.has_keyword):
             sizes = PassingSizes(secrets)
             sizes.add_history(history_of(job))
             run = with_shortfalls(run, sizes)

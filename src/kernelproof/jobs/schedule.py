@@ -2,7 +2,7 @@
 
 import dataclasses
 import os
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from pathlib import Path
 from typing import TYPE_CHECKING
@@ -16,16 +16,23 @@ from kernelproof.config.job import (
     Build,
     Cases,
     Command,
+    Ctest,
     Diff,
     Fuzz,
+    Gtest,
     Job,
+    Pytest,
     Step,
     Tests,
     Variables,
 )
 from kernelproof.config.yaml_nodes import Node
 from kernelproof.errors import InputError, unknown
+from kernelproof.jobs.variables import substituted
 from kernelproof.plan.setting import Setting
+from kernelproof.results.journal import digest
+from kernelproof.runner.sharing import selections_in
+from kernelproof.scrub.fields import Secrets
 
 if TYPE_CHECKING:
     from kernelproof.plan.case import Case
@@ -212,6 +219,33 @@ def inline_cases(step: Cases, job: Job) -> "list[str | list[Case]]":
     entries = [entry for entry in step.cases.items if not is_a_name(entry)]
     names = [str(entry.value) for entry in step.cases.items if is_a_name(entry)]
     return [list(cases_of_entries(entries, str(job.path))), *names]
+
+
+def selection_of(step: Step, job: Job, environment: Mapping[str, str], secrets: Secrets | None) -> str:
+    """Digest what chooses a step's tests. Two runs of it are compared in size only if this is the same.
+
+    Paths stay as they are written, since their variables may differ from night to night.
+    """
+    parts = [step.name, *job.target, *(f"{name}={value}" for name, value in selections_in(environment).items())]
+    if isinstance(step, Tests):
+        parts.append(substituted(step.keyword or "", environment))
+    if isinstance(step, Command):
+        parts += step.results  # Not its script, or any edit of that would excuse any loss of tests.
+    elif isinstance(step, Gtest):
+        parts += [substituted(step.filter or "", environment), *step.args]
+    elif isinstance(step, Ctest):
+        parts += (substituted(word, environment) for word in step.args)
+    elif isinstance(step, Pytest):
+        parts += step.pytest
+    elif isinstance(step, Build):
+        parts += [*step.build, *step.target]
+    elif isinstance(step, Fuzz):
+        parts += [*step.backend, *step.fuzz]
+    elif isinstance(step, Cases):
+        parts += step.backend
+        for entry in inline_cases(step, job):
+            parts += [entry] if isinstance(entry, str) else [case.id for case in entry]
+    return digest(secrets.names(parts) if secrets else parts)
 
 
 def describe(step: Step, job: Job) -> str:

@@ -51,7 +51,7 @@ def starter_files(file: Path, runner: Runner, *, targets: Sequence[str], chips: 
             raise InputError(f"{file} is there already, and stays as it is; set target and chips in it, not by flags")
         files = {file: ""}
     else:
-        chip_files = tuple(os.path.relpath(each, file.parent) for each in chips)
+        chip_files = tuple(os.path.relpath(path, file.parent) for path in chips)
         job = Job(path=file, target=names, chips=chip_files, steps=())
         schema = os.path.relpath(root / SCHEMA, file.parent.resolve())
         files = {file: _render("job.yaml", job=job, schema=schema), root / SCHEMA: schema_text()}
@@ -86,9 +86,10 @@ def _workflow(job: Job, root: Path, runner: Runner) -> str:
             "give one, or an absolute path on the runner"
         )
     folders = (job.sdk and job.sdk.cache, job.host.gpu_lock, str(history))
-    volumes = list(dict.fromkeys(each for each in folders if each and Path(each).is_absolute()))
-    for folder in (each for each in volumes if ":" in each):
-        raise InputError(f"{job.path}: {folder[:80]!r} cannot be a container's volume; give a folder with no colon")
+    volumes = list(dict.fromkeys(folder for folder in folders if folder and Path(folder).is_absolute()))
+    for folder in volumes:
+        if ":" in folder:
+            raise InputError(f"{job.path}: {folder[:80]!r} cannot be a container's volume; give a folder with no colon")
     return _render(
         "workflow.yml",
         job=job,
@@ -112,7 +113,7 @@ def _fetch_depth(job: Job) -> int | None:
 
 
 def _vendor(job: Job) -> str:
-    files = [Path(os.path.normpath(job.path.parent / each)) for each in job.chips]  # The job's folder may be new.
+    files = [Path(os.path.normpath(job.path.parent / name)) for name in job.chips]  # The job's folder may be new.
     chips = Chips([*chip_files_in(os.environ), *files])
     vendors = {chip.vendor for name in split_names(job.target) for chip in chips.select(name)} or {"amd"}
     if vendors >= {"amd", "nvidia"}:

@@ -47,15 +47,17 @@ def _check(step: Job | Step, setting: Setting) -> None:
     for name, value in step.env:
         if re.search(rf"\${name}\b", value):
             raise InputError(f"${name} would stay as it is in env; write ${{{name}}}")
-        if name == "GTEST_FILTER" and any(isinstance(each, Gtest) for each in getattr(step, "steps", [step])):
+        if name == "GTEST_FILTER" and any(isinstance(one, Gtest) for one in getattr(step, "steps", [step])):
             raise InputError("GTEST_FILTER has no effect on a gtest step; give the step a filter")
     if isinstance(step, Gtest):
         gtest.check_arguments(step.args)
     if isinstance(step, Ctest) and not any(word.startswith("$") for word in step.args[:1]):
         ctest_entries.check_arguments(step.args)
-    for source in step.build if isinstance(step, Build) else ():
-        if re.fullmatch(r"make|ninja|\S+ -.*", source):
-            raise InputError(f"build takes kernel sources, and {source[:80]!r} looks like a command; give that to run")
+    if isinstance(step, Build):
+        commands = [source for source in step.build if re.fullmatch(r"make|ninja|\S+ -.*", source)]
+        if commands:
+            message = f"build takes kernel sources, and {commands[0][:80]!r} looks like a command; give that to run"
+            raise InputError(message)
 
 
 def _check_search(step: Fuzz) -> None:
@@ -77,8 +79,9 @@ def _check_cases(step: Kernels, names: list[str], job: Job) -> None:
 
     parse_declarations(step.declare)
     parse_requirements(step.require)
-    for backend in (each for each in step.backend if "$" not in each):
-        check_backend_name(backend)
+    for backend in step.backend:
+        if "$" not in backend:
+            check_backend_name(backend)
     for name in names:
         is_a_word = re.fullmatch(r"[\w:]+", name) and not (job.path.parent / step.cwd / name).exists()
         if is_a_word and name.lower().partition(":")[0] not in SUITES:

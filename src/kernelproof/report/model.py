@@ -101,6 +101,8 @@ def describe(run: Run, baseline: Past | None, history: Sequence[Past] = (), warn
     lost: list[str] = []  # The baseline's suites that this run should have had.
     if baseline:
         asked = {suite for suite in baseline.outcomes if baseline.step_of.get(suite) not in job.left_out}
+        if job.has_keyword:  # The tests that it lacks were not asked for.
+            asked = set()
         listed = asked - {suite.name for suite in header.suites if suite.is_search}
         gone = [(suite, test, outcome) for suite, test, outcome in absent(tests, baseline) if suite in listed]
         blocked = _blocked(steps, lines, baseline)

@@ -126,6 +126,7 @@ def _job(job: JobRecord, suites: dict[str, str], secrets: Secrets) -> JobRecord:
         cancelled=job.cancelled,
         scrubbed=True,
         is_partial=job.is_partial,
+        has_keyword=job.has_keyword,
         commit=job.commit,
         uncommitted=job.uncommitted,
         bases=job.bases,

@@ -45,6 +45,7 @@ class JobRecord(msgspec.Struct, frozen=True, kw_only=True):
     steps: list[StepRecord]
     left_out: list[str] = []  # The steps that `--step` did not ask for, and those for other events.
     is_partial: bool = False  # `--step` chose its steps.
+    has_keyword: bool = False  # `-k` chose among their tests.
     cancelled: bool = False
     scrubbed: bool = False
     commit: str = ""
