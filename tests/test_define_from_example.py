@@ -161,6 +161,29 @@ def test_a_modules_parameters_are_inputs_and_go_to_the_kernel_by_name_or_else_in
     assert {case.sizes["cols"] for case in problem.edges(views=(), memory_bytes=0)} == {16}
 
 
+def test_a_recurrent_module_with_nested_results_is_defined_even_in_inference_mode():
+    with torch.inference_mode():
+        problem = kernelproof.define(nn.LSTM(4, 3), example=(torch.randn(5, 2, 4),))
+    assert_correct(nn.LSTM(4, 3), problem)
+
+
+def test_attention_may_skip_the_nan_that_a_mask_hides_but_not_swallow_another():
+    def reference(q, k, v):
+        return functional.scaled_dot_product_attention(q, k, v, is_causal=True)
+
+    def by_row(q, k, v):
+        return torch.stack([(q[at] @ k[: at + 1].T / 2).softmax(0) @ v[: at + 1] for at in range(len(q))])
+
+    problem = kernelproof.define(
+        reference,
+        inputs={"q": "f32[n,4] finite", "k": "f32[n,d] no inf", "v": "f32[n,m] no inf"},
+        sizes={"n": 16, "d": 4, "m": 3},
+        free="m",
+    )
+    assert_correct(by_row, problem)
+    assert "(NaN)" in check(lambda q, k, v: by_row(q, k, v.nan_to_num()), problem).reason
+
+
 def test_running_statistics_are_checked():
     problem = kernelproof.define(nn.BatchNorm1d(12), example=(torch.rand(30, 12),), backward=True)
     assert_correct(nn.BatchNorm1d(12), problem)

@@ -69,9 +69,10 @@ class TorchRun:
 
 
 def listed(result: Any) -> list[Any]:
-    """The values of a result, which may be a tuple or a dict. None stands for no value."""
-    values = list(result.values()) if isinstance(result, Mapping) else result
-    return [each for each in (values if isinstance(values, tuple | list) else [values]) if each is not None]
+    """The values of a result, which may be a tuple or a dict, with others inside. None stands for no value."""
+    if not isinstance(result, Mapping | tuple | list):
+        return [] if result is None else [result]
+    return [each for part in (result.values() if isinstance(result, Mapping) else result) for each in listed(part)]
 
 
 def as_codes(value: Any) -> Any:

@@ -26,6 +26,7 @@ from kernelproof.ops.defined.structured import Kept
 _TAIL = 8.0  # Deviations.
 
 
+@torch.inference_mode(False)  # Its tensors would not count their versions.
 def from_example(
     function: Callable[..., Any],
     binding: Binding,

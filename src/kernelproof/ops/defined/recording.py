@@ -20,6 +20,7 @@ from kernelproof.numerics.spread import Spread
 from kernelproof.ops.defined import reference, states, unread, unspecified
 from kernelproof.ops.defined.definition import Definition
 from kernelproof.ops.defined.distances import distance, error_before_cast
+from kernelproof.ops.defined.distributions import INF, NAN
 from kernelproof.ops.defined.inputs import Input
 from kernelproof.ops.defined.memory import Slot, widened
 from kernelproof.ops.defined.operators import is_elementary
@@ -76,7 +77,7 @@ class Recording:
         self._xp, self._device = xp, tensors[0].device
         self._tape = Tape(self._device, is_elementary)
         self._given = list(map(self._tape.input, tensors))
-        with _plain_operators(), self._tape:
+        with _plain_operators(), _without_fused_rnn(small.definition), self._tape:
             results = small.run(tensors)
         self._wanted = list(map(self._tape.slot, results))
         self._formats = list(map(reference.format_of, results))
@@ -115,8 +116,13 @@ class Recording:
         return self.is_heavy or len(self._tape.steps) > _MOST_STEPS
 
     @property
-    def has_state(self) -> bool:
-        return bool(self._on_state)
+    def disputed(self) -> dict[str, str]:
+        """The distributions on which correct kernels for these steps disagree, each with the reason."""
+        if self._on_state:
+            return dict.fromkeys((NAN, INF), "a kernel that takes a recurrence in chunks spreads them to earlier steps")
+        if any(step.part_of == "safe_softmax" for step in self._tape.steps):
+            return {INF: "in attention it leads to Inf - Inf, on which correct kernels disagree"}
+        return {}
 
     @property
     def distinct_axes(self) -> list[int | None]:
@@ -328,6 +334,19 @@ def _estimate(
         for working in reruns:
             bound = xp.maximum(bound, _RERUN * error_before_cast(xp, working, right, fmt))
     return Estimate(right, bound, ~xp.isfinite(bound) if is_open is None else is_open | ~xp.isfinite(bound))
+
+
+@contextlib.contextmanager
+def _without_fused_rnn(definition: Definition) -> Iterator[None]:
+    """oneDNN's LSTM has no fp64. Other references keep that library, without which 16-bit products are slow."""
+    module = definition.example.binding.module if definition.example else None
+    has_rnn = module is not None and any(isinstance(each, torch.nn.RNNBase) for each in module.modules())
+    was_enabled = torch._C._get_mkldnn_enabled()
+    torch._C._set_mkldnn_enabled(was_enabled and not has_rnn)
+    try:
+        yield
+    finally:
+        torch._C._set_mkldnn_enabled(was_enabled)
 
 
 @contextlib.contextmanager

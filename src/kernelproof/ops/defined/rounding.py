@@ -11,7 +11,7 @@ from torch import Tensor
 from kernelproof.numerics import random
 from kernelproof.numerics.arrays import Array, Arrays, Indexes, Math, elementwise
 from kernelproof.numerics.formats import F16, F32, F64, Format
-from kernelproof.ops.defined import operators
+from kernelproof.ops.defined import non_finite, operators
 from kernelproof.ops.defined.batching import take_for_all_runs
 from kernelproof.ops.defined.inputs import TYPES
 from kernelproof.ops.defined.memory import Slot
@@ -116,8 +116,8 @@ class Noise:
         for position, fmt in own_plan.factors:
             arguments[position] = self._with_rounded_run(arguments[position], getattr(torch, fmt.array_name))
         results = _quantised(step, take_for_all_runs(step, arguments, keywords, self._runs))
-        if self.may_meet_non_finite and step.name == "convolution" and self._first_run < _UNDERFLOWING_RUNS:
-            results[0] = self._spread_over_images(results[0], arguments[0])
+        if self.may_meet_non_finite and self._first_run < _UNDERFLOWING_RUNS:
+            results[0] = self._with_other_spread(step, arguments, keywords, results[0])
         if errors.results is not None:
             results = [self._off_by(each, errors.results) if isinstance(each, Tensor) else each for each in results]
         for number, dtype in errors.rounded_results:
@@ -133,13 +133,17 @@ class Noise:
         rounded.copy_(rounded.to(dtype))
         return value
 
-    def _spread_over_images(self, result: Tensor, images: Tensor) -> Tensor:
-        """A convolution by a transform, or with zeros between its inputs, takes NaN and Inf all over an image."""
-        lead = 1 if self._runs is None else 2
-        is_spoiled = ~images.flatten(lead).sum(-1).isfinite()
-        if self._runs is not None:
-            is_spoiled[: max(-self._first_run, 0)] = False
-        return result.masked_fill_(is_spoiled.reshape(*is_spoiled.shape, *[1] * (result.ndim - lead)), math.nan)
+    def _with_other_spread(self, step: Step, arguments: list[Any], keywords: dict[str, Any], result: Tensor) -> Tensor:
+        """In the first noisy runs, NaN and Inf spread as in another algorithm."""
+
+        def take(operands: list[Any]) -> Any:
+            return take_for_all_runs(step, [*operands, *arguments[len(operands) :]], keywords, self._runs)[0]
+
+        other = non_finite.taken_otherwise(step, arguments, result, int(self._runs is not None), take)
+        if other is None or self._runs is None:
+            return result if other is None else other
+        first, end = max(-self._first_run, 0), _UNDERFLOWING_RUNS - self._first_run
+        return torch.cat([result[:first], other[first:end], result[end:]])
 
     def _without_absorbed_terms(self, arguments: list[Any], share: float) -> Tensor:
         terms: Tensor = arguments[0]
@@ -199,18 +203,6 @@ def _random_signs(xp: Math, key: Array, index: Array) -> Array:
 
 
 @elementwise
-def _perturb(
-    xp: Math,
-    value: Array,
-    sign: Array,
-    relative: Array,
-    shift: tuple[Array, Array] | None,
-    first_runs: tuple[Array, Array] | None,
-) -> Array:
-    return _perturbed(xp, value, sign, relative, shift, first_runs)
-
-
-@elementwise
 def _perturb_by_hash(
     xp: Math,
     value: Array,
@@ -240,6 +232,9 @@ def _perturbed(
         return noisy
     run, flushed = first_runs
     return xp.where(run < 0, value, xp.where((run < _UNDERFLOWING_RUNS) & (abs(noisy) < flushed), 0.0, noisy))
+
+
+_perturb = elementwise(_perturbed)
 
 
 @elementwise

@@ -13,7 +13,7 @@ from kernelproof.numerics.random import random_key
 from kernelproof.numerics.spread import Spread
 from kernelproof.ops.base import Pass
 from kernelproof.ops.defined import distributions, maps, pools, structured
-from kernelproof.ops.defined.distributions import INF, LARGE, NAN, UNREAD, ZEROS
+from kernelproof.ops.defined.distributions import INF, LARGE, UNREAD, ZEROS
 from kernelproof.ops.defined.problem import Defined
 from kernelproof.ops.defined.reference import ReferenceRaised
 from kernelproof.ops.defined.sensitivity import describe_bound
@@ -43,9 +43,9 @@ def samples(problem: Defined, xp: Arrays, sampling: Sampling) -> Iterator[Sample
     calls, free = Calls(problem, xp, sampling), problem.definition.free
     special = distributions.special_draws(problem.specs, calls.sizes, free, problem.signature.with_unread)
     affordable = max(_MOST_DRAWN // sum(math.prod(each.shape(calls.sizes)) for each in problem.specs), 2)
-    if problem.signature.has_state:
-        for distribution in (each for each in (NAN, INF) if special.pop(each)):
-            yield LeftOut(distribution, "a kernel that takes a recurrence in chunks spreads them to earlier steps")
+    for distribution, reason in problem.signature.disputed.items():
+        if special.pop(distribution):
+            yield LeftOut(distribution, reason)
     draws = max(
         min(math.ceil(_FEWEST_VALUES / min(output.size for output in problem.outputs)), affordable),
         structured.SORTED_DRAWS * any(each.is_sorted for each in problem.specs),

@@ -36,7 +36,7 @@ class Signature:
     # How many codes the free axes can have, multiplied, before they cost more than the weights that they share.
     cheap_codes: int = 0
     pools: Mapping[str, bool] = field(default_factory=dict)  # The sizes that are only looked up, and if written to.
-    has_state: bool = False  # It is a recurrence that a kernel may take in chunks.
+    disputed: Mapping[str, str] = field(default_factory=dict)  # Distributions that no call has, with the reasons.
 
 
 def signature_of(
@@ -78,7 +78,7 @@ def signature_of(
         outputs, cheap_codes = _at_real_sizes(probe, real, outputs), _shared_per_index(probe, real)
     arguments = (each for each in inputs if not each.is_parameter)
     with_unread = [each.name for each in arguments if each.name in unread or found_pools.keys() & set(each.dims)]
-    return Signature(outputs, keys, why_only_on_host, tuple(with_unread), cheap_codes, found_pools, recording.has_state)
+    return Signature(outputs, keys, why_only_on_host, tuple(with_unread), cheap_codes, found_pools, recording.disputed)
 
 
 def outputs_of(probe: Probe, sizes: Mapping[str, int]) -> tuple[tuple[Output, ...], tuple[object, ...]]:
