@@ -97,6 +97,10 @@ def test_values_get_both_signs_unless_the_reference_needs_otherwise():
     assert (bool((a.abs() <= 1).all()), bool((decay <= 0).all())) == (True, True)
 
 
+def test_a_tensor_with_no_axes_gets_both_signs_too():
+    assert_correct(torch.relu, kernelproof.define(torch.relu, example=(torch.tensor(-8.0),)))
+
+
 def test_a_triangular_example_stays_so_and_labels_are_kept():
     example = torch.rand(20, 20).triu(), torch.randint(0, 2, (40,)) * 2.0 - 1
     problem = kernelproof.define(lambda a, y: a.sum(0)[:, None] * y, example=example)

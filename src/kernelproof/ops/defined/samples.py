@@ -13,7 +13,7 @@ from kernelproof.numerics.random import random_key
 from kernelproof.numerics.spread import Spread
 from kernelproof.ops.base import Pass
 from kernelproof.ops.defined import distributions, maps, pools, structured
-from kernelproof.ops.defined.distributions import INF, LARGE, UNREAD, ZEROS
+from kernelproof.ops.defined.distributions import INF, LARGE, UNREAD
 from kernelproof.ops.defined.problem import Defined
 from kernelproof.ops.defined.reference import ReferenceRaised
 from kernelproof.ops.defined.sensitivity import describe_bound
@@ -139,7 +139,7 @@ class Calls:
             return self.sample(distribution, draw, number, is_thorough=is_thorough)
         sample.slow_path = self._slow_path
         # What an example calls ordinary may all give zeros, as a ReLU does after a large bias, or a test of equality.
-        sample.counts_as_proof |= distribution in (LARGE, ZEROS) and self._problem.definition.example is not None
+        sample.counts_as_proof |= self._problem.definition.example is not None
         if self._is_provisional:
             sample.thorough = functools.cache(lambda: self.sample(distribution, draw, number, is_thorough=True))
         return sample

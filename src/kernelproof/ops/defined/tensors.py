@@ -1,5 +1,6 @@
 """Between the arrays of a namespace, which are NumPy's on the host, and the tensors that a reference needs."""
 
+import numpy as np
 import torch
 from torch import Tensor
 
@@ -28,7 +29,7 @@ def device_of(xp: Arrays) -> torch.device:
 
 def typed_tensor(values: Array, fmt: Format) -> Tensor:
     """A new, contiguous tensor of fp64 values that the format holds exactly."""
-    tensor = as_tensor(values if isinstance(values, Tensor) else values.copy())
+    tensor = as_tensor(values if isinstance(values, Tensor) else np.array(values))
     return tensor.to(getattr(torch, fmt.array_name), memory_format=torch.contiguous_format, copy=True)
 
 
