@@ -197,7 +197,7 @@ _OUR_OWN = (
     (r"0\x20more", rf"\band {_COUNT} more(?=[,;]| such reasons|$)|{START}{_COUNT} more findings"),
     ("symptom", rf"{START}{_COUNT} failures share one symptom"),
     ("declare", rf"{START}{_COUNT} failures? pass(?:es)? with --declare\b"),
-    ("variants", rf"\bvariants checked: {_COUNT}{_END}"),
+    ("variants", rf"\bvariants (?:checked|that refused the problem): {_COUNT}{_END}"),
     ("skipped xfailed passed unsupported oom run", rf"^(?:skipped|xfailed|passed|unsupported|oom|not-run) {_COUNT}: "),
     ("finding findings", r"\b(?:no|\d++) findings? in [\d,]++ files?, with [\d,]++ objects? and [\d,]++ kernels?"),
     (r"0\x20in\x20this\x20file\b", rf"(?:cases |, ){_COUNT} in this file"),

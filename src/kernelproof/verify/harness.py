@@ -196,6 +196,7 @@ class Harness:
             left_out=(*self._left_out.values(), *lacking),
             failures=tuple(failures),
             right_variants=tuple(right),
+            refused_variants=sum(bool(state.refusal) for state in states),
             unguarded=() if self._operands.caller.returns_gradients else tuple(self._operands.unguarded),
             requirements=tuple(name for name in self._required if name not in self._left_out),
             bound=self._bound,

@@ -18,6 +18,7 @@ class Findings:
     left_out: tuple[LeftOut, ...] = ()
     failures: tuple[Failure, ...] = ()  # One for each variant that failed.
     right_variants: tuple[str, ...] = ()  # Those that went through every call. A lone kernel has an empty name.
+    refused_variants: int = 0  # How many said that they do not support the problem.
     unguarded: tuple[str, ...] = ()  # The outputs that the kernel allocated itself.
     requirements: tuple[str, ...] = ()  # Those that were checked.
     bound: str = ""  # How tight it is, if it is an estimate.

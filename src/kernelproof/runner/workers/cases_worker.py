@@ -67,7 +67,10 @@ def judge(
     message = _message(bound, problem, verdict, built_in=built_in)
     right = verdict.findings.right_variants
     if verdict.passed and options.solutions:
-        message["reason"] = "; ".join(filter(None, (f"variants checked: {len(right):,}", message["reason"])))
+        counts = [f"variants checked: {len(right):,}"]
+        if refused := verdict.findings.refused_variants:
+            counts.append(f"variants that refused the problem: {refused:,}")
+        message["reason"] = "; ".join(filter(None, (*counts, message["reason"])))
     if options.solutions:
         wrong = {each.variant: wording.cause(each) or wording.own_reason(each) for each in verdict.findings.failures}
         if any(variants := wrong | dict.fromkeys(right, "")):
