@@ -42,7 +42,10 @@ def main():
     faults = [rule for rule in setting.rules if rule.symptoms and rule.where.holds(scene)]
     for rule in faults:
         number, problem = firsts.get(rule, (None, ""))
-        print(f"{counts[rule]:6,}  {rule.reason}" + (f"\n        first as number {number:,}: {problem}" if problem else ""))
+        print(
+            f"{counts[rule]:6,}  {rule.reason}"
+            + (f"\n        first as number {number:,}: {problem}" if problem else "")
+        )
     checked = sum(result.outcome not in UNCHECKED for result in run.results)
     print(f"{len(firsts)} of {len(faults)} rules have matched, in {checked:,} checked problems. No rule knows these:")
     for symptom, problems in sorted(unknown.items()):

@@ -81,3 +81,18 @@ def test_a_scale_that_is_nan_must_not_be_swallowed(keys, name, quiet_numpy):
 
     assert check(right, problem)
     assert "swallowed" in check(swallowing, problem).cause
+
+
+@pytest.mark.parametrize(
+    "keys",
+    [
+        "m=65,n=128,k=48,aux=f64",
+        "m=64,n=16,k=1,dtype=f8e5m2fnuz,dtype_b=bf16,batch=3,out=f64,act=gelu_tanh,aux=f8e5m2,backward=1",
+        "m=32,n=1,k=72,out=f64,saturate=1",
+        "m=256,n=1,k=4,dtype=f6e3m2,bias=f8e4m3fnuz,dbias=d",
+    ],
+)
+@pytest.mark.parametrize("seed", range(3))
+def test_an_output_may_be_wider_or_far_narrower_than_the_sums(keys, seed):
+    problem = parse_problem(f"matmul:{keys}")
+    assert check(numpy_kernel.kernel(problem), problem, seed=seed)

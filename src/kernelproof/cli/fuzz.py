@@ -79,7 +79,7 @@ def fuzz(
     gpu_lock: GpuLock = None,
     timeout: Timeout = 120,
     startup_timeout: StartupTimeout = 600,
-    triage: Annotated[int, Option(metavar="0|1", min=0, help="With 0, findings are not shrunk.")] = 1,
+    triage: Annotated[int, Option(metavar="N", min=0, help="With 0, findings are not shrunk.")] = 1,
     triage_budget: Annotated[float, Option(metavar="TIME", parser=budget, help="For shrinking the findings.")] = 120,
     allow: Allow = None,
     as_json: Json = False,

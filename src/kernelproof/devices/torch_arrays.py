@@ -130,7 +130,8 @@ class TorchArrays(PortableMath, Arrays):
         return places.scatter_reduce_(0, self.to_int(index), self.arange(0, len(index)), "amin", include_self=False)
 
     def matmul(self, x: Array, y: Array) -> Array:
-        return x @ y
+        # `@` takes twice as long on the host to find out the same.
+        return torch.bmm(x, y) if x.ndim == y.ndim == 3 and x.shape[0] == y.shape[0] else x @ y
 
 
 @contextlib.contextmanager

@@ -145,7 +145,9 @@ class TorchDevice(Device):
 
     def untyped(self, array: Array, fmt: Format) -> Array:
         array = array if array.data_ptr() else array.clone()  # Autograd's zeros have no memory until then.
-        return array.detach().resolve_neg().view(INTEGERS[fmt.itemsize])
+        if array.requires_grad or array.is_neg():
+            array = array.detach().resolve_neg()
+        return array.view(INTEGERS[fmt.itemsize])
 
     def gradients(self, forward: Callable[[], object], inputs: Sequence[Array], grad: Array) -> tuple[Array, ...]:
         for tensor in inputs:

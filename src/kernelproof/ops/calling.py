@@ -173,4 +173,5 @@ def returned_bits(result: Any, device: Device, spec: TensorSpec) -> Array:
         raise BadResult(f"{returned} the type {dtype}, not {spec.format.array_name} ({spec.name}={spec.format})")
     if place != device.name:
         raise BadResult(f"{returned} a tensor on {place}, not on {device.name}")
-    return device.xp.permute(device.untyped(result, spec.format), spec.fold_order).reshape(spec.folded_shape)
+    bits, order = device.untyped(result, spec.format), spec.fold_order
+    return (bits if order == sorted(order) else device.xp.permute(bits, order)).reshape(spec.folded_shape)

@@ -23,7 +23,7 @@ def kernel(problem: Matmul) -> Callable[..., object]:
     working = np.dtype(np.float64 if arithmetic.acc is F64 or arithmetic.is_integer else np.float32)
 
     def stored(values: Array, fmt: Format, saturate: bool) -> Array:
-        values = np.clip(values, -fmt.largest, fmt.largest) if saturate else values
+        values = np.clip(values.astype(np.float64), -fmt.largest, fmt.largest) if saturate else values
         return (
             fmt.encode(values).view(fmt.dtype)
             if fmt.itemsize == 1 or fmt.is_integer

@@ -118,7 +118,8 @@ def summed_output_views(panels: Iterable[OutputPanel], fmt: Format, kept_axis: s
     for kept, sums, count in found.values():
         working = arithmetic.working
         estimate = _sum_of_outputs(xp, tuple(sums), Summation.of(working.roundoff, count), working.largest)
-        yield kept.view_of_vector(allow(xp, estimate, Cast(fmt, may_truncate=arithmetic.may_truncate)))
+        cast = Cast(fmt, may_truncate=arithmetic.may_truncate, saturate=fmt.kind == "f8")
+        yield kept.view_of_vector(allow(xp, estimate, cast))
 
 
 def summed_input_view(panel: AxisPanel, fmt: Format, *, may_truncate: bool) -> GatherView[Intervals]:

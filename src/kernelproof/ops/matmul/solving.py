@@ -87,8 +87,6 @@ def answers(small: SmallMatmul, output: str) -> Intervals:
     xp, arithmetic, epilogue = small.a.xp, small.arithmetic, small.epilogue
     if output == "aux" and epilogue.aux:
         value, fmt = _before_activation(small), epilogue.aux
-        if fmt.largest > arithmetic.acc.largest:  # A sum that has overflowed stays Inf, though this type would hold it.
-            value = value._replace(undefined=value.undefined | (abs(value.reference) > arithmetic.acc.largest))
     else:
         is_used_again = epilogue.amax or epilogue.dbias == "d"
         value, fmt = activated(small) if is_used_again else _activated(small), arithmetic.out
@@ -96,6 +94,8 @@ def answers(small: SmallMatmul, output: str) -> Intervals:
             error = 0.0 if small.a.recipe.has_whole_numbers else 2 * arithmetic.working.roundoff
             ceiling = (arithmetic.working if arithmetic.is_integer else arithmetic.narrowest).largest
             value = _scaled_output(xp, value, output_scale(small.a, "scale_d"), error, ceiling)
+    if fmt.largest > arithmetic.working.largest and epilogue != PLAIN:
+        value = _widened(xp, value, arithmetic.working.smallest, arithmetic.working.largest)
     saturate = small.saturate if fmt is arithmetic.out else fmt.kind == "f8"
     cast = Cast(fmt, arithmetic.may_flush, arithmetic.may_truncate, saturate, may_keep_inf=arithmetic.may_keep_inf)
     return allow(xp, value, cast, small.table_shape)
@@ -328,3 +328,10 @@ def _scaled_output(xp: Math, value: Estimate, scale: Array, error: Array, ceilin
     # A result that has overflowed on the way does not come back into range.
     is_lost = xp.isfinite(x) & (abs(x) + bound > ceiling)
     return Estimate(scale * x, scale * (bound + error * abs(x)), undefined | is_lost)
+
+
+@elementwise
+def _widened(xp: Math, value: Estimate, smallest: Array, largest: Array) -> Estimate:
+    """An epilogue's result underflows and overflows in its working type, though the output's would hold it."""
+    x, bound, undefined = value
+    return Estimate(x, bound + xp.where(x == 0, 0.0, smallest), undefined | (xp.isfinite(x) & (abs(x) > largest)))

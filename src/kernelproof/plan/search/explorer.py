@@ -90,7 +90,7 @@ class Explorer:
                 drawn = self._valid(fields, heeds_experience=attempt < _PATIENCE)
                 if drawn is None:
                     continue
-                cost = self._cost(drawn.problem)
+                cost = self.cost(drawn.problem)
                 if self._budget.affords(cost):
                     self._budget.spend(cost)
                     return self._taken(drawn)
@@ -114,7 +114,7 @@ class Explorer:
                 elements = limit[0] // (spec.format.itemsize if limit[1] else 1)
                 with contextlib.suppress(InputError):
                     problem = space.problem(fields := space.lengthened(rng, start.fields, key, elements / spec.size))
-                    cost = self._cost(problem)
+                    cost = self.cost(problem)
                     if problem.operands[spec.name].size > elements and cost <= MOST_HUGE_COST:
                         self._huge_counts[spec.name, key, limit] += 1
                         self._budget.spend_on_huge(cost)
@@ -204,7 +204,7 @@ class Explorer:
         self._has_had_valid_keys = True
         return None if str(problem) in self._ids else Drawn(problem, fields, features)
 
-    def _cost(self, problem: Problem) -> float:
+    def cost(self, problem: Problem) -> float:
         return self._machine.cost(problem, self.space.effort(problem))
 
     def _taken(self, drawn: Drawn) -> Drawn:

@@ -75,6 +75,12 @@ class Search:
                 raise InputError(f"no problem of {name} has those keys: {explorer.why_none}")
         return None
 
+    @property
+    def latest_cost(self) -> float:
+        """About how many of the smallest checks take as long as that of the latest problem."""
+        explorer, drawn = self._unlearned[self.count - 1]
+        return explorer.cost(drawn.problem)
+
     def observe(self, number: int, observation: Observation) -> None:
         self._observations[number] = observation
 

@@ -116,7 +116,14 @@ class _Session:
             self._stop_if_signalled()
 
         probers = [Prober(self._drivers[name], slot, self._request.limits) for slot in slots]
-        hunt = Hunt(name, search, probers, functools.partial(self._treatment_of, name), self._record)
+        hunt = Hunt(
+            name,
+            search,
+            probers,
+            self._request.limits.test_s,
+            functools.partial(self._treatment_of, name),
+            self._record,
+        )
         try:
             hunt.run(extent, tick)
         finally:

@@ -10,7 +10,7 @@ from dataclasses import dataclass
 from msgspec.structs import replace
 
 from kernelproof.plan.expectations import Expectations
-from kernelproof.plan.rules.rule import Treatment, Verb
+from kernelproof.plan.rules.rule import Override, Treatment, Verb
 from kernelproof.plan.search.explorer import Ending, Observation
 from kernelproof.plan.search.search import Search
 from kernelproof.results.outcome import TRIAGED, Incident, Outcome, Result
@@ -18,6 +18,7 @@ from kernelproof.runner.driver import TICK_S, Judged
 from kernelproof.runner.prober import LostBetweenChecks, Prober, Question
 
 _QUEUED = 6  # Questions for each worker, which is enough to last for a round of ours.
+_COST_OF_A_LIMIT = 100  # A problem that costs more gets more than the time limit, in proportion.
 _NUMBERS = re.compile(r"\d+")
 _NEEDS_ANOTHER_PROCESS = "its rule gives it another backend or other variables, which a search cannot"
 
@@ -42,11 +43,12 @@ class Hunt:
         suite: str,
         search: Search,
         probers: Sequence[Prober],
+        limit_s: float,
         treatment_of: Callable[[str], Treatment | None],
         record: Callable[[Result | Incident], None],
     ) -> None:
         self._suite, self._search, self._probers = suite, search, probers
-        self._treatment_of, self._record = treatment_of, record
+        self._limit_s, self._treatment_of, self._record = limit_s, treatment_of, record
         self._asked: dict[str, tuple[int, Treatment | None]] = {}  # By id: its number in the search, and its rules.
         self._waiting: collections.deque[Question] = collections.deque()  # Those of workers that have been lost.
         self.began: float | None = None
@@ -94,18 +96,13 @@ class Hunt:
     def _prepare(self, name: str) -> None:
         treatment = self._treatment_of(name)
         self._asked[name] = self._search.count - 1, treatment
-        if treatment is None:
-            self._waiting.append(Question(name, is_drawn=True))
-            return
-        override = treatment.override
-        if treatment.verb is Verb.SKIP or override.backend or override.env:
+        override = treatment.override if treatment else Override()
+        if (treatment and treatment.verb is Verb.SKIP) or override.backend or override.env:
             self._take(Judged(name, Outcome.SKIPPED, _NEEDS_ANOTHER_PROCESS), lost_worker=False)
             return
-        self._waiting.append(
-            Question(
-                name, True, declare=override.declare or "", repeat=override.repeat or 1, limit_s=override.timeout_s
-            )
-        )
+        limit_s = (override.timeout_s or self._limit_s) * max(self._search.latest_cost / _COST_OF_A_LIMIT, 1.0)
+        declare, repeat = override.declare or "", override.repeat or 1
+        self._waiting.append(Question(name, is_drawn=True, declare=declare, repeat=repeat, limit_s=limit_s))
 
     def _take(self, verdict: Judged, *, lost_worker: bool) -> None:
         number, treatment = self._asked.pop(verdict.id)
