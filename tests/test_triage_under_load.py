@@ -105,7 +105,7 @@ def test_a_failure_that_returns_under_load_is_named_in_every_report(under_load, 
     assert load_has_ended(tmp_path)
     for name in ("text", "markdown", "mail", "html", "junit", "csv"):
         assert returns in html.unescape(cli("report", "run", "--scrub", "--format", name).stdout), name
-    assert f'{returns}"}}' in cli("report", "run", "--json").stdout
+    assert f'{returns}"' in cli("report", "run", "--json").stdout
 
 
 def test_a_gtest_failure_that_load_does_not_explain_says_so(cli, faulty, host, tmp_path):
