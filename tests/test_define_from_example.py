@@ -188,6 +188,12 @@ def test_attention_may_skip_the_nan_that_a_mask_hides_but_not_swallow_another():
     assert "(NaN)" in check(lambda q, k, v: by_row(q, k, v.nan_to_num()), problem).reason
 
 
+def test_a_bag_of_embeddings_is_summed_in_fp64_too():
+    problem = kernelproof.define(nn.EmbeddingBag(50, 4, mode="sum"), example=(torch.randint(50, (6, 3)),))
+    assert_correct(nn.EmbeddingBag(50, 4, mode="sum"), problem)
+    assert not check(nn.EmbeddingBag(50, 4, mode="mean"), problem)
+
+
 def test_running_statistics_are_checked():
     problem = kernelproof.define(nn.BatchNorm1d(12), example=(torch.rand(30, 12),), backward=True)
     assert_correct(nn.BatchNorm1d(12), problem)
@@ -201,6 +207,7 @@ def test_running_statistics_are_checked():
         (lambda x: x + np.random.default_rng().normal(), {}, "two results for the same inputs"),
         (nn.Linear(5, 5), {}, "given the example, raised RuntimeError"),
         (nn.Tanh, {}, "give an instance"),
+        (torch.Tensor.to_sparse, {}, "it returns a sparse tensor"),
         (nn.LazyLinear(3), {}, "call the module once first"),
         (torch.sin, {"example": (1.0,)}, "no tensor"),
         (torch.sin, {"example": torch.ones(3, dtype=torch.complex64)}, "is of complex64"),

@@ -222,7 +222,7 @@ def _suit(
 
 
 def _are_finite(tensors: Iterable[Tensor]) -> bool:
-    return all(each.double().isfinite().all() for each in tensors)
+    return all(each.double().isfinite().all() for each in tensors if each.layout == torch.strided)
 
 
 def _free_sizes(

@@ -55,6 +55,8 @@ def run(definition: Definition, inputs: Mapping[str, Tensor], differentiated: Se
     for other in others:
         if not isinstance(other, Tensor):
             raise InputError(f"it returns a {type(other).__name__}; return a tensor, or a tuple of them")
+        if other.layout != torch.strided:
+            raise InputError("it returns a sparse tensor; return a dense one")
     outputs = {}
     for name in definition.mutates:
         value = written[name] if name in written else others.pop(0) if others else None

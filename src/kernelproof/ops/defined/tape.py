@@ -233,6 +233,8 @@ def _take_step(step: Step, take: Take, memory: Memory) -> None:
     for slot, result in zip(step.results, take(step, memory.fetch(step.arguments), keywords), strict=True):
         if slot is None:
             continue
+        if result.shape != memory.shape_of(slot) and 0 in slot.shape and step.name.startswith("embedding_bag"):
+            result = result.new_empty(memory.shape_of(slot))  # Its fast path for f32 leaves some tables out.
         if result.shape != memory.shape_of(slot):
             raise SizeChanged(f"the size of what {step.name} gives depends on rounding")
         memory.store(slot, result)
