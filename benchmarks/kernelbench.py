@@ -7,6 +7,7 @@ Each module's record is written as it ends, and a second run with the same `--ou
 
 import argparse
 import collections
+import faulthandler
 import json
 import multiprocessing
 import multiprocessing.connection
@@ -128,11 +129,13 @@ def work(connection, options):
     connection.send(None)
     while file := connection.recv():
         record = {"file": file}
+        faulthandler.dump_traceback_later(0.9 * options.limit)  # It shows where a module that times out has been.
         try:
             measure(file, options, record)
         except Exception as error:
             is_memory = isinstance(error, torch.OutOfMemoryError)
             record |= {"outcome": "oom" if is_memory else "error", "verdict": traceback.format_exc()[-3000:]}
+        faulthandler.cancel_dump_traceback_later()
         kernelbench.problem_in.cache_clear()
         if options.device != "cpu":
             record["peak_gib"] = round(torch.cuda.max_memory_allocated() / 2**30, 1)
@@ -154,7 +157,7 @@ def gibibytes(file):
     is_whole = (
         not result.ndim or "Frobenius" in file or any("BatchNorm" in type(each).__name__ for each in model.modules())
     )
-    return 2 + (2 * given + 4 * max(sizes)) * (4 if is_whole else 1) / 2**30
+    return 2 + (1.5 * given + 3 * max(sizes)) * (4 if is_whole else 1) / 2**30
 
 
 def run_all(files, options):

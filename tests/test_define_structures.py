@@ -5,7 +5,7 @@ import re
 import numpy as np
 import pytest
 
-from kernelproof import InputError, assert_correct, check, define
+from kernelproof import InputError, assert_correct, assert_matches, check, define
 from kernelproof.devices.numpy_arrays import HOST
 from kernelproof.ops.defined import pools
 
@@ -267,3 +267,27 @@ def test_a_chunked_kernel_passes_against_its_recurrence_and_a_small_error_does_n
     assert "left out: NaN and Inf (a kernel that takes a recurrence in chunks" in check(chunked, problem).note
     assert "too large" in check(lambda *each: chunked(*each, factor), problem).cause
     assert not check(lambda *each: chunked(*each, carries=False), problem)
+
+
+def test_the_host_takes_a_gpus_tables_of_a_long_problem(fused_check, monkeypatch):
+    monkeypatch.setattr("kernelproof.ops.defined.recording._MOST_STEPS", 0)
+    problem = define(lambda x: x * x.sigmoid(), inputs={"x": "bf16[rows,64] -3..3"}, sizes={"rows": 64}, free="rows")
+    assert "too large" in fused_check(lambda x: 1.05 * x * x.sigmoid(), problem).cause
+
+
+def test_a_kernel_may_skip_what_the_reference_masks_with_zeros():
+    def reference(v):
+        return (torch.ones(8, 8).tril() * v[:, 0]) @ v
+
+    def by_row(v):
+        return torch.stack([v[: at + 1, 0] @ v[: at + 1] for at in range(8)])
+
+    problem = define(reference, inputs={"v": "f32[8,2] no inf"})
+    for seed in range(4):
+        assert_correct(by_row, problem, seed=seed)
+
+
+def test_a_mean_of_millions_keeps_a_bound_below_one_percent():
+    x = torch.rand(3_000_000)
+    with pytest.raises(AssertionError, match="the only value is wrong"):
+        assert_matches(1.01 * x.mean(), torch.mean, x)

@@ -21,6 +21,9 @@ def taken_otherwise(
         is_finite = values.isfinite()
         is_reached = take([(weights != 0).double(), (~is_finite).double()]) > 0
         return result.where(is_reached, take([weights, values.where(is_finite, 0.0)]))
+    if step.name == "mul" and len(step.operands) == 2 and not step.part_of and not step.operator._schema.is_mutable:
+        is_masked = take([(each != 0).double() for each in arguments]) == 0  # By a mask of zeros and weights.
+        return result.masked_fill(is_masked, 0)
     if step.name == "add" and len(step.operands) == 2 and step.operands[1].shape and result.is_floating_point():
         logits, mask = arguments[:2]  # It also skips the logits that a mask of -Inf hides.
         is_hidden = take([logits.new_zeros(logits.shape), mask]) == -math.inf

@@ -24,6 +24,7 @@ _ROUNDING, _ARITHMETIC = 1.5, 3.0
 _TF32 = 2.0**-10
 _DRIFT = 1 / 256  # For each term of a sum. Like terms, and units that truncate, make errors share a sign.
 _LONGEST_RUN = 1 << 20  # Of terms that are added one by one. In f32, a longer sum has to be split to be any good.
+_LONGEST_ABSORBING = 1 << 17  # Of terms that meet one running sum. From 2^23 on, that would absorb them all.
 # A chunked kernel takes a decay as exp of a difference of running sums, and so loses what those sums round away.
 _CHUNKED = 64.0
 _MOST_POOLED = 1 << 24  # Signs. A larger tensor's are hashed, which takes no memory.
@@ -279,7 +280,7 @@ def _own_errors(step: Step, declared: Declared, *, is_last: bool) -> _Errors:
     fmt = TYPES[str(result.dtype.to_real()).removeprefix("torch.")]
     wide = F64 if fmt is F64 else F32
     narrowest = min(fmt, declared.partials or fmt, key=lambda each: each.precision)
-    terms = min(_terms(step, name, result), _LONGEST_RUN)
+    terms = min(all_terms := _terms(step, name, result), _LONGEST_RUN)
     inner = _ARITHMETIC * wide.roundoff * (math.sqrt(terms) + _DRIFT * terms)
     rounding = _Error.of_rounding(wide if is_last else narrowest)
     if terms > 1 and declared.partials:
@@ -297,7 +298,8 @@ def _own_errors(step: Step, declared: Declared, *, is_last: bool) -> _Errors:
         if isinstance(each, Slot) and each.is_float and at not in written and not is_plain
     }
     arithmetic = _Error(inner + factors, inner if name in operators.BY_WAY_OF_ONE else 0.0, 2 * wide.smallest_normal)
-    return _Errors(operands, arithmetic + rounding, 2 * wide.roundoff if name in ("sum", "mean") else 0.0)
+    absorbed = 2 * wide.roundoff * min(_LONGEST_ABSORBING / max(all_terms, 1), 1.0)
+    return _Errors(operands, arithmetic + rounding, absorbed if name in ("sum", "mean") else 0.0)
 
 
 def _terms(step: Step, name: str, result: Slot) -> float:

@@ -43,7 +43,7 @@ class Solution:
         """A copy of what a GPU has solved."""
 
         def fetched(parts: Any) -> Any:
-            return rebuilt(parts, [None if each is None else xp.to_numpy(each) for each in parts])
+            return rebuilt(parts, [xp.to_numpy(each) if hasattr(each, "shape") else each for each in parts])
 
         return replace(
             self,
@@ -185,7 +185,6 @@ class Solver:
     def _solve(self, distribution: str, draw: int, *, is_thorough: bool) -> Solution:
         problem, xp, sizes, free = self._problem, self._xp, self._sizes, self._problem.definition.free
         key, broadcast, data = self._key(distribution, draw), problem.broadcast_axes, self.inputs(distribution, draw)
-        self._noise.may_meet_non_finite = distribution in distributions.NON_FINITE
         with_grads = [each for each in problem.results if each.name in problem.grads]
         grads = {each.name: (self._draw_grad(key, each), each.format) for each in with_grads}
         differentiated = () if distribution in distributions.NON_FINITE else problem.differentiated
@@ -196,6 +195,7 @@ class Solver:
                 unread = self._recording(small).unread_elements(small, len(problem.results))
                 small = replace(small, values=values.with_poison(xp, problem.specs, data, unread, broadcast))
             recording = self._recording(small)
+            self._noise.may_meet_non_finite = distribution in distributions.NON_FINITE and recording.has_products
             estimates, spreads = recording.estimates(
                 small, self._noise, key, with_spreads=not (distribution or draw), is_thorough=is_thorough
             )
