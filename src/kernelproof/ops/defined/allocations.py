@@ -10,6 +10,7 @@ from kernelproof.ops.defined.operators import FACTORIES
 from kernelproof.ops.defined.tape import name_of
 
 _BAND_BYTES = 64 << 10  # A multiple of every alignment.
+_MOST_BYTES = 1 << 30  # A tensor is there twice for a moment, for which a case past 2^31 elements has no room.
 _BAND_BYTE = 0xB7  # As any floating type it is finite and small, so that adding to it shows.
 
 
@@ -19,6 +20,10 @@ class GuardedAllocations(TorchDispatchMode):
     def __init__(self) -> None:
         super().__init__()  # type: ignore[no-untyped-call]
         self._made: list[tuple[Tensor, tuple[int, ...], int]] = []  # The bands, the shape and the itemsize.
+
+    def __enter__(self) -> Any:
+        self._made = []
+        return super().__enter__()  # type: ignore[no-untyped-call]
 
     @classmethod
     def ignore_compile_internals(cls) -> bool:
@@ -30,7 +35,8 @@ class GuardedAllocations(TorchDispatchMode):
             return result
         if result.numel() < 2 or result.layout != torch.strided or result.is_meta or result.is_quantized:
             return result
-        size = result.untyped_storage().nbytes()
+        if (size := result.untyped_storage().nbytes()) > _MOST_BYTES:
+            return result
         memory = torch.empty(size + 2 * _BAND_BYTES, dtype=torch.uint8, device=result.device)
         bands = memory.as_strided((2, _BAND_BYTES), (_BAND_BYTES + size, 1)).fill_(_BAND_BYTE)
         inner = memory.untyped_storage()[_BAND_BYTES : _BAND_BYTES + size]

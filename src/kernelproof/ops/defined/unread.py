@@ -85,9 +85,10 @@ class _Needs:
         view = self.of(slot)
         is_needed = torch.ones_like(view) if where is None else (where != 0).to(view.dtype)
         # Elements of a view may share their memory, which only a sum by index gets right.
-        places = torch.arange(slot.offset, slot.offset + slot.span, device=self._device)
-        places = places.as_strided(slot.shape, slot.strides).reshape(-1)
-        self._storages[slot.storage].index_add_(0, places, is_needed.reshape(-1))
+        places = torch.full((), slot.offset, device=self._device)
+        for length, stride in zip(slot.shape, slot.strides, strict=True):
+            places = places[..., None] + stride * torch.arange(length, device=self._device)
+        self._storages[slot.storage].index_add_(0, places.reshape(-1), is_needed.reshape(-1))
 
 
 def _pass_needs_on(step: Step, needs: _Needs, arguments: list[Any] | None) -> None:
