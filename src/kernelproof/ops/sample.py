@@ -102,6 +102,9 @@ class Sample:
         # If a matmul's first codes are all ones, and so count the terms: how many codes A and B have.
         self.ones_code_count: tuple[int, int] | None = None
         self.describe_bound: Callable[[], str] | None = None  # For a bound that is an estimate.
+        # Where one output's right values depend on another output, this sets `answers` anew after each call. Its
+        # argument gives an output's bits as the kernel left them, with the kernel's axes and in the arrays of `xp`.
+        self.follow_outputs: Callable[[Sample, Callable[[str], Array]], None] | None = None
         self.slow_path = ""  # Why it is solved on the host, though `xp` is a GPU's.
         self.thorough: Callable[[], Sample] | None = (
             None  # The same call with its final bounds, if these are quick ones.

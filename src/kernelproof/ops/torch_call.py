@@ -29,6 +29,20 @@ class Allowed:
 
 
 @dataclass(frozen=True)
+class Quoted:
+    """A `Forward` whose source a script quotes, since it reads shapes or passes functions, and so cannot be recorded.
+
+    The function takes the tensors, and the settings by keyword. Of its module's names it may use only `torch`.
+    """
+
+    function: Callable[..., dict[str, Tensor]]
+    settings: Mapping[str, object]
+
+    def __call__(self, tensors: Tensors) -> dict[str, Tensor]:
+        return self.function(tensors, **self.settings)
+
+
+@dataclass(frozen=True)
 class TorchCall:
     """The forward call for one problem. Autograd supplies the backward one."""
 

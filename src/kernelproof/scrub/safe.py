@@ -106,7 +106,8 @@ _VERSIONS = (
     ("git commit", r"(?:\bgit version:|\b[Cc]ommit:?) (?=\d*+[a-f])[\da-f]{7,40}\b"),
 )
 
-REGISTRY = "matmul attention conv layer_norm rms_norm group_norm batch_norm"
+# Every id names its type, so any operation is known by that. People also write these without one.
+_OPERATION = r"(?:matmul|attention|conv|[a-z]++_norm|[a-z_]++(?=:[\w=,.+-]{0,300}?\bdtype=))"
 _WHOLE_KEYS = r"""m n k c batch heads kv_heads len kv_len dim v_dim rows cols size filter groups stride dilation padding
     output_padding pad offset step ld[a-z] stride_[a-z]++ (?:offset|pad)_[a-z_]++ swizzle scale_[a-d] pack
     alpha_vector backward amax saturate tf\d\d fast_acc causal masked_rows broadcast transposed bias weight training
@@ -125,8 +126,8 @@ _BENCH_FLAGS = """-[mnkcHWyxpquvljg] --size[mnk] --ld[a-e] --stride_[a-e] --batc
     --group_count --forw --scale[A-D] --activation_arg[12] --workspace"""
 _SIZES = (
     (
-        "matmul attention conv norm have",
-        rf"(?:(?<![\w.]){_one_of(REGISTRY)}:|^  all have ){_PAIR}(?:,{_PAIR})*+(?:#[A-Za-z_][\w/.-]*+)?",
+        "matmul attention conv norm dtype have",
+        rf"(?:(?<![\w.]){_OPERATION}:|^  all have ){_PAIR}(?:,{_PAIR})*+(?:#[A-Za-z_][\w/.-]*+)?",
     ),
     (
         r"\.py:\w",

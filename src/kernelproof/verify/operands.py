@@ -11,7 +11,7 @@ from kernelproof.devices.numpy_arrays import HOST
 from kernelproof.devices.stress import Stress
 from kernelproof.devices.tasks import Executor, FindDifferent, FindOutside, Search, Write
 from kernelproof.errors import SetupError, Unsupported
-from kernelproof.numerics.arrays import Array
+from kernelproof.numerics.arrays import Array, Arrays
 from kernelproof.numerics.spread import JointAnswer
 from kernelproof.ops.base import Problem
 from kernelproof.ops.calling import BadResult, Caller, match_results, returned_bits
@@ -105,6 +105,9 @@ class Operands:
         """
         if self.engine.xp is HOST:  # It copies in several threads, whose current stream is not ours.
             self.stressor.drain()
+        if sample.follow_outputs is not None:
+            with sample.xp.solving():
+                sample.follow_outputs(sample, lambda name: self._unfolded(name, outputs[name], sample.xp))
         found = (executor or self.engine.executor).search(self._searches(sample, outputs, unproven))
 
         def wait() -> set[Hashable]:
@@ -155,6 +158,12 @@ class Operands:
         while len(times) < _FEWEST_TIMED_CALLS or (len(times) < _MOST_TIMED_CALLS and sum(times) < _TIMED_S):
             times.append(device.seconds(call))
         return statistics.median(times)
+
+    def _unfolded(self, name: str, bits: Array, xp: Arrays) -> Array:
+        spec = self.problem.operands[name]
+        order, bits = spec.fold_order, self.engine.device.download(bits) if xp is HOST else bits
+        in_fold_order = bits.reshape([spec.shape[axis] for axis in order])
+        return xp.permute(in_fold_order, [order.index(axis) for axis in range(len(order))])
 
     def _writes(self, sample: Sample, poison: Poison) -> Iterator[Write]:
         in_place = self.problem.in_place

@@ -1,5 +1,6 @@
 """The torch calls that the backend makes for a problem, as source text for a script."""
 
+import inspect
 from collections.abc import Callable, Mapping, Sequence
 from typing import Any
 
@@ -12,7 +13,7 @@ from kernelproof.backends.base import DYNAMIC
 from kernelproof.backends.pytorch.switches import ATTENTION, environment_for, switches_for
 from kernelproof.errors import Unsupported
 from kernelproof.ops.base import GRAD, Problem
-from kernelproof.ops.torch_call import Forward, TorchCall
+from kernelproof.ops.torch_call import Forward, Quoted, TorchCall
 
 
 def kernel_source(problem: Problem, on_gpu: bool, output: str, variant: str, *, compile: str = "") -> str:
@@ -58,12 +59,8 @@ def _function(
     name: str, problem: Problem, forward: Forward, names: list[str], output: str, decorators: list[str], attention: str
 ) -> str:
     wanted, inner = problem.differentiated, [each for each in names if each != GRAD]
-    with _Recorder(inner) as recorder:
-        found = forward(recorder.inputs)
-    result = recorder.spell(found["out"] if wanted else found.get(output, recorder.inputs.get(output)))
-    lines = [*recorder.lines, f"return {result}"]
-    if lines[-2].startswith(f"{result} = "):
-        lines[-2:] = ["return" + lines[-2].removeprefix(f"{result} =")]
+    result = "out" if wanted else output
+    lines = _quoted(forward, inner, result) if isinstance(forward, Quoted) else _recorded(forward, inner, result)
     if attention in ATTENTION:
         context = f"with torch.nn.attention.sdpa_kernel(torch.nn.attention.SDPBackend.{ATTENTION[attention]}):"
         lines = [context, *(f"    {line}" for line in lines)]
@@ -80,6 +77,23 @@ def {name}({", ".join([*names, "**_"])}):
     return torch.autograd.grad({name}_forward({", ".join(inner)}), inputs, grad)[{wanted.index(output[1:])}]
 """
     return text
+
+
+def _quoted(forward: Quoted, names: Sequence[str], output: str) -> list[str]:
+    tensors = ", ".join(f'"{name}": {name}' for name in names)
+    settings = "".join(f", {key}={value!r}" for key, value in forward.settings.items())
+    call = f'return {forward.function.__name__}({{{tensors}}}{settings})["{output}"]'
+    return [*inspect.getsource(forward.function).splitlines(), "", call]
+
+
+def _recorded(forward: Forward, names: Sequence[str], output: str) -> list[str]:
+    with _Recorder(names) as recorder:
+        found = forward(recorder.inputs)
+    result = recorder.spell(found.get(output, recorder.inputs.get(output)))
+    lines = [*recorder.lines, f"return {result}"]
+    if lines[-2].startswith(f"{result} = "):
+        lines[-2:] = ["return" + lines[-2].removeprefix(f"{result} =")]
+    return lines
 
 
 class _Recorder(TorchFunctionMode):
