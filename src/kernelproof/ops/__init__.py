@@ -5,10 +5,10 @@ from collections.abc import Mapping, Sequence
 from types import ModuleType
 
 from kernelproof.errors import InputError, about, import_needing, unknown
-from kernelproof.ops import attention, conv, matmul, norm
+from kernelproof.ops import attention, conv, matmul, norm, quantize
 from kernelproof.ops.base import Op, Problem
 
-REGISTRY = {op.name: op for op in (matmul.MATMUL, attention.ATTENTION, conv.CONV, *norm.NORMS)}
+REGISTRY = {op.name: op for op in (matmul.MATMUL, attention.ATTENTION, conv.CONV, *norm.NORMS, quantize.QUANTIZE)}
 
 _EXAMPLE = "matmul:m=128,n=128,k=128,dtype=bf16"
 _IN_FILE = re.compile(r"\s*(?P<file>[^#]+\.py):(?P<name>[^\W\d]\w*)(?::(?P<keys>[^#]*))?(#.*)?\s*")

@@ -1,0 +1,33 @@
+"""What a quantiser's wrong values show of their cause."""
+
+import numpy as np
+
+from kernelproof.ops.evidence import Cause, Evidence, explain_by_position
+from kernelproof.ops.quantize import values
+from kernelproof.ops.quantize.problem import MX_NAN, Quantize
+
+_LOST_NAN = Cause.named(
+    "a NaN is lost", ": neither its value nor its block's scale shows it; if that is meant, give nan=any"
+)
+_TIES = Cause.named("ties are not rounded to even")
+
+
+def explain(problem: Quantize, evidence: Evidence) -> list[Cause]:
+    wrong = evidence.wrong
+    distribution = evidence.sample.call.distribution if evidence.sample else ""
+    if distribution == values.NAN and np.isfinite(wrong.got).all():
+        is_nan_due = np.isnan(wrong.reference) | (problem.is_mx & (wrong.reference == MX_NAN))
+        if is_nan_due.all():
+            return [_LOST_NAN]
+    if evidence.output.name == "scale" and problem.exponent != "none":
+        steps = wrong.got - wrong.reference if problem.is_mx else wrong.got / wrong.reference
+        for step, word in zip((1, -1) if problem.is_mx else (2, 0.5), ("large", "small"), strict=True):
+            if (steps == step).all():
+                where = " at or beside a power of two" if distribution == values.POWERS else ""
+                advice = f"; the problem rounds it {problem.exponent}, as the key exponent says"
+                return [Cause.named(f"the exponent is one too {word}{where}", advice)]
+    if evidence.output.name == "out" and distribution == values.TIES and not problem.is_packed:
+        miss = abs(problem.out.round(wrong.reference) - wrong.reference)
+        if (abs(wrong.got - wrong.reference) == miss).all():
+            return [_TIES]
+    return explain_by_position(problem, evidence)
