@@ -22,6 +22,7 @@ BEFORE = """
 #define fabs __builtin_fabs
 #define sqrt __builtin_sqrt
 #define exp __builtin_exp
+#define log __builtin_log
 #define erfc __builtin_erfc
 #define rint __builtin_rint
 #define __double_as_longlong(x) __builtin_bit_cast(long long, x)

@@ -57,6 +57,9 @@ class NumpyArrays(Arrays):
     def exp(self, x: Array) -> Array:
         return np.exp(x)
 
+    def log(self, x: Array) -> Array:
+        return np.log(x)
+
     def erfc(self, x: Array) -> Array:
         return np.asarray(_erfc(x), x.dtype)
 

@@ -44,6 +44,9 @@ class TorchArrays(PortableMath, Arrays):
     def exp(self, x: Array) -> Array:
         return x.exp()
 
+    def log(self, x: Array) -> Array:
+        return x.log()
+
     def erfc(self, x: Array) -> Array:
         return x.erfc()
 

@@ -63,6 +63,9 @@ class Math(abc.ABC):
     def exp(self, x: Array) -> Array: ...
 
     @abc.abstractmethod
+    def log(self, x: Array) -> Array: ...
+
+    @abc.abstractmethod
     def erfc(self, x: Array) -> Array: ...
 
     @abc.abstractmethod

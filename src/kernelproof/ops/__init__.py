@@ -22,7 +22,7 @@ def find_operation(name: str) -> Op:
 
 def all_operations() -> list[Op]:
     """The registered operations, and those that a key selects under the same name."""
-    return [each for op in REGISTRY.values() for each in (op, *op.specialised_by.values())]
+    return list(dict.fromkeys(each for op in REGISTRY.values() for each in (op, *op.specialised_by.values())))
 
 
 def make_problem(op: str, fields: Mapping[str, object]) -> Problem:

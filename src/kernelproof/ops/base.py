@@ -76,7 +76,7 @@ class Op:
     # () gives the `Hints` with which a search draws better problems than the schema alone allows.
     hints: Lazy | None = None
     suites: Mapping[str, Suite] = field(default_factory=dict)
-    # An id that has one of these keys belongs to another record of the same name.
+    # An id in which one of these keys is not at its default belongs to another record of the same name.
     specialised_by: Mapping[str, "Op"] = field(default_factory=dict)
     # A small problem that a GPU and the host both solve, before the GPU is trusted with this operation.
     probe: str = ""
@@ -89,11 +89,17 @@ class Op:
 
     def problem(self, fields: Mapping[str, str]) -> "Problem":
         """Raises InputError for an unknown key, a bad value, or values that contradict each other."""
-        for name, other in self.specialised_by.items():
-            if name in fields:
-                return other.problem(fields)
+        if other := self.selected_by(fields):
+            return other.problem(fields)
         given = {name: self.schema.parse(name, text) for name, text in fields.items()}
         return self.problem_class.from_given(self, given)
+
+    def selected_by(self, fields: Mapping[str, str]) -> "Op | None":
+        """The other record of this name that some keys ask for."""
+        for name, other in self.specialised_by.items():
+            if name in fields and self.schema.parse(name, fields[name]) != self.schema.keys[name].default:
+                return other
+        return None
 
     def canonical(self, name: str, value: str) -> str:
         """A value as an id would spell it."""

@@ -21,6 +21,12 @@ _HOW_TO_GET = {
     "bias": "give bias=1",
     GRAD: "give backward=1",
     "out": "the outputs of a backward problem are its gradients",
+    "sinks": "give sinks=1",
+    "lse": "give lse=1",
+    "cu_seqlens_q": "give varlen=1",
+    "cu_seqlens_k": "give varlen=1 and no page",
+    **dict.fromkeys(("block_table", "seqused_k"), "give page"),
+    **dict.fromkeys(("k_scale", "v_scale"), "give kv_dtype"),
     "running_mean": "give running=1 or training=0",
     "running_var": "give running=1 or training=0",
 }

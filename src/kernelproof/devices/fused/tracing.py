@@ -73,6 +73,9 @@ class Tracer(PortableMath):
     def exp(self, x: Array) -> Array:
         return self.define(FLOAT, f"exp({x.name})")
 
+    def log(self, x: Array) -> Array:
+        return self.define(FLOAT, f"log({x.name})")
+
     def erfc(self, x: Array) -> Array:
         return self.define(FLOAT, f"erfc({x.name})")
 

@@ -1,6 +1,7 @@
 """Scaled dot-product attention, forward and backward."""
 
-from kernelproof.ops.attention.problem import Attention
+from kernelproof.ops.attention.problem import SERVING_KEYS, Attention
+from kernelproof.ops.attention.serving import SERVING
 from kernelproof.ops.attention.suites import SUITES
 from kernelproof.ops.base import Lazy, Op
 from kernelproof.ops.layers import keys_advice
@@ -16,6 +17,7 @@ ATTENTION = Op(
     mutants=Lazy(f"{__name__}.mutants:mutants"),
     hints=Lazy(f"{__name__}.hints:hints"),
     suites=SUITES,
+    specialised_by=dict.fromkeys(SERVING_KEYS, SERVING),
     probe="heads=2,len=9,dim=8,dtype=bf16,causal=1",
     batch_keys=("batch",),
     free_axis="batch",

@@ -15,10 +15,11 @@ EXTREME = "logits near -120 and 120, and peaked rows"
 LAST_KEYS = "most of the weight on the last keys"
 FINITE_MASK = "large finite numbers in the mask"
 NAN, INF, HUGE = "NaN", "Inf", "values too large for f16"
-_NAN_AND_INF, _NAN_INF_AND_HUGE = "NaN and Inf", "NaN, Inf and values too large for f16"
-WITH_NAN = (NAN, _NAN_AND_INF, _NAN_INF_AND_HUGE)
-WITH_INF = (INF, _NAN_AND_INF, _NAN_INF_AND_HUGE)
-WITH_HUGE = (HUGE, _NAN_INF_AND_HUGE)
+NAN_AND_INF, NAN_INF_AND_HUGE = "NaN and Inf", "NaN, Inf and values too large for f16"
+NAN_AND_HUGE = "NaN and values too large for f16"
+WITH_NAN = (NAN, NAN_AND_HUGE, NAN_AND_INF, NAN_INF_AND_HUGE)
+WITH_INF = (INF, NAN_AND_INF, NAN_INF_AND_HUGE)
+WITH_HUGE = (HUGE, NAN_AND_HUGE, NAN_INF_AND_HUGE)
 
 QUERY_CODES = 32
 EXTREME_KINDS, FINITE_MASK_KINDS = 8, 4  # Of rows. Where a call has fewer rows, the kinds take turns over several.
@@ -166,7 +167,7 @@ def _special_distributions(problem: Attention, codes: Codes) -> list[str]:
     elif codes.rows == 1 or codes.features == 1:  # A row of NaN, or a column of Inf, would hide all else.
         distributions += [NAN, INF, *huge]
     else:
-        distributions.append(_NAN_INF_AND_HUGE if huge else _NAN_AND_INF)
+        distributions.append(NAN_INF_AND_HUGE if huge else NAN_AND_INF)
     if problem.mask == "add":
         distributions += [FINITE_MASK] * _turns(FINITE_MASK_KINDS, math.prod(mask_rows(problem, codes)))
     return distributions

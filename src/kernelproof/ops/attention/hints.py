@@ -1,7 +1,7 @@
 """How attention is searched."""
 
-from kernelproof.ops.attention.problem import Attention
-from kernelproof.ops.domains import ONE, Count, Effort, Hint, Hints, Listed
+from kernelproof.ops.attention.problem import SERVING_KEYS, Attention
+from kernelproof.ops.domains import NEVER, ONE, Count, Effort, Hint, Hints, Listed
 
 _LAYOUTS = Listed.of("bhld", "blhd", "lbhd", "hbld", "bhdl", "bldh")
 
@@ -27,7 +27,7 @@ def hints() -> Hints:
         "layout_grad": Hint(_LAYOUTS, needs={"backward": None}),
         "tf32": Hint(needs={"dtype": "f32"}),
     }
-    return Hints(keys, _effort)
+    return Hints(keys | dict.fromkeys(SERVING_KEYS, NEVER), _effort)
 
 
 def _effort(problem: Attention) -> Effort:

@@ -79,6 +79,7 @@ def _pattern(problem: Attention, sample: Sample, rows: int, query_codes: int) ->
         kept = (0, 1, last_pair(problem), last_pair(problem) + 1)
     elif (inf_at := key_with_inf(problem, sample)) is not None:
         kept = (inf_at, -1, -1, -1)
+    is_one_query_left = problem.causal == "end" and problem.kv_len == 1  # All others see no key as it is.
     return _Pattern(
         keys=problem.kv_len,
         may_keep=problem.kv_len if problem.reach is None else 1,  # A causal query is sure to see only the first key.
@@ -87,7 +88,7 @@ def _pattern(problem: Attention, sample: Sample, rows: int, query_codes: int) ->
         hides_ends=hides_ends and problem.keys_seen >= 64,
         kept=kept,
         query_codes=max(query_codes, 1),
-        hidden_query=query_codes - 1 if problem.masked_rows and query_codes > 1 else -1,
+        hidden_query=query_codes - 1 if problem.masked_rows and query_codes > 1 and not is_one_query_left else -1,
     )
 
 

@@ -53,25 +53,38 @@ DESIGNS = {
 }
 
 
-def kernel(problem: Attention, design: Design) -> Callable[..., object]:
-    working: Any = np.float64 if problem.dtype is F64 else np.float32
-    exp, log = (np.exp2, np.log2) if design.exp2 else (np.exp, np.log)
-    unit = math.log2(math.e) if design.exp2 else 1.0
+class OnlineSoftmax:
+    """The steps of one design. Logits and their log-sum-exps are in its own base: `unit` times the natural ones."""
 
-    def narrowed(array: Array) -> Array:
-        return array.astype(problem.dtype.dtype).astype(working)
+    def __init__(self, problem: Attention, design: Design) -> None:
+        self._design, self._dtype = design, problem.dtype.dtype
+        self._exp, self._log = (np.exp2, np.log2) if design.exp2 else (np.exp, np.log)
+        self.working: Any = np.float64 if problem.dtype is F64 else np.float32
+        self.unit = math.log2(math.e) if design.exp2 else 1.0
 
-    def shifted_exp(logits: Array, top: Array) -> Array:
-        return np.asarray(exp(logits - np.where(top == -np.inf, 0, top)))
+    def narrowed(self, array: Array) -> Array:
+        return array.astype(self._dtype).astype(self.working)
 
-    def divided(array: Array, total: Array) -> Array:
-        return np.asarray(array / np.where(total == 0, 1, total))
+    def shifted_exp(self, logits: Array, top: Array) -> Array:
+        return np.asarray(self._exp(logits - np.where(top == -np.inf, 0, top)))
 
-    def solve_part(logits: Array, values: Array) -> tuple[Array, Array]:
-        """The output and the log-sum-exp over some keys."""
+    def solve(self, logits: Array, values: Array, sinks: Array | None = None) -> tuple[Array, Array]:
+        """The output and the log-sum-exp. A sink is one more part, whose output is zero."""
+        design = self._design
+        places = [slice(start, start + design.part) for start in range(0, logits.shape[-1], design.part)]
+        parts = [self._solve_part(logits[..., at], values[..., at, :]) for at in places]
+        if sinks is not None:
+            parts.append((np.zeros_like(parts[0][0]), np.broadcast_to(sinks, parts[0][1].shape)))
+        outs, sums = map(np.stack, zip(*parts, strict=True))
+        shares = self.shifted_exp(sums, sums.max(0))
+        merged = _divided((shares * design.storing_part(outs)).sum(0), shares.sum(0))
+        return merged, sums.max(0) + self._log(shares.sum(0))
+
+    def _solve_part(self, logits: Array, values: Array) -> tuple[Array, Array]:
+        design, narrowed, shifted_exp = self._design, self.narrowed, self.shifted_exp
         starts = range(0, logits.shape[-1], design.block)
         blocks = [slice(start, start + design.block) for start in (reversed(starts) if design.reverse else starts)]
-        top = np.full((*logits.shape[:-1], 1), -np.inf, working)
+        top = np.full((*logits.shape[:-1], 1), -np.inf, self.working)
         total, out = np.zeros_like(top), np.zeros_like(top)
         for number, keys in enumerate(blocks):
             new_top = design.new_maximum(top, logits[..., keys].max(-1, keepdims=True), number)
@@ -79,10 +92,19 @@ def kernel(problem: Attention, design: Design) -> Callable[..., object]:
             shrink, weights, top = shifted_exp(top, new_top), shifted_exp(logits[..., keys], new_top), new_top
             total = total * shrink + (narrowed(weights) if design.rounded_total else weights).sum(-1, keepdims=True)
             total = design.totalling(total)
-            out = design.accumulating(out * design.rescaling(shrink) + narrowed(weights) @ values[:, :, keys])
+            out = design.accumulating(out * design.rescaling(shrink) + narrowed(weights) @ values[..., keys, :])
         if design.divides_first:
-            return narrowed(divided(shifted_exp(logits, top), total)) @ values, top + log(total)
-        return divided(out, total), top + log(total)
+            return narrowed(_divided(shifted_exp(logits, top), total)) @ values, top + self._log(total)
+        return _divided(out, total), top + self._log(total)
+
+
+def _divided(array: Array, total: Array) -> Array:
+    return np.asarray(array / np.where(total == 0, 1, total))
+
+
+def kernel(problem: Attention, design: Design) -> Callable[..., object]:
+    softmax = OnlineSoftmax(problem, design)
+    working, unit, narrowed = softmax.working, softmax.unit, softmax.narrowed
 
     @np.errstate(all="ignore")
     def attention(
@@ -94,14 +116,11 @@ def kernel(problem: Attention, design: Design) -> Callable[..., object]:
             mask = mask.astype(working) * working(unit)
         logits = masked(queries @ keys.swapaxes(2, 3) * working(scale * unit), mask, causal)
 
-        parts = [slice(start, start + design.part) for start in range(0, k.shape[2], design.part)]
-        outs, sums = map(np.stack, zip(*(solve_part(logits[..., at], values[:, :, at]) for at in parts), strict=True))
-        shares = shifted_exp(sums, sums.max(0))
-        merged = divided((shares * design.storing_part(outs)).sum(0), shares.sum(0))
+        merged, log_total = softmax.solve(logits, values)
         if grad is None:
             return design.finishing(merged).astype(q.dtype)
 
-        weights, g = shifted_exp(logits, sums.max(0) + log(shares.sum(0))), grad.astype(working)
+        weights, g = softmax.shifted_exp(logits, log_total), grad.astype(working)
         mean = (g * narrowed(merged)).sum(-1, keepdims=True)
         slopes = (narrowed(weights) if design.rounded_total else weights) * (g @ values.swapaxes(2, 3) - mean)
         gradients = {

@@ -10,7 +10,7 @@ from kernelproof.errors import InputError
 from kernelproof.numerics.dot_products import default_accumulator
 from kernelproof.numerics.formats import BOOL, F32, Format
 from kernelproof.ops.base import GRAD, values_key
-from kernelproof.ops.key_values import Gradients, choice, parse_count, parse_scalar, parse_switch, parse_wide_format
+from kernelproof.ops.key_values import Gradients, choice, parse_count, parse_optional_format, parse_scalar, parse_switch, parse_wide_format
 from kernelproof.ops.layers import ACCUMULATOR, Layer
 from kernelproof.ops.placement import Form
 from kernelproof.ops.schema import Derived, key, same_as
@@ -19,13 +19,24 @@ _AXES = {"b": "batch", "h": "head", "l": "position", "d": "feature"}
 _ORDERS = {"".join(letters): [_AXES[each] for each in letters] for letters in itertools.permutations(_AXES)}
 _LAYOUT_KEYS = {"q": "layout", "dq": "layout", GRAD: "layout_grad", "out": "layout_out"}
 _LAYOUT_KEYS |= {"k": "layout_k", "dk": "layout_k", "v": "layout_v", "dv": "layout_v"}
+SERVING_KEYS = ("window", "softcap", "sinks", "lse", "varlen", "page", "kv_dtype")
 
 
 def _parse_causal(text: str) -> str:
     return str(int(SWITCHES[text])) if text in SWITCHES else choice("0", "1", "end")(text)
 
 
-def _parse_layout(text: str) -> str:
+def _parse_window(text: str) -> int | None:
+    return None if text == "none" else parse_count(text)
+
+
+def _parse_kv_dtype(text: str) -> Format | None:
+    if (fmt := parse_optional_format(text)) is not None and fmt.kind != "f8":
+        raise InputError("expected a type of FP8, such as f8e4m3; without this key, K and V have the type dtype")
+    return fmt
+
+
+def parse_layout(text: str) -> str:
     if text not in _ORDERS:
         raise InputError("expected b, h, l and d in their order in memory, such as bhld or blhd")
     return text
@@ -49,13 +60,21 @@ class Attention(Layer, padded=("q", "k", "v", GRAD), others=("mask", "out", "dq"
     mask_axes: str = key(choice("k", "qk", "bk", "hk", "bqk", "hqk", "bhk", "bhqk"), "qk")
     masked_rows: bool = key(parse_switch, False)  # Some queries see no key, and get zeros.
     scale: float = key(parse_scalar, Derived(lambda values: max(values["dim"], 1) ** -0.5))
+    # Any of the next seven keys makes it a problem of the class `Serving`.
+    window: int | None = key(_parse_window, None)  # A query sees no key that lies further back from its own.
+    softcap: float = key(parse_scalar, 0.0)
+    sinks: bool = key(parse_switch, False)
+    lse: bool = key(parse_switch, False)
+    varlen: bool = key(parse_switch, False)
+    page: int = key(parse_count, 0)
+    kv_dtype: Format | None = key(_parse_kv_dtype, None)
     broadcast: bool = key(parse_switch, False)  # The one head of K and V is repeated by a stride of 0.
     backward: Gradients = key(Gradients.parse, Gradients())
-    layout: str = key(_parse_layout, "bhld")
-    layout_k: str = key(_parse_layout, same_as("layout"), operand="k")
-    layout_v: str = key(_parse_layout, same_as("layout"), operand="v")
-    layout_out: str = key(_parse_layout, same_as("layout"), operand="out")
-    layout_grad: str = key(_parse_layout, same_as("layout"))
+    layout: str = key(parse_layout, "bhld")
+    layout_k: str = key(parse_layout, same_as("layout"), operand="k")
+    layout_v: str = key(parse_layout, same_as("layout"), operand="v")
+    layout_out: str = key(parse_layout, same_as("layout"), operand="out")
+    layout_grad: str = key(parse_layout, same_as("layout"))
     pad: int = key(parse_count, 0)
     offset: int = key(parse_count, 0)
     tf32: bool = key(parse_switch, False)
@@ -71,19 +90,23 @@ class Attention(Layer, padded=("q", "k", "v", GRAD), others=("mask", "out", "dq"
             raise InputError(f"kv_heads={self.kv_heads} does not divide heads={self.heads}; give a number that does")
         if self.broadcast and self.kv_heads != 1:
             raise InputError("broadcast=1 repeats one head of K and V; give kv_heads=1")
-        leading = self.causal == "end" and self.len > self.kv_len
-        if leading and not self.masked_rows:
-            raise InputError(
-                "with causal=end and len above kv_len, the first queries see no key; declare masked_rows=1"
-            )
-        if self.masked_rows and not leading and not (self.mask != "none" and "q" in self.mask_axes):
-            raise InputError("masked_rows=1 needs a mask with an axis q; give mask=bool, or leave it out")
+        if self.causal == "end" and self.len > self.kv_len:
+            if not self.masked_rows:
+                raise InputError(
+                    "with causal=end and len above kv_len, the first queries see no key; declare masked_rows=1"
+                )
+        else:
+            self._check_masked_rows()
         if self.mask == "none" and self.mask_axes != "qk":
             raise InputError("mask_axes describes a mask, and there is none; give mask=bool or mask=add")
         if self.tf32 and self.dtype is not F32:
             raise InputError("tf32=1 needs dtype=f32; leave it out")
         if {self.logits, self.partials} - {self.dtype, default_accumulator(self.dtype)}:
             raise InputError("logits and partials must be the input's type, or be left out")
+
+    def _check_masked_rows(self) -> None:
+        if self.masked_rows and not (self.mask != "none" and "q" in self.mask_axes):
+            raise InputError("masked_rows=1 needs a mask with an axis q; give mask=bool, or leave it out")
 
     @property
     def reach(self) -> int | None:

@@ -21,8 +21,8 @@ from kernelproof.ops.attention.rows import Rows
 from kernelproof.ops.sample import with_squares
 
 SIGMAS = 3.5  # Times the largest relative error of each term, which is over six deviations of their sum.
-_ROUNDED_ALIKE = 1.5  # Restores most of those deviations where every term may have the largest error.
-_FAST_EXP = 2.0**-12  # A polynomial for exp may miss 1 at zero. torch's on a CPU does, by 5.3e-5.
+ROUNDED_ALIKE = 1.5  # Restores most of those deviations where every term may have the largest error.
+FAST_EXP = 2.0**-12  # A polynomial for exp may miss 1 at zero. torch's on a CPU does, by 5.3e-5.
 _FEW_STEPS = 16  # Of a sum in which all but four terms are zero.
 
 
@@ -79,10 +79,10 @@ class Steps(NamedTuple):
         return xp.where(feature % self.period == self.period - 1, self.size, 0.0)
 
 
-_NO_STEPS = Steps(0.0, 1)
+NO_STEPS = Steps(0.0, 1)
 
 
-class _OutputErrors(NamedTuple):
+class OutputErrors(NamedTuple):
     """The relative errors that are the same for every output."""
 
     coherence: Array  # A factor for errors of the weights that do not average out.
@@ -108,8 +108,8 @@ class Softmax:
             rounding = precision.logit * xp.to_float(differ)
         steps = math.sqrt(q.shape[-1]) + precision.drift * q.shape[-1]
         # One figure serves all the logits of a code.
-        self._error = _logit_error(xp, size, squares, abs(scale), precision.working, steps, rounding)
-        self._weights_and_squares = _weights(xp, logits, top)
+        self._error = error_of_logits(xp, size, squares, abs(scale), precision.working, steps, rounding)
+        self._weights_and_squares = weights_and_squares(xp, logits, top)
 
     def output(self, v: Array, weights: Weights, steps: Steps) -> Estimate:
         return self._output(v, weights, steps)[0]
@@ -128,7 +128,7 @@ class Softmax:
         del dp_squares
 
         # Kernels take the mean of dP from their own, rounded output.
-        out, total = self._output(v, Weights.VARIED, _NO_STEPS)
+        out, total = self._output(v, Weights.VARIED, NO_STEPS)
         inverse = xp.where(total == 0, 0.0, 1 / total)
         mean_terms = _mean_terms(xp, out, rows.by_row(grad), precision.operand)
         mean, mean_variance = xp.sum(mean_terms, -1)
@@ -173,15 +173,13 @@ class Softmax:
         return found
 
     def _output(self, v: Array, weights: Weights, steps: Steps) -> tuple[Estimate, Array]:
-        """The output, and each row's total weight. A column of ones beside V gives that in the same product."""
-        xp, precision = self._xp, self._precision
-        key, features = Indexes(math.prod(v.shape[:-1]), -2), v.shape[-1]
-        values = _values_and_ones(xp, Lookup(xp.contiguous(v)), key, Indexes(features + 1), features)
-        values = values.reshape(2, *v.shape[:-1], features + 1)
+        """The output, and each row's total weight."""
+        xp, precision, features = self._xp, self._precision, v.shape[-1]
+        values = with_ones_and_squares(xp, v)
         sums, sums_of_squares = self._rows.over_keys(self._weights_and_squares, values)
         is_exact = weights is Weights.EXACT
-        errors = _OutputErrors(
-            coherence=_ROUNDED_ALIKE if weights is Weights.EQUAL else 1.0,
+        errors = OutputErrors(
+            coherence=ROUNDED_ALIKE if weights is Weights.EQUAL else 1.0,
             are_exact=is_exact,
             operand=precision.operand,
             adding=precision.adding(_FEW_STEPS if is_exact else v.shape[-2], 0.5),
@@ -190,7 +188,14 @@ class Softmax:
         weighted, totals = (sums[..., :-1], sums_of_squares[..., :-1]), (sums[..., -1:], sums_of_squares[..., -1:])
         value_squares = xp.sum(values[1, ..., :-1], -2)
         logit_error = self._rows.by_row(self._error)
-        return _output(xp, weighted, totals, value_squares, logit_error, errors, steps, Indexes(features)), totals[0]
+        return weighted_mean(xp, weighted, totals, value_squares, logit_error, errors, steps, Indexes(features)), totals[0]
+
+
+def with_ones_and_squares(xp: Arrays, v: Array) -> Array:
+    """V beside a column of ones, which gives a row's total weight in the same product; and then its squares."""
+    key, features = Indexes(math.prod(v.shape[:-1]), -2), v.shape[-1]
+    values = _values_and_ones(xp, Lookup(xp.contiguous(v)), key, Indexes(features + 1), features)
+    return values.reshape(2, *v.shape[:-1], features + 1)
 
 
 @elementwise
@@ -202,7 +207,7 @@ def _logits(xp: Math, product: Array, square_product: Array, mask: Array | None,
 
 
 @elementwise
-def _logit_error(
+def error_of_logits(
     xp: Math, size: Array, squares: Array, scale: Array, working: Array, steps: Array, rounding: Array | None
 ) -> Array:
     norm = scale * xp.sqrt(squares)
@@ -211,7 +216,7 @@ def _logit_error(
 
 
 @elementwise
-def _weights(xp: Math, logit: Array, top: Array) -> Array:
+def weights_and_squares(xp: Math, logit: Array, top: Array) -> Array:
     weight = xp.exp(logit - xp.where(top > -math.inf, top, 0.0))
     return [weight, weight * weight]
 
@@ -223,13 +228,13 @@ def _values_and_ones(xp: Math, v: Lookup, key: Array, feature: Array, features: 
 
 
 @elementwise
-def _output(
+def weighted_mean(
     xp: Math,
     weighted: tuple[Array, Array],
     totals: tuple[Array, Array],
     value_squares: Array,
     logit_error: Array,
-    errors: _OutputErrors,
+    errors: OutputErrors,
     steps: Steps,
     feature: Array,
 ) -> Estimate:
@@ -243,7 +248,7 @@ def _output(
     of_subnormals = errors.coherence * errors.underflow / 2 * xp.sqrt(value_squares)
     of_terms = SIGMAS * xp.sqrt(of_terms * of_terms + of_subnormals * of_subnormals)
     of_steps = steps.size_in(xp, feature) * (logit_error + errors.adding)
-    of_denominator = xp.where(is_exact, _FAST_EXP, 2 * operand)
+    of_denominator = xp.where(is_exact, FAST_EXP, 2 * operand)
     of_total = abs(value) * (of_denominator + (1 + SIGMAS * peak) * logit_error + 2 * errors.adding)
     return Estimate(value, of_terms + of_steps + of_total + SIGMAS * errors.underflow * peak * xp.sqrt(value_squares))
 

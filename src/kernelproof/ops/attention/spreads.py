@@ -30,12 +30,14 @@ class _Factors(NamedTuple):
     shared_of_value: Array
 
 
-def spread_of(problem: Attention, sample: Sample, output: str, estimate: Estimate) -> Spread | None:
+def spread_of(
+    problem: Attention, sample: Sample, output: str, estimate: Estimate, precision: Precision | None = None
+) -> Spread | None:
     """The spread of an output, in the one call that judges its errors together."""
     is_first_ordinary_call = sample.call.kind is Pass.ACCURACY and sample.call.digit == 0
     if not (is_first_ordinary_call and problem.has_varied_narrow_weights):
         return None
-    factors = _factors(problem, Precision.of(problem, sample.sampling.units), output)
+    factors = _factors(problem, precision or Precision.of(problem, sample.sampling.units), output)
     random, one_sided, shared = _parts(sample.xp, estimate.reference, estimate.bound, factors)
     return Spread(random, one_sided, shared, sharers=estimate.reference.shape[-1])
 
@@ -49,6 +51,8 @@ def _factors(problem: Attention, precision: Precision, output: str) -> _Factors:
     terms = problem.keys_seen if sums_keys else min(problem.len, QUERY_CODES)
     if problem.mask != "none" or problem.reach is not None:
         terms = max(terms // 4, 1)
+    if problem.varlen or problem.page or problem.window is not None:  # Many rows may have only a few keys.
+        terms = 1
     concentration = terms ** (-0.25 / max(variance, 1))
     shared = concentration * (_ROUNDING_DEVIATION * precision.operand + 2 * precision.logit) + precision.partial / 2
 

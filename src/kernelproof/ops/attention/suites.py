@@ -2,6 +2,7 @@
 
 from collections.abc import Iterator
 
+from kernelproof.ops.attention.serving import suites as serving
 from kernelproof.ops.suite_parts import DIRECTIONS, GRID_LIMIT, LIMITS, TYPES, every, in_turn, past
 
 _HALVES = TYPES[1:]
@@ -25,6 +26,7 @@ def edges() -> Iterator[str]:
     yield from every(scales, _MASKS[:3], ("dtype=f32", "dtype=bf16"))
     yield from in_turn(every(scales, _MASKS[:2], DIRECTIONS[1:]), _HALVES)
     yield from every(["heads=3,len=33,kv_len=47,dim=24,dtype=f64"], _MASKS[1:3], DIRECTIONS)
+    yield from serving.edges()
 
 
 def _shapes() -> Iterator[str]:
@@ -65,6 +67,7 @@ def huge() -> Iterator[str]:
     yield "heads=2,len=32769,dim=128,dtype=bf16,causal=1"
     many = [f"{axis}={GRID_LIMIT + 2},len=17,dim=32,dtype=f16" for axis in ("batch", "heads")]
     yield from every(many, DIRECTIONS)
+    yield from serving.huge()
 
 
 SUITES = {"smoke": smoke, "edges": edges, "huge": huge}

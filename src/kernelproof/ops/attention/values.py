@@ -35,7 +35,7 @@ _DENSE_ENDS = 32  # Keys at each end, whose values are never thinned.
 _PAIR_DISTANCE = 16  # Between two thinned values that cancel, in periods. A lost block of keys does not hold both.
 _SHIFT, _SHIFTING_KEY = 8.0, 2.0  # Added to every logit, it changes no weight, unless logits are rounded.
 _STEP, _STEP_PERIOD = 2.0, 4
-_HUGE_FACTOR = 2.0**26  # f16 holds neither it nor its inverse, and a product of three stays far within f32.
+HUGE_FACTOR = 2.0**26  # f16 holds neither it nor its inverse, and a product of three stays far within f32.
 
 
 class _Groups(NamedTuple):
@@ -157,7 +157,7 @@ def _shows_narrow_steps(problem: Attention, sample: Sample) -> bool:
 
 
 def _size(sample: Sample) -> float:
-    return _HUGE_FACTOR if sample.call.distribution in WITH_HUGE else 1.0
+    return HUGE_FACTOR if sample.call.distribution in WITH_HUGE else 1.0
 
 
 def _draw(
@@ -216,8 +216,7 @@ def _normal(
     return xp.where((row == 0) & (feature == nan_at), math.nan, value)
 
 
-@elementwise
-def _thinned_whole_numbers(
+def thinned_whole_number(
     xp: Math, key: Array, places: tuple[Array, Array, Array], kv_len: Array, period: Array
 ) -> Array:
     """V is ±1 and ±2 for a period of 1. Otherwise each key has ±1 in one feature of every `period`, and zeros.
@@ -231,6 +230,9 @@ def _thinned_whole_numbers(
     bits = random.random_grid(xp, key, head * kv_len + first, feature)
     value = random.whole_number(xp, bits, xp.where(period == 1, 2, 1))
     return xp.where(is_dense | (position % period == feature % period), xp.where(is_second, -value, value), 0.0)
+
+
+_thinned_whole_numbers = elementwise(thinned_whole_number)
 
 
 @elementwise

@@ -189,9 +189,8 @@ def spaces_of(names: Iterable[str], *, for_own_kernel: bool = False) -> list[Spa
 def _built_in_spaces(op: Op, given: Fields, for_own_kernel: bool) -> list[Space]:
     """An operation, and those that a key selects under its name, as far as they have the fixed keys."""
     fixed = {name: op.canonical(name, text.lower()) for name, text in given.items()}
-    selected = [other for name, other in op.specialised_by.items() if fixed.keys() & {name}]
-    spaces = []
-    for each in selected or [op, *op.specialised_by.values()]:
+    selected, spaces = op.selected_by(fixed), []
+    for each in [selected] if selected else dict.fromkeys([op, *op.specialised_by.values()]):
         try:
             for name, text in fixed.items():
                 each.schema.parse(name, text)

@@ -1,0 +1,69 @@
+"""Plan a check of serving attention: how many codes each free axis gets, and which calls are made."""
+
+from collections.abc import Callable, Iterator
+from typing import NamedTuple
+
+from kernelproof.numerics.arrays import Arrays
+from kernelproof.numerics.formats import F16
+from kernelproof.ops.attention.calls import HUGE, INF, NAN, NAN_AND_HUGE, NAN_AND_INF, NAN_INF_AND_HUGE, WITH_HUGE, thinning
+from kernelproof.ops.attention.serving.problem import Serving
+from kernelproof.ops.sample import LeftOut, Sample, Sampling, usual_samples
+
+PEAKS = "one key far above the rest, at or beside an edge"
+PEAK_KINDS = 8  # Of rows. Where a call has fewer rows, the kinds take turns over several.
+
+_BUDGET = 1 << 18  # Elements of a small table, unless the fewest codes have more.
+_MOST_CODES, _FEWEST_SEQUENCE_CODES, _FEWEST_FEATURE_CODES = 16, 4, 16
+
+
+class Codes(NamedTuple):
+    """A number for each free axis: how many codes it has, or how many indexes."""
+
+    sequences: int
+    kv_heads: int
+    members: int  # The query heads that share one head of K and V.
+    features: int  # Of V.
+
+    @property
+    def heads(self) -> int:
+        return self.kv_heads * self.members
+
+
+def axis_lengths(problem: Serving) -> Codes:
+    return Codes(problem.batch, problem.kv_heads, problem.heads // problem.kv_heads, problem.v_dim)
+
+
+def choose_codes(problem: Serving, *, full: bool) -> Codes:
+    lengths = axis_lengths(problem)
+    if full:
+        return lengths
+    rows = sum(queries for queries, _ in problem.lengths)
+    head_size = max(max(problem.kv_len, rows) * max(problem.dim, problem.v_dim), rows * problem.keys_seen // 4)
+    axes = max(sum(length > 1 for length in lengths[:3]), 1)
+    share = min(max(round((_BUDGET / head_size) ** (1 / axes)), 2), _MOST_CODES)
+    members = max(share, 4) if problem.len <= 8 else share  # In decoding, queries cost little beside the keys.
+    has_few_features = head_size > _BUDGET // 2 and problem.heads * problem.len * problem.batch >= 8
+    features = max(_FEWEST_FEATURE_CODES, thinning(problem, 1)) if has_few_features else problem.v_dim
+    return Codes(*map(min, lengths, (max(share, _FEWEST_SEQUENCE_CODES), share, members, features)))
+
+
+def planned_samples(
+    problem: Serving, xp: Arrays, sampling: Sampling, codes: Codes, build: Callable[[Sample], None]
+) -> Iterator[Sample | LeftOut]:
+    rows = codes.heads * problem.len  # Those of the longest sequence.
+    distributions = [PEAKS] * -(-PEAK_KINDS // rows) if problem.scale else []
+    if problem.rounds_logits and problem.scale:
+        yield LeftOut("a logit that overflows a weight", "rounded logits leave nothing to check of its row")
+    has_inf, has_huge = problem.kv_dtype is None, problem.dtype is not F16
+    if not has_inf:
+        yield LeftOut(INF, "a cache of FP8 saturates")
+    if rows == 1 or codes.features == 1:  # A row of NaN, or a column of Inf, would hide all else.
+        distributions += [each for each, is_due in ((NAN, True), (INF, has_inf), (HUGE, has_huge)) if is_due]
+    elif has_inf:
+        distributions.append(NAN_INF_AND_HUGE if has_huge else NAN_AND_INF)
+    else:
+        distributions.append(NAN_AND_HUGE if has_huge else NAN)
+    # Two members with the same kind of row may have the same result in a call of peaks.
+    differing = [*WITH_HUGE, PEAKS] if codes.members <= 4 and not problem.rounds_logits else WITH_HUGE
+    expanded = zip(axis_lengths(problem), codes, strict=True)
+    yield from usual_samples(problem, xp, sampling, distributions, build, expanded=expanded, special_codes_differ=differing)

@@ -1,0 +1,154 @@
+"""The calls of serving attention: lay the small tables out as dense, packed or paged operands."""
+
+import functools
+import math
+from collections.abc import Iterator
+from typing import NamedTuple
+
+import numpy as np
+
+from kernelproof.numerics.arrays import Array, Arrays, Indexes, Lookup, Math, elementwise
+from kernelproof.numerics.formats import F32
+from kernelproof.numerics.index_maps import nested_map
+from kernelproof.numerics.intervals import Estimate
+from kernelproof.ops.attention.calls import WITH_INF
+from kernelproof.ops.attention.serving import reference, values
+from kernelproof.ops.attention.serving.batch import Batch, Integers, draw_batch, draw_cache
+from kernelproof.ops.attention.serving.calls import Codes, axis_lengths, choose_codes, planned_samples
+from kernelproof.ops.attention.serving.problem import Serving
+from kernelproof.ops.attention.spreads import spread_of
+from kernelproof.ops.base import Pass
+from kernelproof.ops.sample import LeftOut, Sample, Sampling, rearranged
+
+_LARGE = 3.0 * 2**40
+
+
+class _Maps(NamedTuple):
+    kv_heads: Array
+    heads: Array
+    features: Array  # Of V.
+
+
+def samples(problem: Serving, xp: Arrays, sampling: Sampling) -> Iterator[Sample | LeftOut]:
+    codes = choose_codes(problem, full=sampling.full)
+    return planned_samples(problem, xp, sampling, codes, functools.partial(_build, problem, codes))
+
+
+def _build(problem: Serving, codes: Codes, sample: Sample) -> None:
+    xp, batch, maps = sample.xp, draw_batch(problem, sample, codes.sequences), _draw_maps(problem, sample, codes)
+    low, high = xp.asarray(np.stack([batch.low, batch.high])[:, :, None, None, :, None])
+    tables = values.draw(problem, sample, codes, batch, (low, high))
+
+    if problem.varlen:
+        _input_starts(sample, "cu_seqlens_q", batch.queries)
+        by_query = {"token": _packed_map(xp, batch.first_rows, batch.queries), "head": maps.heads}
+    else:
+        by_query = {"batch": _as_map(xp, batch.first_rows // problem.len), "head": maps.heads}
+    as_queries = functools.partial(_as_queries, problem)
+    sample.input("q", as_queries(tables.q), **by_query)
+    _input_keys(problem, sample, batch, tables, maps)
+    if tables.sinks is not None:
+        sample.input("sinks", tables.sinks.reshape(-1), head=maps.heads)
+    if problem.kv_dtype is not None:
+        _input_numbers(sample, "k_scale", [tables.k_scale])
+        _input_numbers(sample, "v_scale", [tables.v_scale])
+
+    out, lse = reference.solve(problem, sample, tables, batch, (low, high))
+    any_non_finite = False
+    if sample.call.distribution in WITH_INF:
+        places = Indexes(codes.kv_heads, -4), Indexes(codes.features)
+        out = _with_inf(xp, out, places, codes.kv_heads - 1, problem.dtype.smallest_normal)
+        # Matrix units split an f32 number in two, and a tile of packed keys may hold a neighbour's Inf with no weight.
+        any_non_finite = problem.has_packed_keys or (problem.dtype is F32 and sample.sampling.units.truncate)
+    out = rearranged(out, as_queries)
+    spread = spread_of(problem, sample, "out", out, reference.spread_precision(problem, sample))
+    sample.expect("out", out, spread, any_non_finite, **by_query, feature=maps.features)
+    if problem.lse:
+        lse = rearranged(lse, lambda table: as_queries(table)[..., 0])
+        sample.expect("lse", rearranged(lse, lambda table: table.swapaxes(0, 1)) if problem.varlen else lse, **by_query)
+
+
+def _draw_maps(problem: Serving, sample: Sample, codes: Codes) -> _Maps:
+    axes = ("head", "member", "feature")
+    kv_heads, members, features = map(sample.index_map, axes, axis_lengths(problem)[1:], codes[1:])
+    heads = kv_heads.map
+    if problem.heads > problem.kv_heads:
+        heads = nested_map(sample.xp, kv_heads.map, members.map, members.codes)
+    return _Maps(kv_heads.map, heads, features.map)
+
+
+def _as_queries(problem: Serving, table: Array) -> Array:
+    """From the axes of Q's table to [row, head, feature], or to [distinct sequence, head, position, feature]."""
+    codes, kv_heads, members, _, features = table.shape
+    heads, run = kv_heads * members, 1 if problem.varlen else problem.len
+    by_run = table.reshape(codes, heads, -1, run, features).swapaxes(1, 2)
+    return by_run.reshape((-1, heads, features) if problem.varlen else (-1, heads, run, features))
+
+
+def _input_keys(problem: Serving, sample: Sample, batch: Batch, tables: values.Tables, maps: _Maps) -> None:
+    xp, k, v = sample.xp, tables.k, tables.given_v
+    if problem.page:
+        cache, fmt = draw_cache(problem, sample, batch), problem.kv_dtype or problem.dtype
+        _input_numbers(sample, "block_table", cache.block_table)
+        _input_numbers(sample, "seqused_k", batch.keys)
+        pages = tuple(xp.asarray(np.stack([cache.codes, cache.first_keys, cache.filled])[..., None, None, None]))
+        poison = math.nan if sample.call.kind is Pass.SPECIAL else min(0.75 * fmt.largest, _LARGE)
+        k, v = (_in_pages(xp, table, pages, problem.page, poison) for table in (k, v))
+        by_key = {"page": _as_map(xp, cache.copied)}
+    elif problem.varlen:
+        _input_starts(sample, "cu_seqlens_k", batch.keys)
+        k, v = (table.swapaxes(1, 2).reshape(-1, table.shape[1], table.shape[3]) for table in (k, v))
+        by_key = {"token": _packed_map(xp, batch.codes * problem.kv_len, batch.keys)}
+    else:
+        by_key = {"batch": _as_map(xp, batch.codes)}
+    sample.input("k", k, **by_key, head=maps.kv_heads)
+    sample.input("v", v, **by_key, head=maps.kv_heads, feature=maps.features)
+
+
+def _in_pages(xp: Arrays, table: Array, pages: tuple[Array, ...], size: int, poison: float) -> Array:
+    _, heads, _, features = table.shape
+    places = Indexes(size, -3), Indexes(heads, -2), Indexes(features)
+    return _slots(xp, Lookup(table), tuple(table.shape[1:]), pages, places, poison)
+
+
+def _input_numbers(sample: Sample, name: str, numbers: Integers | list[float]) -> None:
+    sample.input(name, sample.xp.asarray(np.asarray(numbers, np.float64)))
+
+
+def _input_starts(sample: Sample, name: str, lengths: Integers) -> None:
+    _input_numbers(sample, name, np.concatenate([[0], np.cumsum(lengths)]))
+
+
+def _as_map(xp: Arrays, codes: Integers) -> Array:
+    return xp.asarray(codes.astype(np.int32))
+
+
+def _packed_map(xp: Arrays, firsts: Integers, lengths: Integers) -> Array:
+    """Runs of these lengths, each of which counts up from its first. The device makes it, since it is long."""
+    starts, total = np.cumsum(lengths) - lengths, int(lengths.sum())
+    jumps = np.diff(firsts - starts, prepend=0).astype(np.float64)
+    offsets = xp.bincount(xp.asarray(starts), xp.asarray(jumps), total + 1).cumsum(0)
+    return _counted_from(xp, offsets[:total], Indexes(total))
+
+
+@elementwise
+def _counted_from(xp: Math, offset: Array, token: Array) -> Array:
+    return xp.narrow(xp.to_int(offset) + token, 4)
+
+
+@elementwise
+def _slots(
+    xp: Math, table: Lookup, shape: tuple[Array, ...], pages: tuple[Array, ...], places: tuple[Array, ...], poison: Array
+) -> Array:
+    (heads, keys, features), (code, first_key, filled), (slot, head, feature) = shape, pages, places
+    position = xp.where(slot < filled, first_key + slot, 0)
+    value = xp.look_up(table, ((code * heads + head) * keys + position) * features + feature)
+    return xp.where(slot < filled, value, poison)
+
+
+@elementwise
+def _with_inf(xp: Math, out: Estimate, places: tuple[Array, Array], last_head: Array, least_weight: Array) -> Estimate:
+    """A key with no weight, or with one that may underflow, gives 0·Inf in one kernel and is skipped by the next."""
+    in_column, weight = (places[0] == last_head) & (places[1] == 0), out.reference
+    due = xp.where(in_column & (weight >= least_weight), math.inf, weight)
+    return Estimate(due, out.bound, in_column & (weight < least_weight))

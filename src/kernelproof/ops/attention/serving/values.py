@@ -1,0 +1,209 @@
+"""Draw the queries, keys, values, sinks and scales of one call.
+
+Q is [code, head of K, query head in its group, row, feature], and K and V are [code, head, key, feature].
+
+    Exact      Q has its even features and K its odd ones, so every logit is zero, and one key more or less shows in V.
+    Peaks      K is ±1, and a query is a multiple of one key, which then lies far above all others. That key is the
+               last that the query sees, the first, the one after or before those, or any. Other rows have all their
+               logits near -120 or 120, or a lower peak.
+"""
+
+import math
+from typing import NamedTuple
+
+from kernelproof.numerics import random
+from kernelproof.numerics.arrays import Array, Indexes, Math, elementwise
+from kernelproof.numerics.formats import BF16, Format
+from kernelproof.ops.attention.calls import WITH_HUGE, WITH_INF, WITH_NAN, thinning
+from kernelproof.ops.attention.serving.batch import Batch
+from kernelproof.ops.attention.serving.calls import PEAK_KINDS, PEAKS, Codes
+from kernelproof.ops.attention.serving.problem import Serving
+from kernelproof.ops.attention.values import HUGE_FACTOR, thinned_whole_number
+from kernelproof.ops.base import Pass
+from kernelproof.ops.sample import Sample
+
+_SHIFT = 8.0  # Added to every logit of a 16-bit accuracy pass, it changes no weight, unless logits are rounded.
+_FAR, _PEAK, _HIGHEST_PEAK, _LOW_PEAK = 120.0, 200.0, 2000.0, 12.0
+_LARGEST_QUERY = 2.0**13
+_FP8_GAIN = 16.0  # Normal values times this fill the range of any FP8.
+
+
+class Tables(NamedTuple):
+    """K and V are as they are stored, without their scales."""
+
+    q: Array
+    k: Array
+    v: Array  # Where the kernel gets an Inf, this has a 1 among zeros, so that the output is that key's weight.
+    given_v: Array
+    sinks: Array | None  # [head of K, query head in its group, 1, 1]
+    k_scale: float
+    v_scale: float
+    key_size: float  # The root mean square of K.
+
+
+class _KeyDrawing(NamedTuple):
+    """What makes one element of K, or of V."""
+
+    key: Array
+    kv_heads: Array
+    kv_len: Array
+    prefix: Array
+    is_exact: Array
+    has_peaks: Array
+    is_first_constant: Array  # The first feature, through which a query shifts all its logits.
+    size: Array
+
+
+class _QueryDrawing(NamedTuple):
+    key: Array
+    members: Array
+    rows: Array
+    gain: Array
+    first: Array  # The first feature, or zero if it is drawn.
+    nan_row: Array  # Counted through all codes. The NaN lies in the first head.
+
+
+class _Peaks(NamedTuple):
+    turns_per_row: Array
+    first_turn: Array
+    per_logit: Array  # A query's first feature that adds 1 to its logits.
+    high: Array  # The multiples of a key.
+    low: Array
+
+
+def draw(problem: Serving, sample: Sample, codes: Codes, batch: Batch, ranges: tuple[Array, Array]) -> Tables:
+    xp, call, fmt = sample.xp, sample.call, problem.kv_dtype or problem.dtype
+    is_exact, has_peaks = call.kind is Pass.EXACT, call.distribution == PEAKS
+    factor = HUGE_FACTOR if call.distribution in WITH_HUGE else 1.0
+    k_scale, v_scale, k_size, v_size = 1.0, 1.0, 1 / factor, factor
+    if problem.kv_dtype is not None:
+        # A scale has four bits, so that a kernel which applies it to K or V in 16 bits rounds nothing.
+        of_k, of_v = (0.5, 2.0) if is_exact else ((13 + sample.next_key() % 3) / 16, (9 + sample.next_key() % 7) / 8)
+        k_scale, v_scale, k_size, v_size = of_k / factor / _FP8_GAIN, of_v * factor / _FP8_GAIN, _FP8_GAIN, _FP8_GAIN
+    is_shifted = call.kind is Pass.ACCURACY and problem.has_varied_narrow_weights
+    shift = _SHIFT if is_shifted and not (problem.rounds_logits or problem.softcap) else 0.0
+
+    is_first_constant = bool(shift) or (has_peaks and problem.dim > 1)
+    keys = _KeyDrawing(
+        sample.next_key(), codes.kv_heads, problem.kv_len, batch.prefix, is_exact, has_peaks, is_first_constant, k_size
+    )
+    places = Indexes(codes.sequences, -4), Indexes(codes.kv_heads, -3), Indexes(problem.kv_len, -2)
+    k = _keys(xp, keys, (*places, Indexes(problem.dim)), fmt=fmt)
+    period = min(thinning(problem, 1), codes.features)
+    inf_key = problem.kv_len // 2 if call.distribution in WITH_INF else None
+    drawing = keys._replace(key=sample.next_key(), size=v_size)
+    v, given_v = _values(xp, drawing, (*places, Indexes(codes.features)), period, inf_key, fmt=fmt)
+
+    q = _draw_queries(problem, sample, codes, batch, ranges, keys, factor, shift)
+    sinks = None
+    if problem.sinks:  # A sink has about the weight of all the keys of a long row.
+        middle = math.log(problem.keys_seen) + shift * k_scale * k_size
+        heads = Indexes(codes.heads)
+        sinks = _sinks(xp, sample.next_key(), heads, middle, has_peaks).reshape(codes.kv_heads, codes.members, 1, 1)
+    return Tables(q, k, v, v if given_v is None else given_v, sinks, k_scale, v_scale, k_size)
+
+
+def _draw_queries(
+    problem: Serving,
+    sample: Sample,
+    codes: Codes,
+    batch: Batch,
+    ranges: tuple[Array, Array],
+    keys: _KeyDrawing,
+    factor: float,
+    shift: float,
+) -> Array:
+    rows, per_logit = batch.low.shape[1], 1 / problem.scale if problem.scale else 0.0
+    nan_row = int((batch.high > batch.low).argmax()) if sample.call.distribution in WITH_NAN else -1
+    gain = problem.query_gain(problem.dim**-0.5) * factor
+    drawing = _QueryDrawing(sample.next_key(), codes.members, rows, gain, shift * per_logit, nan_row)
+    height = 2 * _LOW_PEAK if problem.rounds_logits else min(max(_PEAK, 2 * problem.softcap), _HIGHEST_PEAK)
+    per_key = per_logit / max(problem.dim - 1, 1)
+    peaks = _Peaks(
+        turns_per_row=codes.heads + (codes.heads % PEAK_KINDS == 0),
+        first_turn=sample.call.number * codes.heads * problem.len,
+        per_logit=per_logit,
+        high=height * per_key,
+        low=_LOW_PEAK * per_key,
+    )
+    heads = Indexes(codes.sequences, -5), Indexes(codes.kv_heads, -4), Indexes(codes.members, -3)
+    places = (*heads, Indexes(rows, -2), Indexes(problem.dim))
+    return _queries(sample.xp, drawing, keys, peaks, places, ranges, fmt=problem.dtype)
+
+
+def _head_at(xp: Math, drawing: _KeyDrawing, code: Array, head: Array, position: Array) -> Array:
+    """The head's number among those of all codes. The keys of the prefix are the first code's."""
+    return xp.where(position < drawing.prefix, 0, code) * drawing.kv_heads + head
+
+
+def _key_bits(xp: Math, drawing: _KeyDrawing, places: tuple[Array, ...]) -> Array:
+    code, head, position, feature = places
+    return random.random_grid(xp, drawing.key, _head_at(xp, drawing, code, head, position) * drawing.kv_len + position, feature)
+
+
+def _sign(xp: Math, bits: Array) -> Array:
+    return xp.where((bits & 1) == 0, 1.0, -1.0)
+
+
+@elementwise
+def _keys(xp: Math, drawing: _KeyDrawing, places: tuple[Array, ...], *, fmt: Format) -> Array:
+    bits, feature = _key_bits(xp, drawing, places), places[-1]
+    value = xp.where(drawing.is_exact | drawing.has_peaks, _sign(xp, bits), random.bell_curve(xp, bits, fmt))
+    value = xp.where(drawing.is_exact & (feature % 2 == 0), 0.0, value)
+    return xp.round(xp.where(drawing.is_first_constant & (feature == 0), 1.0, value) * drawing.size, fmt)
+
+
+@elementwise
+def _values(
+    xp: Math, drawing: _KeyDrawing, places: tuple[Array, ...], period: Array, inf_key: Array | None, *, fmt: Format
+) -> tuple[Array, Array | None]:
+    """V for the reference, and V for the kernel if that differs. The Inf lies in each code's last head."""
+    code, head, position, feature = places
+    own = _head_at(xp, drawing, code, head, position), position, feature
+    whole = thinned_whole_number(xp, drawing.key, own, drawing.kv_len, period)
+    value = xp.where(drawing.is_exact, whole, random.bell_curve(xp, _key_bits(xp, drawing, places), fmt))
+    value = xp.round(value * drawing.size, fmt)
+    if inf_key is None:
+        return value, None
+    in_column, is_chosen = (head == drawing.kv_heads - 1) & (feature == 0), position == inf_key
+    return xp.where(in_column, xp.to_float(is_chosen), value), xp.where(in_column & is_chosen, math.inf, value)
+
+
+@elementwise
+def _queries(
+    xp: Math,
+    drawing: _QueryDrawing,
+    keys: _KeyDrawing,
+    peaks: _Peaks,
+    places: tuple[Array, ...],
+    ranges: tuple[Array, Array],
+    *,
+    fmt: Format,
+) -> Array:
+    (code, kv_head, member, own_row, feature), (low, high) = places, ranges
+    row, head = code * drawing.rows + own_row, kv_head * drawing.members + member
+    number = row * keys.kv_heads * drawing.members + head
+    bits = random.random_grid(xp, drawing.key, number, feature)
+    ordinary = drawing.gain * random.bell_curve(xp, bits, fmt)
+
+    kind = (row * peaks.turns_per_row + head + peaks.first_turn) % PEAK_KINDS
+    between = low + random.below(random.more_bits(xp, random.random_bits(xp, drawing.key, number)), high - low)
+    target = xp.where(kind == 0, high - 1, xp.where(kind == 1, low, xp.where(kind == 2, high, low - 1)))
+    target = xp.clip(xp.where(kind < 4, target, between), 0, keys.kv_len - 1)
+    peaked = _sign(xp, _key_bits(xp, keys, (code, kv_head, target, feature))) * xp.where(kind == 7, peaks.low, peaks.high)
+    is_first = keys.is_first_constant & (feature == 0)
+    shifted = xp.where(is_first, xp.where(kind == 5, -_FAR, _FAR) * peaks.per_logit, ordinary)
+    extreme = xp.where((kind == 5) | (kind == 6), shifted, xp.where(is_first, 0.0, peaked))
+
+    value = xp.where(is_first, drawing.first, ordinary)
+    value = xp.where(keys.has_peaks, xp.clip(extreme, -_LARGEST_QUERY, _LARGEST_QUERY), value)
+    value = xp.where(keys.is_exact, xp.where(feature % 2 == 0, _sign(xp, bits), 0.0), value)
+    return xp.where((row == drawing.nan_row) & (head == 0) & (feature == 0), math.nan, xp.round(value, fmt))
+
+
+@elementwise
+def _sinks(xp: Math, key: Array, head: Array, middle: Array, has_peaks: Array) -> Array:
+    """Among peaks, every third head has a sink far below any logit, or above most. All fit bf16, as a model's do."""
+    bits = random.random_bits(xp, key, head)
+    is_far = has_peaks & (head % 3 == 2)
+    return xp.round(xp.where(is_far, _sign(xp, bits) * _FAR, middle + 2 * random.uniform(xp, bits) - 1), BF16)
