@@ -26,6 +26,8 @@ FURTHER = [
     "matmul:m=9,n=11,k=2000,dtype=bf16,beta=1,bias=bf16,act=gelu,aux=bf16,amax=1",
     "matmul:m=9,n=11,k=64,dtype=f4e2m1,out=bf16,scale=mx,pack=1,layout=nt,swizzle=128x4",
     "attention:heads=4,kv_heads=2,len=70,dim=16,dtype=bf16,mask=add,backward=1",
+    "attention:batch=9,heads=4,kv_heads=2,len=5,kv_len=40,dim=8,dtype=f16,softcap=5,varlen=1,kv_dtype=f8e4m3",
+    "quantize:rows=300,cols=64,dtype=bf16,out=f4e2m1,scale=mx,exponent=up",
     "conv:n=6,c=20,k=4,size=9,filter=3,groups=2,bias=1,dtype=bf16,backward=1",
     "conv:n=13,c=2,k=2,size=300,filter=3,dtype=bf16,backward=w",
     "batch_norm:n=3,c=4,size=20,dtype=bf16,running=1",
@@ -102,7 +104,8 @@ def test_a_correct_kernel_passes_on_a_gpu_and_one_wrong_value_does_not(line, fus
     def wrong(*operands, **keywords):
         found = right(*operands, **keywords)
         out = (found or keywords)["out"]
-        out[(-1,) * out.ndim] += 1 + abs(out[(-1,) * out.ndim])
+        last = float(out[(-1,) * out.ndim])
+        out[(-1,) * out.ndim] = -1 - last if last > 0 else 1 - last
         return found
 
     assert fused_check(right, line)
@@ -147,4 +150,7 @@ def test_the_kernel_is_at_most_eight_of_our_frames_below_the_caller(line):
 
 @pytest.mark.parametrize("line", PROBES)
 def test_a_kernel_that_does_nothing_fails(line):
-    assert check(lambda *operands, out, **keywords: None, line).cause.startswith("never written")
+    def kernel(*operands, out, lse=None, scale=None, **keywords):
+        pass
+
+    assert check(kernel, line).cause.startswith("never written")

@@ -9,6 +9,8 @@ import pytest
 
 from kernelproof import InputError
 from kernelproof.ops import REGISTRY, all_operations, parse_problem
+from kernelproof.ops.attention.serving import SERVING
+from kernelproof.ops.attention.serving.problem import FIXED_KEYS, INDEX_OPERANDS, SCALE_OPERANDS
 from kernelproof.ops.domains import NEVER, Count, Drawing, Effort, Hints, ImageSize, Parts
 from kernelproof.ops.key_values import choice, parse_count, parse_switch
 from kernelproof.ops.norm.problem import RmsNorm
@@ -46,9 +48,11 @@ def test_every_key_that_selects_a_kernel_is_drawn(op):
     for number in range(600):
         seen |= search.next_problem().fields().keys()
         search.observe(number, PASSED)
-    never = {"rounding", "stream", "algo", "groups", "group_axis"}
+    never = {"rounding", "stream", "algo", "groups", "group_axis", *op.specialised_by}
+    if op is SERVING:
+        never |= set(FIXED_KEYS)
     assert op.schema.keys.keys() - seen - never <= op.schema.operand_keys
-    operands = {key.operand for key in op.schema.keys.values()} - {""}
+    operands = {key.operand for key in op.schema.keys.values()} - {"", *INDEX_OPERANDS, *SCALE_OPERANDS}
     assert {op.schema.keys[name].operand for name in seen} >= operands
 
 

@@ -58,7 +58,8 @@ class OnlineSoftmax:
 
     def __init__(self, problem: Attention, design: Design) -> None:
         self._design, self._dtype = design, problem.dtype.dtype
-        self._exp, self._log = (np.exp2, np.log2) if design.exp2 else (np.exp, np.log)
+        self._exp: np.ufunc = np.exp2 if design.exp2 else np.exp
+        self._log: np.ufunc = np.log2 if design.exp2 else np.log
         self.working: Any = np.float64 if problem.dtype is F64 else np.float32
         self.unit = math.log2(math.e) if design.exp2 else 1.0
 

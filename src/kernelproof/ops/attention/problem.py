@@ -10,7 +10,15 @@ from kernelproof.errors import InputError
 from kernelproof.numerics.dot_products import default_accumulator
 from kernelproof.numerics.formats import BOOL, F32, Format
 from kernelproof.ops.base import GRAD, values_key
-from kernelproof.ops.key_values import Gradients, choice, parse_count, parse_optional_format, parse_scalar, parse_switch, parse_wide_format
+from kernelproof.ops.key_values import (
+    Gradients,
+    choice,
+    parse_count,
+    parse_optional_format,
+    parse_scalar,
+    parse_switch,
+    parse_wide_format,
+)
 from kernelproof.ops.layers import ACCUMULATOR, Layer
 from kernelproof.ops.placement import Form
 from kernelproof.ops.schema import Derived, key, same_as

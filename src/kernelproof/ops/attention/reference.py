@@ -188,7 +188,9 @@ class Softmax:
         weighted, totals = (sums[..., :-1], sums_of_squares[..., :-1]), (sums[..., -1:], sums_of_squares[..., -1:])
         value_squares = xp.sum(values[1, ..., :-1], -2)
         logit_error = self._rows.by_row(self._error)
-        return weighted_mean(xp, weighted, totals, value_squares, logit_error, errors, steps, Indexes(features)), totals[0]
+        return weighted_mean(
+            xp, weighted, totals, value_squares, logit_error, errors, steps, Indexes(features)
+        ), totals[0]
 
 
 def with_ones_and_squares(xp: Arrays, v: Array) -> Array:

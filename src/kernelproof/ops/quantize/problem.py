@@ -113,7 +113,9 @@ class Quantize(Placed, padded=("x",), others=("out", "scale")):
         if operand == "x":
             return Form(self.dtype, {"row": self.rows, "column": self.cols}, "layout", _ORDERS)
         if operand == "out":
-            return Form(U8 if self.is_packed else self.out, {"row": self.rows, "column": self.cols * self.out.bits // 8})
+            return Form(
+                U8 if self.is_packed else self.out, {"row": self.rows, "column": self.cols * self.out.bits // 8}
+            )
         if self.scale == "tensor":
             return Form(F32, {"row": 1})
         return Form(U8 if self.is_mx else F32, dict(zip(("row", "column"), self.blocks, strict=True)))

@@ -95,7 +95,9 @@ def _draw_rows(problem: Quantize, sample: Sample) -> _Rows:
     xp, (height, width), (length, most_codes) = sample.xp, problem.block, _free_axis(problem)
     across = problem.blocks[1]
     if sample.sampling.full or length <= most_codes:
-        return _Rows(values.Extent(height, width, problem.rows, problem.cols, across, -1), problem.blocks[0], None, None)
+        return _Rows(
+            values.Extent(height, width, problem.rows, problem.cols, across, -1), problem.blocks[0], None, None
+        )
     index_map, codes = sample.index_map("row", length, most_codes)
     if problem.scale == "tensor":  # The peak must occur once, so its row has a code of its own.
         place = (length - 1, 0, sample.next_key() % length)[sample.call.number % 3]

@@ -73,7 +73,14 @@ def draw(problem: Quantize, sample: Sample, extent: Extent, down: int) -> Array:
 
 @elementwise
 def _values(
-    xp: Math, keys: tuple[Array, Array], places: tuple[Array, ...], extent: Extent, data: _Data, *, fmt: Format, out: Format
+    xp: Math,
+    keys: tuple[Array, Array],
+    places: tuple[Array, ...],
+    extent: Extent,
+    data: _Data,
+    *,
+    fmt: Format,
+    out: Format,
 ) -> Array:
     down, inner_row, across, inner_column = places
     row, column = down * extent.height + inner_row, across * extent.width + inner_column

@@ -81,7 +81,9 @@ def draw_cache(problem: Serving, sample: Sample, batch: Batch) -> Cache:
     end_codes, end_keys = np.divmod(ends, problem.kv_len + 1)
     codes = np.concatenate([np.arange(code_count).repeat(width), end_codes, [0]])
     first_keys = np.concatenate([np.tile(entry * size, code_count), end_keys // size * size, [0]])
-    filled = np.concatenate([np.tile(np.minimum(problem.kv_len - entry * size, size), code_count), end_keys % size, [0]])
+    filled = np.concatenate(
+        [np.tile(np.minimum(problem.kv_len - entry * size, size), code_count), end_keys % size, [0]]
+    )
     sources = np.where(is_whole, batch.codes[:, None] * width + entry, code_count * width + partial[:, None])
     sources = np.where(is_shared, entry, sources)
     copied = np.full(problem.pages, len(codes) - 1)

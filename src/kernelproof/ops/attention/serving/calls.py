@@ -5,7 +5,16 @@ from typing import NamedTuple
 
 from kernelproof.numerics.arrays import Arrays
 from kernelproof.numerics.formats import F16
-from kernelproof.ops.attention.calls import HUGE, INF, NAN, NAN_AND_HUGE, NAN_AND_INF, NAN_INF_AND_HUGE, WITH_HUGE, thinning
+from kernelproof.ops.attention.calls import (
+    HUGE,
+    INF,
+    NAN,
+    NAN_AND_HUGE,
+    NAN_AND_INF,
+    NAN_INF_AND_HUGE,
+    WITH_HUGE,
+    thinning,
+)
 from kernelproof.ops.attention.serving.problem import Serving
 from kernelproof.ops.sample import LeftOut, Sample, Sampling, usual_samples
 
@@ -66,4 +75,6 @@ def planned_samples(
     # Two members with the same kind of row may have the same result in a call of peaks.
     differing = [*WITH_HUGE, PEAKS] if codes.members <= 4 and not problem.rounds_logits else WITH_HUGE
     expanded = zip(axis_lengths(problem), codes, strict=True)
-    yield from usual_samples(problem, xp, sampling, distributions, build, expanded=expanded, special_codes_differ=differing)
+    yield from usual_samples(
+        problem, xp, sampling, distributions, build, expanded=expanded, special_codes_differ=differing
+    )

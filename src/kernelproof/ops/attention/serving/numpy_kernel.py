@@ -53,7 +53,7 @@ def kernel(problem: Serving, design: Design = _ONE_BLOCK) -> Callable[..., objec
 def _sequence(operand: Array, side: str, number: int, given: dict[str, Any]) -> Array:
     """One sequence's part of Q (side q), or of K or V (side k), as [head, position, feature]."""
     if side == "k" and "block_table" in given:
-        pages = operand[given["block_table"][number]]
+        pages: Array = operand[given["block_table"][number]]
         return pages.reshape(-1, *operand.shape[2:])[: given["seqused_k"][number]].swapaxes(0, 1)
     if (starts := given.get(f"cu_seqlens_{side}")) is not None:
         return operand[starts[number] : starts[number + 1]].swapaxes(0, 1)

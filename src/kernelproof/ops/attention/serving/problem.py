@@ -98,7 +98,7 @@ class Serving(Attention, others=("sinks", "lse", *INDEX_OPERANDS, *SCALE_OPERAND
 
     @functools.cached_property
     def lengths(self) -> list[tuple[int, int]]:
-        """The numbers of queries and of keys that sequences have. The batch takes them in turn, and is then shuffled."""
+        """The numbers of queries and of keys that sequences have. A batch takes them in turn, and is shuffled."""
         kinds = min(self.batch, _MOST_KINDS) if self.lengths_vary else 1
         return [(self.len, self.kv_len), *map(self._shorter_lengths, range(1, kinds))]
 

@@ -12,6 +12,7 @@ from kernelproof.numerics.intervals import ANY_NON_FINITE, Estimate
 from kernelproof.ops.attention import reference as plain
 from kernelproof.ops.attention.reference import OutputErrors, Precision
 from kernelproof.ops.attention.serving.batch import Batch
+from kernelproof.ops.attention.serving.calls import PEAKS
 from kernelproof.ops.attention.serving.problem import Serving
 from kernelproof.ops.attention.serving.values import Tables
 from kernelproof.ops.base import Pass
@@ -48,6 +49,8 @@ def solve(
     (top, size), (sums, squares) = solver.solve(slice(0, len(batch.low)), slice(0, batch.low.shape[1]))
 
     scale, steps = abs(problem.scale) * tables.k_scale, math.sqrt(problem.dim) + precision.drift * problem.dim
+    if sample.call.distribution == PEAKS:  # A peak's terms are all equal, so their additions may all err alike.
+        steps += problem.dim
     term_squares = xp.sum(_term_squares(xp, tables.q, 0.0 if is_exact else _KEY_MARGIN * tables.key_size), -1)
     error = plain.error_of_logits(xp, size, term_squares, scale, precision.working, steps, precision.logit)
     adding, is_narrow = precision.adding(problem.keys_seen, 0.5), problem.dtype.itemsize == 2
@@ -62,7 +65,9 @@ def solve(
     )
     total, error, lse, lse_bound = _rows(xp, sums[..., -1:], top, size, error, tables.sinks, row_errors)
 
-    errors = OutputErrors(plain.ROUNDED_ALIKE if is_exact else 1.0, False, precision.operand, adding, precision.underflow)
+    errors = OutputErrors(
+        plain.ROUNDED_ALIKE if is_exact else 1.0, False, precision.operand, adding, precision.underflow
+    )
     weighted, totals = (sums[..., :-1], squares[..., :-1]), (total, squares[..., -1:])
     value_squares, features = xp.sum(solver.values[1, :, :, None, :, :-1], -2), Indexes(tables.v.shape[-1])
     out = plain.weighted_mean(xp, weighted, totals, value_squares, error, errors, plain.NO_STEPS, features)
@@ -116,7 +121,9 @@ def _halves(whole: slice) -> tuple[slice, slice]:
 
 
 @elementwise
-def _logits(xp: Math, product: Array, position: Array, seen: tuple[Array, ...], scale: Array, cap: Array | None) -> Array:
+def _logits(
+    xp: Math, product: Array, position: Array, seen: tuple[Array, ...], scale: Array, cap: Array | None
+) -> Array:
     """The logit, and its size before the cap."""
     logit = scaled = scale * product
     if cap is not None:

@@ -138,7 +138,12 @@ def _counted_from(xp: Math, offset: Array, token: Array) -> Array:
 
 @elementwise
 def _slots(
-    xp: Math, table: Lookup, shape: tuple[Array, ...], pages: tuple[Array, ...], places: tuple[Array, ...], poison: Array
+    xp: Math,
+    table: Lookup,
+    shape: tuple[Array, ...],
+    pages: tuple[Array, ...],
+    places: tuple[Array, ...],
+    poison: Array,
 ) -> Array:
     (heads, keys, features), (code, first_key, filled), (slot, head, feature) = shape, pages, places
     position = xp.where(slot < filled, first_key + slot, 0)

@@ -113,11 +113,11 @@ def padded_attention(
     def capped(logit: torch.Tensor, *_: object) -> torch.Tensor:
         return softcap * torch.tanh(logit / softcap) if softcap else logit
 
-    needs_sums = lse or "sinks" in t
     if uses_flex:
         mask = flex.create_block_mask(is_seen, len(q), None, *longest, device=q.device)
-        found = flex.flex_attention(q, k, v, capped, mask, scale, enable_gqa=True, return_lse=needs_sums)
-        out, sums = found if needs_sums else (found, found)
+        wanted = flex.AuxRequest(lse=lse or "sinks" in t)
+        out, further = flex.flex_attention(q, k, v, capped, mask, scale, enable_gqa=True, return_aux=wanted)
+        sums = out if further.lse is None else further.lse  # Unless it was asked for, it is never used.
     else:
         k, v = (each.repeat_interleave(q.shape[1] // k.shape[1], 1) for each in (k, v))
         batch, query, key = (torch.arange(length, device=q.device) for length in (len(q), *longest))

@@ -138,7 +138,9 @@ def _head_at(xp: Math, drawing: _KeyDrawing, code: Array, head: Array, position:
 
 def _key_bits(xp: Math, drawing: _KeyDrawing, places: tuple[Array, ...]) -> Array:
     code, head, position, feature = places
-    return random.random_grid(xp, drawing.key, _head_at(xp, drawing, code, head, position) * drawing.kv_len + position, feature)
+    return random.random_grid(
+        xp, drawing.key, _head_at(xp, drawing, code, head, position) * drawing.kv_len + position, feature
+    )
 
 
 def _sign(xp: Math, bits: Array) -> Array:
@@ -190,7 +192,9 @@ def _queries(
     between = low + random.below(random.more_bits(xp, random.random_bits(xp, drawing.key, number)), high - low)
     target = xp.where(kind == 0, high - 1, xp.where(kind == 1, low, xp.where(kind == 2, high, low - 1)))
     target = xp.clip(xp.where(kind < 4, target, between), 0, keys.kv_len - 1)
-    peaked = _sign(xp, _key_bits(xp, keys, (code, kv_head, target, feature))) * xp.where(kind == 7, peaks.low, peaks.high)
+    peaked = _sign(xp, _key_bits(xp, keys, (code, kv_head, target, feature))) * xp.where(
+        kind == 7, peaks.low, peaks.high
+    )
     is_first = keys.is_first_constant & (feature == 0)
     shifted = xp.where(is_first, xp.where(kind == 5, -_FAR, _FAR) * peaks.per_logit, ordinary)
     extreme = xp.where((kind == 5) | (kind == 6), shifted, xp.where(is_first, 0.0, peaked))
