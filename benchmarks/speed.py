@@ -34,6 +34,7 @@ class Work:
     name: str
     problem: str | Problem  # A line is parsed anew for each check, as it is in a suite.
     kernel: Callable  # On fp64 tensors, it is the peer's reference too.
+    own_peer: Callable | None = None  # Such a problem stays out of the means.
 
     @functools.cached_property
     def parsed(self):
@@ -51,6 +52,31 @@ def attention(batch, heads, length, dim):
 
     problem = f"attention:batch={batch},heads={heads},len={length},dim={dim},dtype=bf16,causal=1"
     return Work(f"causal attention {batch}x{heads}x{length}x{dim}", problem, kernel)
+
+
+def decode():
+    """Packed sequences of up to 8,192 keys, with one query each."""
+    problem = "attention:batch=64,heads=32,kv_heads=8,len=1,kv_len=8192,dim=128,dtype=bf16,varlen=1"
+    queries, keys = zip(*parse_problem(problem).lengths, strict=True)
+
+    def kernel(q, k, v, cu_seqlens_q, cu_seqlens_k):
+        # Told of one query, FlashAttention takes it that every sequence has one, and two of these have none.
+        starts = cu_seqlens_q, cu_seqlens_k
+        return torch.ops.aten._flash_attention_forward(q, k, v, *starts, 2, 8192, 0.0, False, False)[0]
+
+    def reference(q, k, v):
+        weights = torch.softmax(q.view(8, -1, 128) @ k.permute(1, 2, 0) * 128**-0.5, -1)
+        return (weights @ v.transpose(0, 1)).view(1, 32, 128)
+
+    def own_peer(device):
+        sizes = ((queries, 32), (keys, 8), (keys, 8))
+        q, k, v = (torch.randn(sum(each), heads, 128, dtype=torch.bfloat16, device=device) for each, heads in sizes)
+        starts = [torch.tensor([0, *itertools.accumulate(each)], device=device).int() for each in (queries, keys)]
+        sequences = zip(q.double().split(queries), k.double().split(keys), v.double().split(keys), strict=True)
+        due = torch.cat([reference(*each) for each in sequences if len(each[0])])
+        torch.testing.assert_close(kernel(q, k, v, *starts), due.bfloat16(), **TOLERANCE)
+
+    return Work("decode 64x32x8192x128", problem, kernel, own_peer)
 
 
 def conv():
@@ -89,7 +115,7 @@ def softmax():
 def gpu_work():
     shapes = [(128,) * 3, (16, 4096, 4096), (1024,) * 3, (2048, 14336, 4096), (4096,) * 3, (8192,) * 3, (16384,) * 3]
     layers = [attention(2, 8, 1024, 64), attention(2, 16, 8192, 128), conv(), rms_norm(), swiglu(), softmax()]
-    return [*itertools.starmap(matmul, shapes), *layers]
+    return [*itertools.starmap(matmul, shapes), *layers, decode()]
 
 
 def cpu_work():
@@ -134,6 +160,8 @@ def extra_megabytes(work, device):
 def measure(work, device):
     """Print one row, and return the peer's time over ours."""
     check, usual = functools.partial(ours, work, device), functools.partial(peer, work, device)
+    if work.own_peer:
+        usual = functools.partial(work.own_peer, device)
     loading_ms = milliseconds(check, device)
     ours_ms = statistics.median(milliseconds(check, device) for _ in range(9))
     memory = "" if device == "cpu" else "{:6.0f} of {:3.0f}".format(*extra_megabytes(work, device))
@@ -154,9 +182,11 @@ def main():
     chosen = cpu_work() if args.device == "cpu" else gpu_work()
     chosen = [work for work in chosen if not args.names or any(name in work.name for name in args.names)]
     ratios = {work.name: measure(work, args.device) for work in chosen}
+    ratios = {work.name: ratios[work.name] for work in chosen if not work.own_peer}
     if matmuls := [ratio for name, ratio in ratios.items() if name.startswith("matmul")]:
         print(f"geometric mean of the {len(matmuls)} matmuls: {statistics.geometric_mean(matmuls):.2f}")
-    print(f"geometric mean of all {len(ratios)}: {statistics.geometric_mean(ratios.values()):.2f}")
+    if ratios:
+        print(f"geometric mean of all {len(ratios)}: {statistics.geometric_mean(ratios.values()):.2f}")
 
 
 if __name__ == "__main__":

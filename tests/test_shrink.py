@@ -119,6 +119,8 @@ def test_sizes_that_divide_each_other_shrink_together():
         "matmul:m=4200,n=4100,k=3",
         "attention:batch=2,heads=4,kv_heads=2,len=5,kv_len=19,dim=8,causal=end,layout=blhd,backward=k",
         "attention:len=5,kv_len=19,dim=8,mask=bool",
+        "attention:batch=4,heads=2,len=5,kv_len=19,dim=8,causal=end,window=7,softcap=3,sinks=1,varlen=1,page=4",
+        "quantize:rows=5,cols=70,dtype=bf16,out=f8e4m3,scale=mx",
         "conv:n=2,c=4,k=6,size=5x7,filter=2,stride=2,transposed=1,bias=1,layout=nhwc,backward=1",
         "layer_norm:rows=70000,cols=128,dtype=f16",
         "batch_norm:n=3,c=5,size=4x3,running=1",

@@ -10,7 +10,7 @@ from kernelproof.ops.attention.serving.numpy_kernel import kernel
 from kernelproof.ops.mutation import Array, Mutant, Planter, misreading, mutant
 
 
-def _with_next_key(starts: Array) -> Array:
+def with_next_key(starts: Array) -> Array:
     """The first sequence that is followed by a key takes that key too."""
     moved = starts.copy()
     moved[(starts == starts[starts > 0].min()) & (starts < starts[-1])] += 1
@@ -28,7 +28,7 @@ def mutants() -> Iterator[Mutant]:
         ("F10", "a read past the length in the last page", f"{decode},page=16",
          misreading(kernel, seqused_k=lambda used: used + (used % 16 > 0))),
         ("F20", "a neighbouring sequence's key", f"{shape},len=70,varlen=1",
-         misreading(kernel, cu_seqlens_k=_with_next_key)),
+         misreading(kernel, cu_seqlens_k=with_next_key)),
         ("F9", "pages are taken in the order of memory", f"{prefill},page=16", misreading(kernel, block_table=np.sort)),
         ("F14", "the cap is left out", f"{prefill},softcap=50", misreading(kernel, softcap=lambda _: 0.0)),
         ("F15", "V's scale is 3% off", f"{decode},kv_dtype=f8e4m3",

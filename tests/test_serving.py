@@ -1,0 +1,206 @@
+"""Attention with windows, caps, sinks, packed sequences, pages and an FP8 cache."""
+
+import functools
+
+import numpy as np
+import pytest
+from support import fails
+
+import kernelproof
+from kernelproof import InputError, check
+from kernelproof.ops import REGISTRY, parse_problem
+from kernelproof.ops.attention.online_kernel import DESIGNS
+from kernelproof.ops.attention.problem import SERVING_KEYS
+from kernelproof.ops.attention.serving import SERVING, suites
+from kernelproof.ops.attention.serving.mutants import with_next_key
+from kernelproof.ops.attention.serving.numpy_kernel import kernel
+from kernelproof.ops.mutation import misreading
+from kernelproof.plan import simpler
+from kernelproof.verify.bound_backend import BoundBackend
+from kernelproof.verify.options import Options
+
+pytestmark = pytest.mark.usefixtures("quiet_numpy")
+EDGES = [parse_problem(f"attention:{keys}") for keys in suites.edges()]
+DECODE = "attention:batch=9,heads=4,kv_heads=2,len=1,kv_len=200,dim=16,dtype=bf16"
+
+
+def calls_of(line):
+    """Copies of the arguments of each call of a check."""
+    calls, right = [], kernel(parse_problem(line))
+
+    def spy(q, k, v, **given):
+        calls.append({name: np.array(value) for name, value in {"q": q, "k": k, "v": v, **given}.items()})
+        return right(q, k, v, **given)
+
+    kernelproof.assert_correct(spy, line)
+    return calls
+
+
+def test_the_usual_designs_pass_the_edge_cases():
+    designs = list(DESIGNS.values())
+    for number, problem in enumerate(EDGES):
+        kernelproof.assert_correct(kernel(problem, designs[number % len(designs)]), problem)
+
+
+@pytest.mark.parametrize(
+    ("argument", "change"),
+    [
+        ("window", lambda window: window + 1),
+        ("window", lambda window: window - 1),
+        ("sinks", lambda sinks: sinks - np.inf),
+        ("seqused_k", lambda used: used + 1),
+        ("seqused_k", lambda used: used - (used == used.max())),
+        ("cu_seqlens_k", with_next_key),
+        ("k_scale", lambda scale: scale * np.float32(1.05)),
+        ("softcap", lambda cap: 0.0),
+    ],
+)
+def test_every_edge_case_with_an_argument_catches_its_misreading(argument, change):
+    having = [problem for problem in EDGES if argument in {*problem.operands, *problem.scalars}]
+    assert len(having) > 4
+    for problem in having:
+        assert fails(misreading(kernel, **{argument: change})(problem), problem), problem
+
+
+@pytest.mark.parametrize("lost", [0, 1234, 4096, 8191])
+def test_the_exact_pass_shows_one_lost_key_of_a_long_sequence(lost):
+    problem = parse_problem("attention:heads=2,kv_heads=1,len=1,kv_len=8192,dim=8,v_dim=64,dtype=bf16,page=1")
+    skipping = misreading(kernel, block_table=lambda table: np.delete(table, lost, 1))(problem)
+    assert "in the exact pass" in check(skipping, problem).reason
+
+
+def test_a_sequence_that_reads_any_others_pages_fails():
+    problem = parse_problem("attention:batch=40,len=1,kv_len=4,dim=8,page=4")
+
+    def borrowing(table, other):
+        return np.vstack([table[other], table[1:]])
+
+    for other in range(1, 40, 3):
+        assert fails(misreading(kernel, block_table=functools.partial(borrowing, other=other))(problem), problem)
+
+
+def test_pages_are_shuffled_and_shared_and_what_is_unused_is_poison():
+    calls, shared = calls_of(f"{DECODE},page=16"), []
+    for given in calls:
+        table, is_used = given["block_table"], np.zeros(given["k"].shape[:2], bool)
+        for pages, length in zip(table, given["seqused_k"], strict=True):
+            is_used[pages[np.arange(length) // 16], np.arange(length) % 16] = True
+        assert not is_used.all(1).all()
+        assert not is_used.any(1).all()
+        for cache in (given["k"], given["v"]):
+            assert not (abs(cache[~is_used].astype(np.float64)) < 1e12).any()
+        shared.append(is_used.sum() < given["seqused_k"].sum())
+    assert set(shared) == {False, True}
+    assert np.isnan(calls[-1]["v"].astype(np.float64)).any()
+    assert len({given["block_table"].tobytes() for given in calls}) == len(calls)
+
+
+def test_a_kernel_that_multiplies_unused_slots_by_zero_fails():
+    def attention(q, k, v, block_table, seqused_k, scale):
+        keys, values = (cache[block_table].reshape(len(q), -1, *cache.shape[2:]).swapaxes(1, 2) for cache in (k, v))
+        logits = np.where(
+            np.arange(keys.shape[2]) < seqused_k[:, None, None, None], scale * q @ keys.swapaxes(2, 3), -np.inf
+        )
+        weights = np.exp(logits - logits.max(-1, keepdims=True))
+        return weights @ values / weights.sum(-1, keepdims=True)
+
+    assert "in the special pass" in check(attention, "attention:batch=3,heads=2,len=1,kv_len=50,dim=8,page=16").reason
+
+
+def test_packed_sequences_are_unequal_and_empty_and_change_places():
+    calls = calls_of("attention:batch=7,len=9,kv_len=200,dim=8,causal=end,varlen=1")
+    queries, keys = (np.diff(calls[0][name]) for name in ("cu_seqlens_q", "cu_seqlens_k"))
+    assert {(0, 0), (1, 1), (9, 200)} <= set(zip(queries, keys, strict=True))
+    assert ((queries == 0) & (keys > 0)).any()
+    assert len({given["cu_seqlens_k"].tobytes() for given in calls}) > 1
+
+
+@pytest.mark.parametrize(
+    "change", [lambda lse: lse / np.float32(np.log(2)), lambda lse: lse.astype("bfloat16").astype(np.float32)]
+)
+def test_a_log_sum_exp_in_another_base_or_in_16_bits_fails(change):
+    right = kernel(problem := parse_problem(f"{DECODE},lse=1"))
+
+    def attention(q, k, v, **given):
+        out, lse = right(q, k, v, **given)
+        return out, change(lse)
+
+    assert "values of lse are wrong" in check(attention, problem).reason
+
+
+def test_a_peaks_equal_terms_raise_no_false_alarm():
+    line = "attention:batch=4,heads=3,len=2,kv_len=128,dim=129,dtype=f64,causal=1,sinks=1,lse=1,kv_dtype=f8e4m3"
+    kernelproof.assert_correct(kernel(parse_problem(line)), line, seed=446)
+
+
+def test_a_mask_leaves_the_only_query_with_a_key_alone():
+    problem = parse_problem("attention:heads=7,kv_heads=1,len=8,kv_len=1,dim=8,causal=end,mask=bool,masked_rows=1")
+    kernelproof.assert_correct(problem.op.numpy_kernel(problem), problem)
+
+
+def test_huge_pages_lie_past_2_to_the_31_and_32_elements():
+    sizes = [parse_problem(f"attention:{keys}").operands["k"].size for keys in suites.huge() if "page" in keys]
+    assert 1.1 * 2**31 < min(sizes) < 2**32 < max(sizes) / 1.1
+
+
+def test_the_keys_at_their_defaults_leave_a_plain_attention():
+    plain = parse_problem("attention:len=8,dim=8,backward=1")
+    assert parse_problem(f"{plain},window=none,softcap=0,sinks=0,lse=0,varlen=0,page=0,kv_dtype=none") == plain
+    assert (
+        simpler.changed(parse_problem("attention:len=8,dim=8,window=0"), {"window": None}).op is REGISTRY["attention"]
+    )
+
+
+def test_a_selection_has_only_the_keys_that_it_asks_for():
+    def features(**wanted):
+        chosen = map(parse_problem, kernelproof.problems("edges", op="attention", **wanted))
+        return {key for problem in chosen if problem.op is SERVING for key in problem.features}
+
+    assert features(causal=1) == set()
+    assert features(page=16) == {"page"}
+    assert features(page=16, varlen=[0, 1]) == {"page", "varlen"}
+    assert {key for problem in EDGES if len(problem.features) == 1 for key in problem.features} == set(SERVING_KEYS)
+
+
+@pytest.mark.parametrize(
+    ("keys", "message"),
+    [
+        ("window=3,backward=1", "only in the forward direction"),
+        ("varlen=1,mask=bool", "takes no mask"),
+        ("kv_dtype=f16", "expected a type of FP8"),
+        ("softcap=-1", "give a number above 0"),
+        ("window=1,causal=1,kv_len=3", "windows lie beyond the keys"),
+        ("sinks=1,masked_rows=1", "here all do"),
+        ("page=16,batch=0", "give batch and len from 1"),
+        ("page=16,batch=2^30", "have 32 bits"),
+        ("page=16,pad_lse=1", "give lse=1"),
+    ],
+)
+def test_keys_that_make_no_sense_say_why(keys, message):
+    with pytest.raises(InputError, match=message):
+        parse_problem(f"attention:len=8,dim=8,{keys}")
+
+
+@pytest.mark.torch
+@pytest.mark.parametrize("problem", [EDGES[-5], parse_problem(f"{DECODE},varlen=1,masked_rows=1,lse=1")], ids=str)
+def test_flex_attention_passes(problem):
+    verdict = BoundBackend.choose("torch", "cpu", None).check(problem, Options())
+    assert verdict.passed, verdict
+
+
+@pytest.mark.torch
+def test_flash_attention_is_unsupported_on_a_cpu_and_its_call_fits_the_operator():
+    import torch
+
+    problem = parse_problem(f"{DECODE},varlen=1,window=9,lse=1")
+    verdict = BoundBackend.choose("torch:flash", "cpu", None).check(problem, Options())
+    assert (verdict.outcome, verdict.reason) == (
+        "unsupported",
+        "torch's flash attention takes these keys only on a GPU",
+    )
+    tensors = {
+        spec.name: torch.empty(spec.shape, dtype=getattr(torch, spec.format.array_name), device="meta")
+        for spec in problem.inputs
+    }
+    found = problem.op.torch_call(problem, True).forward(tensors)
+    assert [each.shape for each in found.values()] == [spec.shape for spec in problem.outputs]
