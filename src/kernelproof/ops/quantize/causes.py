@@ -26,7 +26,7 @@ def explain(problem: Quantize, evidence: Evidence) -> list[Cause]:
                 where = " at or beside a power of two" if distribution == values.POWERS else ""
                 advice = f"; the problem rounds it {problem.exponent}, as the key exponent says"
                 return [Cause.named(f"the exponent is one too {word}{where}", advice)]
-    if evidence.output.name == "out" and distribution == values.TIES and not problem.is_packed:
+    if evidence.output.name == "out" and not problem.is_packed:
         miss = abs(problem.out.round(wrong.reference) - wrong.reference)
         if (abs(wrong.got - wrong.reference) == miss).all():
             return [_TIES]

@@ -1,7 +1,7 @@
 """Draw the input of a quantiser. Each block has a *peak*, which sets its scale, and other values below that.
 
-A table is [block down, row in it, block across, column in it], and holds zeros beyond the matrix. Blocks take turns:
-a block's turn chooses the place of its peak, and its kind where a call has several.
+A table is [block down, row in it, block across, column in it], and holds zeros beyond the matrix. Blocks take turns
+with the places of the peak, and with the kinds of block where a call has several.
 """
 
 import math
@@ -17,9 +17,10 @@ from kernelproof.ops.sample import Sample
 
 TIES, POWERS, UNEVEN = "ties", "exact powers of two, and their neighbours", "zero blocks and outliers"
 NAN, INF = "NaN", "Inf"
-# How many kinds of block each call has. None is a multiple of three, which is the number of places for a peak.
+# How many kinds of block each call has.
 KINDS = {TIES: 1, POWERS: 7, UNEVEN: 2, NAN: 2, INF: 2}
 
+_BELOW_PEAK = 0.98  # No other value is rounded to the peak's size, so a maximum that misses the peak shows.
 _LEAST_EXPONENT = -6  # Of a peak. Libraries put a floor under f32 scales, and vLLM's is that of a peak of 2^-9.
 _LEAST_MX_EXPONENT = -80  # The smallest values of such a block are still normal in f32.
 _MOST_EXPONENT, _MOST_F16_EXPONENT, _MOST_USUAL_EXPONENT = 120, 14, 6
@@ -44,6 +45,7 @@ class _Data(NamedTuple):
     has_powers: Array
     is_uneven: Array
     non_finite: Array  # NaN, Inf, or else zero.
+    number: Array  # Of the call.
     first_turn: Array
     least_exponent: Array
     exponents: Array
@@ -62,6 +64,7 @@ def draw(problem: Quantize, sample: Sample, extent: Extent, down: int) -> Array:
         has_powers=call.distribution == POWERS,
         is_uneven=call.distribution == UNEVEN,
         non_finite={NAN: math.nan, INF: math.inf}.get(call.distribution, 0.0),
+        number=call.number,
         first_turn=call.number * down * extent.across,
         least_exponent=least,
         exponents=most - least + 1,
@@ -90,10 +93,11 @@ def _values(
 
     height = xp.minimum(extent.height, extent.rows - down * extent.height)
     width = xp.minimum(extent.width, extent.cols - across * extent.width)
+    placing = data.number + down + across
     row_bits = random.more_bits(xp, block_bits)
     column_bits = random.more_bits(xp, row_bits)
-    peak_row = xp.where(extent.peak_row < 0, _place(xp, turn, row_bits, height), extent.peak_row)
-    is_peak = (inner_row == peak_row) & (inner_column == _place(xp, turn, column_bits, width))
+    peak_row = xp.where(extent.peak_row < 0, _place(xp, placing, row_bits, height), extent.peak_row)
+    is_peak = (inner_row == peak_row) & (inner_column == _place(xp, placing, column_bits, width))
 
     # Values are in units of the scale that a peak of the output's largest value has.
     peak_bits = random.more_bits(xp, column_bits)
@@ -130,17 +134,17 @@ def _below(xp: Math, bits: Array, peak: Array, data: _Data, fmt: Format, out: Fo
     further = random.more_bits(xp, bits)
     binades = round(math.log2(out.largest / out.smallest)) + 2
     lowering = xp.where((further & 1) == 0, random.below(further, binades), 0)
-    size = peak * random.uniform(xp, bits) * power_of_two(xp, -lowering)
+    size = _BELOW_PEAK * peak * random.uniform(xp, bits) * power_of_two(xp, -lowering)
 
     held = xp.round(size, out)
     spacing = 1.0
     if not out.is_integer:
         spacing = power_of_two(xp, exponent_of(xp, xp.maximum(held, out.smallest_normal)) + (1 - out.precision))
-    tie = held + xp.where(held < out.largest, 0.5, 0.0) * spacing
+    tie = held + xp.where(held < out.largest, 0.5, -0.5) * spacing
     # In the exact pass, a lost peak changes even an exponent.
     size = xp.where(data.is_exact, xp.round(0.4 * size, out), xp.where(data.has_ties, tie, size))
     size = xp.where(data.is_uneven, size * 2.0**-6, size)
 
-    normal = xp.clip(random.bell_curve(xp, bits, fmt) / 3, -1.0, 1.0) * peak
+    normal = xp.clip(random.bell_curve(xp, bits, fmt) / 3, -_BELOW_PEAK, _BELOW_PEAK) * peak
     is_shaped = data.is_exact | data.has_ties | data.has_powers | data.is_uneven
     return xp.where(is_shaped, xp.where((further & 2) == 0, size, -size), normal)
