@@ -119,7 +119,10 @@ def test_sizes_that_divide_each_other_shrink_together():
         "matmul:m=4200,n=4100,k=3",
         "attention:batch=2,heads=4,kv_heads=2,len=5,kv_len=19,dim=8,causal=end,layout=blhd,backward=k",
         "attention:len=5,kv_len=19,dim=8,mask=bool",
-        "attention:batch=4,heads=2,len=5,kv_len=19,dim=8,causal=end,window=7,softcap=3,sinks=1,varlen=1,page=4",
+        pytest.param(
+            "attention:batch=4,heads=2,len=5,kv_len=19,dim=8,causal=end,window=7,softcap=3,sinks=1,varlen=1,page=4",
+            marks=pytest.mark.filterwarnings("ignore:flex_attention called without"),
+        ),
         "quantize:rows=5,cols=70,dtype=bf16,out=f8e4m3,scale=mx",
         "conv:n=2,c=4,k=6,size=5x7,filter=2,stride=2,transposed=1,bias=1,layout=nhwc,backward=1",
         "layer_norm:rows=70000,cols=128,dtype=f16",
@@ -135,7 +138,7 @@ def test_a_script_passes_torch_and_its_own_reference_agrees_with_ours(line, tmp_
     data = names["np"].load(names["io"].BytesIO(names["base64"].b64decode(names["DATA"])))
     assert names["main"](data) == 0
     kernel = names["kernel"]
-    names["kernel"] = lambda **given: kernel(**given) * 1.5
+    names["kernel"] = lambda **given: ((found := kernel(**given)).double() * 0.5).to(found.dtype)
     assert names["main"](data)
     *_, allowed, reference = capsys.readouterr().out.splitlines()
     low, high = (float(word) for word in allowed.split()[-3::2])

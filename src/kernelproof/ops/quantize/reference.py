@@ -87,7 +87,7 @@ def _value_due(xp: Math, x: Array, scale: Array, fault: Array, frees_block: Arra
     quotient = xp.clip(x / divisor, -out.largest, out.largest)
     is_exact = divisor == power_of_two(xp, exponent_of(xp, divisor))
     bound = xp.where(is_exact, 0.0, _QUOTIENT_ERROR * xp.finite_or_zero(abs(quotient)))
-    is_zero = (x == 0) & (fault == 0)
+    is_zero = (x == 0) & (fault == 0) & (scale == 0)
     is_free = (abs(x) == math.inf) | ((fault > 0) & frees_block) | ~(is_usable | is_zero)
     if not out.has_nan:
         is_free = is_free | xp.isnan(x)

@@ -32,7 +32,7 @@ def edges() -> Iterator[str]:
 
 def huge() -> Iterator[str]:
     for limit in LIMITS:
-        yield from every([f"rows={past(limit, 4096)},cols=4096,dtype=bf16"], (*_SCALES[:3], _EXPONENTS[0]))
+        yield from every([f"rows={past(limit, 8192)},cols=8192,dtype=bf16"], (*_SCALES[:3], _EXPONENTS[0]))
     yield f"rows={GRID_LIMIT + 2},cols=128,dtype=bf16,scale=1x128"
 
 
