@@ -84,7 +84,7 @@ def test_the_torch_backend_passes_the_smoke_suite_but_for_its_gelu(cli, tmp_path
     lines = journal(tmp_path / "r")
     faults = [line for line in lines if line["outcome"] not in ("passed", "skipped")]
     assert all("act=gelu" in line["id"] and "overflow" in line["symptom"] for line in faults), faults
-    assert sum(line["outcome"] == "passed" for line in lines) + len(faults) == 48
+    assert sum(line["outcome"] == "passed" for line in lines) + len(faults) == 50
 
 
 @pytest.mark.parametrize("dtype", ["f32", "f16", "bf16", "i8", "i8,out=i8"])

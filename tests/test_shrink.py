@@ -3,6 +3,7 @@
 import json
 import subprocess
 import sys
+import types
 
 import pytest
 
@@ -129,11 +130,13 @@ def test_sizes_that_divide_each_other_shrink_together():
         "batch_norm:n=3,c=5,size=4x3,running=1",
     ],
 )
-def test_a_script_passes_torch_and_its_own_reference_agrees_with_ours(line, tmp_path, capsys):
+def test_a_script_passes_torch_and_its_own_reference_agrees_with_ours(line, monkeypatch, capsys):
     """With a fault planted in the script's kernel, it prints what its own reference gives."""
     text = write_script(BoundBackend.choose("torch", "cpu", None), parse_problem(line), Options(), None)
     assert "kernelproof" not in text
-    names = {"__name__": "script"}
+    module = types.ModuleType("script")
+    monkeypatch.setitem(sys.modules, "script", module)  # Dynamo imports the module of a function that it traces.
+    names = vars(module)
     exec(compile(text, "script", "exec"), names)
     data = names["np"].load(names["io"].BytesIO(names["base64"].b64decode(names["DATA"])))
     assert names["main"](data) == 0

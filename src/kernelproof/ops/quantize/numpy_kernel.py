@@ -11,6 +11,7 @@ from kernelproof.numerics.formats import F64
 from kernelproof.ops.quantize.problem import MX_BIAS, MX_NAN, Quantize
 
 Array = NDArray[Any]
+_STRIP_ELEMENTS = 1 << 22  # Worked on at a time, so that a huge problem needs little more than its operands.
 
 
 def _unchanged(array: Array) -> Array:
@@ -44,18 +45,22 @@ def kernel(problem: Quantize, design: Design | None = None) -> Callable[..., obj
             scales = np.where(np.isfinite(largest), np.ldexp(1.0, power - 1 - problem.top_exponent), np.nan)
         return np.where(largest == 0, design.empty_scale, scales).astype(np.float32)
 
+    def values_of(x: Array, scales: Array) -> Array:
+        """Some rows, beside the scales of each."""
+        wide, each = x.astype(working), scales.repeat(width, 1)[:, : problem.cols]
+        quotients = design.rounding(wide * (1 / each) if design.multiplies else wide / each)
+        bits = fmt.encode(quotients.clip(-fmt.largest, fmt.largest) if design.saturates else quotients)
+        return _packed(bits, fmt.bits) if problem.is_packed else bits.view(fmt.dtype)
+
     @np.errstate(all="ignore")
     def quantize(x: Array, exponent: str = "none") -> tuple[Array, Array]:
-        rows, cols = x.shape
-        wide = x.astype(working)
-        largest = np.maximum.reduceat(design.sizes(wide), np.arange(0, cols, width), 1)
+        (rows, cols), step = x.shape, max(_STRIP_ELEMENTS // problem.cols, 1)
+        strips = [slice(start, start + step) for start in range(0, max(rows, 1), step)]
+        starts = np.arange(0, cols, width)
+        largest = np.vstack([np.maximum.reduceat(design.sizes(x[at].astype(working)), starts, 1) for at in strips])
         scales = scales_of(design.largest(np.maximum.reduceat(largest, np.arange(0, rows, height), 0)), exponent)
-        each = scales.repeat(height, 0)[:rows].repeat(width, 1)[:, :cols]
-        quotients = design.rounding(wide * (1 / each) if design.multiplies else wide / each)
-        if design.saturates:
-            quotients = quotients.clip(-fmt.largest, fmt.largest)
-        bits = fmt.encode(quotients)
-        out = _packed(bits, fmt.bits) if problem.is_packed else bits.view(fmt.dtype)
+        block_of_row = np.arange(rows) // height
+        out = np.vstack([values_of(x[at], scales[block_of_row[at]]) for at in strips])
         if problem.is_mx:
             scales = np.where(np.isnan(scales), MX_NAN, np.frexp(scales)[1] - 1 + MX_BIAS).astype(np.uint8)
         return out, scales.reshape(1) if problem.scale == "tensor" else scales

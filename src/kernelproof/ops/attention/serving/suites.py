@@ -12,7 +12,7 @@ _PREFILL = f"{_HEADS},len=150,causal=1"
 
 def edges() -> Iterator[str]:
     yield from in_turn(_cases(), _HALVES)
-    yield from every([f"batch=3,{_EXTEND},dtype=f32"], ("window=17", "softcap=30", "sinks=1,lse=1", "varlen=1,page=16"))
+    yield from every([f"batch=3,{_EXTEND},dtype=f32"], ("window=17,softcap=30", "sinks=1,lse=1,varlen=1,page=16"))
 
 
 def _cases() -> Iterator[str]:
