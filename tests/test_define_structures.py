@@ -291,3 +291,16 @@ def test_a_mean_of_millions_keeps_a_bound_below_one_percent():
     x = torch.rand(3_000_000)
     with pytest.raises(AssertionError, match="the only value is wrong"):
         assert_matches(1.01 * x.mean(), torch.mean, x)
+
+
+def test_a_logarithm_may_lean_to_one_side_in_a_long_sum_that_cancels():
+    def reference(x, y):
+        return (x.log() - y.log()).sum()
+
+    def kernel(x, y, lean):
+        return (x.double().log() * (1 + lean) - y.double().log()).sum().float()
+
+    x = 111 + 2 * torch.rand(2, 400_000, generator=torch.Generator().manual_seed(0))
+    assert_matches(kernel(*x, 2**-27), reference, *x)
+    with pytest.raises(AssertionError, match="the only value is wrong"):
+        assert_matches(kernel(*x, 2**-21), reference, *x)

@@ -33,6 +33,8 @@ CASTS = _names("to_copy copy convert_element_type copy_to")
 # Kernels take these from a result near 1, as in tanh(x) = 2·sigmoid(2x) - 1, so their error does not shrink with them.
 BY_WAY_OF_ONE = _names("cos erf expm1 log1p sin tanh")
 POINTWISE = BY_WAY_OF_ONE | _names("add div exp exp2 log log2 mul pow reciprocal rsqrt rsub sigmoid sqrt sub")
+# These are not correctly rounded, so over a narrow range of values their errors lean to one side.
+APPROXIMATED = POINTWISE - _names("add mul rsub sub")
 SUMS = _names("cumprod cumsum index_add index_put mean prod scatter_add sum var")
 ADDEND = {"addmm": 0, "addmv": 0, "baddbmm": 0, "convolution": 2}  # Libraries add it to a rounded product.
 PRODUCTS = frozenset(ADDEND) | _names("bmm convolution_backward dot mm mv")

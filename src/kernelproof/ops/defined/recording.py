@@ -24,7 +24,7 @@ from kernelproof.ops.defined.distributions import INF, NAN
 from kernelproof.ops.defined.inputs import Input
 from kernelproof.ops.defined.memory import Slot, widened
 from kernelproof.ops.defined.operators import PRODUCTS, is_elementary
-from kernelproof.ops.defined.rounding import EXACT_RUN, ROUNDED_RUN, Noise, take_quantising, take_rounding
+from kernelproof.ops.defined.rounding import EXACT_RUN, ROUNDED_RUN, Noise, has_long_sum, take_quantising, take_rounding
 from kernelproof.ops.defined.rounding_plan import RoundingPlan
 from kernelproof.ops.defined.scatter import Scatter
 from kernelproof.ops.defined.tape import SizeChanged, Take, Tape
@@ -92,6 +92,7 @@ class Recording:
         self._on_state = states.state_products(steps)
         pairs = zip(self._wanted, self._formats, strict=True)
         self._ranked = [unspecified.ranked_indexes(steps, slot) if fmt.is_integer else None for slot, fmt in pairs]
+        self._has_long_sum = has_long_sum(steps)
         self.has_products = any(step.name in PRODUCTS for step in steps)
         self._has_convolution = any(step.name.startswith("convolution") for step in steps)
 
@@ -140,7 +141,7 @@ class Recording:
 
         A heavy problem gets only its first few noisy runs, unless it `is_thorough` or has a spread.
         """
-        xp, declared = self._xp, noise.declared
+        xp, declared, noise.has_long_sum = self._xp, noise.declared, self._has_long_sum
         plan = self._plan(has_partials=declared.partials is not None)
         judged_together = [
             number

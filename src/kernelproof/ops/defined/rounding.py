@@ -2,6 +2,7 @@
 
 import functools
 import math
+from collections.abc import Iterable
 from dataclasses import dataclass
 from typing import Any
 
@@ -21,8 +22,10 @@ from kernelproof.ops.defined.tensors import as_array, as_tensor
 
 # In roundoffs. Rounding costs at most one, and a GPU's quick division, exp and rsqrt about four of f32's.
 _ROUNDING, _ARITHMETIC = 1.5, 3.0
+_LEAN = 0.5  # In roundoffs. torch's kl_div on an H100 shows 0.07 for values near 112.
 _TF32 = 2.0**-10
 _DRIFT = 1 / 256  # For each term of a sum. Like terms, and units that truncate, make errors share a sign.
+_LONG_SUM = 1 << 15
 _LONGEST_RUN = 1 << 20  # Of terms that are added one by one. In f32, a longer sum has to be split to be any good.
 _LONGEST_ABSORBING = 1 << 17  # Of terms that meet one running sum. From 2^23 on, that would absorb them all.
 # A chunked kernel takes a decay as exp of a difference of running sums, and so loses what those sums round away.
@@ -97,7 +100,7 @@ class Noise:
         self._pool = torch.empty(0)  # Of random signs.
         self._draws, self._first_run = 0, 0
         self._runs: int | None = None
-        self.may_meet_non_finite = False
+        self.may_meet_non_finite = self.has_long_sum = False
 
     def begin(self, key: int, first_run: int, runs: int | None) -> None:
         """Prepare for a replay of one run, or of several along a first axis."""
@@ -121,9 +124,20 @@ class Noise:
             results[0] = self._with_other_spread(step, arguments, keywords, results[0])
         if errors.results is not None:
             results = [self._off_by(each, errors.results) if isinstance(each, Tensor) else each for each in results]
+            if self.has_long_sum and step.name in operators.APPROXIMATED:
+                results[0] = self._leaning(step, results[0])
         for number, dtype in errors.rounded_results:
             results[number] = self._with_rounded_run(results[number], dtype)
         return results
+
+    def _leaning(self, step: Step, value: Tensor) -> Tensor:
+        """Give all values of a run one further error. In a long sum it outlasts those of random sign."""
+        most = _LEAN * (F64 if step.operands[0].dtype is torch.float64 else F32).roundoff
+        runs = range(self._first_run, self._first_run + (self._runs or 1))
+        factors = [1 + (run >= 0) * most * (random.random_key(self._draws, run) / 2**61 - 1) for run in runs]
+        if self._runs is None:
+            return value * factors[0]
+        return value * value.new_tensor(factors).reshape(-1, *[1] * (value.ndim - 1))
 
     def _with_rounded_run(self, value: Tensor, dtype: torch.dtype) -> Tensor:
         """Round the values of `ROUNDED_RUN`, if this batch has it."""
@@ -300,6 +314,12 @@ def _own_errors(step: Step, declared: Declared, *, is_last: bool) -> _Errors:
     arithmetic = _Error(inner + factors, inner if name in operators.BY_WAY_OF_ONE else 0.0, 2 * wide.smallest_normal)
     absorbed = 2 * wide.roundoff * min(_LONGEST_ABSORBING / max(all_terms, 1), 1.0)
     return _Errors(operands, arithmetic + rounding, absorbed if name in ("sum", "mean") else 0.0)
+
+
+def has_long_sum(steps: Iterable[Step]) -> bool:
+    """Whether so many terms are added that the errors of random sign leave less than a function's lean does."""
+    sums = (step for step in steps if step.name in ("sum", "mean"))
+    return any(step.results[0] and _terms(step, step.name, step.results[0]) >= _LONG_SUM for step in sums)
 
 
 def _terms(step: Step, name: str, result: Slot) -> float:
