@@ -9,12 +9,12 @@ from support import fails
 import kernelproof
 from kernelproof import InputError, check
 from kernelproof.ops import REGISTRY, parse_problem
-from kernelproof.ops.attention.online_kernel import DESIGNS
+from kernelproof.ops.attention.online_kernel import DESIGNS, Design
 from kernelproof.ops.attention.problem import SERVING_KEYS
 from kernelproof.ops.attention.serving import SERVING, suites
 from kernelproof.ops.attention.serving.mutants import with_next_key
 from kernelproof.ops.attention.serving.numpy_kernel import kernel
-from kernelproof.ops.mutation import misreading
+from kernelproof.ops.mutation import cut, misreading
 from kernelproof.plan import simpler
 from kernelproof.verify.bound_backend import BoundBackend
 from kernelproof.verify.options import Options
@@ -69,6 +69,20 @@ def test_the_exact_pass_shows_one_lost_key_of_a_long_sequence(lost):
     assert "in the exact pass" in check(skipping, problem).reason
 
 
+@pytest.mark.parametrize("keys", ["len=1,kv_len=1031,page=16", "len=150,causal=1,varlen=1", "len=300,causal=1,window=200"])
+@pytest.mark.parametrize(
+    "design",
+    [
+        Design(finishing=functools.partial(cut, bits=8)),
+        Design(accumulating=lambda sums: sums.astype("bfloat16").astype(np.float32)),
+    ],
+    ids=["truncating", "narrow"],
+)
+def test_cheaper_arithmetic_fails(keys, design):
+    problem = parse_problem(f"attention:batch=4,heads=2,dim=32,dtype=bf16,{keys}")
+    assert fails(kernel(problem, design), problem)
+
+
 def test_a_sequence_that_reads_any_others_pages_fails():
     problem = parse_problem("attention:batch=40,len=1,kv_len=4,dim=8,page=4")
 
@@ -91,7 +105,7 @@ def test_pages_are_shuffled_and_shared_and_what_is_unused_is_poison():
             assert not (abs(cache[~is_used].astype(np.float64)) < 1e12).any()
         shared.append(is_used.sum() < given["seqused_k"].sum())
     assert set(shared) == {False, True}
-    assert np.isnan(calls[-1]["v"].astype(np.float64)).any()
+    assert any(np.isnan(given["v"].astype(np.float64)).any() for given in calls)
     assert len({given["block_table"].tobytes() for given in calls}) == len(calls)
 
 
@@ -198,6 +212,7 @@ def test_flash_attention_is_unsupported_on_a_cpu_and_its_call_fits_the_operator(
         "unsupported",
         "torch's flash attention takes these keys only on a GPU",
     )
+    assert BoundBackend.choose("torch-compile", "cpu", None).check(problem, Options()).outcome == "unsupported"
     tensors = {
         spec.name: torch.empty(spec.shape, dtype=getattr(torch, spec.format.array_name), device="meta")
         for spec in problem.inputs

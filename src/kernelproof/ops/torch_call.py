@@ -53,6 +53,7 @@ class TorchCall:
     epilogue_file: str = ""  # What is raised there comes after that function, and so is no check of its arguments.
     chooses_attention: bool = False  # Each implementation of `scaled_dot_product_attention` is a variant.
     refusals: Mapping[str, str] = field(default_factory=dict)  # For such implementations, why not to try them.
+    inductor_refusal: str = ""  # Why inductor is known to have no code for this call.
 
 
 @dataclass(frozen=True)

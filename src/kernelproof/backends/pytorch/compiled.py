@@ -15,7 +15,7 @@ from kernelproof.backends.base import DYNAMIC
 from kernelproof.backends.pytorch.eager import is_fault, kernel_of
 from kernelproof.errors import SetupError, Unsupported, unknown
 from kernelproof.ops.base import Problem
-from kernelproof.ops.torch_call import Forward
+from kernelproof.ops.torch_call import Forward, TorchCall
 from kernelproof.ops.variant import Variant
 
 _ONLY_DYNAMIC = "it passes for fixed sizes, and fails only when it is compiled with dynamic=True"
@@ -64,6 +64,8 @@ class _Compiled:
     def __init__(self, problem: Problem, on_gpu: bool, compiler: Callable[..., Any]) -> None:
         self._problem, self._on_gpu, self._compiler, self._runs = problem, on_gpu, compiler, 0
         self._call = problem.op.torch_call(problem, on_gpu)
+        if isinstance(self._call, TorchCall) and self._call.inductor_refusal and compiler is find_compiler("inductor"):
+            raise Unsupported(self._call.inductor_refusal)
         self._kernel = kernel_of(problem, self._call, on_gpu, self._compile)
         self._is_foreign = compiler not in _torchs_own()
 

@@ -26,6 +26,7 @@ class Batch(NamedTuple):
     # For each code and row, the first key that it sees and the one after the last. Rows that fill up a code see none.
     low: Integers
     high: Integers
+    cached: Integers  # The keys of its sequence that come before those of the queries.
     prefix: int  # So many first keys are the same in all codes.
 
 
@@ -52,14 +53,15 @@ def draw_batch(problem: Serving, sample: Sample, code_count: int) -> Batch:
     first_rows = code * row_count + in_code
     sequence = np.repeat(np.arange(len(distinct)), queries)
     position = np.arange(len(sequence)) - starts[sequence]
-    ranges = np.zeros((2, code_count * row_count), np.int64)
-    ranges[:, first_rows[sequence] + position] = _seen(problem, position, queries[sequence], keys[sequence])
-    low, high = ranges.reshape(2, code_count, row_count)
+    ranges = np.zeros((3, code_count * row_count), np.int64)
+    seen = _seen(problem, position, queries[sequence], keys[sequence])
+    ranges[:, first_rows[sequence] + position] = *seen, (keys - queries)[sequence]
+    low, high, cached = ranges.reshape(3, code_count, row_count)
 
     prefix = 0
     if problem.page and sample.call.number % 2:  # Every second call has shared pages.
         prefix = -(-(problem.kv_len // problem.page) // 4) * problem.page
-    return Batch(codes, queries[copied], keys[copied], first_rows[copied], low, high, prefix)
+    return Batch(codes, queries[copied], keys[copied], first_rows[copied], low, high, cached, prefix)
 
 
 def draw_cache(problem: Serving, sample: Sample, batch: Batch) -> Cache:

@@ -6,6 +6,7 @@ from typing import NamedTuple
 from kernelproof.numerics.arrays import Arrays
 from kernelproof.numerics.formats import F16
 from kernelproof.ops.attention.calls import (
+    FOUR_KEYS,
     HUGE,
     INF,
     NAN,
@@ -16,11 +17,16 @@ from kernelproof.ops.attention.calls import (
     thinning,
 )
 from kernelproof.ops.attention.serving.problem import Serving
-from kernelproof.ops.sample import LeftOut, Sample, Sampling, usual_samples
+from kernelproof.ops.base import Pass
+from kernelproof.ops.sample import Call, LeftOut, Sample, Sampling, usual_samples
 
 PEAKS = "one key far above the rest, at or beside an edge"
 PEAK_KINDS = 8  # Of rows. Where a call has fewer rows, the kinds take turns over several.
 
+LARGEST_QUERY = 2.0**13
+NO_WEIGHT = 160.0  # So far below the largest logit, a weight is zero in f32, whatever the scale of an FP8 cache.
+
+_LEAST_CAP = 30.0  # That leaves the keys below it no weight to speak of.
 _BUDGET = 1 << 18  # Elements of a small table, unless the fewest codes have more.
 _MOST_CODES, _FEWEST_SEQUENCE_CODES, _FEWEST_FEATURE_CODES = 16, 4, 16
 
@@ -78,3 +84,13 @@ def planned_samples(
     yield from usual_samples(
         problem, xp, sampling, distributions, build, expanded=expanded, special_codes_differ=differing
     )
+    if problem.dtype.itemsize == 2 and problem.keys_seen > 1 and problem.scale:
+        if abs(problem.scale) * LARGEST_QUERY < NO_WEIGHT or 0 < problem.softcap < _LEAST_CAP:
+            yield LeftOut(FOUR_KEYS, "with so small a scale or cap, every key keeps some weight")
+        else:
+            yield Sample(problem, xp, sampling, Call(Pass.ACCURACY, FOUR_KEYS), build)
+
+
+def pair_period(problem: Serving) -> int:
+    """In the call of four keys, a pair of them begins at each multiple of this. No query sees more than four."""
+    return -(-problem.keys_seen // 4) * 2

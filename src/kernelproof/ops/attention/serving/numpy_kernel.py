@@ -36,7 +36,7 @@ def kernel(problem: Serving, design: Design = _ONE_BLOCK) -> Callable[..., objec
     @np.errstate(all="ignore")
     def attention(q: Array, k: Array, v: Array, **given: Any) -> object:
         solved = []
-        for number in range(problem.batch):
+        for number in range(len(given["cu_seqlens_q"]) - 1 if problem.varlen else len(q)):
             keys, values = (_sequence(each, "k", number, given) for each in (k, v))
             solved.append(attend(_sequence(q, "q", number, given), keys, values, given))
         outs, sums = zip(*solved, strict=True)

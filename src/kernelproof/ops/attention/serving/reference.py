@@ -10,9 +10,10 @@ from typing import NamedTuple
 from kernelproof.numerics.arrays import Array, Arrays, Indexes, Math, elementwise
 from kernelproof.numerics.intervals import ANY_NON_FINITE, Estimate
 from kernelproof.ops.attention import reference as plain
+from kernelproof.ops.attention.calls import FOUR_KEYS
 from kernelproof.ops.attention.reference import OutputErrors, Precision
 from kernelproof.ops.attention.serving.batch import Batch
-from kernelproof.ops.attention.serving.calls import PEAKS
+from kernelproof.ops.attention.serving.calls import PEAKS, pair_period
 from kernelproof.ops.attention.serving.problem import Serving
 from kernelproof.ops.attention.serving.values import Tables
 from kernelproof.ops.base import Pass
@@ -65,9 +66,13 @@ def solve(
     )
     total, error, lse, lse_bound = _rows(xp, sums[..., -1:], top, size, error, tables.sinks, row_errors)
 
-    errors = OutputErrors(
-        plain.ROUNDED_ALIKE if is_exact else 1.0, False, precision.operand, adding, precision.underflow
-    )
+    coherence, are_exact = plain.ROUNDED_ALIKE if is_exact else 1.0, False
+    if sample.call.distribution == FOUR_KEYS:
+        # A kernel may split the keys where a row's range or its queries' own keys begin. That must not split a pair.
+        period = pair_period(problem)
+        are_whole = xp.asarray((batch.low % period != 1) & (batch.cached % period != 1))[:, None, None, :, None]
+        coherence, are_exact = plain.ROUNDED_ALIKE, _has_exact_weights(xp, are_whole, top, total)
+    errors = OutputErrors(coherence, are_exact, precision.operand, adding, precision.underflow)
     weighted, totals = (sums[..., :-1], squares[..., :-1]), (total, squares[..., -1:])
     value_squares, features = xp.sum(solver.values[1, :, :, None, :, :-1], -2), Indexes(tables.v.shape[-1])
     out = plain.weighted_mean(xp, weighted, totals, value_squares, error, errors, plain.NO_STEPS, features)
@@ -130,6 +135,11 @@ def _logits(
         logit = cap * (1 - 2 / (xp.exp(2 * scaled / cap) + 1))
     is_seen = (position >= seen[0]) & (position < seen[1])
     return [xp.where(is_seen, logit, -math.inf), xp.where(is_seen, abs(scaled), 0.0)]
+
+
+@elementwise
+def _has_exact_weights(xp: Math, are_pairs_whole: Array, top: Array, total: Array) -> Array:
+    return are_pairs_whole & (top == 0) & (xp.rint(total) != 3)
 
 
 @elementwise

@@ -6,6 +6,8 @@ Q is [code, head of K, query head in its group, row, feature], and K and V are [
     Peaks      K is ±1, and a query is a multiple of one key, which then lies far above all others. That key is the
                last that the query sees, the first, the one after or before those, or any. Other rows have all their
                logits near -120 or 120, or a lower peak.
+    Four keys  Pairs of keys have a logit of zero, and all others no weight, so that no kernel rounds a weight. V is as
+               in plain attention's call of this name: the second key of a pair is small, and first keys cancel.
 """
 
 import math
@@ -14,9 +16,9 @@ from typing import NamedTuple
 from kernelproof.numerics import random
 from kernelproof.numerics.arrays import Array, Indexes, Math, elementwise
 from kernelproof.numerics.formats import BF16, Format
-from kernelproof.ops.attention.calls import WITH_HUGE, WITH_INF, WITH_NAN, thinning
+from kernelproof.ops.attention.calls import FOUR_KEYS, WITH_HUGE, WITH_INF, WITH_NAN, thinning
 from kernelproof.ops.attention.serving.batch import Batch
-from kernelproof.ops.attention.serving.calls import PEAK_KINDS, PEAKS, Codes
+from kernelproof.ops.attention.serving.calls import LARGEST_QUERY, NO_WEIGHT, PEAK_KINDS, PEAKS, Codes, pair_period
 from kernelproof.ops.attention.serving.problem import Serving
 from kernelproof.ops.attention.values import HUGE_FACTOR, thinned_whole_number
 from kernelproof.ops.base import Pass
@@ -24,7 +26,6 @@ from kernelproof.ops.sample import Sample
 
 _SHIFT = 8.0  # Added to every logit of a 16-bit accuracy pass, it changes no weight, unless logits are rounded.
 _FAR, _PEAK, _HIGHEST_PEAK, _LOW_PEAK = 120.0, 200.0, 2000.0, 12.0
-_LARGEST_QUERY = 2.0**13
 _FP8_GAIN = 16.0  # Normal values times this fill the range of any FP8.
 
 
@@ -51,6 +52,8 @@ class _KeyDrawing(NamedTuple):
     is_exact: Array
     has_peaks: Array
     is_first_constant: Array  # The first feature, through which a query shifts all its logits.
+    has_pairs: Array
+    pair_period: Array
     size: Array
 
 
@@ -73,7 +76,8 @@ class _Peaks(NamedTuple):
 
 def draw(problem: Serving, sample: Sample, codes: Codes, batch: Batch, ranges: tuple[Array, Array]) -> Tables:
     xp, call, fmt = sample.xp, sample.call, problem.kv_dtype or problem.dtype
-    is_exact, has_peaks = call.kind is Pass.EXACT, call.distribution == PEAKS
+    is_exact = call.kind is Pass.EXACT
+    has_peaks, has_pairs = call.distribution == PEAKS, call.distribution == FOUR_KEYS
     factor = HUGE_FACTOR if call.distribution in WITH_HUGE else 1.0
     k_scale, v_scale, k_size, v_size = 1.0, 1.0, 1 / factor, factor
     if problem.kv_dtype is not None:
@@ -82,10 +86,20 @@ def draw(problem: Serving, sample: Sample, codes: Codes, batch: Batch, ranges: t
         k_scale, v_scale, k_size, v_size = of_k / factor / _FP8_GAIN, of_v * factor / _FP8_GAIN, _FP8_GAIN, _FP8_GAIN
     is_shifted = call.kind is Pass.ACCURACY and problem.has_varied_narrow_weights
     shift = _SHIFT if is_shifted and not (problem.rounds_logits or problem.softcap) else 0.0
+    if has_pairs:  # It moves all keys but those of the pairs, and the sinks too.
+        shift = -NO_WEIGHT
 
-    is_first_constant = bool(shift) or (has_peaks and problem.dim > 1)
     keys = _KeyDrawing(
-        sample.next_key(), codes.kv_heads, problem.kv_len, batch.prefix, is_exact, has_peaks, is_first_constant, k_size
+        key=sample.next_key(),
+        kv_heads=codes.kv_heads,
+        kv_len=problem.kv_len,
+        prefix=batch.prefix,
+        is_exact=is_exact,
+        has_peaks=has_peaks,
+        is_first_constant=bool(shift) or (has_peaks and problem.dim > 1),
+        has_pairs=has_pairs,
+        pair_period=pair_period(problem),
+        size=k_size,
     )
     places = Indexes(codes.sequences, -4), Indexes(codes.kv_heads, -3), Indexes(problem.kv_len, -2)
     k = _keys(xp, keys, (*places, Indexes(problem.dim)), fmt=fmt)
@@ -115,7 +129,7 @@ def _draw_queries(
 ) -> Array:
     rows, per_logit = batch.low.shape[1], 1 / problem.scale if problem.scale else 0.0
     nan_row = int((batch.high > batch.low).argmax()) if sample.call.distribution in WITH_NAN else -1
-    gain = problem.query_gain(problem.dim**-0.5) * factor
+    gain = 0.0 if keys.has_pairs else problem.query_gain(problem.dim**-0.5) * factor
     drawing = _QueryDrawing(sample.next_key(), codes.members, rows, gain, shift * per_logit, nan_row)
     height = 2 * _LOW_PEAK if problem.rounds_logits else min(max(_PEAK, 2 * problem.softcap), _HIGHEST_PEAK)
     per_key = per_logit / max(problem.dim - 1, 1)
@@ -152,7 +166,8 @@ def _keys(xp: Math, drawing: _KeyDrawing, places: tuple[Array, ...], *, fmt: For
     bits, feature = _key_bits(xp, drawing, places), places[-1]
     value = xp.where(drawing.is_exact | drawing.has_peaks, _sign(xp, bits), random.bell_curve(xp, bits, fmt))
     value = xp.where(drawing.is_exact & (feature % 2 == 0), 0.0, value)
-    return xp.round(xp.where(drawing.is_first_constant & (feature == 0), 1.0, value) * drawing.size, fmt)
+    first = xp.where(drawing.has_pairs & (places[2] % drawing.pair_period < 2), 0.0, 1.0)
+    return xp.round(xp.where(drawing.is_first_constant & (feature == 0), first, value) * drawing.size, fmt)
 
 
 @elementwise
@@ -163,7 +178,11 @@ def _values(
     code, head, position, feature = places
     own = _head_at(xp, drawing, code, head, position), position, feature
     whole = thinned_whole_number(xp, drawing.key, own, drawing.kv_len, period)
-    value = xp.where(drawing.is_exact, whole, random.bell_curve(xp, _key_bits(xp, drawing, places), fmt))
+    pair, place = position // drawing.pair_period, position % drawing.pair_period
+    cancels = drawing.has_pairs & (place == 0) & (feature % 2 == 0)
+    bits = _key_bits(xp, drawing, (code, head, xp.where(cancels, 0, position), feature))
+    size = xp.where(drawing.has_pairs & (place == 1), 1 / 8, xp.where(cancels & (pair % 2 == 1), -1.0, 1.0))
+    value = xp.where(drawing.is_exact, whole, size * random.bell_curve(xp, bits, fmt))
     value = xp.round(value * drawing.size, fmt)
     if inf_key is None:
         return value, None
@@ -200,7 +219,7 @@ def _queries(
     extreme = xp.where((kind == 5) | (kind == 6), shifted, xp.where(is_first, 0.0, peaked))
 
     value = xp.where(is_first, drawing.first, ordinary)
-    value = xp.where(keys.has_peaks, xp.clip(extreme, -_LARGEST_QUERY, _LARGEST_QUERY), value)
+    value = xp.where(keys.has_peaks, xp.clip(extreme, -LARGEST_QUERY, LARGEST_QUERY), value)
     value = xp.where(keys.is_exact, xp.where(feature % 2 == 0, _sign(xp, bits), 0.0), value)
     return xp.where((row == drawing.nan_row) & (head == 0) & (feature == 0), math.nan, xp.round(value, fmt))
 
