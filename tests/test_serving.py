@@ -69,7 +69,9 @@ def test_the_exact_pass_shows_one_lost_key_of_a_long_sequence(lost):
     assert "in the exact pass" in check(skipping, problem).reason
 
 
-@pytest.mark.parametrize("keys", ["len=1,kv_len=1031,page=16", "len=150,causal=1,varlen=1", "len=300,causal=1,window=200"])
+@pytest.mark.parametrize(
+    "keys", ["len=1,kv_len=1031,page=16", "len=150,causal=1,varlen=1", "len=300,causal=1,window=200"]
+)
 @pytest.mark.parametrize(
     "design",
     [

@@ -20,7 +20,9 @@ def torch_call(problem: Serving, on_gpu: bool) -> TorchCall:
     if problem.batch * problem.heads * problem.len * problem.kv_len > _MOST_LOGITS:
         raise Unsupported(f"{refusals['flash']}, and flex attention would hold over 2^29 logits")
     on_cpu = "" if on_gpu else "inductor compiles this call of flex attention only for a GPU"
-    return TorchCall(_padded(problem, uses_flex=True), Allowed(tf32=problem.tf32), refusals=refusals, inductor_refusal=on_cpu)
+    return TorchCall(
+        _padded(problem, uses_flex=True), Allowed(tf32=problem.tf32), refusals=refusals, inductor_refusal=on_cpu
+    )
 
 
 def reference(problem: Serving) -> Forward:
