@@ -1,6 +1,7 @@
 """Attention with windows, caps, sinks, packed sequences, pages and an FP8 cache."""
 
 import functools
+import re
 
 import numpy as np
 import pytest
@@ -82,7 +83,9 @@ def test_the_exact_pass_shows_one_lost_key_of_a_long_sequence(lost):
 )
 def test_cheaper_arithmetic_fails(keys, design):
     problem = parse_problem(f"attention:batch=4,heads=2,dim=32,dtype=bf16,{keys}")
-    assert fails(kernel(problem, design), problem)
+    assert re.search(
+        "it passes with (rounding=truncate|partials=bf16) declared", check(kernel(problem, design), problem).cause
+    )
 
 
 def test_a_sequence_that_reads_any_others_pages_fails():
