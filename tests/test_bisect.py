@@ -11,7 +11,7 @@ import pytest
 from jobs import Repository, environment, junit
 from support import COMMAND
 
-from kernelproof.jobs.trials import Tally
+from kernelproof.runner.on_base import Tally
 
 JOB = """
 steps:
@@ -93,6 +93,19 @@ def test_it_goes_into_a_merged_branch(tmp_path):
     history.git("checkout", "main")
     history.commit({"third": "1"})
     history.git("merge", "--no-edit", "side")
+    assert history.bisect("--step", "plain", "--confidence", "0", "--json") == 0
+    assert json.loads(history.stdout)["commit"] == culprit
+
+
+def test_an_old_fault_in_a_branch_that_forked_before_the_good_commit_is_not_blamed(tmp_path):
+    history = History(tmp_path / "r", ["bad"])
+    history.git("checkout", "-b", "side")
+    for number in range(4):
+        history.commit({"other": str(number)})
+    history.git("checkout", "main")
+    history.commits = [history.commit({"state": "good"})]
+    history.git("merge", "--no-edit", "side")
+    culprit = history.commit({"state": "bad"})
     assert history.bisect("--step", "plain", "--confidence", "0", "--json") == 0
     assert json.loads(history.stdout)["commit"] == culprit
 

@@ -108,7 +108,7 @@ def test_a_kernel_that_kills_its_process_loses_no_other_case(cli, mine, tmp_path
 
 def test_a_failure_is_compared_with_a_base_backend(cli, mine):
     done = cli("run", with_m(4), *mine("by_size"), "--base", "numpy", "--triage", 1)
-    assert "always fails: 1 of 1 runs alone; new: passes in 1 of 1 runs on the base" in done.stdout
+    assert "always fails: 1 of 1 runs alone; probably new: passes in 3 of 3 runs on the base" in done.stdout
 
 
 def test_a_pass_without_guards_says_so(cli, mine, tmp_path):

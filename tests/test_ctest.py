@@ -144,6 +144,38 @@ def test_what_ctest_holds_against_a_whole_gtest_entry_still_fails_the_run(add, r
     assert (done.returncode, said in done.stdout) == (1, True), done.stdout
 
 
+def test_a_failed_gtest_shows_through_a_wrapper_and_a_careless_property(add, run, faulty, tmp_path):
+    add("piped", f"{faulty} | cat", ENVIRONMENT="FAULTS=fail@3")
+    add("tear-down", f"{faulty} | cat", ENVIRONMENT="FAULTS=leak@3")
+    add("then-another", f"FAULTS=fail@3 {faulty}; {faulty}")
+    add("fine", f"{faulty} | cat", ENVIRONMENT="FAULTS=liarpass@3")
+    # GoogleTest prints "[  PASSED  ] 9 tests." beside a failure, and "[  PASSED  ] 0 tests." for an empty filter.
+    add("summary", [faulty], ENVIRONMENT="FAULTS=fail@3", PASS_REGULAR_EXPRESSION="PASSED")
+    add("empty", [faulty, "--gtest_filter=Gone.*"], PASS_REGULAR_EXPRESSION="PASSED")
+    add("meant", [faulty], ENVIRONMENT="FAULTS=fail@3", PASS_REGULAR_EXPRESSION="1 FAILED TEST")
+    add("meant-too", f"! {faulty}", ENVIRONMENT="FAULTS=fail@3", PASS_REGULAR_EXPRESSION="planted")
+    add("unbuilt", "./absent", WILL_FAIL="TRUE")
+    run("--triage", 0)
+    failed = dict.fromkeys(["piped", "tear-down", "then-another", "summary"], "failed")
+    assert not_passed(tmp_path / "run") == failed | {"empty": "not-run", "unbuilt": "not-run"}
+    assert "Many.Case3" in by_id(tmp_path / "run")["piped"]["reason"]
+
+
+def test_a_run_that_stops_at_its_limit_of_failures_cleans_up(add, run, tmp_path):
+    for name in ("used", "unused"):
+        add(f"up-{name}", f"touch {name}", FIXTURES_SETUP=name)
+        add(f"fails-{name}", "false", FIXTURES_REQUIRED=name)
+        add(f"later-{name}", "sleep 60", FIXTURES_REQUIRED=name)
+        add(f"down-{name}", f"rm {name}", FIXTURES_CLEANUP=name)
+    run("--max-failures", 1, "--triage", 0)
+    lines = by_id(tmp_path / "run")
+    assert {name: line["outcome"] for name, line in lines.items() if line["outcome"] != "not-run"} == {
+        "up-used": "passed",
+        "fails-used": "failed",
+        "down-used": "passed",
+    }
+
+
 def test_discovered_cases_keep_their_names_and_share_a_process(add, run, faulty, tmp_path):
     for number in range(10):
         command = [faulty, f"--gtest_filter=Many.Case{number}", "--gtest_also_run_disabled_tests"]

@@ -144,6 +144,22 @@ def test_a_build_that_is_there_already_is_a_base_too(faulty, tmp_path):
     assert verdicts(job) == {"Many.Case3": "not new"}
 
 
+def test_a_program_that_has_no_tests_at_the_base_does_not_make_anothers_failure_new(faulty, tmp_path):
+    for folder, name, variables in [
+        (".", "a", "FAULTS=fail@3"),
+        (".", "b", ""),
+        ("old", "a", "FAULTS=sticky@3"),
+        ("old", "b", "CASES=0"),
+    ]:
+        (tmp_path / folder).mkdir(exist_ok=True)
+        (tmp_path / folder / name).write_text(f'#!/bin/sh\n{variables} exec {faulty} "$@"\n')
+        (tmp_path / folder / name).chmod(0o755)
+    job = Job(tmp_path)
+    assert job.run("steps: [{name: g, gtest: [./a, ./b], triage: 0, base: old}]") == 1
+    assert verdicts(job) == {"Many.Case3": "not new"}
+    assert "its reason on the base differs: Failed illegal address" in job.report["tests"][0]["triage"]
+
+
 def test_a_base_that_would_test_the_jobs_own_program_is_not_built(faulty, repository):
     job = repository
     job.commit({})
@@ -188,6 +204,15 @@ def test_a_failure_shows_the_commits_since_it_last_passed(repository):
     assert job.run("") == 1
     assert job.report["tests"][0]["last_passed"] == good
     assert f"{good[:12]}..{bad[:12]}" in job.stdout
+
+
+def test_a_run_that_is_no_job_is_not_resumed_after_an_edit(faulty, repository):
+    job, flags = repository, ("--gtest", str(faulty), "--out", "run", "--resume")
+    job.commit({"source": "1"})
+    assert job.run("", *flags) == 0
+    (job.folder / "source").write_text("2")
+    assert job.run("", *flags) == 2
+    assert "edited" in job.stderr
 
 
 def test_a_run_that_is_no_job_records_its_commit_too(faulty, repository, cli):

@@ -268,5 +268,7 @@ def test_a_resumed_job_builds_again_after_its_clean_up_and_refuses_edited_source
     assert list(Path(job.folder.parent, "tmp").iterdir()) == []  # A CI runner keeps no exported variable.
     (job.folder / "source").write_text("2")
     assert job.run("", "--resume") == 2
+    (job.out / ".resume.json").unlink()  # GitHub leaves hidden files out of an artifact.
+    assert job.run("", "--resume") == 2
     (job.folder / "source").write_text("1")
     assert job.run("", "--resume") == 0

@@ -116,7 +116,7 @@ def test_a_poisoned_pytest_is_rerun_with_its_culprit_on_the_base_too(cli, tmp_pa
     flags = ("--cwd", "new", "--base", "old", "--triage", 1, "--out", "run")
     cli("run", "--pytest", "unit -p no:cacheprovider", *flags, PYTEST_DISABLE_PLUGIN_AUTOLOAD="1", **NO_GPU)
     line = by_id(tmp_path / "run")["unit/test_it.py::test_c"]
-    assert line["triage"].endswith("after unit/test_it.py::test_b; not new: fails in 1 of 1 runs on the base")
+    assert "after unit/test_it.py::test_b; not new: fails in 1 of 1 runs on the base" in line["triage"]
     command = f"export PYTEST_DISABLE_PLUGIN_AUTOLOAD=1; {line['rerun']}"
     again = subprocess.run(command, shell=True, cwd=tmp_path, capture_output=True, text=True, check=False)
     assert "1 failed, 1 passed" in again.stdout
@@ -147,6 +147,15 @@ def test_a_rerun_command_keeps_users_text_as_text():
     command = RerunCommand(["sh", "-c", 'printf %s "$A|$B|$0"', text], variables={"A": text})
     line = RerunSetting([("B", "${HOME}/x y")]).shell_line(command)
     assert subprocess.check_output(line, shell=True, text=True, env={"HOME": "/h"}) == f"{text}|/h/x y|{text}"
+
+
+def test_the_name_of_a_variable_stays_text_too(tmp_path):
+    variables = {"$(touch live)": "1", "KEY;touch live;": "hush", "A": "${HOME}"}
+    line = RerunSetting().shell_line(RerunCommand(["env"], variables=variables))
+    printed = subprocess.check_output(line, shell=True, text=True, cwd=tmp_path).splitlines()
+    assert {"$(touch live)=1", "A=${HOME}"} <= set(printed)
+    assert "hush" not in line
+    assert not list(tmp_path.iterdir())
 
 
 def test_the_command_of_a_kernel_case_fails_again(cli, tmp_path):

@@ -167,6 +167,24 @@ def test_the_baseline_is_the_latest_earlier_run_with_results_within_a_week(tmp_p
     assert len(report_of(a_run({"a": "passed"}), history=tmp_path).warnings) == 2
 
 
+@pytest.mark.parametrize(
+    ("pattern", "name", "rerun"),
+    [
+        ("osprey-b", "Gemm.osprey-b", "t '--gtest_filter=Gemm.osprey?b'"),
+        (r"osprey\.b", "osprey.b", r"ctest -R '^osprey\.b$'"),
+        ("^osprey", "osprey.b", "t --gtest_filter=osprey.b"),
+    ],
+)
+def test_a_secret_name_is_not_given_away_by_its_spelling_in_a_command(pattern, name, rerun):
+    results = [
+        Result("s", name, Outcome.FAILED, rerun=rerun),
+        Result("s", "Victim", Outcome.FAILED, triage=f"fails after {name}", culprits=[name], rerun=f"{rerun}:Victim"),
+    ]
+    header = RunHeader(started="2026-01-01", target=None, versions={}, seed=0, plan_digest="", suites=[])
+    safe = scrubbed(Run(header, {"s": [name, "Victim"]}, results, []), Secrets([re.compile(pattern, re.MULTILINE)]))
+    assert "osprey" not in repr(safe.results)
+
+
 def test_earlier_runs_are_scrubbed_too(tmp_path):
     saved(a_run({"on_MI300X": "failed", "zeus": "passed"}, days_ago=1), tmp_path / "old")
     (tmp_path / "zeus").mkdir()

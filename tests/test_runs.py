@@ -63,19 +63,22 @@ def test_a_base_build_says_whether_a_failure_is_new(cli, faulty, tmp_path):
     base = tmp_path / "base"
     base.write_text(f'#!/bin/sh\nCASES=5 FAULTS=fail@1 exec {faulty} "$@"\n')
     base.chmod(0o755)
-    cli("run", "--gtest", faulty, "--base", base, "--out", "run", FAULTS="fail@1,fail@2,fail@7")
-    assert [by_id(tmp_path / "run")[f"Many.Case{number}"]["triage"].partition("; ")[2] for number in (1, 2, 7)] == [
-        "not new: fails in 3 of 3 runs on the base",
-        "new: passes in 3 of 3 runs on the base",
-        "new: the base has no such test",
+    variables = {"CUDA_VISIBLE_DEVICES": "", "HIP_VISIBLE_DEVICES": ""}
+    cli("run", "--gtest", faulty, "--base", base, "--out", "run", FAULTS="fail@1,fail@2,fail@7,company@4", **variables)
+    assert [by_id(tmp_path / "run")[f"Many.Case{number}"]["triage"].rpartition("; ")[2] for number in (1, 2, 7, 4)] == [
+        "not new: fails in 3 of 3 runs on the base, and fails in 3 of 3 runs here",
+        "new: passes in 7 of 7 runs on the base, and fails in 3 of 3 runs here",
+        "new: the base has no such test, skips it or expects it to fail",
+        "no verdict on the base: alone it passes on both builds",
     ]
+    assert "4 failing (2 new)" in cli("report", "run").stdout
 
 
 def test_a_pytest_base_is_a_folder(cli, tmp_path):
     for folder, value in (("old", 1), ("new", 0)):
         (tmp_path / folder).mkdir()
         (tmp_path / folder / "test_it.py").write_text(f"def test_it(): assert {value}")
-    assert "new: passes" in cli("run", "--pytest", ".", "--cwd", "new", "--base", "old", "--triage", 1).stdout
+    assert "probably new: passes" in cli("run", "--pytest", ".", "--cwd", "new", "--base", "old", "--triage", 1).stdout
 
 
 STUCK_FIRST = """

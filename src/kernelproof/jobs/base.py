@@ -21,19 +21,18 @@ from kernelproof.jobs.other_commit import OtherCommit
 from kernelproof.jobs.output import Log, Output
 from kernelproof.jobs.schedule import Schedule
 from kernelproof.jobs.steps import StepOptions, StepResult, TestKey
-from kernelproof.jobs.trials import Sighting, Tally, Trial, run_trials, tally_of
+from kernelproof.jobs.trials import Sighting, Trial, run_trials, tally_of
 from kernelproof.jobs.variables import substituted
 from kernelproof.jobs.workspace import Workspace
 from kernelproof.jobs.worktree import Repository
 from kernelproof.results.journal import UNREACHED
-from kernelproof.results.outcome import OnBase, Result
+from kernelproof.results.outcome import Result
 from kernelproof.results.steps import STEP
+from kernelproof.runner.on_base import ABSENT, DOUBT, BaseVerdict, Tally, compare, counted_here
 
-_DOUBT = 0.01  # How often a failure that the base has too may be called new.
 _FIRST_RERUNS, _FURTHER_RERUNS = 4, 16  # Here. The further ones are for failures that did not return every time.
 _FIRST_RUNS_ON_BASE, _MOST_RUNS_ON_BASE = 5, 100  # The first are enough for a test that always fails here.
 _BUDGET_S = 120.0  # For starting reruns, on each side.
-Verdict = tuple[OnBase | None, str]
 
 
 def base_of(step: Step, job: Job) -> str | None:
@@ -132,7 +131,7 @@ class Bases:
 
     def judge_failures(self, step: Step, result: StepResult) -> None:
         """Add to each failure of a step whether the base has it too. No outcome changes."""
-        verdicts: dict[TestKey, Verdict] = {}
+        verdicts: dict[TestKey, BaseVerdict] = {}
         try:
             base = self._side_of_base(step)
             self._output.say(f"--- {step.name}: running its failures on the base")
@@ -218,14 +217,11 @@ def _count(reruns: _Reruns, step: Step, failures: Sequence[Result], duration_s: 
     return [group for group in groups if group.failures]
 
 
-def _judge(reruns: _Reruns, counted: _Counted) -> dict[TestKey, Verdict]:
+def _judge(reruns: _Reruns, counted: _Counted) -> dict[TestKey, BaseVerdict]:
     """Run failures on the base until each has failed there too, or has passed often enough."""
-    failures, here = counted.failures, {}
-    for failure in failures:
-        # The job's own run is no fair sample, since its failure is why we look. It counts only if there is no other.
-        tally = counted.tallies[_key(failure)]
-        here[_key(failure)] = tally if tally.failures else Tally(1, tally.runs + 1)
-    needed = {tally: tally.passes_needed(_DOUBT, most=_MOST_RUNS_ON_BASE) for tally in set(here.values())}
+    failures = counted.failures
+    here = {_key(failure): counted_here(counted.tallies[_key(failure)]) for failure in failures}
+    needed = {tally: tally.passes_needed(DOUBT, most=_MOST_RUNS_ON_BASE) for tally in set(here.values())}
     trials = reruns.run(failures, _FIRST_RUNS_ON_BASE, alone=counted.alone)
     while reruns.may_go_on and len(trials) < _MOST_RUNS_ON_BASE:
         missing = {}
@@ -240,20 +236,17 @@ def _judge(reruns: _Reruns, counted: _Counted) -> dict[TestKey, Verdict]:
     return {_key(failure): _verdict(failure, here[_key(failure)], trials) for failure in failures}
 
 
-def _verdict(failure: Result, here: Tally, trials: Sequence[Trial]) -> Verdict:
+def _verdict(failure: Result, here: Tally, trials: Sequence[Trial]) -> BaseVerdict:
     base = tally_of(trials, [failure])
     if not base.runs:
         if trials[0].sighting(failure) is Sighting.ABSENT:
-            return OnBase.NEW, "new: the base has no such test, or skips it"
+            return ABSENT
         return None, f"no verdict on the base: {trials[0].reason}"
-    if not base.failures:
-        kind = OnBase.NEW if here.chance_of_passing(base.runs) <= _DOUBT else OnBase.PROBABLY_NEW
-        return kind, f"{kind}: passes in {base.runs} of {base.runs} runs on the base, and fails in {here} here"
-    kind = OnBase.NOT_NEW if base.always_fails or here.always_fails else OnBase.INTERMITTENT_ON_BOTH
-    return kind, f"{kind}: fails in {base} on the base, and fails in {here} here"
+    reasons = [trial.reason_of(failure) for trial in trials if trial.sighting(failure) is Sighting.FAILED]
+    return compare(here, base, failure.reason, reasons)
 
 
-def _with_verdict(line: Result, verdict: Verdict | None) -> Result:
+def _with_verdict(line: Result, verdict: BaseVerdict | None) -> Result:
     if verdict is None:
         return line
     kind, text = verdict

@@ -16,7 +16,7 @@ from kernelproof.jobs.other_commit import OtherCommit
 from kernelproof.jobs.output import Log, Output, scrubbed_errors, secrets_of
 from kernelproof.jobs.schedule import Schedule, schedule, setting_of, steps_named
 from kernelproof.jobs.steps import StepOptions
-from kernelproof.jobs.trials import Sighting, Tally, Trial, run_trials, tally_of
+from kernelproof.jobs.trials import Sighting, Trial, run_trials, tally_of
 from kernelproof.jobs.validation import validate
 from kernelproof.jobs.worktree import Repository, Worktree, git
 from kernelproof.plan.setting import Setting
@@ -25,6 +25,7 @@ from kernelproof.report.escaping import json_line, on_one_line
 from kernelproof.report.wording import counted, excerpt
 from kernelproof.results.outcome import Result
 from kernelproof.results.steps import STEP
+from kernelproof.runner.on_base import Tally
 
 _MOST_RUNS = 10_000  # At one commit.
 _MOST_NAMED, _MOST_LINES = 5, 12
@@ -157,6 +158,7 @@ class _Search:
         self._builder, self._worktree, self._output, self._options = builder, worktree, output, options
         self._failures: list[Result] = []  # A commit is bad if it shows any of these.
         self._trials_at_bad: list[Trial] = []
+        self._marks: dict[str, Mark] = {}  # For each commit that has been tried.
         self._doubt_per_commit = 1.0
         self._absent_is_good = False
 
@@ -174,20 +176,40 @@ class _Search:
         more = f" and {len(names) - _MOST_NAMED:,} more" if len(names) > _MOST_NAMED else ""
         self._output.say(f"--- looking for the first commit that fails {', '.join(names[:_MOST_NAMED])}{more}")
 
-        self._git("bisect", "start", "--no-checkout", bad, good, "--")
+        self._marks = {good: Mark.GOOD, bad: Mark.BAD}
+        suspects = self._halve(step, good, bad)
+        # git takes every ancestor of a good commit for good. But a branch that forked earlier may have an older fault.
+        if any(self._mark(step, parent) is Mark.BAD for parent in self._parents_of(suspects)):
+            self._output.say("--- that failure is older than a good commit, so starting again without merged branches")
+            suspects = self._halve(step, good, bad, "--first-parent")
+        return self._conclude(suspects, sum(mark is Mark.GOOD for mark in self._marks.values()))
+
+    def _halve(self, step: Step, good: str, bad: str, *flags: str) -> list[str]:
+        """Return the commits that may be the first bad one, with the newest first."""
+        self._git("bisect", "start", "--no-checkout", *flags, bad, good, "--")
         marks = {good: Mark.GOOD, bad: Mark.BAD}
-        suspects = self._suspects(bad, marks)
+        suspects = self._suspects(bad, marks, flags)
         while any(commit not in marks for commit in suspects):
             commit = self._git("rev-parse", "BISECT_HEAD")
             if commit in marks:  # git leaves it where it was when it has nothing to suggest.
                 commit = next(suspect for suspect in suspects if suspect not in marks)
-            marks[commit] = self._judge(step, commit)
+            marks[commit] = self._mark(step, commit)
             if marks[commit] is Mark.BAD:
                 bad = commit
-            suspects = self._suspects(bad, marks)
+            suspects = self._suspects(bad, marks, flags)
             if any(suspect not in marks for suspect in suspects):
                 self._git("bisect", marks[commit], commit)
-        return self._conclude(suspects, sum(mark is Mark.GOOD for mark in marks.values()))
+        return suspects
+
+    def _mark(self, step: Step, commit: str) -> Mark:
+        if commit not in self._marks:
+            self._marks[commit] = self._judge(step, commit)
+        return self._marks[commit]
+
+    def _parents_of(self, commits: Sequence[str]) -> list[str]:
+        """List the parents of some commits that are not themselves among those."""
+        parents = self._git("rev-parse", *(f"{commit}^@" for commit in commits)).split()
+        return [parent for parent in parents if parent not in commits]
 
     @property
     def _rate(self) -> Tally:
@@ -274,10 +296,9 @@ class _Search:
             return self._say(commit, Mark.SKIP, f"it does not build: {error}")
         return self._say(commit, Mark.GOOD, f"passes in {len(trials)} of {len(trials)} runs")
 
-    def _suspects(self, bad: str, marks: dict[str, Mark]) -> list[str]:
-        """List the commits that may be the first bad one, with the newest first."""
+    def _suspects(self, bad: str, marks: dict[str, Mark], flags: Sequence[str]) -> list[str]:
         goods = [f"^{commit}" for commit, mark in marks.items() if mark is Mark.GOOD]
-        return self._git("rev-list", "--topo-order", bad, *goods, "--").split()
+        return self._git("rev-list", "--topo-order", *flags, bad, *goods, "--").split()
 
     def _conclude(self, suspects: Sequence[str], good_commits: int) -> ExitCode:
         confidence = None

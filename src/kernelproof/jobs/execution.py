@@ -185,7 +185,8 @@ def _stopped_run(folder: Path, header: RunHeader) -> Run | None:
     checkouts = {origin.checkout for origin in (run.header.origin, header.origin) if origin}
     if run.header.commit != header.commit or len(checkouts) > 1:
         raise InputError(f"{folder} holds a run of another commit; check that one out, or leave --resume out")
-    if not _is_unfinished(run, folder) and run.header.job.uncommitted != header.job.uncommitted:
+    # A checkpoint knows better, since it also has the edits that the job's own commands made.
+    if not (folder / CHECKPOINT_FILE).exists() and run.header.job.uncommitted != header.job.uncommitted:
         raise InputError(f"the sources have been edited since the job in {folder} ran; leave --resume out")
     return run
 

@@ -25,6 +25,7 @@ class StepOptions:
     shard: tuple[int, int] = (1, 1)
     run_folder: Path | None = None  # It outlives the step, so that a stopped one can be resumed from it.
     scripts: Path | None = None  # The folder for those that a search writes.
+    is_trial: bool = False  # It only looks for failures that were seen elsewhere.
     runs: int = 1
     stop_at_failure: bool = False
     deadline: float = math.inf  # After this `time.monotonic()`, no further run starts.

@@ -52,6 +52,7 @@ def run_tests(task: Task, step: Tests, setting: Setting, out: Path, warn: Callab
         setting=setting,
         keyword=step.keyword,
         selects=options.selects,
+        allows_empty_suites=options.is_trial,
         shard=options.shard,
         repeat=foreign.repeat if foreign else 1,
         out=out,

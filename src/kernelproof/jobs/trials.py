@@ -1,14 +1,8 @@
-"""Run a step again and again, to learn whether a failure that was seen in one build is there in another.
+"""Run a step again and again, to learn whether a failure that was seen in one build is there in another."""
 
-A failure proves itself, and a pass does not: a test that fails one run in three passes three runs in a row 30% of the
-time. So the test is first counted where it is known to fail, and that count says how many passes are enough elsewhere.
-"""
-
-import bisect
 import dataclasses
 import enum
 from collections.abc import Iterable, Sequence
-from dataclasses import dataclass
 
 from kernelproof.config.job import Step, Tests
 from kernelproof.jobs.output import Log
@@ -17,39 +11,9 @@ from kernelproof.jobs.workspace import Workspace
 from kernelproof.results.outcome import UNCHECKED, Outcome, Result
 from kernelproof.results.phrases import UNCOLLECTED
 from kernelproof.results.steps import STEP
+from kernelproof.runner.on_base import Tally
 
 OUTSIDE_TESTS = "(outside tests)"
-
-
-@dataclass(frozen=True, slots=True)
-class Tally:
-    """How often a test ran, and how often it failed."""
-
-    failures: int = 0
-    runs: int = 0
-
-    def __str__(self) -> str:
-        return f"{self.failures} of {self.runs} runs"
-
-    @property
-    def always_fails(self) -> bool:
-        return 0 < self.failures == self.runs
-
-    def chance_of_passing(self, times: int) -> float:
-        """Return the chance that the test passes so many times in a row somewhere that it fails just as often.
-
-        If both places are alike, every order of all the runs is equally likely. This is the share of those orders in
-        which the new runs hold none of the failures, so it needs no estimate of the rate.
-        """
-        chance = 1.0
-        for number in range(1, times + 1):
-            chance *= (self.runs - self.failures + number) / (self.runs + number)
-        return chance
-
-    def passes_needed(self, doubt: float, *, most: int) -> int:
-        """Return how many passes in a row make that chance no more than `doubt`, or else `most`."""
-        counts = range(1, most)
-        return 1 + bisect.bisect_left(counts, True, key=lambda times: self.chance_of_passing(times) <= doubt)
 
 
 class Sighting(enum.Enum):
@@ -57,7 +21,7 @@ class Sighting(enum.Enum):
 
     FAILED = "failed"
     PASSED = "passed"
-    ABSENT = "absent"  # There is no such test, or it is skipped.
+    ABSENT = "absent"  # There is no such test, or it is skipped or expected to fail.
     NO_VERDICT = "no verdict"  # The step did not get as far as the test.
 
 
@@ -106,10 +70,16 @@ class Trial:
         if line is None:
             return self._sighting_without_a_line(failure)
         if line.is_good(()):
-            return Sighting.ABSENT if line.outcome in UNCHECKED else Sighting.PASSED
+            # An expected failure is the opposite of an unexpected pass, and says nothing of any other failure.
+            is_excused = line.outcome is Outcome.XFAILED and failure.outcome is not Outcome.XPASSED
+            return Sighting.ABSENT if is_excused or line.outcome in UNCHECKED else Sighting.PASSED
         if line.outcome is Outcome.NOT_RUN and failure.outcome is not Outcome.NOT_RUN:
             return Sighting.NO_VERDICT
         return Sighting.FAILED
+
+    def reason_of(self, failure: Result) -> str:
+        """Return the reason of a failure that this run shows too."""
+        return self._lines[failure.suite, failure.id].reason
 
     def _sighting_without_a_line(self, failure: Result) -> Sighting:
         if self._is_broken:
@@ -142,4 +112,5 @@ def run_trials(workspace: Workspace, step: Step, log: Log, options: StepOptions)
     """Run a step as often as the options say, without triage."""
     if isinstance(step, Tests):
         step = dataclasses.replace(step, triage=0, max_failures=None)
+    options = dataclasses.replace(options, is_trial=True)
     return [Trial(result, step.name, options.keyword) for result in workspace.repeat(step, log, options)]

@@ -33,6 +33,10 @@ _RUNNING_OR_ENDED = re.compile(
     r"|(?P<ended>^\[  PASSED  \] \d{1,9} tests?\.|^[= ]*\d{1,9} (?:passed|skipped)\b.{0,200} in \d)",
     re.MULTILINE,
 )
+_GTEST_GOOD_LINE = re.compile(r"^\[(?:  PASSED  |       OK )\] .*", re.MULTILINE)
+_GTEST_FAILED_SUMMARY = re.compile(
+    r"^\[  PASSED  \] \d+ tests?\.\n(?:\[  SKIPPED \] .*\n)*\[  FAILED  \] ", re.MULTILINE
+)
 # The lines that tend to say why a program failed. The first pattern that matches is the most telling.
 _TELLING_LINES = [
     re.compile(pattern, re.MULTILINE)
@@ -81,6 +85,16 @@ def gtest_failure_in(output: str) -> str:
         return ""
     others = f" (and {len(failed) - 1:,} more)" if len(failed) > 1 else ""
     return f"{failed[0].id}{others}: {failed[0].reason}"
+
+
+def has_failed_gtest_summary(output: str) -> bool:
+    """Whether a GoogleTest program has ended with a summary that lists failures, if only of a tear-down."""
+    return bool(_GTEST_FAILED_SUMMARY.search(_COLOUR.sub("", output)))
+
+
+def good_gtest_lines(output: str) -> list[str]:
+    """Return the lines with which GoogleTest reports passes. It prints them in a run that fails, too."""
+    return _GTEST_GOOD_LINE.findall(_COLOUR.sub("", output))
 
 
 def unchecked(output: str) -> tuple[Outcome, str] | None:

@@ -132,3 +132,8 @@ def with_pytest_command(result: Result) -> Result:
 def gtest_filter_flag(names: Iterable[str]) -> str:
     """Return the flag that selects these gtests, and with them any whose name differs only in a `-`, `:` or `*`."""
     return f"--gtest_filter={':'.join(name.translate(_UNSELECTABLE) for name in names)}"
+
+
+def gist(reason: str) -> list[str]:
+    """Return the words of a reason that stay the same from run to run: no value, address or temporary path."""
+    return [word for word in reason.split() if not re.search(r"[\d/]", word)]

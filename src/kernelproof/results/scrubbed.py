@@ -56,7 +56,7 @@ def scrubbed(run: Run, secrets: Secrets) -> Run:
             source=secrets.name(result.source),
             triage=_text_around_ids(result.triage, result, secrets),
             culprits=result.culprits and secrets.names(result.culprits),
-            rerun=_text_around_ids(result.rerun, result, secrets),
+            rerun=_rerun(result, secrets),
             expected=result.expected,
             rule=secrets.name(result.rule),
             symptom=text(result.symptom),
@@ -84,11 +84,25 @@ def scrubbed(run: Run, secrets: Secrets) -> Run:
     )
 
 
+def _secret_ids(result: Result, secrets: Secrets) -> dict[str, str]:
+    """Return the scrubbed form of each id, of a test and its culprits, that has a secret in it."""
+    ids = [result.id, *(result.culprits or ())]
+    return {test: safe for test, safe in zip(ids, secrets.names(ids), strict=True) if safe != test}
+
+
+def _rerun(result: Result, secrets: Secrets) -> str:
+    """Scrub a test's command. One for a secret id is left out, since it may spell that id in a way that no pattern knows."""
+    if not result.rerun or _secret_ids(result, secrets):
+        return ""
+    return _text_around_ids(result.rerun, result, secrets)
+
+
 def _text_around_ids(text: str, result: Result, secrets: Secrets) -> str:
     """Scrub a text in which the ids of the test and of its culprits lose only what any test's name loses."""
     ids = [test for test in (result.id, *(result.culprits or ())) if _LETTER.search(test) and test in text]
     if not ids:
         return secrets.text(text)
+    safe_ids = _secret_ids(result, secrets)
     # The filter for names goes first. Then a word stands in for each id that it has left whole.
     marks = {test: f"kernelproofid{'x' * number}z" for number, test in enumerate(ids)}
     longest_first = "|".join(map(re.escape, sorted(ids, key=len, reverse=True)))
@@ -96,7 +110,7 @@ def _text_around_ids(text: str, result: Result, secrets: Secrets) -> str:
         re.sub(rf"(?<![\w.])(?:{longest_first})(?![\w.])", lambda found: marks[found[0]], secrets.name(text))
     )
     for test, mark in marks.items():
-        text = text.replace(mark, test)
+        text = text.replace(mark, safe_ids.get(test, test))
     return text
 
 

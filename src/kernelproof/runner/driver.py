@@ -179,6 +179,10 @@ class Constraints:
         """Take note of a verdict, and return an error that it shows beyond its own test."""
         return None
 
+    def clean_ups(self, started: Collection[str]) -> list[str]:
+        """Return the units that clean up after those that have started."""
+        return []
+
 
 class Driver(abc.ABC):
     name: str  # The suite's name.

@@ -45,7 +45,7 @@ def execute(
             raise _TooManyFailures
 
     limited = dataclasses.replace(workers, tick=tick, failures_left=recorder.failures_left)
-    runs = [_SuiteRun(suite, recorder, rerun) for suite in suites]
+    runs = [_SuiteRun(suite, recorder, rerun, workers.tick) for suite in suites]
     try:
         for run in runs:
             with _watching(prefix, run.suite.driver, limited, recorder) as watched:
@@ -70,8 +70,9 @@ def _watching(
 class _SuiteRun:
     """Turns the verdicts of one suite into results."""
 
-    def __init__(self, suite: Listed, recorder: Recorder, rerun: RerunSetting) -> None:
+    def __init__(self, suite: Listed, recorder: Recorder, rerun: RerunSetting, tick: Callable[[], None]) -> None:
         self.suite, self._recorder, self._rerun = suite, recorder, rerun
+        self._tick = tick  # The run's own, which knows no limit of failures.
         self._name = suite.driver.name
         self._company: dict[str, Sequence[str]] = {}  # For each failure, the tests that its process started.
         self._recovered: dict[str, Sequence[str]] = {}  # The same for each test that failed only after another.
@@ -129,6 +130,9 @@ class _SuiteRun:
         )
         try:
             supervisor.run(tests)
+        except _TooManyFailures:
+            supervisor.clean_up(self._tick)
+            raise
         except Interrupted:
             if not recorder.is_red():  # A resumed run would know nothing of the failures in doubt, and could end green.
                 for doubt in (repeats.doubts | supervisor.doubts).values():
@@ -154,7 +158,7 @@ class _SuiteRun:
     def _amend(self, failed: dict[str, Result], diagnoses: dict[str, triage.Diagnosis]) -> None:
         amended = []
         for test, diagnosis in diagnoses.items():
-            result = replace(failed[test], triage=diagnosis.text)
+            result = replace(failed[test], triage=diagnosis.text, on_base=diagnosis.on_base)
             if diagnosis.is_excused:
                 result = replace(result, outcome=Outcome.FLAKY)
             if diagnosis.culprits:

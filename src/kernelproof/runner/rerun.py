@@ -9,6 +9,7 @@ from pathlib import Path
 _SECRET_NAME = re.compile(
     r"TOKEN|SECRET|PASS(?:W|PHRASE)|CREDENTIAL|AUTH|WEBHOOK|KEY|LICENSE|(?:^|_)PAT$", re.IGNORECASE
 )
+_SHELL_NAME = re.compile(r"[A-Za-z_][A-Za-z0-9_]*")  # A shell would take any other for a command.
 _REFERENCE = re.compile(r"(\$\{\w+\})")
 
 
@@ -30,17 +31,19 @@ class RerunSetting:
 
     def shell_line(self, command: RerunCommand, overrides: Iterable[tuple[str, str]] = ()) -> str:
         """Write the line. `overrides` are the variables of a rule."""
-        variables = [*self.variables, *overrides, *command.variables.items()]
-        line = " ".join([*(_assignment(*variable) for variable in variables), shlex.join(command.words)])
+        values = [(name, value, _quoted(value)) for name, value in self.variables]
+        values += [(name, value, shlex.quote(value)) for name, value in (*overrides, *command.variables.items())]
+        assignments, for_env = [], []
+        for name, value, quoted in values:
+            may_be_secret = _SECRET_NAME.search(name) or "://" in value  # Reports are shared.
+            if _SHELL_NAME.fullmatch(name):
+                assignments.append(f'{name}="${name}"' if may_be_secret else f"{name}={quoted}")
+            elif not may_be_secret:
+                for_env.append(f"{name}={value}")
+        words = ["env", "--", *for_env, *command.words] if for_env else command.words
+        line = " ".join([*assignments, shlex.join(words)])
         folder = Path(self.cwd, command.cwd or "")
         return line if folder == Path() else f"cd {_quoted(str(folder))} && {line}"
-
-
-def _assignment(name: str, value: str) -> str:
-    """Write NAME=VALUE. Reports are shared, so what may be a secret is left for the shell to fill in."""
-    if _SECRET_NAME.search(name) or "://" in value:
-        return f'{name}="${name}"'
-    return f"{name}={_quoted(value)}"
 
 
 def _quoted(text: str) -> str:

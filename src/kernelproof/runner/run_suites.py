@@ -14,6 +14,7 @@ from pathlib import Path
 from msgspec.structs import replace
 
 import kernelproof
+from kernelproof.config.git import uncommitted_digest
 from kernelproof.errors import ExitCode, InputError, SetupError, note
 from kernelproof.plan.reruns import select_failed
 from kernelproof.plan.rules.rule import Rule
@@ -63,6 +64,7 @@ class Request:
     setting: Setting
     keyword: str | None = None
     selects: Callable[[str, str], bool] | None = None  # Given a suite and a test, it says whether to run the test.
+    allows_empty_suites: bool = False  # In another build, one of several programs may have no tests yet.
     shard: tuple[int, int] = (1, 1)
     rerun_failed: Path | None = None
     out: Path | None = None
@@ -198,8 +200,9 @@ def _list_base(driver: Driver, base: str, slot: Slot, limits: Limits) -> Listed:
 
 def _plan(suites: Sequence[Listed], request: Request, earlier: Run | None) -> Run:
     whole: Plan = {}
+    has_any_tests = any(suite.listing.tests for suite in suites)
     for suite in suites:
-        if not suite.listing.tests:
+        if not (suite.listing.tests or (request.allows_empty_suites and has_any_tests)):
             raise NoTests(f"{suite.driver.name} has no tests, which is not a pass; check its filter and arguments")
         if suite.driver.name in whole:
             raise InputError(f"two suites are named {suite.driver.name}; run them separately")
@@ -234,8 +237,11 @@ def new_header(suites: Sequence[Listed], described: list[Suite], request: Reques
         targets = [request.setting.host_target.chip.name]
     versions = {"kernelproof": kernelproof.__version__, "python": platform.python_version()}
     listings = [suite.listing for suite in suites] if request.shard[1] > 1 else []  # Hashing a program takes time.
+    origin = origin_of(request.setting.environment, Path.cwd(), listings)
+    # Only a run that can be resumed needs this. A job looks for edits itself.
+    edits = uncommitted_digest(Path.cwd()) if origin.checkout and request.out and not request.is_a_step else ""
     return RunHeader(
-        origin=origin_of(request.setting.environment, Path.cwd(), listings),
+        origin=origin,
         finished=False,
         started=datetime.datetime.now(datetime.UTC).isoformat(timespec="seconds"),
         target=max(targets, key=lambda target: target != "cpu", default=None),
@@ -249,6 +255,7 @@ def new_header(suites: Sequence[Listed], described: list[Suite], request: Reques
             [
                 *(suite.listing.build for suite in suites),
                 *map(str, request.environment.items()),
+                *([edits] if edits else []),
                 *map(Rule.meaning, rules),
                 *([f"loads {request.loads.resolve()}"] if request.loads else []),
             ]
@@ -269,7 +276,8 @@ def _resumed(run: Run, folder: Path, *, resume: bool) -> Run:
         )
     if old.header.build_digest != run.header.build_digest:
         raise InputError(
-            f"{folder} holds a run of another program, interpreter, --env, --rules or --loads; give another folder"
+            f"{folder} holds a run of another program, interpreter, --env, --rules or --loads, "
+            "or its sources have been edited since; give another folder"
         )
     if old.header.origin and (difference := different_code(old.header.origin, run.header.origin)):
         raise InputError(f"{folder} and this run {difference}")

@@ -7,14 +7,12 @@ a bit that the lower lacks, so each test runs at least once without any given ea
 If a verdict changes in a round, one failure does affect another, and what has been seen so far proves nothing.
 """
 
-import re
 from collections.abc import Sequence
 
 from kernelproof.results.outcome import Outcome
+from kernelproof.results.phrases import gist
 from kernelproof.runner.batch import TAINTING, Batch
 from kernelproof.runner.driver import Judged
-
-_PARTICULARS = re.compile(r"[\d/]")  # A word with one of these may be a value, an address or a temporary path.
 
 
 class SecondLook:
@@ -57,4 +55,4 @@ def is_worth_rounds(verdict: Judged, spent_s: float, startup_s: float) -> bool:
 
 
 def _signature(verdict: Judged) -> tuple[Outcome, list[str]]:
-    return verdict.outcome, [word for word in verdict.reason.split() if not _PARTICULARS.search(word)]
+    return verdict.outcome, gist(verdict.reason)

@@ -84,6 +84,7 @@ class Supervisor:
         self._queue: collections.deque[_Work] = collections.deque()
         self._pools: dict[str, Pool] = {}  # By unit. None is empty.
         self._active: dict[Slot, tuple[Batch, _Work]] = {}
+        self._started_units: set[str] = set()
         self._must_wait = False  # Nothing may start until a process ends.
         self.doubts: dict[str, Judged] = {}  # How each ended; its reason is the test that it followed.
         self._first_company: dict[str, Sequence[str]] = {}  # For each test in doubt, that of its first process.
@@ -107,6 +108,14 @@ class Supervisor:
             self._constrain([test for batch in batches for test in batch])
             self._queue.extend(_Work(list(batch), is_one_try=True) for batch in batches)
             self._work(go_on)
+
+    def clean_up(self, tick: Callable[[], None]) -> None:
+        """Run only the clean-up fixtures that are due, after the workers' own `tick` has ended the run early."""
+        self._workers = dataclasses.replace(self._workers, tick=tick)
+        due = set(self._constraints.clean_ups(self._started_units))
+        self._pools = {unit: pool for unit, pool in self._pools.items() if unit in due}
+        self._queue = collections.deque(work for work in self._queue if self._unit_of(work) in due)
+        self._work(lambda: True)
 
     def _constrain(self, tests: Sequence[str]) -> None:
         self._constraints = self._driver.constraints(tests, len(self._workers.slots))
@@ -194,6 +203,7 @@ class Supervisor:
                 raise
             self._refuse(work, Trouble(str(error)))
             return
+        self._started_units.add(self._unit_of(work))
         limits, patience = self._workers.limits, self._patience(work)
         self._active[slot] = Batch(session, work.tests, limits, patience, self._sink, time.monotonic()), work
         self._tell_running()

@@ -7,14 +7,16 @@ from dataclasses import dataclass
 
 from kernelproof.errors import note
 from kernelproof.plan.rules.flakiness import FlakyReruns
-from kernelproof.results.outcome import TRIAGED, Outcome, Result
+from kernelproof.results.outcome import HARMLESS, TRIAGED, OnBase, Outcome, Result
 from kernelproof.runner.culprits import Search, find_culprits
-from kernelproof.runner.driver import Driver
+from kernelproof.runner.driver import Driver, Judged
 from kernelproof.runner.gpu_load import BUDGET_SPENT, NoLoad, running_load
 from kernelproof.runner.listed import Listed
+from kernelproof.runner.on_base import ABSENT, DOUBT, BaseVerdict, Tally, compare, counted_here
 from kernelproof.runner.supervisor import Settled, Supervisor, Workers
 
-Outcomes = dict[str, list[Outcome]]  # Those of each test's reruns.
+Verdicts = dict[str, list[Judged]]  # Those of each test's reruns.
+_MOST_ON_BASE = 3  # Times `--triage`. Seven passes show a failure to be new that returned in three runs of three.
 
 
 @dataclass(frozen=True, slots=True)
@@ -30,6 +32,7 @@ class Diagnosis:
     text: str
     culprits: Sequence[str] = ()  # The earlier tests after which it fails.
     is_excused: bool = False  # It fails no more often than its `flaky` rule allows.
+    on_base: OnBase | None = None
 
 
 def rate_known_flaky(suite: Listed, tests: Sequence[str], workers: Workers, budget_s: float) -> dict[str, Diagnosis]:
@@ -40,8 +43,8 @@ def rate_known_flaky(suite: Listed, tests: Sequence[str], workers: Workers, budg
     unsettled = list(tests)
     while unsettled and go_on():
         times = max(1, len(workers.slots) // len(unsettled))
-        for test, outcomes in _rerun_alone(suite, suite, unsettled, workers, times, go_on).items():
-            reruns[test].outcomes += outcomes
+        for test, verdicts in _rerun_alone(suite, suite, unsettled, workers, times, go_on).items():
+            reruns[test].outcomes += [verdict.outcome for verdict in verdicts]
         unsettled = [test for test in unsettled if not reruns[test].is_settled]
     return {test: Diagnosis(reruns[test].describe(), is_excused=reruns[test].is_excused) for test in tests}
 
@@ -64,25 +67,33 @@ def diagnose(
     go_on = _within(reruns.budget_s)
     alone = _rerun_alone(suite, suite, tests, workers, reruns.times, go_on)
     texts, culprits, unexplained = {}, {}, []
+    rates: dict[str, Tally | None] = {}  # How often each fails as it is rerun. None if only its company makes it fail.
     for test in tests:
-        started = company.get(test, ())
-        texts[test] = [_describe_alone(alone[test], was_alone=list(started[:1]) == [test])]
-        failed, runs = _tally(alone[test])
-        if failed or not runs:
+        started, tally = company.get(test, ()), _tally(alone[test])
+        was_alone = list(started[:1]) == [test]
+        texts[test] = [_describe_alone(alone[test], was_alone=was_alone)]
+        rates[test] = counted_here(tally)
+        if tally.failures or not tally.runs:
             continue
         if test in started[1:]:
             search = _search(suite, test, started[: started.index(test)], workers, reruns.times, go_on)
             texts[test].append(search.describe())
             culprits[test] = search.culprits
+            rates[test] = Tally(reruns.times, reruns.times) if search.culprits else None
         if not culprits.get(test):
             unexplained.append(test)
     if unexplained and suite.driver.is_foreign and has_gpu():  # A kernel's check makes its own load.
         for test, text in _rerun_under_load(suite, unexplained, workers, reruns.times, go_on):
             texts[test].append(text)
+    on_base = {}
     if base:
-        for test, text in _rerun_on_base(suite, base, tests, culprits, workers, reruns):
-            texts[test].append(text)
-    return {test: Diagnosis("; ".join(texts[test]), culprits.get(test, ())) for test in tests}
+        verdicts = _rerun_on_base(suite, base, rates, culprits, workers, reruns)
+        for failure in failures:
+            on_base[failure.id], text = _judge_on_base(failure, rates[failure.id], base, verdicts.get(failure.id))
+            texts[failure.id].append(text)
+    return {
+        test: Diagnosis("; ".join(texts[test]), culprits.get(test, ()), on_base=on_base.get(test)) for test in tests
+    }
 
 
 def hidden_failures(
@@ -123,24 +134,24 @@ def _first_of_each_symptom(failures: Sequence[Result]) -> list[Result]:
 
 def _run_each(
     driver: Driver, workers: Workers, batches: Sequence[Sequence[str]], go_on: Callable[[], bool]
-) -> Outcomes:
-    outcomes: Outcomes = collections.defaultdict(list)
+) -> Verdicts:
+    verdicts: Verdicts = collections.defaultdict(list)
 
     def record(settled: Settled) -> None:
-        outcomes[settled.verdict.id].append(settled.verdict.outcome)
+        verdicts[settled.verdict.id].append(settled.verdict)
 
     Supervisor(driver, workers, 0.0, record, lambda trouble: None).run_each(batches, go_on)
-    return outcomes
+    return verdicts
 
 
 def _rerun_alone(
     suite: Listed, build: Listed, tests: Sequence[str], workers: Workers, times: int, go_on: Callable[[], bool]
-) -> Outcomes:
+) -> Verdicts:
     """Run each test in processes of its own, in `build` and under the rules of `suite`."""
-    outcomes: Outcomes = collections.defaultdict(list)
+    verdicts: Verdicts = collections.defaultdict(list)
     for override, group in suite.expectations.groups(tests):
-        outcomes |= _run_each(*build.under(override, workers), [[test] for test in group] * times, go_on)
-    return outcomes
+        verdicts |= _run_each(*build.under(override, workers), [[test] for test in group] * times, go_on)
+    return verdicts
 
 
 def _search(
@@ -152,7 +163,7 @@ def _search(
     def fails_after(others: Sequence[str]) -> bool | None:
         if not go_on():
             return None
-        return not TRIAGED.isdisjoint(_run_each(driver, workers, [[*others, test]], lambda: True)[test])
+        return _tally(_run_each(driver, workers, [[*others, test]], lambda: True)[test]).failures > 0
 
     known = set(suite.listing.tests)  # A look-alike name may have dragged others in.
     return find_culprits([other for other in earlier if other in known], fails_after, times)
@@ -164,94 +175,111 @@ def _rerun_under_load(
     """Rerun tests one at a time while another process keeps their GPU busy, and say what that shows of each."""
     note(f"rerunning {len(tests):,} failed in {suite.driver.name} beside load on the GPU, since they pass alone")
     for override, group in suite.expectations.groups(tests):
-        outcomes, why_not = _run_beside_load(*suite.under(override, workers), group * times, go_on)
+        verdicts, why_not = _run_beside_load(*suite.under(override, workers), group * times, go_on)
         for test in group:
-            yield test, _describe_under_load(outcomes[test]) if outcomes[test] else f"not tried under load: {why_not}"
+            yield test, _describe_under_load(verdicts[test]) if verdicts[test] else f"not tried under load: {why_not}"
 
 
 def _run_beside_load(
     driver: Driver, workers: Workers, tests: Sequence[str], go_on: Callable[[], bool]
-) -> tuple[Outcomes, str]:
-    """Return the outcomes, and why any are missing."""
-    outcomes: Outcomes = collections.defaultdict(list)
+) -> tuple[Verdicts, str]:
+    """Return the verdicts, and why any are missing."""
+    verdicts: Verdicts = collections.defaultdict(list)
     try:
         with running_load(workers, driver.python, go_on) as load:
 
             def record(settled: Settled) -> None:
                 load.require_running()  # A rerun counts only if the load has lasted to its end.
-                outcomes[settled.verdict.id].append(settled.verdict.outcome)
+                verdicts[settled.verdict.id].append(settled.verdict)
 
             supervisor = Supervisor(driver, load.workers, 0.0, record, lambda trouble: None)
             supervisor.run_each([[test] for test in tests], go_on)
     except NoLoad as error:
-        return outcomes, str(error)
-    return outcomes, BUDGET_SPENT
+        return verdicts, str(error)
+    return verdicts, BUDGET_SPENT
 
 
 def _rerun_on_base(
     suite: Listed,
     base: Listed,
-    tests: Sequence[str],
+    rates: Mapping[str, Tally | None],
     culprits: Mapping[str, Sequence[str]],
     workers: Workers,
     reruns: Reruns,
-) -> Iterator[tuple[str, str]]:
-    known, go_on = set(base.listing.tests), _within(reruns.budget_s)
-    alone = [test for test in tests if test in known and not culprits.get(test)]
-    outcomes = _rerun_alone(suite, base, alone, workers, reruns.times, go_on)
+) -> Verdicts:
+    """Run each failure that the base has until it fails there too, or has passed often enough."""
+    known = set(base.listing.tests) - {verdict.id for verdict in base.listing.settled}
+    go_on = _within(reruns.budget_s)
+    verdicts: Verdicts = {test: [] for test in rates if test in known}
+
+    def run(tests: Sequence[str], times: int) -> None:
+        alone = _rerun_alone(suite, base, [test for test in tests if not culprits.get(test)], workers, times, go_on)
+        for test in tests:
+            if culprits.get(test):  # Alone it would pass on any build.
+                batch = [other for other in (*culprits[test], test) if other in known]
+                driver, its_workers = base.under(suite.expectations.override_of(test), workers)
+                verdicts[test] += _run_each(driver, its_workers, [batch] * times, go_on)[test]
+            else:
+                verdicts[test] += alone[test]
+
+    run(list(verdicts), reruns.times)
+    by_missing_runs = collections.defaultdict(list)
+    for test, so_far in verdicts.items():
+        if (rate := rates[test]) and _tally(so_far) == Tally(0, reruns.times):
+            by_missing_runs[rate.passes_needed(DOUBT, most=_MOST_ON_BASE * reruns.times) - reruns.times].append(test)
+    for missing, tests in by_missing_runs.items():
+        if missing > 0:
+            run(tests, missing)
+    return verdicts
+
+
+def _judge_on_base(failure: Result, rate: Tally | None, base: Listed, verdicts: list[Judged] | None) -> BaseVerdict:
     uncollected = {verdict.id for verdict in base.listing.settled if verdict.outcome is Outcome.FAILED}
-    for test in tests:
-        if test in known and culprits.get(test):  # Alone it would pass on any build.
-            batch = [other for other in (*culprits[test], test) if other in known]
-            driver, its_workers = base.under(suite.expectations.override_of(test), workers)
-            outcomes[test] = _run_each(driver, its_workers, [batch] * reruns.times, go_on)[test]
-        if test.partition("::")[0] in uncollected - {test}:
-            yield test, "the base cannot collect its file"
-        elif test in known:
-            yield test, _describe_on_base(outcomes[test])
-        else:
-            yield test, "new: the base has no such test"
+    if failure.id in uncollected:
+        return OnBase.NOT_NEW, "not new: the base cannot collect it either"
+    if failure.id.partition("::")[0] in uncollected:
+        return None, "no verdict on the base: it cannot collect that file"
+    if verdicts is None:
+        return ABSENT
+    if not verdicts:
+        return None, f"not run on the base: {BUDGET_SPENT}"
+    tally = _tally(verdicts)
+    if not tally.runs:
+        outcome = verdicts[0].outcome
+        return ABSENT if outcome in HARMLESS else (None, f"no verdict on the base: there it is {outcome}")
+    if rate is None and not tally.failures:
+        return None, "no verdict on the base: alone it passes on both builds"
+    reasons = [verdict.reason for verdict in verdicts if verdict.outcome in TRIAGED]
+    return compare(rate or Tally(1, 1), tally, failure.reason, reasons)
 
 
-def _describe_alone(outcomes: list[Outcome], *, was_alone: bool) -> str:
-    failures, runs = _tally(outcomes)
-    if not outcomes:
+def _describe_alone(verdicts: list[Judged], *, was_alone: bool) -> str:
+    tally = _tally(verdicts)
+    if not verdicts:
         return f"not rerun: {BUDGET_SPENT}"
-    if not runs:
+    if not tally.runs:
         return "no verdict: its reruns did not run"
-    if failures == runs:
-        return f"always fails: {failures} of {runs} runs alone"
-    if not failures and not was_alone:
-        return f"fails only in company: 0 of {runs} runs alone"
-    if not failures:  # Its first failure was in a run alone too.
-        failures, runs = 1, runs + 1
-    return f"intermittent: fails in {failures} of {runs} runs alone ({failures / runs:.0%})"
+    if tally.always_fails:
+        return f"always fails: {tally} alone"
+    if not tally.failures and not was_alone:
+        return f"fails only in company: {tally} alone"
+    tally = counted_here(tally)
+    return f"intermittent: fails in {tally} alone ({tally.failures / tally.runs:.0%})"
 
 
-def _describe_on_base(outcomes: list[Outcome]) -> str:
-    failures, runs = _tally(outcomes)
-    if not outcomes:
-        return f"not run on the base: {BUDGET_SPENT}"
-    if not runs:
-        return f"on the base it is {outcomes[0]}"
-    if failures:
-        return f"not new: fails in {failures} of {runs} runs on the base"
-    return f"new: passes in {runs} of {runs} runs on the base"
-
-
-def _describe_under_load(outcomes: list[Outcome]) -> str:
-    failures, runs = _tally(outcomes)
-    if not runs:
-        return f"no verdict under load: there it is {outcomes[0]}"
-    if not failures:
-        return f"does not return under load: passes in {runs} of {runs} runs beside another process on the GPU"
-    text = f"returns under load: fails in {failures} of {runs} runs beside another process on the GPU"
-    if outcomes.count(Outcome.TIMEOUT) == failures:
+def _describe_under_load(verdicts: list[Judged]) -> str:
+    tally, beside = _tally(verdicts), "beside another process on the GPU"
+    if not tally.runs:
+        return f"no verdict under load: there it is {verdicts[0].outcome}"
+    if not tally.failures:
+        return f"does not return under load: passes in {tally.runs} of {tally.runs} runs {beside}"
+    text = f"returns under load: fails in {tally} {beside}"
+    if sum(verdict.outcome is Outcome.TIMEOUT for verdict in verdicts) == tally.failures:
         text += ", but only by timing out, which a slower GPU may explain"
     return text
 
 
-def _tally(outcomes: list[Outcome]) -> tuple[int, int]:
+def _tally(verdicts: Sequence[Judged]) -> Tally:
     """Count the failures, and the runs that either failed or passed."""
-    failures = sum(outcome in TRIAGED for outcome in outcomes)
-    return failures, failures + outcomes.count(Outcome.PASSED)
+    failures = sum(verdict.outcome in TRIAGED for verdict in verdicts)
+    return Tally(failures, failures + sum(verdict.outcome is Outcome.PASSED for verdict in verdicts))

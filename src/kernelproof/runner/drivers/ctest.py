@@ -326,3 +326,10 @@ class _CtestConstraints(Constraints):
             if self._total_s[key] > limit_s:
                 return Trouble(f"the cases of {key} together take longer than its TIMEOUT of {limit_s:g} s")
         return None
+
+    def clean_ups(self, started: Collection[str]) -> list[str]:
+        entries = [self._units[key].entry for key in started]
+        in_use = {
+            name for entry in entries for name in (*entry.values("FIXTURES_SETUP"), *entry.values("FIXTURES_REQUIRED"))
+        }
+        return [key for key, unit in self._units.items() if in_use.intersection(unit.entry.values("FIXTURES_CLEANUP"))]

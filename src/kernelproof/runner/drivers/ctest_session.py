@@ -15,6 +15,7 @@ from kernelproof.runner.drivers.gtest_session import GtestSession
 
 PASS, FAIL, SKIP = (f"{word}_REGULAR_EXPRESSION" for word in ("PASS", "FAIL", "SKIP"))
 _KEPT_BYTES = 8 << 20  # Of the start of a long output, and of its end.
+_NOT_STARTED_CODES = (126, 127)  # A shell, or the loader, could not start the program.
 _TOKEN = re.compile(r"\\.|\[\^?\]?[^\]]*\]|.", re.DOTALL)
 
 
@@ -114,12 +115,25 @@ class CommandSession(Session):
         elif PASS not in properties and code:
             fault = describe_exit(code)
         if properties.get("WILL_FAIL"):
+            if code in _NOT_STARTED_CODES:
+                return Outcome.NOT_RUN, ctest_output.explained(
+                    f"its program did not start ({describe_exit(code)})", output
+                )
             return (Outcome.PASSED, "") if fault else (Outcome.FAILED, "it succeeded, and it has WILL_FAIL")
         if fault:
             return Outcome.FAILED, ctest_output.explained(fault, output)
-        if PASS in properties:  # The entry says itself what its output must show.
-            return Outcome.PASSED, ""
+        if PASS in matches and not self._asks_for_gtest_passes(matches[PASS], output):
+            return Outcome.PASSED, ""  # The entry says itself what its output must show.
+        if ctest_output.has_failed_gtest_summary(output):
+            return Outcome.FAILED, ctest_output.explained(
+                "CTest would pass it, but GoogleTest reports a failure", output
+            )
         return ctest_output.unchecked(output) or (Outcome.PASSED, "")
+
+    def _asks_for_gtest_passes(self, pattern: str, output: str) -> bool:
+        """Whether a pattern, such as PASSED, is content with a line that GoogleTest also prints when it fails."""
+        regex = compile_cmake_regex(pattern, self._entry.name)
+        return any(regex.search(line.encode()) for line in ctest_output.good_gtest_lines(output))
 
     def _skip(self, reason: str, output: str) -> tuple[Outcome, str]:
         """Skip, unless the output shows a failed gtest. CTest lets one skipped case hide that."""
