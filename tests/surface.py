@@ -9,7 +9,7 @@ import typer.main
 import kernelproof
 from kernelproof import pytest_plugin
 from kernelproof.cli import app
-from kernelproof.config.job import job_schema
+from kernelproof.config.job_file import job_schema
 from kernelproof.errors import ExitCode
 from kernelproof.ops import parse_problem
 from kernelproof.results.outcome import Outcome

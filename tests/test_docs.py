@@ -9,7 +9,7 @@ from pathlib import Path
 
 import pytest
 
-from kernelproof.config.job import read_job
+from kernelproof.config.job_file import read_job
 from kernelproof.plan.rules.reader import read_rules
 from kernelproof.targets.chips import Chips
 

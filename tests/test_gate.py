@@ -9,7 +9,8 @@ import pytest
 
 from kernelproof.config.event import Trigger, read_event
 from kernelproof.config.git import Unknown, listed_files
-from kernelproof.config.job import Gate, Job, read_job
+from kernelproof.config.job import Gate, Job
+from kernelproof.config.job_file import read_job
 from kernelproof.errors import InputError
 from kernelproof.jobs.gate import decide
 from kernelproof.jobs.paths import read_paths

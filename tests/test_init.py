@@ -8,7 +8,7 @@ import jsonschema
 import pytest
 import yaml
 
-from kernelproof.config.job import job_schema, read_job
+from kernelproof.config.job_file import job_schema, read_job
 from kernelproof.errors import InputError
 from kernelproof.jobs.starter import SCHEMA, WORKFLOW, Runner, starter_files
 

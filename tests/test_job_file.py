@@ -7,7 +7,7 @@ from support import EXAMPLES
 
 from kernelproof import InputError
 from kernelproof.config.event import Trigger
-from kernelproof.config.job import job_schema, read_job
+from kernelproof.config.job_file import job_schema, read_job
 from kernelproof.jobs.schedule import schedule, setting_of
 from kernelproof.jobs.validation import validate
 

@@ -70,7 +70,8 @@ def gate(
     """Say whether the job runs for this CI event, and why. Yes and no both exit with 0."""
     from kernelproof.config.event import read_event
     from kernelproof.config.git import listed_files
-    from kernelproof.config.job import DEFAULT_FILE, read_job
+    from kernelproof.config.job import DEFAULT_FILE
+    from kernelproof.config.job_file import read_job
     from kernelproof.jobs.gate import append_outputs, decide
     from kernelproof.report.escaping import in_a_log, json_line
 

@@ -272,10 +272,10 @@ def _given(context: typer.Context) -> dict[str, str]:
 
 
 def _job_file(inputs: list[str]) -> Path | None:
-    from kernelproof.config import job
+    from kernelproof.config import job, job_file
 
     path = Path(inputs[0] if inputs else job.DEFAULT_FILE)
     # Reading a pipe would use it up.
     if len(inputs) > 1 or not os.path.isfile(path):  # noqa: PTH113  Path.is_file raises on a long problem.
         return None
-    return path if not inputs or path.name == job.DEFAULT_FILE or job.recognise(read_log(path)) else None
+    return path if not inputs or path.name == job.DEFAULT_FILE or job_file.recognise(read_log(path)) else None

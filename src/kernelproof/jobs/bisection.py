@@ -10,7 +10,8 @@ from dataclasses import dataclass
 from pathlib import Path
 
 from kernelproof.config.event import read_event
-from kernelproof.config.job import Diff, Job, Step, has_tests, read_job
+from kernelproof.config.job import Diff, Job, Step, has_tests
+from kernelproof.config.job_file import read_job
 from kernelproof.errors import ExitCode, InputError, SetupError, about
 from kernelproof.jobs.other_commit import OtherCommit
 from kernelproof.jobs.output import Log, Output, scrubbed_errors, secrets_of

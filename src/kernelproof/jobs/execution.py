@@ -12,7 +12,8 @@ from pathlib import Path
 
 from kernelproof.config.event import Event, Trigger, read_event
 from kernelproof.config.git import uncommitted_digest
-from kernelproof.config.job import Command, Diff, Fuzz, Job, Step, Tests, read_job
+from kernelproof.config.job import Command, Diff, Fuzz, Job, Step, Tests
+from kernelproof.config.job_file import read_job
 from kernelproof.config.text import read_text
 from kernelproof.errors import ExitCode, InputError, KernelproofError, SetupError, about
 from kernelproof.jobs import folder as run_folder

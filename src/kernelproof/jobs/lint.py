@@ -5,7 +5,7 @@ import re
 from collections.abc import Sequence
 from pathlib import Path
 
-from kernelproof.config import job
+from kernelproof.config import job_file
 from kernelproof.config.text import read_log
 from kernelproof.errors import InputError, note
 from kernelproof.jobs.schedule import setting_of
@@ -41,8 +41,8 @@ def lint(
             if not (opened := list(open_files(path, includes, notes))):
                 raise InputError(f"{name} holds no suite, which is not a clean result; name its files")
             for kind, file in opened:
-                if not kind.lint and job.recognise(file.text):
-                    read = job.read_job(file.path)
+                if not kind.lint and job_file.recognise(file.text):
+                    read = job_file.read_job(file.path)
                     validate(read, setting_of(read, file.path.parent))
                     findings += _rules_for_no_step(read)
                     rule_files.append(file.path)

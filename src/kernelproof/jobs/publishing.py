@@ -9,7 +9,8 @@ from collections.abc import Sequence
 from pathlib import Path
 
 from kernelproof.config.event import Trigger, read_event
-from kernelproof.config.job import Job, read_job
+from kernelproof.config.job import Job
+from kernelproof.config.job_file import read_job
 from kernelproof.config.text import SWITCHES
 from kernelproof.errors import ExitCode, InputError, SetupError
 from kernelproof.jobs.folder import LOGS, REPORTS, refuse_to_overwrite

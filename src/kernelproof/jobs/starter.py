@@ -9,7 +9,8 @@ from pathlib import Path
 import jinja2
 
 from kernelproof.config.git import repository_root
-from kernelproof.config.job import Command, Diff, Job, Tests, job_schema, read_job
+from kernelproof.config.job import Command, Diff, Job, Tests
+from kernelproof.config.job_file import job_schema, read_job
 from kernelproof.errors import InputError, SetupError
 from kernelproof.jobs.paths import job_name, read_paths
 from kernelproof.targets.chip import chip_files_in

@@ -91,7 +91,7 @@ def _secret_ids(result: Result, secrets: Secrets) -> dict[str, str]:
 
 
 def _rerun(result: Result, secrets: Secrets) -> str:
-    """Scrub a test's command. One for a secret id is left out, since it may spell that id in a way that no pattern knows."""
+    """Scrub a test's command. One for a secret id is left out, since its escapes may hide the id from a pattern."""
     if not result.rerun or _secret_ids(result, secrets):
         return ""
     return _text_around_ids(result.rerun, result, secrets)

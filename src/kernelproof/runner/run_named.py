@@ -12,8 +12,8 @@ from kernelproof.runner.standby import Choice, Standbys
 from kernelproof.runner.suites import Suites, make_drivers
 from kernelproof.targets.host import usable_cpus
 
-_CASES_PER_WORKER = 300  # Fewer are checked before another worker has started.
-_MOST_WORKERS = 8  # More mostly wait for their turn on the GPU.
+_CASES_PER_WORKER = 300  # One worker checks this many in the time that another takes to start.
+_MOST_WORKERS = 8  # Further ones would mostly wait for their turn on the GPU.
 
 
 def run_named(suites: Suites, request: Request, *, chooses_workers: bool) -> ExitCode:
@@ -26,7 +26,8 @@ def run_named(suites: Suites, request: Request, *, chooses_workers: bool) -> Exi
         first, *others = make_drivers(suites, request.setting)
         assert isinstance(first, CasesDriver)
         standbys.keep(len(first.cases))
-        first.standbys, workers = standbys, 1
+        first.standbys = standbys
+        workers = 1
         if chooses_workers and _may_share_a_gpu(suites, request):
             workers = len(first.cases) // _CASES_PER_WORKER
         if workers > 1:
@@ -34,13 +35,14 @@ def run_named(suites: Suites, request: Request, *, chooses_workers: bool) -> Exi
             workers = min(workers, most_workers_on_a_gpu(request.sharing, description))
         if workers <= 1:
             return run_suites([first, *others], request)
+    # The first standby has the threads and variables of a lone worker, so all of them start anew.
     request = replace(request, sharing=replace(request.sharing, workers=workers, pin=False))
     with closing(_start_standbys(suites, request)) as first.standbys:
         return run_suites([first, *others], request)
 
 
 def most_workers_on_a_gpu(sharing: Sharing, description: Mapping[str, Any]) -> int:
-    """As many as its memory and the host's CPUs are good for. `description` is a worker's."""
+    """Return how many workers the GPU's memory and the host's CPUs allow, given a worker's `description` of the GPU."""
     return min(int(description["most_workers"]), usable_cpus() // (2 * sharing.runners), _MOST_WORKERS)
 
 
@@ -50,7 +52,10 @@ def _start_standbys(suites: Suites, request: Request) -> Standbys:
 
 
 def _may_share_a_gpu(suites: Suites, request: Request) -> bool:
-    """A user's own code may not expect company, timings would suffer from it, and a few tests do not need it."""
+    """Whether several workers may use one GPU although the user has not asked for that.
+
+    A user's own code may not expect it, timings would suffer from it, and a few selected tests do not need it.
+    """
     has_users_code = suites.has_programs or any(".py:" in name for name in suites.backends)
     is_narrowed = request.keyword or request.rerun_failed
     return not (has_users_code or is_narrowed or suites.options["time"] or request.sharing.lock_folder)

@@ -1,6 +1,7 @@
 """`kernelproof shrink`: the simplest problem that fails as a given one does, and a script that shows it."""
 
 import contextlib
+import math
 import os
 import re
 import shutil
@@ -23,7 +24,7 @@ from kernelproof.report.status_line import StatusLine
 from kernelproof.results.findings import Shrunk
 from kernelproof.results.outcome import TRIAGED, Outcome
 from kernelproof.runner.batch import Limits
-from kernelproof.runner.driver import TICK_S, Judged
+from kernelproof.runner.driver import Judged, wait_for
 from kernelproof.runner.drivers.cases import CasesDriver
 from kernelproof.runner.listed import list_suite
 from kernelproof.runner.prober import Prober, Question
@@ -31,24 +32,29 @@ from kernelproof.runner.slots import Slot, disk_errors
 from kernelproof.runner.standby import Choice
 from kernelproof.runner.suites import require_kernel
 
-_TILE, _CHEAP = 256, 1 << 16  # Each size is also tried as whole tiles, if that gives few elements.
-_DECLARED = {*DECLARATIONS, "acc"}
-_TYPES = ("f32", "f16", "bf16")
+_TILE = 256  # Each size is also tried rounded up to whole tiles,
+_FEW_ELEMENTS = 1 << 16  # if the problem then has no more elements than this, or than twice its own.
+_MOST_STEPS_DOWN = 64  # In the search for the next smaller size that is valid.
+_DECLARING_KEYS = {*DECLARATIONS, "acc"}
+_OTHER_TYPES = ("f32", "f16", "bf16")
+_FAILS_TOO = "fails too"
+_KERNEL_CALLS = re.compile(r"got = kernel\(|\.synchronize\(|got\.shape\), str")  # As the script has them.
 
 
 @dataclass(frozen=True, slots=True)
 class ShrinkJob:
     """A failing problem, and how it is checked."""
 
-    line: str
+    line: str  # The problem, as the user gave it.
     choice: Choice
     options: Mapping[str, str | int | bool]
     script: str  # The file to write.
-    limit_s: float  # For one check.
-    budget_s: float  # For starting further ones.
+    limit_s: float  # The time limit of one check.
+    budget_s: float  # No further check starts after it.
 
 
 def shrink(job: ShrinkJob) -> Shrunk:
+    """Simplify a problem for as long as it keeps its symptom, and write a script for the result."""
     line, choice, options, out = job.line, job.choice, job.options, Path(job.script)
     given = parse_problem(line)
     require_kernel(line, [choice.backend])
@@ -90,123 +96,148 @@ def shrink(job: ShrinkJob) -> Shrunk:
             shutil.copyfile(draft, out)
         except OSError as error:
             raise SetupError(f"--script {out}: {error.strerror}; give another file") from error
-        shows, output = _run_script(out, first.outcome, job.limit_s)
+        shows_it, output = _run_script(out, first.outcome, job.limit_s)
     return Shrunk(
-        str(given),
-        str(search.best),
-        search.verdict.detail,
-        matters,
-        irrelevant,
-        len(search.seen) + 1,
-        search.in_time,
-        str(out),
-        shows,
-        output,
+        given=str(given),
+        problem=str(search.best),
+        diagnosis=search.verdict.detail,
+        matters=matters,
+        irrelevant=irrelevant,
+        checks=len(search.seen) + 1,
+        finished=search.in_time,
+        script=str(out),
+        script_shows_it=shows_it,
+        script_output=output,
     )
 
 
 def _run_script(script: Path, outcome: Outcome, limit_s: float) -> tuple[bool, str]:
+    """Run the script, and return whether it shows the failure, and what it printed."""
+    should_hang = outcome is Outcome.TIMEOUT
+    startup_s = 10 if should_hang else 600
     with contextlib.closing(Child([sys.executable, "-P", str(script.absolute())], os.environ, None)) as child:
-        deadline = time.monotonic() + limit_s + (10 if outcome is Outcome.TIMEOUT else 600)
-        while (code := child.poll()) is None and time.monotonic() < deadline:
-            child.read()
-            time.sleep(TICK_S)
+        code = wait_for(child, startup_s + limit_s)
         child.read()
         output = child.take_output()
+    if should_hang:
+        return code is None, output
     # An exception in the script's own lines is no sign of the fault.
-    raised_elsewhere = "Traceback" in output and not re.search(
-        r"got = kernel\(|\.synchronize\(|got\.shape\), str", output
-    )
-    return (code is None) if outcome is Outcome.TIMEOUT else bool(code) and not raised_elsewhere, output
+    raised_elsewhere = "Traceback" in output and not _KERNEL_CALLS.search(output)
+    return bool(code) and not raised_elsewhere, output
 
 
 @dataclass
 class _Search:
-    best: Problem
-    verdict: Judged
+    """The search for a simpler problem with the same symptom."""
+
+    best: Problem  # The simplest so far that fails as the given one does.
+    verdict: Judged  # That of `best`.
     check: Callable[[str], Judged]
     deadline: float
-    seen: dict[str, Judged] = field(default_factory=dict)
+    seen: dict[str, Judged] = field(default_factory=dict)  # By problem.
     in_time: bool = True
 
     def run(self) -> None:
+        """Drop keys and reduce sizes, until a whole pass changes nothing."""
         before = None
         while before != self.best:
             before = self.best
             for key in self.best.fields():
-                self._take(simpler.changed(self.best, {key: None}) if self._is_optional(key) else None)
-            while any(map(self._take, simpler.leaps(self.best))):
+                if self._is_optional(key):
+                    self._take_if_it_fails(simpler.changed(self.best, {key: None}))
+            while any(map(self._take_if_it_fails, simpler.leaps(self.best))):
                 pass
             for key in sorted(simpler.size_keys(self.best), key=lambda key: -max(simpler.sizes_of(self.best, key))):
                 for axis in range(len(simpler.sizes_of(self.best, key))):
                     self._reduce(key, axis)
 
     def factors(self, given: Problem) -> tuple[dict[str, str], list[str]]:
+        """Return the keys that matter, each with what a change of it does, and the keys that do not."""
         fields, matters = self.best.fields(), {}
         irrelevant = [f"{key}={value}" for key, value in given.fields().items() if key not in fields]
         for key, value in fields.items():
-            effects: dict[str, list[str]] = {}
-            for other in self._neighbours(key):
-                if (verdict := self._verdict(other)) and other:
-                    effects.setdefault(self._effect(verdict), []).append(other.fields(defaults=True).get(key, "none"))
-            if set(effects) - {"fails too"}:
+            values_by_effect: dict[str, list[str]] = {}
+            for other in filter(None, self._neighbours(key)):
+                if verdict := self._verdict(other):
+                    other_value = other.fields(defaults=True).get(key, "none")
+                    values_by_effect.setdefault(self._effect(verdict), []).append(other_value)
+            if set(values_by_effect) - {_FAILS_TOO}:
                 matters[f"{key}={value}"] = "; ".join(
-                    f"{effect} with {', '.join(values)}" for effect, values in effects.items()
+                    f"{effect} with {', '.join(values)}" for effect, values in values_by_effect.items()
                 )
-            elif effects:
+            elif values_by_effect:
                 irrelevant.append(key)
         return matters, irrelevant
 
     def _neighbours(self, key: str) -> Iterator[Problem | None]:
+        """Yield the problems that differ a little from the best in one key, or None for one that is not valid."""
         best = self.best
         if key == "dtype":
-            yield from (simpler.changed(best, {key: each}) for each in _TYPES)
+            yield from (simpler.changed(best, {key: dtype}) for dtype in _OTHER_TYPES)
         elif key in simpler.size_keys(best):
             for axis, size in enumerate(simpler.sizes_of(best, key)):
-                below = (simpler.resized(best, key, axis, each) for each in range(size - 1, max(size - 65, 0), -1))
-                if nearest := next(filter(None, below), None):
+                sizes_below = range(size - 1, 0, -1)[:_MOST_STEPS_DOWN]
+                smaller = (simpler.resized(best, key, axis, below) for below in sizes_below)
+                if nearest := next(filter(None, smaller), None):
                     yield nearest
                 elif self._is_optional(key):
                     yield simpler.changed(best, {key: None})
-                whole = simpler.resized(best, key, axis, -(-size // _TILE) * _TILE)
-                yield whole if whole and _elements(whole) <= max(_elements(best) * 2, _CHEAP) else None
-        elif key not in _DECLARED:
+                in_tiles = simpler.resized(best, key, axis, math.ceil(size / _TILE) * _TILE)
+                if in_tiles and _elements(in_tiles) <= max(2 * _elements(best), _FEW_ELEMENTS):
+                    yield in_tiles
+        elif key not in _DECLARING_KEYS:
             yield simpler.changed(best, {key: None})
 
     def _effect(self, verdict: Judged) -> str:
         if verdict.outcome in TRIAGED:
-            return "fails too" if verdict.symptom == self.verdict.symptom else "fails in another way"
+            return _FAILS_TOO if self._is_the_same_failure(verdict) else "fails in another way"
         return "passes" if verdict.outcome is Outcome.PASSED else f"is {verdict.outcome}"
 
+    def _is_the_same_failure(self, verdict: Judged) -> bool:
+        return verdict.outcome in TRIAGED and verdict.symptom == self.verdict.symptom
+
     def _is_optional(self, key: str) -> bool:
-        """Leaving out a size could make it larger, and without a declaration a kernel may fail for that alone."""
-        simple = None if key in _DECLARED else simpler.changed(self.best, {key: None})
-        return simple is not None and _elements(simple) <= _elements(self.best)
+        """Whether the search may leave a key out.
+
+        A size's default may be larger than its value, and without a declaration a kernel may fail for that alone.
+        """
+        if key in _DECLARING_KEYS:
+            return False
+        without = simpler.changed(self.best, {key: None})
+        return without is not None and _elements(without) <= _elements(self.best)
 
     def _reduce(self, key: str, axis: int) -> None:
-        """The first of the likely sizes that fails, and then a bisection down to the last that did not."""
-        start, low = self.best, 0
-        if axis >= len(sizes := simpler.sizes_of(start, key)):
+        """Take the first of the likely sizes that fails, and then bisect between it and the last that did not."""
+        start = self.best
+        sizes = simpler.sizes_of(start, key)
+        if axis >= len(sizes):
             return
-        high = sizes[axis]
-        for size in simpler.smaller_sizes(high):
-            if self._take(simpler.resized(start, key, axis, size)):
-                high = size
+        good, bad = 0, sizes[axis]
+        for size in simpler.smaller_sizes(bad):
+            if self._take_if_it_fails(simpler.resized(start, key, axis, size)):
+                bad = size
                 break
-            low = size
-        while high - low > 1:
-            middle = (low + high) // 2
-            low, high = (low, middle) if self._take(simpler.resized(start, key, axis, middle)) else (middle, high)
+            good = size
+        while bad - good > 1:
+            middle = (good + bad) // 2
+            if self._take_if_it_fails(simpler.resized(start, key, axis, middle)):
+                bad = middle
+            else:
+                good = middle
 
-    def _take(self, problem: Problem | None) -> bool:
+    def _take_if_it_fails(self, problem: Problem | None) -> bool:
+        """Make a problem the best one if it has the same symptom, and return whether it has."""
+        if problem is None:
+            return False
         verdict = self._verdict(problem)
-        if not (problem and verdict and self._effect(verdict) == "fails too"):
+        if verdict is None or not self._is_the_same_failure(verdict):
             return False
         self.best, self.verdict = problem, verdict
         return True
 
-    def _verdict(self, problem: Problem | None) -> Judged | None:
-        if problem and str(problem) not in self.seen:
+    def _verdict(self, problem: Problem) -> Judged | None:
+        """Check a problem, unless that is done already. The result is None if the budget is spent."""
+        if str(problem) not in self.seen:
             self.in_time = time.monotonic() < self.deadline
             if self.in_time:
                 self.seen[str(problem)] = self.check(str(problem))
@@ -214,4 +245,5 @@ class _Search:
 
 
 def _elements(problem: Problem) -> int:
-    return sum(each.size for each in (*problem.inputs, *problem.outputs) if each.name in problem.positional)
+    """Count the elements of the operands that a kernel takes by position."""
+    return sum(spec.size for spec in (*problem.inputs, *problem.outputs) if spec.name in problem.positional)

@@ -33,6 +33,7 @@ TWIN = "FNUZ, run as its OCP twin"
 
 
 def describe(bound: BoundBackend) -> dict[str, Any]:
+    """Return what the driver must know of the backend and the device."""
     device = bound.device
     packages = {name: importlib.metadata.version(name) for name in ("numpy", "ml_dtypes", device.arrays)}
     return {
@@ -70,7 +71,7 @@ def judge(
         counts = [f"variants checked: {len(right):,}"]
         if refused := verdict.findings.refused_variants:
             counts.append(f"variants that refused the problem: {refused:,}")
-        message["reason"] = "; ".join(filter(None, (*counts, message["reason"])))
+        message["reason"] = _joined(*counts, message["reason"])
     if options.solutions:
         wrong = {each.variant: wording.cause(each) or wording.own_reason(each) for each in verdict.findings.failures}
         if any(variants := wrong | dict.fromkeys(right, "")):
@@ -81,12 +82,15 @@ def judge(
 def _judge_case(
     link: Link, bound: BoundBackend, problem: Problem, case_id: str, options: Options, *, built_in: bool
 ) -> tuple[Verdict, dict[str, Any]]:
-    """Like `judge`, for a case that may have demands, or ask for one kernel of a library. Others pick their own."""
+    """Check a listed case, with what its id demands and on the library's kernel that its id names.
+
+    A backend of another library picks its own kernel, and the reason says so.
+    """
     solution, demands = Solution.of(case_id), Demands.of(case_id)
     if GRAPH in demands.require and not bound.device.is_gpu:
         verdict = Verdict(str(problem), Outcome.UNSUPPORTED, "the case requires graph, and only a GPU has graphs")
         return verdict, _message(bound, problem, verdict, built_in=built_in)
-    options = _raised(options, demands)
+    options = _with_demands(options, demands)
     if solution and solution.belongs_to(bound.backend.name):
         if not bound.backend.variant_named:
             reason = f"this backend cannot select {solution}"
@@ -99,12 +103,12 @@ def _judge_case(
     verdict, message = judge(link, bound, problem, options, built_in=built_in)
     if solution and verdict.outcome in (Outcome.PASSED, Outcome.FAILED):
         remark = f"another kernel was checked, not {solution}"
-        message["reason"] = "; ".join(filter(None, (message["reason"], remark)))
+        message["reason"] = _joined(message["reason"], remark)
     return verdict, message
 
 
-def _raised(options: Options, demands: Demands) -> Options:
-    """A run's options, made at least as thorough as a case demands."""
+def _with_demands(options: Options, demands: Demands) -> Options:
+    """Return the run's options, made at least as thorough as a case demands."""
     counts = (options.solutions, demands.solutions)
     return replace(
         options,
@@ -115,9 +119,10 @@ def _raised(options: Options, demands: Demands) -> Options:
 
 
 def _message(bound: BoundBackend, problem: Problem, verdict: Verdict, *, built_in: bool) -> dict[str, Any]:
+    """Turn a verdict into the fields of a `Judged`."""
     findings, failure = verdict.findings, verdict.findings.failure
     if verdict.passed:
-        reason = "; ".join(filter(None, (findings.bound and f"the bound is {findings.bound}", verdict.note)))
+        reason = _joined(f"the bound is {findings.bound}" if findings.bound else "", verdict.note)
         return {"outcome": verdict.outcome, "reason": reason, "kernel_us": findings.kernel_us}
     if verdict.outcome is Outcome.UNSUPPORTED and built_in:
         return {"outcome": Outcome.SKIPPED, "reason": verdict.reason}
@@ -127,7 +132,7 @@ def _message(bound: BoundBackend, problem: Problem, verdict: Verdict, *, built_i
     is_harmless = failure.wrong_output is not None or bound.backend.arrays is not None
     return {
         "outcome": verdict.outcome,
-        "reason": "; ".join(filter(None, (verdict.reason, verdict.cause))),
+        "reason": _joined(verdict.reason, verdict.cause),
         "detail": str(verdict),
         "symptom": symptom(problem, verdict),
         "declaration": findings.declaration,
@@ -137,20 +142,27 @@ def _message(bound: BoundBackend, problem: Problem, verdict: Verdict, *, built_i
     }
 
 
+def _joined(*parts: str | None) -> str:
+    return "; ".join(filter(None, parts))
+
+
 def run_batch(bound: BoundBackend, fd: int, job: dict[str, Any]) -> None:
-    link, options, device = Link(fd, len(job["cases"])), Options(**job["options"]), bound.device
+    """Check the job's cases in order, until the supervisor shortens the batch or the device is lost."""
+    link = Link(fd, len(job["cases"]))
+    options, device = Options(**job["options"]), bound.device
     turns = Turns(link, device, job["folder"])
     link.send("ready")
     for number, (name, built_in) in enumerate(job["cases"]):
         if number >= link.count():
             break
+        # A case from a file, whose id has a `#`, runs in the OCP format if the backend lacks its FNUZ one.
         is_twin = bound.backend.lacks_fnuz and "#" in name and "fnuz" in name.partition("#")[0]
         problem = parse_problem(name.replace("fnuz", "") if is_twin else name)
         with turns.for_case(problem):
             link.start(name)
             verdict, message = _judge_case(link, bound, problem, name, options, built_in=built_in)
             if is_twin:
-                message["reason"] = "; ".join(filter(None, (TWIN, message["reason"])))
+                message["reason"] = _joined(TWIN, message["reason"])
             link.end(name, **message)
         if verdict.outcome is Outcome.FAILED and not device.is_usable():
             link.send("done")  # A fresh process takes the rest.
@@ -161,13 +173,14 @@ def run_batch(bound: BoundBackend, fd: int, job: dict[str, Any]) -> None:
 def serve(bound: BoundBackend, fd: int, job: dict[str, Any]) -> None:
     """Answer each `Question` of a `Prober`."""
     link, given = Link(fd, 0), Options(**job["options"])
-    turns, launched = Turns(link, bound.device, job["folder"]), functools.cache(lambda: LaunchedKernels(bound.device))
+    turns = Turns(link, bound.device, job["folder"])
+    launched = functools.cache(lambda: LaunchedKernels(bound.device))  # Only a search needs it.
     link.send("ready")
     for question in link.questions():
         name, declared = question["id"], f"{given.declare} {question['declare']}".strip()
         options = replace(given, declare=declared, repeat=max(given.repeat, question["repeat"]))
-        options, problem = _raised(options, Demands.of(name)), parse_problem(name)
-        if question["script"]:  # In case the check never ends.
+        options, problem = _with_demands(options, Demands.of(name)), parse_problem(name)
+        if question["script"]:  # A first version is written now, in case the check never ends.
             Path(question["script"]).write_text(write_script(bound, problem, options, None))
         with turns.for_case(problem):
             link.start(name)
@@ -185,6 +198,7 @@ def serve(bound: BoundBackend, fd: int, job: dict[str, Any]) -> None:
 def _judge_drawn(
     link: Link, bound: BoundBackend, problem: Problem, options: Options, launched: LaunchedKernels
 ) -> tuple[Verdict, dict[str, Any]]:
+    """Check a problem that a search has drawn, and note which kernels it launched."""
     verdict, message = judge(link, bound, problem, options, built_in=True, launched=launched)
     if (failure := verdict.findings.failure) and failure.kind is FailureKind.INCONCLUSIVE:
         message = {"outcome": Outcome.SKIPPED, "reason": verdict.reason}  # It says nothing of the kernel.
@@ -194,6 +208,7 @@ def _judge_drawn(
 def _judge_simpler(
     link: Link, bound: BoundBackend, problem: Problem, options: Options, script: str
 ) -> tuple[Verdict, dict[str, Any]]:
+    """Check a problem for `shrink`, whose symptom must not depend on the sizes."""
     verdict, message = judge(link, bound, problem, options, built_in=False)
     if script and not verdict.passed:
         Path(script).write_text(write_script(bound, problem, options, verdict))
@@ -201,7 +216,10 @@ def _judge_simpler(
 
 
 def _open_backend(choice: list[str | None]) -> BoundBackend:
-    """Importing torch makes a great many objects that live to the end. Not walking them saves a third of a start."""
+    """Open the backend with the garbage collector off.
+
+    Importing torch makes a great many objects that live to the end, and not walking them saves a third of a start.
+    """
     gc.disable()
     try:
         return BoundBackend.choose(*choice)
@@ -218,6 +236,7 @@ def _receive_job(fd: int) -> dict[str, Any] | None:
 
 
 def _answer(path: Path, answer: dict[str, Any]) -> None:
+    """Write the answer whole or not at all, since the driver polls for it."""
     unfinished = path.with_suffix(".part")
     unfinished.write_text(json.dumps(answer))
     unfinished.replace(path)
@@ -235,7 +254,10 @@ def main() -> None:
         return
     if description["opened"] != job["choice"]:  # This worker found no GPU, say, where the first one did.
         bound = _open_backend(job["choice"])
-    (run_batch if "cases" in job else serve)(bound, fd, job)
+    if "cases" in job:
+        run_batch(bound, fd, job)
+    else:
+        serve(bound, fd, job)
 
 
 if __name__ == "__main__":
