@@ -10,7 +10,12 @@ from pathlib import Path
 import pytest
 import yaml
 from jobs import Job, Repository, environment, junit, webhook
+from msgspec.structs import replace
 from support import journal
+
+from kernelproof.errors import InputError
+from kernelproof.results.journal import Run, read_run
+from kernelproof.results.merge import merge
 
 ONE = {"name": "one", "run": junit("check a true"), "results": "r.xml"}
 
@@ -195,6 +200,14 @@ def test_only_the_merge_can_tell_that_too_few_tests_were_checked(faulty, job, cl
     assert cli("report", job.folder / "s1").returncode == 1
     done = cli("merge", job.folder / "s1", job.folder / "s2", "--out", "merged")
     assert (done.returncode, "min_tests asks for 2 tests" in done.stdout) == (1, True)
+    shards = {name: read_run(job.folder / name) for name in ("s1", "s2")}
+    shards["s2"].header.versions["python"] = "2.7"
+    assert "different versions of python: 2.7, 3." in merge(shards).header.job.warnings[0]
+    for name, run in shards.items():
+        header = replace(run.header, job=replace(run.header.job, run_url=f"runs/{name}"))
+        shards[name] = Run(header, run.plan, run.results, run.incidents)
+    with pytest.raises(InputError, match="different runs of the workflow"):
+        merge(shards)
 
 
 def test_a_build_that_fails_in_one_shard_fails_the_job_and_other_code_is_refused(faulty, job, cli):

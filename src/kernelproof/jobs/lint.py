@@ -6,6 +6,7 @@ from collections.abc import Sequence
 from pathlib import Path
 
 from kernelproof.config import job_file
+from kernelproof.config.job import Job
 from kernelproof.config.text import read_log
 from kernelproof.errors import InputError, note
 from kernelproof.jobs.schedule import setting_of
@@ -71,7 +72,7 @@ def lint(
     return sorted(kept, key=kept.__getitem__), len(rule_files) + sum(map(len, files.values()))
 
 
-def _rules_for_no_step(read: job.Job) -> list[Finding]:
+def _rules_for_no_step(read: Job) -> list[Finding]:
     """Find the job's own rules whose suite it lacks. A file of rules may serve other jobs too, so it is let be."""
     if read.expect is None:
         return []

@@ -28,6 +28,7 @@ def merge_job_shards(shards: Mapping[str, Run]) -> Run:
     """Join all the shards of one job, which are given by folder and in their order."""
     runs = list(shards.values())
     jobs = [run.header.job for run in runs if run.header.job]
+    _require_one_ci_run(list(shards), jobs)
     _require_same_code(shards, jobs)
     steps: list[StepRecord] = []
     results: list[Result] = []
@@ -51,7 +52,7 @@ def merge_job_shards(shards: Mapping[str, Run]) -> Run:
         steps=steps,
         cancelled=any(job.cancelled for job in jobs),
         bases=list(dict.fromkeys(base for job in jobs for base in job.bases)),
-        warnings=list(dict.fromkeys(warning for job in jobs for warning in job.warnings)),
+        warnings=[*dict.fromkeys(warning for job in jobs for warning in job.warnings), *_differing_versions(runs)],
     )
     loaded = {repr(entry): entry for run in runs for entry in run.header.loaded}
     header = replace(
@@ -80,6 +81,27 @@ def with_shortfalls(run: Run, sizes: PassingSizes) -> Run:
             step = replace(step, conclusion=Conclusion.FAILURE, reason=reason)
         steps.append(step)
     return Run(replace(run.header, job=replace(run.header.job, steps=steps)), run.plan, run.results, run.incidents)
+
+
+def _require_one_ci_run(names: Sequence[str], jobs: Sequence[JobRecord]) -> None:
+    """Refuse a folder that an earlier night has left on a runner. Its commit may well be the same."""
+    by_url = {job.run_url: name for name, job in zip(names, jobs, strict=True) if job.run_url}
+    if len(by_url) > 1:
+        first, second, *_ = by_url.values()
+        raise InputError(f"{first} and {second} are from different runs of the workflow; run the stale shard again")
+
+
+def _differing_versions(runs: Sequence[Run]) -> list[str]:
+    """Return a warning for each library of which the shards had several versions."""
+    found = collections.defaultdict(set)
+    for run in runs:
+        for name, version in run.header.versions.items():
+            found[name].add(version)
+    return [
+        f"the shards ran different versions of {name}: {', '.join(sorted(versions))}"
+        for name, versions in found.items()
+        if len(versions) > 1
+    ]
 
 
 def _require_same_code(shards: Mapping[str, Run], jobs: Sequence[JobRecord]) -> None:

@@ -144,8 +144,9 @@ class Supervisor:
                         self._tell_running()
                 self._workers.tick()
         finally:
-            for batch, _ in self._active.values():
+            for batch, work in self._active.values():
                 batch.session.child.kill()
+                self._queue.append(work)  # It may be a clean-up, which `clean_up` then starts again.
             for slot in list(self._active):
                 self._release(slot)
 

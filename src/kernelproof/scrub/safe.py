@@ -181,6 +181,7 @@ _OUR_OWN = (
         rf"(?:{_WHOLE} (?:before|past) its|in its padding, at offset {_WHOLE}|just past)",
     ),
     ("runs", rf"(?:fails(?: only in company)?:?(?: in)?|passes in) {_COUNT} of {_COUNT} runs(?: alone)?(?: {_SHARE})?"),
+    ("bisecting", rf"\bbisecting {_COUNT} commits?\b"),
     ("load", rf"\bonly under load, in {_COUNT} of {_COUNT} calls, and in none\b"),
     ("gave", rf"\bcalls on the same data gave {_WHOLE}(?:, {_WHOLE})*+ wrong values"),
     (
