@@ -61,11 +61,11 @@ def test_triage_stays_within_its_budget(cli, faulty, tmp_path):
 
 def test_a_base_build_says_whether_a_failure_is_new(cli, faulty, tmp_path):
     base = tmp_path / "base"
-    base.write_text(f'#!/bin/sh\nCASES=5 FAULTS=fail@1 exec {faulty} "$@"\n')
+    base.write_text(f'#!/bin/sh\nCASES=5 FAULTS=fail@2 exec {faulty} "$@"\n')
     base.chmod(0o755)
-    variables = {"CUDA_VISIBLE_DEVICES": "", "HIP_VISIBLE_DEVICES": ""}
-    cli("run", "--gtest", faulty, "--base", base, "--out", "run", FAULTS="fail@1,fail@2,fail@7,company@4", **variables)
-    assert [by_id(tmp_path / "run")[f"Many.Case{number}"]["triage"].rpartition("; ")[2] for number in (1, 2, 7, 4)] == [
+    variables = {"COUNTER": "counter", "CUDA_VISIBLE_DEVICES": "", "HIP_VISIBLE_DEVICES": ""}
+    cli("run", "--gtest", faulty, "--base", base, "--out", "run", FAULTS="once@1,fail@2,fail@3,fail@7", **variables)
+    assert [by_id(tmp_path / "run")[f"Many.Case{number}"]["triage"].rpartition("; ")[2] for number in (2, 3, 7, 1)] == [
         "not new: fails in 3 of 3 runs on the base, and fails in 3 of 3 runs here",
         "new: passes in 7 of 7 runs on the base, and fails in 3 of 3 runs here",
         "new: the base has no such test, skips it or expects it to fail",
