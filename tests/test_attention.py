@@ -49,6 +49,14 @@ def test_every_usual_design_passes(keys):
         assert (verdict := verdict_of(keys, design, seed)), (name, str(verdict))
 
 
+def test_the_gradients_of_a_large_group_of_heads_may_be_added_one_by_one():
+    def kernel(q, k, v, grad, scale):
+        each = np.repeat(grad.sum(-2, keepdims=True), v.shape[-2], -2)  # One key takes all the weight.
+        return np.cumsum(each, 1, dtype="f4")[:, -1:]
+
+    assert check(kernel, "attention:heads=30000,kv_heads=1,len=1,kv_len=1,dim=4,dtype=f32,backward=v")
+
+
 def test_a_fast_exp_may_miss_one_at_zero():
     problem = parse_problem("attention:heads=8,len=4,kv_len=70,dim=64,dtype=f16")
     assert check(numpy_kernel.kernel(problem, lambda x: numpy_kernel.stable_weights(x) * np.float32(0.9999)), problem)

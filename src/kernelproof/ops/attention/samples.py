@@ -6,6 +6,8 @@ from collections.abc import Iterator
 from typing import NamedTuple
 
 from kernelproof.numerics.arrays import Array, Arrays
+from kernelproof.numerics.bounds import Summation, plain_sum_error
+from kernelproof.numerics.dot_products import default_accumulator
 from kernelproof.numerics.formats import F32
 from kernelproof.numerics.index_maps import nested_map
 from kernelproof.numerics.intervals import Estimate
@@ -21,6 +23,7 @@ from kernelproof.ops.extreme import extreme_samples
 from kernelproof.ops.sample import Coded, LeftOut, Sample, Sampling, for_both_signs, rearranged, with_negation
 
 _AXES = ("batch", "head", "member", "query", "feature")
+_FEW_MEMBERS = 8  # The bound of each head's gradient already has room for so many more additions.
 
 
 class _Maps(NamedTuple):
@@ -184,12 +187,21 @@ def _expect_gradients(problem: Attention, sample: Sample, maps: _Maps, rows: Row
         if problem.broadcast:
             gradient, head = rearranged(gradient, _by_head), maps.query_heads
         else:
-            # The query heads of a group add up, and copies of one share their errors.
-            copies = xp.bincount(maps.members.map, None, maps.members.codes)[:, None, None]
-            total, bound = xp.sum(copies * gradient.reference, 2), xp.sqrt(xp.sum((copies * gradient.bound) ** 2, 2))
-            gradient, head = Estimate(total[:, :, 0], bound[:, :, 0]), maps.kv_heads.map
+            gradient, head = _summed_over_group(problem, xp, gradient, maps.members), maps.kv_heads.map
         spread = spread_of(problem, sample, f"d{name}", gradient)
         sample.expect(f"d{name}", gradient, spread, batch=batch, head=head, feature=feature)
+
+
+def _summed_over_group(problem: Attention, xp: Arrays, gradient: Estimate, members: Coded) -> Estimate:
+    """Add up the gradients of the query heads that share a head of K and V. Copies of one head share their errors."""
+    copies, term = xp.bincount(members.map, None, members.codes)[:, None, None], gradient.reference
+    total, bound = xp.sum(copies * term, 2), xp.sqrt(xp.sum((copies * gradient.bound) ** 2, 2))
+    count = problem.heads // problem.kv_heads
+    if count > _FEW_MEMBERS:
+        adding = Summation.of(default_accumulator(problem.dtype).roundoff, count, copies=count / members.codes)
+        norm, magnitude = xp.sqrt(xp.sum(copies * term * term, 2)), xp.sum(copies * abs(term), 2)
+        bound = bound + plain_sum_error(xp, adding, total, norm, magnitude)
+    return Estimate(total[:, :, 0], bound[:, :, 0])
 
 
 def _expect_zero_gradients(problem: Attention, sample: Sample) -> None:
