@@ -4,7 +4,7 @@ import contextlib
 import functools
 import itertools
 import math
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass, field, replace
 
 import torch
@@ -48,9 +48,28 @@ def signature_of(
     """Try the reference on the CPU. `fixed` has the sizes that are not free."""
     probe = Probe(definition, inputs, differentiated)
     real = dict(fixed) | dict.fromkeys(definition.free, TRIED)
-    sizes = _probe_sizes(probe, real)
-    outputs, keys = outputs_of(probe, sizes)
+    with _on_one_thread():
+        sizes = _probe_sizes(probe, real)
     is_dear = _count(probe, sizes) > _MOST_VALUES  # The reference takes no small sizes.
+    with contextlib.nullcontext() if is_dear else _on_one_thread():
+        return _signature_at(probe, sizes, real, is_dear)
+
+
+@contextlib.contextmanager
+def _on_one_thread() -> Iterator[None]:
+    """Small tensors gain nothing from torch's threads, which spin for minutes if other processes have the cores."""
+    threads = torch.get_num_threads()
+    torch.set_num_threads(1)
+    try:
+        yield
+    finally:
+        torch.set_num_threads(threads)
+
+
+def _signature_at(probe: Probe, sizes: dict[str, int], real: dict[str, int], is_dear: bool) -> Signature:
+    """Try the reference at `sizes`, and say what follows for the `real` ones."""
+    definition, inputs, differentiated = probe.definition, probe.inputs, probe.differentiated
+    outputs, keys = outputs_of(probe, sizes)
     with probe.blamed(sizes):
         for draw in range(1, 2 if is_dear else 1 + _SHAPE_DRAWS):
             for output, again in zip(outputs, probe.run(probe.draw(sizes, draw)).outputs.values(), strict=False):
