@@ -241,6 +241,14 @@ def test_a_symptom_excuses_only_its_own_failures_and_lets_a_pass_be(run):
     assert [line["outcome"] for line in run(rules, *arguments, out="s")[1].values()] == ["passed", "xfailed"]
 
 
+def test_the_symptom_of_a_crash_is_its_signal(run, tmp_path):
+    (tmp_path / "dies.py").write_text("import os\ndef kernel(a, b):\n    os.abort()\n")
+    arguments = ("matmul:m=2,n=2,k=2", "--backend", "dies.py:kernel", "--device", "cpu", "--triage", 0)
+    for signal, outcome in (("SIGSEGV", "crashed"), ("SIGABRT", "xfailed")):
+        rule = f"{{when: {{op: matmul}}, xfail: known, symptom: {signal}}}"
+        assert [line["outcome"] for line in run([rule], *arguments, out=signal)[1].values()] == [outcome]
+
+
 def test_an_override_for_kernel_cases_does_not_hold_for_a_program(book):
     rules = book("{when: {id: '*'}, override: {repeat: 50}, reason: race}")
     assert not rules.treat(Scene(SCENE.target, "a-gtest"), ["Suite.Case"])

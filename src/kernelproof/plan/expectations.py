@@ -71,7 +71,7 @@ class Expectations:
             overriding = next(each for each in treatment.rules if each.override != Override())
             remark = f"run with {treatment.override}: {overriding.reason}"
             result = replace(result, reason="; ".join(filter(None, (result.reason, remark))), rule=overriding.source)
-        rule = (outcome in TRIAGED and treatment.knowing(result.symptom)) or rule
+        rule = (outcome in TRIAGED and treatment.knowing(_symptom_of(result))) or rule
         if rule is None or not ran:
             return result
         if rule.verb is Verb.FLAKY:  # A failure stays one until its reruns excuse it.
@@ -83,3 +83,8 @@ class Expectations:
             reason = f"it passed, and {rule.source} expects it to fail ({rule.reason}); narrow or remove that rule"
             result = replace(result, outcome=Outcome.XPASSED, reason=reason)
         return replace(result, expected=Outcome.XFAILED, rule=rule.source)
+
+
+def _symptom_of(result: Result) -> str:
+    """A kernel that ends its process leaves no verdict, so the way that it ended is its symptom."""
+    return result.symptom or (result.reason if result.outcome is Outcome.CRASHED else "")
