@@ -11,6 +11,12 @@ expect:
   - when: {<<: *cpu, op: group_norm, layout: nhwc}
     xfail: channels-last group_norm takes its variance in one pass
     symptom: a large mean
+  - when: {<<: *cpu, op: group_norm, layout: nhwc, backward: [bias, weight, bias+weight]}
+    xfail: channels-last group_norm's backward pass crashes if the input needs no gradient
+    symptom: SIGSEGV
+  - when: {<<: *cpu, op: group_norm, weight: 0, bias: 1, backward: [1, bias, bias+x]}
+    xfail: group_norm's backward pass needs a weight beside a bias
+    symptom: tensor does not have a device
   - when: {<<: *cpu, op: layer_norm, dtype: [f16, bf16], rows: ">32", backward: [1, weight, bias]}
     xfail: layer_norm adds up its parameters' gradients in the input's type
     symptom: wrong values
