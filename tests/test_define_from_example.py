@@ -264,7 +264,7 @@ def get_init_inputs():
 def test_a_kernelbench_file_is_an_input_and_model_new_a_backend(cli, tmp_path):
     (tmp_path / "1_Conv.py").write_text(MODEL.format(name="Model", result="self.conv(x).relu()"))
     (tmp_path / "new.py").write_text(MODEL.format(name="ModelNew", result="self.conv(x.abs()).relu()"))
-    done = cli("run", "1_Conv.py", "--backend", "new.py:ModelNew", "--device", "cpu")
+    done = cli("run", "1_Conv.py", "--backend", "new.py:ModelNew", "--device", "cpu", "--triage", "0")
     assert (done.returncode, "allows the default stream and TF32 in convolutions" in done.stdout) == (1, True)
     assert "kernelproof run 1_Conv.py:Model:" in done.stdout
     (name,) = kernelproof.problems(tmp_path)

@@ -1,6 +1,7 @@
 """The manual's examples run."""
 
 import re
+import runpy
 import shlex
 import shutil
 import subprocess
@@ -26,6 +27,9 @@ def test_python_examples(code, tmp_path):
     if "import torch" in code:
         pytest.importorskip("torch")
     (tmp_path / "test_example.py").write_text(code)
+    if "import torch" in code and "def test_" not in code:  # A process of its own would spend seconds on that import.
+        runpy.run_path(str(tmp_path / "test_example.py"))
+        return
     runner = ["-m", "pytest", "-q"] if "def test_" in code else []
     subprocess.run([sys.executable, *runner, "test_example.py"], cwd=tmp_path, check=True)
 
