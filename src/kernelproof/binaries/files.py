@@ -84,7 +84,7 @@ def is_code(path: Path) -> bool:
 
 
 def read_file(path: Path, machines: Machines, *, alone: bool = False) -> File:
-    """With `alone`, the user has named it, so it is taken for what it seems whatever its name."""
+    """Read a file. `alone` says that the user has named it, so it is taken for what it seems whatever its name."""
     try:
         if is_index(path) or (alone and path.name.endswith(indexes.SUFFIXES) and not may_hold_code(head_of(path))):
             return File(path, index=indexes.read_index(path))

@@ -25,7 +25,7 @@ _INPUTS: dict[str, InputType] = {
 
 
 def mnemonics(assembly: str) -> list[str]:
-    """Of AMD's assembly, or of PTX."""
+    """List the instructions' names in AMD's assembly or in PTX."""
     code = re.sub(r"(?s)\.amdgpu_metadata.*?\.end_amdgpu_metadata", "", assembly)
     return sorted(set(_MNEMONIC.findall(code)))
 

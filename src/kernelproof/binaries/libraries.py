@@ -119,7 +119,7 @@ def is_library_file(name: str) -> bool:
 
 
 def find_libraries(files: Iterable[File], chips: Chips, *, walked: Iterable[Path] = ()) -> list[Library]:
-    """With the folders that were `walked`, also one that has lost its files."""
+    """Find the libraries among the files. The folders that were `walked` also show one that has lost its files."""
     by_folder = collections.defaultdict[Path, dict[str, File]](dict, {folder: {} for folder in walked})
     for file in files:
         by_folder[file.path.parent][file.path.name] = file

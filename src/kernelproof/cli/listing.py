@@ -132,7 +132,7 @@ def lint(
 
 
 def _print(lines: Iterable[str]) -> None:
-    """In large writes, since stdout may be unbuffered."""
+    """Print the lines in large writes, since stdout may be unbuffered."""
     remaining = iter(lines)
     while chunk := list(itertools.islice(remaining, 4096)):
         sys.stdout.write("\n".join(chunk) + "\n")

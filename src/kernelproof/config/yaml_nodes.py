@@ -39,11 +39,11 @@ class Node:
 
     @property
     def items(self) -> "list[Node]":
-        """Of a list. Anything else is a list of itself, unless it is empty."""
+        """The items of a list. Anything else is a list of itself, unless it is empty."""
         return self.value if isinstance(self.value, list) else [self] if self.value else []
 
     def get(self, key: str) -> "Node":
-        """Of a mapping. What is not there is empty."""
+        """Look up a key of a mapping. One that is not there gives an empty node."""
         return (self.value.get(key) if isinstance(self.value, dict) else None) or Node(self.line, "")
 
 
@@ -66,7 +66,7 @@ def to_text(node: Node) -> Any:
 
 
 def to_python(node: Node) -> Any:
-    """With the numbers, booleans and nulls of YAML 1.1."""
+    """Convert a node to Python's values, with the numbers, booleans and nulls of YAML 1.1."""
     return _convert(node, _typed, {})
 
 

@@ -29,7 +29,7 @@ def case_of_line(line: str, source: str = "") -> Case:
 
 
 def problem_among_others(line: str, source: str) -> Case | None:
-    """In a log, where `WORD:KEY=` may mean anything. A word that is nearly an operation is a mistake."""
+    """Read a log's line, where `WORD:KEY=` may mean anything. A word that is nearly an operation is a mistake."""
     word = line.partition(":")[0].strip().lower()
     if _PROBLEM_LINE.match(line) and (is_in_file(line) or difflib.get_close_matches(word, REGISTRY, cutoff=0.85)):
         return case_of_line(line, source)

@@ -37,7 +37,7 @@ def _no_collection() -> Iterator[None]:
 
 @_no_collection()
 def make_plan(inputs: Iterable[str | list[Case]], keyword: str | None = None, includes: Sequence[Path] = ()) -> Plan:
-    """With `keyword`, only the cases whose id contains it."""
+    """Read the inputs into a plan. A `keyword` keeps only the cases whose id contains it."""
     cases: dict[str, Case] = {}
     repeats, notes = 0, list[str]()
     groups = (_cases(each, includes, notes) if isinstance(each, str) else each for each in inputs)

@@ -36,7 +36,7 @@ class Asked:
 
 @dataclass(slots=True)
 class _Wishes:
-    """Of a source's comments, or of a case."""
+    """What a source's comments, or a case, ask of its build."""
 
     targets: list[str] = field(default_factory=list)
     pinned_at: str = ""

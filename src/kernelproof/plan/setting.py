@@ -94,5 +94,5 @@ class Setting:
 
 
 def today() -> datetime.date:
-    """In UTC, so that a rule expires on every host at once."""
+    """The date in UTC, so that a rule expires on every host at once."""
     return datetime.datetime.now(datetime.UTC).date()

@@ -21,7 +21,7 @@ _MOST_REASONS, _MOST_LINES = 5, 40
 
 
 class FuzzReport:
-    """With `as_json`, what is for people goes to stderr, and stdout gets the journal's lines at the end."""
+    """Shows a search's progress and findings. With `as_json` those go to stderr, and the journal's lines to stdout."""
 
     def __init__(self, *, as_json: bool) -> None:
         self._as_json, self._out = as_json, plain_console(stderr=as_json)

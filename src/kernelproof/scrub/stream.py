@@ -65,7 +65,7 @@ _FOR_TEXT, _FOR_NAMES = _Plans(for_text), _Plans(for_a_name)
 
 
 class Scrubber:
-    """For one stream. What it gives does not depend on where the stream was cut into pieces."""
+    """Scrubs one stream. What it gives does not depend on where the stream was cut into pieces."""
 
     def __init__(self, patterns: Iterable[re.Pattern[str]] = (), *, host: str = "") -> None:
         self._patterns = list(patterns)

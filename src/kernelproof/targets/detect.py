@@ -25,7 +25,7 @@ _ROOT = Path("/")
 
 
 class Source(enum.StrEnum):
-    """In the order of trust: first what the runtime says, since that decides which kernels load."""
+    """What names a chip, in the order of trust. The runtime is first, since it decides which kernels load."""
 
     ROCMINFO = "rocminfo"
     KFD = "KFD"
@@ -75,7 +75,7 @@ def sight(source: Source, environment: Mapping[str, str], chips: "Chips | None",
 
 
 def sight_capture(path: Path, environment: Mapping[str, str], chips: "Chips") -> Sighting:
-    """Of another machine: what its rocminfo printed, or a copy of its KFD topology."""
+    """Read another machine's chips from what its rocminfo printed, or from a copy of its KFD topology."""
     if path.is_dir():
         if not (path / "nodes").is_dir():
             raise InputError(f"{path} holds no folder `nodes`; give a copy of /{TOPOLOGY}")

@@ -28,7 +28,7 @@ def examine(
     one_gpu: bool = False,
     captures: Sequence[Path] = (),
 ) -> Examination:
-    """With `captures`, of the machine that they come from."""
+    """Examine this machine, or the one that the `captures` come from."""
     accepted = {target.chip.name: target.features for target in chips.targets(wanted)} if wanted else {}
     sightings = _sight_all(environment, chips, captures)
     warnings, refusals, export = list[Remark](), list[Remark](), {}

@@ -16,7 +16,7 @@ TOPOLOGY = Path("sys/class/kfd/kfd/topology")
 def read_topology(
     topology: Path, chips: "Chips | None", environment: Mapping[str, str], devices: Path | None
 ) -> list[Gpu]:
-    """With the folder of `devices`, only the GPUs that this process may open. Without `chips`, unnamed."""
+    """List the GPUs, named if there are `chips`. The folder of `devices` keeps those that this process may open."""
     gpus: list[Gpu] = []
     nodes = (node for node in (topology / "nodes").glob("*") if node.name.isdecimal())
     for node in sorted(nodes, key=lambda node: int(node.name)):

@@ -157,7 +157,7 @@ def _rows(key: str, value: Any) -> list[Values]:
 
 
 def _members(sizes: Any, entry: Values) -> Values:
-    """In a grouped GEMM, sizes make the members of one case."""
+    """Read the sizes of a grouped GEMM as the members of one case."""
     if isinstance(sizes, list | dict):
         members = [tuple(row.get(key, entry.get(key)) for key in "MNK") for row in _rows(_SIZES, sizes)]
     else:

@@ -188,7 +188,7 @@ def _branches(pattern: str) -> list[str]:
 
 
 def _pattern_for(meant: Sequence[str], strays: Sequence[str]) -> str:
-    """For each chip the shortest start that no stray has, with a digit for each that is left."""
+    """Suggest a pattern: each chip's shortest start that no stray has, and a digit for each that is left."""
     choices: dict[str, None] = {}
     for name in meant:
         digits = name[3:].partition("-")[0]

@@ -95,7 +95,7 @@ def with_scan(given: Mapping[str, Any]) -> dict[str, Any]:
 
 
 def complete_shape(given: Mapping[str, Any]) -> dict[str, Any]:
-    """With the leading dimensions and strides that the generator computes, for each member of a group."""
+    """Add the leading dimensions and strides that the generator computes, for each member of a group."""
     if isinstance(given.get("M"), tuple):
         members = [
             complete_shape({**given, **dict(zip("MNK", sizes, strict=True))})

@@ -47,7 +47,7 @@ class Field:
         return tuple(numbers) if len(numbers) > 1 else numbers[0] if numbers else 0
 
     def spell(self, value: object) -> str:
-        """In lower case. An enum's value goes by its own label for that number."""
+        """Write a value in lower case. An enum's value goes by its own label for that number."""
         if value not in self._spelled:
             self._spelled[value] = self._spell(value).lower()
         return self._spelled[value]

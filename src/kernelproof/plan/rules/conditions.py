@@ -146,7 +146,7 @@ class Subject:
 
 
 def _parsed(test: str) -> Parsed:
-    """With its defaults. A case that we cannot check has those of the nearest one that we can."""
+    """Parse an id, and add its defaults. A case that we cannot check has those of the nearest one that we can."""
     from kernelproof.ops import find_operation, make_problem, parse_problem
 
     if not (found := _PROBLEM.search(test)):

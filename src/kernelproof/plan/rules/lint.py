@@ -12,7 +12,7 @@ from kernelproof.targets.chips import Chips
 def lint(
     rules: Sequence[Rule], tests: Collection[str], chips: Chips, today: datetime.date, *, has_runs: bool
 ) -> Iterator[Finding]:
-    """With no `tests`, by the rules alone. Only a run folder can show that a rule for a named suite is dead."""
+    """Find mistakes in rules, even with no `tests`. Only a run folder can show that a named suite's rule is dead."""
     matched: dict[Rule, set[str]] = {rule: set() for rule in rules}
     for test in map(Subject, tests):
         for rule in rules:

@@ -137,7 +137,7 @@ class Rulebook:
     def treat(
         self, scene: Scene, tests: Iterable[str], marks: Mapping[str, Sequence[Rule]] | None = None
     ) -> dict[str, Treatment]:
-        """For the tests that some rule holds for. A test's own `marks` come after the rules."""
+        """Say how to treat each test that some rule holds for. A test's own `marks` come after the rules."""
         kernel_cases = scene.backend is not None or scene.suite is None
         rules = [rule for rule in self.rules if rule.where.holds(scene)]
         self._in_force.update(rules)

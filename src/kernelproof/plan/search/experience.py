@@ -33,7 +33,7 @@ class Odds:
         return float((self._credit[pairs] / self._waste[pairs]).min(initial=np.inf))
 
     def chances_beside(self, features: Sequence[int]) -> NDArray[np.float32]:
-        """For each further feature, the probability with which it should join these."""
+        """Give each further feature the probability with which it should join these."""
         beside = (self._credit[features] / self._waste[features]).min(0)
         chances: NDArray[np.float32] = np.minimum(beside, self._credit.diagonal() / self._waste.diagonal())
         return chances
@@ -85,7 +85,7 @@ class Coverage:
         return next(self._open_pairs, None) or self._open_triple()
 
     def gains_beside(self, features: Sequence[int]) -> NDArray[np.int64]:
-        """For each further feature, how many new pairs it would make with these."""
+        """Count the new pairs that each further feature would make with these."""
         gains: NDArray[np.int64] = (~self._has_pair[features]).sum(0) * self._may_meet[features].all(0)
         return gains
 

@@ -92,5 +92,5 @@ def planned_samples(
 
 
 def pair_period(problem: Serving) -> int:
-    """In the call of four keys, a pair of them begins at each multiple of this. No query sees more than four."""
+    """The distance between the pairs of keys in the call of four keys. No query sees more than two pairs."""
     return -(-problem.keys_seen // 4) * 2

@@ -33,7 +33,7 @@ _make_problem = Lazy("kernelproof.ops:make_problem")
 
 @functools.cache
 def _orders(**axes: str) -> dict[str, list[str]]:
-    """For each layout, these axes as it orders their letters."""
+    """Put these axes in the order of each layout's letters."""
     layouts = map("".join, itertools.permutations("bhld"))
     return {layout: [axes[letter] for letter in layout if letter in axes] for layout in layouts}
 
