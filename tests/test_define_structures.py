@@ -45,6 +45,7 @@ def test_the_reference_sees_a_few_entries_of_a_table_and_the_kernel_all(fused_ch
 
     inputs = {"table": "f32[vocab,8]", "ids": "i32[tokens] 0..vocab-1"}
     problem = define(reference, inputs=inputs, sizes={"vocab": 70_001, "tokens": 500}, free="tokens")
+    lengths.clear()  # `define` has tried the whole length once.
     for checking in (check, fused_check):
         ids = torch.cat([ids for _, ids in calls_of(lookup, problem, checking)])
         assert (ids.max() > 69_000, ids.min() < 1000, len(ids.unique()) > 1000) == (True,) * 3
@@ -304,3 +305,35 @@ def test_a_logarithm_may_lean_to_one_side_in_a_long_sum_that_cancels():
     assert_matches(kernel(*x, 2**-27), reference, *x)
     with pytest.raises(AssertionError, match="the only value is wrong"):
         assert_matches(kernel(*x, 2**-21), reference, *x)
+
+
+@pytest.mark.parametrize("keys", [20, 600])
+def test_a_window_that_is_wider_than_the_small_problem_leaves_its_axes_not_free(keys):
+    def windowed(q, k):
+        return (q @ k.T).masked_fill(torch.arange(len(q))[:, None] - torch.arange(len(k)) >= 512, 0)
+
+    problem = define(windowed, example=(torch.randn(600, 4), torch.randn(keys, 4)))
+    assert_correct(windowed, problem)
+    assert not check(lambda q, k: q @ k.T, problem).passed
+    with pytest.raises(InputError, match="n is not a free axis"):
+        define(windowed, inputs={"q": "f32[n,4]", "k": "f32[20,4]"}, sizes={"n": 600}, free="n")
+
+
+@pytest.mark.parametrize("is_kept", [lambda ids: ids < 2500, lambda ids: ids != 4999])
+def test_a_table_is_no_pool_if_large_indexes_are_treated_in_another_way(is_kept):
+    def masked(table, ids):
+        return table[ids] * is_kept(ids)[:, None]
+
+    inputs = {"table": "f32[vocab,4]", "ids": "i64[n] 0..vocab-1"}
+    problem = define(masked, inputs=inputs, sizes={"vocab": 5000, "n": 40}, free="n")
+    assert_correct(masked, problem)
+    assert not check(lambda table, ids: table[ids], problem).passed
+
+
+def test_indexes_that_a_function_puts_in_order_reach_the_kernel_so():
+    def in_order(sizes, generator):
+        return torch.randint(sizes["experts"], (sizes["n"],), generator=generator).sort().values
+
+    inputs = {"table": "f32[experts,4]", "ids": ("i64[n] 0..experts-1", in_order)}
+    problem = define(lambda table, ids: table[ids], inputs=inputs, sizes={"experts": 1000, "n": 40})
+    assert_correct(lambda table, ids: table[ids.sort().values], problem)

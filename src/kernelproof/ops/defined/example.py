@@ -24,6 +24,7 @@ from kernelproof.ops.defined.signature import outputs_of
 from kernelproof.ops.defined.structured import Kept
 
 _TAIL = 8.0  # Deviations.
+_MOST_WORK = 1 << 20  # Of a trial that is made four times as long again.
 
 
 @torch.inference_mode(False)  # Its tensors would not count their versions.
@@ -76,7 +77,7 @@ def from_example(
 
     inputs = example_values.freest(ways, functools.partial(_suit, definition_of, probe_sizes, pieces.results))
     if free is None:
-        free = _free_sizes(definition_of, inputs, probe_sizes)
+        free = _free_sizes(definition_of, inputs, probe_sizes, lengths)
     free = definition_of(inputs, free).free
     kept = [each.make for each in inputs if isinstance(each.make, Kept)]
     example = Example(
@@ -226,9 +227,12 @@ def _are_finite(tensors: Iterable[Tensor]) -> bool:
 
 
 def _free_sizes(
-    definition_of: Callable[[Sequence[Input], Names], Definition], inputs: Sequence[Input], sizes: Mapping[str, int]
+    definition_of: Callable[[Sequence[Input], Names], Definition],
+    inputs: Sequence[Input],
+    sizes: Mapping[str, int],
+    lengths: Mapping[str, int],
 ) -> list[str]:
-    """Take each size in turn, and keep it if it is free together with those before it."""
+    """Take each size in turn, and keep it if it is free together with those before it. `lengths` are the real ones."""
     free: list[str] = []
     ordered = {dim for each in inputs if isinstance(each.make, Kept) for dim in _sorted_dims(each.make)}
     made = {dim for each in inputs if each.make and not isinstance(each.make, Kept) for dim in each.dims}
@@ -238,9 +242,26 @@ def _free_sizes(
             tried = {**sizes, **dict.fromkeys([*free, name], TRIED)}
             outputs = with_free_axes(probe, tried, outputs_of(probe, tried)[0])
             if any(name in output.dims for output in outputs):
-                Expansions(probe, tried, outputs).verify_free(name)
+                Expansions(probe, tried, outputs).verify_free(name, lengths[name])
                 free.append(name)
+    for name in [name for name in sizes if name not in free]:
+        probe = Probe(definition_of(inputs, free), tuple(inputs))
+        free = _free_beside(probe, {**sizes, **dict.fromkeys(free, TRIED)}, name, lengths[name])
     return free
+
+
+def _free_beside(probe: Probe, sizes: Mapping[str, int], name: str, length: int) -> list[str]:
+    """The free sizes that stay so as another one grows. A window over two axes shows only once one of them is long."""
+    free, longest = list(probe.definition.free), None
+    with contextlib.suppress(InputError):
+        while free and sizes[name] < length:
+            sizes = {**sizes, name: min(4 * sizes[name], length)}
+            longest = Expansions(probe, sizes, with_free_axes(probe, sizes, outputs_of(probe, sizes)[0]))
+            if not longest.recording.makes_positions:
+                return free
+            if longest.recording.work > _MOST_WORK or longest.recording.is_slow_on_host:
+                break
+    return [each for each in free if longest is None or longest.is_free(each)]
 
 
 def _sorted_dims(kept: Kept) -> list[str]:

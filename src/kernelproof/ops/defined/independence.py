@@ -1,7 +1,7 @@
 """Whether an axis is free, or only looked up: expand it a little, and hold the fp64 result against what is expected."""
 
 import itertools
-from collections.abc import Collection, Mapping, Sequence
+from collections.abc import Collection, Iterator, Mapping, Sequence
 from dataclasses import dataclass, replace
 
 import numpy as np
@@ -23,6 +23,9 @@ _EXPANSIONS = (  # Codes, and the signs of their gradients.
     ((1, 1), ()),
 )
 _LONGEST, _PROBED = 256, 1 << 18  # Indexes and values of a further one, for what shows only at later indexes.
+_MOST_COST = 1 << 23  # Of a trial on the way to an axis's own length, in values that the steps touch.
+_GROWTH = 4  # From one such trial to the next. The cost may grow faster than the length, so it goes in stages.
+_FEWEST_IN_ORDER = 8  # Fewer indexes may be in order by chance.
 _AGREEMENT = 1e-9  # Of two fp64 results, relative to the largest value.
 
 
@@ -82,23 +85,54 @@ class Expansions:
         if not all(map(_agree, self.results, self._solve(self.small)[1])):
             raise InputError("the reference gives two results for the same inputs; make its random numbers an input")
 
-    def verify_free(self, free: str) -> float:
-        """Raises InputError unless the axis is free. It gives the work that one more index brings."""
-        expansions: list[tuple[Sequence[int], Sequence[int]]] = list(_EXPANSIONS)
+    def verify_free(self, free: str, length: int) -> float:
+        """Raise InputError unless the axis is free up to this length. Return the work that one more index brings."""
+        works = [self._verify_expansion(free, codes, signs) for codes, signs in _EXPANSIONS]
         longest = min(_LONGEST, _PROBED // max(each.size for each in (*self._drawn.values(), *self.results)) * TRIED)
         if longest > len(_EXPANSIONS[0][0]):
-            expansions.append((draw_map(HOST, random.random_key(0, "long"), longest, TRIED).tolist(), ()))
-        works = [self._verify_expansion(free, codes, signs) for codes, signs in expansions]
+            self._verify_expansion(free, _any_codes(longest), ())
+            for longer in self._lengths_towards(longest, length):  # A window may begin at any distance.
+                self._verify_expansion(free, _any_codes(longer), ())
         return (works[0] - self.recording.work) / (len(_EXPANSIONS[0][0]) - TRIED)
 
-    def looked_up(self, pool: str, *, is_written: bool) -> tuple[Output, ...] | None:
+    def is_free(self, free: str) -> bool:
+        """The quickest of the trials of `verify_free`."""
+        try:
+            self._verify_expansion(free, *_EXPANSIONS[0])
+        except InputError:
+            return False
+        return True
+
+    def looked_up(self, pool: str, length: int, *, is_written: bool) -> tuple[Output, ...] | None:
         """The outputs with the pool's axes named, if the reference does nothing but look its entries up."""
-        codes, inputs = self._sizes[pool], self._probe.inputs
+        codes, indexes = self._sizes[pool], pools.indexes_into(pool, self._probe.inputs)
+        if any(each.make and _is_list_in_order(self._drawn[each.name]) for each in indexes):
+            return None  # A kernel may rely on that order, which moving the indexes would undo.
         axis = pools.PoolAxis(3 * codes + 1, codes, is_written)
         for attempt in itertools.count():  # The first and last entries must move, or a use of them would go unseen.
             entries = np.concatenate(axis.panels(HOST, key := random.random_key(attempt, "pool"))).tolist()
             if entries[0] != 0 and entries[-1] != codes - 1:
                 break
+        outputs = self._with_moved_entries(pool, axis, key)
+        # Large indexes may be treated in another way: those beyond a shard of a vocabulary, or a last one for padding.
+        for longer in self._lengths_towards(axis.length, length):
+            if outputs is None:
+                break
+            # With one place for each code and this key, the index 0 goes to the very last entry.
+            outputs = self._with_moved_entries(pool, pools.PoolAxis(longer, codes, is_written=True), key=0)
+        return outputs
+
+    def _lengths_towards(self, tried: int, length: int) -> Iterator[int]:
+        """Longer and longer lengths to try, as long as the latest trial says that the next is cheap."""
+        while tried < length:
+            longer = min(_GROWTH * tried, length)
+            if (self._latest_cost - self.recording.cost) * longer > _MOST_COST * tried:
+                return
+            yield (tried := longer)
+
+    def _with_moved_entries(self, pool: str, axis: pools.PoolAxis, key: int) -> tuple[Output, ...] | None:
+        """The outputs with the pool's axes named, if a longer pool with moved indexes gives the same results."""
+        codes, inputs, entries = axis.codes, self._probe.inputs, np.concatenate(axis.panels(HOST, key)).tolist()
         data = {name: _expand(each, self._dims[name], pool, entries) for name, each in self._drawn.items()}
         data |= {each.name: axis.moved(HOST, key, data[each.name]) for each in pools.indexes_into(pool, inputs)}
         with self._probe.blamed(self._sizes):
@@ -144,7 +178,16 @@ class Expansions:
     def _solve(self, small: SmallProblem) -> tuple[Recording, list[Floats]]:
         with self._probe.blamed(self._sizes):
             recording = Recording(HOST, small)
+            self._latest_cost = recording.cost + sum(each.size for each in small.arrays)
             return recording, recording.exact(small)
+
+
+def _any_codes(length: int) -> list[int]:
+    return list(draw_map(HOST, random.random_key(0, "long"), length, TRIED).tolist())
+
+
+def _is_list_in_order(indexes: Floats) -> bool:
+    return indexes.ndim == 1 and len(indexes) >= _FEWEST_IN_ORDER and bool((np.diff(indexes) >= 0).all())
 
 
 def _named(

@@ -186,7 +186,7 @@ class Defined(Problem):
         fixed = tuple(pair for pair in self.sizes.items() if pair[0] not in self.definition.free)
         known, key = self.definition.signatures, (self.specs, fixed, self.differentiated)
         if key not in known:
-            known[key] = signature_of(self.definition, *key)
+            known[key] = signature_of(self.definition, *key, self.sizes)
         return known[key]  # type: ignore[no-any-return]
 
     @functools.cached_property

@@ -34,6 +34,8 @@ _NOISY_RUNS = 24  # Two errors that cancel in all of them leave a bound too tigh
 _SIGNED_RUNS = 6
 _FEW_RUNS, _OWN_OF_FEW = 3, 2.0  # Of a heavy problem, whose values' own errors count so many times.
 _MOST_WORK, _MOST_STEPS = 1 << 26, 1 << 9
+_VALUES_PER_STEP = 1 << 13
+_POSITIONS = ("arange", "iota", "linspace", "eye", "tril", "triu")
 _GPU_ROOM = 8  # Times the working memory, for one tensor of a batch of runs.
 _SPREAD, _RERUN, _FLOOR = 1.5, 2.0, 2.0  # Times the noise's worst, the working precision's error, and the roundoff.
 _UNDERFLOW = 2.0**10  # Times the smallest normal f32.
@@ -94,6 +96,7 @@ class Recording:
         self._ranked = [unspecified.ranked_indexes(steps, slot) if fmt.is_integer else None for slot, fmt in pairs]
         self._has_long_sum = has_long_sum(steps)
         self.has_products = any(step.name in PRODUCTS for step in steps)
+        self.makes_positions = any(step.name in _POSITIONS for step in steps)
         self._has_convolution = any(step.name.startswith("convolution") for step in steps)
 
     @property
@@ -107,6 +110,11 @@ class Recording:
     @property
     def work(self) -> int:
         return self._tape.work
+
+    @property
+    def cost(self) -> int:
+        """The work, with the host's time for each step counted as values too."""
+        return self._tape.work + _VALUES_PER_STEP * len(self._tape.steps)
 
     @property
     def is_heavy(self) -> bool:

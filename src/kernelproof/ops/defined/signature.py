@@ -44,15 +44,16 @@ def signature_of(
     inputs: tuple[Input, ...],
     fixed: tuple[tuple[str, int], ...],
     differentiated: tuple[str, ...],
+    lengths: Mapping[str, int],
 ) -> Signature:
-    """Try the reference on the CPU. `fixed` has the sizes that are not free."""
+    """Try the reference on the CPU. `fixed` has the sizes that are not free, and `lengths` has all."""
     probe = Probe(definition, inputs, differentiated)
     real = dict(fixed) | dict.fromkeys(definition.free, TRIED)
     with _on_one_thread():
         sizes = _probe_sizes(probe, real)
     is_dear = _count(probe, sizes) > _MOST_VALUES  # The reference takes no small sizes.
     with contextlib.nullcontext() if is_dear else _on_one_thread():
-        return _signature_at(probe, sizes, real, is_dear)
+        return _signature_at(probe, sizes, real, lengths, is_dear)
 
 
 @contextlib.contextmanager
@@ -66,7 +67,9 @@ def _on_one_thread() -> Iterator[None]:
         torch.set_num_threads(threads)
 
 
-def _signature_at(probe: Probe, sizes: dict[str, int], real: dict[str, int], is_dear: bool) -> Signature:
+def _signature_at(
+    probe: Probe, sizes: dict[str, int], real: dict[str, int], lengths: Mapping[str, int], is_dear: bool
+) -> Signature:
     """Try the reference at `sizes`, and say what follows for the `real` ones."""
     definition, inputs, differentiated = probe.definition, probe.inputs, probe.differentiated
     outputs, keys = outputs_of(probe, sizes)
@@ -80,13 +83,13 @@ def _signature_at(probe: Probe, sizes: dict[str, int], real: dict[str, int], is_
     _require_values(outputs, sizes)
     expansions = Expansions(probe, sizes, outputs)
     expansions.verify_repeatable()
-    growth = max(sum(map(expansions.verify_free, definition.free)), 1)
+    growth = max(sum(expansions.verify_free(name, lengths[name]) for name in definition.free), 1)
     recording, small = expansions.recording, expansions.small
     cheap_codes = int(max(recording.work - TRIED * growth, 0) / growth)
     outputs = tuple(
         replace(output, distinct_axis=axis) for output, axis in zip(outputs, recording.distinct_axes, strict=False)
     )
-    outputs, found_pools = _with_pools(probe, sizes, outputs)
+    outputs, found_pools = _with_pools(probe, sizes, lengths, outputs)
     with probe.blamed(sizes):
         unread = {name: mask for name, mask in recording.unread_elements(small, len(outputs)).items() if mask.any()}
     why_only_on_host = _why_only_on_host(probe, sizes, small.values, unread)
@@ -140,7 +143,7 @@ def _probe_sizes(probe: Probe, real: dict[str, int]) -> dict[str, int]:
 
 
 def _with_pools(
-    probe: Probe, sizes: Mapping[str, int], outputs: tuple[Output, ...]
+    probe: Probe, sizes: Mapping[str, int], lengths: Mapping[str, int], outputs: tuple[Output, ...]
 ) -> tuple[tuple[Output, ...], dict[str, bool]]:
     definition, found = probe.definition, {}
     written = (*definition.mutates, *definition.clobbers, *probe.differentiated)
@@ -153,7 +156,7 @@ def _with_pools(
             plain = tuple(_with_lengths(each, other.dims) for each, other in zip(outputs, plain, strict=True))
             expansions = Expansions(probe, own, plain, [name])
             for one_place in dict.fromkeys((is_written, True)):  # A reference may also return a pool that is new.
-                if named := expansions.looked_up(name, is_written=one_place):
+                if named := expansions.looked_up(name, lengths[name], is_written=one_place):
                     pairs = zip(named, outputs, strict=True)
                     outputs = tuple(_with_lengths(each, other.shape(sizes)) for each, other in pairs)
                     found[name] = one_place
