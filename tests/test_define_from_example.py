@@ -298,3 +298,16 @@ def test_own_data_may_be_numpys_hold_nan_or_give_zeros_and_stays_as_it_is():
     kernelproof.assert_matches(model(x), model, x)
     with pytest.raises(AssertionError, match="passes with partials=bf16"):
         kernelproof.assert_matches((y := x.bfloat16()).exp().log1p(), lambda x: x.float().exp().log1p(), y)
+
+
+@pytest.mark.parametrize("dtype", [torch.int32, torch.bool])
+def test_narrow_integers_match_only_if_the_references_fit_into_them(dtype):
+    flags, large = torch.tensor([1, 0, 1]), torch.tensor([70_000, 5, 100_000])
+    kernelproof.assert_matches(flags.to(dtype), torch.square, flags)
+    with pytest.raises(AssertionError, match="not int64"):
+        kernelproof.assert_matches(large.square().to(dtype), torch.square, large)
+
+
+def test_numpys_reversed_views_and_scalars_may_be_matched():
+    x = np.arange(9, dtype=np.float32)[::-1]
+    kernelproof.assert_matches(x.sum(), torch.sum, x)

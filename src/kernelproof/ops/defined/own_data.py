@@ -5,6 +5,7 @@ from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import replace
 from typing import Any
 
+import numpy as np
 from torch import Tensor
 from torch.utils._pytree import tree_map
 from torch.utils.dlpack import from_dlpack
@@ -54,6 +55,7 @@ def own_problem(
 ) -> tuple[Defined, object, str]:
     """The problem, the result as torch's tensors, and the device."""
     check_arguments(function, {}, {}, needs_inputs=False)
+    actual = tree_map(_number_as_array, actual)
     actual, arguments = tree_map(_as_tensor, (actual, tuple(arguments)))
     binding, examples = Binding.of(function, arguments)
     device, bound = device_of_example(examples), binding.bind(function)
@@ -88,12 +90,22 @@ def _first_run(definition: Definition) -> tuple[Signature, set[str]]:
     return Signature(outputs, ran.call.keys), {name for name, each in ran.outputs.items() if not each.double().any()}
 
 
+def _number_as_array(value: object) -> object:
+    return np.asarray(value) if isinstance(value, np.generic) else value
+
+
 def _as_tensor(value: object) -> object:
     """NumPy's, JAX's and CuPy's arrays become tensors on the same memory."""
+    if isinstance(value, np.ndarray) and min(value.strides, default=0) < 0:
+        value = value.copy()  # torch ends the process for a negative stride.
     return from_dlpack(value) if hasattr(value, "__dlpack__") and not isinstance(value, Tensor) else value
 
 
 def _narrowed(result: object, like: object) -> object:
-    if isinstance(result, Tensor) and isinstance(like, Tensor) and like.itemsize < result.itemsize:
-        return result.to(like.dtype) if like.is_floating_point() == result.is_floating_point() else result
-    return result
+    """Cast a result to the kernel's narrower type, unless integers would overflow there as the kernel's may have."""
+    if not (isinstance(result, Tensor) and isinstance(like, Tensor) and like.itemsize < result.itemsize):
+        return result
+    if like.is_floating_point() != result.is_floating_point():
+        return result
+    narrowed = result.to(like.dtype)
+    return narrowed if like.is_floating_point() or narrowed.to(result.dtype).equal(result) else result
