@@ -337,3 +337,33 @@ def test_indexes_that_a_function_puts_in_order_reach_the_kernel_so():
     inputs = {"table": "f32[experts,4]", "ids": ("i64[n] 0..experts-1", in_order)}
     problem = define(lambda table, ids: table[ids], inputs=inputs, sizes={"experts": 1000, "n": 40})
     assert_correct(lambda table, ids: table[ids.sort().values], problem)
+
+
+@pytest.mark.parametrize(
+    "reference",
+    [
+        lambda x: x.argsort(descending=True)[:, :8],
+        lambda x: x.argsort(descending=True)[:, :8].int().long(),
+        lambda x: x[:, None].topk(8).indices.view(-1, 8),
+    ],
+)
+def test_a_view_of_free_indexes_has_each_in_range_and_only_once(reference):
+    def first_of_each_tie(x):
+        return (x[:, None] == x.topk(8).values[..., None]).float().argmax(-1)
+
+    def none_for_a_tie(x):
+        values, indexes = x.topk(8)
+        return indexes.masked_fill(values == values.roll(1, -1), -1)
+
+    problem = define(reference, inputs={"x": "bf16[9,300] finite"})
+    assert_correct(lambda x: 299 - x.flip(-1).argsort(descending=True, stable=True)[:, :8], problem)
+    assert "repeat another of their row" in str(check(first_of_each_tie, problem))
+    assert not check(none_for_a_tie, problem).passed
+
+
+@pytest.mark.parametrize("shape", [(-1,), (-1, 3), (8, 9)])
+def test_indexes_of_several_rows_in_one_line_may_repeat(shape):
+    def reference(x):
+        return x.topk(8).indices.view(shape)
+
+    assert_correct(reference, define(reference, inputs={"x": "f32[9,10] finite"}))

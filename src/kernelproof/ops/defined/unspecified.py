@@ -35,16 +35,36 @@ def may_index_out_of_range(steps: list[Step]) -> bool:
 
 def ranked_indexes(steps: Sequence[Step], output: Slot) -> tuple[int, int] | None:
     """The axis of an output that holds a top-k's or a sort's indexes, and the length that they point into."""
-    for step in reversed(steps):
-        if output not in step.results:
-            continue
-        if step.name in ("topk", "sort") and output == step.results[1] and output.shape:
-            axis = int(_named_arguments(step).get("dim", -1)) % len(output.shape)
-            return axis, step.operands[0].shape[axis]
-        if step.name not in ("clone", *operators.CASTS) or step.operands[-1].shape != output.shape:
-            break
-        output = step.operands[-1]
-    return None
+    writers = (
+        step for step in reversed(steps) if any(each and each.storage == output.storage for each in step.results)
+    )
+    step = next(writers, None)
+    if step is None or (made := step.results[-1]) is None or made.storage != output.storage or not made.shape:
+        return None
+    if step.name in ("topk", "sort"):
+        axis = int(_named_arguments(step).get("dim", -1)) % len(made.shape)
+        found: tuple[int, int] | None = axis, step.operands[0].shape[axis]
+    elif step.name in ("clone", *operators.CASTS) and step.operands[-1].shape == made.shape:
+        found = ranked_indexes(steps[: step.number], step.operands[-1])
+    else:
+        return None
+    if found is None or (own_axis := _axis_in_view(made, found[0], output)) is None:
+        return None
+    return own_axis, found[1]
+
+
+def _axis_in_view(whole: Slot, axis: int, view: Slot) -> int | None:
+    """The axis of a view that runs along this one of the whole, and never past its end into another line."""
+    if view == whole:
+        return axis
+    if whole.offset or whole.span != math.prod(whole.shape) or view.offset + view.span > whole.span:
+        return None
+    step, length = whole.strides[axis], whole.shape[axis]
+    long = [(number, stride) for number, stride in enumerate(view.strides) if view.shape[number] > 1]
+    if any(stride > step and stride % (step * length) for _, stride in long):
+        return None
+    room = length - view.offset // step % length
+    return next((number for number, stride in long if stride == step and view.shape[number] <= room), None)
 
 
 def with_whole_ties(is_open: Tensor, ranked: Sequence[tuple[Tensor, int]]) -> Tensor:
