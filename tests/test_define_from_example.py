@@ -311,3 +311,39 @@ def test_narrow_integers_match_only_if_the_references_fit_into_them(dtype):
 def test_numpys_reversed_views_and_scalars_may_be_matched():
     x = np.arange(9, dtype=np.float32)[::-1]
     kernelproof.assert_matches(x.sum(), torch.sum, x)
+
+
+@pytest.mark.parametrize(("count", "varied"), [(40, {"rows"}), (320, set()), (7, {"rows", "cols"})])
+def test_edges_keep_a_size_that_an_integer_argument_states(count, varied):
+    problem = kernelproof.define(lambda x, count: x / count, example=(torch.randn(8, 40), count))
+    cases = problem.edges(views=())
+    assert {name for name, size in problem.sizes.items() if any(case.sizes[name] != size for case in cases)} == varied
+
+
+def test_a_reference_may_fill_an_out_argument():
+    x = torch.randn(8, 40)
+    problem = kernelproof.define(lambda x, out: torch.mul(x, 2, out=out), example=(x, torch.empty_like(x)))
+    assert_correct(lambda x, out: out.copy_(x + x), problem)
+    assert not check(lambda x, out: out.copy_(x), problem).passed
+
+
+def test_an_example_may_be_given_no_free_axes():
+    assert kernelproof.define(torch.sin, example=(torch.randn(8, 40),), free=()).definition.free == ()
+
+
+def test_the_verdict_names_the_inputs_that_keep_the_examples_values():
+    problem = kernelproof.define(lambda x, mask: x * mask, example=(torch.randn(8, 40), torch.ones(8, 40).bool()))
+    assert "only the example's values were tried in mask" in check(lambda x, mask: x.clone(), problem).note
+
+
+def test_model_new_is_made_with_the_random_numbers_of_model(tmp_path):
+    (file := tmp_path / "scaled.py").write_text(
+        "import torch\n"
+        "class Model(torch.nn.Module):\n"
+        "    def __init__(self, count): super().__init__(); self.scale = torch.randn(count)\n"
+        "    def forward(self, x): return x * self.scale\n"
+        "def get_inputs(): return [torch.rand(4, 8)]\n"
+        "def get_init_inputs(): return [8]\n"
+    )
+    problem = parse_problem(f"{file}:Model")
+    assert_correct(type(problem.definition.example.binding.module), problem)

@@ -120,6 +120,14 @@ class Binding:
         return sources
 
 
+@contextlib.contextmanager
+def as_kernelbench_builds(device: torch.device) -> Iterator[None]:
+    """Give each module the same random numbers, so that tensors which are no parameters are the same in all."""
+    with torch.random.fork_rng([device] if device.type == "cuda" else []), device:
+        torch.manual_seed(0)
+        yield
+
+
 def module_of(function: object) -> Module | None:
     """The module that a callable is, or is a method of."""
     owner = getattr(function, "__self__", function)

@@ -14,7 +14,7 @@ from kernelproof.numerics.arrays import Array
 from kernelproof.ops.base import Kernel
 from kernelproof.ops.calling import BadResult, Caller
 from kernelproof.ops.defined.allocations import GuardedAllocations
-from kernelproof.ops.defined.binding import Binding, module_of, parameters_of
+from kernelproof.ops.defined.binding import Binding, as_kernelbench_builds, module_of, parameters_of
 from kernelproof.ops.defined.calls import OnInputs, TorchRun, as_codes
 from kernelproof.ops.defined.own_operators import CalledFunctions
 from kernelproof.ops.defined.problem import Defined
@@ -69,7 +69,7 @@ class DefinedCaller(Caller):
         own: Any = kernel
         inputs = [arrays[name] for name in self._problem.positional]
         if _is_module_class(kernel):
-            with inputs[0].device:
+            with as_kernelbench_builds(inputs[0].device):
                 own = kernel(*binding.constructor_arguments)
         try:
             bound = binding.bind(own)

@@ -22,7 +22,7 @@ class Example:
     binding: Binding
     device: str
     probe_sizes: Mapping[str, int]  # Small ones that the reference takes.
-    fixed_sizes: tuple[str, ...]  # `edges` leaves them alone: a module is built for them, or kept values need them.
+    fixed_sizes: tuple[str, ...]  # `edges` leaves them alone: a module, kept values or an argument needs them.
     kept_sizes: Mapping[str, int]  # The lengths of the axes of inputs that keep the example's values.
     # For one of KernelBench's files, the torch functions that the reference calls. A candidate should replace some.
     functions: frozenset[str] | None = None

@@ -2,6 +2,8 @@
 
 import contextlib
 import functools
+import itertools
+import math
 from collections.abc import Callable, Collection, Iterable, Mapping, Sequence
 from dataclasses import replace
 from types import MappingProxyType
@@ -24,6 +26,7 @@ from kernelproof.ops.defined.signature import outputs_of
 from kernelproof.ops.defined.structured import Kept
 
 _TAIL = 8.0  # Deviations.
+_LEAST_PASSED_SIZE = 4  # A smaller integer is more likely the number of an axis.
 _MOST_WORK = 1 << 20  # Of a trial that is made four times as long again.
 
 
@@ -84,7 +87,7 @@ def from_example(
         binding,
         device_of_example(examples),
         probe_sizes,
-        _fixed_sizes(inputs, lengths, free),
+        (*_fixed_sizes(inputs, lengths, free), *_passed_sizes(binding, inputs, lengths)),
         {dim: length for each in kept for dim, length in zip(each.dims, each.example.shape, strict=True)},
         pieces.functions if is_kernelbench else None,
     )
@@ -278,3 +281,15 @@ def _fixed_sizes(inputs: Sequence[Input], sizes: Collection[str], free: Collecti
     needed = set(sizes) if has_indexes else {dim for each in kept for dim in each.dims}
     built_in = {dim for each in inputs if each.is_parameter for dim in each.dims}
     return tuple(name for name in sizes if name in built_in or (name in needed and name not in free))
+
+
+def _passed_sizes(binding: Binding, inputs: Sequence[Input], sizes: Mapping[str, int]) -> list[str]:
+    """The sizes that an integer among the arguments may state, as `n_cols`, a row's stride or `n_elements` does."""
+    numbers = {leaf for leaf in binding.leaves if isinstance(leaf, int) and leaf >= _LEAST_PASSED_SIZE}
+    passed = set[str]()
+    for each in inputs:
+        shape = each.shape(sizes)
+        for start, stop in itertools.combinations(range(len(shape) + 1), 2):
+            if math.prod(shape[start:stop]) in numbers:
+                passed.update(name for dim in each.dims[start:stop] for name in names_in(dim))
+    return [name for name in sizes if name in passed]

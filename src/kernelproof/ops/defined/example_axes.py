@@ -101,12 +101,15 @@ class Pieces:
         return self._accepts(tensors)
 
     def _accepts(self, tensors: Mapping[str, Tensor]) -> bool:
+        given = {name: each.clone() for name, each in tensors.items()}
         try:
             with reference.blamed():
-                results = self._run({name: each.clone() for name, each in tensors.items()})
+                results = self._run(given)
         except InputError:
             return False
-        return all(each.numel() for each in results)
+        # torch resizes an `out` that does not fit, where any other argument would be refused.
+        is_resized = any(given[name].numel() != each.numel() for name, each in tensors.items())
+        return not is_resized and all(each.numel() for each in results)
 
     def _run(self, tensors: Mapping[str, Tensor], watcher: CalledFunctions | None = None) -> list[Tensor]:
         with torch.no_grad(), torch.device("cpu"), watcher or contextlib.nullcontext():

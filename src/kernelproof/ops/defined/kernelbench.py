@@ -6,7 +6,7 @@ from types import ModuleType
 import torch
 
 from kernelproof.ops.defined import reference
-from kernelproof.ops.defined.binding import Binding
+from kernelproof.ops.defined.binding import Binding, as_kernelbench_builds
 from kernelproof.ops.defined.example import from_example
 from kernelproof.ops.defined.problem import Defined, problem_of
 
@@ -22,10 +22,10 @@ def problem_in(module: ModuleType) -> Defined:
     """It declares what that benchmark allows: the default stream, and TF32 in convolutions."""
     device = torch.device("cuda" if torch.cuda.is_available() else "cpu")  # Inputs of gigabytes are slow on a CPU.
     advice = "A KernelBench file must run as that benchmark runs it"
-    with reference.blamed("'s file", advice=advice), torch.random.fork_rng([device] if device.type == "cuda" else []):
-        torch.manual_seed(0)
-        with device:
+    with reference.blamed("'s file", advice=advice):
+        with as_kernelbench_builds(device):
             arguments = list(module.get_init_inputs())
+        with as_kernelbench_builds(device):
             model, example = getattr(module, MODEL)(*arguments), list(module.get_inputs())
     binding, examples = Binding.of(model, example)
     definition, sizes = from_example(model, binding.made_with(arguments), examples, home={}, is_kernelbench=True)

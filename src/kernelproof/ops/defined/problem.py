@@ -20,6 +20,7 @@ from kernelproof.ops.defined.independence import Output
 from kernelproof.ops.defined.inputs import Input, unused
 from kernelproof.ops.defined.placement import AS_IN_EXAMPLE, VIEWS, Layout, place
 from kernelproof.ops.defined.signature import Signature, signature_of
+from kernelproof.ops.defined.structured import Kept
 from kernelproof.ops.key_values import (
     MOST_ELEMENTS,
     choice,
@@ -43,7 +44,7 @@ def define(
     example: object = None,
     inputs: Mapping[str, object] | None = None,
     sizes: Mapping[str, int] | None = None,
-    free: Names = (),
+    free: Names | None = None,
     mutates: Names = (),
     clobbers: Names = (),
     backward: bool | Names = False,
@@ -70,7 +71,7 @@ def define(
     check_arguments(reference, inputs, sizes, needs_inputs=example is None)
     home = sys._getframe(1).f_globals
     if example is None:
-        parsed = parse_inputs(inputs)
+        parsed, free = parse_inputs(inputs), () if free is None else free
         definition = Definition.of(
             reference, parsed, sizes, free=free, mutates=mutates, clobbers=clobbers, backward=backward, home=home
         )
@@ -81,7 +82,7 @@ def define(
         home=home,
         stated=inputs,
         sizes=sizes,
-        free=free or None,
+        free=free,
         mutates=mutates,
         clobbers=clobbers,
         backward=backward,
@@ -305,6 +306,18 @@ class Defined(Problem):
 
     @property
     def remark(self) -> str:
+        return "; ".join(filter(None, (self._kept_remark, self._kernelbench_remark)))
+
+    @property
+    def _kept_remark(self) -> str:
+        """A mask that is all true, or indexes that are all zero, would let a kernel pass that ignores them."""
+        kept = [each.name for each in self.specs if isinstance(each.make, Kept) and not each.is_parameter]
+        if not (kept and self.definition.example):
+            return ""
+        return f"only the example's values were tried in {', '.join(kept)}: give a domain in inputs= for others"
+
+    @property
+    def _kernelbench_remark(self) -> str:
         example = self.definition.example
         allowed = {"the default stream": self.stream == "default", "TF32 in convolutions": self.tf32_conv}
         declared = " and ".join(what for what, is_declared in allowed.items() if is_declared)
