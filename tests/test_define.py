@@ -36,7 +36,7 @@ def test_the_reference_runs_on_few_rows_however_many_the_kernel_gets():
     problem = define(reference, dict.fromkeys(("x", "gate"), "bf16[rows,512]"), rows=6000)
     seen.clear()  # `define` has tried whether the rows are free.
     verdict = kernelproof.check(lambda x, gate, out: out.copy_(x.float() * gate / (1 + (-gate.float()).exp())), problem)
-    assert (verdict.passed, verdict.note, max(seen)) == (True, None, 256)
+    assert (verdict.passed, verdict.note, max(seen)) == (True, None, 64)
     assert "all 3,072,000 values are within an estimated bound" in verdict.reason
 
 
