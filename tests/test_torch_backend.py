@@ -10,6 +10,7 @@ import pytest
 
 import kernelproof
 from kernelproof.backends import load_backend
+from kernelproof.errors import SetupError
 from kernelproof.ops import parse_problem
 
 torch = pytest.importorskip("torch")
@@ -56,6 +57,7 @@ SWITCHING = """
 import torch
 from torch import backends
 from kernelproof.backends.pytorch.switches import switched
+from kernelproof.errors import SetupError
 from kernelproof.ops import parse_problem
 
 twins = backends.cuda.matmul, backends.cudnn.conv, backends.cudnn.rnn
@@ -155,3 +157,16 @@ def test_our_triton_matmul_has_tf32_only_where_the_compiler_does(monkeypatch, ch
     problem = parse_problem("matmul:m=8,n=8,k=8,tf32=1")
     with contextlib.nullcontext() if has_it else pytest.raises(kernelproof.Unsupported, match="no TF32"):
         assert triton_matmul.variant_for(problem, True).kernel
+
+
+def test_a_gpu_with_no_room_for_another_process_is_a_failed_setup(monkeypatch):
+    from kernelproof.devices.torch_device import TorchDevice
+
+    def full(device):
+        raise RuntimeError("CUDA error: out of memory\nSearch for `cudaErrorMemoryAllocation'")
+
+    device = TorchDevice("cpu", None)
+    device.name, device._is_exclusive = "cuda", lambda: False
+    monkeypatch.setattr(torch.cuda, "mem_get_info", full)
+    with pytest.raises(SetupError, match=r"takes no further process \(CUDA error: out of memory\); wait"):
+        device.most_workers()

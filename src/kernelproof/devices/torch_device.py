@@ -73,7 +73,14 @@ class TorchDevice(Device):
     def most_workers(self) -> int:
         if not self.is_gpu or self._is_exclusive():
             return 1
-        return max(self.free_bytes(0) // _WORKER_BYTES, 1)
+        try:
+            return max(self.free_bytes(0) // _WORKER_BYTES, 1)
+        except RuntimeError as error:  # This is the first call that needs a context on the GPU.
+            reason = str(error).partition("\n")[0]
+            raise SetupError(
+                f"device {self.name!r} takes no further process ({reason}); "
+                "wait for the programs that are using it, or name another device"
+            ) from error
 
     def _is_exclusive(self) -> bool:
         """Whether the GPU is set to take only one process, as on many clusters. Only NVIDIA's have that mode."""

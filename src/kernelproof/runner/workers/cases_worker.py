@@ -246,10 +246,11 @@ def main() -> None:
     choice, answer_path, fd = json.loads(sys.argv[1]), Path(sys.argv[2]), int(sys.argv[3])
     try:
         bound = _open_backend(choice)
+        description = describe(bound)
     except KernelproofError as error:
         _answer(answer_path, {"error": str(error), "bad_input": isinstance(error, InputError)})
         sys.exit(str(error))
-    _answer(answer_path, description := describe(bound))
+    _answer(answer_path, description)
     if (job := _receive_job(fd)) is None:
         return
     if description["opened"] != job["choice"]:  # This worker found no GPU, say, where the first one did.
