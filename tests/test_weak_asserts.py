@@ -41,7 +41,11 @@ from torch.testing import assert_close
 loose = functools.partial(assert_close, atol=1e-2, rtol=0)
 p = torch.full((2, 4, 2000), 1 / 2000, dtype=torch.bfloat16, requires_grad=True)
 
+def is_near(a, b):
+    return torch.allclose(a, b)
+
 def test_all():
+    assert torch.jit.script(is_near)(p.detach(), p.detach())
     assert_close(p * 1, p)
     loose({"p": p * 1, "n": torch.arange(9)}, {"p": p, "n": torch.arange(9)})  # zeros, a negated result
     assert torch.allclose(p * 1, p, atol=6e-4)  # zeros

@@ -80,6 +80,8 @@ class Watcher:
                 if (function := getattr(owner, name, None)) is not None:
                     wrappers[id(function)] = self._watching(function)
                     self._replace(owner, name, wrappers[id(function)])
+        if torch := sys.modules.get("torch"):  # TorchScript knows its operators by their identity.
+            torch.jit._builtins._register_builtin(torch.allclose, "aten::allclose")
         # A conftest.py, or what it has imported, may already hold one under a name of its own.
         for module in list(sys.modules.values()):
             if inspect.ismodule(module) and self._is_users(vars(module).get("__file__") or ""):
