@@ -367,3 +367,9 @@ def test_indexes_of_several_rows_in_one_line_may_repeat(shape):
         return x.topk(8).indices.view(shape)
 
     assert_correct(reference, define(reference, inputs={"x": "f32[9,10] finite"}))
+
+
+def test_a_functions_fractions_are_not_cut_to_integers():
+    ids = ("i64[5] 0..8", lambda sizes, generator: torch.full((5,), 0.5))
+    with pytest.raises(InputError, match=r"ids gave 0\.5; let it give whole numbers"):
+        define(lookup, inputs={"table": "f32[9,4]", "ids": ids})

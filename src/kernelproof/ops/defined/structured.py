@@ -56,6 +56,8 @@ def made(xp: Arrays, key: int, spec: Input, sizes: Mapping[str, int]) -> Array:
             f"the function for {spec.name} gave the shape {tuple(values.shape)} for the sizes {dict(sizes)}, and not "
             f"{shape}; let it take its lengths from the sizes that it gets"
         )
+    if spec.format.is_integer and values.is_floating_point() and len(broken := values[values != values.round()]):
+        raise MakerFailed(f"the function for {spec.name} gave {broken[0].item():g}; let it give whole numbers")
     if spec.range:
         low, high, *further = spec.limits(sizes)
         outside = values[(values < low) | (values > high)]
