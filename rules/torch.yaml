@@ -32,6 +32,9 @@ expect:
   - when: {<<: *cpu, op: matmul, dtype: i8, layout: [nt, tt], k: 1}
     xfail: the same, seen through an epilogue
     symptom: [wrong values in the exact pass, intermittent]
+  - when: {<<: *cpu, op: matmul, dtype: bf16, dtype_b: i8, k: "%16!=0"}
+    xfail: _weight_int8pack_mm reads past each row unless k is a multiple of 16
+    symptom: [SIGSEGV, wrong values, NaN, intermittent]
   - when: {<<: *cpu, op: matmul, act: gelu}
     xfail: GELU gives Inf above half the largest f32
     symptom: overflow

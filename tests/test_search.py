@@ -144,7 +144,7 @@ def test_all_pairs_of_kinds_are_covered_and_then_triples():
 
 def test_little_time_goes_where_the_backend_refuses():
     def takes(problem):
-        return "groups" not in problem.fields() and problem.dtype.name in ("f16", "bf16") and problem.batch == 1
+        return problem.op is REGISTRY["matmul"] and problem.dtype.name in ("f16", "bf16") and problem.batch == 1
 
     problems = drawn(["matmul"], 2500, lambda problem: PASSED if takes(problem) else Observation(Ending.REFUSED, "no"))
     first, last = (sum(map(takes, part)) / len(part) for part in (problems[:64], problems[-500:]))

@@ -117,6 +117,7 @@ def test_sizes_that_divide_each_other_shrink_together():
         "matmul:m=9,n=7,k=33,bias=f32,act=gelu,aux=f32,amax=1",
         "matmul:m=9,n=16,k=32,dtype=f8e4m3,out=bf16,scale=row,layout=nt",
         "matmul:n=8,k=16,dtype=bf16,groups=8+0+16,layout=nt",
+        "matmul:m=9,n=16,k=64,dtype=bf16,dtype_b=i4,layout=nt,scale_b=1x32,pack=1",
         "matmul:m=4200,n=4100,k=3",
         "attention:batch=2,heads=4,kv_heads=2,len=5,kv_len=19,dim=8,causal=end,layout=blhd,backward=k",
         "attention:len=5,kv_len=19,dim=8,mask=bool",

@@ -68,7 +68,7 @@ _in_place_kernel = triton.autotune(matmul_kernel.configs, matmul_kernel.keys, re
 
 
 def variant_for(problem: Problem, on_gpu: bool) -> Variant:
-    if not isinstance(problem, Matmul):
+    if not isinstance(problem, Matmul) or problem.sparse != "none":
         raise Unsupported("the triton backend has only a plain matmul")
     _refuse(problem, on_gpu)
     arithmetic, along_m = problem.arithmetic, problem.epilogue.bias_axis == "m"

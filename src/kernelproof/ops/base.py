@@ -78,6 +78,8 @@ class Op:
     suites: Mapping[str, Suite] = field(default_factory=dict)
     # An id in which one of these keys is not at its default belongs to another record of the same name.
     specialised_by: Mapping[str, "Op"] = field(default_factory=dict)
+    # For such another record: whether the fields are its own, where it takes more than one key's default to tell.
+    is_selected: Callable[[Mapping[str, str]], bool] | None = None
     # A small problem that a GPU and the host both solve, before the GPU is trusted with this operation.
     probe: str = ""
     # A slice along this axis is a problem of its own, which keeps a script's reference small.
@@ -90,6 +92,9 @@ class Op:
     def problem(self, fields: Mapping[str, str]) -> "Problem":
         """Raises InputError for an unknown key, a bad value, or values that contradict each other."""
         if other := self.selected_by(fields):
+            if lacking := [name for name in fields if name in self.schema.keys and name not in other.schema.keys]:
+                chosen = next(name for name, each in self.specialised_by.items() if each is other and name in fields)
+                raise InputError(f"{lacking[0]} does not go with {chosen}={fields[chosen][:80]}; leave one of them out")
             return other.problem(fields)
         given = {name: self.schema.parse(name, text) for name, text in fields.items()}
         return self.problem_class.from_given(self, given)
@@ -97,7 +102,12 @@ class Op:
     def selected_by(self, fields: Mapping[str, str]) -> "Op | None":
         """The other record of this name that some keys ask for."""
         for name, other in self.specialised_by.items():
-            if name in fields and self.schema.parse(name, fields[name]) != self.schema.keys[name].default:
+            if name not in fields:
+                continue
+            if other.is_selected:
+                if other.is_selected(fields):
+                    return other
+            elif self.schema.parse(name, fields[name]) != self.schema.keys[name].default:
                 return other
         return None
 
@@ -107,7 +117,13 @@ class Op:
             if name in other.schema.operand_keys:
                 with contextlib.suppress(InputError):
                     return other.canonical(name, value)
-        return spell(self.schema.parse(name, value))
+        try:
+            return spell(self.schema.parse(name, value))
+        except InputError:
+            for other in self.specialised_by.values():
+                with contextlib.suppress(InputError):
+                    return other.canonical(name, value)
+            raise
 
 
 class Problem(abc.ABC):

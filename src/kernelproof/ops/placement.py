@@ -27,6 +27,9 @@ _HOW_TO_GET = {
     "cu_seqlens_k": "give varlen=1 and no page",
     **dict.fromkeys(("block_table", "seqused_k"), "give page"),
     **dict.fromkeys(("k_scale", "v_scale"), "give kv_dtype"),
+    "scale_a": "give scale",
+    "scale_b": "give scale_b",
+    "zeros_b": "give zeros_b=1",
     "running_mean": "give running=1 or training=0",
     "running_var": "give running=1 or training=0",
 }

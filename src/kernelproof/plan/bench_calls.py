@@ -9,6 +9,7 @@ from kernelproof.errors import InputError
 from kernelproof.numerics.formats import Format, find_format
 from kernelproof.ops import make_problem
 from kernelproof.ops.key_values import parse_count, parse_scalar
+from kernelproof.ops.matmul.problem import Matmul
 from kernelproof.ops.schema import format_id
 from kernelproof.plan.bench_features import FEATURES, QUALIFIERS, feature_keys, features_on, is_on, unfit_shape
 from kernelproof.plan.bench_packing import NotStorable, packed, require_our_padding
@@ -185,10 +186,9 @@ def arithmetic_of(call: BenchCall, lacking: dict[str, str]) -> Part:
 
 def _is_valid(fields: Mapping[str, object]) -> bool:
     try:
-        make_problem("matmul", {"m": 1, "n": 1, "k": 1, **fields})
+        return isinstance(make_problem("matmul", {"m": 1, "n": 1, "k": 1, **fields}), Matmul)
     except InputError:
         return False
-    return True
 
 
 def _c_mode(given: dict[str, str]) -> str:

@@ -119,5 +119,6 @@ def _is_stated(case: Case) -> bool:
 @functools.cache
 def _type_pairs(name: str) -> tuple[str, ...] | None:
     op, _, rest = name.partition("#")[0].partition(":")
-    pairs = (pair for pair in rest.split(",") if pair.partition("=")[0] in _TYPE_KEYS)
-    return tuple(map(sys.intern, pairs)) if op == "matmul" and "groups=" not in rest else None
+    if op != "matmul" or "groups=" in rest or "sparse=" in rest or "dtype_b=i" in rest or "dtype_b=u" in rest:
+        return None
+    return tuple(sys.intern(pair) for pair in rest.split(",") if pair.partition("=")[0] in _TYPE_KEYS)

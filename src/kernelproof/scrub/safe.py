@@ -111,7 +111,7 @@ _OPERATION = r"(?:matmul|attention|conv|[a-z]++_norm|[a-z_]++(?=:[\w=,.+-]{0,300
 _WHOLE_KEYS = r"""m n k c batch heads kv_heads len kv_len dim v_dim rows cols size filter groups stride dilation padding
     output_padding pad offset step ld[a-z] stride_[a-z]++ (?:offset|pad)_[a-z_]++ swizzle scale_[a-d] pack
     alpha_vector backward amax saturate tf\d\d fast_acc causal masked_rows broadcast transposed bias weight training
-    running window sinks lse varlen page"""
+    running window sinks lse varlen page zeros_b"""
 _REAL_KEYS = "alpha beta scale clamp eps momentum softcap"
 _PAIR = (
     rf"(?:{_one_of(_WHOLE_KEYS)}=\d[\dx+]*+|{_one_of(_REAL_KEYS)}=-?\d[-+\d.ex]*+"

@@ -12,6 +12,7 @@ from kernelproof.devices.buffer import Buffer
 from kernelproof.devices.eager import EagerExecutor
 from kernelproof.devices.numpy_arrays import HOST
 from kernelproof.devices.tasks import Write
+from kernelproof.errors import InputError
 from kernelproof.numerics.arrays import Array
 from kernelproof.numerics.formats import Floats
 from kernelproof.ops.base import Kernel, Pass, Problem
@@ -60,7 +61,10 @@ def _widened(problem: Problem) -> Problem:
         if key not in ("tf32", "partials", "logits", "fast_acc", "saturate", "infinities", "rounding", "stream")
     }
     keys = ("acc", "out") if "acc" in problem.fields(defaults=True) else ("dtype",)
-    return problem.from_fields(fields | dict.fromkeys(keys, "f64"))
+    try:
+        return problem.from_fields(fields | dict.fromkeys(keys, "f64"))
+    except InputError:  # Integer weights and scaled groups keep their narrow inputs.
+        return problem.from_fields(fields | {"out": "f32"})
 
 
 def _zeroed(problem: Problem, name: str) -> Buffer:

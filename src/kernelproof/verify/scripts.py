@@ -186,7 +186,9 @@ def _free_axes(problem: Problem, output: TensorSpec) -> dict[str, dict[int, int]
 
 def _numpy_reference(problem: Problem) -> str:
     """The reference of a plain matmul. A script on NumPy arrays has none for other problems."""
-    is_plain = problem.name == "matmul" and len(problem.outputs) == 1 and set(problem.scalars) <= {"alpha", "beta"}
+    is_plain = (
+        problem.name == "matmul" and len(problem.outputs) == 1 and set(problem.scalars) <= {"alpha", "beta", "sparse"}
+    )
     if not is_plain or any(spec.name not in ("a", "b", "c") or "packed" in spec.format.name for spec in problem.inputs):
         return ""
     alpha, beta = problem.scalars.get("alpha", 1), problem.scalars.get("beta")

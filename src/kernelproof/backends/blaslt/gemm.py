@@ -65,7 +65,7 @@ def gemm_of(problem: Problem, limits: Limits) -> Gemm:
     A row-major output is computed as its transpose, from the operands in the other order.
     """
     if not isinstance(problem, Matmul):
-        raise Unsupported("the library has only matmuls without groups")
+        raise Unsupported("the library has only matmuls without groups or integer weights")
     arithmetic, epilogue, operands = problem.arithmetic, problem.epilogue, problem.operands
     swapped, out = not problem.is_column_major("out"), arithmetic.out
     _refuse(problem, swapped, limits)
@@ -126,6 +126,7 @@ def _refuse(problem: Matmul, swapped: bool, limits: Limits) -> None:
     arithmetic, epilogue, down = problem.arithmetic, problem.epilogue, "n" if swapped else "m"
     has_vector = epilogue.adds_bias or epilogue.dbias == "d"
     refusals = {
+        "has no 2:4 sparsity": problem.sparse != "none",
         "takes only matrices with a leading dimension": any(set(problem.views(name)) - _VIEWS for name in _MATRICES),
         f"does not add in {arithmetic.acc}": arithmetic.acc is BF16
         or (arithmetic.acc is F64) != (problem.dtype is F64),

@@ -25,4 +25,11 @@ def mutants() -> Iterator[Mutant]:
     yield mutant("F20", "an empty group is not zeroed", with_an_empty_group, _skips_empty_groups)
     narrowing = misreading(numpy_kernel.kernel, b=through_f16)
     yield mutant("F17", "a group's bf16 B goes through f16", "matmul:n=40,k=48,dtype=bf16,groups=16+0+24", narrowing)
+    fp8 = "matmul:n=144,k=256,dtype=f8e4m3,groups=16+0+24,layout=nt"
+    by_row, by_block = f"{fp8},scale=row", f"{fp8},scale=1x128,scale_b=128x128"
+    of_first_group = misreading(numpy_kernel.kernel, scale_b=lambda scales: scales[:1].repeat(len(scales), 0))
+    yield mutant("F15", "the first group's scales for all", by_block, of_first_group)
+    restarting = misreading(numpy_kernel.kernel, scale_a=lambda scales: np.concatenate([scales[:16], scales[:24]]))
+    yield mutant("F15", "A's scales lack the group's offset", by_row, restarting)
+    yield mutant("", "FP8 groups with block scales", by_block, numpy_kernel.kernel)
     yield mutant("", "groups along K", with_an_empty_group, numpy_kernel.kernel)

@@ -4,14 +4,16 @@ from collections.abc import Collection, Mapping, Sequence
 
 from kernelproof.errors import InputError
 from kernelproof.numerics.dot_products import Arithmetic, default_accumulator
-from kernelproof.numerics.formats import F32, I32, Format
+from kernelproof.numerics.formats import BF16, F32, I32, Format, parse_format
 from kernelproof.ops.base import values_key
-from kernelproof.ops.key_values import Groups, choice, parse_count, parse_groups, parse_wide_format
+from kernelproof.ops.key_values import Groups, choice, parse_count, parse_groups, parse_switch, parse_wide_format
 from kernelproof.ops.layers import ACCUMULATOR
 from kernelproof.ops.placement import Form, Placed
 from kernelproof.ops.schema import Derived, key, same_as
 
 _MOST_GROUPS = 4096
+BLOCK = 128  # Terms that share a block scale, and columns too in 128x128.
+BLOCK_MODES = ("1x128", "128x128")
 _A_ORDERS = {"nn": "mk", "nt": "mk", "tn": "km", "tt": "km"}
 _B_ORDERS = {"nn": "kn", "nt": "nk", "tn": "kn", "tt": "nk"}
 _GROUPED_B_ORDERS = {layout: ("group", *axes) for layout, axes in _B_ORDERS.items()}
@@ -24,10 +26,13 @@ def _total_along(axis: str) -> Derived:
 def _parse_dtype(text: str) -> Format:
     if text in ("tf32", "xf32"):
         raise InputError("a grouped matmul has no TF32; give dtype=f32")
-    return parse_wide_format(text)
+    fmt = parse_format(text)
+    if not fmt.has_nan:
+        raise InputError("expected f64, f32, f16, bf16 or an FP8 type")
+    return fmt
 
 
-class GroupedMatmul(Placed, others=("a", "b", "offsets", "out")):
+class GroupedMatmul(Placed, others=("a", "b", "offsets", "scale_a", "scale_b", "out")):
     """Several matmuls in one call. Along m each group has a B of its own, and along k an output of its own."""
 
     positional = ("a", "b")
@@ -36,10 +41,16 @@ class GroupedMatmul(Placed, others=("a", "b", "offsets", "out")):
     n: int = key(parse_count)
     k: int = key(parse_count, _total_along("k"), always_shown=True)
     dtype: Format = key(_parse_dtype, F32, always_shown=True)
+    dtype_b: Format = key(_parse_dtype, same_as("dtype"))
     groups: Groups = key(parse_groups)
     group_axis: str = key(choice("m", "k"), "m")
-    out: Format = key(parse_wide_format, same_as("dtype"))
+    out: Format = key(
+        parse_wide_format, Derived(lambda values: BF16 if values["dtype"].kind == "f8" else values["dtype"])
+    )
     layout: str = key(choice("nn", "nt", "tn", "tt"), "nn")
+    scale: str = key(choice("none", "tensor", "row", "1x128"), "none")
+    scale_b: str = key(choice("none", "tensor", "row", *BLOCK_MODES), same_as("scale"))
+    fast_acc: bool = key(parse_switch, False)
     partials: Format = key(parse_wide_format, ACCUMULATOR)
     value_range: str = values_key()
 
@@ -52,13 +63,30 @@ class GroupedMatmul(Placed, others=("a", "b", "offsets", "out")):
             raise InputError(f"the limit is {_MOST_GROUPS:,} groups that add up to less than 2^31; give fewer")
         if self.partials not in (self.arithmetic.acc, self.out):
             raise InputError(f"partials={self.partials} must be the accumulator's type or a floating output's type")
+        if not self.arithmetic.is_fp8:
+            if self.dtype_b is not self.dtype:
+                raise InputError("a grouped matmul mixes only FP8 types; leave dtype_b out")
+            if self.scale_modes or self.fast_acc:
+                raise InputError("in a grouped matmul, scales and fast_acc=1 are for FP8 inputs; give dtype=f8e4m3")
+        if self.group_axis == "k" and self.has_block_scales:
+            raise InputError("a block of scales along K would span two groups; with group_axis=k give tensor or row")
+
+    @property
+    def scale_modes(self) -> dict[str, str]:
+        """The mode of each operand that holds scales."""
+        return {name: mode for name, mode in (("scale_a", self.scale), ("scale_b", self.scale_b)) if mode != "none"}
+
+    @property
+    def has_block_scales(self) -> bool:
+        return self.scale in BLOCK_MODES or self.scale_b in BLOCK_MODES
 
     @property
     def arithmetic(self) -> Arithmetic:
-        return Arithmetic((self.dtype, self.dtype), self.out, default_accumulator(self.dtype), self.partials)
+        dtypes, acc = (self.dtype, self.dtype_b), default_accumulator(self.dtype)
+        return Arithmetic(dtypes, self.out, acc, self.partials, fast_acc=self.fast_acc)
 
     def input_names(self) -> Sequence[str]:
-        return ("a", "b", "offsets")
+        return ("a", "b", "offsets", *self.scale_modes)
 
     def output_names(self) -> Sequence[str]:
         return ("out",)
@@ -68,13 +96,20 @@ class GroupedMatmul(Placed, others=("a", "b", "offsets", "out")):
             return Form(self.dtype, {"m": self.m, "k": self.k}, "layout", _A_ORDERS)
         if operand == "b":
             orders = _GROUPED_B_ORDERS if self.group_axis == "m" else _B_ORDERS
-            return Form(self.dtype, {**self._group_axis_if("m"), "k": self.k, "n": self.n}, "layout", orders)
+            return Form(self.dtype_b, {**self._group_axis_if("m"), "k": self.k, "n": self.n}, "layout", orders)
         if operand == "offsets":
             return Form(I32, {"group": len(self.groups)})
+        if mode := self.scale_modes.get(operand):
+            blocks = -(-self.k // BLOCK) if mode in BLOCK_MODES else 1
+            if operand == "scale_a":
+                return Form(F32, {**self._group_axis_if("k"), "m": 1 if mode == "tensor" else self.m, "block": blocks})
+            columns = {"tensor": 1, "128x128": -(-self.n // BLOCK)}.get(mode, self.n)
+            return Form(F32, {"group": len(self.groups), "block": blocks, "n": columns})
         return Form(self.out, {**self._group_axis_if("k"), "m": self.m, "n": self.n})
 
     def is_asked_for(self, wanted: Mapping[str, Collection[str]]) -> bool:
-        return super().is_asked_for(wanted) and ("groups" in wanted or "group_axis" in wanted)
+        has_scales_wanted = not self.scale_modes or any(name in wanted for name in ("dtype", "scale", "scale_b"))
+        return super().is_asked_for(wanted) and ("groups" in wanted or "group_axis" in wanted) and has_scales_wanted
 
     @property
     def longest_dot_product(self) -> int:

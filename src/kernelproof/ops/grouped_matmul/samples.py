@@ -16,6 +16,7 @@ from kernelproof.numerics.intervals import Estimate
 from kernelproof.ops.base import Pass
 from kernelproof.ops.cancelling import first_of_pair, pairs_needed
 from kernelproof.ops.extreme import extreme_samples, huge_and_tiny
+from kernelproof.ops.grouped_matmul import scales
 from kernelproof.ops.grouped_matmul.problem import GroupedMatmul
 from kernelproof.ops.sample import NO_SPECIAL_VALUES, LeftOut, Sample, Sampling, rearranged, usual_samples
 
@@ -44,23 +45,28 @@ class _Features(NamedTuple):
 def samples(problem: GroupedMatmul, xp: Arrays, sampling: Sampling) -> Iterator[Sample | LeftOut]:
     if not (problem.m and problem.k):
         yield LeftOut(NO_SPECIAL_VALUES, "A is empty")
-    distributions = [NAN, INF]
-    if problem.dtype is not F16 or problem.out is not F16:
+    is_fp8 = problem.arithmetic.is_fp8
+    distributions = [NAN, INF] if problem.dtype.has_inf else [NAN]
+    if problem.out is not F16 or not (is_fp8 or problem.dtype is F16):
         distributions.append(LARGE)
-    expanded = [(problem.m, _CODES), (problem.n, _CODES)]
+    expanded = [(problem.m, _CODES), *scales.column_axes(problem, _CODES)]
     if problem.group_axis == "m":
         expanded.append((len(problem.groups), _GROUP_CODES))
     build = functools.partial(_build, problem)
     yield from usual_samples(problem, xp, sampling, distributions, build, expanded=expanded)
+    if is_fp8:
+        if problem.has_extreme_values:
+            yield LeftOut("extreme values", "they need inputs of 16 bits or more")
+        return
     calls = (huge_and_tiny(huge, problem.dtype, [tiny], problem.dtype) for huge, tiny in ("ab", "ba"))
     yield from extreme_samples(problem, xp, sampling, calls, build)
 
 
 def _build(problem: GroupedMatmul, sample: Sample) -> None:
     xp, ends = sample.xp, list(itertools.accumulate(problem.groups))
-    rows, columns = sample.index_map("m", problem.m, _CODES), sample.index_map("n", problem.n, _CODES)
+    rows, columns = sample.index_map("m", problem.m, _CODES), scales.map_columns(problem, sample, _CODES)
     pairing, (a_features, b_features) = _pairing(problem, sample), _features(problem, sample)
-    a = _draw(problem, sample, rows.codes, pairing, a_features)
+    a = _draw(problem, sample, problem.dtype, rows.codes, pairing, a_features)
     sample.input("offsets", xp.asarray(np.array(ends, np.float64)))
     sample.input("a", a, m=rows.map)
 
@@ -72,16 +78,18 @@ def _build(problem: GroupedMatmul, sample: Sample) -> None:
         )
 
     if problem.group_axis == "k":
-        b = _draw(problem, sample, columns.codes, pairing, b_features)
+        b = _draw(problem, sample, problem.dtype_b, columns.codes, pairing, b_features)
         sample.input("b", b.T, n=columns.map)
+        a, b = scales.applied_along_k(problem, sample, (a, b), rows, columns)
         left, right = _moments(xp, a), _moments(xp, b)
         parts = [products(left[..., part], right[..., part]) for part in map(slice, [0, *ends], ends)]
         sample.expect("out", Estimate(*map(xp.stack, zip(*parts, strict=True))), m=rows.map, n=columns.map)
         return
     groups = sample.index_map("group", len(problem.groups), _GROUP_CODES)
-    b = _draw(problem, sample, groups.codes * columns.codes, pairing, b_features)
+    b = _draw(problem, sample, problem.dtype_b, groups.codes * columns.codes, pairing, b_features)
     b = b.reshape(groups.codes, columns.codes, problem.k)
     sample.input("b", b.swapaxes(1, 2), group=groups.map, n=columns.map)
+    a, b = scales.applied_along_m(problem, sample, (a, b), rows, columns, groups)
     solved = products(_moments(xp, a[None]), _moments(xp, b))
     group_of_row = xp.asarray(np.arange(len(ends), dtype=np.int32).repeat(problem.groups))
     by_row = xp.take(groups.map, group_of_row, 0) * rows.codes + rows.map
@@ -90,7 +98,7 @@ def _build(problem: GroupedMatmul, sample: Sample) -> None:
 
 
 def _pairing(problem: GroupedMatmul, sample: Sample) -> _Pairing:
-    if sample.call.kind is not Pass.EXACT:
+    if sample.call.kind is not Pass.EXACT or problem.has_block_scales:
         return _Pairing()
     if problem.group_axis == "m":
         return _Pairing(0, pairs_needed(problem.k, problem.out))
@@ -104,7 +112,9 @@ def _pairing(problem: GroupedMatmul, sample: Sample) -> _Pairing:
 def _features(problem: GroupedMatmul, sample: Sample) -> tuple[_Features, _Features]:
     """The features of A and of B."""
     distribution, exponents = sample.call.distribution, (0, 0)
-    if distribution == LARGE:  # Whatever has a wider range than f16 leaves that of f16.
+    if distribution == LARGE and problem.arithmetic.is_fp8:  # Up to 224, which every FP8 type holds.
+        exponents = (5, 5)
+    elif distribution == LARGE:  # Whatever has a wider range than f16 leaves that of f16.
         exponents = (10, 10) if problem.dtype is F16 else (24, -24) if problem.out is F16 else (20, 20)
     of_a, of_b = _Features(2.0 ** exponents[0], 1.0), _Features(2.0 ** exponents[1], -1.0)
     if distribution in (NAN, INF) and problem.k:
@@ -113,10 +123,12 @@ def _features(problem: GroupedMatmul, sample: Sample) -> tuple[_Features, _Featu
     return of_a, of_b
 
 
-def _draw(problem: GroupedMatmul, sample: Sample, codes: int, pairing: _Pairing, features: _Features) -> Array:
+def _draw(
+    problem: GroupedMatmul, sample: Sample, fmt: Format, codes: int, pairing: _Pairing, features: _Features
+) -> Array:
     """A table [code, term], with values like those of `Sample.draw`."""
     indexes, amplitude = (Indexes(codes, -2), Indexes(problem.k)), 2 if sample.call.kind is Pass.EXACT else None
-    return _values(sample.xp, sample.next_key(), *indexes, amplitude, pairing, features, fmt=problem.dtype)
+    return _values(sample.xp, sample.next_key(), *indexes, amplitude, pairing, features, fmt=fmt)
 
 
 @elementwise

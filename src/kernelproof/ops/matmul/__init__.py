@@ -5,6 +5,7 @@ from kernelproof.ops.grouped_matmul import GROUPED_MATMUL
 from kernelproof.ops.matmul.problem import Matmul
 from kernelproof.ops.matmul.suites import SUITES
 from kernelproof.ops.schema import Schema
+from kernelproof.ops.weight_only_matmul import WEIGHT_ONLY_MATMUL
 
 MATMUL = Op(
     "matmul",
@@ -18,7 +19,7 @@ MATMUL = Op(
     hints=Lazy(f"{__name__}.hints:hints"),
     explain=Lazy(f"{__name__}.causes:explain"),
     suites=SUITES,
-    specialised_by={"groups": GROUPED_MATMUL},
+    specialised_by={"groups": GROUPED_MATMUL, "dtype_b": WEIGHT_ONLY_MATMUL, "zeros_b": WEIGHT_ONLY_MATMUL},
     batch_keys=("m", "batch"),
     probe="m=9,n=11,k=40,dtype=bf16",
 )

@@ -8,6 +8,7 @@ from kernelproof.numerics.arrays import Array, Arrays, Indexes, Math, elementwis
 from kernelproof.numerics.formats import E8M0, Format, Specials
 from kernelproof.numerics.index_maps import Shuffle, shuffled
 from kernelproof.numerics.rounding import power_of_two
+from kernelproof.ops.matmul import sparsity
 from kernelproof.ops.matmul.recipes import Recipe, Special
 from kernelproof.ops.matmul.scaling import CLASSES, Scaling
 from kernelproof.ops.sample import with_nan
@@ -81,20 +82,27 @@ def draw_block(book: Codebook, block: int, order: int) -> Array:
     sign, code, place = Indexes(book.signs, -3), Indexes(book.codes, -2), Indexes(length)
     key = book.key(book.side, book.panel)
     if recipe.probed == book.side:
-        return _any_finite_bits(xp, book.key("probed", book.side, book.panel), sign, code, place, start, fmt=fmt)
-    if recipe.probed:
-        return _one_hot(xp, book.key("one hot", book.side, book.panel), sign, code, place, start, recipe.k, fmt=fmt)
-    pairs = None
-    if recipe.pairs:
-        before, sign_of_seconds = (block - 1) % recipe.blocks, 1.0 if book.side == "a" else -1.0
-        counts = recipe.pairs_in(block), recipe.pairs_in(before)
-        pairs = _Pairs(book.key("order", order, block), Shuffle.of(length), *counts, before, sign_of_seconds)
-    density = recipe.density if recipe.density < 1 and book.side == "a" and not book.flat_k else None
-    placed = _placed(book) if recipe.specials else None
-    terms = (place, block, start, int(not book.flat_k))
-    return _codes(
-        xp, key, sign, code, terms, recipe.amplitude, density, pairs, placed, fmt=fmt, specials=recipe.specials
-    )
+        bits = _any_finite_bits(xp, book.key("probed", book.side, book.panel), sign, code, place, start, fmt=fmt)
+    elif recipe.probed:
+        bits = _one_hot(xp, book.key("one hot", book.side, book.panel), sign, code, place, start, recipe.k, fmt=fmt)
+    else:
+        pairs = None
+        if recipe.pairs:
+            before, sign_of_seconds = (block - 1) % recipe.blocks, 1.0 if book.side == "a" else -1.0
+            counts = recipe.pairs_in(block), recipe.pairs_in(before)
+            pairs = _Pairs(book.key("order", order, block), Shuffle.of(length), *counts, before, sign_of_seconds)
+        density = recipe.density if recipe.density < 1 and book.side == "a" and not book.flat_k else None
+        placed = _placed(book) if recipe.specials else None
+        terms = (place, block, start, int(not book.flat_k))
+        bits = _codes(
+            xp, key, sign, code, terms, recipe.amplitude, density, pairs, placed, fmt=fmt, specials=recipe.specials
+        )
+    if book.scaling.sparse == book.side:
+        key, term = book.key("patterns", book.panel), Indexes(length, start=start)
+        return sparsity.pruned(xp, bits, key, code, term, len(recipe.specials), fmt=fmt)
+    if book.scaling.sparse != "none" and recipe.specials:
+        return sparsity.only_finite(xp, bits, fmt=fmt)
+    return bits
 
 
 def draw_scales(book: Codebook) -> Array:
@@ -128,7 +136,10 @@ def _placed(book: Codebook) -> _Placed:
     near, far = (0, k - 1) if book.side == "a" or book.recipe.huge_values_meet else (k - 1, 0)
     sizes = {book.recipe.specials[code]: math.ldexp(1.0, exponent) for code, exponent in book.exponents}
     huge, subnormal = 3 * sizes.get(Special.HUGE, 0.0), sizes.get(Special.SUBNORMAL, 0.0)
-    return _Placed(near, far, book.key("place", book.side) % k, huge, float(book.recipe.tie), subnormal)
+    anywhere = book.key("place", book.side) % k
+    if book.scaling.sparse == book.side:
+        anywhere -= anywhere % 4  # A term that pruning keeps.
+    return _Placed(near, far, anywhere, huge, float(book.recipe.tie), subnormal)
 
 
 @elementwise

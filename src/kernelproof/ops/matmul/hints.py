@@ -1,7 +1,7 @@
 """How matmuls are searched."""
 
 from kernelproof.numerics.formats import FORMATS
-from kernelproof.ops.domains import ELEMENTS_BETWEEN, NEVER, Count, Effort, Hint, Hints, Listed
+from kernelproof.ops.domains import ELEMENTS_BETWEEN, NEVER, WHOLE_TILES, Count, Effort, Hint, Hints, Listed
 from kernelproof.ops.matmul.free_axes import CODES
 from kernelproof.ops.matmul.problem import Matmul
 from kernelproof.ops.matmul.strides import MEMORY_KEYS, VIEWS
@@ -18,6 +18,7 @@ def hints() -> Hints:
         "k": Hint(Count(1500)),
         "batch": Hint(Count(6), share=0.25),
         "dtype": Hint(_DTYPES, share=0.9),
+        "dtype_b": Hint(Listed.of(*(name for name, fmt in FORMATS.items() if not fmt.is_integer))),
         "out": Hint(share=0.3),
         "layout": Hint(_LAYOUTS, share=0.75),
         "alpha": Hint(share=0.15),
@@ -28,6 +29,7 @@ def hints() -> Hints:
         "group_axis": NEVER,
         "swizzle": Hint(needs={"scale": "mx"}, is_unspoken=True),
         "pack": Hint(needs={"layout": "nt", "dtype": "f4e2m1"}, is_unspoken=True),
+        "sparse": Hint(needs={"k": WHOLE_TILES}),
         "scale_c": Hint(needs={"beta": None}),
         "bias_axis": Hint(needs={"bias": None}, is_unspoken=True),
         "clamp": Hint(needs={"act": "clamp"}),

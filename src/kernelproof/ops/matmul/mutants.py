@@ -37,6 +37,25 @@ def _fourteen_bits(problem: Matmul) -> Kernel:
     return kernel
 
 
+def misplacing(kept: tuple[int, ...], taken_for: tuple[int, ...]) -> Planter:
+    """Plant a 2:4 kernel that has the wrong indexes for the groups of one pattern."""
+
+    def with_k_last(matrix: Array) -> Array:
+        groups = matrix.reshape(-1, 4).copy()
+        chosen = ((groups != 0) == np.isin(range(4), kept)).all(1)
+        moved = np.zeros_like(groups[chosen])
+        moved[:, taken_for] = groups[chosen][:, kept]
+        groups[chosen] = moved
+        return groups.reshape(matrix.shape)
+
+    def plant(problem: Matmul) -> Kernel:
+        if problem.sparse == "a":
+            return misreading(numpy_kernel.kernel, a=with_k_last)(problem)
+        return misreading(numpy_kernel.kernel, b=lambda b: with_k_last(b.swapaxes(-1, -2)).swapaxes(-1, -2))(problem)
+
+    return plant
+
+
 def _tuned(problem: Matmul) -> Variant:
     """A tuner would choose the first config, which is right."""
     others = [Variant(plain_mutants.pairwise, "tile 32"), Variant(plain_mutants.tiny_m, "tile 16")]
@@ -86,6 +105,8 @@ def _faulty() -> Iterator[Mutant]:
         ("F14", "aux taken after the activation", f"{gelu},dtype=bf16,aux=bf16", _spoiling("aux", lambda aux, d: d)),
         ("F14", "amax ignores negative values", f"{_SHAPE},amax=1", _spoiling("amax", lambda amax, d: d.max())),
         ("F2", "the bias gradient misses a row", slope, _spoiling("dbias", lambda sums, d: sums - d[-1].astype("f4"))),
+        ("F16", "a wrong 2:4 index", f"{_SHAPE},dtype=f16,sparse=a", misplacing((1, 3), (1, 2))),
+        ("F16", "a lone 2:4 value is misplaced", f"{_SHAPE},dtype=bf16,sparse=b", misplacing((3,), (2,))),
         ("F22", "one config of 3, when m < 16", "m=3,n=256,k=256,dtype=bf16", _tuned),
     ]
     return (mutant(kind, what, f"matmul:{keys}", plant) for kind, what, keys, plant in rows)
@@ -97,6 +118,7 @@ def _controls() -> Iterator[Mutant]:
             yield mutant(
                 "", f"{name} with MX scales", f"matmul:{_SHAPE},dtype={name},out=bf16,scale=mx", numpy_kernel.kernel
             )
+    yield mutant("", "2:4 sparsity", f"matmul:{_SHAPE},dtype=f16,sparse=a", numpy_kernel.kernel)
     fast = "matmul:m=48,n=40,k=8192,dtype=f8e4m3,out=f32,fast_acc=1"
     yield mutant("", "fast accumulation, declared", fast, _fourteen_bits)
 

@@ -34,7 +34,7 @@ _TF32 = "tf32"  # As a value of dtype, it stands for dtype=f32,tf32=1.
 _PACKED = {"f4": PACKED_F4, "f6": PACKED_F6}
 _LETTERS = {"a": "a", "b": "b", "c": "c", "out": "d"}  # Of each matrix, in its keys.
 _RARE_KEYS = frozenset({"dtype_b", "groups", "group_axis", "scale", "scale_b", "swizzle", "pack", "alpha_vector"})
-_RARE_KEYS |= frozenset(Epilogue._fields)
+_RARE_KEYS |= frozenset({"sparse", *Epilogue._fields})
 
 
 class Overlap(InputError):
@@ -76,6 +76,7 @@ class Matmul(Problem):
     scale_b: str = key(choice(*MODES), same_as("scale"))
     swizzle: str = key(choice("none", *SWIZZLES), "none")
     pack: bool = key(parse_switch, False)
+    sparse: str = key(choice("none", "a", "b"), "none")
     alpha_vector: bool = key(parse_switch, False)
     scale_c: bool = key(parse_switch, False)
     scale_d: bool = key(parse_switch, False)
@@ -105,8 +106,8 @@ class Matmul(Problem):
         dtypes = values["dtype"], values["dtype_b"]
         packed = [values["pack"] and fmt.kind in _PACKED for fmt in dtypes]
         self.scalings = (
-            Scaling(values["scale"], values["swizzle"], values["alpha_vector"], packed[0]),
-            Scaling(values["scale_b"], values["swizzle"], False, packed[1]),
+            Scaling(values["scale"], values["swizzle"], values["alpha_vector"], packed[0], values["sparse"]),
+            Scaling(values["scale_b"], values["swizzle"], False, packed[1], values["sparse"]),
         )
         self.arithmetic = Arithmetic(
             dtypes,
@@ -156,6 +157,8 @@ class Matmul(Problem):
         for name in self._in_memory:
             strides.normalise(self.values, *self._memory[name])
         self._check_memory()
+        if self.values["sparse"] != "none":
+            self._check_sparsity()
 
     def fields(self, *, defaults: bool = False) -> dict[str, str]:
         fields = super().fields(defaults=defaults)
@@ -177,6 +180,7 @@ class Matmul(Problem):
     def is_asked_for(self, wanted: Mapping[str, Collection[str]]) -> bool:
         is_narrow = "dtype" in wanted and self.dtype.kind in ("f8", "f6", "f4")
         is_wanted = is_narrow or not _RARE_KEYS.isdisjoint(wanted) or _RARE_KEYS.isdisjoint(self.fields())
+        is_wanted = is_wanted and (self.sparse == "none" or "sparse" in wanted)
         return is_wanted and super().is_asked_for(wanted)
 
     def is_column_major(self, matrix: str) -> bool:
@@ -236,6 +240,8 @@ class Matmul(Problem):
             scalars["act"] = self.act
         if self.act == "clamp":
             scalars["clamp"] = self.clamp
+        if self.sparse != "none":
+            scalars["sparse"] = self.sparse
         return scalars
 
     @property
@@ -310,6 +316,15 @@ class Matmul(Problem):
 
     def _vector(self, name: str, fmt: Format, axis: str) -> TensorSpec:
         return tensor(name, fmt, {axis: self.values[axis]})
+
+    def _check_sparsity(self) -> None:
+        side, is_b = self.sparse, self.sparse == "b"
+        if self.k % 4:
+            raise InputError(f"sparse={side} keeps two of each four terms, so k={self.k} must be a multiple of 4")
+        if self._matrices[side].broadcasts(1 if is_b else 2):
+            raise InputError(f"{side.upper()} is sparse along K, so it cannot be broadcast along K")
+        if self.arithmetic.dtypes[is_b].kind == "f4":
+            raise InputError("matrix units prune FP4 in pairs, 4:8, and sparse= is 2:4; give a wider type")
 
     def _check_memory(self) -> None:
         for side, scaling, k_axis in zip("ab", self.scalings, (2, 1), strict=True):

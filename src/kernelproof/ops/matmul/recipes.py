@@ -179,9 +179,12 @@ def _exact(k: int, arithmetic: Arithmetic, scalings: tuple[Scaling, Scaling], fl
     amplitude = 2 if 6.25 * k <= most_terms else 1
     # Only so many terms may count towards the result, or rounding it would hide the loss of one.
     unpaired = max(2, int((output_room / 30) ** 2))
-    keeps_order = flat_k or any(each.block or each.packed for each in scalings)
+    is_sparse = scalings[0].sparse != "none"
+    keeps_order = flat_k or is_sparse or any(each.block or each.packed for each in scalings)
     pairs = 0 if keeps_order else max(0, k - unpaired) // 2
-    counts_terms = not pairs and 0 < 2 * k * spread <= min(2.0**arithmetic.narrowest.precision, output_room)
+    counts_terms = not (pairs or is_sparse) and 0 < 2 * k * spread <= min(
+        2.0**arithmetic.narrowest.precision, output_room
+    )
     density = min(1.0, most_terms / max(k, 1))
     return Recipe(Pass.EXACT, k, arithmetic.dtypes, amplitude, pairs, density, (Special.ONES,) if counts_terms else ())
 

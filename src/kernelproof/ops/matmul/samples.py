@@ -45,6 +45,8 @@ def samples(problem: Matmul, xp: Arrays, sampling: Sampling) -> Iterator[Sample 
     flat_k = rows.flat_k or columns.flat_k
     chosen = recipes(problem.k, problem.arithmetic, problem.scalings, flat_k, problem.epilogue == PLAIN)
     yield from left_out(chosen, problem.arithmetic, flat_k)
+    if problem.sparse != "none" and Special.NAN in chosen[2].specials:
+        yield LeftOut("NaN and Inf in the dense operand", "a kernel may or may not multiply them by a pruned term")
     key = random_key(sampling.seed, problem.stable_id, "maps")
     for call, plan in _calls(problem, chosen, rows, columns, sampling):
         yield Sample(problem, xp, sampling, call, functools.partial(_build, problem, plan, key))

@@ -17,6 +17,7 @@ class Scaling(NamedTuple):
     swizzle: str = "none"
     vector: bool = False  # There is also an alpha for each row.
     packed: bool = False  # The operand itself.
+    sparse: str = "none"  # Which of the two operands is pruned to 2:4: a, b or none.
 
     @property
     def block(self) -> int:

@@ -4,6 +4,7 @@ import itertools
 from collections.abc import Iterator
 
 from kernelproof.ops.suite_parts import GRID_LIMIT, LIMITS, every, in_turn, past
+from kernelproof.ops.weight_only_matmul import suites as weight_only
 
 _TYPES = ("dtype=f64", "dtype=f32", "dtype=tf32", "dtype=f16", "dtype=bf16", "dtype=i8")
 _WIDE_OUTPUTS = ("dtype=f16,out=f32", "dtype=bf16,out=f32")
@@ -50,6 +51,9 @@ def edges() -> Iterator[str]:
     groups = [f"groups={sizes}" for sizes in ("32+64+16", "0+24+0+0+136+8+0", "1+3+17+129")]
     yield from every(["n=48,k=80"], groups, ("dtype=bf16", "dtype=f32"), ("layout=nn", "layout=nt"))
     yield from every(["m=48,n=80,group_axis=k,layout=tn"], groups, ("dtype=bf16", "dtype=f32"))
+    yield from _scaled_groups(groups)
+    yield from _sparse()
+    yield from weight_only.edges()
 
 
 def _edge_cases() -> Iterator[str]:
@@ -115,6 +119,27 @@ def _narrow() -> Iterator[str]:
         yield f"{case},layout=nt"
 
 
+def _scaled_groups(groups: list[str]) -> Iterator[str]:
+    """F15: a scale of the wrong group, beside empty groups and on partial tiles."""
+    scales = ("scale=tensor", "scale=row", "scale=row,fast_acc=1", "scale=1x128,scale_b=128x128")
+    yield from every(["n=144,k=272,dtype=f8e4m3,layout=nt"], groups, scales)
+    yield from every(
+        ["n=48,k=80,layout=nt,scale=row"], groups[1:2], ("dtype=f8e4m3fnuz", "dtype=f8e5m2,dtype_b=f8e4m3")
+    )
+    yield "n=32,k=4112,dtype=f8e4m3,groups=1+0+18,layout=nt,scale=row"
+    along_k = ("groups=32+64+16", "groups=0+48+0+0+272+16+0")
+    yield from every(["m=48,n=80,dtype=f8e4m3,group_axis=k,layout=nt"], along_k, scales[:2])
+
+
+def _sparse() -> Iterator[str]:
+    """F16: every pattern of a group of four, on whole and partial tiles, beside one column, and in a long K."""
+    sizes = ("m=128,n=128,k=128", "m=48,n=80,k=144", "m=33,n=47,k=68", "m=16,n=32,k=8256")
+    types = ("dtype=f16", "dtype=bf16", "dtype=i8", "dtype=f8e4m3,out=bf16")
+    yield from in_turn(every(sizes, types, ("sparse=a", "sparse=b")), ("layout=nt", "layout=nn"))
+    yield from every(("m=272,n=1,k=512,sparse=a", "m=1,n=272,k=512,sparse=b"), types[:2], ["layout=nt"])
+    yield "m=48,n=80,k=144,dtype=f16,batch=3,alpha=-2,beta=0.5,bias=f16,bias_axis=m,act=relu,sparse=a"
+
+
 def _epilogues() -> Iterator[str]:
     """F14 and F5: each step and each further output, on whole tiles, partial ones, one row and a K that is split."""
     sizes = ("m=128,n=128,k=64", "m=65,n=136,k=72", "m=1,n=264,k=520", "m=24,n=40,k=8200")
@@ -140,6 +165,9 @@ def huge() -> Iterator[str]:
     yield f"m={past(2**32, 4112)},n=32,k=4112,dtype=f8e4m3,out=bf16,layout=nt,scale=row"
     yield f"m={past(2**32, 4104)},n=32,k=4104,dtype=i8,layout=nt"
     yield from every([f"m=5,n=8,k=24,batch={GRID_LIMIT + 2}"], ("dtype=f32", "dtype=f16", "dtype=f64,beta=1"))
+    yield f"m={16 * past(2**31, 16 * 4096)},n=32,k=4096,dtype=f16,layout=nt,sparse=a"
+    yield f"n=32,k=4096,dtype=f8e4m3,groups={past(2**31, 4096)}+0+48,layout=nt,scale=row"
+    yield from weight_only.huge()
 
 
 SUITES = {"smoke": smoke, "edges": edges, "huge": huge}

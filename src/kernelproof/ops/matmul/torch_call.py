@@ -15,7 +15,7 @@ from kernelproof.ops.matmul.problem import Matmul
 from kernelproof.ops.matmul.scaling import TILE
 from kernelproof.ops.matmul.torch_block_scales import block_scales_for_torch
 from kernelproof.ops.matmul.torch_epilogue import finisher, steps_of
-from kernelproof.ops.torch_call import Allowed, Forward, Tensors, TorchCall
+from kernelproof.ops.torch_call import Allowed, Forward, Quoted, Tensors, TorchCall
 
 
 @dataclass(frozen=True, slots=True)
@@ -28,6 +28,8 @@ class _LibraryCall:
 
 
 def torch_call(problem: Matmul, on_gpu: bool) -> TorchCall:
+    if problem.sparse != "none":
+        return _sparse(problem, on_gpu)
     arithmetic = problem.arithmetic
     choose = _integer if problem.dtype.is_integer else _scaled if problem.dtype.itemsize == 1 else _plain
     call = choose(problem, steps_of(problem), on_gpu)
@@ -51,6 +53,36 @@ def torch_call(problem: Matmul, on_gpu: bool) -> TorchCall:
     allowed = replace(Allowed.by(arithmetic), flushing_bf16=problem.dtype is not BF16 or arithmetic.may_flush)
     is_narrow = problem.dtype.kind in ("f8", "f4")
     return TorchCall(forward, allowed, whole, checks_arguments=is_narrow, epilogue_file=torch_epilogue.__file__)
+
+
+def _sparse(problem: Matmul, on_gpu: bool) -> TorchCall:
+    if not on_gpu:
+        raise Unsupported("torch has semi-structured sparse tensors only on a GPU")
+    types = {problem.dtype, problem.dtype_b, problem.out}
+    if (
+        types not in ({F16}, {BF16})
+        or problem.acc is F64
+        or problem.batch != 1
+        or steps_of(problem)
+        or problem.in_place
+    ):
+        raise Unsupported("torch's sparse tensors are called only for a plain product in f16 or bf16, with no batch")
+    if (
+        (problem.m if problem.sparse == "a" else problem.n) % 16
+        or problem.k % 16
+        or not (problem.output.size and problem.k)
+    ):
+        raise Unsupported("torch needs both sizes of a sparse matrix to be multiples of 16, and no empty operand")
+    refusal = "a sparse tensor is made outside of a compiled graph"
+    forward = Quoted(sparse_mm, {"side": problem.sparse})
+    return TorchCall(forward, Allowed.by(problem.arithmetic), checks_arguments=True, inductor_refusal=refusal)
+
+
+def sparse_mm(t: dict[str, torch.Tensor], side: str) -> dict[str, torch.Tensor]:
+    compress = torch.sparse.to_sparse_semi_structured
+    if side == "a":
+        return {"out": torch.mm(compress(t["a"].contiguous()), t["b"])}
+    return {"out": torch.nn.functional.linear(t["a"], compress(t["b"].t().contiguous()))}
 
 
 def _plain(problem: Matmul, steps: set[str], on_gpu: bool) -> _LibraryCall:

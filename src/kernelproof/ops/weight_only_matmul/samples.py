@@ -1,0 +1,184 @@
+"""The data and the bound of a matmul with integer weights.
+
+Tables hold the scales without a power of two that all share, so that the terms of the exact pass are whole numbers.
+"""
+
+import functools
+import math
+from collections.abc import Iterator
+from dataclasses import replace
+from typing import NamedTuple
+
+from kernelproof.numerics import random
+from kernelproof.numerics.arrays import Array, Arrays, Indexes, Lookup, Math, elementwise
+from kernelproof.numerics.dot_products import Arithmetic, Terms, estimate_dot_products, moments
+from kernelproof.numerics.formats import F16, F32, Format
+from kernelproof.numerics.intervals import Estimate
+from kernelproof.numerics.rounding import power_of_two
+from kernelproof.ops.base import Pass
+from kernelproof.ops.sample import NO_SPECIAL_VALUES, LeftOut, Sample, Sampling, scaled, usual_samples
+from kernelproof.ops.weight_only_matmul.problem import WeightOnlyMatmul
+
+POWERS, NAN, INF, LARGE = "scales that are powers of two", "NaN", "Inf", "large values"
+_CODES = 64
+_NOWHERE = -1
+_BEYOND_F16 = 20  # A power of two.
+_ROUNDING_SPREAD = 4  # The errors of rounded weights have random signs. This is seven of their deviations, or more.
+_SUM_DEVIATIONS = 13  # So many of them fit into the type of the partial results, in the exact pass.
+_moments = elementwise(moments)
+
+
+class _Weights(NamedTuple):
+    """The tables of B [term, code], and of its scales and zero points [group, code]."""
+
+    integers: Array
+    scales: Lookup | None = None
+    exponent: int = 0  # Of the power of two that all scales share.
+    are_rounded: bool = False  # A's type does not hold the dequantised weights.
+    zeros: Lookup | None = None
+
+
+def samples(problem: WeightOnlyMatmul, xp: Arrays, sampling: Sampling) -> Iterator[Sample | LeftOut]:
+    if not (problem.m and problem.k):
+        yield LeftOut(NO_SPECIAL_VALUES, "A is empty")
+    distributions = [NAN, INF] if problem.scale_b == "none" else [POWERS, NAN, INF]
+    if problem.dtype is not F16:
+        distributions.append(LARGE)
+    expanded = [(problem.m, _CODES), (problem.n, _CODES)]
+    build = functools.partial(_build, problem)
+    yield from usual_samples(problem, xp, sampling, distributions, build, expanded=expanded)
+
+
+def _build(problem: WeightOnlyMatmul, sample: Sample) -> None:
+    xp, distribution, weight_type = sample.xp, sample.call.distribution, problem.dtype_b
+    rows, columns = sample.index_map("m", problem.m, _CODES), sample.index_map("n", problem.n, _CODES)
+    # Sums that are rounded to 16 bits on the way stay exact only if their terms are few and small.
+    stays_small = sample.call.kind is Pass.EXACT and problem.partials is not F32
+    a = _draw_a(problem, sample, rows.codes, stays_small=stays_small)
+    sample.input("a", a, m=rows.map)
+
+    code, group = Indexes(columns.codes), Indexes(problem.group_count, -2)
+    any_value = weight_type.least, 2**weight_type.bits
+    least, count = (weight_type.middle - 1, 3) if stays_small else any_value
+    integers = _integers(xp, sample.next_key(), Indexes(problem.k, -2), code, least, count)
+    sample.input("b", _two_in_a_byte(xp, integers[0::2], integers[1::2]) if problem.pack else integers, n=columns.map)
+    weights = _Weights(integers)
+    if problem.scale_b != "none":
+        exponent = _BEYOND_F16 if distribution == LARGE else -weight_type.bits - 1
+        are_rounded, binades = sample.call.kind is Pass.ACCURACY, 1 if stays_small else 3
+        scales = _scales(xp, sample.next_key(), group, code, binades, fmt=problem.dtype, fill_mantissa=are_rounded)
+        sample.input("scale_b", scaled(xp, scales, 2.0**exponent, fmt=problem.dtype), n=columns.map)
+        weights = _Weights(integers, Lookup(scales), exponent, are_rounded)
+    if problem.zeros_b:
+        least, count = (weight_type.middle, 1) if stays_small else any_value
+        zeros = _integers(xp, sample.next_key(), group, code, least, count)
+        sample.input("zeros_b", zeros, n=columns.map)
+        weights = weights._replace(zeros=Lookup(zeros))
+    # A kernel that takes the zero points' part from the sum afterwards subtracts one Inf from another.
+    any_non_finite = distribution == INF
+    sample.expect("out", _solve(problem, sample, a, weights), None, any_non_finite, m=rows.map, n=columns.map)
+
+
+def _solve(problem: WeightOnlyMatmul, sample: Sample, a: Array, weights: _Weights) -> Estimate:
+    xp, of_a, codes = sample.xp, _moments(sample.xp, a), weights.integers.shape[1]
+    place = Indexes(problem.k, -2), Indexes(codes), problem.group_length, codes
+    tables = weights.integers, place, weights.scales, weights.zeros, float(problem.dtype_b.middle)
+
+    def terms(*, with_zero_point: bool) -> Terms:
+        total, squares, magnitude = xp.matmul(of_a, _weight_moments(xp, *tables, with_zero_point=with_zero_point))
+        return Terms(total, squares, magnitude, weights.exponent)
+
+    def estimate(sums: Terms, arithmetic: Arithmetic) -> Estimate:
+        is_whole = sample.call.kind is Pass.EXACT
+        return estimate_dot_products(xp, sums, problem.k, arithmetic, sample.sampling.units, whole_numbers=is_whole)
+
+    sums = terms(with_zero_point=problem.zeros_b or problem.dtype_b.middle != 0)
+    reference, bound, undefined = estimate(sums, replace(problem.arithmetic, partials=F32))
+    if problem.partials is not F32:  # A partial result has its zero points taken off already.
+        _, of_partials, undefined = estimate(terms(with_zero_point=False), problem.arithmetic)
+        bound = bound + of_partials
+    if weights.are_rounded:
+        error = problem.dtype.roundoff * 2.0**weights.exponent
+        bound = _with_rounded_weights(xp, bound, sums.squares, sums.magnitude, error)
+    return Estimate(reference, bound, undefined)
+
+
+def _draw_a(problem: WeightOnlyMatmul, sample: Sample, codes: int, *, stays_small: bool) -> Array:
+    distribution, special_at, density = sample.call.distribution, _NOWHERE, 1.0
+    if distribution in (NAN, INF) and problem.k:
+        special_at = sample.next_key() % problem.k
+    if stays_small:
+        density = (2.0**problem.partials.precision / _SUM_DEVIATIONS) ** 2 / max(problem.k, 1)
+    return _shaped(
+        sample.xp,
+        sample.draw((codes, problem.k), problem.dtype, 1 if stays_small else 2),
+        (sample.next_key(), Indexes(codes, -2), Indexes(problem.k)),
+        density,
+        2.0**_BEYOND_F16 if distribution == LARGE else 1.0,
+        (special_at, math.inf if distribution == INF else math.nan),
+    )
+
+
+@elementwise
+def _shaped(
+    xp: Math,
+    value: Array,
+    place: tuple[Array, Array, Array],
+    density: Array,
+    factor: Array,
+    special: tuple[Array, Array],
+) -> Array:
+    """Thin and scale A's values, and put a special one at a term of the first code."""
+    (key, code, term), (special_at, special_value) = place, special
+    value = xp.where(random.uniform(xp, random.random_grid(xp, key, code, term)) < density, value * factor, 0.0)
+    return xp.where((code == 0) & (term == special_at), special_value, value)
+
+
+@elementwise
+def _integers(xp: Math, key: Array, row: Array, code: Array, least: Array, count: Array) -> Array:
+    return xp.to_float(least + random.below(random.random_grid(xp, key, row, code), count))
+
+
+@elementwise
+def _two_in_a_byte(xp: Math, low: Array, high: Array) -> Array:
+    return xp.to_float((xp.to_int(low) & 15) | ((xp.to_int(high) & 15) << 4))
+
+
+@elementwise
+def _scales(
+    xp: Math, key: Array, group: Array, code: Array, binades: Array, *, fmt: Format, fill_mantissa: bool
+) -> Array:
+    bits = random.random_grid(xp, key, group, code)
+    power = power_of_two(xp, random.below(bits, binades))
+    return xp.round(power * (1 + random.uniform(xp, random.more_bits(xp, bits))), fmt) if fill_mantissa else power
+
+
+@elementwise
+def _weight_moments(
+    xp: Math,
+    weight: Array,
+    place: tuple[Array, Array, Array, Array],
+    scales: Lookup | None,
+    zeros: Lookup | None,
+    middle: Array,
+    *,
+    with_zero_point: bool,
+) -> Array:
+    """A weight's value, and the square and the size of all that a kernel may round on the way to it.
+
+    Kernels compute (q - z)·s, or q·s - z·s, or (q - middle)·s + (middle - z)·s.
+    """
+    term, code, group_length, codes = place
+    entry = term // group_length * codes + code
+    scale = 1.0 if scales is None else xp.look_up(scales, entry)
+    zero = middle if zeros is None else xp.look_up(zeros, entry)
+    size = abs(weight - zero)
+    if with_zero_point:
+        size = size + xp.maximum(abs(weight) + abs(zero), abs(weight - middle) + abs(middle - zero))
+    size = size * scale
+    return [(weight - zero) * scale, size * size, size]
+
+
+@elementwise
+def _with_rounded_weights(xp: Math, bound: Array, squares: Array, magnitude: Array, error: Array) -> Array:
+    return bound + error * xp.minimum(_ROUNDING_SPREAD * xp.sqrt(squares), magnitude)

@@ -1,0 +1,206 @@
+"""Matmuls with integer weights, 2:4 sparsity and FP8 groups: their keys, what they allow, and what they catch."""
+
+import itertools
+
+import numpy as np
+import pytest
+
+import kernelproof
+from kernelproof import InputError, check
+from kernelproof.ops import parse_problem
+from kernelproof.ops.matmul import suites
+from kernelproof.ops.matmul.mutants import misplacing
+from kernelproof.ops.mutation import misreading, through_f16, zeroing
+from kernelproof.ops.weight_only_matmul import mutants, numpy_kernel
+from kernelproof.plan import simpler
+from kernelproof.plan.search.space import spaces_of
+from kernelproof.verify.bound_backend import BoundBackend
+from kernelproof.verify.options import Options
+
+pytestmark = pytest.mark.usefixtures("quiet_numpy")
+
+U4 = "matmul:m=9,n=32,k=2048,dtype=bf16,dtype_b=u4,scale_b=1x64,zeros_b=1"
+
+
+def edges(*texts):
+    """The cases that hold all these texts. Reading the whole suite would take a second."""
+    return [parse_problem(f"matmul:{keys}") for keys in suites.edges() if all(text in keys for text in texts)]
+
+
+def correct(problem):
+    return problem.op.numpy_kernel(problem)
+
+
+@pytest.mark.parametrize(
+    ("keys", "why"),
+    [
+        ("dtype=f32,dtype_b=i4", "go with a 16-bit A"),
+        ("dtype_b=i8", "no dtype is given"),
+        ("dtype=f16,dtype_b=f8e4m3,zeros_b=1", "only integer weights have zero points"),
+        ("dtype=f16,dtype_b=u4,zeros_b=1", "there are none; give scale_b"),
+        ("dtype=f16,dtype_b=u4,scale_b=mx", "take none, row, or 1xN"),
+        ("dtype=f16,dtype_b=u4,scale_b=1x0", "take none, row, or 1xN"),
+        ("dtype=f16,dtype_b=i8,pack=1", "an i8 fills one"),
+        ("dtype=f16,dtype_b=i4,pack=1,k=7", "fills no whole bytes"),
+        ("dtype=f16,dtype_b=i4,sparse=b", "sparse does not go with dtype_b=i4"),
+        ("sparse=a,k=6", "must be a multiple of 4"),
+        ("sparse=b,view_b=broadcast_rows", "cannot be broadcast along K"),
+        ("sparse=a,dtype=f4e2m1", "prune FP4 in pairs"),
+        ("groups=3+5,dtype=bf16,scale=row", "are for FP8 inputs"),
+        ("groups=3+5,dtype=bf16,dtype_b=f8e4m3", "mixes only FP8 types"),
+        ("groups=3+5,dtype=f8e4m3,group_axis=k,scale=1x128", "would span two groups"),
+    ],
+)
+def test_keys_that_make_no_sense_say_why(keys, why):
+    with pytest.raises(InputError, match=why):
+        parse_problem(f"matmul:m=8,n=8,{keys}" + ("" if ",k=" in keys else ",k=8"))
+
+
+def test_two_i8_operands_are_still_a_plain_matmul():
+    assert str(parse_problem("matmul:m=1,n=1,k=1,dtype=i8,dtype_b=int8")) == "matmul:m=1,n=1,k=1,dtype=i8"
+
+
+def test_edges_catch_swapped_nibbles_and_one_scale_for_two_groups():
+    for problem in edges("m=17,", "4,", "scale_b=1x", "pack=1")[::5]:
+        assert check(numpy_kernel.kernel(problem, rounds_weights=True), problem)
+        assert check(mutants.SWAPPED_NIBBLES(problem), problem).wrong
+        assert check(mutants.SHARED_SCALES(problem), problem).wrong
+
+
+def expanded(b, scale_b, zeros_b):
+    return b.astype("f4"), scale_b.astype("f4").repeat(64, 0), zeros_b.astype("f4").repeat(64, 0)
+
+
+def with_rounded_products(a, b, scale_b, zeros_b):
+    q, s, z = expanded(b, scale_b, zeros_b)
+    weights = (q * s).astype(a.dtype) - (z * s).astype(a.dtype)
+    return (a.astype("f4") @ weights.astype("f4")).astype(a.dtype)
+
+
+def with_zero_points_last(a, b, scale_b, zeros_b):
+    q, s, z = expanded(b, scale_b, zeros_b)
+    return (a.astype("f4") @ (q * s) - a.astype("f4") @ (z * s)).astype(a.dtype)
+
+
+def with_rounded_parts(a, b, scale_b, zeros_b):
+    q, s, z = expanded(b, scale_b, zeros_b)
+    parts = zip(np.split(a.astype("f4"), 8, 1), np.split((q - z) * s, 8), strict=True)
+    return sum((left @ right).astype(a.dtype) for left, right in parts)
+
+
+@pytest.mark.parametrize("kernel", [with_rounded_products, with_zero_points_last])
+@pytest.mark.parametrize("types", ["dtype=bf16,dtype_b=u4", "dtype=f16,dtype_b=i8"])
+def test_each_usual_way_to_dequantise_passes(kernel, types):
+    kernelproof.assert_correct(kernel, U4.replace("dtype=bf16,dtype_b=u4", types))
+
+
+def test_rounded_parts_need_declaring_and_then_a_lost_term_still_shows():
+    assert not check(with_rounded_parts, U4)
+    problem = parse_problem(f"{U4},partials=bf16")
+    assert check(with_rounded_parts, problem)
+    wide = problem.from_fields(problem.fields() | {"m": "64"})
+    assert "in the exact pass" in check(misreading(correct, a=zeroing(np.s_[:, -1]))(wide), wide).reason
+
+
+@pytest.mark.parametrize("operand", ["a", "scale_b"])
+def test_bf16_that_goes_through_f16_fails(operand):
+    problem = parse_problem(U4)
+    assert check(misreading(correct, **{operand: through_f16})(problem), problem).wrong
+
+
+@pytest.mark.torch
+@pytest.mark.parametrize(
+    "keys",
+    [
+        "dtype=bf16,dtype_b=u4,scale_b=1x32,zeros_b=1,pack=1",
+        "dtype=f16,dtype_b=i4,scale_b=1x128,zeros_b=1,layout=nt",
+        "dtype=bf16,dtype_b=i8,scale_b=row,layout=nt",
+    ],
+)
+def test_torchs_own_kernels_agree_with_our_conventions(keys):
+    verdict = BoundBackend.choose("torch", "cpu", None).check(parse_problem(f"matmul:m=5,n=80,k=256,{keys}"), Options())
+    assert verdict.passed, verdict
+
+
+@pytest.mark.parametrize("side", "ab")
+def test_a_sparse_operand_has_every_pattern_and_no_other(side):
+    problem, seen = parse_problem(f"matmul:m=20,n=20,k=8256,dtype=f16,sparse={side}"), set()
+
+    def kernel(a, b, out):
+        kept = (a if side == "a" else b.T).reshape(-1, 4) != 0
+        seen.update(map(int, np.unique(kept @ [1, 2, 4, 8])))
+        assert np.isfinite(b if side == "a" else a).all()
+        correct(problem)(a, b, out=out)
+
+    kernelproof.assert_correct(kernel, problem)
+    assert seen == {pattern for pattern in range(16) if pattern.bit_count() <= 2}
+
+
+def test_edges_catch_a_wrong_index_for_each_pattern():
+    cases = itertools.cycle(edges("sparse=", "m=33,"))
+    for kept in [*itertools.combinations(range(4), 2), *itertools.combinations(range(4), 1)]:
+        problem, other = next(cases), min(set(range(4)) - set(kept))
+        assert check(correct(problem), problem)
+        assert check(misplacing(kept, (*kept[:-1], other))(problem), problem).wrong
+
+
+@pytest.mark.parametrize("reference", ["expanded", "full"])
+@pytest.mark.parametrize(
+    "keys",
+    ["n=700,k=130,scale=1x128,scale_b=128x128", "n=9,k=20,scale=tensor", "m=70,n=9,group_axis=k,scale=row"],
+)
+def test_the_scales_of_a_neighbouring_group_or_column_fail(keys, reference):
+    problem = parse_problem(f"matmul:dtype=f8e4m3,groups=3+0+70,{keys}")
+    assert check(correct(problem), problem, reference=reference)
+    for axis in (0,) if problem.scale == "tensor" else (0, 2):
+        rolled = misreading(correct, scale_b=lambda scales, axis=axis: np.roll(scales, 1, axis))
+        assert check(rolled(problem), problem, reference=reference).wrong
+
+
+@pytest.mark.torch
+@pytest.mark.parametrize("keys", ["n=32,k=48", "m=16,n=32,group_axis=k"])
+def test_torch_accepts_the_shapes_of_the_scaled_grouped_call(keys):
+    torch = pytest.importorskip("torch")
+    problem = parse_problem(f"matmul:dtype=f8e4m3,groups=16+0+32,layout=nt,scale=row,{keys}")
+    tensors = {
+        spec.name: torch.empty_strided(
+            spec.shape, spec.strides, dtype=getattr(torch, spec.format.array_name), device="meta"
+        )
+        for spec in problem.inputs
+    }
+    assert problem.op.torch_call(problem, True).forward(tensors)["out"].shape == problem.output.shape
+
+
+@pytest.mark.torch
+@pytest.mark.parametrize(
+    "line",
+    [
+        "matmul:m=3,n=5,k=70,dtype=f16,dtype_b=i4,out=f32,scale_b=1x32,zeros_b=1,pack=1",
+        "matmul:n=130,k=130,dtype=f8e4m3,out=f32,groups=3+0+5,scale=1x128,scale_b=128x128",
+        "matmul:m=4,n=5,dtype=f8e4m3,out=f32,groups=3+0+5,group_axis=k,scale=row",
+    ],
+)
+def test_the_reference_of_a_script_passes(line):
+    torch = pytest.importorskip("torch")
+    problem = parse_problem(line)
+
+    def kernel(a, b, group_size=None, **others):
+        tensors = {name: torch.from_numpy(each.astype("f8")) for name, each in {"a": a, "b": b, **others}.items()}
+        return problem.op.torch_reference(problem)(tensors)["out"].float().numpy()
+
+    kernelproof.assert_correct(kernel, problem)
+
+
+def test_a_selection_has_them_only_if_it_asks():
+    assert not any(each.is_asked_for({"bias": ["f16"]}) for each in edges("sparse=") + edges("scale_b=1x"))
+    assert not any(each.is_asked_for({"group_axis": ["m"]}) for each in edges("groups=", "scale="))
+    chosen = kernelproof.problems("edges", dtype_b="int4", scale_b="1x32")
+    assert {parse_problem(line).group_length for line in chosen} == {32}
+
+
+def test_a_search_and_a_shrinking_reach_integer_weights():
+    problem = parse_problem(U4)
+    assert problem.op in {space.op for space in spaces_of(["matmul"])}
+    assert [space.op for space in spaces_of(["matmul:dtype_b=u4,scale_b=1x64"])] == [problem.op]
+    assert simpler.size_keys(problem) == ["m", "n", "k"]
+    assert str(simpler.changed(problem, {"scale_b": None})) == "matmul:m=9,n=32,k=2048,dtype=bf16,dtype_b=u4"
