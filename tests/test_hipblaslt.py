@@ -61,6 +61,47 @@ def test_the_real_suite_gives_every_count_of_upstreams_generator(real, real_data
     assert f"{detail['raw'] - detail['unique']} cases repeat" in part.notes[0]
 
 
+SPMM = """
+Arguments: [function: c_char*64, M: c_int64, N: c_int64, K: c_int64, transA: c_char, transB: c_char, alpha: c_float,
+  a_type: c_char*8, b_type: c_char*8, c_type: c_char*8, d_type: c_char*8, batch_count: c_int32, orderA: c_char,
+  sparse_b: c_bool, alpha_vector_scaling: c_bool, activation_type: c_char*16, activation_arg1: c_float,
+  activation_arg2: c_float]
+Defaults: {function: spmm, M: 8, N: 8, K: 8, transA: N, transB: N, alpha: 1, batch_count: 1, orderA: C,
+  a_type: f16_r, b_type: f16_r, c_type: f16_r, d_type: f16_r, activation_type: none}
+"""
+
+
+@pytest.mark.parametrize(
+    ("fields", "keys", "unsupported"),
+    [
+        ("batch_count: 3, alpha: 2", "alpha=2,sparse=a", ""),
+        ("sparse_b: true, alpha: 2, alpha_vector_scaling: true", "sparse=b,alpha_vector=1", ""),
+        ("activation_type: clippedrelu, activation_arg2: 3", "sparse=a,act=clamp,clamp=0..3", ""),
+        ("activation_type: gelu, activation_arg1: 1", "sparse=a,act=gelu_tanh", ""),
+        ("activation_type: clippedrelu, activation_arg1: 1, activation_arg2: 3", "", "clippedrelu"),
+        ("activation_type: gelu, activation_arg1: 2", "", "scaled_gelu"),
+        ("orderA: R", "", "ordera=r"),
+        ("K: 6", "", "no multiple of 4"),
+        ("function: matmul, sparse_b: true", "", "sparse_b"),
+    ],
+)
+def test_a_case_of_hipsparselt_is_a_sparse_matmul(tmp_path, fields, keys, unsupported):
+    (tmp_path / "spmm.yaml").write_text(f"{SPMM}Tests:\n- {{{fields}}}\n")
+    (case,) = make_plan([str(tmp_path / "spmm.yaml")]).cases
+    if unsupported:
+        assert unsupported in case.unsupported
+    else:
+        assert not case.unsupported
+        assert case.id.partition("#")[0] == f"matmul:m=8,n=8,k=8,dtype=f16,layout=ttt,{keys}"
+
+
+def test_most_of_hipsparselts_real_suite_can_be_checked(real_data):
+    cases = make_plan([str(real_data / "hipsparselt/spmm_gtest.yaml")]).cases
+    checked = [case for case in cases if not case.unsupported]
+    assert (len(cases), len(checked)) == (16105, 15228)
+    assert all(case.problem.sparse in "ab" for case in checked[::50])
+
+
 def test_the_id_of_a_real_case_is_its_problem_as_we_spell_it(real):
     problems = {case.id.partition("#")[0] for case in real[0][::7] if not case.unsupported}
     assert len(problems) > 500

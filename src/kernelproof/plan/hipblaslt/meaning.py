@@ -1,7 +1,7 @@
 """What the fields of a case mean as a problem."""
 
 from collections.abc import Mapping
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any
 
 from kernelproof.errors import InputError
@@ -20,6 +20,7 @@ from kernelproof.plan.bench_calls import (
 from kernelproof.plan.bench_features import FEATURES, QUALIFIERS, SWIZZLED_MX, is_on
 from kernelproof.plan.demands import Demands, solutions_for
 from kernelproof.plan.gemm_ids import Part, raw_part
+from kernelproof.plan.hipblaslt import spmm
 from kernelproof.plan.hipblaslt.schema import Field
 from kernelproof.plan.solutions import Solution
 
@@ -50,6 +51,7 @@ _ARITHMETIC = {
     "math_mode",
     "outofplace",
     *OFFSETS,
+    *spmm.FIELDS,
 }
 # These say where a test runs, and how its own program judges it.
 _UNSAID = """
@@ -63,6 +65,7 @@ _PLACED = ("a", "b", "c", "d", "bias", "scale_alpha_vec", "scale_a", "scale_b") 
 # Any other value of these asks for more than a plain check, whatever a file's defaults are.
 NEUTRAL = {
     **dict.fromkeys(("hmm", "threads", "streams", "devices", "gsu_vector", "wgm_vector", "requires_streamk"), 0),
+    **{f"order{letter}": "C" for letter in "abcd"},  # Column-major, in hipSPARSELt's tests.
     **{"fast_check_inject": -1, "a2a_world": 1},
     # A case's demands are read from the fields that differ from these.
     **{"requested_solution_num": 1, "fast_check_repeat": 1, "repeatability_check": 0, "graph_test": 0, "placement": ""},
@@ -124,7 +127,10 @@ def computation_of(values: Mapping[str, Any], changed: Spelled, fields: Mapping[
     needs |= {"tf32"} if "xf32" in given.get("compute_type", "") else set()
     if any(str(fields[key].store(values[key])) not in "012" for key in ("scaleA", "scaleB") if key in values):
         needs.add("mx")
-    if function not in GEMMS:
+    sparse = spmm.sparse_side(given)
+    if sparse:
+        given = spmm.as_matmul(given)
+    elif function not in GEMMS:
         part = raw_part({"dtype": given.get("a_type", "").removesuffix("_r")}, trouble=not_a_gemm(function))
         return Computation(function, part, (("function", function),), tuple(sorted(needs)))
     if given.get("a_type", "").endswith("_r"):  # Real types ignore imaginary parts.
@@ -136,14 +142,19 @@ def computation_of(values: Mapping[str, Any], changed: Spelled, fields: Mapping[
     if given.get("beta") == "nan":  # It stands for 0 with NaN in C, which is how we check any C that is not to be read.
         given |= {"beta": "0", "c_mode": "inplace" if overwrites_c(given) else "separate"}
     lacking = {key: value for key, value in changed.items() if key not in _ARITHMETIC}
+    if not sparse:
+        lacking |= {key: changed[key] for key in spmm.FIELDS if key in changed}
     try:
         part = arithmetic_of(_call(given), lacking)
     except InputError as error:
         part = raw_part(
             {key: given[key] for key in ("a_type", "alpha", "beta") if key in given}, trouble=_invalid(error)
         )
+    if sparse:
+        part = replace(part, words=part.words + raw_part({"sparse": sparse}).words)
+        given["sparse"] = sparse
     given["beta"] = "0" if given.get("beta", "0") in ("0", "inf", "-inf") else "1"
-    keys = ["function", "beta", "c_mode", "c_equal_d", *["use_e"] * is_on(given, "use_e")]
+    keys = ["function", "beta", "c_mode", "c_equal_d", "sparse", *["use_e"] * is_on(given, "use_e")]
     keys += ["gradient", "bias_vector"] * is_on(given, "gradient")
     keys += [key for key in OFFSETS if is_on(given, key)]
     keys += [key for key in ("a_type", "b_type") if given.get(key) in _NARROW.values()]
@@ -168,7 +179,7 @@ def shape_part_of(shape: Spelled, context: Spelled) -> Part:
         for key in ("lda", "ldb", "ldc") if overwrites_c(context) else ("lda", "ldb", "ldc", "ldd"):
             if int(shape.get(key, least[key])) < least[key]:
                 raise InputError(f"{key}={shape[key]} is less than {least[key]}")
-        return shape_of(_call(shape | context))
+        return shape_of(_call((spmm.shape_of_one(shape) if "sparse" in context else shape) | context))
     except ValueError as error:
         return raw_part(sizes | transposes, trouble=_invalid(error))
 
