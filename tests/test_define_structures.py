@@ -25,15 +25,15 @@ def lookup(table, ids):
 
 
 @pytest.mark.parametrize("is_written", [False, True])
-@pytest.mark.parametrize(("length", "codes"), [(10, 5), (1001, 6), (77, 2)])
+@pytest.mark.parametrize(("length", "codes"), [(10, 5), (1001, 6), (77, 3)])
 def test_a_moved_index_finds_its_code_and_some_reach_each_end(length, codes, is_written, monkeypatch):
     monkeypatch.setattr(pools, "_PANEL", 64)
-    axis, indexes, reached = pools.PoolAxis(length, codes, is_written), np.arange(200.0) % (codes - 1), set()
+    axis, indexes, reached = pools.PoolAxis(length, codes, is_written), np.arange(200.0) % (codes - pools.UNUSED_CODES), set()
     for key in range(2**40, 2**40 + 4):
         moved = axis.moved(HOST, key, indexes).astype(int)
         assert (np.concatenate(axis.panels(HOST, key))[moved] == indexes).all()
         reached.update(moved)
-    assert (max(reached), min(reached) == 0 or codes == 2) == (length - 1, True)
+    assert (max(reached), min(reached) == 0 or codes == 3) == (length - 1, True)
 
 
 def test_the_reference_sees_a_few_entries_of_a_table_and_the_kernel_all(fused_check):
@@ -82,6 +82,21 @@ def test_unique_integers_let_a_scatter_write_in_any_order():
         problem = define(reference, inputs=inputs, sizes={"slots": slots, "tokens": 40})
         seen = calls_of(lambda cache, new, slot: reference(cache, new.flip(0), slot.flip(0)), problem)
         assert ({len(slot.unique()) for *_, slot in seen}, seen[0][2].max()) == ({40}, slots - 1)
+
+
+def test_a_copy_from_one_unused_entry_of_a_pool_to_another_is_caught(fused_check):
+    def reference(cache, new, slot):
+        return cache.index_copy(0, slot, new)
+
+    def kernel(cache, new, slot):
+        cache = reference(cache, new, slot)
+        cache[12_345] = cache[23_456]
+        return cache
+
+    inputs = {"cache": "f32[slots]", "new": "f32[tokens]", "slot": "i64[tokens] 0..slots-1 unique"}
+    problem = define(reference, inputs=inputs, sizes={"slots": 30_000, "tokens": 4})
+    assert fused_check(reference, problem)
+    assert not any(check(kernel, problem, seed=seed) for seed in range(5))
 
 
 def test_sorted_integers_repeat_and_stop_short_in_some_calls():

@@ -1,7 +1,7 @@
 """Axes that a reference only looks up, such as a cache's pages, an embedding's rows or the experts of a layer.
 
 The small problem has a few entries of such a pool. A call spreads them over the real one, and moves the indexes with
-them. No index refers to the last entry, which so stands for all that are unused.
+them. No index refers to the last two entries, which so stand for all that are unused.
 """
 
 import math
@@ -15,6 +15,7 @@ from kernelproof.numerics import random
 from kernelproof.numerics.arrays import Array, Arrays, Indexes, Lookup, Math, elementwise
 from kernelproof.ops.defined.inputs import Input, evaluate, names_in
 
+UNUSED_CODES = 2  # With one, a kernel could copy an unused entry over another unseen.
 _PANEL = 1 << 22
 _FEWEST_ENTRIES = 4
 _BUDGET = 1 << 18  # Elements of a small pool, unless the indexes need more entries.
@@ -38,8 +39,8 @@ class PoolAxis:
         pieces = [Indexes(min(_PANEL, self.length - start), start=start) for start in range(0, self.length, _PANEL)]
         if not self.is_written:
             return [_copied_code(xp, key, each, self.length, self.codes) for each in pieces]
-        places, width = Lookup(xp.asarray(self._places(key))), self.length // (self.codes - 1)
-        return [_placed_code(xp, key, each, places, self.length, width, self.codes - 1) for each in pieces]
+        places, used = Lookup(xp.asarray(self._places(key))), self.codes - UNUSED_CODES
+        return [_placed_code(xp, key, each, places, self.length, self.length // used, used) for each in pieces]
 
     def moved(self, xp: Arrays, key: int, indexes: Array) -> Array:
         """Indexes into the real pool for those into the small one. Negative ones stay as they are."""
@@ -52,7 +53,7 @@ class PoolAxis:
 
     def _places(self, key: int) -> Array:
         """A place for each used code, in a stretch of its own. The pool's last and first entries are among them."""
-        used = self.codes - 1
+        used = self.codes - UNUSED_CODES
         width, stretch = self.length // used, (np.arange(used) + key % used) % used
         within = np.where(stretch == 0, 0, _below(HOST, key, Indexes(used), width))
         places = self.length - 1 - stretch * width - within
@@ -97,7 +98,7 @@ def codes_for(
             needed = max(needed, shape[-1] + 1)
     entry = max(math.prod(each.shape({**sizes, name: 1})) for each in inputs if name in each.dims)
     wanted = min(_SPARSENESS * useful, _SPARSE_BUDGET // entry) if is_sparse else min(useful, _BUDGET // entry)
-    return 1 + max(needed, wanted)
+    return UNUSED_CODES + max(needed, wanted)
 
 
 def _rotation(xp: Math, key: Array, block: Array, codes: Array) -> Array:
@@ -131,7 +132,8 @@ def _copy_of(xp: Math, key: Array, index: Array, element: Array, length: Array, 
 def _placed_code(xp: Math, key: Array, entry: Array, places: Lookup, length: Array, width: Array, used: Array) -> Array:
     stretch = (length - 1 - entry) // width
     code = (xp.where(stretch < used, stretch, used - 1) + used - key % used) % used
-    return xp.narrow(xp.where(xp.look_up(places, code) == entry, code, used), 4)
+    unused = used + random.below(random.random_bits(xp, key + 1, entry), UNUSED_CODES)
+    return xp.narrow(xp.where(xp.look_up(places, code) == entry, code, unused), 4)
 
 
 @elementwise

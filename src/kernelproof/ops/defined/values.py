@@ -24,6 +24,7 @@ from kernelproof.ops.defined.distributions import (
     is_shaped,
 )
 from kernelproof.ops.defined.inputs import Input
+from kernelproof.ops.defined.pools import UNUSED_CODES
 
 # exp overflows f32 from 89, and a square overflows f16 from 256. An eps of 1e-6 matters beside small squares.
 _SCALES = {LARGE: 2.0**7, SMALL: 2.0**-10}
@@ -85,12 +86,12 @@ def draw_inputs(
 ) -> dict[str, Array]:
     """A table for each input. `draw` counts the calls with this distribution, and `broadcast` has constant axes.
 
-    No index refers to the last entry of the sizes in `pools`.
+    No index refers to the last entries of the sizes in `pools`.
     """
     # One NaN in a weight could leave nothing else to check.
     fitting = [each for each in inputs if _non_finite(each, distribution)]
     spoiled = [each for each in fitting if set(each.dims) & set(free)] or fitting[:1]
-    index_sizes = {name: size - (name in pools) for name, size in sizes.items()}
+    index_sizes = {name: size - UNUSED_CODES * (name in pools) for name, size in sizes.items()}
     drawn = {}
     for number, each in enumerate(inputs):
         whole, own_sizes = each.shape(sizes), index_sizes if each.range else sizes
