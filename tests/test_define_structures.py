@@ -28,7 +28,8 @@ def lookup(table, ids):
 @pytest.mark.parametrize(("length", "codes"), [(10, 5), (1001, 6), (77, 3)])
 def test_a_moved_index_finds_its_code_and_some_reach_each_end(length, codes, is_written, monkeypatch):
     monkeypatch.setattr(pools, "_PANEL", 64)
-    axis, indexes, reached = pools.PoolAxis(length, codes, is_written), np.arange(200.0) % (codes - pools.UNUSED_CODES), set()
+    axis, reached = pools.PoolAxis(length, codes, is_written), set()
+    indexes = np.arange(200.0) % (codes - pools.UNUSED_CODES)
     for key in range(2**40, 2**40 + 4):
         moved = axis.moved(HOST, key, indexes).astype(int)
         assert (np.concatenate(axis.panels(HOST, key))[moved] == indexes).all()
