@@ -110,6 +110,7 @@ def test_an_old_fault_in_a_branch_that_forked_before_the_good_commit_is_not_blam
     assert json.loads(history.stdout)["commit"] == culprit
 
 
+@pytest.mark.slow
 def test_a_gtest_step_is_bisected_in_the_combination_that_fails(faulty, tmp_path):
     history = History(tmp_path / "r", ["good", "good", "bad"])
     (history.folder / "kernelproof.yaml").write_text(f"""

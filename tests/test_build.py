@@ -129,6 +129,7 @@ def test_objects_that_are_not_an_earlier_builds_are_never_removed(build, tmp_pat
 
 
 @pytest.mark.triton
+@pytest.mark.slow
 def test_triton_builds_for_every_chip_and_fp8_is_native_only_on_some(build):
     targets = [*CLANGS, "gfx1250-strict", "sm_90a"]
     done = build("fp8_dot.py", "--target", ";".join(targets))
@@ -140,6 +141,7 @@ def test_triton_builds_for_every_chip_and_fp8_is_native_only_on_some(build):
 
 
 @pytest.mark.triton
+@pytest.mark.slow
 def test_two_triton_builds_from_two_folders_are_equivalent(build, cli, tmp_path):
     for name in "ab":
         shutil.copytree(EXAMPLES / "build", tmp_path / name)

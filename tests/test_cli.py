@@ -158,6 +158,7 @@ def test_bad_input_is_exit_2_with_a_way_out(cli, mine, tmp_path, arguments, mess
     assert message in done.stderr
 
 
+@pytest.mark.slow
 def test_a_missing_device_or_an_unwritable_folder_is_exit_3(cli, mine):
     assert cli("run", TINY, "--device", "cuda:63").returncode == 3
     assert cli("run", TINY, "--device", "cpu", "--out", "mine.py/run").returncode == 3
@@ -228,6 +229,7 @@ def test_a_full_disk_is_exit_3():
     assert (done.returncode, done.stderr.endswith("device; the output is not whole\n")) == (3, True)
 
 
+@pytest.mark.slow
 def test_with_json_stdout_has_the_journal_and_nothing_else(cli, mine, tmp_path):
     ran = cli("run", with_m(1), with_m(4), *mine("by_size"), "--backend", "numpy", "--out", "run", "--json")
     for done in (ran, cli("merge", "run", "--out", "merged", "--json")):

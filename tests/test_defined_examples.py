@@ -180,6 +180,7 @@ double = kernelproof.define(lambda x: 2 * x, inputs={"x": "f32[N] -1..1"}, sizes
 """
 
 
+@pytest.mark.slow
 def test_a_wrong_config_is_named_and_its_command_shows_it_again(tmp_path, cli):
     (tmp_path / "k.py").write_text(TUNED)
     module = import_file(str(tmp_path / "k.py"))
@@ -206,6 +207,7 @@ problem = kernelproof.define(
 """
 
 
+@pytest.mark.slow
 def test_it_shrinks_to_a_script(tmp_path, cli):
     (tmp_path / "k.py").write_text(SHRINKS)
     found = json.loads(cli("shrink", "k.py:problem:view=padded", "--backend", "k.py:kernel", "--json").stdout)
@@ -216,6 +218,7 @@ def test_it_shrinks_to_a_script(tmp_path, cli):
     assert subprocess.run([sys.executable, "repro.py"], cwd=tmp_path, check=False).returncode == 0
 
 
+@pytest.mark.slow
 def test_the_command_line_needs_a_kernel_and_has_the_edges(tmp_path, cli):
     (tmp_path / "k.py").write_text(SHRINKS)
     alone = cli("run", "k.py:problem")

@@ -41,6 +41,7 @@ def test_a_job_of_commands_alone_is_no_pass(job, cli):
 
 
 @pytest.mark.parametrize("scrub", ["false", "true"])
+@pytest.mark.slow
 def test_a_suite_that_loses_a_fifth_of_its_tests_is_incomplete(job, cli, scrub):
     def night(**counts):
         return job.run(f"scrub: {scrub}\nsteps: [{{{XML_STEP}}}]", KERNELPROOF_EVENT="nightly", **counts)
@@ -167,6 +168,7 @@ def test_a_cases_step_does_not_fall_back_on_numpy(job):
 
 
 @without_a_gpu
+@pytest.mark.slow
 def test_a_torch_step_does_not_fall_back_on_the_cpu(job):
     pytest.importorskip("torch")
     step = f"{{name: gemm, cases: '{ONE_CASE}', backend: [numpy, torch]}}"
@@ -174,6 +176,7 @@ def test_a_torch_step_does_not_fall_back_on_the_cpu(job):
     assert "would be checking torch on the CPU" in job.stdout
 
 
+@pytest.mark.slow
 def test_every_report_names_the_backend_and_the_device(job, cli):
     shutil.copy(EXAMPLES / "kernels.py", job.folder / "falcon.py")
     step = f"{{name: gemm, cases: '{ONE_CASE}', backend: 'falcon.py:tiled', device: cpu}}"
@@ -250,6 +253,7 @@ def test_a_log_in_which_one_program_ran_nothing_is_no_pass(cli, faulty, tmp_path
 
 
 @pytest.mark.parametrize("inherited", [{"PYTEST_ADDOPTS": "-k ok"}, {"PYTHONOPTIMIZE": "1"}], ids=str)
+@pytest.mark.slow
 def test_an_inherited_variable_hides_no_failing_pytest(job, cli, inherited):
     (job.folder / "helper.py").write_text("def check(): assert False")
     (job.folder / "test_it.py").write_text("import helper\ndef test_ok(): pass\ndef test_bad(): helper.check()")
@@ -284,6 +288,7 @@ def test_a_flaky_rule_may_state_its_rate(cli, faulty, tmp_path, rate, fault, cod
     assert cli("run", "--gtest", faulty, "--rules", "rules.yaml", FAULTS=f"{fault}@4", COUNTER="n").returncode == code
 
 
+@pytest.mark.slow
 def test_every_report_names_flaky_tests(cli, faulty, tmp_path):
     (tmp_path / "rules.yaml").write_text("expect: [{when: {id: '*'}, flaky: race}]")
     done = cli("run", "--gtest", faulty, "--rules", "rules.yaml", "--out", "run", FAULTS="once@4", COUNTER="count")
@@ -316,6 +321,7 @@ expect: [{when: {suite: ruled}, override: {env: [ROCR_VISIBLE_DEVICES=2]}, reaso
     assert "with its own ROCR_VISIBLE_DEVICES, the chip is gfx1100, and gfx942 is wanted" in job.stdout
 
 
+@pytest.mark.slow
 def test_rules_apply_to_the_tests_of_a_commands_results(job, cli):
     text = f"steps: [{{{XML_STEP}}}]\nexpect: [{{when: {{suite: unit, id: t2}}, xfail: known}}]"
     assert job.run(text, FAILED="1") == 0

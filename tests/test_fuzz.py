@@ -63,6 +63,7 @@ def fuzz(cli, kernel, *flags, name=SMALL):
     return cli("fuzz", name, "--backend", f"k.py:{kernel}", "--device", "cpu", "-j", "1", *flags)
 
 
+@pytest.mark.slow
 def test_a_fault_is_found_shrunk_and_scripted_and_then_known(cli, tmp_path):
     done = fuzz(cli, "needs_three_conditions", "--count", 100, "--triage-budget", 10)
     assert done.returncode == 1, done.stdout
@@ -85,6 +86,7 @@ def test_a_fault_is_found_shrunk_and_scripted_and_then_known(cli, tmp_path):
     assert "known" in done.stdout.split("the tail is lost")[0].splitlines()[-1]
 
 
+@pytest.mark.slow
 def test_any_number_of_workers_gets_the_same_problems(cli, tmp_path):
     for workers in (1, 3):
         done = fuzz(cli, "right", "--count", 120, "-j", workers, "--out", workers, name=f"{SMALL},k=5")
@@ -93,6 +95,7 @@ def test_any_number_of_workers_gets_the_same_problems(cli, tmp_path):
     assert first == second
 
 
+@pytest.mark.slow
 def test_a_search_goes_on_after_crashes_and_hangs(cli, tmp_path):
     dying, hanging, passing = (f"{SMALL},k=5,m={m},amax=0,aux=none,alpha_vector=0,scale_d=0" for m in (301, 5, 16))
     flags = ["--count", 10, "--timeout", 1.5, "--triage", 0, "-j", 2, "--json"]
@@ -135,6 +138,7 @@ def test_an_interrupted_search_keeps_its_results_and_is_no_pass(cli, tmp_path):
 
 
 @pytest.mark.torch
+@pytest.mark.slow
 def test_a_defined_problem_is_searched(cli, tmp_path):
     (tmp_path / "k.py").write_text(DEFINED)
     done = fuzz(cli, "wrong_on_ragged_rows", "--count", 5, "--triage", 0, name="k.py:scaled:dtype=f32,rows=3")
@@ -161,6 +165,7 @@ def test_bad_usage(cli, tmp_path, arguments, message):
     assert not (tmp_path / "fuzz-1").exists()
 
 
+@pytest.mark.slow
 def test_a_search_is_a_jobs_step_and_a_nightly_takes_a_new_seed(cli, tmp_path):
     step = {"name": "hunt", "fuzz": [f"{SMALL},k=17,layout=nt"], "count": 12, "for": "5m", "workers": 1}
     step |= {"backend": "k.py:needs_three_conditions", "device": "cpu", "base": "k.py:right"}

@@ -191,6 +191,7 @@ def test_a_run_that_checks_nothing_is_never_green(cli, faulty, arguments, enviro
     assert message in done.stderr
 
 
+@pytest.mark.slow
 def test_googletests_samples_give_the_counts_of_a_direct_run(cli, gtest_build, tmp_path):
     samples = SOURCES / "samples"
     sources = [*samples.glob("sample[1-8]_unittest.cc"), *samples.glob("sample[124].cc"), SOURCES / "src/gtest_main.cc"]

@@ -26,6 +26,7 @@ GUIDES = {
 
 
 @pytest.mark.parametrize("name", [pytest.param(name, marks=marks) for name, marks in GUIDES.items()])
+@pytest.mark.slow
 def test_a_guide(name, tmp_path, request):
     shutil.copytree(EXAMPLES, tmp_path / "examples")
     if name == "lane":

@@ -58,6 +58,7 @@ def rows_of(done):
 
 @needs_test_bed
 @pytest.mark.torch
+@pytest.mark.slow
 def test_coverage_names_the_solution_that_the_backend_runs_and_lines_can_pin_another(cli, prefix, tmp_path):
     cases = [PROBLEM, f"{PROBLEM},alpha=2,act=relu", f"{PROBLEM},view_a=step"]
     done = cli("coverage", *cases, "--library", prefix, "--each-case", "--json")
@@ -104,6 +105,7 @@ def test_coverage_names_the_solution_that_the_backend_runs_and_lines_can_pin_ano
 
 @needs_test_bed
 @pytest.mark.torch
+@pytest.mark.slow
 def test_a_build_that_lacks_a_kernels_code_neither_passes_nor_covers_its_case(cli, tmp_path):
     prefix = make_prefix(tmp_path / "prefix")
     for file in (prefix / "lib/hipblaslt/library").glob("*_DD_*Ailk_Bljk*.co"):
@@ -182,6 +184,7 @@ def faults(tmp_path_factory):
 
 @needs_test_bed
 @pytest.mark.torch
+@pytest.mark.slow
 def test_a_failure_names_the_index_the_kernel_and_the_bench_command(faults):
     index = faults.partition("with index=")[2].partition(",")[0]
     launched = faults.partition("launched: ")[2].partition("\n")[0]
@@ -241,6 +244,7 @@ def beside_another(prefix):
 
 @needs_test_bed
 @pytest.mark.torch
+@pytest.mark.slow
 def test_a_named_library_runs_its_own_kernels_beside_another_copy(beside_another, prefix):
     (file,) = {line for line in beside_another.splitlines() if line.startswith("launched from")}
     assert file.startswith(f"launched from {prefix}/lib/hipblaslt/library/")

@@ -48,6 +48,7 @@ def test_handing_back_follows_no_link(trap):
     assert {(inside / name).lstat().st_uid for name in ("deep", "deep/old", "deep/to-file", "to-folder")} == {1234}
 
 
+@pytest.mark.slow
 def test_only_the_nightly_writes_the_cache_and_the_others_read_it(tmp_path):
     (index := tmp_path / "index/tinysdk").mkdir(parents=True)
     (index / "index.html").write_text('<a href="tinysdk-1.0-py3-none-any.whl">tinysdk-1.0-py3-none-any.whl</a>')

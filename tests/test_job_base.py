@@ -69,6 +69,7 @@ def test_the_example_test_plan(gtest_build, repository, tmp_path):
     assert job.git("worktree", "list").count("\n") == 0
 
 
+@pytest.mark.slow
 def test_each_failure_is_new_not_new_or_intermittent_on_both(repository, tmp_path):
     job = repository
     job.commit({"source": "good", "tests.sh": TESTS, "kernelproof.yaml": COMMAND})
@@ -93,6 +94,7 @@ def test_each_failure_is_new_not_new_or_intermittent_on_both(repository, tmp_pat
     assert list((tmp_path / "tmp").iterdir()) == []
 
 
+@pytest.mark.slow
 def test_a_base_that_does_not_build_changes_no_outcome(repository):
     job = repository
     job.commit({"tests.sh": TESTS, "kernelproof.yaml": COMMAND + "scrub: true"})
@@ -119,6 +121,7 @@ def test_the_base_imports_its_own_code(editable, repository, tmp_path):
     assert "with uncommitted changes" in job.stdout
 
 
+@pytest.mark.slow
 def test_no_test_meets_what_the_base_has_installed_even_after_a_resume(repository, tmp_path):
     job, prefix = repository, tmp_path / "installed"
     install = f'cp source {prefix}; test -z "$STALL" -o $(cat source) = bad || {{ touch $STALL; exec sleep 99; }}'
@@ -138,12 +141,14 @@ def test_no_test_meets_what_the_base_has_installed_even_after_a_resume(repositor
     assert verdicts(job) == {"a": "new", "b": "new"}
 
 
+@pytest.mark.slow
 def test_a_build_that_is_there_already_is_a_base_too(faulty, tmp_path):
     job = Job(tmp_path)
     assert job.run(f"steps: [{{name: g, gtest: {faulty}, triage: 0, base: {faulty}, env: [FAULTS=fail@3]}}]") == 1
     assert verdicts(job) == {"Many.Case3": "not new"}
 
 
+@pytest.mark.slow
 def test_a_program_that_has_no_tests_at_the_base_does_not_make_anothers_failure_new(faulty, tmp_path):
     for folder, name, variables in [
         (".", "a", "FAULTS=fail@3"),
@@ -160,6 +165,7 @@ def test_a_program_that_has_no_tests_at_the_base_does_not_make_anothers_failure_
     assert "its reason on the base differs: Failed illegal address" in job.report["tests"][0]["triage"]
 
 
+@pytest.mark.slow
 def test_a_base_that_would_test_the_jobs_own_program_is_not_built(faulty, repository):
     job = repository
     job.commit({})
@@ -171,6 +177,7 @@ def test_a_base_that_would_test_the_jobs_own_program_is_not_built(faulty, reposi
 
 
 @needs_clang
+@pytest.mark.slow
 def test_a_diff_passes_only_for_the_same_kernels_or_those_that_may_change(tmp_path):
     job = Job(tmp_path)
     build = f"build: {EXAMPLES}/lane/kernels, target: gfx942"
@@ -188,6 +195,7 @@ steps:
     assert list(job.steps.values())[3:] == ["success", "failure", "success", "failure"]
 
 
+@pytest.mark.slow
 def test_a_failure_shows_the_commits_since_it_last_passed(repository):
     job = repository
     files = {"tests.sh": junit("check a grep -q good built"), "kernelproof.yaml": COMMAND.replace("base: HEAD^", "")}

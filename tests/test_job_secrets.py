@@ -66,6 +66,7 @@ def log(request):
     return "\n".join(path.read_text() for path in paths)
 
 
+@pytest.mark.slow
 def test_no_secret_survives_in_any_output(log, tmp_path, cli):
     lines, draw, job = list(planted(log)), random.Random(0), Job(tmp_path)
     stretches = [damaged(lines, draw) for _ in range(60)]
@@ -109,6 +110,7 @@ def talks(a, b):
 """
 
 
+@pytest.mark.slow
 def test_no_number_in_free_text_survives_in_any_output(tmp_path, cli):
     draw, job, summary = random.Random(0), Job(tmp_path), tmp_path / "summary.md"
     (tmp_path / "logs").mkdir()

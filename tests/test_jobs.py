@@ -63,6 +63,7 @@ def test_a_gtest_that_dies_loses_no_other(fault, status, faulty, job):
     assert [(each["status"], bool(each["new"])) for each in job.report["tests"]] == [(status, False)]
 
 
+@pytest.mark.slow
 def test_a_pytest_that_hangs(job):
     assert job.run("steps: [{name: p, pytest: test_it.py, timeout: 2s, triage: 0}]", SECOND="time.sleep(99)") == 1
     assert job.verdict == ("tests_incomplete", "p")
@@ -96,6 +97,7 @@ def test_results_that_prove_nothing_fail_their_step(command, reason, job):
 
 
 @pytest.mark.skipif(not why_no_gpu(), reason="there is a GPU")
+@pytest.mark.slow
 def test_with_no_gpu_nothing_is_built(job):
     assert job.run("target: gfx942\nsteps: [{name: b, run: touch built}]\ncleanup: [{name: c, run: touch tidy}]") == 3
     assert job.verdict == ("setup_failed", "machine")
@@ -106,6 +108,7 @@ def test_with_no_gpu_nothing_is_built(job):
 
 
 @pytest.mark.skipif(not why_no_gpu(), reason="there is a GPU")
+@pytest.mark.slow
 def test_the_chip_is_checked_in_the_jobs_own_environment(job):
     program(job.folder / "sdk", "rocminfo", rocminfo(("gfx942", 1)))
     text = """
@@ -166,6 +169,7 @@ def test_a_killed_job_is_not_green(job, cli):
     assert (report["outcome"], report["failed_step"]) == ("tests_incomplete", "b")
 
 
+@pytest.mark.slow
 def test_a_step_past_its_total_limit_keeps_what_it_found(job):
     text = "steps: [{name: p, pytest: test_it.py, total_timeout: 8s}, {name: q, run: 'true'}]"
     assert job.run(text, SECOND="time.sleep(99)") == 1
@@ -173,6 +177,7 @@ def test_a_step_past_its_total_limit_keeps_what_it_found(job):
     assert list(job.outcomes("p").values()) == ["passed", "not-run", "not-run"]
 
 
+@pytest.mark.slow
 def test_kernel_cases_have_their_rules_lines_and_pictures(job):
     text = f"""
 scrub: true
@@ -216,6 +221,7 @@ def test_the_report_is_sent_nightly_or_on_request_and_never_for_a_pull_request(e
     assert (job.folder / ".kernelproof/history").exists() == (event == "nightly")
 
 
+@pytest.mark.slow
 def test_a_night_with_a_broken_build_does_not_make_old_failures_new(job):
     text = f"""
 steps:
@@ -285,6 +291,7 @@ def test_the_workspace_is_handed_back_after_a_failure(job):
     assert {path.lstat().st_uid for path in job.folder.rglob("*")} == {1234}
 
 
+@pytest.mark.slow
 def test_a_gtest_process_always_gets_to_its_tear_down(faulty, job):
     step = f"{{name: g, gtest: {faulty}, workers: 2, env: [SLOW_MS=1000, 'FAULTS=leak@0,slow@1']}}"
     assert job.run(f"steps: [{step}]") == 1
@@ -297,6 +304,7 @@ def test_pytest_runs_in_the_venv_that_a_step_has_activated(job):
     assert f"install it with: {job.folder}/v/bin/python -m pip install pytest" in job.report["steps"][1]["reason"]
 
 
+@pytest.mark.slow
 def test_what_may_not_do_what_it_seems_to_is_named(faulty, job):
     steps = f"[{{name: g, gtest: {faulty}, filter: 'Many.Case1:Typo.*'}}, {{name: p, pytest: --junitxml=j.xml}}]"
     assert job.run(f"steps: {steps}\nexpect: [{{when: {{version: {{mylib: 2}}}}, skip: old}}]") == 0

@@ -38,6 +38,7 @@ def essence(folder):
     }
 
 
+@pytest.mark.slow
 def test_a_matrix_runs_each_combination_with_the_needs_and_exports_that_agree_with_it(job):
     text = f"""
 steps:
@@ -61,6 +62,7 @@ expect: [{{when: {{suite: t, id: known}}, xfail: known}}]
     assert list(job.steps) == ["make[Lib=off]", "t[Lib=off,N=2]"]
 
 
+@pytest.mark.slow
 def test_a_step_runs_only_for_its_events(job):
     text = f"""
 steps:
@@ -77,6 +79,7 @@ steps:
     assert "without long, after" in job.stdout
 
 
+@pytest.mark.slow
 def test_a_repeated_step_stops_at_its_first_failure(faulty, job):
     text = """
 steps:
@@ -90,6 +93,7 @@ steps:
     assert (job.folder / "starts").read_text().count("\n") >= 1 + 4
 
 
+@pytest.mark.slow
 def test_the_tests_that_a_keyword_leaves_out_are_neither_removed_nor_too_few(faulty, job):
     assert job.run(f"steps: [{{name: g, gtest: {faulty}}}]") == 0
     (header,) = job.folder.glob(".kernelproof/history/*/run.json")  # A run of the same second is not an earlier one.
@@ -136,6 +140,7 @@ def test_a_command_must_load_the_libraries_of_its_prefix(job):
     assert "theirs/libx.so, and not" in job.report["incidents"][0]["reason"]
 
 
+@pytest.mark.slow
 def test_kernel_cases_run_in_the_interpreter_that_a_step_names(job):
     for name in ("stable", "nightly"):
         subprocess.run([sys.executable, "-m", "venv", "--without-pip", job.folder / name], check=True)
@@ -177,6 +182,7 @@ cleanup: [{{name: tidy, run: 'true'}}]
 """
 
 
+@pytest.mark.slow
 def test_merged_shards_equal_a_single_run(faulty, job, cli):
     text = lane(faulty)
     assert job.run(text, "--out", "single") == 1
@@ -194,6 +200,7 @@ def test_merged_shards_equal_a_single_run(faulty, job, cli):
     assert cli("merge", shards[0], "--out", "half").returncode == 2
 
 
+@pytest.mark.slow
 def test_only_the_merge_can_tell_that_too_few_tests_were_checked(faulty, job, cli):
     text = f"steps: [{{name: g, gtest: {faulty}, filter: Many.Case1, min_tests: 2}}]"
     assert [job.run(text, "--shard", f"{n}/2", "--out", f"s{n}") for n in (1, 2)] == [0, 0]
@@ -210,6 +217,7 @@ def test_only_the_merge_can_tell_that_too_few_tests_were_checked(faulty, job, cl
         merge(shards)
 
 
+@pytest.mark.slow
 def test_a_build_that_fails_in_one_shard_fails_the_job_and_other_code_is_refused(faulty, job, cli):
     job = Repository(job.folder)
     text = f"steps: [{{name: b, run: 'test -z \"$BREAK\"'}}, {{name: g, gtest: {faulty}, needs: b}}]"
@@ -237,6 +245,7 @@ def kernel(a, b, out):
 """
 
 
+@pytest.mark.slow
 def test_a_job_that_was_killed_and_resumed_equals_a_single_run(job, tmp_path):
     (job.folder / "k.py").write_text(KERNEL)
     text = f"""
@@ -264,6 +273,7 @@ steps:
     assert essence(job.out) == essence(job.folder / "single")
 
 
+@pytest.mark.slow
 def test_a_resumed_job_builds_again_after_its_clean_up_and_refuses_edited_sources(job):
     job = Repository(job.folder)
     script = 'test -z "$STALL" || { touch reached; exec sleep 99; }\n' + junit("check a test -e built")

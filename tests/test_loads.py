@@ -52,6 +52,7 @@ def run_pytest(cli, tmp_path):
     return run
 
 
+@pytest.mark.slow
 def test_a_gtest_program_that_finds_the_sdks_library_first(prefixes, gtest_build, cli, tmp_path):
     (tmp_path / "t.cc").write_text(
         '#include <gtest/gtest.h>\nextern "C" int gemm();\nTEST(Gemm, Runs) { EXPECT_EQ(gemm(), 0); }\n'
@@ -83,6 +84,7 @@ def test_another_copy_is_seen_however_it_comes(prefixes, run_pytest, how):
     assert (done.returncode, f"it loaded {prefixes['sdk']}.0" in done.stdout) == (1, True)
 
 
+@pytest.mark.slow
 def test_loading_nothing_is_no_pass(prefixes, run_pytest):
     done = run_pytest("pass")
     assert (done.returncode, "none of the libraries" in done.stdout) == (1, True)
@@ -111,6 +113,7 @@ def test_a_relative_path_is_from_the_processs_own_folder(prefixes, run_pytest, f
     assert run_pytest(f"subprocess.run({command}, cwd={folder!r}, check=True)").returncode == code
 
 
+@pytest.mark.slow
 def test_a_link_to_the_sdks_library_is_not_the_prefixs(prefixes, run_pytest, tmp_path):
     (link := tmp_path / "install/lib/libhipblaslt.so").unlink()
     link.symlink_to(prefixes["sdk"])
@@ -140,6 +143,7 @@ def test_in_a_flat_library_the_files_names_give_their_chip(prefixes, run_pytest,
     assert "the chip is gfx942, and it read kernels only for gfx950" in done.stdout
 
 
+@pytest.mark.slow
 def test_reading_no_kernels_is_no_pass_unless_none_are_needed(prefixes, cli, tmp_path):
     (tmp_path / "test_it.py").write_text(f"def test(): import ctypes; ctypes.CDLL({prefixes['install']!r})")
     job, step = Job(tmp_path), "name: p, pytest: test_it.py, loads: install"

@@ -66,6 +66,7 @@ def test_many_pytest_failures_share_processes_too(cli, tmp_path):
     assert (tmp_path / "starts").stat().st_size < 8  # The listing, the batch and three rounds, on a quiet host.
 
 
+@pytest.mark.slow
 def test_max_failures_stops_early_as_incomplete_and_can_be_resumed(cli, faulty, tmp_path):
     arguments = ["run", "--gtest", faulty, "--out", "run", "--triage", 0]
     broken = {"CASES": "40", "EVERY": "slowfail", "SLOW_MS": "20", "STARTUP_MS": "100"}
@@ -108,6 +109,7 @@ def test_an_unrelated_failure_does_not_hide_a_poisoned_test(cli, faulty, tmp_pat
     assert "7 passed, 3 failed" in done.stdout
 
 
+@pytest.mark.slow
 def test_a_poisoned_pytest_is_rerun_with_its_culprit_on_the_base_too(cli, tmp_path):
     source = "seen = []\ndef test_a(): pass\ndef test_b(): seen.append(1)\ndef test_c(): assert not seen\n"
     for folder in ("old", "new"):
@@ -158,6 +160,7 @@ def test_the_name_of_a_variable_stays_text_too(tmp_path):
     assert not list(tmp_path.iterdir())
 
 
+@pytest.mark.slow
 def test_the_command_of_a_kernel_case_fails_again(cli, tmp_path):
     (tmp_path / "k.py").write_text("def wrong(a, b): return a @ b + 1")
     flags = ("--backend", "k.py:wrong", "--seed", 5, "--declare", "tf32", "--triage", 0, "--device", "cpu")

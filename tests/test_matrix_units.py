@@ -69,6 +69,7 @@ def test_each_unit_is_within_the_bound(chip, dtype, k):
 
 
 @pytest.mark.parametrize("chip", ["sm_89", "sm_90"])
+@pytest.mark.slow
 def test_fast_accumulation_fails_until_it_is_declared(chip):
     assert not check(chip, "f8e4m3", 8192)
     assert check(chip, "f8e4m3", 8192, "fast_acc=1")

@@ -179,6 +179,7 @@ def test_the_fused_kernels_fill_and_search_them(line, fused_check, fused_engine)
     assert fused_check(on_any_arrays(problem, fused_engine.device), str(problem))
 
 
+@pytest.mark.slow
 def test_shrink_keeps_the_view_that_matters_and_its_script_shows_the_fault(cli, tmp_path):
     (tmp_path / "k.py").write_text(
         "import numpy as np\n"

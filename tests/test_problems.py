@@ -79,6 +79,7 @@ def test_any_text_is_a_problem_or_a_clear_error(tail):
         assert str(problem).startswith(SIZES)
 
 
+@pytest.mark.slow
 def test_problems_keeps_what_matches_every_field():
     chosen = kernelproof.problems("edges", op="matmul", dtype="bfloat16", layout="nt")
     assert len(chosen) == len(set(chosen)) > 50

@@ -82,6 +82,7 @@ def test_a_fault_is_blamed_on_its_own_test_and_the_rest_pass(run, source, outcom
     assert code == (outcome not in (None, "skipped", "xfailed"))
 
 
+@pytest.mark.slow
 def test_a_test_that_an_expected_failure_breaks_is_flaky(run, tmp_path):
     code, outcomes = run("@pytest.mark.xfail\ndef test_it(): lost.append(1); assert 0")
     assert (code, outcomes.pop("test_it")) == (1, "xfailed")
@@ -161,6 +162,7 @@ def test_an_idle_worker_takes_over_from_a_busy_one(run, tmp_path):
     assert sorted(map(int, (tmp_path / "ran").read_text().split())) == list(range(40))
 
 
+@pytest.mark.slow
 def test_numpys_tests_give_the_counts_of_a_direct_run(cli, tmp_path):
     suite = "--pyargs numpy.linalg.tests.test_linalg numpy.fft numpy._core.tests.test_half -m 'not slow'"
     direct = subprocess.run(
@@ -177,6 +179,7 @@ def test_numpys_tests_give_the_counts_of_a_direct_run(cli, tmp_path):
     assert ours["passed"] > 500
 
 
+@pytest.mark.slow
 def test_a_test_is_repeated_until_it_fails(run, tmp_path):
     source = """
     def count(name):
@@ -197,6 +200,7 @@ def test_a_flag_for_another_kind_of_suite_is_refused(cli, flags):
     assert (done.returncode, f"{flags[0]} is for" in done.stderr) == (2, True)
 
 
+@pytest.mark.slow
 def test_an_interrupted_repeat_keeps_a_failure_that_followed_another(run):
     source = """
     @pytest.mark.xfail

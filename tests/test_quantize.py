@@ -21,6 +21,7 @@ def designed(keys, **changes):
     return kernel(problem, Design(**changes)), problem
 
 
+@pytest.mark.slow
 def test_edge_cases_pass_by_division_and_by_a_reciprocal():
     for number, line in enumerate(kernelproof.problems("edges", op="quantize")[::3]):
         kernelproof.assert_correct(kernel(parse_problem(line), Design(multiplies=number % 2 == 0)), line)

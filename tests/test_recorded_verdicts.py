@@ -58,6 +58,7 @@ def test_a_mutant_gets_its_recorded_verdict(number, seed, quiet_numpy):
     assert recorded_form(mutant.what, verdict) in RECORD[mutant.what][verdict.problem], verdict
 
 
+@pytest.mark.slow
 def test_selftest_catches_every_kind_and_passes_every_correct_kernel(cli):
     done = cli("selftest", "--json")
     rows = [json.loads(line) for line in done.stdout.splitlines()]

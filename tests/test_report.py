@@ -327,6 +327,7 @@ def test_a_failed_send_warns_without_the_url(server, tmp_path):
     assert "/200" not in [path for path, _ in received]
 
 
+@pytest.mark.slow
 def test_a_team_with_only_logs_gets_a_nightly_report(cli, faulty, tmp_path, server):
     def night(name, faults):
         for index in "01":
@@ -433,6 +434,7 @@ def show(browser, tmp_path):
     assert not trouble
 
 
+@pytest.mark.slow
 def test_the_page_searches_groups_draws_and_remembers(show, tmp_path):
     for days, outcome in ((3, "passed"), (2, "failed"), (1, "passed")):
         saved(a_run({"edge1": outcome, "case7": "failed"}, days_ago=days), tmp_path / "history" / str(days))

@@ -59,6 +59,7 @@ def test_triage_stays_within_its_budget(cli, faulty, tmp_path):
     assert {line["triage"] for line in journal(tmp_path / "run")} == {"not rerun: the triage budget was spent"}
 
 
+@pytest.mark.slow
 def test_a_base_build_says_whether_a_failure_is_new(cli, faulty, tmp_path):
     base = tmp_path / "base"
     base.write_text(f'#!/bin/sh\nCASES=5 FAULTS=fail@2 exec {faulty} "$@"\n')
@@ -74,6 +75,7 @@ def test_a_base_build_says_whether_a_failure_is_new(cli, faulty, tmp_path):
     assert "4 failing (2 new)" in cli("report", "run").stdout
 
 
+@pytest.mark.slow
 def test_a_pytest_base_is_a_folder(cli, tmp_path):
     for folder, value in (("old", 1), ("new", 0)):
         (tmp_path / folder).mkdir()
@@ -142,6 +144,7 @@ def interrupt(arguments, folder, when, **environment):
     return process.returncode
 
 
+@pytest.mark.slow
 def test_an_interrupted_tear_down_is_not_green(cli, faulty, tmp_path):
     def all_passed():
         return (tmp_path / "run/results.jsonl").exists() and (tmp_path / "run/results.jsonl").read_text().count(
@@ -170,6 +173,7 @@ def test_victim():
 """
 
 
+@pytest.mark.slow
 def test_an_interruption_does_not_erase_a_failure_that_was_in_doubt(cli, tmp_path):
     (tmp_path / "test_it.py").write_text(POISONED)
     interrupt(["--pytest", "."], tmp_path, (tmp_path / "fresh").exists)
@@ -177,6 +181,7 @@ def test_an_interruption_does_not_erase_a_failure_that_was_in_doubt(cli, tmp_pat
 
 
 @pytest.mark.parametrize("number", [signal.SIGINT, signal.SIGTERM, signal.SIGKILL], ids=lambda each: each.name)
+@pytest.mark.slow
 def test_a_signal_leaves_no_child_and_a_journal_to_resume(cli, faulty, tmp_path, number):
     arguments = ["run", "--gtest", str(faulty), "--out", "run", "--triage", "0"]
     results = tmp_path / "run/results.jsonl"
@@ -240,6 +245,7 @@ def test_last(held):
     [(signal.SIGINT, "module", False), (signal.SIGKILL, "session", False), (signal.SIGKILL, "session", True)],
     ids=["interrupted", "killed", "killed-in-doubt"],
 )
+@pytest.mark.slow
 def test_a_resumed_run_sees_the_tear_down_of_pytests_fixtures(cli, tmp_path, number, scope, xfail):
     (tmp_path / "test_it.py").write_text(LEAKY.replace("SCOPE", scope).replace("XFAIL", str(xfail)))
     arguments = ["run", "--pytest", ".", "--out", "run", "--triage", "0"]
@@ -271,6 +277,7 @@ def test_a_failed_test_does_not_explain_an_error_at_the_end_of_pytests_session(c
     assert "a process ended badly after its last test" in cli("run", "--pytest", ".", "--triage", 0).stdout
 
 
+@pytest.mark.slow
 def test_50_runs_killed_at_random_moments_all_end_with_one_line_for_each_test(faulty, tmp_path):
     rng, cut_short = random.Random(0), 0
     faults = "slow@100,segv@200,slow@400,fail@500,slow@700,skip@800,slow@900,exit0@1500,slow@1900"
@@ -372,6 +379,7 @@ def test_what_a_dead_shard_never_reached_is_not_run(cli, shards, tmp_path):
     assert list(not_passed(tmp_path / "all").values()).count("not-run") == 3
 
 
+@pytest.mark.slow
 def test_merge_refuses_a_missing_shard_a_duplicate_and_another_plan(cli, faulty, shards, tmp_path):
     cli("run", "--gtest", faulty, "--shard", "3/3", "--out", "other", CASES="11")
     for name in ("copy", "twice", "damaged", "future"):

@@ -351,6 +351,7 @@ def test_a_pattern_only_ever_takes_more_away(pieces):
     assert "word" not in with_one
 
 
+@pytest.mark.slow
 def test_the_variables_patterns_hold_wherever_text_is_given_out(cli, tmp_path):
     (tmp_path / "a.log").write_text("[ RUN      ] A.falcon\n")
     (tmp_path / "kernelproof.yaml").write_text("version: 1\nsteps: [{name: a, run: 'kernel=falcon; echo a$kernel'}]")

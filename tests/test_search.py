@@ -142,6 +142,7 @@ def test_all_pairs_of_kinds_are_covered_and_then_triples():
     assert search.seen.triples > search.seen.pairs > 150
 
 
+@pytest.mark.slow
 def test_little_time_goes_where_the_backend_refuses():
     def takes(problem):
         return problem.op is REGISTRY["matmul"] and problem.dtype.name in ("f16", "bf16") and problem.batch == 1
@@ -152,6 +153,7 @@ def test_little_time_goes_where_the_backend_refuses():
     assert last > 0.7
 
 
+@pytest.mark.slow
 def test_a_fault_that_costs_a_worker_is_avoided_once_it_is_found():
     def crashes(problem):
         return problem.layout == "nhwc" and problem.dtype.name == "f16"
@@ -162,6 +164,7 @@ def test_a_fault_that_costs_a_worker_is_avoided_once_it_is_found():
     assert 0 < 4 * sum(map(crashes, problems)) < sum(map(crashes, unheeded))
 
 
+@pytest.mark.slow
 def test_the_search_stays_near_problems_that_launch_new_kernels():
     def is_rich(problem):
         return problem.transposed and problem.layout == "nhwc"
@@ -173,6 +176,7 @@ def test_the_search_stays_near_problems_that_launch_new_kernels():
     assert steered > 1.5 * plain
 
 
+@pytest.mark.slow
 def test_operands_cross_the_limits_of_32_bits_where_memory_allows():
     search = Search(spaces_of(["attention:dtype=bf16,mask=add,mask_axes=bhqk,backward=0"]), GPU, 0)
     (explorer,) = search.explorers

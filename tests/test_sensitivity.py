@@ -78,6 +78,7 @@ def test_one_wrong_value_is_found_wherever_it_is(seed, mode, arrays, tiny_pieces
 
 
 @pytest.mark.torch
+@pytest.mark.slow
 def test_the_torch_backend_passes_the_smoke_suite_but_for_its_gelu(cli, tmp_path):
     """With AVX-512, torch's GELU overflows."""
     cli("run", "smoke", "--backend", "torch", "--device", "cpu", "--triage", 0, "--out", "r")

@@ -37,6 +37,7 @@ def calls_of(line):
     return calls
 
 
+@pytest.mark.slow
 def test_the_usual_designs_pass_the_edge_cases():
     designs = list(DESIGNS.values())
     for number, problem in enumerate(EDGES[::2]):

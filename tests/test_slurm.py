@@ -10,6 +10,7 @@ from support import by_id
 HERE = Path(__file__).parent
 
 
+@pytest.mark.slow
 def test_a_slurm_arrays_merged_result_equals_a_single_runs(cli, faulty, tmp_path):
     if not all(map(shutil.which, ("slurmctld", "slurmd", "sbatch", "ip", "unshare"))) or os.geteuid():
         pytest.skip("needs root, and Debian's slurmctld, slurmd, slurm-client and iproute2")

@@ -65,6 +65,7 @@ def run(suite, tmp_path, *options):
     [(NUMPY_SUITE, ("-n", "1"), 1), pytest.param(TORCH_SUITE, (), 0, marks=pytest.mark.torch)],
     ids=["numpy", "torch"],
 )
+@pytest.mark.slow
 def test_it_lists_just_the_weak_lines_and_changes_no_outcome(suite, options, code, tmp_path):
     done = run(suite, tmp_path, *options)
     due = [(str(at), line.partition("  # ")[2]) for at, line in enumerate(suite.split("\n"), 1) if "  # " in line]
