@@ -98,7 +98,7 @@ def fates_on(target: Target, cases: Iterable[Case]) -> dict[str, Fate]:
 
 
 def cases_on(target: Target, cases: Sequence[Case]) -> tuple[list[Case], dict[str, Fate]]:
-    """Those that exist on a chip, and what their files expect of some of them."""
+    """Return the cases that exist on a chip, and what their files expect of some of them."""
     fates = fates_on(target, cases)
     absent = {name for name, fate in fates.items() if fate.effect is Effect.ABSENT}
     if len(absent) == len(cases):

@@ -86,7 +86,7 @@ class Binding:
         return bool(self.state) and named >= self.structure.child(0).num_children + len(self.state)
 
     def _sources(self, module: Module) -> dict[str, int]:
-        """For each of a module's tensors that stands for one of the reference's, the place of that one."""
+        """Map the name of each tensor of a module to the place of the reference's tensor that it stands for."""
         own, sources = {name: tuple(each.shape) for name, each in _state_of(module).items()}, dict[str, int]()
         places = {name: at for at, name in enumerate(self.state)}
 

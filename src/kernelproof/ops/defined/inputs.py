@@ -123,7 +123,7 @@ class Input:
 
     @property
     def infinities(self) -> tuple[float, ...]:
-        """Those that it may hold."""
+        """The infinities that this input may hold."""
         if not (self.is_unbounded and self.format.has_inf):
             return ()
         return tuple(float(name) for name in ("+inf", "-inf") if name not in self.without)

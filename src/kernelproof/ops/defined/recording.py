@@ -136,7 +136,7 @@ class Recording:
 
     @property
     def distinct_axes(self) -> list[int | None]:
-        """For each result, the axis along which it holds the indexes of a top-k or a sort."""
+        """The axis along which each result holds the indexes of a top-k or a sort, or None if it holds none."""
         return [each and each[0] for each in self._ranked]
 
     def exact(self, small: SmallProblem) -> list[Array]:

@@ -149,7 +149,7 @@ class Noise:
         return value
 
     def _with_other_spread(self, step: Step, arguments: list[Any], keywords: dict[str, Any], result: Tensor) -> Tensor:
-        """In the first noisy runs, NaN and Inf spread as in another algorithm."""
+        """Let NaN and Inf spread through a step as another algorithm would, in the first noisy runs."""
 
         def take(operands: list[Any]) -> Any:
             return take_for_all_runs(step, [*operands, *arguments[len(operands) :]], keywords, self._runs)[0]

@@ -10,7 +10,7 @@ _STRIP = 1 << 22  # Weights that are dequantised at a time.
 
 
 def kernel(problem: WeightOnlyMatmul, *, rounds_weights: bool = False) -> Kernel:
-    """With `rounds_weights`, it rounds them to A's type, as a kernel on matrix units does."""
+    """Make a correct kernel. `rounds_weights` rounds the weights to A's type, as a kernel on matrix units does."""
 
     @np.errstate(all="ignore")
     def weight_only(a: Array, b: Array, out: Array, scale_b: Array = None, zeros_b: Array = None, **_: object) -> None:

@@ -154,8 +154,11 @@ def computation_of(values: Mapping[str, Any], changed: Spelled, fields: Mapping[
         part = replace(part, words=part.words + raw_part({"sparse": sparse}).words)
         given["sparse"] = sparse
     given["beta"] = "0" if given.get("beta", "0") in ("0", "inf", "-inf") else "1"
-    keys = ["function", "beta", "c_mode", "c_equal_d", "sparse", *["use_e"] * is_on(given, "use_e")]
-    keys += ["gradient", "bias_vector"] * is_on(given, "gradient")
+    keys = ["function", "beta", "c_mode", "c_equal_d", "sparse"]
+    if is_on(given, "use_e"):
+        keys.append("use_e")
+    if is_on(given, "gradient"):
+        keys += ["gradient", "bias_vector"]
     keys += [key for key in OFFSETS if is_on(given, key)]
     keys += [key for key in ("a_type", "b_type") if given.get(key) in _NARROW.values()]
     if given.get("scalea") == SWIZZLED_MX:

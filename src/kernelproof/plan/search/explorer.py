@@ -84,7 +84,7 @@ class Explorer:
         return "they are too large for this device" if self._has_had_valid_keys else self._contradiction
 
     def next_problem(self) -> Drawn | None:
-        """None if no further problem can be found."""
+        """Draw the next problem to check, or return None if no further one can be found."""
         for attempt in range(_MOST_ATTEMPTS):
             for fields in self._candidates():
                 drawn = self._valid(fields, heeds_experience=attempt < _PATIENCE)

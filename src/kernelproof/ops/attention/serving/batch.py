@@ -94,7 +94,7 @@ def draw_cache(problem: Serving, sample: Sample, batch: Batch) -> Cache:
 
 
 def _draw_codes(problem: Serving, sample: Sample, count: int) -> Integers:
-    """As `Sample.index_map`, but on the host."""
+    """Give each sequence of the batch one of `count` codes, in an array on the host."""
     if count == problem.batch:
         return np.arange(count)
     key, digit = sample.next_key(), None

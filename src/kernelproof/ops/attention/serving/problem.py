@@ -69,7 +69,7 @@ class Serving(Attention, others=("sinks", "lse", *INDEX_OPERANDS, *SCALE_OPERAND
             raise InputError("masked_rows=1 says that some queries see no key, and here all do; leave it out")
 
     def from_fields(self, fields: Mapping[str, str]) -> Problem:
-        """Without the keys of serving, it is a plain attention."""
+        """Make the problem that these fields state, which is a plain attention if they have no key of serving."""
         problem: Problem = _make_problem(self.name, fields)
         return problem
 
