@@ -5,10 +5,11 @@ from pathlib import Path
 
 import numpy as np
 import pytest
+from code_objects import compile_hip, needs_clang
+
 from amd.interpreter import dispatch
 from amd.interpreter.code_objects import read_kernels
 from amd.interpreter.errors import InterpreterError, UnknownInstruction
-from code_objects import compile_hip, needs_clang
 
 pytestmark = needs_clang
 EDGES = [0, 1, 2, 31, 32, 0xFFFF, 0x7FFFFFFF, 0x80000000, 0xFFFFFFFE, 0xFFFFFFFF]
