@@ -32,6 +32,11 @@ if why_no_gpu():
     os.environ["TRITON_INTERPRET"] = "1"
 
 
+def pytest_itemcollected(item):
+    if item.get_closest_marker("gpu") or item.get_closest_marker("triton") or "fused_engine" in item.fixturenames:
+        item.add_marker("uses_gpu")
+
+
 def pytest_runtest_setup(item):
     for package in ("torch", "triton"):
         if item.get_closest_marker(package) and importlib.util.find_spec(package) is None:

@@ -17,7 +17,7 @@ EDGES = [0, 1, 2, 31, 32, 0xFFFF, 0x7FFFFFFF, 0x80000000, 0xFFFFFFFE, 0xFFFFFFFF
 
 class Gpu:
     def __init__(self, chip):
-        source = Path(__file__).with_name("amd").joinpath("small_kernels.hip").read_text()
+        source = Path(__file__).with_name("small_kernels.hip").read_text()
         self.chip = chip
         self.kernels = {kernel.name: kernel for kernel in read_kernels(memoryview(compile_hip(source, chip)))}
 

@@ -1,4 +1,4 @@
-"""The backend hipblaslt and `coverage --library` as commands. tests/test_amd_kernels.py checks the kernels' numbers."""
+"""The backend hipblaslt and `coverage --library` as commands. test_amd_kernels.py checks the kernels' numbers."""
 
 import json
 import os

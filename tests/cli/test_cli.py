@@ -13,7 +13,6 @@ from support import COMMAND, EXAMPLES, journal, why_no_gpu
 
 from kernelproof.cli import app
 
-ROOT = Path(__file__).parent.parent
 TINY, HUGE = "matmul:m=8,n=8,k=8,dtype=f32", "matmul:m=16777216,n=16777216,k=8,dtype=f32"
 KERNELS = """
 import os
@@ -195,7 +194,7 @@ def test_a_terminal_gets_a_progress_bar():
 
 
 def test_what_list_prints_is_an_input(cli, tmp_path):
-    listed = cli("list", ROOT / "examples/cases.yaml").stdout
+    listed = cli("list", EXAMPLES / "cases.yaml").stdout
     (tmp_path / "again.txt").write_text(listed)
     assert len(listed.splitlines()) == 14
     assert [json.loads(line)["id"] for line in cli("list", "again.txt", "--json").stdout.splitlines()] == listed.split()

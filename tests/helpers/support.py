@@ -51,7 +51,7 @@ def not_passed(folder):
     return {name: line["outcome"] for name, line in by_id(folder).items() if line["outcome"] != "passed"}
 
 
-EXAMPLES = Path(__file__).parent.parent / "examples"
+EXAMPLES = Path(__file__).parents[2] / "examples"
 
 
 def program(folder, name, output, code=0):

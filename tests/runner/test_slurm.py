@@ -17,7 +17,7 @@ def test_a_slurm_arrays_merged_result_equals_a_single_runs(cli, faulty, tmp_path
     faults = {"CASES": "200", "FAULTS": "fail@3,segv@50,skip@51,exit0@199"}
     path = {"PATH": f"{Path(sys.executable).parent}{os.pathsep}{os.environ['PATH']}"}
     arguments = ["--gtest", faulty, "matmul:m=8,n=8,k=8", "matmul:m=9,n=8,k=8", "--device", "cpu"]
-    command = [HERE / "one-node-slurm.sh", HERE.parent / "examples/slurm-array.sh", "3", "array", *arguments]
+    command = [HERE / "one-node-slurm.sh", HERE.parents[1] / "examples/slurm-array.sh", "3", "array", *arguments]
     done = subprocess.run(
         command, cwd=tmp_path, env=os.environ | faults | path, capture_output=True, text=True, timeout=180, check=False
     )

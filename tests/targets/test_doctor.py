@@ -208,6 +208,7 @@ def test_rocminfo_output_from_before_the_variable_was_set(captured):
     assert (len(found.gpus), found.refusals) == (1, [])
 
 
+@pytest.mark.uses_gpu
 def test_the_command_on_this_machine(cli):
     found = json.loads(cli("doctor", "--json").stdout)
     if why_no_gpu():
