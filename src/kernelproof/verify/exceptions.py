@@ -25,11 +25,11 @@ _OWN_PLACES = (
     "devices",
     "backends/autotune.py",
     "ops/calling.py",
-    "ops/defined/allocations.py",
-    "ops/defined/binding.py",
-    "ops/defined/own_operators.py",
-    "ops/defined/calling.py",
-    "ops/defined/calls.py",
+    "ops/defined/checking/allocations.py",
+    "ops/defined/spec/binding.py",
+    "ops/defined/spec/own_operators.py",
+    "ops/defined/checking/calling.py",
+    "ops/defined/spec/calls.py",
 )
 
 

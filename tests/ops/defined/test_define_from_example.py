@@ -230,8 +230,8 @@ def test_a_definition_costs_nothing_at_any_size_and_a_check_says_what_does_not_f
 
 @pytest.fixture
 def all_heavy(monkeypatch):
-    monkeypatch.setattr("kernelproof.ops.defined.recording._MOST_WORK", 0)
-    monkeypatch.setattr("kernelproof.ops.defined.rounding._MOST_POOLED", 1000)
+    monkeypatch.setattr("kernelproof.ops.defined.bound.recording._MOST_WORK", 0)
+    monkeypatch.setattr("kernelproof.ops.defined.bound.rounding._MOST_POOLED", 1000)
 
 
 def test_a_heavy_problem_is_solved_with_few_runs_and_with_all_before_it_fails(all_heavy, fused_check, monkeypatch):
@@ -241,8 +241,8 @@ def test_a_heavy_problem_is_solved_with_few_runs_and_with_all_before_it_fails(al
     for checking in (check, fused_check):
         assert checking(model, problem)
         assert "0.10% too large" in checking(lambda x: 1.001 * model(x), problem).cause
-    monkeypatch.setattr("kernelproof.ops.defined.recording._with_neighbours", lambda xp, farthest: farthest)
-    monkeypatch.setattr("kernelproof.ops.defined.recording._FEW_RUNS", 1)
+    monkeypatch.setattr("kernelproof.ops.defined.bound.recording._with_neighbours", lambda xp, farthest: farthest)
+    monkeypatch.setattr("kernelproof.ops.defined.bound.recording._FEW_RUNS", 1)
     assert check(lambda x: model(x.flip(0)).flip(0) * (1 + 2e-7), problem, seed=1)
 
 

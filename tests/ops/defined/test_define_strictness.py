@@ -9,7 +9,7 @@ import pytest
 import kernelproof
 from kernelproof import assert_correct, check
 from kernelproof.devices.numpy_arrays import HOST
-from kernelproof.ops.defined import maps
+from kernelproof.ops.defined.draws import maps
 
 torch = pytest.importorskip("torch")
 functional = torch.nn.functional

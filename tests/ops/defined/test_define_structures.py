@@ -7,7 +7,7 @@ import pytest
 
 from kernelproof import InputError, assert_correct, assert_matches, check, define
 from kernelproof.devices.numpy_arrays import HOST
-from kernelproof.ops.defined import pools
+from kernelproof.ops.defined.draws import pools
 
 torch = pytest.importorskip("torch")
 functional = torch.nn.functional
@@ -287,7 +287,7 @@ def test_a_chunked_kernel_passes_against_its_recurrence_and_a_small_error_does_n
 
 
 def test_the_host_takes_a_gpus_tables_of_a_long_problem(fused_check, monkeypatch):
-    monkeypatch.setattr("kernelproof.ops.defined.recording._MOST_STEPS", 0)
+    monkeypatch.setattr("kernelproof.ops.defined.bound.recording._MOST_STEPS", 0)
     problem = define(lambda x: x * x.sigmoid(), inputs={"x": "bf16[rows,64] -3..3"}, sizes={"rows": 64}, free="rows")
     assert "too large" in fused_check(lambda x: 1.05 * x * x.sigmoid(), problem).cause
 

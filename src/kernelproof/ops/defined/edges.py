@@ -5,10 +5,11 @@ from collections.abc import Iterator, Mapping, Sequence
 
 import torch
 
+from kernelproof.devices import open_device
 from kernelproof.devices.numpy_arrays import HOST
 from kernelproof.errors import InputError
-from kernelproof.ops.defined.placement import AS_IN_EXAMPLE, VIEWS
 from kernelproof.ops.defined.problem import Defined
+from kernelproof.ops.defined.spec.placement import AS_IN_EXAMPLE, VIEWS
 from kernelproof.ops.sample import Sample, Sampling
 from kernelproof.ops.suite_parts import GRID_LIMIT, LIMITS, past
 
@@ -22,7 +23,9 @@ _ROOM = 2  # For the kernel's own buffers, in times the operands.
 def edges_and_huge(
     problem: Defined, views: Sequence[str], grad_views: Sequence[str], memory_bytes: int | None
 ) -> list[Defined]:
-    return [*edges(problem, views, grad_views), *huge(problem, _gpu_bytes() if memory_bytes is None else memory_bytes)]
+    if memory_bytes is None:  # All of the GPU's memory and not what is free, since pytest's workers must agree.
+        memory_bytes = open_device("cuda:0").total_bytes() if torch.cuda.is_available() else 0
+    return [*edges(problem, views, grad_views), *huge(problem, memory_bytes)]
 
 
 def edges(problem: Defined, views: Sequence[str], grad_views: Sequence[str]) -> list[Defined]:
@@ -60,11 +63,6 @@ def huge(problem: Defined, memory_bytes: int | None = None) -> list[Defined]:
         sizes = (GRID_LIMIT + 2, *(past(limit, each) + spare for limit in LIMITS[1:]))
         cases += filter(None, (_at(base, {name: size}) for size in sizes))
     return [case for case in cases if memory_bytes is None or _ROOM * _bytes(case) <= memory_bytes]
-
-
-def _gpu_bytes() -> int:
-    """All of the GPU's memory and not what is free, since pytest's workers must agree on the cases."""
-    return int(torch.cuda.get_device_properties(0).total_memory) if torch.cuda.is_available() else 0
 
 
 def _sizes(defined: int) -> list[int]:

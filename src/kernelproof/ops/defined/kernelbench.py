@@ -5,10 +5,10 @@ from types import ModuleType
 
 import torch
 
-from kernelproof.ops.defined import reference
-from kernelproof.ops.defined.binding import Binding, as_kernelbench_builds
-from kernelproof.ops.defined.example import from_example
+from kernelproof.ops.defined.example.inference import from_example
 from kernelproof.ops.defined.problem import Defined, problem_of
+from kernelproof.ops.defined.spec import reference
+from kernelproof.ops.defined.spec.binding import Binding, as_kernelbench_builds
 
 MODEL = "Model"
 

@@ -5,8 +5,8 @@ from collections.abc import Mapping
 from kernelproof.config.python_file import import_file
 from kernelproof.errors import InputError, unknown
 from kernelproof.ops.defined import edges, kernelbench
-from kernelproof.ops.defined.placement import VIEWS
 from kernelproof.ops.defined.problem import Defined
+from kernelproof.ops.defined.spec.placement import VIEWS
 
 
 def load(file: str, name: str, fields: Mapping[str, str]) -> Defined:

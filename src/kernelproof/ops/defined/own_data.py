@@ -12,16 +12,16 @@ from torch.utils.dlpack import from_dlpack
 
 from kernelproof.numerics.arrays import Arrays
 from kernelproof.ops.base import Lazy
-from kernelproof.ops.defined import reference
-from kernelproof.ops.defined.binding import Binding
-from kernelproof.ops.defined.calls import listed
-from kernelproof.ops.defined.definition import Definition, check_arguments
-from kernelproof.ops.defined.example import device_of_example, plain_inputs
-from kernelproof.ops.defined.probing import OnlyTorch
+from kernelproof.ops.defined.checking.samples import Calls
+from kernelproof.ops.defined.draws.structured import Kept
+from kernelproof.ops.defined.example.inference import device_of_example, plain_inputs
+from kernelproof.ops.defined.probing.probe import OnlyTorch
+from kernelproof.ops.defined.probing.signature import Signature, described
 from kernelproof.ops.defined.problem import Defined, problem_of
-from kernelproof.ops.defined.samples import Calls
-from kernelproof.ops.defined.signature import Signature, described
-from kernelproof.ops.defined.structured import Kept
+from kernelproof.ops.defined.spec import reference
+from kernelproof.ops.defined.spec.binding import Binding
+from kernelproof.ops.defined.spec.calls import listed
+from kernelproof.ops.defined.spec.definition import Definition, check_arguments
 from kernelproof.ops.sample import Sample, Sampling
 
 

@@ -13,14 +13,14 @@ from kernelproof.errors import InputError, about
 from kernelproof.numerics.formats import BF16, F16, Format
 from kernelproof.numerics.tensor_spec import TensorSpec
 from kernelproof.ops.base import ANY_VALUE, Lazy, Op, Problem
-from kernelproof.ops.defined.binding import Binding
-from kernelproof.ops.defined.definition import Definition, Names, check_arguments, parse_inputs
-from kernelproof.ops.defined.example import from_example
-from kernelproof.ops.defined.independence import Output
-from kernelproof.ops.defined.inputs import Input, unused
-from kernelproof.ops.defined.placement import AS_IN_EXAMPLE, VIEWS, Layout, place
-from kernelproof.ops.defined.signature import Signature, signature_of
-from kernelproof.ops.defined.structured import Kept
+from kernelproof.ops.defined.draws.structured import Kept
+from kernelproof.ops.defined.example.inference import from_example
+from kernelproof.ops.defined.probing.independence import Output
+from kernelproof.ops.defined.probing.signature import Signature, signature_of
+from kernelproof.ops.defined.spec.binding import Binding
+from kernelproof.ops.defined.spec.definition import Definition, Names, check_arguments, parse_inputs
+from kernelproof.ops.defined.spec.inputs import Input, unused
+from kernelproof.ops.defined.spec.placement import AS_IN_EXAMPLE, VIEWS, Layout, place
 from kernelproof.ops.key_values import (
     MOST_ELEMENTS,
     choice,
@@ -99,10 +99,10 @@ def problem_of(
         "defined",
         kind or Defined,
         Schema([*keys, *Schema.of(Defined, "").keys.values()]),
-        samples=samples or Lazy(f"{_PACKAGE}.samples:samples"),
-        torch_call=Lazy(f"{_PACKAGE}.torch_call:torch_call"),
-        explain=Lazy(f"{_PACKAGE}.causes:explain"),
-        caller=Lazy(f"{_PACKAGE}.calling:DefinedCaller"),
+        samples=samples or Lazy(f"{_PACKAGE}.checking.samples:samples"),
+        torch_call=Lazy(f"{_PACKAGE}.checking.torch_call:torch_call"),
+        explain=Lazy(f"{_PACKAGE}.checking.causes:explain"),
+        caller=Lazy(f"{_PACKAGE}.checking.calling:DefinedCaller"),
         has_torch_reference=True,
     )
     view = AS_IN_EXAMPLE if any(each.layout for each in definition.inputs) else VIEWS[0]
@@ -321,11 +321,7 @@ class Defined(Problem):
         example = self.definition.example
         allowed = {"the default stream": self.stream == "default", "TF32 in convolutions": self.tf32_conv}
         declared = " and ".join(what for what, is_declared in allowed.items() if is_declared)
-        return (
-            f"as KernelBench does, it allows {declared}"
-            if example and example.functions is not None and declared
-            else ""
-        )
+        return f"as KernelBench does, it allows {declared}" if example and example.is_kernelbench and declared else ""
 
     @property
     def name(self) -> str:

@@ -1,0 +1,1 @@
+"""Make a definition from the arguments of one call."""

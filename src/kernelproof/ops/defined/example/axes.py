@@ -1,0 +1,121 @@
+"""Find which axes of an example's tensors must have one length, by trying the reference on small pieces of them."""
+
+import contextlib
+import itertools
+import math
+from collections.abc import Callable, Collection, Mapping, Sequence
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from kernelproof.errors import InputError
+from kernelproof.ops.defined.probing.probe import caps_below, smaller_sizes
+from kernelproof.ops.defined.spec import reference
+from kernelproof.ops.defined.spec.calls import listed
+from kernelproof.ops.defined.spec.own_operators import CalledFunctions
+
+Axis = tuple[str, int]  # An input's name, and the number of one of its axes.
+_INDEXES, _CHEAP = (torch.int32, torch.int64), 1 << 12
+_MOST_TRIALS = 80  # In search of the groups among the axes of one length.
+
+
+class Pieces:
+    """The least corner of each example that the reference takes, on the CPU.
+
+    Attributes:
+        tensors: Those corners.
+        results: What the reference gives for them.
+        functions: The names of the torch functions that it calls.
+        written: The inputs that the reference writes to.
+    """
+
+    def __init__(self, function: Callable[..., Any], examples: Mapping[str, Tensor], redrawn: Collection[str]) -> None:
+        """The integers in `redrawn` have a range of their own, so zeros stand for them."""
+        self._function, self._examples, self._redrawn = function, examples, redrawn
+        lengths = {str(length): length for each in examples.values() for length in each.shape}
+
+        def cost(capped: Mapping[str, int]) -> float:
+            return sum(math.prod(capped[str(length)] for length in each.shape) for each in examples.values())
+
+        # Cutting may leave an index out of range, which a few of torch's operators do not check.
+        has_indexes = any(each.dtype in _INDEXES and name not in redrawn for name, each in examples.items())
+        self._may_cut = not has_indexes or cost(lengths) > _CHEAP
+        pieces = map(self._cut, smaller_sizes(lengths, lengths if self._may_cut else (), cost))
+        self.tensors: dict[str, Tensor] = next(filter(self._accepts, pieces), {}) or self._cut(lengths)
+        given = {name: each.clone() for name, each in self.tensors.items()}
+        with reference.blamed(", given the example,", advice="It must also work on the CPU, where `define` tries it"):
+            self.results = self._run(given, called := CalledFunctions())
+        self.functions = frozenset(called.names)
+        self.written = [name for name, each in given.items() if each._version or _differs(each, self.tensors[name])]
+        axes = [(name, number) for name, each in examples.items() for number in range(each.ndim)]
+        self._alone = [axis for axis in axes if self._shorten([axis], most_trials=1)]  # It makes other trials cheap.
+
+    def groups(self, axes: Sequence[Axis]) -> list[list[Axis]]:
+        """Split axes of one length into the least groups that can grow alone. Those that cannot are left out."""
+        groups = [[axis] for axis in axes if axis in self._alone]
+        rest, count, trials = [axis for axis in axes if axis not in self._alone], 1, _MOST_TRIALS
+        if not rest:
+            return groups
+        name, number = rest[0]
+        is_cut = self.tensors[name].shape[number] < self._examples[name].shape[number]
+        if not (is_cut or self._can_grow(rest)):
+            return groups
+        while 2 * count <= len(rest) and trials > 0:
+            for part in itertools.islice(itertools.combinations(rest, count), trials):
+                trials -= 1
+                if self._can_grow(part):
+                    groups.append(list(part))
+                    rest = [axis for axis in rest if axis not in part]
+                    break
+            else:
+                count += 1
+        for group in (*groups, rest):
+            self._shorten(group)
+        return [*groups, rest]
+
+    def _shorten(self, group: Sequence[Axis], *, most_trials: int | None = None) -> bool:
+        """A length that the reference needs may have kept others long, which only happened to equal it."""
+        name, number = group[0]
+        for cap in caps_below(self.tensors[name].shape[number])[: most_trials if self._may_cut else 0]:
+            tensors = dict(self.tensors)
+            for name, number in group:
+                tensors[name] = tensors[name].narrow(number, 0, cap).contiguous()
+            if self._accepts(tensors):
+                self.tensors = tensors
+                return True
+        return False
+
+    def _cut(self, capped: Mapping[str, int]) -> dict[str, Tensor]:
+        pieces = {}
+        for name, example in self._examples.items():
+            piece = example[tuple(slice(capped[str(length)]) for length in example.shape)]
+            piece = piece.to("cpu", memory_format=torch.contiguous_format, copy=True)
+            pieces[name] = torch.zeros_like(piece) if name in self._redrawn else piece
+        return pieces
+
+    def _can_grow(self, axes: Sequence[Axis]) -> bool:
+        tensors = dict(self.tensors)
+        for name, number in axes:
+            tensors[name] = torch.cat([tensors[name]] * 2, number)
+        return self._accepts(tensors)
+
+    def _accepts(self, tensors: Mapping[str, Tensor]) -> bool:
+        given = {name: each.clone() for name, each in tensors.items()}
+        try:
+            with reference.blamed():
+                results = self._run(given)
+        except InputError:
+            return False
+        # torch resizes an `out` that does not fit, where any other argument would be refused.
+        is_resized = any(given[name].numel() != each.numel() for name, each in tensors.items())
+        return not is_resized and all(each.numel() for each in results)
+
+    def _run(self, tensors: Mapping[str, Tensor], watcher: CalledFunctions | None = None) -> list[Tensor]:
+        with torch.no_grad(), torch.device("cpu"), watcher or contextlib.nullcontext():
+            return [each for each in listed(self._function(*tensors.values())) if isinstance(each, Tensor)]
+
+
+def _differs(one: Tensor, other: Tensor) -> bool:
+    """Some operators, such as a batch norm, write to a tensor without counting its version up."""
+    return one.shape != other.shape or not torch.equal(*(each.reshape(-1).view(torch.uint8) for each in (one, other)))

@@ -1,0 +1,104 @@
+"""Choose the values of each input from what its example holds, and from what the reference needs."""
+
+import math
+from collections.abc import Callable, Collection, Sequence
+from dataclasses import dataclass, replace
+
+import torch
+from torch import Tensor
+
+from kernelproof.numerics.formats import E8M0
+from kernelproof.ops.defined.draws.structured import Kept
+from kernelproof.ops.defined.spec.inputs import Input, evaluate
+
+_MOST_LOOKED_AT = 1 << 14
+_FEWEST_TELLING = 32  # Fewer values may all be negative, or few different ones, by chance.
+_MOST_LEVELS = 3  # Of labels such as ±1, or of a mask in a floating type.
+_CORNER = 16
+
+
+def _symmetric(matrix: Tensor) -> Tensor:
+    return matrix.triu() + matrix.triu(1).mT
+
+
+_PATTERNS: tuple[Callable[[Tensor], Tensor], ...] = (torch.triu, torch.tril, _symmetric)
+
+
+@dataclass(frozen=True, eq=False)
+class _Patterned:
+    """Makes triangular or symmetric matrices."""
+
+    dims: tuple[str, ...]
+    pattern: Callable[[Tensor], Tensor]
+    scale: float
+
+    def __call__(self, sizes: dict[str, int], generator: torch.Generator) -> Tensor:
+        shape = [int(evaluate(dim, sizes)) for dim in self.dims]
+        return self.pattern(self.scale * torch.randn(shape, generator=generator))
+
+
+def pattern_of(example: Tensor) -> Callable[[Tensor], Tensor] | None:
+    """The function that makes a matrix triangular or symmetric, if the example is so. A kernel may rely on that."""
+    if example.ndim < 2 or example.shape[-1] != example.shape[-2] or example.shape[-1] < 3 or example.itemsize < 2:
+        return None
+    corner = example[..., :_CORNER, :_CORNER]
+    if not example.is_floating_point() or bool(corner.amax() == corner.amin()):
+        return None
+    return next((each for each in _PATTERNS if each(corner).equal(corner) and each(example).equal(example)), None)
+
+
+def choices(spec: Input, example: Tensor, *, is_buffer: bool) -> list[Input]:
+    """The ways to fill an input, from the freest to the example's own values."""
+    kept = replace(spec, make=Kept(example, spec.dims))
+    if spec.format.is_integer or spec.format is E8M0:
+        return [kept]
+    seen = _some_of(example)
+    least, most, mean, deviation = (float(each) for each in (*seen.aminmax(), seen.mean(), seen.std(correction=0)))
+    is_telling = len(seen) >= _FEWEST_TELLING
+    if not math.isfinite(most - least) or (is_telling and least < most and len(torch.unique(seen)) <= _MOST_LEVELS):
+        return [kept]
+
+    def within(low: float, high: float) -> Input:
+        return replace(spec, range=(repr(low), repr(high)))
+
+    if is_buffer and not spec.name.endswith(("running_mean", "running_var")):
+        return [kept]
+    if spec.is_parameter and least == most:  # Ones and zeros would hide a kernel that ignores them.
+        half = abs(mean) / 2 or 0.5
+        return [within(mean - half, mean + half), kept]
+    size = math.hypot(mean, deviation)
+    scale = 2.0 ** round(math.log2(size)) if size else 1.0
+    if pattern := pattern_of(example):
+        return [replace(spec, make=_Patterned(spec.dims, pattern, scale)), kept]
+    if spec.is_parameter:  # A uniform draw with the same deviation keeps activations as large as they are meant to be.
+        half = math.sqrt(3) * deviation
+        return [within(max(mean - half, least), min(mean + half, most)), kept]
+    if most <= 0 and least < 0 and is_telling:  # Nobody makes those by accident: they are logarithms, as of a decay.
+        return [within(least, most), kept]
+    positive = [replace(spec, scale=scale, domain="positive")] if least >= 0 else []
+    return [replace(spec, scale=scale), *positive, within(least, most), kept]
+
+
+def freest(ways: Sequence[Sequence[Input]], suit: Callable[[Sequence[Input]], bool]) -> list[Input]:
+    """One way for each input, as free as suits the reference. The last way of each is known to."""
+    chosen = [each[0] for each in ways]
+    if suit(chosen):
+        return chosen
+    chosen = [each[-1] for each in ways]
+    for number, own in enumerate(ways):
+        fitting = (way for way in own[:-1] if suit([*chosen[:number], way, *chosen[number + 1 :]]))
+        chosen[number] = next(fitting, own[-1])
+    return chosen
+
+
+def with_free(spec: Input, free: Collection[str]) -> Input:
+    return replace(spec, make=replace(spec.make, free=free)) if isinstance(spec.make, Kept) else spec
+
+
+def _some_of(example: Tensor) -> Tensor:
+    """Values from all over a tensor, in fp64 on the CPU."""
+    steps = [1] * example.ndim
+    while math.prod(lengths := [-(-n // step) for n, step in zip(example.shape, steps, strict=True)]) > _MOST_LOOKED_AT:
+        longest = lengths.index(max(lengths))
+        steps[longest] = 2 * steps[longest] + 1  # An odd step meets both halves of interleaved pairs.
+    return example[tuple(slice(None, None, step) for step in steps)].cpu().double().reshape(-1)

@@ -1,0 +1,52 @@
+"""Find the state of a recurrence on a tape: outer products that are added up step by step, and read by products.
+
+A kernel takes such a recurrence in chunks, as matrix products. So these steps may do what a product may.
+"""
+
+import math
+from collections.abc import Sequence
+
+from kernelproof.ops.defined.tape import operators
+from kernelproof.ops.defined.tape.memory import Slot
+from kernelproof.ops.defined.tape.steps import Step
+
+
+def state_products(steps: Sequence[Step]) -> set[Step]:
+    """The steps that write to a state or read it. There are none unless the reference does both."""
+    terms: set[int] = set()  # Storages, here and below: of outer products, perhaps scaled.
+    carried: set[int] = set()  # Of sums with such a term.
+    fresh: set[int] = set()  # Of what a state starts as.
+    scaled_by: dict[int, Step] = {}  # Of a carried sum times something, by the step that multiplied them.
+    writers, readers, recurs = set(), set(), False
+    for step in steps:
+        result = step.results[0]
+        if result is None or not result.is_float:
+            continue
+        read = {slot.storage for slot in operators.read_operands(step)}
+        if step.name in operators.FACTORIES:
+            fresh.add(result.storage)
+        elif step.name in operators.PRODUCTS and read & carried:
+            readers.add(step)
+        elif step.name == "sum" and read & scaled_by.keys():
+            readers.add(scaled_by[read.pop()])
+        elif _is_outer_product(step, result):
+            writers.add(step)
+            terms.add(result.storage)
+        elif step.name in ("add", "sub") and read & terms:
+            recurs |= bool(read & carried or read & fresh)
+            carried.add(result.storage)
+        elif step.name in ("add", "sub", "mul", "clone", *operators.CASTS):
+            if step.name == "mul" and read & carried:
+                scaled_by[result.storage] = step
+            for kind in (terms, carried, fresh):
+                if read & kind:
+                    kind.add(result.storage)
+    return writers | readers if recurs and readers else set()
+
+
+def _is_outer_product(step: Step, result: Slot) -> bool:
+    if step.part_of or len(step.operands) != 2:
+        return False
+    if step.name in ("mm", "bmm"):
+        return step.operands[0].shape[-1] == 1
+    return step.name == "mul" and all(math.prod(slot.shape) < math.prod(result.shape) for slot in step.operands)
