@@ -5,24 +5,24 @@ import numpy as np
 from kernelproof.ops.base import Pass
 from kernelproof.ops.evidence import Cause, Evidence, explain_by_position
 from kernelproof.ops.matmul.epilogue import PLAIN
-from kernelproof.ops.matmul.hypotheses import FEWEST_SAMPLES, MOST_TERMS, Inquiry
 from kernelproof.ops.matmul.problem import Matmul
 from kernelproof.ops.matmul.scaling import UNSCALED
-
-_SAMPLES = 48
+from kernelproof.ops.matmul.sparse_causes import wrong_index
+from kernelproof.ops.product_hypotheses import FEWEST_SAMPLES, Inquiry, choose_values
 
 
 @np.errstate(all="ignore")
 def explain(problem: Matmul, evidence: Evidence) -> list[Cause]:
-    if problem.epilogue != PLAIN or problem.scalings != (UNSCALED, UNSCALED) or problem.out.kind == "f8":
+    is_scaled = any(scaling._replace(sparse="none") != UNSCALED for scaling in problem.scalings)
+    if problem.epilogue != PLAIN or is_scaled or problem.out.kind == "f8":
         return explain_by_position(problem, evidence) or list(filter(None, [_wrong_factor(evidence)]))
     wrong = evidence.wrong
     if problem.c != "none" and not problem.beta and np.isnan(wrong.got).all() and evidence.kind is Pass.EXACT:
         return [Cause("C is read although beta is 0", "C, which holds NaN, is read although beta is 0")]
-    finite = np.flatnonzero(np.isfinite(wrong.got) & np.isfinite(wrong.low) & np.isfinite(wrong.high))
-    count = min(len(finite), _SAMPLES, MOST_TERMS // max(problem.k, 1))
-    chosen = finite[np.linspace(0, len(finite) - 1, count).astype(int)]
-    inquiry = Inquiry(problem.operands, problem.arithmetic, evidence, chosen)
+    if problem.sparse != "none" and (misplaced := wrong_index(problem, evidence)):
+        return [misplaced]
+    chosen = choose_values(wrong, problem.k)
+    inquiry, count = Inquiry(problem.operands, problem.arithmetic, evidence, chosen), len(chosen)
     hypotheses = [
         inquiry.rounded_early,
         inquiry.rounding_mode,

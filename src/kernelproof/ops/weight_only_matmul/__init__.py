@@ -13,6 +13,7 @@ WEIGHT_ONLY_MATMUL = Op(
     torch_reference=Lazy(f"{__name__}.torch_call:reference"),
     numpy_kernel=Lazy(f"{__name__}.numpy_kernel:kernel"),
     mutants=Lazy(f"{__name__}.mutants:mutants"),
+    explain=Lazy(f"{__name__}.causes:explain"),
     hints=Lazy(f"{__name__}.hints:hints"),
     is_selected=has_integer_weights,
     batch_keys=("m",),

@@ -20,7 +20,9 @@ from kernelproof.ops.sample import NO_SPECIAL_VALUES, LeftOut, Sample, Sampling,
 from kernelproof.ops.weight_only_matmul.problem import WeightOnlyMatmul
 
 POWERS, NAN, INF, LARGE = "scales that are powers of two", "NaN", "Inf", "large values"
+SINGLE_TERMS = "one term in each sum"
 _CODES = 64
+_MOST_SINGLE_TERM_CALLS = 8
 _NOWHERE = -1
 _BEYOND_F16 = 20  # A power of two.
 _ROUNDING_SPREAD = 4  # The errors of rounded weights have random signs. This is seven of their deviations, or more.
@@ -41,7 +43,8 @@ class _Weights(NamedTuple):
 def samples(problem: WeightOnlyMatmul, xp: Arrays, sampling: Sampling) -> Iterator[Sample | LeftOut]:
     if not (problem.m and problem.k):
         yield LeftOut(NO_SPECIAL_VALUES, "A is empty")
-    distributions = [NAN, INF] if problem.scale_b == "none" else [POWERS, NAN, INF]
+    distributions = [SINGLE_TERMS] * _single_term_calls(problem)
+    distributions += [NAN, INF] if problem.scale_b == "none" else [POWERS, NAN, INF]
     if problem.dtype is not F16:
         distributions.append(LARGE)
     expanded = [(problem.m, _CODES), (problem.n, _CODES)]
@@ -49,29 +52,36 @@ def samples(problem: WeightOnlyMatmul, xp: Arrays, sampling: Sampling) -> Iterat
     yield from usual_samples(problem, xp, sampling, distributions, build, expanded=expanded)
 
 
+def _single_term_calls(problem: WeightOnlyMatmul) -> int:
+    """How many calls it takes until each value of the weights has been an output of its own."""
+    seen = min(problem.m, _CODES, problem.k) * min(problem.n, _CODES)
+    return min(math.ceil(2**problem.dtype_b.bits / seen), _MOST_SINGLE_TERM_CALLS) if seen else 0
+
+
 def _build(problem: WeightOnlyMatmul, sample: Sample) -> None:
-    xp, distribution, weight_type = sample.xp, sample.call.distribution, problem.dtype_b
+    xp, distribution = sample.xp, sample.call.distribution
     rows, columns = sample.index_map("m", problem.m, _CODES), sample.index_map("n", problem.n, _CODES)
     # Sums that are rounded to 16 bits on the way stay exact only if their terms are few and small.
-    stays_small = sample.call.kind is Pass.EXACT and problem.partials is not F32
-    a = _draw_a(problem, sample, rows.codes, stays_small=stays_small)
+    stays_small, is_single = (
+        sample.call.kind is Pass.EXACT and problem.partials is not F32,
+        distribution == SINGLE_TERMS,
+    )
+    if is_single:
+        a, integers, zeros = _single_terms(problem, sample, rows.codes, columns.codes)
+    else:
+        a = _draw_a(problem, sample, rows.codes, stays_small=stays_small)
+        integers, zeros = _draw_integers(problem, sample, columns.codes, stays_small=stays_small)
     sample.input("a", a, m=rows.map)
-
-    code, group = Indexes(columns.codes), Indexes(problem.group_count, -2)
-    any_value = weight_type.least, 2**weight_type.bits
-    least, count = (weight_type.middle - 1, 3) if stays_small else any_value
-    integers = _integers(xp, sample.next_key(), Indexes(problem.k, -2), code, least, count)
     sample.input("b", _two_in_a_byte(xp, integers[0::2], integers[1::2]) if problem.pack else integers, n=columns.map)
     weights = _Weights(integers)
     if problem.scale_b != "none":
-        exponent = _BEYOND_F16 if distribution == LARGE else -weight_type.bits - 1
-        are_rounded, binades = sample.call.kind is Pass.ACCURACY, 1 if stays_small else 3
-        scales = _scales(xp, sample.next_key(), group, code, binades, fmt=problem.dtype, fill_mantissa=are_rounded)
+        exponent = _BEYOND_F16 if distribution == LARGE else -problem.dtype_b.bits - 1
+        are_rounded, binades = sample.call.kind is Pass.ACCURACY, 1 if stays_small or is_single else 3
+        place = Indexes(problem.group_count, -2), Indexes(columns.codes)
+        scales = _scales(xp, sample.next_key(), *place, binades, fmt=problem.dtype, fill_mantissa=are_rounded)
         sample.input("scale_b", scaled(xp, scales, 2.0**exponent, fmt=problem.dtype), n=columns.map)
         weights = _Weights(integers, Lookup(scales), exponent, are_rounded)
-    if problem.zeros_b:
-        least, count = (weight_type.middle, 1) if stays_small else any_value
-        zeros = _integers(xp, sample.next_key(), group, code, least, count)
+    if zeros is not None:
         sample.input("zeros_b", zeros, n=columns.map)
         weights = weights._replace(zeros=Lookup(zeros))
     # A kernel that takes the zero points' part from the sum afterwards subtracts one Inf from another.
@@ -89,7 +99,7 @@ def _solve(problem: WeightOnlyMatmul, sample: Sample, a: Array, weights: _Weight
         return Terms(total, squares, magnitude, weights.exponent)
 
     def estimate(sums: Terms, arithmetic: Arithmetic) -> Estimate:
-        is_whole = sample.call.kind is Pass.EXACT
+        is_whole = sample.call.kind is Pass.EXACT or sample.call.distribution == SINGLE_TERMS
         return estimate_dot_products(xp, sums, problem.k, arithmetic, sample.sampling.units, whole_numbers=is_whole)
 
     sums = terms(with_zero_point=problem.zeros_b or problem.dtype_b.middle != 0)
@@ -101,6 +111,39 @@ def _solve(problem: WeightOnlyMatmul, sample: Sample, a: Array, weights: _Weight
         error = problem.dtype.roundoff * 2.0**weights.exponent
         bound = _with_rounded_weights(xp, bound, sums.squares, sums.magnitude, error)
     return Estimate(reference, bound, undefined)
+
+
+def _single_terms(
+    problem: WeightOnlyMatmul, sample: Sample, rows: int, codes: int
+) -> tuple[Array, Array, Array | None]:
+    """Make an A with a single 1 in each code, and weights and zero points that take their values in turn.
+
+    A sum of one term is exact in any type, so neither a rounding nor a declaration hides a value that is misread.
+    Weights count down and zero points count up, and both begin with the two ends of their range.
+    """
+    xp, least, count = sample.xp, problem.dtype_b.least, 2**problem.dtype_b.bits
+    spacing, turn = max(problem.k // rows, 1), sample.call.number % _single_term_calls(problem)
+    a = _ones_from_the_end(xp, Indexes(rows, -2), Indexes(problem.k), problem.k, spacing)
+    first, code = turn * min(rows, problem.k) * codes, Indexes(codes)
+    integers = _in_turn(xp, (Indexes(problem.k, -2), problem.k, spacing), (code, codes), first, -1, least, count)
+    if not problem.zeros_b:
+        return a, integers, None
+    groups = Indexes(problem.group_count, -2), problem.group_count, 1
+    return a, integers, _in_turn(xp, groups, (code, codes), first + count - 1, 1, least, count)
+
+
+def _draw_integers(
+    problem: WeightOnlyMatmul, sample: Sample, codes: int, *, stays_small: bool
+) -> tuple[Array, Array | None]:
+    """Draw the weights, and the zero points if there are any."""
+    xp, middle, code = sample.xp, problem.dtype_b.middle, Indexes(codes)
+    any_value = problem.dtype_b.least, 2**problem.dtype_b.bits
+    least, count = (middle - 1, 3) if stays_small else any_value
+    integers = _integers(xp, sample.next_key(), Indexes(problem.k, -2), code, least, count)
+    if not problem.zeros_b:
+        return integers, None
+    least, count = (middle, 1) if stays_small else any_value
+    return integers, _integers(xp, sample.next_key(), Indexes(problem.group_count, -2), code, least, count)
 
 
 def _draw_a(problem: WeightOnlyMatmul, sample: Sample, codes: int, *, stays_small: bool) -> Array:
@@ -132,6 +175,27 @@ def _shaped(
     (key, code, term), (special_at, special_value) = place, special
     value = xp.where(random.uniform(xp, random.random_grid(xp, key, code, term)) < density, value * factor, 0.0)
     return xp.where((code == 0) & (term == special_at), special_value, value)
+
+
+@elementwise
+def _ones_from_the_end(xp: Math, code: Array, term: Array, k: Array, spacing: Array) -> Array:
+    return xp.to_float(k - 1 - term == code * spacing % k)
+
+
+@elementwise
+def _in_turn(
+    xp: Math,
+    rows: tuple[Array, Array, Array],
+    columns: tuple[Array, Array],
+    first: Array,
+    step: Array,
+    least: Array,
+    count: Array,
+) -> Array:
+    """Count along the rows of a table, from the last row on. Each `spacing` rows are alike."""
+    (row, height, spacing), (column, width) = rows, columns
+    number = first + (height - 1 - row) // spacing * width + column
+    return xp.to_float(least + ((step * number) & (count - 1)))
 
 
 @elementwise

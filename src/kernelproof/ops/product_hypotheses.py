@@ -1,4 +1,4 @@
-"""Hypotheses on why a plain matmul is wrong. Each must predict the values that the kernel gave."""
+"""Hypotheses on why a product of two matrices is wrong. Each must predict the values that the kernel gave."""
 
 import functools
 import math
@@ -13,15 +13,23 @@ from kernelproof.numerics.dot_products import Arithmetic, may_hide_terms
 from kernelproof.numerics.formats import F16, F32, Floats
 from kernelproof.numerics.tensor_spec import TensorSpec, Triple
 from kernelproof.ops.base import Pass
-from kernelproof.ops.evidence import Cause, Evidence, index_overflow
+from kernelproof.ops.evidence import Cause, Evidence, WrongValues, index_overflow
 from kernelproof.ops.sample import Sample
 
 FEWEST_SAMPLES = 8  # With fewer, a hypothesis may fit by chance.
-MOST_TERMS = 1 << 21  # Over all samples. Past this, K is too long to try hypotheses on.
+_MOST_TERMS = 1 << 21  # Over all samples. Past this, K is too long to try hypotheses on.
+_SAMPLES = 48
 _NEIGHBOURS = 256  # Rows on each side that a misplaced one is looked for in.
 _COMPARED = 64  # Values of a row that must match.
 _MOST_ROUNDOFFS = 6  # Of the terms' size: what 32 roundings come to in the values that they put out of bounds.
 _NARROW_INPUTS = {11: "TF32 or f16", 8: "bf16", 24: "f32"}
+
+
+def choose_values(wrong: WrongValues, k: int, most: int = _SAMPLES) -> NDArray[np.intp]:
+    """Choose finite wrong values to look into, spread over all of them."""
+    finite = np.flatnonzero(np.isfinite(wrong.got) & np.isfinite(wrong.low) & np.isfinite(wrong.high))
+    count = min(len(finite), most, _MOST_TERMS // max(k, 1))
+    return np.take(finite, np.linspace(0, len(finite) - 1, count).astype(np.intp))
 
 
 def _counting_cell(sample: Sample | None) -> tuple[Triple, float] | None:
@@ -61,7 +69,7 @@ class Inquiry:
             return None
         a, b = (
             np.where(abs(factor) < fmt.smallest_normal, 0, factor)
-            for factor, fmt in zip(self._factors({}), self.arithmetic.dtypes, strict=True)
+            for factor, fmt in zip(self.factors, self.arithmetic.dtypes, strict=True)
         )
         without = self.arithmetic.alpha * (a * b).sum(axis=1) + self._addend
         tiny = abs(self.evidence.wrong.reference[self.chosen]) < self.arithmetic.out.smallest_normal
@@ -147,8 +155,7 @@ class Inquiry:
         at_ends, inside = ([run for run in runs if run[0] < k] for runs in (at_ends, inside))  # All of K is a scale.
         # Where terms cancel in pairs, to lose one looks the same as to repeat its twin.
         runs = [min(at_ends)] if at_ends else [run for run in inside if run[0] == min(inside)[0]][:2]
-        spans = [f"k = {start}" + (f" to {start + count - 1}" if count > 1 else "") for count, start, _ in runs]
-        texts = [f"{_terms(count)} {what}: {span}" for (count, _, what), span in zip(runs, spans, strict=True)]
+        texts = [describe_run(*run) for run in runs]
         return Cause(f"N terms are {runs[0][2]}", ", or ".join(texts)) if runs else None
 
     def counted_terms(self) -> Cause | None:
@@ -168,7 +175,7 @@ class Inquiry:
             text = f"{count}, while sums that stay small are right: the accumulator is too narrow"
             return Cause("the accumulator is too narrow", text, "fast_acc" if self.arithmetic.is_fp8 else "partials")
         lost = abs(k - int(added))
-        if len(self.chosen) and np.median(abs(self._error)) > 10 * math.sqrt(lost) * abs(alpha):
+        if len(self.chosen) and np.median(abs(self.error)) > 10 * math.sqrt(lost) * abs(alpha):
             return None  # The other outputs are further off than so few terms could put them.
         what = "missing" if added < k else "counted twice"
         return Cause(f"N terms are {what}", f"{_terms(lost)} {what}: {count}")
@@ -205,7 +212,7 @@ class Inquiry:
         if self.arithmetic.beta or not self._got.any():
             return None
         batches, m, n = self.operands["out"].folded_shape
-        read, reach = self.evidence.read, min(_NEIGHBOURS, MOST_TERMS // (4 * max(self._terms.shape[1], 1)))
+        read, reach = self.evidence.read, min(_NEIGHBOURS, _MOST_TERMS // (4 * max(self._terms.shape[1], 1)))
         width = min(_COMPARED, reach)
         batch, row, col = self._positions[0]
         slack = np.median(self._slack)
@@ -237,12 +244,12 @@ class Inquiry:
         return None
 
     def narrowed_inputs(self) -> Cause | None:
-        a, b = self._factors({})
+        a, b = self.factors
         for bits, names in _NARROW_INPUTS.items():
             for rounding in (np.rint, np.trunc) if bits < self.arithmetic.dtypes[0].precision else ():
                 terms = _narrow(a, bits, rounding) * _narrow(b, bits, rounding)
                 predicted = self.arithmetic.alpha * terms.sum(axis=1) + self._addend
-                if np.linalg.norm(predicted - self._got) < np.linalg.norm(self._error) / 3:
+                if np.linalg.norm(predicted - self._got) < np.linalg.norm(self.error) / 3:
                     more = f": the inputs are rounded to {names} first"
                     if bits == 11 and self.arithmetic.acc is F32:
                         return _few_bits(bits, f"{more}; if TF32 is intended, declare tf32=1", "tf32")
@@ -252,11 +259,11 @@ class Inquiry:
     def few_bits(self) -> Cause | None:
         """Errors that are small beside the terms, as rounding errors are."""
         size = np.hypot(self.arithmetic.alpha * np.linalg.norm(self._terms, axis=1), self._addend)
-        relative = math.sqrt(np.mean((self._error / np.maximum(size, abs(self._got))) ** 2))
+        relative = math.sqrt(np.mean((self.error / np.maximum(size, abs(self._got))) ** 2))
         if not 0 < relative < 1 / 16 or self.arithmetic.is_integer:
             return None
         terms = (abs(self.arithmetic.alpha * self._terms).max(axis=1, initial=0), abs(self._addend))
-        if any(abs(abs(self._error) / part - 1).max() < 0.8 for part in terms):
+        if any(abs(abs(self.error) / part - 1).max() < 0.8 for part in terms):
             return None  # The errors are the size of one whole term, or of C, so they are no rounding errors.
         bits, narrowest = int(-math.log2(relative)), self.arithmetic.narrowest
         advice = "; if so, and intended, declare it with acc= or partials=" if self.arithmetic.out.itemsize == 2 else ""
@@ -274,6 +281,22 @@ class Inquiry:
             return ""
         return "partials" if relative <= _MOST_ROUNDOFFS * arithmetic.out.roundoff else ""
 
+    def is_explained_by(self, change: Floats, fewest: int = FEWEST_SAMPLES) -> bool:
+        """Whether this change to A·B, once rounded, gives every chosen value, and `fewest` of those differ.
+
+        In an exact call the values must be equal, so it also tells a change that is smaller than the output's rounding.
+        """
+        reference, out = self.evidence.wrong.reference[self.chosen], self.arithmetic.out
+        misses = abs(out.round(reference + self.arithmetic.alpha * change) - self._got)
+        if not (misses <= 2 * self._slack).all() or len(set(reference)) < fewest:
+            return False
+        return bool(np.linalg.norm(misses) < np.linalg.norm(out.round(reference) - self._got) / 3)
+
+    @functools.cached_property
+    def factors(self) -> tuple[Floats, Floats]:
+        """The row of A and the column of B for each chosen value, as [value, term]."""
+        return self._factors({})
+
     @functools.cached_property
     def _positions(self) -> list[list[int]]:
         return [list(map(int, position)) for position in self.evidence.wrong.positions[self.chosen]]
@@ -283,7 +306,7 @@ class Inquiry:
         return self.evidence.wrong.got[self.chosen]
 
     @property
-    def _error(self) -> Floats:
+    def error(self) -> Floats:
         return self._got - self.evidence.wrong.reference[self.chosen]
 
     @functools.cached_property
@@ -292,7 +315,7 @@ class Inquiry:
 
     @functools.cached_property
     def _terms(self) -> Floats:
-        a, b = self._factors({})
+        a, b = self.factors
         return a * b
 
     @functools.cached_property
@@ -321,10 +344,10 @@ class Inquiry:
 
     def _fits(self, predictions: Floats) -> NDArray[np.bool_]:
         """Which columns of `predictions` would give the values that the kernel gave."""
-        allowed = 2 * self._slack + self._half_step(self._got) + 1e-12 * abs(self._error)
+        allowed = 2 * self._slack + self._half_step(self._got) + 1e-12 * abs(self.error)
         misses = abs(predictions - self._got[:, None])
         # An error of about one rounding fits anything, so a prediction must also do far better than the reference.
-        better = np.linalg.norm(misses, axis=0) < np.linalg.norm(self._error) / 3
+        better = np.linalg.norm(misses, axis=0) < np.linalg.norm(self.error) / 3
         return np.asarray((misses <= allowed[:, None]).all(axis=0) & better)
 
     def _predicts(self, prediction: Floats) -> bool:
@@ -344,6 +367,11 @@ class Inquiry:
             marks + weights @ np.rint(gap / alpha).astype(np.int64), marks, return_indices=True
         )
         return [(int(start), int(end)) for start, end in zip(starts[:64], ends, strict=False) if start < end]
+
+
+def describe_run(count: int, start: int, what: str) -> str:
+    """Say which terms are missing, or counted twice."""
+    return f"{_terms(count)} {what}: k = {start}" + (f" to {start + count - 1}" if count > 1 else "")
 
 
 def _few_bits(bits: int, more: str, declaration: str = "") -> Cause:

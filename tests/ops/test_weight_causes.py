@@ -1,0 +1,99 @@
+"""A kernel that misreads integer weights or a 2:4 index fails in `edges`, and the cause names its fault."""
+
+import numpy as np
+import pytest
+
+from kernelproof import check
+from kernelproof.ops import parse_problem
+from kernelproof.ops.matmul import suites
+from kernelproof.ops.matmul.mutants import misplacing
+from kernelproof.ops.mutation import misreading, solving, zeroing
+from kernelproof.ops.weight_only_matmul import mutants
+from kernelproof.ops.weight_only_matmul.numpy_kernel import kernel
+
+pytestmark = pytest.mark.usefixtures("quiet_numpy")
+
+I4 = "m=17,n=80,k=768,dtype_b=i4,pack=1,scale_b=1x64,dtype=bf16"
+U4 = "m=17,n=80,k=768,dtype_b=u4,zeros_b=1,pack=1,scale_b=1x128,dtype=f16"
+I8 = "m=1,n=272,k=1024,dtype_b=i8,scale_b=row"
+I8_WITH_ZEROS = "m=33,n=47,k=202,dtype_b=i8,scale_b=1x64,zeros_b=1"
+LONG = "m=8,n=48,k=8320,dtype_b=i8,scale_b=row"
+
+
+def edge_case(start):
+    return parse_problem("matmul:" + next(keys for keys in suites.edges() if keys.startswith(start)))
+
+
+def misread(**changes):
+    return misreading(kernel, **changes)
+
+
+def of_next_group(table):
+    return np.concatenate([table[1:], table[-1:]])
+
+
+FAULTS = [
+    (I4, mutants.SWAPPED_NIBBLES, "the nibbles of each byte are swapped"),
+    (I4, mutants.SHARED_SCALES, "the scale of another group is used: one serves two groups"),
+    (I4, solving(kernel, dtype_b="u4"), "signed weights are read as unsigned"),
+    (I4, misread(scale_b=np.ones_like), "the scales are ignored"),
+    (I8, misread(b=lambda b: b.view("u1")), "signed weights are read as unsigned"),
+    (I8, misread(b=lambda b: np.maximum(b, -127)), "the weight -128 is read as -127"),
+    (I8, misread(b=lambda b: b * (b != 127)), "the weight 127 is read as 0"),
+    (I8_WITH_ZEROS, misread(zeros_b=lambda zeros: zeros.view("u1")), "signed zero points are read as unsigned"),
+    (U4, solving(kernel, dtype_b="i4"), "unsigned weights are read as signed"),
+    (U4, misread(zeros_b=lambda zeros: zeros + 1), "the zero points are one too large"),
+    (U4, misread(zeros_b=lambda zeros: (zeros - 1) & 15), "the zero points are one too small"),
+    (U4, misread(zeros_b=lambda zeros: np.full_like(zeros, 8)), "the zero points are ignored: 8 is"),
+    (U4, misread(zeros_b=of_next_group), "the zero point of another group is used: each group gets that of the next"),
+    (U4, misread(zeros_b=of_next_group, scale_b=of_next_group), "the scale of another group is used, with its zero"),
+    (LONG, misread(a=zeroing(np.s_[:, -1])), "1 term is missing: k = 8319"),
+    (LONG, misread(a=zeroing(np.s_[:, 4096:4104])), "8 terms are missing: k = 4096 to 4103"),
+]
+
+
+@pytest.mark.parametrize(("start", "plant", "cause"), FAULTS, ids=[cause for *_, cause in FAULTS])
+def test_edges_name_a_misreading(start, plant, cause):
+    problem = edge_case(start)
+    verdict = check(plant(problem), problem)
+    assert verdict.cause.startswith(cause)
+    assert not verdict.findings.declaration
+
+
+@pytest.mark.parametrize("keys", ["layout=nt,view_out=transposed", "layout=tn,view_scale_b=transposed,pad_b=3"])
+@pytest.mark.parametrize("sizes", ["m=1,n=40", "m=40,n=1", "m=7,n=9"])
+def test_a_cause_is_found_in_any_layout(sizes, keys):
+    problem = parse_problem(f"matmul:{sizes},k=128,dtype=bf16,dtype_b=u4,scale_b=1x32,zeros_b=1,pack=1,{keys}")
+    assert "nibbles" in check(mutants.SWAPPED_NIBBLES(problem), problem).cause
+
+
+@pytest.mark.parametrize("value", [-128, -2, 77, 126])
+@pytest.mark.parametrize("sizes", ["m=3,n=16,k=128", "m=1,n=32,k=2048"])
+def test_declared_partials_hide_no_misread_weight(sizes, value):
+    problem = parse_problem(f"matmul:{sizes},dtype=bf16,dtype_b=i8,scale_b=row,partials=bf16")
+    assert "one term in each sum" in check(misread(b=lambda b: b + (b == value))(problem), problem).reason
+
+
+def test_declared_partials_hide_no_misread_zero_point():
+    problem = parse_problem("matmul:m=3,n=16,k=128,dtype=bf16,dtype_b=i8,scale_b=1x64,zeros_b=1,partials=bf16")
+    assert check(misread(zeros_b=lambda zeros: np.maximum(zeros, -127))(problem), problem).wrong
+
+
+@pytest.mark.parametrize(
+    ("side", "kept", "taken_for", "cause"),
+    [
+        ("a", (1, 3), (1, 2), "keeps terms 1 and 3, term 3 is taken for term 2"),
+        ("b", (3,), (0,), "keeps only term 3, term 3 is taken for term 0"),
+        ("b", (0, 2), (2, 0), "keeps terms 0 and 2, term 0 is taken for term 2, and other values are misplaced too"),
+    ],
+)
+def test_edges_name_a_wrong_index(side, kept, taken_for, cause):
+    keys = next(keys for keys in suites.edges() if keys.startswith("m=33,") and f"sparse={side}" in keys)
+    problem = parse_problem(f"matmul:{keys}")
+    found = check(misplacing(kept, taken_for)(problem), problem).cause
+    assert found == f"a 2:4 index is wrong: where a group of four {cause}"
+
+
+def test_a_sparse_matmul_has_the_causes_of_a_plain_one():
+    verdict = check(lambda a, b, sparse: a[:, :-8] @ b[:-8], "matmul:m=33,n=40,k=64,sparse=a")
+    assert verdict.cause == "8 terms are missing: k = 56 to 63"
