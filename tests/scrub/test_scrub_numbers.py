@@ -213,6 +213,21 @@ def test_our_own_diagnosis_stays(what, tmp_path):
         "see attention:batch=2,rounding=truncate,stream=default,heads=3,dim=64 again",
         "fails only in company: 0 of 3 runs alone; returns under load: fails in 2 of 3 runs beside another process",
         "does not return under load: passes in 3 of 3 runs beside another process on the GPU",
+        "in out1, 1,212 indexes repeat another of their row",
+        "about 3 elements past the end of a tensor of the shape (5, 7) that it had allocated",
+        "the kernel returned 2 new values, where the reference has: out0, out1, out2",
+        "the kernel's fc1.weight has the shape (25, 16), and the reference's (24, 16)",
+        "the kernel has no parameter for the reference's fc1.bias, of the shape (24,)",
+        "the kernel's out1 has no gradient",
+        "  bound   estimated; 9 of 10 values would show a relative error of 1.7% in out0, 4.1e-06 in dx",
+        "  bound   estimated; ties leave 12% of out1 free; any value will do for 3.1% of out2",
+        "  also    wrong values in out1, out2",
+        "  note    only the example's values were tried in x1, x2: give a domain in inputs= for others",
+        "FAILED rms_norm(bf16[40,64], f32[64], f32[])",
+        '  rerun   kernelproof.check(kernel, p.at(rows=12, x1_dim1=40, dtype="f32"), device="cpu", seed=0)',
+        "wrong: and 1,212 more; all of them, and no right one, have BLOCK=32, num_stages=3",
+        "a.py:31: it would pass zeros (4 of 12 calls), a negated result (4 of 12 calls); first in a.py::test_b",
+        "2 of 17 assertions would pass a wrong result",
     ],
 )
 def test_a_verdicts_counts_and_sizes_stay(line):
@@ -230,6 +245,7 @@ def test_a_verdicts_counts_and_sizes_stay(line):
         ("  cause   row 3 is wrong; the values are 2.5 times the right ones; 16 terms are lost", "2.5"),
         ("3 of 387 values differ in their bits between m=130 and us=129", "129"),
         ("the clock drops only under load, in 777 of its calls", "777"),
+        ("  bound   estimated; ties leave 12% of out1 free; the clock is 777", "777"),
     ],
 )
 def test_a_verdicts_measured_values_go(line, measured):

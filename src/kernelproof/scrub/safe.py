@@ -210,7 +210,35 @@ _OUR_OWN = (
     ("needs", rf"\bit needs {_STEP}, which did not pass"),
 )
 
-NUMBERS = Rules(*_PLACES, *_EXIT_CODES, *_COUNTS, *_VERSIONS, *_SIZES, *_OUR_OWN)
+_SHAPE = r"\((?:\d++(?:, \d++)*+,?)?\)"
+_TENSOR = r"(?:b?f\d\d|f8e\dm\d(?:fnuz)?|e8m0|[iu]\d\d?|bool)\[[\d,]*+\]"
+_PART = r"(?:\d[\d.]{0,5}%|\d\.\de-\d\d|over \d{3}%|all)"  # It follows from the problem, and measures no kernel.
+_OF_BOUND = (
+    rf"\d of \d\d values would show a relative error of {_PART} in {_OPERAND}(?:, {_PART} in {_OPERAND})*+"
+    rf"|(?:ties leave|any value will do for) {_PART} of {_OPERAND}|{_OPERAND} may come in any order"
+)
+_DEFINED = (
+    ("estimated", rf"(?<=estimated; )(?:(?:{_OF_BOUND})[a-z ]*+(?:; |$))++"),
+    ("repeat", rf"\bin {_OPERAND}, {_WHOLE} indexes repeat another\b"),
+    ("allocated", rf"\babout {_WHOLE} elements? (?:past the end|before the start) of a tensor\b"),
+    ("returned", rf"\breturned {_COUNT} new values, where the reference has: {_OPERAND}(?:, {_OPERAND})*+"),
+    ("reference", rf"\bkernel's [\w.]++ has the shape {_SHAPE}, and the reference's {_SHAPE}"),
+    ("reference", r"\bno parameter for the reference's [\w.]++(?=, of the shape)"),
+    (r"0\x20has\x20no\b", rf"\bkernel's {_OPERAND} has no gradient"),
+    ("also", rf"{START}(?<=  )also    wrong values in (?P<it>{_OPERAND}(?:, {_OPERAND})*+)$"),
+    (
+        "example",
+        rf"\b(?:tried in|the values of) {_OPERAND}(?:, {_OPERAND})*+(?=: give a domain|; |, since| were varied)",
+    ),
+    ("unchecked", rf"\b{_OPERAND}(?:, {_OPERAND})*+ went UNCHECKED"),
+    (r"\]\)", rf"(?<=\w)\({_TENSOR}(?:, {_TENSOR})*+\)"),  # The arguments of `assert_matches`.
+    ("rerun", rf"{START}(?<=  )rerun   kernelproof\.check\(.*?(?P<it>\.at\((?:\w++=(?:\d++|\"\w++\")(?:, )?)*+\))"),
+    ("block", rf"(?<=[( ])BLOCK(?:_[A-Z]++)*+=\d++{_END}"),  # An autotune config.
+    ("would", rf"(?:zeros|a negated result) (?P<it>\({_COUNT} of {_COUNT} calls\))(?=[,;])"),
+    ("assertions", rf"{START}{_COUNT} of {_COUNT} assertions would pass\b"),
+)
+
+NUMBERS = Rules(*_PLACES, *_EXIT_CODES, *_COUNTS, *_VERSIONS, *_SIZES, *_OUR_OWN, *_DEFINED)
 
 # Words that have digits in them: targets, types, tiles, and the names of common tools and formats.
 WORDS = r"""(?x:(?=[A-Za-z])(?<![A-Za-z\d])(?:

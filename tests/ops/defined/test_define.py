@@ -379,7 +379,7 @@ def test_a_verdict_says_how_much_ties_leave_unchecked_and_their_values_can_be_ch
 
     inputs = {"x": "bf16[rows,256] finite"}
     plain = define(lambda x: x.topk(8).indices, inputs)
-    assert re.search(r"ties leave \d+% of out free", str(kernelproof.check(lambda x: x.topk(8).indices, plain)))
+    assert re.search(r"ties leave \d+% of out a choice", str(kernelproof.check(lambda x: x.topk(8).indices, plain)))
     assert "repeat another of their row" in kernelproof.check(first_of_each_value, plain).reason
     strict = define(lambda x: chosen(x, x.topk(8).indices), inputs)
     assert kernelproof.check(lambda x: chosen(x, first_of_each_value(x)), strict).wrong

@@ -87,3 +87,9 @@ def test_edges_find_each_assumption_about_the_layout():
     assert failing(lambda x, y: x + y.as_strided(y.shape, (y.stride(0), 1))) == ["stepped", "transposed"]
     assert failing(lambda x, y: x + y.as_strided(y.shape, x.stride())) == ["padded", "stepped", *broadcasts]
     assert failing(lambda x, y: x + y.as_strided(y.shape, y.stride(), y.storage_offset() // 4 * 4)) == ["offset"]
+
+
+def test_an_axis_of_rows_goes_past_the_limits_with_rows_that_are_not_tiny():
+    cases = define(torch.sin, free=["rows", "cols"], cols=5000).edges(views=(), memory_bytes=2**37)
+    huge = [case.sizes for case in cases if math.prod(case.sizes.values()) > 2**31]
+    assert [min(each.values()) for each in huge] == [200, 200, 5, 5]

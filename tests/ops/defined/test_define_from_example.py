@@ -3,6 +3,7 @@
 import math
 import re
 
+import ml_dtypes
 import numpy as np
 import pytest
 
@@ -331,11 +332,6 @@ def test_an_example_may_be_given_no_free_axes():
     assert kernelproof.define(torch.sin, example=(torch.randn(8, 40),), free=()).definition.free == ()
 
 
-def test_the_verdict_names_the_inputs_that_keep_the_examples_values():
-    problem = kernelproof.define(lambda x, mask: x * mask, example=(torch.randn(8, 40), torch.ones(8, 40).bool()))
-    assert "only the example's values were tried in mask" in check(lambda x, mask: x.clone(), problem).note
-
-
 def test_model_new_is_made_with_the_random_numbers_of_model(tmp_path):
     (file := tmp_path / "scaled.py").write_text(
         "import torch\n"
@@ -347,3 +343,57 @@ def test_model_new_is_made_with_the_random_numbers_of_model(tmp_path):
     )
     problem = parse_problem(f"{file}:Model")
     assert_correct(type(problem.definition.example.binding.module), problem)
+
+
+class Transposing(nn.Linear):
+    def __init__(self, is_lazy):
+        super().__init__(6, 5)
+        self.wt = None if is_lazy else self.weight.detach().T
+
+    def forward(self, x):
+        self.wt = self.weight.T.contiguous() if self.wt is None else self.wt
+        return x @ self.wt + self.bias
+
+
+@pytest.mark.parametrize("is_lazy", [False, True])
+def test_a_module_that_keeps_a_copy_of_its_weight_is_told_so(is_lazy):
+    problem = kernelproof.define(nn.Linear(6, 5), example=(torch.randn(9, 6),))
+    verdict = check(Transposing(is_lazy), problem)
+    assert (verdict.passed, "new weights, but leaves its wt as it is" in verdict.note) == (False, True)
+    assert "stale" not in check(nn.Linear(6, 5), problem).note
+
+
+def test_a_norm_is_tried_on_a_small_piece_of_its_weight():
+    model, sizes = nn.LayerNorm((200, 300)), []
+    model.register_forward_pre_hook(lambda module, given: sizes.append(0 if given[0].is_meta else given[0][0].numel()))
+    problem = kernelproof.define(model, example=(torch.randn(2, 200, 300),))
+    assert (max(sizes) < 3000, model.normalized_shape, problem.definition.free) == (True, (200, 300), ("dim0",))
+
+
+def test_a_python_number_may_be_matched():
+    x = torch.randn(50)
+    for reference in (torch.sum, lambda x: x.double().mean(0, keepdim=True).float(), torch.argmax, torch.any):
+        kernelproof.assert_matches(reference(x).item(), reference, x)
+        with pytest.raises(AssertionError, match="the only value is wrong"):
+            kernelproof.assert_matches(reference(x).item() * 1.01, reference, x)
+    with pytest.raises(AssertionError, match="the only value is wrong"):
+        kernelproof.assert_matches(x.double().sum().float().item(), torch.sum, x.double())
+
+
+def test_an_example_may_hold_numpys_arrays():
+    x = np.random.default_rng(0).random((9, 4))[::-1].astype(ml_dtypes.bfloat16)
+    problem = kernelproof.define(torch.add, example=(x, np.broadcast_to(np.float32(2), (4,))))
+    assert [str(each.format) for each in problem.specs] == ["bf16", "f32"]
+    assert_correct(torch.add, problem)
+
+
+@pytest.mark.parametrize("dtype", [torch.uint16, torch.uint32])
+def test_wide_unsigned_integers_keep_their_top_bit(dtype, fused_check):
+    def reversed_bits(x, mask=-1):
+        return (torch.iinfo(dtype).max - x.long() & mask).to(dtype)
+
+    example = torch.randint(torch.iinfo(dtype).max, (9, 8)).to(dtype)
+    for inputs, checking in (({}, check), ({"x": f"0..{torch.iinfo(dtype).max}"}, fused_check)):
+        problem = kernelproof.define(reversed_bits, example=(example,), inputs=inputs)
+        assert checking(reversed_bits, problem)
+        assert checking(lambda x: reversed_bits(x, torch.iinfo(dtype).max // 2), problem).wrong

@@ -56,12 +56,15 @@ def huge(problem: Defined, memory_bytes: int | None = None) -> list[Defined]:
     free = {name: min(problem.sizes[name], _OTHERS[0]) for name in problem.definition.free if name in varied}
     for name in (*free, *(name for name in problem.signature.pools if name in varied)):
         base = problem.at(**free)
-        along = [operand.size for key, operand in base.operands.items() if name in base.dims[key]]
-        each = max(along) // base.sizes[name]
+        cases += filter(None, [_at(base, {name: GRID_LIMIT + 2})])
+        largest = max((key for key in base.dims if name in base.dims[key]), key=lambda key: base.operands[key].size)
+        # Many kernels have a program for each row, and hundreds of millions of short rows take those seconds a call.
+        if isinstance(last := base.dims[largest][-1], str) and last != name and last in free:
+            base = base.at(**{last: min(problem.sizes[last], _OTHERS[1])})
+        each = base.operands[largest].size // base.sizes[name]
         # Used entries of a pool lie here and there, so a good part of it must be beyond a limit.
         spare = 0 if name in free else LIMITS[1] // 8 // each
-        sizes = (GRID_LIMIT + 2, *(past(limit, each) + spare for limit in LIMITS[1:]))
-        cases += filter(None, (_at(base, {name: size}) for size in sizes))
+        cases += filter(None, (_at(base, {name: past(limit, each) + spare}) for limit in LIMITS[1:]))
     return [case for case in cases if memory_bytes is None or _ROOM * _bytes(case) <= memory_bytes]
 
 

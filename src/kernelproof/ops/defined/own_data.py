@@ -6,9 +6,9 @@ from dataclasses import replace
 from typing import Any
 
 import numpy as np
+import torch
 from torch import Tensor
-from torch.utils._pytree import tree_map
-from torch.utils.dlpack import from_dlpack
+from torch.utils._pytree import tree_leaves, tree_map
 
 from kernelproof.numerics.arrays import Arrays
 from kernelproof.ops.base import Lazy
@@ -22,6 +22,7 @@ from kernelproof.ops.defined.spec import reference
 from kernelproof.ops.defined.spec.binding import Binding
 from kernelproof.ops.defined.spec.calls import listed
 from kernelproof.ops.defined.spec.definition import Definition, check_arguments
+from kernelproof.ops.defined.spec.tensors import imported
 from kernelproof.ops.sample import Sample, Sampling
 
 
@@ -55,19 +56,27 @@ def own_problem(
 ) -> tuple[Defined, object, str]:
     """The problem, the result as torch's tensors, and the device."""
     check_arguments(function, {}, {}, needs_inputs=False)
-    actual = tree_map(_number_as_array, actual)
-    actual, arguments = tree_map(_as_tensor, (actual, tuple(arguments)))
     binding, examples = Binding.of(function, arguments)
+    given, has_f64 = actual, any(each.dtype is torch.float64 for each in examples.values())
+    actual = tree_map(functools.partial(_as_tensor, has_f64=has_f64), actual)
     device, bound = device_of_example(examples), binding.bind(function)
     actual = tree_map(lambda each: each.detach().to(device) if isinstance(each, Tensor) else each, actual)
+
+    pairs = zip(tree_leaves(given), tree_leaves(actual), strict=True)
+    numbers = {id(tensor) for value, tensor in pairs if type(value) in (bool, int, float)}
+
+    def fitted(result: object, like: object) -> object:
+        if id(like) in numbers and isinstance(result, Tensor) and isinstance(like, Tensor) and result.numel() == 1:
+            return result.reshape(()).to(like.dtype)
+        return _narrowed(result, like)
 
     @functools.wraps(bound)
     def narrowed(*inputs: Tensor) -> Any:
         """A reference may leave its result in a wider type than the kernel's."""
         results = bound(*inputs)
         if isinstance(results, Mapping) and isinstance(actual, Mapping):
-            return {key: _narrowed(each, actual.get(key)) for key, each in results.items()}
-        return list(map(_narrowed, listed(results), [*listed(actual), *[None] * len(listed(results))]))
+            return {key: fitted(each, actual.get(key)) for key, each in results.items()}
+        return list(map(fitted, listed(results), [*listed(actual), *[None] * len(listed(results))]))
 
     plain = plain_inputs(binding, examples).values()
     inputs = [replace(each, make=Kept(examples[each.name], each.dims), layout=None) for each in plain]
@@ -90,15 +99,14 @@ def _first_run(definition: Definition) -> tuple[Signature, set[str]]:
     return Signature(outputs, ran.call.keys), {name for name, each in ran.outputs.items() if not each.double().any()}
 
 
-def _number_as_array(value: object) -> object:
-    return np.asarray(value) if isinstance(value, np.generic) else value
-
-
-def _as_tensor(value: object) -> object:
-    """NumPy's, JAX's and CuPy's arrays become tensors on the same memory."""
-    if isinstance(value, np.ndarray) and min(value.strides, default=0) < 0:
-        value = value.copy()  # torch ends the process for a negative stride.
-    return from_dlpack(value) if hasattr(value, "__dlpack__") and not isinstance(value, Tensor) else value
+def _as_tensor(value: object, *, has_f64: bool) -> object:
+    """A Python number has lost its type. It counts as f32 if that holds it, unless an argument is of f64."""
+    if isinstance(value, np.generic):
+        return imported(np.asarray(value))
+    if not isinstance(value, int | float):
+        return imported(value)
+    wide = torch.tensor(value, dtype=torch.float64)
+    return wide.float() if isinstance(value, float) and not has_f64 and wide.float() == wide else wide
 
 
 def _narrowed(result: object, like: object) -> object:

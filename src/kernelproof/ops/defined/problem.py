@@ -13,7 +13,7 @@ from kernelproof.errors import InputError, about
 from kernelproof.numerics.formats import BF16, F16, Format
 from kernelproof.numerics.tensor_spec import TensorSpec
 from kernelproof.ops.base import ANY_VALUE, Lazy, Op, Problem
-from kernelproof.ops.defined.draws.structured import Kept
+from kernelproof.ops.defined.example.domains import remarks_on_values
 from kernelproof.ops.defined.example.inference import from_example
 from kernelproof.ops.defined.probing.independence import Output
 from kernelproof.ops.defined.probing.signature import Signature, signature_of
@@ -35,6 +35,10 @@ from kernelproof.ops.schema import Key, Schema, Values, format_id, key
 _PACKAGE = "kernelproof.ops.defined"
 _SAME_VIEW = "same"  # Incoming gradients lie as the inputs do.
 GRAD_VIEWS = tuple(view for view in VIEWS if view != "broadcast_others")
+_UNSORTED = (
+    "any value will do in what is computed in the order of topk(sorted=False); to have that checked, let the reference "
+    "and the kernel's wrapper sort it by index"
+)
 _edges_and_huge = Lazy(f"{_PACKAGE}.edges:edges_and_huge")
 
 
@@ -298,7 +302,8 @@ class Defined(Problem):
         return found
 
     def may_be_zero(self, output: str) -> bool:
-        return False
+        """Picks are judged by their ranks too, so no interval of theirs needs to rule out zero."""
+        return any(each.name == output and each.is_ranked for each in self.results)
 
     @property
     def usual_device(self) -> str:
@@ -306,22 +311,16 @@ class Defined(Problem):
 
     @property
     def remark(self) -> str:
-        return "; ".join(filter(None, (self._kept_remark, self._kernelbench_remark)))
-
-    @property
-    def _kept_remark(self) -> str:
-        """A mask that is all true, or indexes that are all zero, would let a kernel pass that ignores them."""
-        kept = [each.name for each in self.specs if isinstance(each.make, Kept) and not each.is_parameter]
-        if not (kept and self.definition.example):
-            return ""
-        return f"only the example's values were tried in {', '.join(kept)}: give a domain in inputs= for others"
-
-    @property
-    def _kernelbench_remark(self) -> str:
-        example = self.definition.example
-        allowed = {"the default stream": self.stream == "default", "TF32 in convolutions": self.tf32_conv}
-        declared = " and ".join(what for what, is_declared in allowed.items() if is_declared)
-        return f"as KernelBench does, it allows {declared}" if example and example.is_kernelbench and declared else ""
+        example, remarks = self.definition.example, list[str]()
+        if example:
+            remarks += remarks_on_values(example, self.specs)
+        if self.signature.has_unsorted_top_k and not all(self.may_be_zero(each.name) for each in self.outputs):
+            remarks.append(_UNSORTED)
+        if example and example.is_kernelbench:
+            allowed = {"the default stream": self.stream == "default", "TF32 in convolutions": self.tf32_conv}
+            if declared := " and ".join(what for what, is_declared in allowed.items() if is_declared):
+                remarks.append(f"as KernelBench does, it allows {declared}")
+        return "; ".join(remarks)
 
     @property
     def name(self) -> str:

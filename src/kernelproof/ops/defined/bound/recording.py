@@ -17,7 +17,7 @@ from kernelproof.numerics.arrays import Array, Arrays, Indexes, Lookup, Math, el
 from kernelproof.numerics.formats import BF16, F16, F32, F64, Format
 from kernelproof.numerics.intervals import Estimate
 from kernelproof.numerics.spread import Spread
-from kernelproof.ops.defined.bound import unspecified
+from kernelproof.ops.defined.bound import ranking, unspecified
 from kernelproof.ops.defined.bound.distances import distance, error_before_cast
 from kernelproof.ops.defined.bound.rounding import (
     EXACT_RUN,
@@ -101,8 +101,11 @@ class Recording:
                 "inputs; make them an input, or turn dropout off, as a module's eval() does"
             )
         self._on_state = states.state_products(steps)
-        pairs = zip(self._wanted, self._formats, strict=True)
-        self._ranked = [unspecified.ranked_indexes(steps, slot) if fmt.is_integer else None for slot, fmt in pairs]
+        self._has_gates = bool(small.definition.example and small.definition.example.gates)
+        self.rankings = [ranking.ranking_of(steps, slot) for slot in self._wanted]
+        # A replay for the bounds also gives the values that are ranked, after the results.
+        self._keys = [each.keys for each in self.rankings if each and each.has_intact_keys]
+        self.has_unsorted_top_k = any(map(ranking.is_unsorted, steps))
         self._has_long_sum = has_long_sum(steps)
         self.has_products = any(step.name in PRODUCTS for step in steps)
         self.makes_positions = any(step.name in _POSITIONS for step in steps)
@@ -137,24 +140,19 @@ class Recording:
     @property
     def disputed(self) -> dict[str, str]:
         """The distributions on which correct kernels for these steps disagree, each with the reason."""
-        if self._on_state:
+        if self._on_state or self._has_gates:
             return dict.fromkeys((NAN, INF), "a kernel that takes a recurrence in chunks spreads them to earlier steps")
         if any(step.part_of == "safe_softmax" for step in self._tape.steps):
             return {INF: "in attention it leads to Inf - Inf, on which correct kernels disagree"}
         return {}
 
-    @property
-    def distinct_axes(self) -> list[int | None]:
-        """The axis along which each result holds the indexes of a top-k or a sort, or None if it holds none."""
-        return [each and each[0] for each in self._ranked]
-
     def exact(self, small: SmallProblem) -> list[Array]:
-        return self._replay(small, take_quantising)
+        return self._replay(small, take_quantising)[: len(self._wanted)]
 
     def estimates(
         self, small: SmallProblem, noise: Noise, key: int, *, with_spreads: bool, is_thorough: bool
-    ) -> tuple[list[Estimate], list[Spread | None]]:
-        """Each result's bound and, if it is asked for and would show more than the bound does, its spread.
+    ) -> tuple[list[Estimate], list[Spread | None], list[ranking.Picks | None]]:
+        """Each result's bound, its spread if that is asked for and would show more, and its picks if it is ranked.
 
         A heavy problem gets only its first few noisy runs, unless it `is_thorough` or has a spread.
         """
@@ -178,8 +176,8 @@ class Recording:
                     scatters[number].add(noisy, runs or 1)
             del results, noisy, larger  # The next batch needs that memory.
         if self.is_heavy:
-            pairs = zip(farthest, self._formats, strict=True)
-            farthest = [each if _is_quantised(fmt) else _with_neighbours(xp, each) for each, fmt in pairs]
+            for number, fmt in enumerate(self._formats):
+                farthest[number] = farthest[number] if _is_quantised(fmt) else _with_neighbours(xp, farthest[number])
         # A GPU's own kernels are the ones under test, so their errors must not widen the bound.
         working = [[as_floats(xp, result) for result in small.run(small.tensors())] if xp is HOST else rounded]
         if xp is HOST and plan.has_rounded_factors:
@@ -190,13 +188,17 @@ class Recording:
             floor = 0.0 if is_last_rounding_only or _is_quantised(fmt) else _FLOOR * fmt.roundoff
             reruns = tuple([results[number] for results in working])
             estimates.append(_estimate(xp, exact[number], farthest[number], reruns, is_open[number], floor, fmt=fmt))
-            if ranked := self._ranked[number]:
-                estimates[-1] = _any_index(xp, estimates[-1], ranked[1] - 1.0)
+            if (ranked := self.rankings[number]) and ranked.holds_indexes:
+                estimates[-1] = ranking.with_any_index(xp, estimates[-1], ranked)
         is_declared = declared.tf32 or declared.tf32_conv or declared.partials is not None
         spreads = {
             number: each.spread(working[-1][number], is_declared=is_declared) for number, each in scatters.items()
         }
-        return estimates, list(map(spreads.get, range(len(exact))))
+        keys = zip(exact[len(estimates) :], farthest[len(estimates) :], strict=True)
+        picks = [
+            ranking.picks_of(xp, each, *next(keys)) if each and each.has_intact_keys else None for each in self.rankings
+        ]
+        return estimates, list(map(spreads.get, range(len(estimates)))), picks
 
     def unread_elements(self, small: SmallProblem, outputs: int) -> dict[str, Array]:
         """A mask for each floating input, of the elements that none of the first so many results depends on."""
@@ -214,7 +216,7 @@ class Recording:
                 signs = random.draw(xp, random.random_key(key, "signs", run, name), shape, F64, 1)
                 signed[name] = xp.contiguous(grad * signs), fmt
             found = self._replay(replace(small, grads=signed), take_quantising)
-            sizes = [xp.maximum(size, abs(each)) for size, each in zip(sizes, found, strict=True)]
+            sizes = [xp.maximum(size, abs(each)) for size, each in zip(sizes, found, strict=False)]
         return sizes
 
     def _runs(
@@ -240,11 +242,11 @@ class Recording:
         rounded = self._replay(small, functools.partial(take_rounding, plan)) if needs_rounded else []
         firsts = range(0, count, max(room, 1))
         batches = (batch(first, min(room, count - first) if room > 1 else None) for first in firsts)
-        return self.exact(small), rounded, batches
+        return self._replay(small, take_quantising), rounded, batches
 
     def _unspecified(self, small: SmallProblem, exact: Sequence[Array], key: int) -> list[Array | None]:
         """The values that depend on a choice which torch leaves open."""
-        masks: list[Array | None] = [None] * len(exact)
+        masks: list[Array | None] = [None] * len(self._wanted)
         if not any(map(unspecified.is_unspecified, self._tape.steps)):
             return masks
         xp = self._xp
@@ -253,10 +255,11 @@ class Recording:
             take = functools.partial(
                 unspecified.take_with_other_choices, xp, random.random_key(key, "choices", run), ranked
             )
-            masks = [_has_differed(xp, *values) for values in zip(self._replay(small, take), exact, masks, strict=True)]
+            found = self._replay(small, take)
+            masks = [_has_differed(xp, *values) for values in zip(found, exact, masks, strict=False)]
         return [
             mask if is_ranked else as_array(xp, unspecified.with_whole_ties(as_tensor(mask), ranked))
-            for mask, is_ranked in zip(masks, self._ranked, strict=True)
+            for mask, is_ranked in zip(masks, self.rankings, strict=True)
         ]
 
     def _replay(self, small: SmallProblem, take: Take, runs: int | None = None) -> list[Array]:
@@ -264,7 +267,7 @@ class Recording:
         try:
             # cuDNN is slow in fp64, by a thousand times for some transposed convolutions.
             with _plain_operators() if self._has_convolution else contextlib.nullcontext():
-                results = self._tape.replay(self._wanted, take, self._inputs(small), runs)
+                results = self._tape.replay([*self._wanted, *self._keys], take, self._inputs(small), runs)
         except SizeChanged:
             tensors = small.tensors()
             with _plain_operators(), Tape(self._device, is_elementary, steered_by=take) as tape:
@@ -272,7 +275,9 @@ class Recording:
             results = list(map(tape.steered, found))
             for result, recorded in zip(results, self._wanted, strict=True):
                 reference.require_shape("a result", result.shape, recorded.shape)
-        return [as_floats(self._xp, result) for result in results]
+            results += [torch.full(each.shape, math.nan, device=self._device) for each in self._keys]  # Any may tie.
+        count = len(self._wanted)
+        return [as_floats(self._xp, each if at < count else each.double()) for at, each in enumerate(results)]
 
     def _inputs(self, small: SmallProblem) -> dict[Slot, Tensor]:
         pairs = zip(self._given, small.arrays, strict=True)
@@ -304,13 +309,6 @@ def _pooled(xp: Math, own: Array, table: Lookup, index: Array, last: Array, step
         for other in (xp.where(index + step > last, index, index + step), xp.where(index < step, index, index - step)):
             largest = xp.maximum(largest, xp.finite_or_zero(xp.look_up(table, other)))
     return largest
-
-
-@elementwise
-def _any_index(xp: Math, found: Estimate, last: Array) -> Estimate:
-    """Where ties leave an index free, it must still be one."""
-    is_free = found.undefined | (found.bound > 0)
-    return Estimate(xp.where(is_free, last / 2, found.reference), xp.where(is_free, last / 2, 0.0), is_free & ~is_free)
 
 
 @elementwise

@@ -13,10 +13,9 @@ from kernelproof.numerics.formats import F64
 from kernelproof.numerics.index_maps import draw_map
 from kernelproof.ops.defined.bound.rounding import take_quantising
 from kernelproof.ops.defined.spec.tensors import as_tensor
-from kernelproof.ops.defined.tape import operators
-from kernelproof.ops.defined.tape.memory import Slot
 from kernelproof.ops.defined.tape.steps import VIEW_OF_BITS, Step
 
+RANKING_STEPS = ("topk", "sort", "kthvalue", "median")
 _INDEXING = ("index", "gather", "scatter", "embedding", "take", "put", "nll_loss", "one_hot", "bincount", "max_unpool")
 
 
@@ -31,40 +30,6 @@ def may_index_out_of_range(steps: list[Step]) -> bool:
     )
     first = next((step.number for step in making), len(steps))
     return any(word in step.name for step in steps[first:] for word in _INDEXING)
-
-
-def ranked_indexes(steps: Sequence[Step], output: Slot) -> tuple[int, int] | None:
-    """The axis of an output that holds a top-k's or a sort's indexes, and the length that they point into."""
-    writers = (
-        step for step in reversed(steps) if any(each and each.storage == output.storage for each in step.results)
-    )
-    step = next(writers, None)
-    if step is None or (made := step.results[-1]) is None or made.storage != output.storage or not made.shape:
-        return None
-    if step.name in ("topk", "sort"):
-        axis = int(_named_arguments(step).get("dim", -1)) % len(made.shape)
-        found: tuple[int, int] | None = axis, step.operands[0].shape[axis]
-    elif step.name in ("clone", *operators.CASTS) and step.operands[-1].shape == made.shape:
-        found = ranked_indexes(steps[: step.number], step.operands[-1])
-    else:
-        return None
-    if found is None or (own_axis := _axis_in_view(made, found[0], output)) is None:
-        return None
-    return own_axis, found[1]
-
-
-def _axis_in_view(whole: Slot, axis: int, view: Slot) -> int | None:
-    """The axis of a view that runs along this one of the whole, and never past its end into another line."""
-    if view == whole:
-        return axis
-    if whole.offset or whole.span != math.prod(whole.shape) or view.offset + view.span > whole.span:
-        return None
-    step, length = whole.strides[axis], whole.shape[axis]
-    long = [(number, stride) for number, stride in enumerate(view.strides) if view.shape[number] > 1]
-    if any(stride > step and stride % (step * length) for _, stride in long):
-        return None
-    room = length - view.offset // step % length
-    return next((number for number, stride in long if stride == step and view.shape[number] <= room), None)
 
 
 def with_whole_ties(is_open: Tensor, ranked: Sequence[tuple[Tensor, int]]) -> Tensor:
@@ -100,11 +65,11 @@ def take_with_other_choices(
         ranked.append((rounded, axis))
         _, indexes = take_quantising(step, [rounded.index_select(axis, order), *arguments[1:]], keywords)
         indexes = order[indexes]
-        if not _named_arguments(step).get("sorted", True):
+        if not named_arguments(step).get("sorted", True):
             indexes = indexes.index_select(axis, order[order < indexes.shape[axis]])
         # The values stay those of the exact order, so that no rounding shows in them.
         values = take_quantising(step, arguments, keywords)[0]
-        return [values if _named_arguments(step).get("sorted", True) else given.gather(axis, indexes), indexes]
+        return [values if named_arguments(step).get("sorted", True) else given.gather(axis, indexes), indexes]
     return take_quantising(step, arguments, keywords)
 
 
@@ -114,7 +79,7 @@ def _makes_integers(step: Step) -> bool:
     return step.operands[0].is_float and not result.is_float and result.dtype is not torch.bool
 
 
-def _named_arguments(step: Step) -> dict[str, Any]:
+def named_arguments(step: Step) -> dict[str, Any]:
     return (
         dict(zip((each.name for each in step.operator._schema.arguments), step.arguments, strict=False)) | step.keywords
     )
@@ -122,7 +87,7 @@ def _named_arguments(step: Step) -> dict[str, Any]:
 
 def _ordered_axis(step: Step) -> int | None:
     """The axis of an operator that picks values by their rank, and may take any of several equal ones."""
-    if step.name not in ("topk", "sort", "kthvalue", "median") or len(step.results) != 2:
+    if step.name not in RANKING_STEPS or len(step.results) != 2:
         return None
-    given = _named_arguments(step)
+    given = named_arguments(step)
     return None if given.get("stable") or not step.operands[0].shape else int(given.get("dim", -1))

@@ -2,7 +2,7 @@
 
 import contextlib
 import functools
-from collections.abc import Mapping, Set
+from collections.abc import Mapping
 from typing import Any
 
 from torch import Tensor
@@ -18,6 +18,12 @@ from kernelproof.ops.defined.problem import Defined
 from kernelproof.ops.defined.spec.binding import Binding, as_kernelbench_builds, module_of, parameters_of
 from kernelproof.ops.defined.spec.calls import OnInputs, TorchRun, as_codes
 from kernelproof.ops.defined.spec.own_operators import CalledFunctions
+
+_MOST_NAMED = 4
+_STALE = (
+    "each call gives the kernel new weights, but leaves its {} as it is; if it has made that from a weight, "
+    "as a transpose or a cast, the copy is stale: make it in `forward`, in each call"
+)
 
 
 class DefinedCaller(Caller):
@@ -59,7 +65,7 @@ class DefinedCaller(Caller):
         for name, count in self._repeats.items():
             if count:
                 advice = "ties may come in any order, but each index only once, even in a row of NaN"
-                return BadResult(f"{int(count):,} indexes of {name} repeat another of their row", advice)
+                return BadResult(f"in {name}, {int(count):,} indexes repeat another of their row", advice)
         return None
 
     def _with_example(self, kernel: Kernel, binding: Binding, arrays: Mapping[str, Array]) -> Kernel:
@@ -78,18 +84,20 @@ class DefinedCaller(Caller):
         self._bound[id(kernel)] = kernel, bound
         if binding.state and module_of(own) is None and not binding.takes_state(own):
             self.remark = "the kernel is no module, so it finds each call's parameters only in the reference module"
-        example = self._problem.definition.example
-        return self._watched(bound, example.functions) if example and example.is_kernelbench else bound
+        return functools.partial(self._first_call, bound, module_of(own))
 
-    def _watched(self, bound: Kernel, of_reference: Set[str]) -> Kernel:
-        def watched(*inputs: Tensor, **outs: Tensor) -> object:
-            with CalledFunctions() as called:
-                result = bound(*inputs, **outs)
-            if called.names == of_reference:
-                self.remark = "the kernel only calls the reference's own torch operators"
-            return result
-
-        return watched
+    def _first_call(self, bound: Kernel, module: Module | None, *inputs: Tensor, **outs: Tensor) -> object:
+        """Call the kernel, and remark on what that shows of it. It may have made a copy of a weight only now."""
+        example, remarks = self._problem.definition.example, [self.remark]
+        assert example is not None
+        with CalledFunctions() if example.is_kernelbench else contextlib.nullcontext() as called:
+            result = bound(*inputs, **outs)
+        if module is not None and (held := example.binding.held_besides(module)):
+            remarks.append(_STALE.format(", ".join(held[:_MOST_NAMED])))
+        if called is not None and called.names == example.functions:
+            remarks.append("the kernel only calls the reference's own torch operators")
+        self.remark = "; ".join(dict.fromkeys(filter(None, remarks)))
+        return result
 
     def _call(self, kernel: Kernel, arrays: Mapping[str, Array]) -> dict[str, Any]:
         problem, outs = self._problem, {name: arrays[name] for name in self.takes}

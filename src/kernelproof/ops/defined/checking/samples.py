@@ -21,6 +21,7 @@ from kernelproof.ops.defined.checking.solving import (
     require_host_memory,
     small_sizes,
 )
+from kernelproof.ops.defined.checking.ties import follow_picks
 from kernelproof.ops.defined.draws import distributions, maps, pools, structured
 from kernelproof.ops.defined.draws.distributions import INF, LARGE, UNREAD
 from kernelproof.ops.defined.problem import Defined
@@ -49,6 +50,7 @@ def samples(problem: Defined, xp: Arrays, sampling: Sampling) -> Iterator[Sample
     draws = max(
         min(math.ceil(_FEWEST_VALUES / min(output.size for output in problem.outputs)), affordable),
         structured.SORTED_DRAWS * any(each.is_sorted for each in problem.specs),
+        structured.EXAMPLES_DRAW + 1 if any(map(structured.is_varied, problem.specs)) else 1,
         math.ceil(_FEWEST_INDEX_BITS / _index_bits(problem)) - sum(special.values()),
         1 if special[LARGE] else 2,  # Without it, the special pass will bring little or no other data.
     )
@@ -222,7 +224,10 @@ class _Expansion:
                 estimate, spread = for_both_signs(xp, estimate, axis), spread and spread.for_both_signs(xp, axis)
             sample.expect(name, estimate, spread, sample.call.distribution == INF, **by_axis)
         if sample.call.kind is Pass.ACCURACY and not sample.call.number:
-            sample.describe_bound = functools.partial(describe_bound, xp, self._problem, estimates)
+            sample.describe_bound = functools.partial(describe_bound, xp, self._problem, estimates, solution.picks)
+        if solution.picks:
+            maps_by_output = {name: self._maps_of(name, is_gradient=False)[0] for name in solution.picks}
+            sample.follow_outputs = functools.partial(follow_picks, solution, maps_by_output)
 
     def _into_pool(
         self, name: str, indexes: Array, by_axis: dict[str, maps.Panels]

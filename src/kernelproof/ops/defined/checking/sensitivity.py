@@ -8,22 +8,27 @@ import torch
 from kernelproof.numerics.arrays import Array, Arrays, Math, elementwise
 from kernelproof.numerics.formats import Format
 from kernelproof.numerics.intervals import Estimate
+from kernelproof.ops.defined.bound.ranking import Picks
 from kernelproof.ops.defined.problem import Defined
 from kernelproof.ops.defined.spec.tensors import as_tensor
 
 _MOST_RANKED = 1 << 19  # Values, about. Of more, an even sample gives the same figure.
 
 
-def describe_bound(xp: Arrays, problem: Defined, estimates: Mapping[str, Estimate]) -> str:
+def describe_bound(xp: Arrays, problem: Defined, estimates: Mapping[str, Estimate], picks: Mapping[str, Picks]) -> str:
     caught, unchecked = [], []
-    ranked = [each.name for each in problem.results if each.distinct_axis is not None]
+    ranked = {*picks, *(each.name for each in problem.results if each.distinct_axis is not None)}
     for spec in problem.outputs:
         estimate = estimates[spec.name]
+        if spec.name in picks and picks[spec.name].unsorted_axis is not None:
+            unchecked.append(f"{spec.name} may come in any order")
+            continue
         if not spec.format.is_integer:
             caught.append(f"{_rounded_up(_smallest_caught(xp, estimate, spec.format))} in {spec.name}")
         assert estimate.undefined is not None
         if spec.name in ranked and (share := int((estimate.bound > 0).sum()) / math.prod(estimate.bound.shape)):
-            unchecked.append(f"ties leave {_rounded_up(share) if share < 1 else 'all'} of {spec.name} free")
+            how = "a choice among the tied values" if spec.name in picks else "free"
+            unchecked.append(f"ties leave {_rounded_up(share) if share < 1 else 'all'} of {spec.name} {how}")
         elif share := int(estimate.undefined.sum()) / math.prod(estimate.reference.shape):
             unchecked.append(f"any value will do for {_rounded_up(share) if share < 1 else 'all'} of {spec.name}")
     parts = ["estimated"]

@@ -11,6 +11,7 @@ from kernelproof.numerics.arrays import Array, Arrays, Math, elementwise, rebuil
 from kernelproof.numerics.intervals import Estimate
 from kernelproof.numerics.spread import Spread
 from kernelproof.ops import table_cache
+from kernelproof.ops.defined.bound.ranking import Picks
 from kernelproof.ops.defined.bound.recording import Recording, SmallProblem
 from kernelproof.ops.defined.bound.rounding import Declared, Noise
 from kernelproof.ops.defined.draws import distributions, pools, values
@@ -36,6 +37,7 @@ class Solution:
     data: dict[str, Array]
     estimates: dict[str, Estimate]
     spreads: dict[str, Spread]  # Only the first ordinary draw has any.
+    picks: dict[str, Picks]  # Of the outputs that come straight from a top-k or a sort.
     term_sizes: dict[str, Array]  # Of gradients, if any sums over a free axis.
     is_provisional: bool  # Its bounds come from a few noisy runs, and those of a thorough solution may be wider.
     is_slow_on_host: bool
@@ -51,12 +53,14 @@ class Solution:
             data={name: xp.to_numpy(each) for name, each in self.data.items()},
             estimates={name: fetched(each) for name, each in self.estimates.items()},
             spreads={name: fetched(each) for name, each in self.spreads.items()},
+            picks={name: fetched(each) for name, each in self.picks.items()},
             term_sizes={name: xp.to_numpy(each) for name, each in self.term_sizes.items()},
         )
 
     @property
     def nbytes(self) -> int:
         parts = (self.data.values(), self.term_sizes.values(), *self.estimates.values(), *self.spreads.values())
+        parts += tuple(self.picks.values())
         return sum(getattr(table, "nbytes", 0) for part in parts for table in part)
 
 
@@ -197,7 +201,7 @@ class Solver:
                 small = replace(small, values=values.with_poison(xp, problem.specs, data, unread, broadcast))
             recording = self._recording(small)
             self._noise.may_meet_non_finite = distribution in distributions.NON_FINITE and recording.has_products
-            estimates, spreads = recording.estimates(
+            estimates, spreads, picks = recording.estimates(
                 small, self._noise, key, with_spreads=not (distribution or draw), is_thorough=is_thorough
             )
             for output, estimate in zip(problem.results, estimates, strict=False):
@@ -214,6 +218,7 @@ class Solver:
             {**small.values, **{problem.grads[name]: grad for name, (grad, _) in grads.items()}},
             dict(zip(names, estimates, strict=False)),
             {name: spread for name, spread in zip(names, spreads, strict=False) if spread is not None},
+            {name: each for name, each in zip(names, picks, strict=False) if each is not None},
             dict(zip(names, term_sizes, strict=False)),
             is_provisional=recording.is_heavy and not (is_thorough or any(spreads)),
             is_slow_on_host=recording.is_slow_on_host,

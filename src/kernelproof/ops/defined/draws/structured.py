@@ -1,8 +1,8 @@
 """Inputs whose values depend on each other: unique or sorted ones, powers of two, and those that a function makes."""
 
 import math
-from collections.abc import Collection, Mapping
-from dataclasses import dataclass
+from collections.abc import Callable, Collection, Mapping
+from dataclasses import dataclass, replace
 
 import numpy as np
 import torch
@@ -17,9 +17,12 @@ from kernelproof.ops.defined.spec.inputs import Input, MakerFailed, evaluate
 from kernelproof.ops.defined.spec.tensors import as_floats, device_of
 
 SORTED_DRAWS = 4  # It takes so many for the kinds of sorted values: with and without repeats, and the range's ends.
+EXAMPLES_DRAW = 1  # Of the ordinary ones. It has the example's own values even in an input that is varied.
 _MOST_SHUFFLED = 2**31
 _FURTHER_SHARE = 1 / 4  # Of a range's `or` value.
 _USUAL_EXPONENTS = (-4, 4)  # Of scales in E8M0.
+
+Variation = Callable[[Tensor, torch.Generator], Tensor]  # It gets and gives int64 on the CPU.
 
 
 @dataclass(frozen=True, eq=False)
@@ -29,6 +32,8 @@ class Kept:
     example: Tensor
     dims: tuple[str, ...]
     free: Collection[str] = ()
+    variation: Variation | None = None
+    can_be_ignored: bool = False  # Its values are all alike or count up, and no variation is known to be valid.
 
     def __call__(self, sizes: Mapping[str, int], generator: torch.Generator) -> Tensor:
         values = self.example
@@ -36,7 +41,15 @@ class Kept:
             if (wanted := int(evaluate(dim, sizes))) != length:
                 start = generator.initial_seed() % length if dim in self.free else 0
                 values = values.index_select(axis, (start + torch.arange(wanted, device=values.device)) % length)
-        return values
+        return self.variation(values.cpu().long(), generator) if self.variation else values
+
+
+def is_varied(spec: Input) -> bool:
+    return isinstance(spec.make, Kept) and spec.make.variation is not None
+
+
+def unvaried(spec: Input) -> Input:
+    return replace(spec, make=replace(spec.make, variation=None)) if isinstance(spec.make, Kept) else spec
 
 
 def made(xp: Arrays, key: int, spec: Input, sizes: Mapping[str, int]) -> Array:

@@ -98,7 +98,9 @@ def draw_inputs(
         axes = (broadcast or {}).get(each.name, ())
         shape = stored_shape(whole, axes)
         if each.make:
-            values = structured.made(xp, key, each, own_sizes)[(*map(slice, shape), ...)]
+            is_as_in_example = not distribution and draw == structured.EXAMPLES_DRAW
+            spec = structured.unvaried(each) if is_as_in_example else each
+            values = structured.made(xp, key, spec, own_sizes)[(*map(slice, shape), ...)]
         elif each.is_drawn_freely:
             call = _Call(key, distribution, draw, number, is_spoiled=each in spoiled)
             values = _free_values(xp, call, each, shape, own_sizes, free)
@@ -200,7 +202,8 @@ def _within(xp: Math, key: Array, place: _Place, limits: _Range, *, fmt: Format,
         return xp.round(value, fmt)
     rank = shuffled(xp, xp.mix(key), place.line * place.columns + place.column, limits.elements)
     value = xp.where((rank >= 2) & (rank < 2 + limits.further_count), limits.further, value)
-    return xp.round(xp.where(rank < limits.ends_count, xp.where(rank == 0, limits.high, limits.low), value), fmt)
+    value = xp.where(rank < limits.ends_count, xp.where(rank == 0, limits.high, limits.low), value)
+    return value if fmt.is_integer else xp.round(value, fmt)
 
 
 @elementwise

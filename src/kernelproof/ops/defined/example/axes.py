@@ -3,7 +3,7 @@
 import contextlib
 import itertools
 import math
-from collections.abc import Callable, Collection, Mapping, Sequence
+from collections.abc import Callable, Collection, Iterable, Mapping, Sequence
 from typing import Any
 
 import torch
@@ -17,6 +17,7 @@ from kernelproof.ops.defined.spec.own_operators import CalledFunctions
 
 Axis = tuple[str, int]  # An input's name, and the number of one of its axes.
 _INDEXES, _CHEAP = (torch.int32, torch.int64), 1 << 12
+_DEAR, _FEW = 1 << 19, 4  # Values of a piece or of the results, and the length that such pieces are cut to.
 _MOST_TRIALS = 80  # In search of the groups among the axes of one length.
 
 
@@ -41,15 +42,18 @@ class Pieces:
         # Cutting may leave an index out of range, which a few of torch's operators do not check.
         has_indexes = any(each.dtype in _INDEXES and name not in redrawn for name, each in examples.items())
         self._may_cut = not has_indexes or cost(lengths) > _CHEAP
-        pieces = map(self._cut, smaller_sizes(lengths, lengths if self._may_cut else (), cost))
-        self.tensors: dict[str, Tensor] = next(filter(self._accepts, pieces), {}) or self._cut(lengths)
+        found, self._alone = self._first_accepted(
+            map(self._cut, smaller_sizes(lengths, lengths if self._may_cut else (), cost))
+        )
+        self.tensors: dict[str, Tensor] = found or self._cut(lengths)
         given = {name: each.clone() for name, each in self.tensors.items()}
         with reference.blamed(", given the example,", advice="It must also work on the CPU, where `define` tries it"):
             self.results = self._run(given, called := CalledFunctions())
+        self._result_count = sum(each.numel() for each in self.results)  # For the pieces as they are now.
         self.functions = frozenset(called.names)
         self.written = [name for name, each in given.items() if each._version or _differs(each, self.tensors[name])]
         axes = [(name, number) for name, each in examples.items() for number in range(each.ndim)]
-        self._alone = [axis for axis in axes if self._shorten([axis], most_trials=1)]  # It makes other trials cheap.
+        self._alone += [axis for axis in axes if self._shorten([axis], most_trials=1)]  # It makes other trials cheap.
 
     def groups(self, axes: Sequence[Axis]) -> list[list[Axis]]:
         """Split axes of one length into the least groups that can grow alone. Those that cannot are left out."""
@@ -74,17 +78,39 @@ class Pieces:
             self._shorten(group)
         return [*groups, rest]
 
+    def lighten(self, groups: Sequence[Sequence[Axis]]) -> None:
+        """If the reference needs some axes so long that its results are large, cut the others further than usual."""
+        if self._may_cut and self._result_count > _DEAR:
+            for group in groups:
+                self._cut_to(group, _FEW)
+
+    def _first_accepted(self, pieces: Iterable[dict[str, Tensor]]) -> tuple[dict[str, Tensor], list[Axis]]:
+        """The first pieces that the reference takes, and the axis that has been cut alone in them, if one has.
+
+        A batch may only happen to be as long as an axis that must stay, so large pieces are first tried with it cut.
+        """
+        for tensors in pieces:
+            name, first = next(iter(tensors.items()))
+            for cap in caps_below(len(first))[:1] if first.numel() > _DEAR else ():
+                if self._accepts(lighter := {**tensors, name: first[:cap]}):
+                    return lighter, [(name, 0)]
+            if self._accepts(tensors):
+                return tensors, []
+        return {}, []
+
     def _shorten(self, group: Sequence[Axis], *, most_trials: int | None = None) -> bool:
         """A length that the reference needs may have kept others long, which only happened to equal it."""
         name, number = group[0]
-        for cap in caps_below(self.tensors[name].shape[number])[: most_trials if self._may_cut else 0]:
-            tensors = dict(self.tensors)
-            for name, number in group:
-                tensors[name] = tensors[name].narrow(number, 0, cap).contiguous()
-            if self._accepts(tensors):
-                self.tensors = tensors
-                return True
-        return False
+        caps = caps_below(self.tensors[name].shape[number])[: most_trials if self._may_cut else 0]
+        return any(self._cut_to(group, cap) for cap in caps)
+
+    def _cut_to(self, group: Sequence[Axis], cap: int) -> bool:
+        tensors = dict(self.tensors)
+        for name, number in group:
+            tensors[name] = tensors[name].narrow(number, 0, min(cap, tensors[name].shape[number])).contiguous()
+        if (results := self._results_for(tensors)) is not None:
+            self.tensors, self._result_count = tensors, sum(each.numel() for each in results)
+        return results is not None
 
     def _cut(self, capped: Mapping[str, int]) -> dict[str, Tensor]:
         pieces = {}
@@ -101,15 +127,18 @@ class Pieces:
         return self._accepts(tensors)
 
     def _accepts(self, tensors: Mapping[str, Tensor]) -> bool:
+        return self._results_for(tensors) is not None
+
+    def _results_for(self, tensors: Mapping[str, Tensor]) -> list[Tensor] | None:
         given = {name: each.clone() for name, each in tensors.items()}
         try:
             with reference.blamed():
                 results = self._run(given)
         except InputError:
-            return False
+            return None
         # torch resizes an `out` that does not fit, where any other argument would be refused.
         is_resized = any(given[name].numel() != each.numel() for name, each in tensors.items())
-        return not is_resized and all(each.numel() for each in results)
+        return results if not is_resized and all(each.numel() for each in results) else None
 
     def _run(self, tensors: Mapping[str, Tensor], watcher: CalledFunctions | None = None) -> list[Tensor]:
         with torch.no_grad(), torch.device("cpu"), watcher or contextlib.nullcontext():

@@ -9,6 +9,7 @@ from torch import Tensor
 
 from kernelproof.numerics.formats import E8M0
 from kernelproof.ops.defined.draws.structured import Kept
+from kernelproof.ops.defined.spec.definition import Example
 from kernelproof.ops.defined.spec.inputs import Input, evaluate
 
 _MOST_LOOKED_AT = 1 << 14
@@ -50,9 +51,11 @@ def pattern_of(example: Tensor) -> Callable[[Tensor], Tensor] | None:
 def choices(spec: Input, example: Tensor, *, is_buffer: bool) -> list[Input]:
     """The ways to fill an input, from the freest to the example's own values."""
     kept = replace(spec, make=Kept(example, spec.dims))
-    if spec.format.is_integer or spec.format is E8M0:
+    if spec.format.is_integer:
         return [kept]
     seen = _some_of(example)
+    if spec.format is E8M0:  # Scales that are all alike would hide a kernel that ignores them.
+        return [spec, kept] if not is_buffer and seen.min() == seen.max() else [kept]
     least, most, mean, deviation = (float(each) for each in (*seen.aminmax(), seen.mean(), seen.std(correction=0)))
     is_telling = len(seen) >= _FEWEST_TELLING
     if not math.isfinite(most - least) or (is_telling and least < most and len(torch.unique(seen)) <= _MOST_LEVELS):
@@ -70,13 +73,21 @@ def choices(spec: Input, example: Tensor, *, is_buffer: bool) -> list[Input]:
     scale = 2.0 ** round(math.log2(size)) if size else 1.0
     if pattern := pattern_of(example):
         return [replace(spec, make=_Patterned(spec.dims, pattern, scale)), kept]
-    if spec.is_parameter:  # A uniform draw with the same deviation keeps activations as large as they are meant to be.
-        half = math.sqrt(3) * deviation
-        return [within(max(mean - half, least), min(mean + half, most)), kept]
+    if spec.is_parameter:  # Activations stay as large as they are meant to be.
+        return [with_same_spread(spec, example), kept]
     if most <= 0 and least < 0 and is_telling:  # Nobody makes those by accident: they are logarithms, as of a decay.
         return [within(least, most), kept]
     positive = [replace(spec, scale=scale, domain="positive")] if least >= 0 else []
     return [replace(spec, scale=scale), *positive, within(least, most), kept]
+
+
+def with_same_spread(spec: Input, example: Tensor) -> Input:
+    """A uniform draw with the example's mean and deviation, as far as its range allows. A constant may halve."""
+    seen = _some_of(example)
+    least, most, mean = (float(each) for each in (*seen.aminmax(), seen.mean()))
+    half = math.sqrt(3) * float(seen.std(correction=0))
+    ends = sorted((least, least / 2)) if least == most else (max(mean - half, least), min(mean + half, most))
+    return replace(spec, domain="", range=tuple(map(repr, ends)))
 
 
 def freest(ways: Sequence[Sequence[Input]], suit: Callable[[Sequence[Input]], bool]) -> list[Input]:
@@ -93,6 +104,22 @@ def freest(ways: Sequence[Sequence[Input]], suit: Callable[[Sequence[Input]], bo
 
 def with_free(spec: Input, free: Collection[str]) -> Input:
     return replace(spec, make=replace(spec.make, free=free)) if isinstance(spec.make, Kept) else spec
+
+
+def remarks_on_values(example: Example, inputs: Sequence[Input]) -> list[str]:
+    """Say which inputs got no values, or only a few, beyond the example's."""
+    kept = {each.name: each.make for each in inputs if isinstance(each.make, Kept) and not each.is_parameter}
+    ignorable = [name for name, each in kept.items() if each.can_be_ignored]
+    varied = [name for name, each in kept.items() if each.variation]
+    named_by_text = {
+        "{} went UNCHECKED, since a kernel may ignore values as regular as the example's, and no others are known to "
+        "be valid": ignorable,
+        "the values of {} were varied, since a kernel may ignore values as regular as the example's": varied,
+        "only the example's values were tried in {}": [name for name in kept if name not in (*ignorable, *varied)],
+        "only the example's range was tried in {}, since the recurrence explodes for large values": example.gates,
+    }
+    remarks = [text.format(", ".join(names)) for text, names in named_by_text.items() if names]
+    return [f"{'; '.join(remarks)}: give a domain in inputs= for others"] if remarks else []
 
 
 def _some_of(example: Tensor) -> Tensor:

@@ -15,8 +15,9 @@ from torch import Tensor
 from kernelproof.errors import InputError, about, unknown
 from kernelproof.numerics.formats import BOOL
 from kernelproof.ops.defined.draws.structured import Kept
-from kernelproof.ops.defined.example import domains
+from kernelproof.ops.defined.example import domains, variations
 from kernelproof.ops.defined.example.axes import Axis, Pieces
+from kernelproof.ops.defined.example.gates import gates_of
 from kernelproof.ops.defined.probing.independence import TRIED, Expansions, with_free_axes
 from kernelproof.ops.defined.probing.probe import Probe
 from kernelproof.ops.defined.probing.signature import outputs_of
@@ -53,7 +54,10 @@ def from_example(
     plain = plain_inputs(binding, examples)
     redrawn = [name for name in stated if plain[name].format.is_integer and not _is_made(stated[name])]
     bound = binding.bind(function)
-    pieces = Pieces(bound, examples, redrawn)
+    integers = [name for name, each in plain.items() if each.format.is_integer and each.format is not BOOL]
+    kept_integers = [name for name in integers if name not in stated and not plain[name].is_parameter]
+    raised = variations.with_zeros_raised(bound, examples, kept_integers)
+    pieces = Pieces(bound, {**examples, **raised}, redrawn)
     shaped = _with_stated_shapes(plain, stated)
     dims, lengths, probe_sizes = _sizes(pieces, examples, shaped, sizes)
     ways = []
@@ -79,7 +83,16 @@ def from_example(
         )
         return replace(found, example=example, written=tuple(pieces.written))
 
-    inputs = domains.freest(ways, functools.partial(_suit, definition_of, probe_sizes, pieces.results))
+    def probe_of(inputs: Sequence[Input]) -> Probe:
+        return Probe(definition_of(inputs), tuple(inputs))
+
+    inputs = domains.freest(ways, functools.partial(_suit, probe_of, probe_sizes, pieces.results))
+    gates = tuple(name for name in gates_of(probe_of(inputs), probe_sizes) if name not in stated)
+    inputs = [domains.with_same_spread(each, examples[each.name]) if each.name in gates else each for each in inputs]
+    axes = {length for each in examples.values() for length in each.shape}
+    inputs = variations.with_variations(
+        inputs, probe_of, probe_sizes, lengths=axes, written=[*mutated, *clobbered], raised=raised
+    )
     if free is None:
         free = _free_sizes(definition_of, inputs, probe_sizes, lengths)
     free = definition_of(inputs, free).free
@@ -90,6 +103,7 @@ def from_example(
         probe_sizes,
         (*_fixed_sizes(inputs, lengths, free), *_passed_sizes(binding, inputs, lengths)),
         {dim: length for each in kept for dim, length in zip(each.dims, each.example.shape, strict=True)},
+        gates,
         pieces.functions,
         is_kernelbench,
     )
@@ -156,6 +170,7 @@ def _sizes(
     groups = [
         group for length, axes in sorted(by_length.items(), reverse=True) if length > 1 for group in pieces.groups(axes)
     ]
+    pieces.lighten(groups)
     groups += [[(name, at)] for name, each in shaped.items() for at in range(len(each.dims))]
     dims = {name: list(map(str, example.shape)) for name, example in examples.items()}
     lengths, probe_sizes, named = dict(given), dict(given), set[Axis]()
@@ -205,13 +220,13 @@ def _as_stated(spec: Input, shaped: Input | None, stated: object, example: Tenso
 
 
 def _suit(
-    definition_of: Callable[[Sequence[Input]], Definition],
+    probe_of: Callable[[Sequence[Input]], Probe],
     sizes: Mapping[str, int],
     own_results: Sequence[Tensor],
     inputs: Sequence[Input],
 ) -> bool:
     """Whether the reference takes these inputs, and gives results as finite as those for the example's own values."""
-    probe = Probe(definition_of(inputs), tuple(inputs))
+    probe = probe_of(inputs)
     try:
         with reference.blamed():
             drawn = probe.draw(sizes)
@@ -224,11 +239,16 @@ def _suit(
         return False
     if not _are_finite(own_results):
         return True
-    return _are_finite([*ordinary, *other]) and not any(each.double().isnan().any() for each in extreme)
+    return _are_finite([*ordinary, *other]) and not any(_comparable(each).isnan().any() for each in extreme)
 
 
 def _are_finite(tensors: Iterable[Tensor]) -> bool:
-    return all(each.double().isfinite().all() for each in tensors if each.layout == torch.strided)
+    return all(_comparable(each).isfinite().all() for each in tensors if each.layout == torch.strided)
+
+
+def _comparable(tensor: Tensor) -> Tensor:
+    """torch has few operators for FP8."""
+    return tensor.float() if tensor.itemsize == 1 else tensor
 
 
 def _free_sizes(
@@ -273,7 +293,7 @@ def _sorted_dims(kept: Kept) -> list[str]:
     """The axis of a list of integers that is in order, which a kernel may rely on though the reference does not."""
     values = kept.example
     is_list = values.ndim == 1 and not values.is_floating_point() and values.dtype is not torch.bool
-    return list(kept.dims) if is_list and bool((values[1:] >= values[:-1]).all()) else []
+    return list(kept.dims) if is_list and bool((values.long().diff() >= 0).all()) else []
 
 
 def _fixed_sizes(inputs: Sequence[Input], sizes: Collection[str], free: Collection[str]) -> tuple[str, ...]:

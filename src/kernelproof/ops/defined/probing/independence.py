@@ -38,6 +38,7 @@ class Output:
     dims: tuple[str | int, ...]  # A free size, a pool's, or a length.
     has_grad: bool
     distinct_axis: int | None = None  # It holds the indexes of a top-k or a sort along this axis.
+    is_ranked: bool = False  # It comes straight from a top-k or a sort, and is judged by the ranks of its picks.
 
     def shape(self, sizes: Mapping[str, int]) -> tuple[int, ...]:
         return tuple(sizes[dim] if isinstance(dim, str) else dim for dim in self.dims)

@@ -12,6 +12,7 @@ import torch
 from kernelproof.devices.numpy_arrays import HOST
 from kernelproof.errors import InputError
 from kernelproof.numerics.formats import Floats
+from kernelproof.ops.defined.bound.ranking import Ranking
 from kernelproof.ops.defined.draws import distributions, pools, values
 from kernelproof.ops.defined.probing.independence import TRIED, Expansions, Output, with_free_axes
 from kernelproof.ops.defined.probing.probe import Probe, TooManyCalls, smaller_sizes
@@ -38,6 +39,7 @@ class Signature:
     cheap_codes: int = 0
     pools: Mapping[str, bool] = field(default_factory=dict)  # The sizes that are only looked up, and if written to.
     disputed: Mapping[str, str] = field(default_factory=dict)  # Distributions that no call has, with the reasons.
+    has_unsorted_top_k: bool = False
 
 
 def signature_of(
@@ -87,9 +89,7 @@ def _signature_at(
     growth = max(sum(expansions.verify_free(name, lengths[name]) for name in definition.free), 1)
     recording, small = expansions.recording, expansions.small
     cheap_codes = int(max(recording.work - TRIED * growth, 0) / growth)
-    outputs = tuple(
-        replace(output, distinct_axis=axis) for output, axis in zip(outputs, recording.distinct_axes, strict=False)
-    )
+    outputs = tuple(map(_as_ranked, outputs, recording.rankings))
     outputs, found_pools = _with_pools(probe, sizes, lengths, outputs)
     with probe.blamed(sizes):
         unread = {name: mask for name, mask in recording.unread_elements(small, len(outputs)).items() if mask.any()}
@@ -101,7 +101,17 @@ def _signature_at(
         outputs, cheap_codes = _at_real_sizes(probe, real, outputs), _shared_per_index(probe, real)
     arguments = (each for each in inputs if not each.is_parameter)
     with_unread = [each.name for each in arguments if each.name in unread or found_pools.keys() & set(each.dims)]
-    return Signature(outputs, keys, why_only_on_host, tuple(with_unread), cheap_codes, found_pools, recording.disputed)
+    disputed, is_unsorted = recording.disputed, recording.has_unsorted_top_k
+    return Signature(
+        outputs, keys, why_only_on_host, tuple(with_unread), cheap_codes, found_pools, disputed, is_unsorted
+    )
+
+
+def _as_ranked(output: Output, ranking: Ranking | None) -> Output:
+    if ranking is None:
+        return output
+    distinct_axis = ranking.axis if ranking.holds_indexes else None
+    return replace(output, distinct_axis=distinct_axis, is_ranked=ranking.has_intact_keys)
 
 
 def outputs_of(probe: Probe, sizes: Mapping[str, int]) -> tuple[tuple[Output, ...], tuple[object, ...]]:

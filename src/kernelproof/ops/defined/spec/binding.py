@@ -9,11 +9,12 @@ from typing import Any
 
 import torch
 from torch import Tensor
-from torch.nn import Module
-from torch.utils._pytree import TreeSpec, tree_flatten, tree_flatten_with_path, tree_unflatten
+from torch.nn import LayerNorm, Module, RMSNorm
+from torch.utils._pytree import TreeSpec, tree_flatten, tree_flatten_with_path, tree_leaves, tree_map, tree_unflatten
 
 from kernelproof.errors import InputError
 from kernelproof.ops.defined.spec.inputs import unused
+from kernelproof.ops.defined.spec.tensors import imported
 
 _TENSOR = object()  # Stands for an input among the arguments.
 
@@ -31,7 +32,7 @@ class Binding:
     @classmethod
     def of(cls, reference: Callable[..., Any], example: object) -> tuple["Binding", dict[str, Tensor]]:
         """The binding, and the example's tensors under the names of their inputs."""
-        positional, keywords = _arguments(example)
+        positional, keywords = tree_map(imported, _arguments(example))
         module = module_of(reference)
         names = _parameter_names(reference, len(positional))
         tensors: dict[str, Tensor] = {}
@@ -84,6 +85,14 @@ class Binding:
             return bool(self.state)
         named = sum(each.kind <= each.POSITIONAL_OR_KEYWORD for each in parameters)
         return bool(self.state) and named >= self.structure.child(0).num_children + len(self.state)
+
+    def held_besides(self, module: Module) -> list[str]:
+        """The names of a kernel's floating tensors that stand for none of the reference's, so no call sets them."""
+        if self.module is None or not self.state:
+            return []
+        own = _state_of(module)
+        replaced, shared = {id(own[name]) for name in self._sources(module)}, _floats_of(self.module)
+        return [name for name, each in _floats_of(module).items() if id(each) not in replaced and name not in shared]
 
     def _sources(self, module: Module) -> dict[str, int]:
         """Map the name of each tensor of a module to the place of the reference's tensor that it stands for."""
@@ -163,6 +172,18 @@ def _state_of(module: Module) -> dict[str, Tensor]:
     return {name: each for name, each in state.items() if torch.nn.parameter.is_lazy(each) or each.numel()}
 
 
+def _floats_of(module: Module) -> dict[str, Tensor]:
+    """The floating tensors that a module holds in any way, by the names of their attributes."""
+    found = {}
+    for path, part in module.named_modules():
+        attributes = {name: each for name, each in vars(part).items() if name not in ("_parameters", "_buffers")}
+        for name, value in (attributes | part._parameters | part._buffers).items():
+            for each in tree_leaves(value):
+                if isinstance(each, Tensor) and each.is_floating_point():
+                    found[f"{path}.{name}".lstrip(".")] = each
+    return found
+
+
 def _moved(value: object, device: torch.device) -> object:
     return value.to(device) if isinstance(value, Tensor) else value
 
@@ -179,10 +200,17 @@ def _holding(module: Module, tensors: Mapping[str, Tensor], device: torch.device
         for name, value in place.items()
         if isinstance(value, Tensor)
     ]
+    # A norm states the shape of its weight a second time, and so could not be tried on a small piece of that.
+    norms = {part: part.normalized_shape for part in module.modules() if isinstance(part, LayerNorm | RMSNorm)}
     try:
         for place, name, value in held:
             place[name] = replacements[id(value)] if id(value) in replacements else value.to(device)
+        for norm, shape in norms.items():
+            if isinstance(weight := norm._parameters.get("weight"), Tensor) and weight.ndim == len(shape):
+                norm.normalized_shape = tuple(weight.shape)
         yield
     finally:
         for place, name, value in held:
             place[name] = value
+        for norm, shape in norms.items():
+            norm.normalized_shape = shape

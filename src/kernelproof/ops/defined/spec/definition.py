@@ -24,6 +24,7 @@ class Example:
     probe_sizes: Mapping[str, int]  # Small ones that the reference takes.
     fixed_sizes: tuple[str, ...]  # `edges` leaves them alone: a module, kept values or an argument needs them.
     kept_sizes: Mapping[str, int]  # The lengths of the axes of inputs that keep the example's values.
+    gates: tuple[str, ...]  # The inputs that stay near the example's values, since a recurrence would explode.
     functions: frozenset[str]  # The torch functions that the reference calls.
     is_kernelbench: bool  # It comes from one of that benchmark's files, whose candidates should replace some of them.
 

@@ -31,7 +31,9 @@ from kernelproof.numerics.formats import (
 )
 from kernelproof.ops.defined.spec.placement import Layout
 
-_FORMATS = (F64, F32, F16, BF16, E4M3, E5M2, E4M3_FNUZ, E5M2_FNUZ, E8M0, I64, I32, I16, I8, U8, BOOL)
+U16 = replace(U8, name="u16", array_name="uint16", itemsize=2, precision=16, largest=2.0**16 - 1)
+U32 = replace(U8, name="u32", array_name="uint32", itemsize=4, precision=32, largest=2.0**32 - 1)
+_FORMATS = (F64, F32, F16, BF16, E4M3, E5M2, E4M3_FNUZ, E5M2_FNUZ, E8M0, I64, I32, I16, I8, U32, U16, U8, BOOL)
 TYPES = {fmt.array_name: fmt for fmt in _FORMATS}  # By torch's names.
 Maker = Callable[[dict[str, int], Any], Any]  # Gives an input from the sizes and a torch.Generator.
 WHOLE_NUMBERS = 2**53  # Up to here, fp64 holds them.
@@ -143,7 +145,7 @@ class Input:
     def limits(self, sizes: Mapping[str, int]) -> tuple[float, ...]:
         limits, fmt = tuple(evaluate(end, sizes) for end in self.range), self.format
         most = min(fmt.largest, WHOLE_NUMBERS) if fmt.is_integer else fmt.largest
-        least = 0 if fmt in (U8, BOOL) else fmt.smallest if fmt is E8M0 else -most - fmt.is_integer
+        least = 0 if fmt in (U32, U16, U8, BOOL) else fmt.smallest if fmt is E8M0 else -most - fmt.is_integer
         for limit in limits:
             if not least <= limit <= most or (fmt.is_integer and limit % 1):
                 raise InputError(f"{limit:g} is no value for {fmt}; give one from {least:g} to {most:g}")

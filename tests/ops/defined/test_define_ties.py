@@ -1,0 +1,98 @@
+"""What a kernel may pick where ties, or an unsorted top-k, leave it a choice."""
+
+import pytest
+
+from kernelproof import assert_correct, check, define
+
+torch = pytest.importorskip("torch")
+
+
+def tied(reference, shape="rows,40", rows=300):
+    """Each row has some fifteen different values."""
+    return define(reference, inputs={"x": f"bf16[{shape}] 1..1.11"}, sizes={"rows": rows}, free="rows")
+
+
+def last_first(x):
+    return x.shape[1] - 1 - x.flip(1).argsort(dim=1, descending=True, stable=True)
+
+
+def with_the_least_for_a_tie(x):
+    order = last_first(x)
+    is_tied = x.gather(1, order[:, 3:5]).diff()[:, 0] == 0
+    order[:, 3] = torch.where(is_tied, order[:, -1], order[:, 3])
+    return order[:, :4]
+
+
+@pytest.mark.parametrize(
+    ("reference", "arranged"),
+    [
+        (lambda x: x.topk(4).indices, lambda found: found),
+        (lambda x: (-x).argsort()[:, 2:4].int(), lambda found: found[:, 2:].int()),
+        (lambda x: x.T.float().softmax(0).topk(4, 0).indices, lambda found: found.T),
+        (lambda x: x.topk(4).indices[:, None].mT, lambda found: found[..., None]),
+        (lambda x: x.kthvalue(37).indices, lambda found: found[:, 3]),
+    ],
+)
+def test_a_tied_index_must_point_at_a_tied_value(reference, arranged):
+    problem = tied(reference)
+    assert_correct(lambda x: arranged(last_first(x)[:, :4]), problem)
+    assert check(lambda x: arranged(with_the_least_for_a_tie(x)), problem).wrong
+
+
+def test_every_copy_of_a_row_is_judged(fused_check, monkeypatch):
+    def kernel(x):
+        found = last_first(x)[:, :4]
+        found[2990:] = with_the_least_for_a_tie(x)[2990:]
+        return found
+
+    monkeypatch.setattr("kernelproof.ops.defined.checking.ties._MOST_AT_ONCE", 4000)
+    problem = tied(lambda x: x.topk(4).indices, rows=3000)
+    assert fused_check(lambda x: last_first(x)[:, :4], problem)
+    assert fused_check(kernel, problem).wrong
+
+
+def test_the_median_of_one_line_may_be_any_of_its_ties():
+    problem = define(lambda x: x.median(0).indices, inputs={"x": "bf16[99] 1..1.05"})
+    assert_correct(lambda x: 98 - x.flip(0).median(0).indices, problem)
+    assert check(torch.argmax, problem).wrong
+
+
+def test_values_that_tie_only_once_they_are_rounded_may_come_in_any_order():
+    def reference(x):
+        return (y := x.bfloat16()), y.topk(4).indices
+
+    problem = define(reference, inputs={"x": "f32[9,40] 1..1.11"})
+    assert_correct(lambda x: (x.bfloat16(), last_first(x.bfloat16())[:, :4]), problem)
+
+
+def test_an_unsorted_top_k_may_have_any_order_but_no_other_picks():
+    problem = define(lambda x: x.topk(4, sorted=False).indices, example=(torch.randn(300, 40).bfloat16(),))
+    assert "out may come in any order" in str(check(lambda x: last_first(x)[:, :4].flip(1), problem))
+    assert_correct(lambda x: x.topk(4, sorted=False).indices, problem)
+    assert check(lambda x: last_first(x)[:, [0, 1, 2, 4]], problem).wrong
+
+
+def test_ties_at_the_end_of_an_unsorted_top_k_do_not_stand_for_its_best():
+    def without_the_best(x):
+        order = last_first(x)
+        is_tied = x.gather(1, order[:, 3:5]).diff() == 0
+        return torch.where(is_tied, order[:, 1:5], order[:, :4])
+
+    assert check(without_the_best, tied(lambda x: x.topk(4, sorted=False).indices)).wrong
+
+
+def test_unsorted_values_go_with_their_indexes():
+    both = define(lambda x: x.topk(4, largest=False, sorted=False), inputs={"x": "f32[9,40]"})
+    assert_correct(lambda x: [each.flip(1) for each in x.topk(4, largest=False)], both)
+    assert check(lambda x: ((top := x.topk(4, largest=False)).values.flip(1), top.indices), both).wrong
+    values = define(lambda x: x.softmax(1).topk(4, sorted=False).values, inputs={"x": "f32[9,40]"})
+    assert_correct(lambda x: x.double().softmax(1).topk(4).values.flip(1).float(), values)
+    assert check(lambda x: 1.001 * x.softmax(1).topk(4).values, values).wrong
+
+
+def test_what_is_computed_in_an_unsorted_order_gets_a_way_out():
+    def reference(x):
+        return x.topk(4, sorted=False).values.softmax(1)
+
+    verdict = check(reference, define(reference, inputs={"x": "f32[9,40] finite"}))
+    assert (verdict.passed, "sort it by index" in verdict.note) == (False, True)
