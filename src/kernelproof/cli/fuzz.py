@@ -55,6 +55,9 @@ def fuzz(
         float | None, Option("--for", metavar="TIME", parser=duration, help="How long to search: 90, 20m or 2h.")
     ] = None,
     count: Annotated[int | None, Option(metavar="N", min=1, help="Stop after N problems.")] = None,
+    memory: Annotated[
+        int | None, Option(metavar="MIB", min=1, help="Draw only problems whose check fits in so many MiB.")
+    ] = None,
     backend: Annotated[Texts, Option(metavar="NAME", help=BACKENDS)] = None,
     device: Device = None,
     arrays: Arrays = None,
@@ -123,5 +126,5 @@ def fuzz(
     drivers = cases_drivers(
         [], backends=backend or [], device=device, arrays=arrays, options=options, declare=declare or []
     )
-    extent = Extent(math.inf if seconds is None else seconds, count or math.inf)
+    extent = Extent(math.inf if seconds is None else seconds, count or math.inf, (memory or math.inf) * 2**20)
     raise typer.Exit(search(names or [], drivers, extent, request, chooses_workers=jobs is None))

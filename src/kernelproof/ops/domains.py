@@ -260,6 +260,7 @@ class Hints(NamedTuple):
 
     keys: Mapping[str, Hint]
     effort: Callable[[Any], Effort]
+    weight: float = 1.0  # A factor on its share of the problems, where several operations are searched at once.
 
 
 NEVER = Hint(share=0.0)

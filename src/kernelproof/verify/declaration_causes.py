@@ -85,8 +85,9 @@ def _declared(relaxed: Problem, declaration: str) -> str:
 
 def _is_later_fault(later: Failure, first: Failure) -> bool:
     """Whether a declaration has cleared the ordinary values, as when f16 steps first round and then overflow."""
-    kinds = [failure.call and failure.call.kind for failure in (first, later)]
-    return kinds == [Pass.ACCURACY, Pass.SPECIAL] and _shows_no_cause(first)
+    if first.call is None or later.call is None or first.call.kind is Pass.SPECIAL or not _shows_no_cause(first):
+        return False
+    return later.call.is_extreme or (first.call.kind is Pass.ACCURACY and later.call.kind is Pass.SPECIAL)
 
 
 def _shows_no_cause(failure: Failure) -> bool:

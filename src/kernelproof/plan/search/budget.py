@@ -1,6 +1,7 @@
 """Share a search's time among small and large problems, by an estimate, so that the same seed gives the same ones."""
 
 import bisect
+import math
 from dataclasses import dataclass
 
 from kernelproof.ops.base import Problem
@@ -21,12 +22,17 @@ class Machine:
 
     is_gpu: bool
     memory_bytes: int  # All that it has, since what is free changes from run to run.
+    most_bytes: float = math.inf  # The user's limit for one check.
+
+    def fits(self, needed_bytes: int) -> bool:
+        room = _ROOM if self.is_gpu else _ROOM_ON_THE_HOST
+        return needed_bytes <= self.most_bytes and room * needed_bytes <= self.memory_bytes
 
     def cost(self, problem: Problem, effort: Effort) -> float:
         """About how many of the smallest checks take as long as this one. It is infinite if that does not fit."""
         needed = bytes_needed(problem)
-        if (_ROOM if self.is_gpu else _ROOM_ON_THE_HOST) * needed > self.memory_bytes:
-            return float("inf")
+        if not self.fits(needed):
+            return math.inf
         if self.is_gpu:
             return 1 + needed / 1e8 + effort.products / 2e10 + effort.solved / 1e8
         return 1 + needed / 8e6 + effort.products / 3e7 + effort.solved / 1e6

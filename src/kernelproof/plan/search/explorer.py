@@ -64,6 +64,7 @@ class Explorer:
         self.space, self._machine, self._budget, self._rng = space, machine, budget, rng
         count = len(space.features)
         self.coverage, self._validity, self._worth = Coverage(space.features, rng), Odds(count), Odds(count)
+        self._safety = Odds(count)  # Against losing a worker. It goes by `Space.families_of`.
         self.kernels: set[str] = set()
         self._contradiction, self._has_had_valid_keys = "", False
         self.checked = self.refused = 0
@@ -79,9 +80,14 @@ class Explorer:
         return len(self._ids)
 
     @property
+    def acceptance(self) -> float:
+        """A factor that is 1 while the backend checks a third of its problems, and falls as it refuses more."""
+        return min(1.0, (20 + 2 * self.checked) / (self.refused + 1))
+
+    @property
     def why_none(self) -> str:
         """The reason why it has not found even one problem."""
-        return "they are too large for this device" if self._has_had_valid_keys else self._contradiction
+        return "they need too much memory" if self._has_had_valid_keys else self._contradiction
 
     def next_problem(self) -> Drawn | None:
         """Draw the next problem to check, or return None if no further one can be found."""
@@ -101,7 +107,7 @@ class Explorer:
     def next_huge_problem(self) -> Drawn | None:
         """Lengthen one size until an operand crosses a limit of 32-bit indexes. Each such choice gets its turn."""
         rng, space = self._rng, self.space
-        for _ in range(_HUGE_ATTEMPTS):
+        for _ in range(_HUGE_ATTEMPTS if self._machine.fits(_LIMITS[0][0]) else 0):
             wanted = dict.fromkeys(space.sized_keys if rng.random() < 0.5 else ())
             start = self._valid(space.new_fields(rng, wanted, is_plain=rng.random() < 0.7), heeds_experience=True)
             if start is None:
@@ -136,9 +142,13 @@ class Explorer:
         self.coverage.record(features)
         if drawn.is_huge:  # Its size is to blame for a fault, and its neighbours are dear.
             return
+        if seen.lost_worker:
+            self._safety.record_waste(self.space.families_of(features), _RESTART_WASTE)
+            return
+        self._safety.record_use(self.space.families_of(features))
         is_repeat = seen.ending is Ending.FAILED_AS_KNOWN or self._symptoms[seen.symptom] > _FREE_REPEATS
-        if seen.ending is not Ending.PASSED and (is_repeat or seen.lost_worker):
-            self._worth.record_waste(features, _RESTART_WASTE if seen.lost_worker else _DIAGNOSIS_WASTE)
+        if seen.ending is not Ending.PASSED and is_repeat:
+            self._worth.record_waste(features, _DIAGNOSIS_WASTE)
             return
         self._worth.record_use(features)
         for feature in features:
@@ -162,7 +172,7 @@ class Explorer:
 
     def _for_a_goal(self) -> Iterator[Fields]:
         rng, space, goal = self._rng, self.space, self.coverage.next_goal()
-        if not goal or rng.random() > min(self._validity.chance(goal), self._worth.chance(goal)):
+        if not goal or rng.random() > self._chance(goal):
             return
         yield space.new_fields(rng, self._wanted(self._with_further_goals(goal)), is_plain=True)
         wanted = self._wanted(goal)
@@ -183,13 +193,18 @@ class Explorer:
             features.append(self._rng.choice(np.flatnonzero(gains == gains.max()).tolist()))
         return features
 
+    def _chance(self, features: list[int]) -> float:
+        """The probability with which experience lets a problem with these features be tried."""
+        safety = self._safety.chance(self.space.families_of(features))
+        return min(self._validity.chance(features), self._worth.chance(features), safety)
+
     def _wanted(self, features: list[int]) -> Wanted:
         return dict(self.space.features[number] for number in features)
 
     def _valid(self, fields: Fields, *, heeds_experience: bool) -> Drawn | None:
         """The problem, unless the keys make none, it is not new, or it is likely to be a waste of time."""
         features = self.space.features_of(fields)
-        if heeds_experience and self._rng.random() > min(self._validity.chance(features), self._worth.chance(features)):
+        if heeds_experience and self._rng.random() > self._chance(features):
             return None
         try:
             problem = self.space.problem(fields)

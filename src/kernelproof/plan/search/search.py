@@ -61,14 +61,14 @@ class Search:
         if not self._learn_up_to(min(self.count - _LEAST_LAG, 3 * self.count // 4)):
             return None
         while self._left:
-            (explorer,) = self._rng.choices(self._left, list(map(_weight, self._left)))
-            drawn = None
-            if self._budget.has_room_for_huge and (drawn := explorer.next_huge_problem()) is None:
+            if self._budget.has_room_for_huge:  # Any operation has about as many indexes that could overflow.
+                (explorer,) = self._rng.choices(self._left, [each.acceptance for each in self._left])
+                if drawn := explorer.next_huge_problem():
+                    return self._given(explorer, drawn)
                 self._budget.spend_on_huge(MOST_HUGE_COST / 20)  # Not every space has one, and looking takes time.
-            if drawn := drawn or explorer.next_problem():
-                self._unlearned[self.count] = explorer, drawn
-                self.count += 1
-                return drawn.problem
+            (explorer,) = self._rng.choices(self._left, [each.space.weight * each.acceptance for each in self._left])
+            if drawn := explorer.next_problem():
+                return self._given(explorer, drawn)
             self._left.remove(explorer)
             name = explorer.space.op.name
             if not any(each.count or each in self._left for each in self.explorers if each.space.op.name == name):
@@ -90,6 +90,11 @@ class Search:
             explorer, drawn = self._unlearned.pop(number)
             explorer.learn(drawn, self._observations.pop(number))
 
+    def _given(self, explorer: Explorer, drawn: Drawn) -> Problem:
+        self._unlearned[self.count] = explorer, drawn
+        self.count += 1
+        return drawn.problem
+
     def _learn_up_to(self, count: int) -> bool:
         while self._learned < count:
             if self._learned not in self._observations:
@@ -98,8 +103,3 @@ class Search:
             explorer.learn(drawn, self._observations.pop(self._learned))
             self._learned += 1
         return True
-
-
-def _weight(explorer: Explorer) -> float:
-    """A space with more features gets more problems, and one that the backend refuses gets few."""
-    return float((explorer.space.breadth + 1) ** 1.5) * min(1.0, (20 + 2 * explorer.checked) / (explorer.refused + 1))

@@ -55,7 +55,7 @@ class Space:
 
     Attributes:
         sized_keys: Those of the lengths that may be long.
-        breadth: How many of its features do more than place an operand in memory.
+        weight: Its share of a search of several spaces, which grows with the features that select other kernels.
         features: All that its problems can have. Elsewhere they go by their places in this list.
     """
 
@@ -69,8 +69,14 @@ class Space:
         self._common = [name for name, key in self._keys.items() if _COMMON_SHARE <= key.share < 1]
         self.features = [Feature(name, kind) for name, key in self._keys.items() for kind in key.domain.kinds]
         self.features += [Feature(name, DEFAULT) for name in self._common]
-        self.breadth = sum(not op.schema.keys[feature.key].operand for feature in self.features)
+        breadth = sum(not op.schema.keys[feature.key].operand for feature in self.features)
+        self.weight: float = hints.weight * (breadth + 1) ** 1.5
         self._numbers = {feature: number for number, feature in enumerate(self.features)}
+        firsts: dict[tuple[str, str], int] = {}
+        self._families = [
+            firsts.setdefault((key.partition("_")[0] if op.schema.keys[key].operand else key, kind), number)
+            for number, (key, kind) in enumerate(self.features)
+        ]
 
     def new_fields(self, rng: random.Random, wanted: Wanted, *, scale: float = 1.0, is_plain: bool = False) -> Fields:
         """The wanted keys, among others that are drawn by their shares. A plain problem gets only the common ones."""
@@ -117,6 +123,10 @@ class Space:
             if name in self._keys:
                 found += [(name, kind) for kind in self._keys[name].domain.kinds_of(text)]
         return sorted([self._numbers[each] for each in found if each in self._numbers])
+
+    def families_of(self, features: Iterable[int]) -> list[int]:
+        """Let one feature stand for all that place an operand in the same way, such as an odd pad_q or pad_v."""
+        return sorted({self._families[feature] for feature in features})
 
     def _searched_keys(self, op: Op, for_own_kernel: bool) -> dict[str, _Searched]:
         hints = {name: hint for name, hint in self._hints.items() if name not in self.fixed and hint.share != 0}

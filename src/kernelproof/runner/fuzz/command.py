@@ -63,11 +63,11 @@ def fuzz(
             scratch = Path(stack.enter_context(tempfile.TemporaryDirectory(prefix="kp-", ignore_cleanup_errors=True)))
         stack.enter_context(no_strays())
         suites = _opened(drivers, _slots(request, scratch)[0], request)
-        searches = [_search(*pair, request) for pair in zip(spaces, suites, strict=True)]
+        searches = [_search(*pair, extent, request) for pair in zip(spaces, suites, strict=True)]
         journal = stack.enter_context(contextlib.closing(Journal(out)))
         session = _Session(suites, request, journal, out, stack.enter_context(on_signal(at_once=False)))
         stack.callback(session.report.status.close)
-        share = Extent(extent.seconds / len(suites), extent.count)
+        share = dataclasses.replace(extent, seconds=extent.seconds / len(suites))
         try:
             for suite, search in zip(suites, searches, strict=True):
                 slots = _slots(_with_chosen_workers(request, suite) if chooses_workers else request, scratch)
@@ -227,9 +227,10 @@ def _opened(drivers: Sequence[CasesDriver], slot: Slot, request: Request) -> lis
     return suites
 
 
-def _search(spaces: Sequence[Space], suite: Listed, request: Request) -> Search:
+def _search(spaces: Sequence[Space], suite: Listed, extent: Extent, request: Request) -> Search:
     driver = _cases_driver(suite)
-    return Search(spaces, Machine(driver.choice.device != "cpu", driver.description["memory_bytes"]), request.seed)
+    machine = Machine(driver.choice.device != "cpu", driver.description["memory_bytes"], extent.most_bytes)
+    return Search(spaces, machine, request.seed)
 
 
 def _scene(suite: Listed, setting: Setting) -> Scene:

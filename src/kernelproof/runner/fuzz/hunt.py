@@ -2,6 +2,7 @@
 
 import collections
 import contextlib
+import math
 import re
 import time
 from collections.abc import Callable, Sequence
@@ -25,10 +26,11 @@ _NEEDS_ANOTHER_PROCESS = "its rule gives it another backend or other variables, 
 
 @dataclass(frozen=True, slots=True)
 class Extent:
-    """When a search ends. It also does once it has run out of problems."""
+    """How far a search goes. It also ends once it has run out of problems."""
 
     seconds: float
     count: float
+    most_bytes: float = math.inf  # For the check of one problem.
 
 
 class Hunt:

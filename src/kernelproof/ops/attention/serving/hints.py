@@ -10,6 +10,7 @@ from kernelproof.ops.domains import NEVER, Count, Effort, Hint, Hints, Listed
 _PAGES = {"one": ("1",), "small": ("8", "16", "16", "32"), "large": ("64", "128", "256"), "ragged": ("3", "24", "100")}
 _CAPS = {"usual": ("30", "50"), "small": ("0.5", "2", "5")}
 _SEQUENCE_COST = 1 << 22  # In multiply-adds, for a kernel that takes one sequence at a time.
+_WEIGHT = 0.05  # Without a kernel for these keys, torch spends twenty times as long in Python as on another check.
 
 
 def hints() -> Hints:
@@ -33,7 +34,7 @@ def hints() -> Hints:
     # Libraries take these small operands only as they come, but for the stride of a row of the block table.
     unplaced = [name for name, key in SCHEMA.keys.items() if key.operand in (*INDEX_OPERANDS, *SCALE_OPERANDS)]
     keys |= dict.fromkeys([*FIXED_KEYS, *unplaced], NEVER)
-    return Hints(keys | {"pad_block_table": Hint(needs={"page": None})}, _effort)
+    return Hints(keys | {"pad_block_table": Hint(needs={"page": None})}, _effort, _WEIGHT)
 
 
 def _effort(problem: Serving) -> Effort:
