@@ -5,6 +5,8 @@ import math
 from kernelproof.ops.conv.problem import Conv
 from kernelproof.ops.domains import Count, Effort, Hint, Hints, Listed, PerAxis
 
+_GROUP_COST = 1 << 20  # In multiply-adds, for a kernel that takes one group at a time.
+
 
 def hints() -> Hints:
     keys = {
@@ -32,7 +34,7 @@ def hints() -> Hints:
 def _effort(problem: Conv) -> Effort:
     taps, ways = math.prod(problem.per_axis("filter")), 2 if problem.backward else 1
     positions = max(math.prod(problem.size), math.prod(problem.output_size))
-    products = problem.n * positions * taps * problem.k * problem.c // problem.groups
+    products = problem.n * positions * taps * problem.k * problem.c // problem.groups + problem.groups * _GROUP_COST
     channels = max(problem.c, problem.k) // problem.groups * min(problem.groups, 8)
     windows = min(positions, 4 * taps * math.prod(problem.per_axis("stride")) + 64)
     return Effort(ways * products, 4 * ways * (min(problem.n, 4) * windows + 16) * taps * channels)
