@@ -2,13 +2,17 @@
 
 constexpr int NOISE_WORDS = 1024;  // Of shared memory.
 constexpr int HOT_LINES = 8, ATOMIC_STEPS = 4, SHARED_STEPS = 2;
-constexpr int LINGER_CYCLES = 4000;
+constexpr int LINGER_NS = 2200;
 
-__device__ long long cycles() {
-#ifdef __GFX11__
-  return wall_clock64() * 18;  // Its counter of cycles has only 20 bits. This one runs at 100 MHz.
+// Not clock64: each multiprocessor counts its own cycles, and a block that another process has preempted may go on on
+// one whose count is a minute behind.
+__device__ long long now_ns() {
+#ifdef __AMDGCN__
+  return wall_clock64() * 10;  // It runs at 100 MHz, or slower on old chips. Time limits need not be exact.
 #else
-  return clock64();
+  long long time;
+  asm volatile("mov.u64 %0, %%globaltimer;" : "=l"(time));
+  return time;
 #endif
 }
 
@@ -16,9 +20,9 @@ __device__ long long cycles() {
 // may be over before this starts, so it also waits for a time of its own.
 __device__ void hold(const Parameter& given) {
   volatile int* signals = (volatile int*)given.signals;
-  const long long start = cycles();
-  while (threadIdx.x == 0 && (signals[PHASE] == QUEUEING || cycles() - start < given.tail_cycles)) {
-    if (cycles() - start > given.patience_cycles) {
+  const long long start = now_ns();
+  while (threadIdx.x == 0 && (signals[PHASE] == QUEUEING || now_ns() - start < given.tail_ns)) {
+    if (now_ns() - start > given.patience_ns) {
       signals[RAN_OUT] = 1;
       return;
     }
@@ -27,9 +31,9 @@ __device__ void hold(const Parameter& given) {
 
 // Each block has all the shared memory that a block can have, so a multiprocessor takes one at a time.
 __device__ void fill_shared(const Parameter& given, volatile int* shared) {
-  const long long start = cycles();
+  const long long start = now_ns();
   for (int word = threadIdx.x; word < given.words; word += THREADS) shared[word] = given.value >> word % 2 * 32;
-  while (cycles() - start < LINGER_CYCLES) {
+  while (now_ns() - start < LINGER_NS) {
     // If blocks ended at once, a few multiprocessors could take them all.
   }
 }
@@ -37,11 +41,11 @@ __device__ void fill_shared(const Parameter& given, volatile int* shared) {
 // Reading the host's memory is slow, so one thread does it for all. It ends the noise by writing this launch's `value`.
 __device__ void time_noise(const Parameter& given, volatile int* ended) {
   volatile int* signals = (volatile int*)given.signals;
-  const long long start = cycles();
-  while (signals[PHASE] == QUEUEING && cycles() - start < given.patience_cycles) {
+  const long long start = now_ns();
+  while (signals[PHASE] == QUEUEING && now_ns() - start < given.patience_ns) {
   }
-  const long long queued = cycles();
-  while (signals[PHASE] == QUEUED && cycles() - queued < given.tail_cycles) {
+  const long long queued = now_ns();
+  while (signals[PHASE] == QUEUED && now_ns() - queued < given.tail_ns) {
   }
   *ended = given.value;
 }
@@ -55,10 +59,10 @@ __device__ void make_noise(const Parameter& given, volatile int* shared) {
     if (threadIdx.x == 0) time_noise(given, ended);
     return;
   }
-  unsigned state = (blockIdx.x * THREADS + threadIdx.x) * 2654435761u + (unsigned)cycles();
-  const long long end = cycles() + given.patience_cycles + given.tail_cycles;
+  unsigned state = (blockIdx.x * THREADS + threadIdx.x) * 2654435761u + (unsigned)now_ns();
+  const long long end = now_ns() + given.patience_ns + given.tail_ns;
   const int slot = threadIdx.x * 32 % NOISE_WORDS;
-  while (*ended != given.value && cycles() < end) {
+  while (*ended != given.value && now_ns() < end) {
     for (int step = 0; step < ATOMIC_STEPS; ++step) {
       state = state * 1664525u + 1013904223u;
       const unsigned line = (state >> 8) % HOT_LINES * 1031u + (unsigned)given.value * 77777u;  // Others in each launch.

@@ -20,7 +20,7 @@ _PHASE, _RAN_OUT = range(2)  # The words that the host and these kernels share.
 _QUEUEING, _QUEUED, _FINISHED = range(3)
 # A maximum drops NaN, so words of f32's Inf take turns with words that are NaN in every type.
 _INF_AND_NAN = (-1 << 32) | 0x7F800000
-_CYCLES_PER_S = 1.8e9  # Time limits need not be exact.
+_NS_PER_S = 1e9
 _LEAST_DELAY_S = 0.1e-3
 # A kernel that needs a whole multiprocessor cannot start beside the noise, and waits so long for it to end.
 _NOISE_TAIL_S = 0.3e-3
@@ -33,8 +33,8 @@ class _Parameter(NamedTuple):
 
     job: int
     signals: int = 0
-    patience_cycles: int = 0
-    tail_cycles: int = 0
+    patience_ns: int = 0
+    tail_ns: int = 0
     memory: int = 0
     words: int = 0
     value: int = 0
@@ -76,7 +76,7 @@ class GpuStressor(Stressor):
         super().__init__(kit.device)
         self._kit, self._place, self._index = kit, kit.device.torch_device, kit.device.torch_device.index
         self._outer = self._stream = torch.cuda.current_stream(self._index)
-        self._stress, self._patience_cycles, self._has_load = Stress.NONE, 0, False
+        self._stress, self._patience_ns, self._has_load = Stress.NONE, 0, False
         self._counts = allocator.Counts()  # Before the latest call that counted.
         self._large_bytes = 0  # The most that one call has allocated in large blocks.
 
@@ -86,15 +86,15 @@ class GpuStressor(Stressor):
     @contextlib.contextmanager
     def call(self, stress: Stress, patience_s: float) -> Iterator[None]:
         kit = self._kit
-        self._stress, self._patience_cycles = stress, int(patience_s * _CYCLES_PER_S)
+        self._stress, self._patience_ns = stress, int(patience_s * _NS_PER_S)
         self._stream = kit.default_stream if Stress.DEFAULT_STREAM in stress else kit.own_stream
         kit.signals[:] = _QUEUEING, 0
         kit.order(self._outer, self._stream)
         torch.cuda.set_stream(self._stream)
         try:
             if Stress.DELAY in stress:
-                least_cycles = int(_LEAST_DELAY_S * _CYCLES_PER_S)
-                kit.launch(1, _pack(*_Parameter(_HOLD, kit.pinned.data_ptr(), self._patience_cycles, least_cycles)))
+                least_ns = int(_LEAST_DELAY_S * _NS_PER_S)
+                kit.launch(1, _pack(*_Parameter(_HOLD, kit.pinned.data_ptr(), self._patience_ns, least_ns)))
             yield
         except BaseException:
             self.fault()  # It waits, so that nothing of this call is left to run.
@@ -165,8 +165,8 @@ class GpuStressor(Stressor):
         parameter = _Parameter(
             _MAKE_NOISE,
             signals=kit.pinned.data_ptr(),
-            patience_cycles=self._patience_cycles,
-            tail_cycles=int(max(_NOISE_TAIL_S, self.load_s) * _CYCLES_PER_S),
+            patience_ns=self._patience_ns,
+            tail_ns=int(max(_NOISE_TAIL_S, self.load_s) * _NS_PER_S),
             memory=kit.noise_memory.data_ptr(),
             words=_NOISE_WORDS,
             value=next(kit.noise_numbers) % 2**31,
