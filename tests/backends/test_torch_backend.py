@@ -46,6 +46,11 @@ def test_only_torchs_check_of_the_arguments_is_a_refusal(monkeypatch, good_calls
     assert outcome_of(FP8) == outcome
 
 
+@pytest.mark.parametrize("keys", ["out=f64,scale=tensor", "amax=1"])
+def test_saturation_takes_an_output_wider_than_the_sums_and_spares_amax(keys):
+    assert outcome_of(f"matmul:m=3,n=32,k=9,dtype=f32,saturate=1,{keys}") == "passed"
+
+
 def test_an_error_after_the_product_is_no_refusal(monkeypatch):
     assert outcome_of(f"{FP8},bias=f32") == "passed"
     # Adding the bias then raises that a tensor "is not on the expected device".

@@ -98,12 +98,27 @@ def test_fixed_keys_stay_and_the_others_fit_them():
         ("conv:dtyp=f16", "dtype"),
         ("conv:dtype=i8", "expected f64, f32, f16 or bf16"),
         ("attention:heads=4,kv_heads=3", "kv_heads=3 does not divide heads=4"),
-        ("matmul:m=2^30,n=2^30,k=2,batch=1", "too large"),
+        ("matmul:m=2^30,n=2^30,k=2,batch=1", "too much memory"),
     ],
 )
 def test_keys_that_leave_no_problem_are_an_error(name, message):
     with pytest.raises(InputError, match=message):
         drawn([name], 1)
+
+
+def test_no_problem_needs_more_memory_than_the_user_allows():
+    needs = list(map(bytes_needed, drawn(["matmul", "conv"], 200, machine=dataclasses.replace(GPU, most_bytes=2**20))))
+    assert len(needs) == 200
+    assert 2**19 < max(needs) <= 2**20
+
+
+def test_one_operand_that_costs_a_worker_teaches_the_search_about_the_others():
+    (space,) = spaces_of(["rms_norm"])
+    offsets = ({"offset_x": "1"}, {"offset_weight": "3"}, {"offset_weight": "8"})
+    odd, also_odd, aligned = (
+        space.families_of(set(space.features_of(fields)) - set(space.features_of({}))) for fields in offsets
+    )
+    assert odd == also_odd != aligned
 
 
 def test_the_problems_depend_on_the_seed_and_not_on_when_verdicts_come():

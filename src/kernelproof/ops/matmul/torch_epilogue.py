@@ -44,7 +44,7 @@ def finisher(
     ceilings = {
         name: fmt.largest
         for name, fmt in formats.items()
-        if (problem.saturate if fmt is arithmetic.out and name != "dbias" else fmt.kind == "f8")
+        if (problem.saturate if fmt is arithmetic.out and name in ("out", "aux") else fmt.kind == "f8")
     }
 
     def finish(product: Tensor, t: Tensors) -> dict[str, Tensor]:
@@ -68,7 +68,8 @@ def finisher(
             found["dbias"] = x.sum(int(along_m)) if summed == "d" else t[summed].to(working).sum(int(summed == "a"))
         found["out"] = x * t["scale_d"] if "scale_d" in left else x
         for name, ceiling in ceilings.items():
-            found[name] = found[name].clamp(-ceiling, ceiling)
+            wide = found[name].double() if types[name] == torch.float64 else found[name]
+            found[name] = wide.clamp(-ceiling, ceiling)
         return {name: found[name].to(dtype) for name, dtype in types.items()}
 
     return finish
