@@ -121,6 +121,19 @@ def test_one_operand_that_costs_a_worker_teaches_the_search_about_the_others():
     assert odd == also_odd != aligned
 
 
+def test_cheaper_arithmetic_that_a_type_always_needs_is_soon_declared_for_it_alone():
+    def answer(problem):
+        is_rounded = problem.dtype.name == "f16" and "partials" not in problem.fields()
+        return Observation(Ending.FAILED, "rounded", declaration="partials") if is_rounded else PASSED
+
+    late = drawn(["rms_norm"], 500, answer)[250:]
+    f16, bf16 = (["partials" in each.fields() for each in late if each.dtype.name == name] for name in ("f16", "bf16"))
+    assert len(f16) > 40
+    assert sum(f16) > 0.8 * len(f16)
+    assert sum(bf16) < 0.4 * len(bf16)
+    assert not any("partials" in each.fields() for each in drawn(["rms_norm:partials=f32"], 150, answer))
+
+
 def test_the_problems_depend_on_the_seed_and_not_on_when_verdicts_come():
     def answer(problem):
         return Observation(Ending.REFUSED, "no") if problem.dtype.itemsize != 2 else PASSED

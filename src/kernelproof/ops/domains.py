@@ -29,6 +29,8 @@ ALIGNED, RAGGED = "a multiple of 8", "ragged"
 LONG_AND_ALIGNED, LONG_AND_RAGGED, BEYOND_A_GRID = "long and aligned", "long and ragged", "beyond a grid"
 LONG_KINDS = (LONG_AND_ALIGNED, LONG_AND_RAGGED, BEYOND_A_GRID)
 _REMAINDERS = {WHOLE_TILES: 6, PAST_A_TILE: 2, SHORT_OF_A_TILE: 1, ALIGNED: 3, RAGGED: 4}  # With their weights.
+# Libraries have most of their kernels for these types, and shortcuts for a scalar of zero. Other kinds weigh 1.
+_USUAL_KINDS = {"bf16": 3, "f16": 3, "f32": 2, "zero": 2}
 
 
 @dataclass
@@ -85,7 +87,9 @@ class Listed(Domain):
         return tuple(self.values)
 
     def draw(self, drawing: Drawing, kind: str | None) -> str:
-        return drawing.rng.choice(self.values[kind or drawing.rng.choice(self.kinds)])
+        if kind is None:
+            (kind,) = drawing.rng.choices(self.kinds, [_USUAL_KINDS.get(each, 1) for each in self.kinds])
+        return drawing.rng.choice(self.values[kind])
 
     def kinds_of(self, text: str) -> tuple[str, ...]:
         return tuple([kind for kind, texts in self.values.items() if text in texts])

@@ -21,7 +21,7 @@ def hints() -> Hints:
         "dtype_b": Hint(Listed.of(*(name for name, fmt in FORMATS.items() if not fmt.is_integer))),
         "out": Hint(share=0.3),
         "layout": Hint(_LAYOUTS, share=0.75),
-        "alpha": Hint(share=0.15),
+        "alpha": Hint(share=0.2),
         "beta": Hint(share=0.2),
         "scale": Hint(share=0.15),
         "bias": Hint(share=0.15),
@@ -37,6 +37,7 @@ def hints() -> Hints:
         "dbias": Hint(needs={"bias": None}, is_unspoken=True),
         "saturate": Hint(is_unspoken=True),
         "acc": Hint(is_unspoken=True),
+        "subnormals": Hint(share=0.15),  # It lets a backend use instructions that it must otherwise avoid.
         "tf32": Hint(needs={"dtype": "f32"}),
     }
     for letter, names in MEMORY_KEYS.items():

@@ -35,7 +35,7 @@ class Machine:
             return math.inf
         if self.is_gpu:
             return 1 + needed / 1e8 + effort.products / 2e10 + effort.solved / 1e8
-        return 1 + needed / 8e6 + effort.products / 3e7 + effort.solved / 1e6
+        return 1 + needed / 4e6 + effort.products / 3e7 + effort.solved / 1e6
 
 
 class Budget:

@@ -1,5 +1,6 @@
 """What a search has seen of the features of one space: which go together, which waste time, and which are covered."""
 
+import collections
 import functools
 import itertools
 import random
@@ -8,6 +9,8 @@ from collections.abc import Iterator, Sequence
 import numpy as np
 from numpy.typing import NDArray
 
+from kernelproof.numerics.declarations import DECLARATIONS
+from kernelproof.ops.base import Problem
 from kernelproof.ops.domains import LONG_KINDS
 from kernelproof.plan.search.space import Feature
 
@@ -15,6 +18,7 @@ _BENEFIT_OF_DOUBT = 6.0  # The waste that a pair may cause before it is drawn le
 _WASTE_PER_USE = 2.0  # And the further waste that each good problem with it excuses.
 _SWEEPS = 3  # A pair that has not been checked after so many attempts is given up.
 _TRIES_FOR_A_TRIPLE = 8
+_DOUBTFUL_CHECKS = 2  # So many are taken to have needed no declaration, so that one failure does not settle it.
 
 
 class Odds:
@@ -45,6 +49,32 @@ class Odds:
         """If one feature is known to waste time whatever it comes with, the others are not blamed."""
         suspects = [each for each in features if self._waste[each, each] > 2 * self._credit[each, each]]
         self._waste[_pairs_of(suspects or features)] += amount
+
+
+class Declarations:
+    """Learns which cheaper arithmetic a backend uses for each type, and declares it as often as it has been needed.
+
+    Otherwise each check of that type would end at its first rounding, and never reach the faults behind it.
+    """
+
+    def __init__(self) -> None:
+        self._checks: dict[str, collections.Counter[str]] = collections.defaultdict(collections.Counter)
+        self._needs: dict[str, collections.Counter[str]] = collections.defaultdict(collections.Counter)
+
+    def record(self, problem: Problem, needed: str) -> None:
+        """Take note of a checked problem, and of the declaration that it lacked, if any."""
+        fields = problem.fields()
+        dtype = fields.get("dtype", "")
+        if needed:
+            self._needs[dtype][needed] += 1
+        self._checks[dtype].update(name for name in DECLARATIONS if name not in fields)
+
+    def added_to(self, problem: Problem, rng: random.Random) -> Problem:
+        dtype = problem.fields().get("dtype", "")
+        for name, needs in self._needs[dtype].items():
+            if rng.random() < needs / (self._checks[dtype][name] + _DOUBTFUL_CHECKS):
+                problem = problem.declaring([name])
+        return problem
 
 
 class Coverage:

@@ -13,7 +13,7 @@ import numpy as np
 from kernelproof.errors import InputError
 from kernelproof.ops.base import Problem
 from kernelproof.plan.search.budget import MOST_HUGE_COST, Budget, Machine
-from kernelproof.plan.search.experience import Coverage, Odds
+from kernelproof.plan.search.experience import Coverage, Declarations, Odds
 from kernelproof.plan.search.space import Fields, Space, Wanted
 
 _GOAL_SHARE, _NEIGHBOUR_SHARE = 0.4, 0.35  # Of the attempts. The rest are plain, or at random.
@@ -51,6 +51,7 @@ class Observation(NamedTuple):
     symptom: str = ""  # Of a failure, or the reason of a refusal without its numbers.
     kernels: tuple[str, ...] = ()  # The names of those that it launched.
     lost_worker: bool = False
+    declaration: str = ""  # With which a failure would have passed.
 
 
 class Explorer:
@@ -65,6 +66,7 @@ class Explorer:
         count = len(space.features)
         self.coverage, self._validity, self._worth = Coverage(space.features, rng), Odds(count), Odds(count)
         self._safety = Odds(count)  # Against losing a worker. It goes by `Space.families_of`.
+        self._declarations = Declarations()
         self.kernels: set[str] = set()
         self._contradiction, self._has_had_valid_keys = "", False
         self.checked = self.refused = 0
@@ -124,6 +126,7 @@ class Explorer:
                     if problem.operands[spec.name].size > elements and cost <= MOST_HUGE_COST:
                         self._huge_counts[spec.name, key, limit] += 1
                         self._budget.spend_on_huge(cost)
+                        problem = self._declarations.added_to(problem, rng)
                         return self._taken(Drawn(problem, fields, space.features_of(fields), is_huge=True))
         return None
 
@@ -140,6 +143,7 @@ class Explorer:
         is_novel = not self.kernels.issuperset(seen.kernels) or not all(map(self.coverage.has_seen, features))
         self.kernels.update(seen.kernels)
         self.coverage.record(features)
+        self._declarations.record(drawn.problem, "" if seen.declaration in self.space.fixed else seen.declaration)
         if drawn.is_huge:  # Its size is to blame for a fault, and its neighbours are dear.
             return
         if seen.lost_worker:
@@ -147,7 +151,7 @@ class Explorer:
             return
         self._safety.record_use(self.space.families_of(features))
         is_repeat = seen.ending is Ending.FAILED_AS_KNOWN or self._symptoms[seen.symptom] > _FREE_REPEATS
-        if seen.ending is not Ending.PASSED and is_repeat:
+        if seen.ending is not Ending.PASSED and is_repeat and not seen.declaration:
             self._worth.record_waste(features, _DIAGNOSIS_WASTE)
             return
         self._worth.record_use(features)
@@ -217,6 +221,7 @@ class Explorer:
             return None
         self._validity.record_use(features)
         self._has_had_valid_keys = True
+        problem = self._declarations.added_to(problem, self._rng)
         return None if str(problem) in self._ids else Drawn(problem, fields, features)
 
     def cost(self, problem: Problem) -> float:

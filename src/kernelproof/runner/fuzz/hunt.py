@@ -130,8 +130,7 @@ def _under_rules(result: Result, treatment: Treatment, *, ran: bool) -> Result:
 def _observation(result: Result, kernels: Sequence[str], *, lost_worker: bool) -> Observation:
     if result.outcome is Outcome.PASSED:
         return Observation(Ending.PASSED, kernels=tuple(kernels))
-    if result.outcome in (Outcome.XFAILED, Outcome.FLAKY):
-        return Observation(Ending.FAILED_AS_KNOWN, result.symptom, tuple(kernels), lost_worker)
-    if result.outcome in TRIAGED:
-        return Observation(Ending.FAILED, result.symptom, tuple(kernels), lost_worker)
+    if result.outcome in (Outcome.XFAILED, Outcome.FLAKY, *TRIAGED):
+        ending = Ending.FAILED if result.outcome in TRIAGED else Ending.FAILED_AS_KNOWN
+        return Observation(ending, result.symptom, tuple(kernels), lost_worker, result.declaration)
     return Observation(Ending.REFUSED, _NUMBERS.sub("", result.reason))
