@@ -2,7 +2,7 @@
 
 import pytest
 
-from kernelproof import assert_correct, check, define
+from kernelproof import assert_correct, assert_matches, check, define
 
 torch = pytest.importorskip("torch")
 
@@ -88,6 +88,17 @@ def test_unsorted_values_go_with_their_indexes():
     values = define(lambda x: x.softmax(1).topk(4, sorted=False).values, inputs={"x": "f32[9,40]"})
     assert_correct(lambda x: x.double().softmax(1).topk(4).values.flip(1).float(), values)
     assert check(lambda x: 1.001 * x.softmax(1).topk(4).values, values).wrong
+
+
+def test_a_result_that_the_caller_has_is_judged_in_the_same_way():
+    def reference(x):
+        return x.topk(3, sorted=False).indices
+
+    x = torch.tensor([[5.0, 9, 1, 5, 5]])
+    assert_matches(torch.tensor([[4, 1, 0]]), reference, x)
+    for wrong in ([4, 1, 2], [4, 3, 0], [4, 1, 4]):
+        with pytest.raises(AssertionError, match=r"wrong|repeat another"):
+            assert_matches(torch.tensor([wrong]), reference, x)
 
 
 def test_what_is_computed_in_an_unsorted_order_gets_a_way_out():

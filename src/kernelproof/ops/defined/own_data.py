@@ -12,17 +12,22 @@ from torch.utils._pytree import tree_leaves, tree_map
 
 from kernelproof.numerics.arrays import Arrays
 from kernelproof.ops.base import Lazy
+from kernelproof.ops.defined.bound.ranking import is_unsorted, ranking_of
+from kernelproof.ops.defined.bound.unspecified import RANKING_STEPS
 from kernelproof.ops.defined.checking.samples import Calls
 from kernelproof.ops.defined.draws.structured import Kept
 from kernelproof.ops.defined.example.inference import device_of_example, plain_inputs
 from kernelproof.ops.defined.probing.probe import OnlyTorch
-from kernelproof.ops.defined.probing.signature import Signature, described
+from kernelproof.ops.defined.probing.signature import Signature, as_ranked, described
 from kernelproof.ops.defined.problem import Defined, problem_of
 from kernelproof.ops.defined.spec import reference
 from kernelproof.ops.defined.spec.binding import Binding
 from kernelproof.ops.defined.spec.calls import listed
 from kernelproof.ops.defined.spec.definition import Definition, check_arguments
+from kernelproof.ops.defined.spec.own_operators import CalledFunctions
 from kernelproof.ops.defined.spec.tensors import imported
+from kernelproof.ops.defined.tape.operators import is_elementary
+from kernelproof.ops.defined.tape.steps import Tape
 from kernelproof.ops.sample import Sample, Sampling
 
 
@@ -34,7 +39,7 @@ class OwnData(Defined):
         return self._first_run[0]
 
     def may_be_zero(self, output: str) -> bool:
-        return output in self._first_run[1]
+        return output in self._first_run[1] or super().may_be_zero(output)
 
     def in_file(self) -> None:
         return None
@@ -61,7 +66,6 @@ def own_problem(
     actual = tree_map(functools.partial(_as_tensor, has_f64=has_f64), actual)
     device, bound = device_of_example(examples), binding.bind(function)
     actual = tree_map(lambda each: each.detach().to(device) if isinstance(each, Tensor) else each, actual)
-
     pairs = zip(tree_leaves(given), tree_leaves(actual), strict=True)
     numbers = {id(tensor) for value, tensor in pairs if type(value) in (bool, int, float)}
 
@@ -93,10 +97,29 @@ def _first_run(definition: Definition) -> tuple[Signature, set[str]]:
     """The signature, and the outputs that hold nothing but zeros."""
     examples = {each.name: each.make.example for each in definition.inputs if isinstance(each.make, Kept)}
     device = device_of_example(examples)
+
+    def copies() -> dict[str, Tensor]:
+        return {name: each.to(device, copy=True) for name, each in examples.items()}
+
     with reference.blamed(advice="It gets the arguments that follow it"), OnlyTorch():
-        ran = reference.run(definition, {name: each.to(device, copy=True) for name, each in examples.items()}, ())
-        outputs = described(ran)
-    return Signature(outputs, ran.call.keys), {name for name, each in ran.outputs.items() if not each.double().any()}
+        with CalledFunctions() as called:
+            ran = reference.run(definition, copies(), ())
+        signature = Signature(described(ran), ran.call.keys)
+        if not called.names.isdisjoint(("argsort", *RANKING_STEPS)):
+            signature = _with_rankings(signature, definition, copies())
+    return signature, {name for name, each in ran.outputs.items() if not each.double().any()}
+
+
+def _with_rankings(signature: Signature, definition: Definition, inputs: Mapping[str, Tensor]) -> Signature:
+    """Mark the outputs that come straight from a top-k or a sort, which only a tape shows."""
+    tape = Tape(next(iter(inputs.values())).device, is_elementary)
+    for each in inputs.values():
+        tape.input(each)
+    with tape:
+        results = reference.run(definition, inputs, ()).outputs.values()
+    rankings = [ranking_of(tape.steps, tape.slot(each)) for each in results]
+    outputs = tuple(map(as_ranked, signature.outputs, rankings))
+    return replace(signature, outputs=outputs, has_unsorted_top_k=any(map(is_unsorted, tape.steps)))
 
 
 def _as_tensor(value: object, *, has_f64: bool) -> object:

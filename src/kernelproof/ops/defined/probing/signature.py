@@ -89,7 +89,7 @@ def _signature_at(
     growth = max(sum(expansions.verify_free(name, lengths[name]) for name in definition.free), 1)
     recording, small = expansions.recording, expansions.small
     cheap_codes = int(max(recording.work - TRIED * growth, 0) / growth)
-    outputs = tuple(map(_as_ranked, outputs, recording.rankings))
+    outputs = tuple(map(as_ranked, outputs, recording.rankings))
     outputs, found_pools = _with_pools(probe, sizes, lengths, outputs)
     with probe.blamed(sizes):
         unread = {name: mask for name, mask in recording.unread_elements(small, len(outputs)).items() if mask.any()}
@@ -107,7 +107,7 @@ def _signature_at(
     )
 
 
-def _as_ranked(output: Output, ranking: Ranking | None) -> Output:
+def as_ranked(output: Output, ranking: Ranking | None) -> Output:
     if ranking is None:
         return output
     distinct_axis = ranking.axis if ranking.holds_indexes else None
