@@ -210,6 +210,7 @@ def test_running_statistics_are_checked():
         (nn.Tanh, {}, "give an instance"),
         (torch.Tensor.to_sparse, {}, "it returns a sparse tensor"),
         (nn.LazyLinear(3), {}, "call the module once first"),
+        (lambda x, at: x.narrow(0, at, 0), {"example": (torch.rand(9), torch.tensor(3))}, "out is empty"),
         (torch.sin, {"example": (1.0,)}, "no tensor"),
         (torch.sin, {"example": torch.ones(3, dtype=torch.complex64)}, "is of complex64"),
         (torch.sin, {"example": torch.ones(3, device="meta")}, "no dense tensor with values"),

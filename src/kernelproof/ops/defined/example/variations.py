@@ -163,6 +163,8 @@ def _changes_only_values(plain: Probe, varied: Probe, sizes: Mapping[str, int]) 
 
 
 def _differ(old: Tensor, new: Tensor) -> bool:
+    if not old.numel():
+        return False
     fmt, largest = reference.format_of(old), float(old.double().nan_to_num(0, 0, 0).abs().max())
     room = 0.0 if fmt.is_integer or fmt.itemsize == 1 else _ROUNDOFFS * fmt.roundoff * largest
     return not torch.allclose(old.double(), new.double(), rtol=0, atol=room, equal_nan=True)
