@@ -3,7 +3,7 @@ PYTHON ?= python3
 VENV ?= .venv
 BIN := $(VENV)/bin
 
-.PHONY: demo test test-slow lint torch peers
+.PHONY: demo test test-slow lint suites torch peers
 
 demo: $(VENV)/.has-core
 	$(BIN)/python examples/demo.py
@@ -19,6 +19,9 @@ lint: $(VENV)/.has-lint torch
 	$(BIN)/ruff format --check .
 	$(BIN)/mypy
 	$(BIN)/lint-imports
+
+suites: $(VENV)/.has-core
+	$(BIN)/python -m kernelproof.plan.search.draw_suites
 
 # torch and Triton are large, so `make test` does not install them. Tests that need them skip until they are there.
 torch: $(VENV)/.has-torch

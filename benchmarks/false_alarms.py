@@ -1,4 +1,4 @@
-"""Check a library on random problems, and put each failure to a plain fp64 product of the very same operands.
+"""Check a library on random matmuls, and put each failure to a plain fp64 product of the very same operands.
 
 python benchmarks/false_alarms.py --backend torch --device cuda --count 5000
 """
@@ -9,7 +9,7 @@ import functools
 import sys
 
 import numpy as np
-from random_problems import random_problem
+from random_problems import random_matmul
 
 import kernelproof
 from kernelproof.backends import load_backend
@@ -65,11 +65,11 @@ def main():
     parser.add_argument("--first", type=int, default=0, help="the first problem's seed")
     args = parser.parse_args()
     backend = load_backend(args.backend)
-    limits = {"most_terms": 2**28} if args.device == "cpu" else {"largest": 4097, "most_terms": 2**36}
+    limits = {"most_terms": 2**28} if args.device == "cpu" else {"scale": 1.3, "most_terms": 2**36}
     counts, seed, longest = collections.Counter(), args.first, 0
     while counts.total() - counts["unsupported"] < args.count:
         problem, options = (
-            random_problem(seed, **limits),
+            random_matmul(seed, **limits),
             {"device": args.device, "arrays": backend.arrays, "seed": seed},
         )
         seed += 1

@@ -19,12 +19,15 @@ expect:
     symptom: tensor does not have a device
   - when: {<<: *cpu, op: layer_norm, dtype: [f16, bf16], rows: ">32", backward: [1, weight, bias]}
     xfail: layer_norm adds up its parameters' gradients in the input's type
-    symptom: wrong values
+    symptom: [wrong values, results are truncated]
   - when: {<<: *cpu, op: batch_norm, dtype: f16, params: f16, backward: [1, x]}
     xfail: batch_norm's gradient overflows on large inputs
     symptom: overflow
   - when: {<<: *cpu, op: conv, dtype: bf16, backward: [1, w], stride: ">1", padding: ">0"}
     xfail: a weight's gradient holds garbage where its tap meets only padding
+    symptom: [intermittent, NaN, wrong values]
+  - when: {<<: *cpu, op: conv, dtype: bf16, backward: [1, w], transposed: 1, padding: ">0", id: "*size=2x*x*"}
+    xfail: the weight's gradient of a padded conv_transpose3d is wrong for a depth of 2
     symptom: [intermittent, NaN, wrong values]
   - when: {<<: *cpu, op: matmul, dtype: i8, layout: [nt, tn, tt]}
     xfail: _int_mm writes nothing if a column-major operand has one row
@@ -32,6 +35,9 @@ expect:
   - when: {<<: *cpu, op: matmul, dtype: i8, layout: [nt, tt], k: 1}
     xfail: the same, seen through an epilogue
     symptom: [wrong values in the exact pass, intermittent]
+  - when: {<<: *cpu, op: matmul, dtype: i8, id: "*=broadcast_*"}
+    xfail: _int_mm writes nothing if an operand is broadcast
+    symptom: never written
   - when: {<<: *cpu, op: matmul, dtype: bf16, dtype_b: i8, k: "%16!=0"}
     xfail: _weight_int8pack_mm reads past each row unless k is a multiple of 16
     symptom: [SIGSEGV, wrong values, NaN, intermittent]

@@ -4,7 +4,7 @@ from dataclasses import replace
 
 import numpy as np
 import pytest
-from random_problems import random_problem
+from random_problems import random_matmul
 
 import kernelproof
 from kernelproof import SetupError
@@ -29,7 +29,7 @@ def product(a, b):
 
 
 def supported(seeds):
-    problems = (random_problem(seed, largest=40, longest=40) for seed in seeds)
+    problems = (random_matmul(seed, scale=0.5, longest=40) for seed in seeds)
     return [p for p in problems if "flip" not in str(p) and p.output.size and p.k and p.batch < 17]
 
 

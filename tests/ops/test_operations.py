@@ -10,6 +10,7 @@ import kernelproof
 from kernelproof import InputError, check
 from kernelproof.backends import load_backend
 from kernelproof.devices.numpy_arrays import HOST
+from kernelproof.numerics.declarations import DECLARATIONS
 from kernelproof.numerics.dot_products import MatrixUnits
 from kernelproof.ops import REGISTRY, parse_problem
 from kernelproof.ops.attention import numpy_kernel as attention
@@ -40,7 +41,7 @@ def samples_of(problem, **sampling):
 
 
 @pytest.mark.parametrize("seed", range(12))
-@pytest.mark.parametrize("kind", KINDS[1:])
+@pytest.mark.parametrize("kind", KINDS)
 def test_a_correct_kernel_raises_no_false_alarm(kind, seed):
     problem = random_of(kind, 5000 + seed)
     assert parse_problem(str(problem)) == problem
@@ -135,13 +136,14 @@ def test_keys_that_contradict_each_other_are_refused(line, message):
 
 @pytest.mark.torch
 @pytest.mark.parametrize("seed", range(10))
-@pytest.mark.parametrize("kind", KINDS[3:])
+@pytest.mark.parametrize("kind", [kind for kind in KINDS if "matmul" not in kind])
 def test_torch_in_f64_agrees_with_our_references(kind, seed):
-    drawn = random_of(kind, 6000 + seed)
-    # Channels-last group_norm has a real fault.
-    fields = {
-        key: value for key, value in drawn.fields().items() if key not in ("params", "layout" * (kind == "group_norm"))
-    }
+    # Channels-last group_norm has a real fault, and torch's rms_norm has no bias.
+    lacking = {"group_norm": ["layout"], "rms_norm": ["bias"]}.get(kind, [])
+    drawn = random_of(
+        kind, 6000 + seed, without=["params", *DECLARATIONS, *REGISTRY[kind].schema.operand_keys, *lacking]
+    )
+    fields = drawn.fields()
     if fields.get("causal") and fields.get("mask"):
         del fields["causal"]
     problem = drawn.from_fields(fields | {"dtype": "f64"})

@@ -2,7 +2,7 @@ import numpy as np
 import pytest
 from hypothesis import given
 from hypothesis import strategies as st
-from random_problems import random_problem
+from random_problems import random_matmul
 
 import kernelproof
 from kernelproof import InputError
@@ -33,7 +33,7 @@ def test_an_id_leaves_out_defaults_and_has_one_spelling(given_keys, id_keys):
 
 @given(st.integers(0, 10**6))
 def test_an_id_reads_back_as_the_same_problem(seed):
-    problem = random_problem(seed)
+    problem = random_matmul(seed)
     assert parse_problem(str(problem)) == problem
 
 

@@ -2,7 +2,7 @@
 
 import numpy as np
 import pytest
-from random_problems import random_problem
+from random_problems import random_matmul
 from support import journal
 
 import kernelproof
@@ -12,7 +12,7 @@ from kernelproof.numerics.formats import BF16
 from kernelproof.ops import parse_problem, table_cache
 from kernelproof.ops.matmul import plain_mutants, recipes, samples
 
-SMALL = {"largest": 300, "longest": 3000, "most_terms": 2**22}
+SMALL = {"scale": 0.9, "longest": 3000, "most_terms": 2**22}
 TORCH = pytest.param("torch", marks=pytest.mark.torch)
 
 
@@ -49,7 +49,7 @@ def tiny_pieces(monkeypatch):
 
 @pytest.mark.parametrize("seed", range(150))
 def test_random_problems_raise_no_false_alarm(seed):
-    problem = random_problem(seed, most_terms=2**24)
+    problem = random_matmul(seed, most_terms=2**24)
     kernelproof.assert_correct(correct_kernel(problem), str(problem), seed=seed)
 
 
@@ -63,7 +63,7 @@ def test_ties_of_f32_in_a_wider_accumulator_raise_no_false_alarm(keys):
 @pytest.mark.parametrize("mode", [{}, {"reference": "full"}, {"compare": "host"}], ids=str)
 @pytest.mark.parametrize("seed", range(1000, 1025))
 def test_one_wrong_value_is_found_wherever_it_is(seed, mode, arrays, tiny_pieces):
-    problem = random_problem(seed, **SMALL)
+    problem = random_matmul(seed, **SMALL)
     verdict = check(correct_kernel(problem, arrays), str(problem), arrays=arrays, **mode)
     assert verdict.passed or "no reversed views" in verdict.reason, str(verdict)
     if verdict.passed and problem.output.size:

@@ -12,16 +12,17 @@ from kernelproof import InputError, check
 from kernelproof.ops import REGISTRY, parse_problem
 from kernelproof.ops.attention.online_kernel import DESIGNS, Design
 from kernelproof.ops.attention.problem import SERVING_KEYS
-from kernelproof.ops.attention.serving import SERVING, suites
+from kernelproof.ops.attention.serving import SERVING
 from kernelproof.ops.attention.serving.mutants import with_next_key
 from kernelproof.ops.attention.serving.numpy_kernel import kernel
 from kernelproof.ops.mutation import cut, misreading
 from kernelproof.plan import simpler
+from kernelproof.plan.suites import own_ids
 from kernelproof.verify.bound_backend import BoundBackend
 from kernelproof.verify.options import Options
 
 pytestmark = pytest.mark.usefixtures("quiet_numpy")
-EDGES = [parse_problem(f"attention:{keys}") for keys in suites.edges()]
+EDGES = [each for each in map(parse_problem, own_ids(SERVING, "edges")) if each.fields().keys() <= SERVING.usual_keys]
 DECODE = "attention:batch=9,heads=4,kv_heads=2,len=1,kv_len=200,dim=16,dtype=bf16"
 
 
@@ -159,7 +160,7 @@ def test_a_mask_leaves_the_only_query_with_a_key_alone():
 
 
 def test_huge_pages_lie_past_2_to_the_31_and_32_elements():
-    sizes = [parse_problem(f"attention:{keys}").operands["k"].size for keys in suites.huge() if "page" in keys]
+    sizes = [parse_problem(line).operands["k"].size for line in own_ids(SERVING, "huge") if "page" in line]
     assert 1.1 * 2**31 < min(sizes) < 2**32 < max(sizes) / 1.1
 
 

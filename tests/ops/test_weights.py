@@ -7,13 +7,13 @@ import pytest
 
 import kernelproof
 from kernelproof import InputError, check
-from kernelproof.ops import parse_problem
-from kernelproof.ops.matmul import suites
+from kernelproof.ops import REGISTRY, parse_problem
 from kernelproof.ops.matmul.mutants import misplacing
 from kernelproof.ops.mutation import misreading, through_f16, zeroing
 from kernelproof.ops.weight_only_matmul import mutants, numpy_kernel
 from kernelproof.plan import simpler
 from kernelproof.plan.search.space import spaces_of
+from kernelproof.plan.suites import suite_ids
 from kernelproof.verify.bound_backend import BoundBackend
 from kernelproof.verify.options import Options
 
@@ -24,7 +24,9 @@ U4 = "matmul:m=9,n=32,k=2048,dtype=bf16,dtype_b=u4,scale_b=1x64,zeros_b=1"
 
 def edges(*texts):
     """The cases that hold all these texts. Reading the whole suite would take a second."""
-    return [parse_problem(f"matmul:{keys}") for keys in suites.edges() if all(text in keys for text in texts)]
+    return [
+        parse_problem(line) for line in suite_ids(REGISTRY["matmul"], "edges") if all(text in line for text in texts)
+    ]
 
 
 def correct(problem):
@@ -61,7 +63,7 @@ def test_two_i8_operands_are_still_a_plain_matmul():
 
 
 def test_edges_catch_swapped_nibbles_and_one_scale_for_two_groups():
-    for problem in edges("m=17,", "4,", "scale_b=1x", "pack=1")[::5]:
+    for problem in edges("m=17,", "4,", "scale_b=1x", "pack=1")[::3]:
         assert check(numpy_kernel.kernel(problem, rounds_weights=True), problem)
         assert check(mutants.SWAPPED_NIBBLES(problem), problem).wrong
         assert check(mutants.SHARED_SCALES(problem), problem).wrong
@@ -137,7 +139,7 @@ def test_a_sparse_operand_has_every_pattern_and_no_other(side):
 
 
 def test_edges_catch_a_wrong_index_for_each_pattern():
-    cases = itertools.cycle(edges("sparse=", "m=33,"))
+    cases = itertools.cycle(edges("sparse=", "k=68,"))
     for kept in [*itertools.combinations(range(4), 2), *itertools.combinations(range(4), 1)]:
         problem, other = next(cases), min(set(range(4)) - set(kept))
         assert check(correct(problem), problem)

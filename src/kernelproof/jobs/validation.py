@@ -74,7 +74,7 @@ def _check_cases(step: Kernels, names: list[str], job: Job) -> None:
     # These bring NumPy, which other jobs should not wait for.
     from kernelproof.backends import check_backend_name
     from kernelproof.numerics.declarations import parse_declarations
-    from kernelproof.plan.inputs import SUITES
+    from kernelproof.plan.suites import SUITES
     from kernelproof.verify.options import parse_requirements
 
     parse_declarations(step.declare)

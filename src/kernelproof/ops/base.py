@@ -14,9 +14,9 @@ from kernelproof.errors import InputError
 from kernelproof.numerics.tensor_spec import TensorSpec
 from kernelproof.ops.key_values import choice, spell
 from kernelproof.ops.schema import Schema, Values, format_id, key
+from kernelproof.ops.suite_parts import Suite
 
 Kernel = Callable[..., object]
-Suite = Callable[[], Iterable[str]]  # Built-in cases, each an id without the operation's name.
 GRAD = "grad"  # The input of a backward problem that holds the gradient of the output.
 ANY_VALUE = (-math.inf, math.inf)
 _DECLARED_VALUES = {"infinities": "keep", "subnormals": "flush", "rounding": "truncate", "stream": "default"}
@@ -75,6 +75,7 @@ class Op:
     caller: Lazy = Lazy("kernelproof.ops.calling:Caller")
     # () gives the `Hints` with which a search draws better problems than the schema alone allows.
     hints: Lazy | None = None
+    # Its part of `smoke`, `edges` and `huge`. Without families, the last two are drawn from the schema alone.
     suites: Mapping[str, Suite] = field(default_factory=dict)
     # An id in which one of these keys is not at its default belongs to another record of the same name.
     specialised_by: Mapping[str, "Op"] = field(default_factory=dict)
@@ -88,6 +89,12 @@ class Op:
     batch_keys: tuple[str, ...] = ()
     # Its reference is a user's PyTorch function: kernels get tensors, there is no exact pass, and bounds are estimates.
     has_torch_reference: bool = False
+
+    @functools.cached_property
+    def usual_keys(self) -> frozenset[str]:
+        """The keys that every id has, and those that the suites name. `problems` gives any other only if asked."""
+        shown = (name for name, each in self.schema.keys.items() if each.is_required or each.always_shown)
+        return frozenset(shown).union(*(suite.usual_keys for suite in self.suites.values()))
 
     def problem(self, fields: Mapping[str, str]) -> "Problem":
         """Raises InputError for an unknown key, a bad value, or values that contradict each other."""
@@ -261,7 +268,7 @@ class Problem(abc.ABC):
 
     def is_asked_for(self, wanted: Mapping[str, Collection[str]]) -> bool:
         """Whether a selection that it matches should have it. Features that few kernels have must be asked for."""
-        return "values" in wanted or not self.has_extreme_values
+        return self.op.has_torch_reference or self.fields().keys() - wanted.keys() <= self.op.usual_keys
 
     def in_file(self) -> "Problem | None":
         """The same problem under an id that a command line can load, if there is one."""

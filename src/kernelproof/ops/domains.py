@@ -27,6 +27,7 @@ EMPTY, ONE, TINY = "empty", "one", "tiny"
 WHOLE_TILES, PAST_A_TILE, SHORT_OF_A_TILE = "whole tiles", "one past a tile", "one short of a tile"
 ALIGNED, RAGGED = "a multiple of 8", "ragged"
 LONG_AND_ALIGNED, LONG_AND_RAGGED, BEYOND_A_GRID = "long and aligned", "long and ragged", "beyond a grid"
+SHORT_KINDS = (ONE, TINY, WHOLE_TILES, PAST_A_TILE, SHORT_OF_A_TILE, ALIGNED, RAGGED)
 LONG_KINDS = (LONG_AND_ALIGNED, LONG_AND_RAGGED, BEYOND_A_GRID)
 _REMAINDERS = {WHOLE_TILES: 6, PAST_A_TILE: 2, SHORT_OF_A_TILE: 1, ALIGNED: 3, RAGGED: 4}  # With their weights.
 # Libraries have most of their kernels for these types, and shortcuts for a scalar of zero. Other kinds weigh 1.

@@ -119,10 +119,6 @@ class Placed(Problem):
         fields = super().fields(defaults=defaults)
         return {name: text for name, text in fields.items() if not self._lacks_operand_of(name)} if defaults else fields
 
-    def is_asked_for(self, wanted: Mapping[str, Collection[str]]) -> bool:
-        keys = self.op.schema.operand_keys
-        return super().is_asked_for(wanted) and (not keys.isdisjoint(wanted) or keys.isdisjoint(self.fields()))
-
     def _spec(self, operand: str) -> TensorSpec:
         form, keys, values = self.form(operand), _keys_of(operand), self.values
         sizes, broadcast, view = form.sizes, form.broadcast, values[keys.view]

@@ -9,13 +9,12 @@ from dataclasses import dataclass
 from pathlib import Path
 
 from kernelproof.errors import InputError, unknown
-from kernelproof.ops import REGISTRY, defined_suite, find_operation, parse_problem
+from kernelproof.ops import REGISTRY, defined_suite, find_operation
 from kernelproof.plan import kernelbench
 from kernelproof.plan.case import MOST_CASES, Case
 from kernelproof.plan.case_lists import case_of_line
 from kernelproof.plan.files import open_files, read_cases
-
-SUITES = tuple(dict.fromkeys(name for operation in REGISTRY.values() for name in operation.suites))
+from kernelproof.plan.suites import SUITES, suite_ids
 
 
 @dataclass(frozen=True, slots=True)
@@ -73,7 +72,7 @@ def problems(source: str | os.PathLike[str] = "smoke", /, **fields: object) -> l
     Each keyword keeps the problems whose key has that value, or one of a list of values. Defaults count, so
     `problems("edges", dtype="bf16", out="bf16", batch=1, alpha=1, c="none")` suits a kernel that does just `a @ b`.
     Of a built-in suite it gives matmuls, unless `op` says otherwise; and those with scales, an epilogue or groups
-    only if a keyword names such a key, or a type that needs scales.
+    only if a keyword names such a key, or a type that needs scales. Any rarer key, such as `view_k`, must be named.
 
     Raises:
         InputError: Nothing is selected, or a selected file holds a case that cannot be checked.
@@ -110,10 +109,7 @@ def _cases(name: str, includes: Sequence[Path], notes: list[str]) -> Iterator[Ca
     suite, colon, only = name.lower().partition(":")
     if suite in SUITES:
         for operation in [find_operation(only)] if colon else REGISTRY.values():
-            ids = dict.fromkeys(
-                str(parse_problem(f"{operation.name}:{keys}")) for keys in operation.suites.get(suite, list)()
-            )
-            yield from (Case(each, name.lower(), built_in=True) for each in ids)
+            yield from (Case(each, name.lower(), built_in=True) for each in suite_ids(operation, suite))
     elif (defined := defined_suite(name)) is not None:
         yield from (Case.of(each, name, built_in=True) for each in defined)
     elif is_file(name) and (models := kernelbench.cases_in(Path(name))):

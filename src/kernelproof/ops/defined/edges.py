@@ -10,13 +10,14 @@ from kernelproof.devices.numpy_arrays import HOST
 from kernelproof.errors import InputError
 from kernelproof.ops.defined.problem import Defined
 from kernelproof.ops.defined.spec.placement import AS_IN_EXAMPLE, VIEWS
+from kernelproof.ops.domains import GRID_LIMIT
 from kernelproof.ops.sample import Sample, Sampling
-from kernelproof.ops.suite_parts import GRID_LIMIT, LIMITS, past
 
 _PRIMES = (2, 3, 7, 97, 1009)
 _TILE_BITS = (4, 10)  # The least, and the most that is tried whatever the defined size.
 _OTHERS = (5, 200)  # While one size varies, the free ones and the rest are no larger.
 _FEW = 3  # With no more than this, a result may be zero whatever the data: a softmax of one value has no gradient.
+_LIMITS = (2**31, 2**32)  # Of 32-bit indexes, in elements.
 _ROOM = 2  # For the kernel's own buffers, in times the operands.
 
 
@@ -63,8 +64,8 @@ def huge(problem: Defined, memory_bytes: int | None = None) -> list[Defined]:
             base = base.at(**{last: min(problem.sizes[last], _OTHERS[1])})
         each = base.operands[largest].size // base.sizes[name]
         # Used entries of a pool lie here and there, so a good part of it must be beyond a limit.
-        spare = 0 if name in free else LIMITS[1] // 8 // each
-        cases += filter(None, (_at(base, {name: past(limit, each) + spare}) for limit in LIMITS[1:]))
+        spare = 0 if name in free else _LIMITS[0] // 8 // each
+        cases += filter(None, (_at(base, {name: _past(limit, each) + spare}) for limit in _LIMITS))
     return [case for case in cases if memory_bytes is None or _ROOM * _bytes(case) <= memory_bytes]
 
 
@@ -90,3 +91,8 @@ def _telling(problem: Defined) -> Iterator[Defined]:
 
 def _bytes(problem: Defined) -> int:
     return sum(each.span * each.format.itemsize for each in problem.operands.values())
+
+
+def _past(limit: int, each: int) -> int:
+    """How many slices of `each` elements reach past a limit, by some whole tiles and a partial one."""
+    return (limit // each + 67) | 1

@@ -2,6 +2,7 @@
 
 from kernelproof.ops.base import Lazy, Op
 from kernelproof.ops.grouped_matmul.problem import GroupedMatmul
+from kernelproof.ops.grouped_matmul.suites import SUITES
 from kernelproof.ops.layers import keys_advice
 from kernelproof.ops.schema import Schema
 
@@ -15,5 +16,6 @@ GROUPED_MATMUL = Op(
     numpy_kernel=Lazy(f"{__name__}.numpy_kernel:kernel"),
     mutants=Lazy(f"{__name__}.mutants:mutants"),
     hints=Lazy(f"{__name__}.hints:hints"),
+    suites=SUITES,
     probe="n=9,k=24,dtype=bf16,groups=3+0+5",
 )

@@ -2,11 +2,12 @@
 
 from collections.abc import Mapping
 
-from kernelproof.ops.base import Lazy, Op, Suite
+from kernelproof.ops.base import Lazy, Op
 from kernelproof.ops.layers import keys_advice
 from kernelproof.ops.norm import suites
 from kernelproof.ops.norm.problem import BatchNorm, GroupNorm, LayerNorm, Norm, RmsNorm
 from kernelproof.ops.schema import Schema
+from kernelproof.ops.suite_parts import Suite
 
 
 def _norm(name: str, problem_class: type[Norm], cases: Mapping[str, Suite], free_axis: str, probe: str) -> Op:
@@ -27,8 +28,8 @@ def _norm(name: str, problem_class: type[Norm], cases: Mapping[str, Suite], free
 
 
 NORMS = (
-    _norm("layer_norm", LayerNorm, suites.ROWS, "row", probe="rows=70,cols=9"),
-    _norm("rms_norm", RmsNorm, suites.ROWS, "row", probe="rows=70,cols=9"),
+    _norm("layer_norm", LayerNorm, suites.LAYERS, "row", probe="rows=70,cols=9"),
+    _norm("rms_norm", RmsNorm, suites.RMS, "row", probe="rows=70,cols=9"),
     _norm("group_norm", GroupNorm, suites.GROUPS, "n", probe="n=3,c=4,size=5,groups=2"),
     _norm("batch_norm", BatchNorm, suites.BATCHES, "c", probe="n=3,c=4,size=5"),
 )

@@ -3,6 +3,7 @@
 from kernelproof.ops.base import Lazy, Op
 from kernelproof.ops.schema import Schema
 from kernelproof.ops.weight_only_matmul.problem import WeightOnlyMatmul, has_integer_weights
+from kernelproof.ops.weight_only_matmul.suites import SUITES
 
 WEIGHT_ONLY_MATMUL = Op(
     "matmul",
@@ -15,6 +16,7 @@ WEIGHT_ONLY_MATMUL = Op(
     mutants=Lazy(f"{__name__}.mutants:mutants"),
     explain=Lazy(f"{__name__}.causes:explain"),
     hints=Lazy(f"{__name__}.hints:hints"),
+    suites=SUITES,
     is_selected=has_integer_weights,
     batch_keys=("m",),
     probe="m=9,n=16,k=64,dtype=bf16,dtype_b=u4,scale_b=1x32,zeros_b=1,pack=1",
