@@ -57,6 +57,20 @@ def test_the_gradients_of_a_large_group_of_heads_may_be_added_one_by_one():
     assert check(kernel, "attention:heads=30000,kv_heads=1,len=1,kv_len=1,dim=4,dtype=f32,backward=v")
 
 
+def test_each_head_of_a_group_may_round_its_own_subnormal_gradient():
+    """FlashAttention and cuDNN store dV for each query head, and then add those up."""
+
+    def kernel(q, k, v, grad, scale, causal):
+        logits = q.astype("f4") @ k.astype("f4").repeat(2, 1).swapaxes(-1, -2) * np.float32(scale)
+        weights = np.exp(logits - logits.max(-1, keepdims=True))
+        weights = (weights / weights.sum(-1, keepdims=True)).astype("f2").astype("f4")
+        each = (weights.swapaxes(-1, -2) @ grad.astype("f4")).astype("f2")
+        return each[:, ::2] + each[:, 1::2]
+
+    problem = "attention:batch=3,heads=4,kv_heads=2,len=1,kv_len=16,dim=16,dtype=f16,causal=end,backward=v"
+    assert check(kernel, problem, seed=3)
+
+
 def test_a_fast_exp_may_miss_one_at_zero():
     problem = parse_problem("attention:heads=8,len=4,kv_len=70,dim=64,dtype=f16")
     assert check(numpy_kernel.kernel(problem, lambda x: numpy_kernel.stable_weights(x) * np.float32(0.9999)), problem)

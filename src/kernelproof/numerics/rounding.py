@@ -39,7 +39,7 @@ class PortableMath(Math):
     def decode(self, bits: Array, fmt: Format) -> Array:
         bits = self.to_int(bits)
         if fmt.is_integer:
-            return self.to_float(bits if fmt.integer_range[0] < 0 else bits & 0xFF)
+            return self.to_float(bits if fmt.integer_range[0] < 0 else bits & (2**fmt.bits - 1))
         if fmt is F64:
             return self.from_bits(bits)
         if fmt is E8M0:
