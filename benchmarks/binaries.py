@@ -2,7 +2,7 @@
 
 python benchmarks/binaries.py HIPBLASLT_LIBRARY_FOLDER ROCBLAS_LIBRARY_FOLDER
 
-docs/measurements.md says where to get the two.
+docs/explanation/measurements.md says where to get the two.
 """
 
 import argparse

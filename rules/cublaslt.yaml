@@ -1,4 +1,4 @@
-# What cuBLASLt is known to get wrong. docs/findings.md describes each entry.
+# What cuBLASLt is known to get wrong. docs/explanation/findings.md describes each entry.
 expect:
   - when: {<<: &hopper {version: {nvidia-cublas: 13.1}, target: sm_90, backend: "cublaslt*", op: matmul}, act: gelu_tanh, dtype: bf16}
     xfail: GELU gives Inf above half the largest f32

@@ -1,4 +1,4 @@
-# What stock PyTorch is known to get wrong. docs/findings.md describes each entry.
+# What stock PyTorch is known to get wrong. docs/explanation/findings.md describes each entry.
 #   kernelproof run edges --backend torch --rules rules/torch.yaml
 expect:
   # On a CPU.

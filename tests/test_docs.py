@@ -15,7 +15,11 @@ from kernelproof.plan.rules.reader import read_rules
 from kernelproof.targets.chips import Chips
 
 ROOT = Path(__file__).parent.parent
-PAGES = [ROOT / "README.md", ROOT / "CONTRIBUTING.md", *sorted((ROOT / "docs").glob("*.md"))]
+ALL_PAGES = [ROOT / "README.md", ROOT / "CONTRIBUTING.md", ROOT / "CHANGELOG.md", *sorted(ROOT.glob("docs/**/*.md"))]
+# test_guides.py follows the others, whose blocks depend on each other.
+PAGES = [
+    page for page in ALL_PAGES if page.stem not in ("CHANGELOG", "tutorial", "triton", "dlpack", "lane", "release")
+]
 
 
 def blocks(language, pages=PAGES):
@@ -50,7 +54,7 @@ def test_the_commands_for_the_example_suite(line, cli, tmp_path):
 
 def test_the_yaml_examples_load(tmp_path):
     for page in ("targets", "rules", "jobs"):
-        (tmp_path / page).write_text(blocks("yaml", [ROOT / f"docs/{page}.md"])[0])
+        (tmp_path / page).write_text(blocks("yaml", [ROOT / f"docs/reference/{page}.md"])[0])
     chips = Chips([tmp_path / "targets"])
     assert len(chips.select("gfx1260-all")) == 2
     assert len(read_rules([tmp_path / "rules", ROOT / "examples/rules.yaml"], chips)) == 7
@@ -64,7 +68,7 @@ def test_the_readme_shows_the_real_diagnosis_of_the_demo():
     assert done.stdout[done.stdout.index("FAILED") :] in PAGES[0].read_text()
 
 
-@pytest.mark.parametrize("page", [*PAGES, *sorted(ROOT.glob("docs/guides/*.md"))], ids=lambda page: page.name)
+@pytest.mark.parametrize("page", ALL_PAGES, ids=lambda page: page.name)
 def test_links_lead_somewhere(page):
     for target, anchor in re.findall(r"\]\(([\w./-]+)(?:#([\w-]+))?\)", page.read_text()):
         assert (page.parent / target).exists()

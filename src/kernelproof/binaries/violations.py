@@ -8,7 +8,7 @@ from pathlib import Path
 
 @dataclass(frozen=True, slots=True)
 class Violation:
-    code: str  # docs/binaries.md lists them.
+    code: str  # docs/guides/binaries.md lists them.
     place: Path  # A folder, or the one file at fault.
     text: str  # Says nothing of the item, so that it is the same for each.
     fix: str

@@ -136,7 +136,9 @@ def run(
         from kernelproof.plan.shards import parse_shard
 
         if idle := [flag for name, flag in given.items() if name not in _FOR_JOBS]:
-            raise InputError(f"{idle[0]} does not go with the job {job}; use a key of docs/jobs.md, or give an input")
+            raise InputError(
+                f"{idle[0]} does not go with the job {job}; use a key of docs/reference/jobs.md, or give an input"
+            )
         if as_json and (dry_run or cancel):
             raise InputError("--dry-run and --cancel write for people; leave --json out")
         if cancel:

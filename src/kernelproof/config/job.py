@@ -1,4 +1,4 @@
-"""A job and its kinds of step, each with the keys that a job file has for it. docs/jobs.md describes them."""
+"""A job and its kinds of step, each with the keys that a job file has for it. docs/reference/jobs.md describes them."""
 
 import dataclasses
 import itertools

@@ -1,6 +1,7 @@
 """The right value of alpha·Σa·b + beta·c + bias, and its bound. Matmuls and convolutions are made of these.
 
-docs/method.md explains the terms of the bound, and docs/measurements.md has the margins over correct kernels.
+docs/explanation/method.md explains the terms of the bound, and docs/explanation/measurements.md has the margins over
+correct kernels.
 """
 
 import functools

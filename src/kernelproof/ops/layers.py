@@ -51,4 +51,4 @@ def _image_orders(first: str, channel: str, *spatial: str) -> dict[str, Sequence
 
 
 def keys_advice(op: str) -> str:
-    return f"docs/problems.md lists the keys of {op}"
+    return f"docs/reference/problems.md lists the keys of {op}"

@@ -1,4 +1,4 @@
-"""How an operation describes its part of the built-in suites. docs/method.md numbers the kinds of fault."""
+"""How an operation describes its part of the built-in suites. docs/explanation/method.md numbers the kinds of fault."""
 
 import itertools
 from collections.abc import Iterable, Sequence

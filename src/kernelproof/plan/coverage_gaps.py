@@ -12,7 +12,7 @@ from kernelproof.targets.chips import Chips
 
 @dataclass(frozen=True, slots=True)
 class Gap:
-    why: str  # One word. docs/coverage.md lists them.
+    why: str  # One word. docs/guides/coverage.md lists them.
     reason: str
     source: str
 

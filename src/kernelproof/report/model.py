@@ -1,4 +1,4 @@
-"""All that a report says, whatever its format. docs/reports.md has the rules."""
+"""All that a report says, whatever its format. docs/reference/reports.md has the rules."""
 
 import collections
 import datetime

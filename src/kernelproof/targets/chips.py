@@ -81,7 +81,7 @@ class Chips:
         return list({str(target): target for target in found}.values())
 
     def select(self, text: str) -> list[Chip]:
-        """A chip's name selects that chip alone. docs/targets.md lists the ways to ask for more."""
+        """A chip's name selects that chip alone. docs/reference/targets.md lists the ways to ask for more."""
         if chip := self.find(text):
             return [chip]
         name = _split(text)[0]
@@ -108,7 +108,7 @@ class Chips:
             try:
                 chip = self._chip(row)
             except (InputError, msgspec.ValidationError) as error:
-                raise InputError(f"{path}:{row.line}: {error}; docs/targets.md lists a chip's keys") from None
+                raise InputError(f"{path}:{row.line}: {error}; docs/reference/targets.md lists a chip's keys") from None
             self._chips[chip.name] = chip
             if chip.machine:
                 self._take_machine(chip.machine, chip.name, f"{path}:{row.line}")

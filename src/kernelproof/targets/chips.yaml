@@ -1,4 +1,4 @@
-# What is known of each chip. docs/targets.md describes the keys, and says where the facts come from.
+# What is known of each chip. docs/reference/targets.md describes the keys, and says where the facts come from.
 # A fact that is left out, or given as `unknown`, is not known.
 
 chips:

@@ -51,7 +51,7 @@ def parse_layout(text: str) -> str:
 
 
 class Attention(Layer, padded=("q", "k", "v", GRAD), others=("mask", "out", "dq", "dk", "dv")):
-    """Queries of length `len` against keys of length `kv_len`. docs/problems.md explains the keys."""
+    """Queries of length `len` against keys of length `kv_len`. docs/reference/problems.md explains the keys."""
 
     positional = ("q", "k", "v")
 

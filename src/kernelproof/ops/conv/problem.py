@@ -34,7 +34,7 @@ def _parse_each(text: str) -> Sizes:
 
 
 class Conv(Layer, padded=("x", "w", GRAD), others=("bias", "out", "dx", "dw", "dbias")):
-    """`n` images of `c` channels become as many of `k` channels. docs/problems.md explains the keys."""
+    """`n` images of `c` channels become as many of `k` channels. docs/reference/problems.md explains the keys."""
 
     positional = ("x", "w")
 

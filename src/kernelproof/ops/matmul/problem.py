@@ -52,7 +52,7 @@ def _memory_keys(operand: str) -> tuple[Any, ...]:
 
 
 class Matmul(Problem):
-    """D = act(alpha·A·B + beta·C + bias), for a batch of matrices. docs/problems.md explains the keys."""
+    """D = act(alpha·A·B + beta·C + bias), for a batch of matrices. docs/reference/problems.md explains the keys."""
 
     positional = ("a", "b")
     kernel_names_every_output = True

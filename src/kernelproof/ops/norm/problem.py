@@ -52,7 +52,7 @@ class Shape:
 
 
 class Norm(Layer, padded=("x", GRAD), others=("weight", "bias", "out", "dx", "dweight", "dbias")):
-    """What the four norms have in common. docs/problems.md explains the keys."""
+    """What the four norms have in common. docs/reference/problems.md explains the keys."""
 
     positional = ("x",)
     centred: ClassVar[bool] = True

@@ -64,7 +64,7 @@ def _parse_scales(text: str) -> str:
 
 
 class WeightOnlyMatmul(Placed, others=("a", "b", "scale_b", "zeros_b", "out")):
-    """out = A·W, where W = (B - zeros_b)·scale_b. docs/weights.md explains the keys."""
+    """out = A·W, where W = (B - zeros_b)·scale_b. docs/reference/weights.md explains the keys."""
 
     positional = ("a", "b")
 

@@ -42,7 +42,7 @@ _KV_LAYOUT = Derived(lambda values: "blhd" if values["page"] else values["layout
 
 
 class Serving(Attention, others=("sinks", "lse", *INDEX_OPERANDS, *SCALE_OPERANDS)):
-    """Where lengths vary, `len` and `kv_len` are the longest. docs/serving.md explains the keys."""
+    """Where lengths vary, `len` and `kv_len` are the longest. docs/reference/serving.md explains the keys."""
 
     kernel_names_every_output = True
 
