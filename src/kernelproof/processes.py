@@ -53,6 +53,13 @@ def no_strays() -> Iterator[None]:
                 stray.kill()
 
 
+def _die_with(parent: int, prctl: Callable[[int, int], int]) -> None:
+    """Have Linux kill this process when its parent dies, so that even kill -9 of a supervisor leaves no worker."""
+    prctl(_PR_SET_PDEATHSIG, signal.SIGKILL)
+    if os.getppid() != parent:  # It died between the fork and that call.
+        os._exit(1)
+
+
 class Child:
     """A process in a group of its own, whose output is read without blocking."""
 
@@ -61,12 +68,7 @@ class Child:
     ) -> None:
         self.output = bytearray()  # stdout and stderr together.
         self.on_output: Callable[[bytes], None] | None = None  # It gets every piece, while `output` keeps only the end.
-        # Even kill -9 of the supervisor then leaves no worker behind.
-        bind = (
-            functools.partial(ctypes.CDLL(None).prctl, _PR_SET_PDEATHSIG, signal.SIGKILL)
-            if sys.platform == "linux"
-            else None
-        )
+        bind = functools.partial(_die_with, os.getpid(), ctypes.CDLL(None).prctl) if sys.platform == "linux" else None
         try:
             self._process = subprocess.Popen(
                 command,
