@@ -1,5 +1,6 @@
 """Arguments in, exit code out. Commands import their work late, so that `--help` needs no NumPy."""
 
+import gc
 import os
 import sys
 from typing import Annotated
@@ -59,6 +60,7 @@ _COMMANDS = (  # The name, the function, its line in the list of commands, and a
     ("init", jobs.init, "Write a job file and a GitHub workflow.", "--target gfx942 --runs-on linux-gfx942"),
     ("selftest", selftest.selftest, "Plant faults, and show who catches them.", "--json"),
 )
+_GC_THRESHOLD = 100_000  # At Python's own, collections take a tenth of our time in a run of many short tests.
 _WITH_COLOURS = ("run", "fuzz", "merge", "build", "selftest")
 for name, function, line, example in _COMMANDS:
     app.command(name, short_help=line, epilog=f"\b\nExample: kernelproof {name} {example}")(function)
@@ -90,6 +92,7 @@ def main() -> None:
         print("kernelproof: stdout is closed; the output is not whole", file=sys.stderr)
         sys.exit(ExitCode.NOTHING_RUN)
     streams.make_inert()
+    gc.set_threshold(_GC_THRESHOLD)
     try:
         try:
             app(prog_name="kernelproof")

@@ -1,6 +1,5 @@
 """`kernelproof fuzz`."""
 
-import gc
 import math
 import os
 from pathlib import Path
@@ -11,7 +10,6 @@ from typer import Argument, Option
 
 from kernelproof.cli.options import (
     BACKENDS,
-    GC_THRESHOLD,
     Allow,
     Arrays,
     ChipFiles,
@@ -99,7 +97,6 @@ def fuzz(
     from kernelproof.runner.sharing import Sharing, without_selections
     from kernelproof.runner.suites import cases_drivers
 
-    gc.set_threshold(GC_THRESHOLD)
     variables = parse_variables(env)
     request = Request(
         out=out,

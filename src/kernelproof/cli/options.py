@@ -25,7 +25,6 @@ def budget(text: object) -> float:
     return 0 if text == "0" else duration(text)
 
 
-GC_THRESHOLD = 100_000  # At Python's own, collections take a tenth of our time in a run of many short tests.
 BACKENDS = (
     "numpy, torch[:ATTENTION], torch-compile[:NAME], torch-autotune, triton, cublaslt, hipblaslt or FILE.py:FUNC."
 )

@@ -1,6 +1,5 @@
 """`kernelproof run` and `kernelproof merge`."""
 
-import gc
 import os
 from pathlib import Path
 from typing import Annotated
@@ -10,7 +9,6 @@ from typer import Option
 
 from kernelproof.cli.options import (
     BACKENDS,
-    GC_THRESHOLD,
     Allow,
     Arrays,
     ChipFiles,
@@ -124,7 +122,6 @@ def run(
 
     With a job file, or with no input where kernelproof.yaml is, run that job.
     """
-    gc.set_threshold(GC_THRESHOLD)
     given, has_programs = _given(context), bool(gtest or ctest or pytest)
     if not (has_programs or out or dry_run or cancel or resume) and len(inputs or []) <= 1:
         from kernelproof.jobs.folder import supersede_last_run

@@ -19,7 +19,15 @@ _LIMIT_S = 120
 _AMD_NAME = re.compile(r"gfx[0-9a-f]{3,4}(?:-[a-z0-9]+)*(?::\w+[+-])*")
 # In a child, since a driver that hangs or crashes must not take us with it.
 _ASK_TORCH = """
-import json, torch
+import importlib.util, json, pathlib, runpy, sys
+# torch takes seconds to import, and a build for the CPU alone says so in a small file.
+spec = importlib.util.find_spec("torch")
+for file in (pathlib.Path(folder, "version.py") for folder in spec.submodule_search_locations or ()):
+    build = runpy.run_path(str(file)) if file.is_file() else {}
+    if "__version__" in build and not (build.get("hip") or build.get("cuda")):
+        print("\\n" + json.dumps([build["__version__"], False, []]))
+        sys.exit()
+import torch
 chips = map(torch.cuda.get_device_properties, range(torch.cuda.device_count() if torch.cuda.is_available() else 0))
 gpus = [
     (c.gcnArchName if torch.version.hip else f"sm_{c.major}{c.minor}", c.multi_processor_count, c.name) for c in chips
