@@ -2,6 +2,7 @@
 PYTHON ?= python3
 VENV ?= .venv
 BIN := $(VENV)/bin
+PYTEST := $(BIN)/python -m pytest -n auto --maxprocesses 4 --dist worksteal
 
 .PHONY: demo test test-slow lint suites torch peers
 
@@ -9,10 +10,10 @@ demo: $(VENV)/.has-core
 	$(BIN)/python examples/demo.py
 
 test: $(VENV)/.has-test
-	$(BIN)/python -m pytest -n auto --maxprocesses 4 -m 'not slow'
+	$(PYTEST) -m 'not slow'
 
 test-slow: $(VENV)/.has-test
-	$(BIN)/python -m pytest -n auto --maxprocesses 4 -m slow
+	$(PYTEST) -m slow
 
 lint: $(VENV)/.has-lint torch
 	$(BIN)/ruff check .

@@ -1,5 +1,8 @@
+import contextlib
 import dataclasses
+import fcntl
 import functools
+import gc
 import importlib.util
 import os
 import re
@@ -11,6 +14,7 @@ from pathlib import Path
 import gtest_programs
 import numpy as np
 import pytest
+import warm_start
 from hypothesis import settings
 from support import why_no_gpu
 
@@ -28,8 +32,18 @@ os.environ.pop("PYTHONDONTWRITEBYTECODE", None)  # Or each of some thousand proc
 for name in list(os.environ):
     if re.match(r"CI$|PYTEST_ADDOPTS|GITHUB_|RUNNER_|WEBHOOK_|KERNELPROOF_(?!TEST_)", name):
         del os.environ[name]
+gc.set_threshold(100_000)
 if why_no_gpu():
     os.environ["TRITON_INTERPRET"] = "1"
+warm_start.SERVER_ENVIRONMENT.update(os.environ)
+
+
+def pytest_collection_finish():
+    gc.freeze()  # Or each full collection would walk torch and every test.
+
+
+def pytest_unconfigure():
+    gc.unfreeze()  # Or Triton would report its objects as leaks.
 
 
 def pytest_itemcollected(item):
@@ -57,7 +71,21 @@ def quiet_numpy():
 
 
 @pytest.fixture(scope="session")
-def fused_engine(tmp_path_factory):
+def compiled(tmp_path_factory):
+    """A folder for what the workers of one pytest run compile, and share."""
+    own = tmp_path_factory.getbasetemp()
+    return own.parent if "PYTEST_XDIST_WORKER" in os.environ else own
+
+
+@contextlib.contextmanager
+def one_worker_at_a_time(folder):
+    with (folder / "lock").open("w") as lock:
+        fcntl.flock(lock, fcntl.LOCK_EX)
+        yield
+
+
+@pytest.fixture(scope="session")
+def fused_engine(compiled):
     """The engine of a GPU if there is one. Otherwise it is the same code, with its kernels compiled for the CPU."""
     pytest.importorskip("torch")
     if not why_no_gpu():
@@ -66,8 +94,7 @@ def fused_engine(tmp_path_factory):
         pytest.skip("there is no GPU, and no g++ to stand in for one")
     import cpu_runtime
 
-    own = tmp_path_factory.getbasetemp()
-    return cpu_runtime.engine((own.parent if "PYTEST_XDIST_WORKER" in os.environ else own) / "kernels")
+    return cpu_runtime.engine(compiled / "kernels")
 
 
 @pytest.fixture
@@ -85,28 +112,38 @@ def real_data():
 
 
 @pytest.fixture(scope="session")
-def gtest_build(tmp_path_factory):
+def gtest_build(compiled, tmp_path_factory):
     if reason := gtest_programs.why_not():
         pytest.skip(reason)
-    return gtest_programs.Build(tmp_path_factory.mktemp("gtest"), "-O0")
+    with one_worker_at_a_time(compiled):
+        return gtest_programs.Build(tmp_path_factory.mktemp("gtest"), "-O0", objects=compiled)
 
 
 @pytest.fixture(scope="session")
-def faulty(gtest_build):
-    """The path of the fault-injecting gtest program."""
-    return gtest_build.faulty()
+def faulty(gtest_build, compiled):
+    """The path of the fault-injecting gtest program. Each worker has its own, since tests look for its processes."""
+    with one_worker_at_a_time(compiled):
+        return gtest_build.faulty()
 
 
 @pytest.fixture
-def cli(tmp_path):
+def cold_starts(monkeypatch):
+    """Start every process from nothing, as a user does. See `warm_start.py`."""
+    monkeypatch.setenv(warm_start.SERVER, "")
+
+
+@pytest.fixture
+def cli(request, tmp_path):
     """Run the real command in a temporary folder."""
+    # A GPU's driver does not survive a fork, so where there is one, each process imports torch by itself.
+    with_torch = any(map(request.node.get_closest_marker, ("torch", "triton"))) and why_no_gpu() is not None
 
     def run(*arguments, **environment):
         command = [sys.executable, "-m", "kernelproof", *map(str, arguments)]
         done = subprocess.run(
             command,
             cwd=tmp_path,
-            env=os.environ | environment,
+            env=warm_start.environment(with_torch=with_torch, **environment),
             capture_output=True,
             text=True,
             timeout=600,

@@ -200,12 +200,13 @@ def test_edges_find_pytorchs_faults_as_few_findings_and_the_rules_excuse_them(cl
     if not torch.__version__.startswith("2.13."):
         pytest.skip("these faults are known for torch 2.13")
     arguments = ("run", "edges:attention", "edges:group_norm", "-k", "dtype=f32", "--backend", "torch", *CPU)
-    done = cli(*arguments, "--triage", "0", "--out", "run")
+    assert cli(*arguments, "--rules", EXAMPLES.parent / "rules/torch.yaml", "--out", "ruled").returncode == 0
+    excused = [line["id"] for line in journal(tmp_path / "ruled") if line["outcome"] != "passed"]
+    done = cli("run", *excused, "--backend", "torch", *CPU, "--allow", "unsupported", "--out", "run")
     symptoms = {line["symptom"] for line in journal(tmp_path / "run") if line["outcome"] == "failed"}
     assert symptoms >= {"attention (flash): NaN where a number is due", "group_norm: wrong values with a large mean"}
     assert done.stdout.count("FAILED ") == len(symptoms) <= 4
     assert "layout=nhwc\n" in done.stdout.partition("one symptom: group_norm")[2].partition("all have")[2]
-    assert cli(*arguments, "--rules", EXAMPLES.parent / "rules/torch.yaml").returncode == 0
 
 
 def test_a_run_can_declare_cheaper_arithmetic(cli, tmp_path):

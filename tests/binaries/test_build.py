@@ -125,7 +125,11 @@ def test_with_no_pin_flag_or_gpu_there_is_no_target(build):
 
 def test_objects_that_are_not_an_earlier_builds_are_never_removed(build, tmp_path):
     (tmp_path / "o/objects").mkdir(parents=True)
-    assert build("mfma.hip").returncode == 2
+    (tmp_path / "o/objects/mine.co").write_text("the user's")
+    done = build("mfma.hip")
+    assert done.returncode == 2
+    assert "holds a run or objects that are not a build's" in done.stderr
+    assert (tmp_path / "o/objects/mine.co").read_text() == "the user's"
 
 
 @pytest.mark.triton

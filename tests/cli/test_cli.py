@@ -92,7 +92,7 @@ def test_a_backend_that_checked_nothing_is_not_hidden_by_another(cli, mine):
     assert cli("run", "smoke", "--backend", "numpy", *mine("never")).returncode == 3
 
 
-def test_a_kernel_that_kills_its_process_loses_no_other_case(cli, mine, tmp_path):
+def test_a_kernel_that_kills_its_process_loses_no_other_case(cold_starts, cli, mine, tmp_path):
     done = cli("run", *map(with_m, (1, 5, 7, 6, 8)), *mine("by_size"), "--out", "run", "--triage", 0)
     assert [line["outcome"] for line in journal(tmp_path / "run")] == [
         "passed",
@@ -115,7 +115,7 @@ def test_a_pass_without_guards_says_so(cli, mine, tmp_path):
     assert "no guards" in journal(tmp_path / "run")[0]["reason"]
 
 
-def test_smoke_passes_with_no_flags_and_says_where_it_ran(cli):
+def test_smoke_passes_with_no_flags_and_says_where_it_ran(cold_starts, cli):
     done = cli("run", "smoke")
     assert done.returncode == 0, done.stdout
     assert ("checking numpy on the CPU" if why_no_gpu() else "checking torch on cuda") in done.stderr

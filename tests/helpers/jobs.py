@@ -10,6 +10,7 @@ import threading
 import time
 from pathlib import Path
 
+import warm_start
 from support import COMMAND, journal
 
 
@@ -34,7 +35,7 @@ class Job:
         return process.returncode
 
     def run(self, text, *arguments, **variables):
-        return self.finish(self.start(text, *arguments, **variables))
+        return self.finish(self.start(text, *arguments, **warm_start.environment(**environment(**variables))))
 
     def wait_for(self, name):
         deadline = time.monotonic() + 60

@@ -1,5 +1,16 @@
 """Lines in the forms that libraries log, for the tests of their readers."""
 
+BENCH = "hipblaslt-bench -m 40 -n 50 -k 60"
+GEMM = "matmul:m=40,n=50,k=60,dtype=f16,layout=ttt"
+CONV = "conv -n 2 -c 8 -H 9 -W 9 -k 4 -y 3 -x 3"
+ROCBLAS_SUITE = """
+Arguments: [function: c_char*64, M: c_int64, N: c_int64, K: c_int64, scan: c_int64, transA: c_char, transB: c_char,
+            algo: c_int32, solution_index: c_int32]
+Definitions: [&scanned [[-999]]]
+Defaults: {function: gemm, M: 128, N: 2, K: 3, scan: *scanned, transA: N, transB: N}
+Tests:
+"""
+
 
 def hipblaslt_trace(*, types="R_16F", epilogue="EPILOGUE_DEFAULT", scale="R_32F", batch="", c="0x30", tail=None):
     """D is 24x8, and the sum has 16 terms. A is transposed and padded."""

@@ -170,7 +170,7 @@ def test_a_killed_job_is_not_green(job, cli):
 
 
 @pytest.mark.slow
-def test_a_step_past_its_total_limit_keeps_what_it_found(job):
+def test_a_step_past_its_total_limit_keeps_what_it_found(cold_starts, job):
     text = "steps: [{name: p, pytest: test_it.py, total_timeout: 8s}, {name: q, run: 'true'}]"
     assert job.run(text, SECOND="time.sleep(99)") == 1
     assert (job.verdict, job.steps["q"]) == (("tests_incomplete", "p"), "success")

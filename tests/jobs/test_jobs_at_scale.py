@@ -183,7 +183,7 @@ cleanup: [{{name: tidy, run: 'true'}}]
 
 
 @pytest.mark.slow
-def test_merged_shards_equal_a_single_run(faulty, job, cli):
+def test_merged_shards_equal_a_single_run(cold_starts, faulty, job, cli):
     text = lane(faulty)
     assert job.run(text, "--out", "single") == 1
     shards = [job.folder / f"shard-{number}" for number in (1, 2)]

@@ -3,6 +3,7 @@
 import collections
 import itertools
 import json
+import re
 import shutil
 
 import pytest
@@ -204,6 +205,13 @@ def plainly(entry):
     return [(tuple(members), grouped or 0, entry.get("beta", 0), entry.get("algo_method", 0))]
 
 
+def as_expanded(case):
+    """Read a case's id back into the form that `plainly` gives."""
+    keys = dict(re.findall(r"(\w+)=([\d+]+)", case.id))
+    members = zip(*(map(int, keys[size].split("+")) for size in "mnk"), strict=True)
+    return (tuple(members), *(int(keys.get(key, 0)) for key in ("grouped_gemm", "beta", "algo_method")))
+
+
 SIZE = st.integers(1, 3)
 SOME = st.one_of(SIZE, st.lists(SIZE, min_size=1, max_size=2))
 NESTED = st.one_of(SOME, st.just("1..2"), st.lists(st.one_of(SOME, st.just("2..3")), max_size=2))
@@ -226,7 +234,7 @@ ENTRY = st.fixed_dictionaries(
 def test_expansion_agrees_with_the_rules_followed_one_step_at_a_time(plan, entry):
     expected = plainly(entry)
     found = plan(yaml.safe_dump(entry, default_flow_style=True, width=10_000).strip(), "{name: last}")
-    assert len(found.cases) - 1 == len(set(expected))
+    assert sorted(map(as_expanded, found.cases[:-1])) == sorted(set(expected))
 
 
 @pytest.mark.parametrize(

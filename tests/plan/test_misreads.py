@@ -4,31 +4,16 @@ import json
 import re
 
 import pytest
-from logged_calls import hipblaslt_trace
-from support import by_id
+from logged_calls import BENCH, CONV, GEMM, ROCBLAS_SUITE, hipblaslt_trace
 
 from kernelproof import InputError
 from kernelproof.plan.inputs import make_plan
 
-BENCH = "hipblaslt-bench -m 40 -n 50 -k 60"
-GEMM = "matmul:m=40,n=50,k=60,dtype=f16,layout=ttt"
-CONV = "conv -n 2 -c 8 -H 9 -W 9 -k 4 -y 3 -x 3"
 LOGGED = "MIOpen(HIP): Command [LogCmdConvolution] ./bin/MIOpenDriver"
 HEADER = "transA,transB,m,n,k,beta,a_type,b_type,c_type,d_type,compute_type,bias_vector,hipblaslt-Gflops,us"
 ROW = "N,N,40,50,60,0,f16_r,f16_r,f16_r,f16_r,f32_r,0,7.5,2.5"
 TUNED = "matmul:m=24,n=8,k=16"
 TRACED = f"{TUNED},dtype=f16,layout=ntt"
-
-
-@pytest.fixture
-def read(tmp_path):
-    def cases(text):
-        """The ids, each with the reason if it is unsupported."""
-        (tmp_path / "given").write_text(text, encoding="utf-8")
-        found = make_plan([str(tmp_path / "given")]).cases
-        return [f"{case.id}: {case.unsupported}" if case.unsupported else case.id for case in found]
-
-    return cases
 
 
 @pytest.mark.parametrize(
@@ -309,15 +294,6 @@ def test_a_trace_that_does_not_say_enough_is_unsupported(read, changes, reason):
     assert reason in found
 
 
-ROCBLAS_SUITE = """
-Arguments: [function: c_char*64, M: c_int64, N: c_int64, K: c_int64, scan: c_int64, transA: c_char, transB: c_char,
-            algo: c_int32, solution_index: c_int32]
-Definitions: [&scanned [[-999]]]
-Defaults: {function: gemm, M: 128, N: 2, K: 3, scan: *scanned, transA: N, transB: N}
-Tests:
-"""
-
-
 def test_rocblas_scan_is_a_size_and_no_feature(read):
     found = read(f"{ROCBLAS_SUITE}- {{M: 1}}\n- {{scan: [5..12..7], M: *scanned, K: *scanned}}")
     sizes = ("m=1,n=2,k=3", "m=5,n=2,k=5", "m=12,n=2,k=12")
@@ -356,69 +332,6 @@ def test_a_profiler_trace_loses_no_call(read):
     assert found[1].endswith("cannot check aten::miopen_convolution_relu")
     with pytest.raises(InputError, match="given:2: a second trace starts here"):
         read(f"{trace('aten::mm')}\n{trace('aten::mm')}")
-
-
-def test_a_solution_is_part_of_its_case(read):
-    lines = [f"{BENCH} --algo_method index --solution_index {index}" for index in (7, 0, -1)]
-    lines += [f"rocblas-bench -f gemm_ex -m 1 -n 1 -k 1 --algo 1 --solution_index {index}" for index in (7, 0)]
-    ids = read("\n".join([*lines, f"MIOpenDriver {CONV} -F 1 -S 85"]))
-    tags = ["hipblaslt:7", "hipblaslt:0", "", "rocblas:7", "", "miopen:85"]
-    assert [each.partition("#solution=")[2] for each in ids] == tags
-    assert read("\n".join(ids)) == [case.id for case in make_plan(ids).cases] == ids
-    solution = make_plan(ids).cases[0].solution
-    assert (solution.library, solution.index) == ("hipblaslt", "7")
-    (in_yaml,) = read(f"{ROCBLAS_SUITE}- {{algo: 1, solution_index: 4}}")
-    assert make_plan([in_yaml]).cases[0].solution.tag == "solution=rocblas:4"
-
-
-def test_a_backend_never_passes_for_a_solution_that_it_did_not_run(cli, tmp_path):
-    (tmp_path / "calls.log").write_text(f"{BENCH} --solution_index 7\n{BENCH}\n{GEMM}#solution=numpy:9\n")
-    done = cli("run", "calls.log", "--backend", "numpy", "--out", "out")
-    results = {name: (line["outcome"], line.get("reason", "")) for name, line in by_id(tmp_path / "out").items()}
-    assert results == {
-        f"{GEMM}#solution=hipblaslt:7": ("passed", "another kernel was checked, not hipblaslt's solution 7"),
-        GEMM: ("passed", ""),
-        f"{GEMM}#solution=numpy:9": ("unsupported", "this backend cannot select numpy's solution 9"),
-    }
-    assert done.returncode == 1
-    assert "another kernel was checked" in done.stdout
-
-
-@pytest.mark.parametrize(
-    ("options", "tag"),
-    [
-        ("--algo_method all --solution_index 7", "#solutions=all"),
-        ("--algo_method heuristic --solution_index 7", ""),
-        ("--algo_method index --solution_index 7 --splitk 0 --wgm 0", "#solution=hipblaslt:7"),
-        ("--algo_method index --solution_index 7 --splitk 4", "#solution=hipblaslt:7+splitk"),
-        ("--algo_method index --solution_index 7 --wgm 2", "#solution=hipblaslt:7+wgm"),
-    ],
-)
-def test_an_index_stands_for_its_solution_only_if_the_client_would_run_just_that(read, options, tag):
-    assert read(f"{BENCH} {options}") == [GEMM + tag]
-
-
-@pytest.mark.parametrize(
-    ("header", "same", "others"),
-    [
-        ("Validator,HIPBLASLT_VERSION,100201-5b515cf1bc", "1.2.1+5b515cf1bc", ["1.2.1+dabb6df2b9", "1.2.1"]),
-        ('"Validator";"HIPBLASLT_VERSION";"100100-"', "1.1.0", ["1.2.2"]),
-        ("hipBLASLt version: 100500\nhipBLASLt git version: 0f1f8be-dirty", "1.5.0+0f1f8be-dirty", ["1.5.0+0f1f8be"]),
-        ("hipBLASLt git version: 0f1f8be\nhipBLASLt version: 100100\nhipBLASLt git version: ", "1.1.0", ["1.0.0"]),
-        ("Git Version: 5b515cf1bc", "1.2.1+5b515cf1bc", ["1.2.1+dabb6df2b9"]),
-        ("Git Version: 2.39.5", "1.1.0", []),
-    ],
-)
-def test_an_index_holds_only_for_the_build_that_its_file_names(tmp_path, header, same, others):
-    rows = [
-        f"GemmTunableOp_Half_TN,tn_24_8_16,{name},0.1" for name in ("Gemm_Hipblaslt_7", "Gemm_Rocblas_7", "Default")
-    ]
-    (tmp_path / "tuned.csv").write_text("\n".join([header, *rows]))
-    pinned, *unaffected = make_plan([str(tmp_path / "tuned.csv")]).cases
-    assert not pinned.other_build(same)
-    for version in others:
-        assert f"and this is {version};" in pinned.other_build(version)
-        assert [case.other_build(version) for case in unaffected] == ["", ""]
 
 
 def test_a_mistyped_key_in_an_included_file_costs_only_its_own_cases(cli, read, tmp_path):

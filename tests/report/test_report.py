@@ -1,74 +1,22 @@
-"""The outcome, the comparison, the formats, the webhook and the command."""
+"""A run's outcome, its comparison with earlier runs, and the formats of its report."""
 
-import contextlib
 import csv
 import datetime
 import html.parser
-import http.server
 import io
 import json
-import os
 import re
-import shutil
-import subprocess
-import sys
-import threading
 from xml.etree import ElementTree
 
 import pytest
+from made_up_runs import BUILD_FAILED, HOSTILE, NOW, a_run, fields, hostile_report, report_of, saved
 from markdown_it import MarkdownIt
 
-from kernelproof.report import webhook
-from kernelproof.report.reporting import FORMATS, build_report, render, send
-from kernelproof.results.history import remembered
-from kernelproof.results.journal import Journal, Run, RunHeader, read_run
-from kernelproof.results.outcome import Incident, OnBase, Outcome, Picture, Result
+from kernelproof.report.reporting import FORMATS, render
+from kernelproof.results.journal import Run, RunHeader
+from kernelproof.results.outcome import Incident, Outcome, Result
 from kernelproof.results.scrubbed import scrubbed
-from kernelproof.results.steps import STEP, Conclusion, JobRecord, StepRecord
 from kernelproof.scrub.fields import Secrets
-
-NOW = datetime.datetime(2026, 3, 20, 2, tzinfo=datetime.UTC)
-HOSTILE = [
-    "</script><script>window.hit=1</script><img src=x onerror='window.hit=1'>",
-    "<!-- <script>",
-    "``` `x` **bold** [link](http://example.com) @octocat #1 \\| a | b \\",
-    "=cmd|' /C calc'!A0",
-    "::error::planted",
-    "x\n::error::planted\r::stop-commands::x\n```\n# title ##[error]planted",
-    "\x00\x1b[2J\ufffe\u202e]]>&amp;\"'",
-]
-
-
-def a_run(tests, *, days_ago=0, steps=None, cancelled=False, incidents=(), unreached=()):
-    """`tests` is Results, or the outcome of each test of the suite `unit`."""
-    if isinstance(tests, dict):
-        tests = [Result("unit", name, Outcome(outcome)) for name, outcome in tests.items()]
-    plan = {"unit": list(unreached)} if unreached else {}
-    for each in tests:
-        plan.setdefault(each.suite, []).append(each.id)
-    records = [StepRecord(name, Conclusion(end), suites=[name] * (name in plan)) for name, end in (steps or {}).items()]
-    job = JobRecord(name="nightly", steps=records, cancelled=cancelled) if steps else None
-    started = (NOW - datetime.timedelta(days=days_ago)).isoformat()
-    header = RunHeader(started=started, target=None, versions={}, seed=0, plan_digest="", suites=[], job=job)
-    return Run(header, plan, tests, list(incidents))
-
-
-def saved(run, folder):
-    with contextlib.closing(Journal(folder)) as journal:
-        journal.write(run)
-    return folder
-
-
-def report_of(run, previous=None, history=None, **options):
-    previous = previous and remembered(read_run(previous), previous, options.get("secrets"))
-    return build_report(run, previous=previous, history=history, **options)
-
-
-def fields(*arguments, **options):
-    return json.loads(render(report_of(*arguments, **options), "json"))
-
-
-BUILD_FAILED = [Result("build", STEP, Outcome.FAILED, "exit code 2", "no hipcc"), Result("unit", STEP, Outcome.NOT_RUN)]
 
 
 @pytest.mark.parametrize(
@@ -222,33 +170,6 @@ def test_every_format_says_what_to_do_about_a_failure(cli, tmp_path, format):
     assert re.search(r"42\.0.*sloth|sloth.*42\.0", text, re.DOTALL)
 
 
-def hostile_report(folder):
-    tests = [
-        Result(
-            text,
-            text,
-            Outcome.FAILED,
-            text,
-            text,
-            symptom=text,
-            triage=text,
-            rerun=text,
-            duration_s=1,
-            variants={text: text},
-        )
-        for text in HOSTILE
-    ]
-    tests += [Result(f"{text}2", STEP, Outcome.FAILED, text, text) for text in HOSTILE]
-    run = a_run(tests, steps=dict.fromkeys(HOSTILE, "failure"), incidents=[Incident(t, t, t) for t in HOSTILE])
-    job = run.header.job
-    job = JobRecord(name=HOSTILE[0], steps=job.steps, branch=HOSTILE[2], run_url="javascript:hit", warnings=HOSTILE)
-    header = RunHeader(
-        started=run.header.started, target=HOSTILE[5], versions={}, seed=0, plan_digest="", suites=[], job=job
-    )
-    previous = saved(a_run(dict.fromkeys(HOSTILE, "failed"), days_ago=1), folder)
-    return report_of(Run(header, run.plan, run.results, run.incidents), previous)
-
-
 @pytest.mark.parametrize("format", FORMATS)
 def test_no_format_commands_a_runner_or_a_terminal(tmp_path, format):
     text = render(hostile_report(tmp_path), format)
@@ -286,201 +207,3 @@ def test_long_lists_are_cut_to_fit():
     assert "does not fit" in summary
     assert len(re.findall(r"case\d+_", mail := render(report, "mail"))) == 20
     assert "and 1,480 more" in mail
-
-
-@pytest.fixture
-def server():
-    received, release = [], threading.Event()
-
-    class Handler(http.server.BaseHTTPRequestHandler):
-        def do_POST(self):
-            received.append((self.path, self.rfile.read(int(self.headers.get("Content-Length", 0)))))
-            if self.path.startswith("/hang"):
-                release.wait(30)
-                return
-            self.send_response(int(self.path[1:4]))
-            self.send_header("Location", "/200")
-            self.end_headers()
-
-        do_GET = do_POST
-
-        def log_message(self, *arguments):
-            pass
-
-    with http.server.ThreadingHTTPServer(("127.0.0.1", 0), Handler) as listening:
-        threading.Thread(target=listening.serve_forever, args=[0.01]).start()
-        yield f"http://127.0.0.1:{listening.server_port}", received
-        release.set()
-        listening.shutdown()
-
-
-def test_a_failed_send_warns_without_the_url(server, tmp_path):
-    url, received = server
-    report = report_of(a_run({"a": "passed"}))
-    assert send(report, f"{url}/204?token\n") is None
-    warnings = [send(report, each) for each in (f"{url}/500?token", f"{url}/302?token", f"{url}/a token")]
-    warnings += [send(report, url.replace("http", "https") + "/token"), send(report, f"file://{tmp_path}/token")]
-    warnings.append(webhook.post("{}", f"{url}/hang?token", time_limit_s=0.2))
-    for warning, said in zip(warnings, ["500", "redirect", "not valid", "reached", "https://", "in time"], strict=True):
-        assert said in warning
-        assert not re.search(r"token|127\.0", warning)
-    assert "/200" not in [path for path, _ in received]
-
-
-@pytest.mark.slow
-def test_a_team_with_only_logs_gets_a_nightly_report(cli, faulty, tmp_path, server):
-    def night(name, faults):
-        for index in "01":
-            variables = {"FAULTS": faults, "GTEST_TOTAL_SHARDS": "2", "GTEST_SHARD_INDEX": index}
-            with (tmp_path / f"{name}{index}.log").open("w") as log:
-                subprocess.run([faulty], env=variables, stdout=log, stderr=log, check=False)
-
-    night("old", "fail@1,fail@6")
-    night("new", "alarm@4,fail@3")
-    assert cli("report", "blas=old*.log", "--out", "history/1").returncode == 1
-    url, received = server
-    github = {"GITHUB_SHA": "abc123", "GITHUB_REF_NAME": "main", "GITHUB_HEAD_REF": "", "WEBHOOK_URL": f"{url}/200"}
-    for earlier in (["--history", "history", "--out", "history/2"], ["--previous", "blas=old*.log"]):
-        done = cli("report", "blas=new*.log", *earlier, "--format", "json", "--send", **github)
-        found = json.loads(done.stdout)
-        assert (done.returncode, done.stderr, json.loads(received[-1][1])) == (1, "", found)
-        assert [found[key] for key in ("outcome", "failed_step", "commit")] == ["tests_incomplete", "blas", "abc123"]
-        expected = {"1": "passed", "3": "failed", "4": "timeout", "6": "not-run", "8": "not-run"}
-        assert {each["test"][-1]: each["outcome"] for each in found["tests"]} == expected
-        assert sum(found["counts"]["blas"].values()) == 10
-    assert "2 not-run" in cli("report", "history/2").stdout
-
-
-def test_two_files_that_repeat_a_test_warn_of_an_unquoted_glob(cli, tmp_path):
-    for name in ("new", "old1", "old2"):
-        (tmp_path / name).write_text("[ RUN      ] A.b\n\x1b(B\x1b[m[       OK ] \x1b(B\x1b[mA.b (1 ms)\n")
-    found = json.loads(cli("report", "new", "--previous", "old1", "old2", "--json").stdout)
-    assert found["counts"]["gtest"]["passed"] == 2
-    assert re.fullmatch(r"new and old2 repeat tests of the suite gtest.* --previous 'old/\*.log'", *found["warnings"])
-
-
-def test_a_quiet_log_claims_no_fix(cli, tmp_path):
-    (tmp_path / "old.log").write_text(
-        "F. [100%]\n== short test summary info ==\nFAILED t.py::a\n1 failed, 1 passed in 1s"
-    )
-    (tmp_path / "new.log").write_text("s. [100%]\n1 passed, 1 skipped in 1s\n")
-    done = cli("report", "new.log", "--previous", "old.log", "--json", "--send", WEBHOOK_URL="")
-    assert [(each["test"], each["change"]) for each in json.loads(done.stdout)["tests"]] == [("t.py::a", "unknown")]
-    assert (done.returncode, "-rA" in done.stderr, "WEBHOOK_URL" in done.stderr) == (0, True, True)
-
-
-@pytest.mark.parametrize(
-    ("arguments", "code", "said"),
-    [
-        ("good blas=none-*.log", 3, "no file matches none-*.log"),
-        ("empty.log", 3, "holds no tests"),
-        ("none.log", 2, "none.log: no such file"),
-        ("good --previous none", 2, "none: no such file"),
-        ("good --format htm", 2, "did you mean 'html'"),
-        ("good --json --format csv", 2, "two formats"),
-        ("good --out good", 2, "already holds a run"),
-        ("good copy", 2, "two inputs hold the suite 'unit'"),
-        (".", 2, "give its logs as './*.log'"),
-        ("blas=good", 2, "is a folder"),
-    ],
-)
-def test_missing_and_bad_input(cli, tmp_path, arguments, code, said):
-    shutil.copytree(saved(a_run({"a": "passed"}), tmp_path / "good"), tmp_path / "copy")
-    (tmp_path / "empty.log").touch()
-    done = cli("report", *arguments.split())
-    assert (done.returncode, said in done.stdout + done.stderr) == (code, True), done
-
-
-def test_scrub_covers_the_output_and_the_saved_run_and_needs_no_numpy(tmp_path):
-    (tmp_path / "a.log").write_text("[ RUN      ] A.on_MI300X\nzeus took 12.5 ms\n[  FAILED  ] A.on_MI300X (4321 ms)\n")
-    flags = ["a.log", "--pattern", "zeus", "--out", "run", "--format", "html"]
-    command = [sys.executable, "-X", "importtime", "-m", "kernelproof", "report", *flags]
-    done = subprocess.run(command, cwd=tmp_path, capture_output=True, text=True, check=False)
-    text = done.stdout + "".join(path.read_text() for path in (tmp_path / "run").iterdir())
-    assert "took <redacted>" in text
-    assert not re.search(r"MI300X|zeus|12\.5 ms|4\.321", text)
-    assert "numpy" not in done.stderr
-
-
-@pytest.fixture(scope="module")
-def browser():
-    playwright = pytest.importorskip("playwright.sync_api")
-    if (chromium := shutil.which("chromium")) is None:
-        pytest.skip("needs Chromium (Debian: apt-get install chromium)")
-    quiet = ["gpu", "quic", "background-networking", "component-update", "sync"]
-    with playwright.sync_playwright() as driver:
-        flags = ["--no-first-run", *(f"--disable-{each}" for each in quiet)]
-        with contextlib.closing(
-            driver.chromium.launch(executable_path=chromium, args=flags, env=dict(os.environ))
-        ) as one:
-            yield one
-
-
-@pytest.fixture
-def show(browser, tmp_path):
-    """Open a report's page, which must raise no error and ask for no other file."""
-    trouble = []
-    with contextlib.closing(browser.new_page()) as page:
-        page.on("pageerror", lambda error: trouble.append(error))
-        page.on("console", lambda message: trouble.append(message.text))
-        page.on("request", lambda request: request.url.endswith("page.html") or trouble.append(request.url))
-
-        def show(report):
-            (tmp_path / "page.html").write_text(render(report, "html"), encoding="utf-8")
-            page.goto((tmp_path / "page.html").as_uri())
-            return page
-
-        yield show
-    assert not trouble
-
-
-@pytest.mark.slow
-def test_the_page_searches_groups_draws_and_remembers(show, tmp_path):
-    for days, outcome in ((3, "passed"), (2, "failed"), (1, "passed")):
-        saved(a_run({"edge1": outcome, "case7": "failed"}, days_ago=days), tmp_path / "history" / str(days))
-    picture = Picture(["..", "x#"], "2 rows", "2 columns")
-    tests = [Result("unit", f"edge{n}", Outcome.FAILED, str(n), "why", symptom="tail", picture=picture) for n in (1, 2)]
-    tests += [Result("unit", f"off{n}", Outcome.FAILED, f"off by {n}") for n in range(3)]
-    tests += [Result("unit", f"case{n}", Outcome.PASSED) for n in range(70_000)]
-    page = show(report_of(a_run(tests), history=tmp_path / "history"))
-    assert page.inner_text("h1") == "Tests failed"
-    assert page.locator(".group > summary .name b").all_inner_texts() == ["off by N", "tail"]
-    assert (page.inner_text("#found"), page.locator("*").count() < 2000) == ("70,005 tests", True)
-    page.click("#tests .more")
-    assert page.locator("#tests .test").count() == 150
-    page.fill("#search", "CASE6999")
-    assert page.inner_text("#found") == "11 tests"
-    page.click("[data-show='list:fixed']")
-    assert page.locator("#tests code").all_inner_texts() == ["case7"]
-    page.select_option("#show", "")
-    page.fill("#search", "edge1")
-    marks = page.eval_on_selector_all("#tests .history i", "marks => marks.map(mark => mark.className)")
-    assert marks == ["good", "bad", "good", "bad"]
-    page.click("#tests summary")
-    drawn = page.locator("#tests figure canvas").evaluate("c => [...c.getContext('2d').getImageData(0, 0, 2, 2).data]")
-    assert drawn[3::4] == [0, 0, 255, 255]
-    assert "passed in 2 of 3 earlier runs" in page.inner_text("#tests .body")
-    background = "getComputedStyle(document.body).backgroundColor"
-    light = page.evaluate(background)
-    page.emulate_media(color_scheme="dark")
-    assert page.evaluate(background) != light
-    page.click("#theme")
-    assert page.evaluate(background) == light
-
-
-def test_the_page_lists_failures_by_what_the_base_has_shown(show):
-    names, verdicts = ("mine", "old", "racy"), (OnBase.NEW, OnBase.NOT_NEW, OnBase.INTERMITTENT_ON_BOTH)
-    tests = [Result("unit", name, Outcome.FAILED, on_base=kind) for name, kind in zip(names, verdicts, strict=True)]
-    page = show(build_report(a_run(tests)))
-    for key, name, verdict in zip(("new", "not-new", "intermittent"), names, verdicts, strict=True):
-        page.locator(f'[data-show="list:{key}"]').click()
-        assert page.locator("#tests code").all_inner_texts() == [name]
-        assert page.locator("#tests .tag").all_text_contents() == [verdict]
-
-
-def test_the_page_keeps_names_as_text(show, tmp_path):
-    page = show(hostile_report(tmp_path / "old"))
-    page.evaluate("document.querySelectorAll('details').forEach(each => each.open = true)")
-    page.locator("#tests pre").first.wait_for()
-    assert page.locator("#tests code").all_inner_texts()[:5] == HOSTILE[:5]
-    assert (page.evaluate("window.hit"), page.locator("img, a").count()) == (None, 0)

@@ -87,7 +87,7 @@ def test_a_fault_is_found_shrunk_and_scripted_and_then_known(cli, tmp_path):
 
 
 @pytest.mark.slow
-def test_any_number_of_workers_gets_the_same_problems(cli, tmp_path):
+def test_any_number_of_workers_gets_the_same_problems(cold_starts, cli, tmp_path):
     for workers in (1, 3):
         done = fuzz(cli, "right", "--count", 120, "-j", workers, "--out", workers, name=f"{SMALL},k=5")
         assert done.returncode == 0, done.stdout
@@ -96,7 +96,7 @@ def test_any_number_of_workers_gets_the_same_problems(cli, tmp_path):
 
 
 @pytest.mark.slow
-def test_a_search_goes_on_after_crashes_and_hangs(cli, tmp_path):
+def test_a_search_goes_on_after_crashes_and_hangs(cold_starts, cli, tmp_path):
     dying, hanging, passing = (f"{SMALL},k=5,m={m},amax=0,aux=none,alpha_vector=0,scale_d=0" for m in (301, 5, 16))
     flags = ["--count", 10, "--timeout", 1.5, "--triage", 0, "-j", 2, "--json"]
     done = fuzz(cli, "dies_and_hangs", dying, hanging, *flags, name=passing)

@@ -117,7 +117,10 @@ def test_a_relative_path_is_from_the_processs_own_folder(prefixes, run_pytest, f
 def test_a_link_to_the_sdks_library_is_not_the_prefixs(prefixes, run_pytest, tmp_path):
     (link := tmp_path / "install/lib/libhipblaslt.so").unlink()
     link.symlink_to(prefixes["sdk"])
-    assert run_pytest(CALL.format(str(link))).returncode == 1
+    done = run_pytest(CALL.format(str(link)))
+    assert done.returncode == 1
+    assert f"it loaded {prefixes['sdk']}.0, since {link} only links to that" in done.stdout
+    assert "1 passed" in done.stdout
 
 
 @pytest.mark.skipif(not why_no_gpu(), reason="there is a GPU")

@@ -1,4 +1,4 @@
-"""Triage, resuming, and shards."""
+"""Runs that are stopped, resumed and rerun."""
 
 import os
 import random
@@ -6,24 +6,19 @@ import resource
 import shutil
 import signal
 import subprocess
+import sys
 import time
-from itertools import chain
 
 import psutil
 import pytest
-from hypothesis import given
-from hypothesis import strategies as st
+import warm_start
 from support import COMMAND, by_id, journal, not_passed
 
-from kernelproof.plan.shards import select_shard
 from kernelproof.results.outcome import Outcome
 from kernelproof.runner.batch import Limits
-from kernelproof.runner.drivers.cases import CasesDriver
 from kernelproof.runner.drivers.pytest import PytestDriver
-from kernelproof.runner.pool import Pool
 from kernelproof.runner.sharing import Sharing, worker_environments
 from kernelproof.runner.slots import Slot
-from kernelproof.runner.standby import Choice
 from kernelproof.runner.supervisor import Supervisor, Workers
 
 
@@ -36,103 +31,6 @@ def wait_until(condition):
     while not condition():
         assert time.monotonic() < deadline
         time.sleep(0.01)
-
-
-def test_triage_tells_the_kinds_apart_and_turns_nothing_green(cli, faulty, tmp_path):
-    faults = "company@1,segv@3,third@6"
-    no_gpu = {"CUDA_VISIBLE_DEVICES": "", "HIP_VISIBLE_DEVICES": ""}
-    done = cli("run", "--gtest", faulty, "--out", "run", FAULTS=faults, COUNTER=str(tmp_path / "count"), **no_gpu)
-    lines = by_id(tmp_path / "run")
-    assert not_passed(tmp_path / "run") == {"Many.Case1": "failed", "Many.Case3": "crashed", "Many.Case6": "failed"}
-    assert (
-        lines["Many.Case1"]["triage"]
-        == "fails only in company: 0 of 3 runs alone; fails in 3 of 3 runs after Many.Case0"
-    )
-    assert lines["Many.Case3"]["triage"] == "always fails: 3 of 3 runs alone"
-    assert lines["Many.Case6"]["triage"] == "intermittent: fails in 1 of 3 runs alone (33%)"
-    assert done.returncode == 1
-    assert "TRIAGE Many.Case6: intermittent" in done.stdout
-
-
-def test_triage_stays_within_its_budget(cli, faulty, tmp_path):
-    cli("run", "--gtest", faulty, "--out", "run", "--triage-budget", 0, EVERY="fail")
-    assert {line["triage"] for line in journal(tmp_path / "run")} == {"not rerun: the triage budget was spent"}
-
-
-@pytest.mark.slow
-def test_a_base_build_says_whether_a_failure_is_new(cli, faulty, tmp_path):
-    base = tmp_path / "base"
-    base.write_text(f'#!/bin/sh\nCASES=5 FAULTS=fail@2 exec {faulty} "$@"\n')
-    base.chmod(0o755)
-    variables = {"COUNTER": "counter", "CUDA_VISIBLE_DEVICES": "", "HIP_VISIBLE_DEVICES": ""}
-    cli("run", "--gtest", faulty, "--base", base, "--out", "run", FAULTS="once@1,fail@2,fail@3,fail@7", **variables)
-    assert [by_id(tmp_path / "run")[f"Many.Case{number}"]["triage"].rpartition("; ")[2] for number in (2, 3, 7, 1)] == [
-        "not new: fails in 3 of 3 runs on the base, and fails in 3 of 3 runs here",
-        "new: passes in 7 of 7 runs on the base, and fails in 3 of 3 runs here",
-        "new: the base has no such test, skips it or expects it to fail",
-        "no verdict on the base: alone it passes on both builds",
-    ]
-    assert "4 failing (2 new)" in cli("report", "run").stdout
-
-
-@pytest.mark.slow
-def test_a_pytest_base_is_a_folder(cli, tmp_path):
-    for folder, value in (("old", 1), ("new", 0)):
-        (tmp_path / folder).mkdir()
-        (tmp_path / folder / "test_it.py").write_text(f"def test_it(): assert {value}")
-    assert "probably new: passes" in cli("run", "--pytest", ".", "--cwd", "new", "--base", "old", "--triage", 1).stdout
-
-
-STUCK_FIRST = """
-import pathlib, time, pytest
-
-@pytest.mark.parametrize("number", range(20))
-def test_it(number):
-    pathlib.Path(f"ran-{number}").touch(exist_ok=False)
-    while number == 0 and not pathlib.Path("ran-9").exists():
-        time.sleep(0.01)
-"""
-
-
-def test_pytests_behind_a_slow_one_move_to_an_idle_worker(cli, tmp_path):
-    (tmp_path / "test_it.py").write_text(STUCK_FIRST)
-    done = cli("run", "--pytest", ".", "-j", 2, "--timeout", 30, "--triage", 0)
-    assert (done.returncode, "20 passed" in done.stdout) == (0, True)
-
-
-def test_gtests_that_are_not_handed_out_yet_go_to_the_idle_worker(cli, faulty, tmp_path):
-    flags = ("-j", 2, "--timeout", 2, "--triage", 0, "--out", "run")
-    cli("run", "--gtest", faulty, *flags, CASES="100", FAULTS="hang@0")
-    assert not_passed(tmp_path / "run") == {"Many.Case0": "timeout"}
-    assert [line["id"] for line in journal(tmp_path / "run")].index("Many.Case0") > 60
-
-
-@given(count=st.integers(1, 3000), workers=st.integers(1, 9), test_s=st.floats(0, 10), startup_s=st.floats(0, 100))
-def test_the_pool_hands_out_each_test_once(count, workers, test_s, startup_s):
-    tests = list(map(str, range(count)))
-    pool = Pool(tests, workers, largest=500)
-    batches = pool.take(workers, startup_s)
-    while pool:
-        pool.record(len(batches[-1]), test_s * len(batches[-1]))
-        batches += pool.take(1, startup_s)
-    assert all(batches)
-    assert sorted(test for batch in batches for test in batch) == sorted(tests)
-
-
-@pytest.mark.parametrize("stride", [1, 2])
-def test_three_neighbours_never_share_a_first_batch(stride):
-    first, _ = map(set, Pool(range(20_000), workers=2, largest=10_000).take(2, 0.3))
-    assert {len(first.intersection(range(at, at + 3 * stride, stride))) for at in range(19_990)} == {1, 2}
-
-
-def test_batches_of_slow_tests_shrink_towards_the_end():
-    pool = Pool(list(map(str, range(100))), workers=2, largest=500)
-    sizes = [len(batch) for batch in pool.take(2, 0.3)]
-    while pool:
-        pool.record(sizes[-1], 2.0 * sizes[-1])
-        sizes += map(len, pool.take(1, 0.3))
-    assert sizes == sorted(sizes, reverse=True)
-    assert (sizes[0], sizes[-1]) == (25, 1)
 
 
 def interrupt(arguments, folder, when, **environment):
@@ -201,6 +99,28 @@ def test_a_signal_leaves_no_child_and_a_journal_to_resume(cli, faulty, tmp_path,
     done = cli(*arguments, "--resume", EVERY="trace", TRACE=str(tmp_path / "trace"))
     assert (done.returncode, not_passed(tmp_path / "run")) == (1, {"Many.Case1": "failed"})
     assert (tmp_path / "trace").read_text().count("in") == 6
+
+
+KILLED_AT_A_FORK = """
+import os, signal, time
+from kernelproof.processes import Child
+
+def kill_the_parent(parent=os.getpid()):
+    os.kill(parent, signal.SIGKILL)
+    while os.getppid() == parent:
+        time.sleep(0.001)
+
+os.register_at_fork(after_in_child=kill_the_parent)
+Child(["touch", "it-ran"], os.environ, None, [os.dup(1)])
+"""
+
+
+@pytest.mark.skipif(sys.platform != "linux", reason="only Linux ties a process to its parent")
+def test_a_worker_does_not_start_if_its_supervisor_is_killed_as_it_forks(tmp_path):
+    # The worker holds a copy of stdout, so this waits for its end too.
+    done = subprocess.run([sys.executable, "-c", KILLED_AT_A_FORK], cwd=tmp_path, capture_output=True, check=False)
+    assert done.returncode == -signal.SIGKILL
+    assert not (tmp_path / "it-ran").exists()
 
 
 @pytest.mark.parametrize("number", [signal.SIGINT, signal.SIGKILL], ids=lambda each: each.name)
@@ -300,7 +220,8 @@ def test_50_runs_killed_at_random_moments_all_end_with_one_line_for_each_test(fa
             process.kill()
         results = folder / "results.jsonl"
         cut_short += not results.exists() or results.read_text().count("\n") < 2000
-        assert subprocess.run(command, env=environment, capture_output=True, check=False).returncode == 1
+        resumed = subprocess.run(command, env=warm_start.environment(**environment), capture_output=True, check=False)
+        assert resumed.returncode == 1
         assert len(journal(folder)) == 2000
         assert not_passed(folder) == expected
     assert cut_short >= 10
@@ -354,55 +275,6 @@ def test_a_journal_that_cannot_grow_is_a_clear_error_and_can_be_resumed(cli, tmp
     assert len(by_id(tmp_path / "run")) == 200
 
 
-@given(tests=st.lists(st.text(), unique=True), count=st.integers(1, 16), order=st.randoms())
-def test_each_test_lands_in_exactly_one_shard_however_a_host_lists_them(tests, count, order):
-    shards = [select_shard(order.sample(tests, len(tests)), index, count) for index in range(1, count + 1)]
-    assert sorted(chain.from_iterable(shards)) == sorted(tests)
-    assert max(map(len, shards)) - min(map(len, shards)) <= 1
-
-
-@pytest.fixture
-def shards(cli, faulty):
-    for index in (1, 2, 3):
-        cli("run", "--gtest", faulty, "--shard", f"{index}/3", "--out", f"s{index}", "--triage", 0, FAULTS="segv@4")
-
-
-def test_merged_shards_are_one_run(cli, shards, tmp_path):
-    assert cli("merge", "s3", "s1", "s2", "--out", "all").returncode == 1
-    assert (len(by_id(tmp_path / "all")), not_passed(tmp_path / "all")) == (10, {"Many.Case4": "crashed"})
-    assert cli("merge", "s3", "s1", "s2", "--out", "all").returncode == 2
-
-
-def test_what_a_dead_shard_never_reached_is_not_run(cli, shards, tmp_path):
-    (tmp_path / "s1/results.jsonl").write_text('{"suite":"faulty","id":"Many.Case0","outcome":"passed"}\n{"su')
-    assert cli("merge", "s1", "s2", "s3", "--out", "all").returncode == 1
-    assert list(not_passed(tmp_path / "all").values()).count("not-run") == 3
-
-
-@pytest.mark.slow
-def test_merge_refuses_a_missing_shard_a_duplicate_and_another_plan(cli, faulty, shards, tmp_path):
-    cli("run", "--gtest", faulty, "--shard", "3/3", "--out", "other", CASES="11")
-    for name in ("copy", "twice", "damaged", "future"):
-        shutil.copytree(tmp_path / "s3", tmp_path / name)
-    lines = (tmp_path / "s3/results.jsonl").read_text()
-    (tmp_path / "twice/results.jsonl").write_text(lines * 2)
-    (tmp_path / "damaged/results.jsonl").write_text("{\n" + lines)
-    (tmp_path / "future/run.json").write_text('{"format_version": 99}')
-    for folders, message in {
-        "": "shard 3/3 is missing",
-        "s3 copy": "are duplicates",
-        "s3 s3": "given twice",
-        "other": "another plan",
-        "twice": "duplicate or unplanned result",
-        "damaged": "results.jsonl:1 is damaged",
-        "future": "upgrade it",
-        "nowhere": "No such file",
-    }.items():
-        done = cli("merge", "s1", "s2", *folders.split(), "--out", "all")
-        assert (done.returncode, message in done.stderr) == (2, True), done.stderr
-    assert not (tmp_path / "all").exists()
-
-
 @pytest.mark.parametrize(
     "flags", ["--shard 0/2", "--shard 3/2", "--resume", "--env X", "--base a --base b", "-j 0", "--cwd nowhere"]
 )
@@ -414,31 +286,3 @@ def test_a_run_with_every_option_of_a_check_opens_again(cli):
     options = "--repeat 2 --seed 3 --compare host --reference full --declare tf32 --solutions all --time --out run"
     command = ("run", "matmul:m=4,n=4,k=8,dtype=f32", "--backend", "numpy", *options.split())
     assert [cli(*each).returncode for each in (command, (*command, "--resume"), ("report", "run"))] == [0, 0, 0]
-
-
-def test_a_long_list_is_dealt_evenly_with_kin_together():
-    tests = [f"matmul:m={m},n=1,k={k},dtype=f32" for m in range(1, 9) for k in range(1, 257)]
-    batches = CasesDriver("", {}, Choice(), {}).deal(tests, 4)
-    assert sorted(test for batch in batches for test in batch) == sorted(tests)
-    assert all(len({test.split(",")[2] for test in batch}) <= 2 * 64 for batch in batches)
-    assert all(480 < len(batch) < 540 for batch in batches)
-
-
-@pytest.mark.parametrize("workers", [2, 3, 4, 16])
-@pytest.mark.parametrize(("short", "k"), [(2150, 65536), (1080, 31000), (3000, 4_000_000_000), (4000, 30000)])
-def test_a_crowd_of_long_cases_is_spread_over_the_workers(short, k, workers):
-    long = {f"matmul:m={m},n=1,k={k},dtype=f32" for m in range(1, 31)}
-    tests = [*(f"matmul:m={m + 1},n=1,k=8,dtype=f32" for m in range(short)), *sorted(long)]
-    batches = CasesDriver("", {}, Choice(), {}).deal(tests, workers)
-    counts = [len(long.intersection(batch)) for batch in batches]
-    assert sorted(test for batch in batches for test in batch) == sorted(tests)
-    assert len(counts) == workers
-    assert max(counts) - min(counts) <= 2
-
-
-def test_a_lost_shard_or_file_is_no_pass(cli, faulty, tmp_path):
-    assert cli("run", "--gtest", faulty, "--shard", "1/2", "--out", "one").returncode == 0
-    done = cli("report", "one")
-    assert (done.returncode, "only shard 1 of 2" in done.stdout) == (1, True)
-    (tmp_path / "one/incidents.jsonl").unlink()
-    assert "has lost its incidents.jsonl" in cli("report", "one").stderr

@@ -125,7 +125,7 @@ def test_it(number, gpu_lock):
 
 
 @pytest.mark.slow
-def test_compiles_overlap_while_gpu_work_takes_turns_and_the_wait_is_free(cli, tmp_path):
+def test_compiles_overlap_while_gpu_work_takes_turns_and_the_wait_is_free(cold_starts, cli, tmp_path):
     (tmp_path / "test_it.py").write_text(TURNS)
     done = cli("run", "--pytest", "test_it.py", "-j", 3, "--no-pin", "--gpu-lock", "locks", "--timeout", 4)
     assert done.returncode == 0, done.stdout

@@ -90,7 +90,7 @@ def test_it_shrinks_other_faults_than_wrong_values(shrink, kernel, keys, smalles
 
 
 @pytest.mark.slow
-def test_a_hang_and_a_spent_budget_still_give_a_script(shrink):
+def test_a_hang_and_a_spent_budget_still_give_a_script(cold_starts, shrink):
     found = json.loads(shrink("hangs", "m=3,n=1,k=1", "--timeout", 1, "--budget", 0).stdout)
     assert (found["problem"], found["finished"], found["script_shows_it"]) == (found["given"], False, True)
 
