@@ -27,6 +27,7 @@ def blocks(language, pages=PAGES):
 
 
 @pytest.mark.parametrize("code", blocks("python"), ids=lambda code: code.split()[-1][:30])
+@pytest.mark.slow
 def test_python_examples(code, tmp_path):
     if "import torch" in code:
         pytest.importorskip("torch")
@@ -39,6 +40,7 @@ def test_python_examples(code, tmp_path):
 
 
 @pytest.mark.parametrize("line", re.findall(r"^kernelproof (run .*)", "".join(blocks("sh", PAGES[:1])), re.MULTILINE))
+@pytest.mark.slow
 def test_the_readmes_commands(line, cli, tmp_path):
     shutil.copytree(ROOT / "examples", tmp_path / "examples")
     done = cli(*shlex.split(line, comments=True), "--device", "cpu")
@@ -62,6 +64,7 @@ def test_the_yaml_examples_load(tmp_path):
     assert len(read_rules([tmp_path / "jobs"], chips)) == 1
 
 
+@pytest.mark.slow
 def test_the_readme_shows_the_real_diagnosis_of_the_demo():
     done = subprocess.run([sys.executable, "examples/demo.py"], cwd=ROOT, capture_output=True, text=True, check=True)
     assert done.stdout.count("PASSED") == 3

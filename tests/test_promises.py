@@ -63,6 +63,7 @@ def test_a_jobs_report_keeps_its_fields(cli):
     assert holds(report, released | prose)
 
 
+@pytest.mark.slow
 def test_a_job_file_gives_the_results_that_it_gave(tmp_path):
     job = Job(shutil.copytree(FIRST / "job", tmp_path / "job"))
     assert job.run("") == 1

@@ -22,6 +22,7 @@ def kernel(a, b):
         ({"PYTHONPATH": "other"}, "cold"),
     ],
 )
+@pytest.mark.slow
 def test_a_worker_starts_cold_if_it_would_load_anything_else(cli, tmp_path, monkeypatch, variables, start):
     monkeypatch.delenv("KERNELPROOF_TEST_SERVER", raising=False)
     (tmp_path / "k.py").write_text(KERNEL)

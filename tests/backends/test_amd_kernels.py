@@ -9,7 +9,11 @@ import pytest
 from amd.packages import RUN, why_no_test_bed
 from amd.patching import patched_kernels
 
-pytestmark = [pytest.mark.torch, pytest.mark.skipif(why_no_test_bed() is not None, reason=why_no_test_bed() or "")]
+pytestmark = [
+    pytest.mark.slow,
+    pytest.mark.torch,
+    pytest.mark.skipif(why_no_test_bed() is not None, reason=why_no_test_bed() or ""),
+]
 
 SHAPE = "matmul:m=33,n=35,k=70"
 ON_BOTH = [

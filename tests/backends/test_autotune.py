@@ -36,6 +36,7 @@ def problem(**options):
 
 
 @pytest.mark.parametrize(("grid", "wrong"), [(ENOUGH, []), (TOO_FEW, ["add_into(TILE=16"])])
+@pytest.mark.slow
 def test_the_configs_of_a_backward_pass_are_checked(grid, wrong):
     class Copy(torch.autograd.Function):
         forward = staticmethod(lambda context, x: x.clone())

@@ -17,6 +17,8 @@ from kernelproof.ops import parse_problem
 from kernelproof.verify.bound_backend import BoundBackend
 from kernelproof.verify.options import Options
 
+pytestmark = pytest.mark.slow
+
 SMALL = "matmul:m=33,n=48,k=64,dtype=f32"
 CPU = ("--device", "cpu", "--triage", 0)
 compiles = pytest.mark.filterwarnings("ignore::DeprecationWarning", "ignore::UserWarning", "ignore::FutureWarning")
@@ -171,7 +173,6 @@ def test_nor_is_it_for_a_defined_problem(register):
 
 @pytest.mark.torch
 @compiles
-@pytest.mark.slow
 def test_each_of_inductors_candidates_is_checked():
     verdict = check("torch-autotune", f"{SMALL},batch=3")
     assert verdict.passed, verdict
@@ -180,7 +181,6 @@ def test_each_of_inductors_candidates_is_checked():
 
 
 @pytest.mark.torch
-@pytest.mark.slow
 def test_backends_stand_side_by_side_with_reasons_and_times(cli, tmp_path):
     cases = (SMALL, "matmul:m=4,n=4,k=32,dtype=f6e2m3,scale=mx")
     flags = ("--backend", "numpy", "--backend", "torch", "--allow", "unsupported", "--time", "--csv", "t.csv")
@@ -193,7 +193,6 @@ def test_backends_stand_side_by_side_with_reasons_and_times(cli, tmp_path):
 
 
 @pytest.mark.torch
-@pytest.mark.slow
 def test_edges_find_pytorchs_faults_as_few_findings_and_the_rules_excuse_them(cli, tmp_path):
     import torch
 

@@ -88,6 +88,7 @@ for owner, precision in [(backends, "none"), (twins[0], "tf32"), (twins[1], "iee
 
 
 @pytest.mark.skipif(not hasattr(torch.backends, "fp32_precision"), reason="torch has fp32_precision from 2.9")
+@pytest.mark.slow
 def test_tf32_is_switched_and_restored_after_the_caller_has_set_fp32_precision():
     done = subprocess.run([sys.executable, "-c", SWITCHING], capture_output=True, text=True, check=False)
     assert done.returncode == 0, done.stderr

@@ -112,6 +112,7 @@ def test_a_stale_folder_is_one_finding(root, cli, folder, text):
 
 
 @pytest.mark.triton
+@pytest.mark.slow
 def test_a_stepping_is_a_target_of_its_own(root, cli, tmp_path):
     (tmp_path / "k.py").write_text(
         "import triton, triton.language as tl\n@triton.jit\ndef gemm(x):\n    tl.store(x, 1)\n"

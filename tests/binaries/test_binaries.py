@@ -63,6 +63,7 @@ def version_1(content):
     )
 
 
+@pytest.mark.slow
 def test_every_machine_number_is_the_one_that_clang_writes(read):
     known = subprocess.run(["clang-22", "-target", "amdgcn", "--print-supported-cpus"], capture_output=True, text=True)
     names = sorted(set(CHIPS.machines.values()) & set((known.stdout + known.stderr).split()))
@@ -73,6 +74,7 @@ def test_every_machine_number_is_the_one_that_clang_writes(read):
 
 
 @pytest.mark.parametrize("target", ["gfx942", "gfx90a:xnack+", "gfx942:sramecc+:xnack-", "gfx1250"])
+@pytest.mark.slow
 def test_a_kernels_resources_are_those_that_llvm_reads(read, tmp_path, target):
     (found,) = read(compile_hip(SPILLS, target))
     text = subprocess.check_output(["llvm-readelf-22", "-n", tmp_path / "file"], text=True)
@@ -123,6 +125,7 @@ def test_debians_rocrand(cli):
 
 @needs_nvcc
 @pytest.mark.parametrize("mode", ["none", "speed", "size"])
+@pytest.mark.slow
 def test_cubins_and_fatbins(read, mode):
     codes = ("-gencode=arch=compute_80,code=sm_80", "-gencode=arch=compute_90,code=[sm_90,compute_90]")
     flags = ("-Xfatbin=-compress-all", f"--compress-mode={mode}", *codes)
@@ -171,6 +174,7 @@ def mutants(content, count):
 
 
 @pytest.mark.parametrize("name", [pytest.param(name, marks=[needs_nvcc] * name.endswith("bin")) for name in SAMPLES])
+@pytest.mark.slow
 def test_a_mutant_gives_an_answer_or_a_clear_error(name, tmp_path):
     (tmp_path / "old").mkdir()
     original, path = tmp_path / "old" / name, tmp_path / name

@@ -36,6 +36,7 @@ def outcomes(done):
     return {name.partition("@")[2]: line["outcome"] for name, line in done.lines.items()}
 
 
+@pytest.mark.slow
 def test_clang_builds_for_each_target_and_never_for_another(build, cli):
     done = build("k.hip", "k.cl", "--target", ";".join(CLANGS))
     assert (done.returncode, done.targets) == (0, sorted(CLANGS * 2))
@@ -52,6 +53,7 @@ def test_clang_builds_for_each_target_and_never_for_another(build, cli):
         "--target=gfx950 mfma.hip --target gfx1250-strict",
     ],
 )
+@pytest.mark.slow
 def test_a_pin_beats_the_flag_wherever_that_stands(build, arguments):
     done = build(*arguments.split())
     assert (done.returncode, done.targets) == (0, ["gfx942"])
@@ -63,6 +65,7 @@ def test_a_compilers_flag_cannot_choose_the_target(build):
     assert (done.returncode, "behind a pin's back" in done.stderr) == (2, True)
 
 
+@pytest.mark.slow
 def test_a_shape_that_the_chip_lacks_is_explained_and_a_rule_can_expect_that(build, tmp_path):
     (tmp_path / "b.yaml").write_text("builds:\n- {source: mfma.hip, target: [gfx950, gfx1201]}")
     line = build("b.yaml").lines["mfma.hip@gfx1201"]
@@ -74,6 +77,7 @@ def test_a_shape_that_the_chip_lacks_is_explained_and_a_rule_can_expect_that(bui
     assert outcomes(build("b.yaml", "--rules", "r.yaml")) == {"gfx950": "passed", "gfx1201": "xfailed"}
 
 
+@pytest.mark.slow
 def test_the_cache_is_keyed_on_headers_flags_and_target_and_heals(build, tmp_path):
     def is_cached(*arguments):
         (line,) = build("k.hip", *(arguments or ("--target", "gfx942"))).lines.values()
@@ -154,6 +158,7 @@ def test_two_triton_builds_from_two_folders_are_equivalent(build, cli, tmp_path)
 
 
 @needs_nvcc
+@pytest.mark.slow
 def test_each_source_takes_its_own_vendors_chips(build, tmp_path):
     (tmp_path / "k.cu").write_text(CUDA)
     done = build("k.cu", "k.cl", "--target", "gfx942;sm_90a")
@@ -173,6 +178,7 @@ def test_a_pin_may_end_a_line_of_code(build, tmp_path):
     assert build("k.cl", "--target", "gfx950").targets == ["gfx942"]
 
 
+@pytest.mark.slow
 def test_files_that_only_a_flag_or_the_assembler_reads_are_not_cached_over(build, tmp_path):
     (tmp_path / "asm.cl").write_text('kernel void k() { __asm__ volatile(".include \\"body.s\\""); }')
     for level in "12":
@@ -184,6 +190,7 @@ def test_files_that_only_a_flag_or_the_assembler_reads_are_not_cached_over(build
 
 
 @pytest.mark.triton
+@pytest.mark.slow
 def test_each_triton_source_gets_the_modules_beside_it_and_only_real_options(build, tmp_path, cli):
     head = "import triton, triton.language as tl\n"
     for name, step in (("a", 1), ("b", 2)):

@@ -61,6 +61,7 @@ def changes(found):
 
 @pytest.mark.parametrize("flags", [(), ("-g", "-Xoffload-linker", "--build-id=uuid")], ids=["plain", "debug"])
 @pytest.mark.parametrize("target", TARGETS)
+@pytest.mark.slow
 def test_two_builds_of_one_source_are_equivalent(compare, target, flags):
     old, new = (compile_hip(SOURCE, target, flags=("--cuda-device-only", *flags)) for _ in range(2))
     assert old != new
@@ -81,6 +82,7 @@ def test_two_builds_of_one_source_are_equivalent(compare, target, flags):
     ids=["literal", "longer", "table", "callee", "variable", "unused"],
 )
 @pytest.mark.parametrize("target", TARGETS)
+@pytest.mark.slow
 def test_only_the_kernel_that_a_change_reaches_is_named(compare, target, old, new, kernel):
     found = compare(*(compile_hip(source, target) for source in (SOURCE, SOURCE.replace(old, new))))
     assert changes(found) == [("changed", kernel)]
@@ -144,6 +146,7 @@ def test_nothing_to_compare_is_no_pass(cli):
 
 
 @needs_nvcc
+@pytest.mark.slow
 def test_cuda(compare):
     old, again, new = (
         compile_cuda("-fatbin", "-arch=sm_90", "-lineinfo", source=each)
@@ -165,6 +168,7 @@ def test_reading_another_variable_that_starts_alike_is_a_change(compare):
 
 
 @needs_nvcc
+@pytest.mark.slow
 def test_a_cubins_pointers_and_its_a_suffix_count(compare):
     source = "__device__ int x = 1, y = 1; __device__ int *p = &x; __global__ void k() { *p = x + y; }"
     old, new = (compile_cuda("-cubin", "-arch=sm_90", source=each) for each in (source, source.replace("&x", "&y")))
@@ -186,6 +190,7 @@ def test_a_pipe_is_refused(cli, tmp_path):
 
 
 @pytest.mark.parametrize("form", ["gnu", "bsd"])
+@pytest.mark.slow
 def test_a_static_archive_is_opened(compare, tmp_path, form):
     def archive(factor):
         flags = ("-c", *["--cuda-device-only"] * (form == "bsd"))  # That gives a bare bundle.

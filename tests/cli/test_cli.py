@@ -77,6 +77,7 @@ def test_every_planned_case_gets_one_line_and_the_run_goes_on(cli, mine, tmp_pat
         ((with_m(4), "--allow", "failed"), 2),
     ],
 )
+@pytest.mark.slow
 def test_exit_codes(cli, mine, arguments, code):
     assert cli("run", *arguments, *mine("by_size"), "--triage", 0).returncode == code
 
@@ -88,10 +89,12 @@ def test_a_suite_skips_what_a_backend_does_not_claim_and_all_skipped_is_not_gree
     assert "skipped 2: the kernel takes no c, alpha, beta" in done.stdout
 
 
+@pytest.mark.slow
 def test_a_backend_that_checked_nothing_is_not_hidden_by_another(cli, mine):
     assert cli("run", "smoke", "--backend", "numpy", *mine("never")).returncode == 3
 
 
+@pytest.mark.slow
 def test_a_kernel_that_kills_its_process_loses_no_other_case(cold_starts, cli, mine, tmp_path):
     done = cli("run", *map(with_m, (1, 5, 7, 6, 8)), *mine("by_size"), "--out", "run", "--triage", 0)
     assert [line["outcome"] for line in journal(tmp_path / "run")] == [
@@ -115,6 +118,7 @@ def test_a_pass_without_guards_says_so(cli, mine, tmp_path):
     assert "no guards" in journal(tmp_path / "run")[0]["reason"]
 
 
+@pytest.mark.slow
 def test_smoke_passes_with_no_flags_and_says_where_it_ran(cold_starts, cli):
     done = cli("run", "smoke")
     assert done.returncode == 0, done.stdout
@@ -122,6 +126,7 @@ def test_smoke_passes_with_no_flags_and_says_where_it_ran(cold_starts, cli):
     assert "\x1b" not in done.stdout + done.stderr
 
 
+@pytest.mark.slow
 def test_each_backend_is_a_suite(cli, mine, tmp_path):
     done = cli("run", with_m(4), "--backend", "numpy", *mine("by_size"), "--out", "run")
     assert [(line["suite"], line["outcome"]) for line in journal(tmp_path / "run")] == [
@@ -150,6 +155,7 @@ def test_each_backend_is_a_suite(cli, mine, tmp_path):
         (("selftest", "--seed", "-1"), "seed is -1"),
     ],
 )
+@pytest.mark.slow
 def test_bad_input_is_exit_2_with_a_way_out(cli, mine, tmp_path, arguments, message):
     (tmp_path / "broken.py").write_text("\nimport no_such_module\n")
     done = cli(*arguments)
@@ -212,6 +218,7 @@ def test_what_list_prints_is_an_input(cli, tmp_path):
         ["run", TINY, "--backend", "numpy", "--json"],
     ],
 )
+@pytest.mark.slow
 def test_a_closed_pipe_is_quiet(arguments):
     buffered = {name: value for name, value in os.environ.items() if name != "PYTHONUNBUFFERED"}
     with subprocess.Popen(
@@ -260,6 +267,7 @@ def test_help_imports_nothing_large():
     assert not {"numpy", "torch", "pydantic"} & {line.split("|")[-1].strip() for line in done.stderr.splitlines()}
 
 
+@pytest.mark.slow
 def test_text_that_the_locale_lacks_is_no_crash(cli):
     done = cli(
         "run",

@@ -39,6 +39,7 @@ def folder(tmp_path):
     ],
     ids=["list", "explain", "coverage", "shrink", "run", "unknown flag", "extra argument", "bad input"],
 )
+@pytest.mark.slow
 def test_users_text_is_only_text(arguments, folder):
     done = subprocess.run([*COMMAND, *arguments], cwd=folder, capture_output=True, check=False)
     output = f"{done.stdout.decode()}\n{done.stderr.decode()}"

@@ -103,6 +103,7 @@ def read(tmp_path, monkeypatch, capfd):
     ("reader", "form"),
     [(name, form) for name in READERS for form in FORMS if READERS[name][2] or form != "letter case"],
 )
+@pytest.mark.slow
 def test_a_file_as_it_is_saved(reader, form, read):
     text, command, word = READERS[reader]
     clean, saved = read(text, command), FORMS[form](text, word)
@@ -142,6 +143,7 @@ def test_utf16_is_refused_by_name(reader, read):
 
 @pytest.mark.parametrize("encoding", ["utf-8", "cp1252"])
 @pytest.mark.parametrize("reader", [name for name in OF_CASES + WRITTEN if "-" in READERS[name][0]])
+@pytest.mark.slow
 def test_an_en_dash_is_a_hyphen_or_is_named(reader, encoding, read):
     text, command, _ = READERS[reader]
     clean = read(text, command)[:2]
@@ -155,6 +157,7 @@ def test_an_en_dash_is_a_hyphen_or_is_named(reader, encoding, read):
 
 @pytest.mark.parametrize("within_words", [False, True])
 @pytest.mark.parametrize("reader", OF_CASES)
+@pytest.mark.slow
 def test_wrapped_lines_give_the_same_cases_or_an_error_at_a_line(reader, within_words, read):
     text, command, _ = READERS[reader]
     clean = read(text, command)[:2]

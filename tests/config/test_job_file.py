@@ -75,6 +75,7 @@ def test_a_mistake_is_named_with_its_line_and_fix(text, message, tmp_path):
 
 
 @pytest.mark.parametrize("path", FILES, ids=lambda path: path.name)
+@pytest.mark.slow
 def test_the_schema_takes_the_examples_and_no_mistyped_key(path):
     data = yaml.load(path.read_text(), yaml.SafeLoader)
     jsonschema.validate(data, job_schema())
@@ -89,6 +90,7 @@ def test_a_file_as_windows_saves_it_has_the_same_plan(tmp_path):
     assert planned(tmp_path / "job.yaml")[1] == planned(FILES[0])[1]
 
 
+@pytest.mark.slow
 def test_the_gfx1250_lane_checks_its_chip_after_the_sdk_and_before_the_build(cli):
     assert len(FILES[0].read_text().splitlines()) < 60
     done = cli("run", FILES[0], "--dry-run")

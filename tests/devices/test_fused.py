@@ -34,6 +34,7 @@ def supported(seeds):
 
 
 @pytest.mark.parametrize(("number", "problem"), list(enumerate(supported(range(50)))), ids=str)
+@pytest.mark.slow
 def test_both_executors_write_and_judge_alike(number, problem, fused_engine, monkeypatch):
     from kernelproof.devices.fused import executor
 
@@ -75,6 +76,7 @@ def _decoded(xp, bits, *, fmt):
 
 
 @pytest.mark.parametrize("fmt", dict.fromkeys(FORMATS.values()), ids=str)
+@pytest.mark.slow
 def test_rounding_and_reading_back_are_numpys_at_and_beside_every_tie(fmt, fused_engine):
     codes = np.arange(1 << min(fmt.bits, 16)) << max(fmt.bits - 16, 0)
     codes = codes.astype(fmt.bits_dtype)

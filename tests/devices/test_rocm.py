@@ -74,6 +74,7 @@ def own_kernels():
 
 
 @pytest.mark.parametrize("chip", ["gfx942", "gfx950", "gfx1201"])
+@pytest.mark.slow
 def test_our_own_kernels_compile_for_amd_chips(own_kernels, chip):
     from kernelproof.devices.fused.runtime import KERNEL_NAME, Compiler
 

@@ -65,6 +65,7 @@ def temporary(tmp_path, monkeypatch):
 
 
 @pytest.mark.parametrize("arguments", [["unit"], ["unit", "-k", "third", "--confidence", "0.9"]], ids=" ".join)
+@pytest.mark.slow
 def test_it_names_the_first_bad_commit_and_touches_nothing(arguments, history, temporary):
     before = history.snapshot()
     # A git hook that calls it has these set.
@@ -135,6 +136,7 @@ steps:
         (["--step", "plain", "-k", "x"], 2, "has no tests"),
     ],
 )
+@pytest.mark.slow
 def test_it_names_no_commit_unless_the_ends_are_as_stated(arguments, code, message, history):
     assert history.bisect(*arguments) == code
     assert message in history.stderr
@@ -142,6 +144,7 @@ def test_it_names_no_commit_unless_the_ends_are_as_stated(arguments, code, messa
 
 
 @pytest.mark.parametrize("stop", [signal.SIGINT, signal.SIGKILL])
+@pytest.mark.slow
 def test_no_worktree_is_left_after_an_interruption(stop, history, tmp_path, temporary):
     before, reached = history.snapshot(), Path(tmp_path, "reached")
     job = JOB.replace("- {name: plain, run: grep -q good built}\n", "")

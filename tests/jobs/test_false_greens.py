@@ -143,6 +143,7 @@ def test_shards_of_different_commits_or_programs_do_not_merge(cli, faulty, tmp_p
     assert cli("report", "first", "other-commit").returncode == 2
 
 
+@pytest.mark.slow
 def test_pytest_shards_must_have_the_same_code_under_test(cli, tmp_path):
     (tmp_path / "test_it.py").write_text("import library\ndef test_a(): pass\ndef test_b(): pass")
     for name, shard, code in (("first", 1, "x = 1"), ("same", 2, "x = 1"), ("other", 2, "x = 22")):
@@ -176,7 +177,6 @@ def test_a_torch_step_does_not_fall_back_on_the_cpu(job):
     assert "would be checking torch on the CPU" in job.stdout
 
 
-@pytest.mark.slow
 def test_every_report_names_the_backend_and_the_device(job, cli):
     shutil.copy(EXAMPLES / "kernels.py", job.folder / "falcon.py")
     step = f"{{name: gemm, cases: '{ONE_CASE}', backend: 'falcon.py:tiled', device: cpu}}"
@@ -288,7 +288,6 @@ def test_a_flaky_rule_may_state_its_rate(cli, faulty, tmp_path, rate, fault, cod
     assert cli("run", "--gtest", faulty, "--rules", "rules.yaml", FAULTS=f"{fault}@4", COUNTER="n").returncode == code
 
 
-@pytest.mark.slow
 def test_every_report_names_flaky_tests(cli, faulty, tmp_path):
     (tmp_path / "rules.yaml").write_text("expect: [{when: {id: '*'}, flaky: race}]")
     done = cli("run", "--gtest", faulty, "--rules", "rules.yaml", "--out", "run", FAULTS="once@4", COUNTER="count")
@@ -300,6 +299,7 @@ def test_every_report_names_flaky_tests(cli, faulty, tmp_path):
 
 
 @without_a_gpu
+@pytest.mark.slow
 def test_the_chip_is_checked_again_in_a_steps_own_environment(job):
     gpus = fake_gpus(job.folder / "sdk", ("gfx942", 1), ("gfx942", 1), ("gfx1100", 0))
     (job.folder / "test_it.py").write_text("def test_it(): pass")
@@ -321,7 +321,6 @@ expect: [{when: {suite: ruled}, override: {env: [ROCR_VISIBLE_DEVICES=2]}, reaso
     assert "with its own ROCR_VISIBLE_DEVICES, the chip is gfx1100, and gfx942 is wanted" in job.stdout
 
 
-@pytest.mark.slow
 def test_rules_apply_to_the_tests_of_a_commands_results(job, cli):
     text = f"steps: [{{{XML_STEP}}}]\nexpect: [{{when: {{suite: unit, id: t2}}, xfail: known}}]"
     assert job.run(text, FAILED="1") == 0

@@ -228,6 +228,7 @@ def test_a_path_that_could_mean_two_things_is_refused(tmp_path, path):
         read_paths(Job(path=tmp_path / "job.yaml", gate=Gate(paths=(path,)), steps=()), tmp_path)
 
 
+@pytest.mark.slow
 def test_paths_mean_the_same_to_the_gate_and_to_gits_sparse_checkout(tmp_path):
     rng = random.Random(0)
     folders, leaves = ["a", "ab", "a b", "é", ".a", "#a", "!a"], ["b", "B", "a.c", "é.c", "[a]", "a\nb", "*", "b}"]

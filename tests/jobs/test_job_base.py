@@ -42,6 +42,7 @@ def verdicts(job):
 
 
 @needs_clang
+@pytest.mark.slow
 def test_the_example_test_plan(gtest_build, repository, tmp_path):
     job, folder = repository, repository.folder
     shutil.copytree(EXAMPLES / "lane", folder, dirs_exist_ok=True, ignore=shutil.ignore_patterns("build", ".*"))
@@ -94,7 +95,6 @@ def test_each_failure_is_new_not_new_or_intermittent_on_both(repository, tmp_pat
     assert list((tmp_path / "tmp").iterdir()) == []
 
 
-@pytest.mark.slow
 def test_a_base_that_does_not_build_changes_no_outcome(repository):
     job = repository
     job.commit({"tests.sh": TESTS, "kernelproof.yaml": COMMAND + "scrub: true"})
@@ -108,6 +108,7 @@ def test_a_base_that_does_not_build_changes_no_outcome(repository):
 
 
 @pytest.mark.parametrize("editable", [False, True])
+@pytest.mark.slow
 def test_the_base_imports_its_own_code(editable, repository, tmp_path):
     job, library = repository, repository.folder / "lib"
     library.mkdir()
@@ -141,14 +142,12 @@ def test_no_test_meets_what_the_base_has_installed_even_after_a_resume(repositor
     assert verdicts(job) == {"a": "new", "b": "new"}
 
 
-@pytest.mark.slow
 def test_a_build_that_is_there_already_is_a_base_too(faulty, tmp_path):
     job = Job(tmp_path)
     assert job.run(f"steps: [{{name: g, gtest: {faulty}, triage: 0, base: {faulty}, env: [FAULTS=fail@3]}}]") == 1
     assert verdicts(job) == {"Many.Case3": "not new"}
 
 
-@pytest.mark.slow
 def test_a_program_that_has_no_tests_at_the_base_does_not_make_anothers_failure_new(faulty, tmp_path):
     for folder, name, variables in [
         (".", "a", "FAULTS=fail@3"),
@@ -165,7 +164,6 @@ def test_a_program_that_has_no_tests_at_the_base_does_not_make_anothers_failure_
     assert "its reason on the base differs: Failed illegal address" in job.report["tests"][0]["triage"]
 
 
-@pytest.mark.slow
 def test_a_base_that_would_test_the_jobs_own_program_is_not_built(faulty, repository):
     job = repository
     job.commit({})
@@ -195,7 +193,6 @@ steps:
     assert list(job.steps.values())[3:] == ["success", "failure", "success", "failure"]
 
 
-@pytest.mark.slow
 def test_a_failure_shows_the_commits_since_it_last_passed(repository):
     job = repository
     files = {"tests.sh": junit("check a grep -q good built"), "kernelproof.yaml": COMMAND.replace("base: HEAD^", "")}

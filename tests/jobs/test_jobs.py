@@ -34,6 +34,7 @@ def job(tmp_path):
 
 
 @needs_clang
+@pytest.mark.slow
 def test_the_example_lane(gtest_build, tmp_path):
     shutil.copytree(EXAMPLES / "lane", tmp_path, dirs_exist_ok=True, ignore=shutil.ignore_patterns("build", ".*"))
     gtest_build.lend_to(tmp_path)
@@ -89,6 +90,7 @@ def test_a_pytest_run_that_dies_before_its_summary(job):
         (f"{XML}old.xml; sleep 99", "no end within its time limit"),
     ],
 )
+@pytest.mark.slow
 def test_results_that_prove_nothing_fail_their_step(command, reason, job):
     (job.folder / "old.xml").write_text('<testsuite><testcase classname="a" name="b"/></testsuite>')
     assert job.run(f"steps:\n- name: t\n  results: '*.xml'\n  timeout: 1s\n  run: |\n    {command}") == 1
@@ -97,7 +99,6 @@ def test_results_that_prove_nothing_fail_their_step(command, reason, job):
 
 
 @pytest.mark.skipif(not why_no_gpu(), reason="there is a GPU")
-@pytest.mark.slow
 def test_with_no_gpu_nothing_is_built(job):
     assert job.run("target: gfx942\nsteps: [{name: b, run: touch built}]\ncleanup: [{name: c, run: touch tidy}]") == 3
     assert job.verdict == ("setup_failed", "machine")
@@ -108,7 +109,6 @@ def test_with_no_gpu_nothing_is_built(job):
 
 
 @pytest.mark.skipif(not why_no_gpu(), reason="there is a GPU")
-@pytest.mark.slow
 def test_the_chip_is_checked_in_the_jobs_own_environment(job):
     program(job.folder / "sdk", "rocminfo", rocminfo(("gfx942", 1)))
     text = """
@@ -145,6 +145,7 @@ steps:
 
 
 @pytest.mark.parametrize("stop", [signal.SIGINT, "--cancel"])
+@pytest.mark.slow
 def test_after_cancellation_only_the_clean_up_and_the_report_happen(stop, job):
     text = "steps: [{name: p, pytest: test_it.py}, {name: q, run: touch q}]\ncleanup: [{name: c, run: touch tidy}]"
     process = job.start(text, SECOND="time.sleep(99)")
@@ -177,7 +178,6 @@ def test_a_step_past_its_total_limit_keeps_what_it_found(cold_starts, job):
     assert list(job.outcomes("p").values()) == ["passed", "not-run", "not-run"]
 
 
-@pytest.mark.slow
 def test_kernel_cases_have_their_rules_lines_and_pictures(job):
     text = f"""
 scrub: true
@@ -264,6 +264,7 @@ def test_a_closed_stdout_changes_no_outcome(job):
         ("tox -q", "pass"),
     ],
 )
+@pytest.mark.slow
 def test_a_log_whose_tests_passed_and_whose_run_did_not_is_red(command, second, job, cli):
     commands = "pytest -q test_it.py\n  pytest --no-such-flag"
     (job.folder / "tox.ini").write_text(
@@ -291,7 +292,6 @@ def test_the_workspace_is_handed_back_after_a_failure(job):
     assert {path.lstat().st_uid for path in job.folder.rglob("*")} == {1234}
 
 
-@pytest.mark.slow
 def test_a_gtest_process_always_gets_to_its_tear_down(faulty, job):
     step = f"{{name: g, gtest: {faulty}, workers: 2, env: [SLOW_MS=1000, 'FAULTS=leak@0,slow@1']}}"
     assert job.run(f"steps: [{step}]") == 1

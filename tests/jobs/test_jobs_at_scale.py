@@ -38,7 +38,6 @@ def essence(folder):
     }
 
 
-@pytest.mark.slow
 def test_a_matrix_runs_each_combination_with_the_needs_and_exports_that_agree_with_it(job):
     text = f"""
 steps:
@@ -62,7 +61,6 @@ expect: [{{when: {{suite: t, id: known}}, xfail: known}}]
     assert list(job.steps) == ["make[Lib=off]", "t[Lib=off,N=2]"]
 
 
-@pytest.mark.slow
 def test_a_step_runs_only_for_its_events(job):
     text = f"""
 steps:
@@ -79,7 +77,6 @@ steps:
     assert "without long, after" in job.stdout
 
 
-@pytest.mark.slow
 def test_a_repeated_step_stops_at_its_first_failure(faulty, job):
     text = """
 steps:
@@ -93,7 +90,6 @@ steps:
     assert (job.folder / "starts").read_text().count("\n") >= 1 + 4
 
 
-@pytest.mark.slow
 def test_the_tests_that_a_keyword_leaves_out_are_neither_removed_nor_too_few(faulty, job):
     assert job.run(f"steps: [{{name: g, gtest: {faulty}}}]") == 0
     (header,) = job.folder.glob(".kernelproof/history/*/run.json")  # A run of the same second is not an earlier one.
@@ -200,7 +196,6 @@ def test_merged_shards_equal_a_single_run(cold_starts, faulty, job, cli):
     assert cli("merge", shards[0], "--out", "half").returncode == 2
 
 
-@pytest.mark.slow
 def test_only_the_merge_can_tell_that_too_few_tests_were_checked(faulty, job, cli):
     text = f"steps: [{{name: g, gtest: {faulty}, filter: Many.Case1, min_tests: 2}}]"
     assert [job.run(text, "--shard", f"{n}/2", "--out", f"s{n}") for n in (1, 2)] == [0, 0]
@@ -217,7 +212,6 @@ def test_only_the_merge_can_tell_that_too_few_tests_were_checked(faulty, job, cl
         merge(shards)
 
 
-@pytest.mark.slow
 def test_a_build_that_fails_in_one_shard_fails_the_job_and_other_code_is_refused(faulty, job, cli):
     job = Repository(job.folder)
     text = f"steps: [{{name: b, run: 'test -z \"$BREAK\"'}}, {{name: g, gtest: {faulty}, needs: b}}]"
@@ -273,7 +267,6 @@ steps:
     assert essence(job.out) == essence(job.folder / "single")
 
 
-@pytest.mark.slow
 def test_a_resumed_job_builds_again_after_its_clean_up_and_refuses_edited_sources(job):
     job = Repository(job.folder)
     script = 'test -z "$STALL" || { touch reached; exec sleep 99; }\n' + junit("check a test -e built")

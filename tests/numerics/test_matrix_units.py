@@ -63,6 +63,7 @@ def check(chip, dtype, k, keys="", *, promotion=None, target=None):
 
 @pytest.mark.parametrize("k", [32, 1024])
 @pytest.mark.parametrize(("chip", "dtype"), UNITS)
+@pytest.mark.slow
 def test_each_unit_is_within_the_bound(chip, dtype, k):
     verdict = check(chip, dtype, k, "subnormals=flush" * (chip == "gfx90a"), promotion=128 * dtype.startswith("f8"))
     assert verdict.passed, verdict

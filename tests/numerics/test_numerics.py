@@ -59,6 +59,7 @@ def test_the_integer_comparison_equals_the_plain_one_for_every_code(fmt, arrays)
 
 
 @given(count=st.integers(3, 128), length=st.integers(1, 5000), seed=st.integers(0, 2**32))
+@pytest.mark.slow
 def test_a_map_is_a_run_of_permutations_with_no_equal_neighbours(count, length, seed):
     drawn = draw_map(HOST, random.random_key(seed), length, count)
     assert len(drawn) == length

@@ -44,6 +44,7 @@ def saturated_to_f16(array):
 
 
 @pytest.mark.parametrize("keys", FORWARD + BACKWARD + WIDE)
+@pytest.mark.slow
 def test_every_usual_design_passes(keys):
     for seed, (name, design) in enumerate(DESIGNS.items()):
         assert (verdict := verdict_of(keys, design, seed)), (name, str(verdict))
@@ -85,6 +86,7 @@ def stale(old, block, _number):
 
 
 @pytest.mark.parametrize("keys", FORWARD + BACKWARD + WIDE)
+@pytest.mark.slow
 def test_a_stale_maximum_or_a_lost_rescaling_is_caught(keys):
     last = (parse_problem(f"attention:{keys}").keys_seen - 1) // 64
 
@@ -112,6 +114,7 @@ def test_a_stale_maximum_or_a_lost_rescaling_is_caught(keys):
     ],
 )
 @pytest.mark.parametrize("reverse", [False, True])
+@pytest.mark.slow
 def test_a_maximum_that_skips_any_one_block_is_caught(keys, block, reverse):
     for skipped in range(1, -(-parse_problem(f"attention:{keys}").keys_seen // block)):
 
@@ -140,6 +143,7 @@ def test_the_note_says_where_the_stairs_do_not_cover_the_keys(keys, reason):
     "keys",
     ["len=70,dtype=bf16,causal=1", "len=2,kv_len=50,dtype=f16,causal=end", "len=40,kv_len=9,causal=end,masked_rows=1"],
 )
+@pytest.mark.slow
 def test_a_finite_number_does_not_hide_a_key(keys):
     def kernel(q, k, v, scale, causal):
         logits = q.astype("f4") @ k.astype("f4").swapaxes(2, 3) * np.float32(scale)
@@ -174,6 +178,7 @@ def test_a_narrow_denominator_is_caught(keys, block):
 
 @pytest.mark.parametrize("keys", ["len=200,dtype=bf16,causal=1", "len=3,kv_len=900,dtype=f16,causal=end"])
 @pytest.mark.parametrize("lost", [-1, -2, -3])
+@pytest.mark.slow
 def test_a_dq_that_loses_one_of_the_last_keys_is_caught(keys, lost):
     def kernel(q, k, v, scale, causal, grad):
         queries, all_keys, values, g = (each.astype("f4") for each in (q, k, v, grad))
@@ -199,6 +204,7 @@ def test_a_maximum_that_includes_hidden_keys_is_caught(keys):
 
 
 @pytest.mark.parametrize("keys", [*FORWARD, *BACKWARD, "len=520,dim=32,dtype=bf16,causal=1"])
+@pytest.mark.slow
 def test_a_truncating_cast_is_named_and_a_factor_shows_even_then(keys):
     bits = parse_problem(f"attention:{keys}").dtype.precision
     assert "passes with rounding=truncate" in verdict_of(keys, Design(finishing=lambda out: cut(out, bits))).cause
@@ -207,6 +213,7 @@ def test_a_truncating_cast_is_named_and_a_factor_shows_even_then(keys):
 
 
 @pytest.mark.parametrize("keys", [*FORWARD[:4], "heads=16,len=32,kv_len=512,dim=16,dtype=bf16"])
+@pytest.mark.slow
 def test_a_narrow_accumulator_needs_its_declaration(keys):
     narrow = through(parse_problem(f"attention:{keys}").dtype.dtype)
     for design in (Design(accumulating=narrow), Design(part=128, storing_part=narrow)):
@@ -220,6 +227,7 @@ def test_no_declaration_hides_two_percent(keys, declared):
 
 
 @pytest.mark.parametrize("keys", [FORWARD[0], FORWARD[2], BACKWARD[0], "len=3,dim=1,dtype=bf16"])
+@pytest.mark.slow
 def test_a_trip_through_f16_is_caught(keys):
     problem = parse_problem(f"attention:{keys}")
     assert verdict_of(keys, Design(finishing=saturated_to_f16)).wrong
@@ -312,6 +320,7 @@ def wrong_indexes(problem, seed):
         "batch=3,heads=4,kv_heads=2,len=34,kv_len=24,dim=8,dtype=bf16,mask=bool,mask_axes=bhqk,backward=1",
     ],
 )
+@pytest.mark.slow
 def test_one_wrong_index_of_any_operand_is_caught(keys, monkeypatch):
     monkeypatch.setattr("kernelproof.ops.attention.calls._BUDGET", 64)  # As few codes as a long problem has.
     problem = parse_problem(f"attention:{keys}")

@@ -87,6 +87,7 @@ def test_every_call_covers_every_operand_once_with_new_data(line):
 
 @pytest.mark.torch
 @pytest.mark.parametrize("line", [*PROBES, *FURTHER, "defined"])
+@pytest.mark.slow
 def test_one_seed_gives_the_same_bits_in_every_namespace(line, fused_engine):
     problem = softmax_problem(backward=["x"])[1] if line == "defined" else parse_problem(line)
     on_host = samples_of(problem, seed=5)
@@ -99,6 +100,7 @@ def test_one_seed_gives_the_same_bits_in_every_namespace(line, fused_engine):
 
 @pytest.mark.torch
 @pytest.mark.parametrize("line", PROBES)
+@pytest.mark.slow
 def test_a_correct_kernel_passes_on_a_gpu_and_one_wrong_value_does_not(line, fused_check, fused_engine, quiet_numpy):
     right = on_any_arrays(parse_problem(line), fused_engine.device)
 
@@ -115,6 +117,7 @@ def test_a_correct_kernel_passes_on_a_gpu_and_one_wrong_value_does_not(line, fus
 
 
 @pytest.mark.torch
+@pytest.mark.slow
 def test_a_defined_problem_is_solved_on_the_gpu_if_its_reference_runs_there(fused_check, monkeypatch):
     reference, problem = softmax_problem(backward=["x"])
     assert fused_check(lambda x, bias: reference(x, bias) * 1.1, problem).wrong

@@ -70,6 +70,7 @@ def test_a_declaration_is_named_only_if_the_kernel_passes_with_it(kernel, keys, 
         "groups=9+7,k=12808,dtype=bf16",
     ],
 )
+@pytest.mark.slow
 def test_lost_terms_stay_a_wrong_result(keys, start):
     problem = parse_problem(f"matmul:n=16,{keys}")
     right = problem.op.numpy_kernel(problem)

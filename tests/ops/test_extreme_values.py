@@ -28,6 +28,7 @@ def textbook(line):
 
 
 @pytest.mark.parametrize("kind", KINDS)
+@pytest.mark.slow
 def test_the_numpy_kernel_passes_on_random_problems(kind):
     problems = (random_of(kind, seed) for seed in range(1000))
     small = (each for each in problems if sum(spec.size for spec in each.operands.values()) < 20_000)
@@ -51,6 +52,7 @@ def test_the_numpy_kernel_passes_on_random_problems(kind):
         ("conv:n=2,c=2,k=16,size=30,filter=3,bias=1,backward=1", "huge grad times tiny x and w"),
     ],
 )
+@pytest.mark.slow
 def test_a_textbook_formula_fails_only_if_asked_and_with_one_symptom(line, distribution, dtype):
     line = f"{line},dtype={dtype}"
     problem = extreme(line)

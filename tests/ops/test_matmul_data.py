@@ -41,6 +41,7 @@ def distinct(calls, name, axis, *, signs):
     ],
 )
 @pytest.mark.parametrize("seed", [0, 1])
+@pytest.mark.slow
 def test_no_two_indexes_have_the_same_code_in_every_call(keys, name, axis, length, seed, quiet_numpy):
     calls = operands_of_each_call(f"matmul:{keys}", seed)
     assert distinct(calls[:-1], name, axis, signs=False) == length
@@ -55,6 +56,7 @@ def test_batches_that_must_share_their_codes_differ_in_their_signs(name, quiet_n
 @pytest.mark.parametrize("scale", ["tensor", "row", "1x128", "mx"])
 @pytest.mark.parametrize("name", ["scale_a", "scale_b"])
 @pytest.mark.parametrize("limits", [(1e-9, None), (None, 1e9)])
+@pytest.mark.slow
 def test_scales_are_tiny_and_huge_on_both_sides(scale, name, limits, quiet_numpy):
     problem = f"matmul:m=40,n=48,k=256,dtype=f8e4m3,out=bf16,layout=nt,scale={scale},beta=1"
     right = numpy_kernel.kernel(parse_problem(problem))

@@ -42,6 +42,7 @@ def samples_of(problem, **sampling):
 
 @pytest.mark.parametrize("seed", range(12))
 @pytest.mark.parametrize("kind", KINDS)
+@pytest.mark.slow
 def test_a_correct_kernel_raises_no_false_alarm(kind, seed):
     problem = random_of(kind, 5000 + seed)
     assert parse_problem(str(problem)) == problem
@@ -53,6 +54,7 @@ def test_a_correct_kernel_raises_no_false_alarm(kind, seed):
 @pytest.mark.parametrize(
     ("line", "name"), [(line, each.name) for line in SEVERAL_OUTPUTS for each in parse_problem(line).outputs]
 )
+@pytest.mark.slow
 def test_one_wrong_value_in_any_output_is_found_and_named(line, name, quiet_numpy):
     names = [each.name for each in parse_problem(line).outputs]
 
@@ -90,6 +92,7 @@ def test_a_sum_may_overflow_before_its_output_scale(keys):
 
 
 @pytest.mark.parametrize("op", REGISTRY)
+@pytest.mark.slow
 def test_each_operations_smoke_cases_pass_and_its_other_suites_parse(op):
     for line in kernelproof.problems("smoke", op=op):
         kernelproof.assert_correct(plain(line), line)
@@ -107,6 +110,7 @@ def test_a_plain_selection_of_a_suite_holds_only_plain_matmuls():
 
 
 @pytest.mark.parametrize("op", [op for op in REGISTRY if op != "matmul"])
+@pytest.mark.slow
 def test_no_edge_case_would_accept_zeros(op):
     for case in make_plan([f"edges:{op}"]).cases[::7]:
         problem = case.problem
@@ -137,6 +141,7 @@ def test_keys_that_contradict_each_other_are_refused(line, message):
 @pytest.mark.torch
 @pytest.mark.parametrize("seed", range(10))
 @pytest.mark.parametrize("kind", [kind for kind in KINDS if "matmul" not in kind])
+@pytest.mark.slow
 def test_torch_in_f64_agrees_with_our_references(kind, seed):
     # Channels-last group_norm has a real fault, and torch's rms_norm has no bias.
     lacking = {"group_norm": ["layout"], "rms_norm": ["bias"]}.get(kind, [])
@@ -167,6 +172,7 @@ def test_a_forward_kernel_is_differentiated_by_autograd():
     ids=["sign", "row", "column"],
 )
 @pytest.mark.parametrize("keys", ["", "batch=3", "batch=3,view_b=broadcast_batch,alpha=-2"])
+@pytest.mark.slow
 def test_an_amax_that_misses_part_of_the_output_is_caught(amax, keys):
     line = f"matmul:m=600,n=500,k=64,amax=1,{keys}"
 

@@ -26,6 +26,7 @@ def normal(*shape, dtype="f4"):
 @pytest.mark.parametrize("dtype", [np.float32, ml_dtypes.bfloat16])
 @pytest.mark.parametrize("signs", SIGNS)
 @pytest.mark.parametrize("kind", DATA)
+@pytest.mark.slow
 def test_any_order_of_sums_passes_on_any_data(kind, signs, dtype):
     a, b = (DATA[kind]((12, K)) * SIGNS[signs]).astype(dtype), DATA[kind]((10, K)).T.astype(dtype)
     wide = a.astype("f4"), b.astype("f4")
@@ -72,6 +73,7 @@ def operands(kind, dtype="f4", k=K):
 
 @pytest.mark.parametrize(("kind", "k"), [("positive", K), ("signed", K), ("badly scaled", K), ("positive", 4 * K)])
 @pytest.mark.parametrize("rounding", [np.rint, np.trunc])
+@pytest.mark.slow
 def test_inputs_that_are_cut_fail_and_only_tf32_can_be_declared(kind, rounding, k):
     a, b = operands(kind, k=k)
     tf32, bf16 = (cut(a, bits, rounding) @ cut(b, bits, rounding) for bits in (11, 8))

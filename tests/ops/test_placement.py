@@ -85,6 +85,7 @@ def test_keys_give_these_strides(keys, name, shape, strides, offset):
 
 
 @pytest.mark.parametrize("line", BASES)
+@pytest.mark.slow
 def test_one_layout_has_one_id(line):
     rng, ids = random.Random(0), {}
     for _ in range(150):

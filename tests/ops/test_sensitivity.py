@@ -48,6 +48,7 @@ def tiny_pieces(monkeypatch):
 
 
 @pytest.mark.parametrize("seed", range(150))
+@pytest.mark.slow
 def test_random_problems_raise_no_false_alarm(seed):
     problem = random_matmul(seed, most_terms=2**24)
     kernelproof.assert_correct(correct_kernel(problem), str(problem), seed=seed)
@@ -62,6 +63,7 @@ def test_ties_of_f32_in_a_wider_accumulator_raise_no_false_alarm(keys):
 @pytest.mark.parametrize("arrays", ["numpy", TORCH])
 @pytest.mark.parametrize("mode", [{}, {"reference": "full"}, {"compare": "host"}], ids=str)
 @pytest.mark.parametrize("seed", range(1000, 1025))
+@pytest.mark.slow
 def test_one_wrong_value_is_found_wherever_it_is(seed, mode, arrays, tiny_pieces):
     problem = random_matmul(seed, **SMALL)
     verdict = check(correct_kernel(problem, arrays), str(problem), arrays=arrays, **mode)
@@ -116,6 +118,7 @@ def test_a_wrong_batch_of_a_is_found(keys, quiet_numpy):
 
 
 @pytest.mark.parametrize("keys", ["k=1000", "k=32768", "k=1000,beta=1", "k=1000,alpha=0.7,layout=tt"])
+@pytest.mark.slow
 def test_tf32_is_a_fault_unless_declared(keys, quiet_numpy):
     def kernel(a, b, c=0, alpha=1):
         return alpha * plain_mutants.tf32(a, b) + c
@@ -140,6 +143,7 @@ def test_the_extremes_of_i8_are_tried():
 
 @pytest.mark.parametrize("layout", ["nn", "nnt"])
 @pytest.mark.parametrize("place", [(0, 0, 0), (1, 2100, 2048), (1, 0, 2048), (0, 2100, 0)], ids=str)
+@pytest.mark.slow
 def test_one_wrong_value_among_rows_that_share_a_code(place, layout, quiet_numpy):
     def kernel(a, b, out):
         np.matmul(a, b, out=out)

@@ -182,6 +182,7 @@ def uncaught_twins(problem, axes, seed):
 
 
 @pytest.mark.parametrize(("line", "axes"), FREE_AXES.items(), ids=lambda value: str(value)[:60])
+@pytest.mark.slow
 def test_one_index_in_place_of_its_closest_twin_is_caught_in_every_operand(line, axes):
     assert uncaught_twins(parse_problem(f"{line},dtype=bf16"), axes, seed=1) == []
 
@@ -198,6 +199,7 @@ def test_one_index_in_place_of_its_closest_twin_is_caught_in_every_operand(line,
         ("conv:n=2,c=1,k=1,size=600x600,filter=1,bias=1,backward=bias", "grad", np.s_[0, :, 0, 0]),
     ],
 )
+@pytest.mark.slow
 def test_one_lost_term_of_a_long_sum_shows_in_a_single_bf16_output(line, name, lost):
     def without(x):
         x[lost] = 0

@@ -72,6 +72,7 @@ LONG_SUMS = [
 
 
 @pytest.mark.parametrize(("line", "which"), LONG_SUMS)
+@pytest.mark.slow
 def test_a_long_sum_that_loses_an_end_or_miscounts_a_chunk_is_caught(line, which):
     problem = parse_problem(line)
     assert check(miscounting(problem, None, 0), problem)
@@ -97,6 +98,7 @@ def test_a_statistic_too_long_for_the_promise_says_which_loss_shows():
 
 
 @pytest.mark.parametrize("lost", [0, 54321, -1])
+@pytest.mark.slow
 def test_a_parameters_gradient_that_loses_one_of_many_rows_is_caught(lost):
     problem = parse_problem("rms_norm:rows=200000,cols=4,dtype=bf16,backward=weight")
 

@@ -158,6 +158,7 @@ def test_lint_of_rules_alone_and_against_cases(tmp_path):
     assert sorted(set(against) - set(alone)) == [(4, "shadowed-rule"), (9, "dead-rule")]
 
 
+@pytest.mark.slow
 def test_lint_of_the_real_files(real_data):
     def codes(name, **options):
         return [(each.place.rpartition("/")[2], each.code) for each in findings(real_data / name, **options)]

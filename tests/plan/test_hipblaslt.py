@@ -46,6 +46,7 @@ def real(real_data):
     return cases, json.loads((folder / "ORACLE.json").read_text())
 
 
+@pytest.mark.slow
 def test_the_real_suite_gives_every_count_of_upstreams_generator(real, real_data):
     cases, oracle = real
     detail = oracle["hipblaslt_gtest.yaml_detail"]
@@ -109,6 +110,7 @@ def test_the_id_of_a_real_case_is_its_problem_as_we_spell_it(real):
     assert {str(parse_problem(problem)) for problem in problems} == problems
 
 
+@pytest.mark.slow
 def test_a_sample_of_the_real_quick_cases_passes(cli, real_data, tmp_path):
     done = cli("run", real_data / "hipblaslt-2024", "-k", "#quick/", "--shard", "1/40", "--device", "cpu", "--out", "r")
     assert done.returncode == 0, done.stdout

@@ -131,7 +131,6 @@ def run(cli, tmp_path):
     return with_rules
 
 
-@pytest.mark.slow
 def test_rules_for_a_gtest_program_on_the_detected_chip(run, faulty, tmp_path):
     path = f"{program(tmp_path / 'bin', 'rocminfo', rocminfo(('gfx1250-strict', 0)))}:{os.environ['PATH']}"
     rules = [
@@ -153,7 +152,6 @@ def test_rules_for_a_gtest_program_on_the_detected_chip(run, faulty, tmp_path):
     assert '"target": "gfx1250-strict"' in (tmp_path / "r/run.json").read_text()
 
 
-@pytest.mark.slow
 def test_rules_excuse_no_more_than_they_say(run, cli, faulty):
     rules = [
         "{when: {id: '*0'}, xfail: fixed since}",
@@ -167,7 +165,6 @@ def test_rules_excuse_no_more_than_they_say(run, cli, faulty):
     assert cli("run", "--gtest", faulty, "--out", "r", "--resume", CASES="3").returncode == 2
 
 
-@pytest.mark.slow
 def test_an_excuse_survives_a_merge_and_is_not_run_again(run, cli, faulty):
     for shard in (1, 2):
         arguments = ("--gtest", faulty, "--shard", f"{shard}/2")
@@ -196,6 +193,7 @@ def test_rules_for_kernel_cases(run, tmp_path):
     assert lines[problems[2]]["reason"] == "run with backend=numpy repeat=2: the plain path"
 
 
+@pytest.mark.slow
 def test_rules_for_a_pytest_suite(run, tmp_path):
     (tmp_path / "test_it.py").write_text("def test_a(): pass\ndef test_b(): assert 0\ndef test_c(): assert 0\n")
     rules = [
@@ -229,7 +227,6 @@ def test_c(): pass
     assert (done.returncode, outcomes) == (1, {"a": "xfailed", "b": "failed", "c": "passed"})
 
 
-@pytest.mark.slow
 def test_an_xfail_does_not_excuse_a_test_that_was_never_called(run, tmp_path):
     (tmp_path / "test_it.py").write_text("import no_such_module")
     (tmp_path / "mine.py").write_text("def kernel(x): pass")
@@ -238,7 +235,6 @@ def test_an_xfail_does_not_excuse_a_test_that_was_never_called(run, tmp_path):
     assert [line["outcome"] for line in lines.values()] == ["failed", "failed"]
 
 
-@pytest.mark.slow
 def test_a_symptom_excuses_only_its_own_failures_and_lets_a_pass_be(run):
     cases = ("matmul:m=128,n=4,k=65", "matmul:m=129,n=40,k=65")
     arguments = (*cases, "--backend", f"{EXAMPLES}/kernels.py:tiled_with_bug", "--device", "cpu", "--triage", 0)
@@ -247,7 +243,6 @@ def test_a_symptom_excuses_only_its_own_failures_and_lets_a_pass_be(run):
     assert [line["outcome"] for line in run(rules, *arguments, out="s")[1].values()] == ["passed", "xfailed"]
 
 
-@pytest.mark.slow
 def test_the_symptom_of_a_crash_is_its_signal(run, tmp_path):
     (tmp_path / "dies.py").write_text("import os\ndef kernel(a, b):\n    os.abort()\n")
     arguments = ("matmul:m=2,n=2,k=2", "--backend", "dies.py:kernel", "--device", "cpu", "--triage", 0)

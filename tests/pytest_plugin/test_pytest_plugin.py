@@ -74,6 +74,7 @@ def plain_pytest(tmp_path):
 
 
 @pytest.mark.parametrize("workers", [[], ["-n", "2"]], ids=["alone", "xdist"])
+@pytest.mark.slow
 def test_marks_rules_and_the_fixture(plain_pytest, workers):
     if workers:
         pytest.importorskip("xdist")

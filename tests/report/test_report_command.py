@@ -54,7 +54,6 @@ def test_a_failed_send_warns_without_the_url(server, tmp_path):
     assert "/200" not in [path for path, _ in received]
 
 
-@pytest.mark.slow
 def test_a_team_with_only_logs_gets_a_nightly_report(cli, faulty, tmp_path, server):
     def night(name, faults):
         for index in "01":

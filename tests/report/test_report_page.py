@@ -10,6 +10,8 @@ from made_up_runs import HOSTILE, a_run, hostile_report, report_of, saved
 from kernelproof.report.reporting import build_report, render
 from kernelproof.results.outcome import OnBase, Outcome, Picture, Result
 
+pytestmark = pytest.mark.slow
+
 
 @pytest.fixture(scope="module")
 def browser():
@@ -43,7 +45,6 @@ def show(browser, tmp_path):
     assert not trouble
 
 
-@pytest.mark.slow
 def test_the_page_searches_groups_draws_and_remembers(show, tmp_path):
     for days, outcome in ((3, "passed"), (2, "failed"), (1, "passed")):
         saved(a_run({"edge1": outcome, "case7": "failed"}, days_ago=days), tmp_path / "history" / str(days))

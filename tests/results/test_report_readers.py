@@ -233,6 +233,7 @@ def test_a_quiet_pytest_log_names_its_failures_and_counts_the_rest(run_pytest, r
     assert (counts["passed"], counts["skipped"], counts["xfailed"], run.incidents) == (4, 1, 1, [])
 
 
+@pytest.mark.slow
 def test_a_dead_xdist_worker_is_a_crash_in_the_log_and_the_xml(run_pytest, read, project):
     expected = VERDICTS | {"tests/test_a.py::test_die": "crashed"}
     run = read(run_pytest("tests -v -n2 --junitxml=xdist.xml", DIE="1"))

@@ -20,6 +20,7 @@ def test_it(number):
 """
 
 
+@pytest.mark.slow
 def test_pytests_behind_a_slow_one_move_to_an_idle_worker(cli, tmp_path):
     (tmp_path / "test_it.py").write_text(STUCK_FIRST)
     done = cli("run", "--pytest", ".", "-j", 2, "--timeout", 30, "--triage", 0)

@@ -75,7 +75,6 @@ def test_each_property_gives_ctests_own_verdict(add, run, tmp_path):
     assert b"1 tests failed out of 1" in again.stdout
 
 
-@pytest.mark.slow
 def test_a_failure_in_ctests_xml_has_a_reason_and_a_command(add, cli, faulty, tmp_path):
     add("cases", [faulty], ENVIRONMENT="FAULTS=fail@2,fail@3")
     add("silent", "false")

@@ -34,6 +34,7 @@ def run(cli, faulty, tmp_path):
         *((fault, None) for fault in ("liarpass", "death", "orphan", "daemon")),
     ],
 )
+@pytest.mark.slow
 def test_a_fault_is_blamed_on_its_own_test_and_the_rest_pass(run, fault, outcome, printer, faulty):
     code, outcomes, _ = run("--timeout", 1 if fault == "hang" else 60, FAULTS=f"{fault}@3", WITH=printer)
     assert outcomes == ({"Many.Case3": outcome} if outcome else {})
@@ -92,6 +93,7 @@ def test_a_skip_in_a_suites_set_up_is_no_failure(run, printer):
 
 @PRINTERS
 @pytest.mark.parametrize("trouble", ["GlobalFails", "GlobalSkips", "HangAtStart"])
+@pytest.mark.slow
 def test_nothing_passes_when_nothing_ran(run, trouble, printer):
     code, outcomes, _ = run("--startup-timeout", 1.5, WITH=f"{trouble},{printer}")
     assert (code, outcomes) == (1, {f"Many.Case{number}": "not-run" for number in range(10)})
@@ -101,6 +103,7 @@ def test_nothing_passes_when_nothing_ran(run, trouble, printer):
 @pytest.mark.parametrize(
     "trouble", ["TearDownFails", "TearDownCrashes", "CrashAtEnd", "HangAtEnd", "ExitAtEnd", "Exit7"]
 )
+@pytest.mark.slow
 def test_a_bad_end_that_no_test_explains_fails_the_run(run, trouble, printer, tmp_path):
     code, outcomes, printed = run("--timeout", 1, WITH=f"{trouble},{printer}")
     assert (code, outcomes) == (1, {})
@@ -203,6 +206,7 @@ def test_googletests_samples_give_the_counts_of_a_direct_run(cli, gtest_build, t
 
 
 @pytest.mark.parametrize("arguments", ["", "--terse_output"])
+@pytest.mark.slow
 def test_sample_9s_hidden_failure_is_reported(cli, gtest_build, arguments, tmp_path):
     program = gtest_build.compile("sample9", SOURCES / "samples/sample9_unittest.cc")
     assert subprocess.run([program, arguments], capture_output=True, check=False).returncode == 0

@@ -72,6 +72,7 @@ def test_a_gtest_program_that_finds_the_sdks_library_first(prefixes, gtest_build
 
 
 @pytest.mark.parametrize("how", ["late", "closed again", "child", "child with no environment"])
+@pytest.mark.slow
 def test_another_copy_is_seen_however_it_comes(prefixes, run_pytest, how):
     stray = CALL.format(prefixes["sdk"])
     line = {
@@ -84,13 +85,13 @@ def test_another_copy_is_seen_however_it_comes(prefixes, run_pytest, how):
     assert (done.returncode, f"it loaded {prefixes['sdk']}.0" in done.stdout) == (1, True)
 
 
-@pytest.mark.slow
 def test_loading_nothing_is_no_pass(prefixes, run_pytest):
     done = run_pytest("pass")
     assert (done.returncode, "none of the libraries" in done.stdout) == (1, True)
 
 
 @pytest.mark.parametrize(("folder", "code"), [("gfx942", 1), ("gfx950", 0)])
+@pytest.mark.slow
 def test_the_folder_that_it_read_is_audited(prefixes, run_pytest, tmp_path, folder, code):
     (tmp_path / f"install/lib/hipblaslt/library/{folder}/{SHARD}_{folder}.co").write_bytes(plain("gfx1201"))
     done = run_pytest(CALL.format(prefixes["install"]))
@@ -108,12 +109,12 @@ def test_it_needs_a_suite_and_a_prefix_with_libraries(cli, arguments):
 
 
 @pytest.mark.parametrize(("folder", "code"), [("install", 0), ("sdk", 1)])
+@pytest.mark.slow
 def test_a_relative_path_is_from_the_processs_own_folder(prefixes, run_pytest, folder, code):
     command = [sys.executable, "-c", CALL.format("lib/libhipblaslt.so")]
     assert run_pytest(f"subprocess.run({command}, cwd={folder!r}, check=True)").returncode == code
 
 
-@pytest.mark.slow
 def test_a_link_to_the_sdks_library_is_not_the_prefixs(prefixes, run_pytest, tmp_path):
     (link := tmp_path / "install/lib/libhipblaslt.so").unlink()
     link.symlink_to(prefixes["sdk"])
@@ -125,6 +126,7 @@ def test_a_link_to_the_sdks_library_is_not_the_prefixs(prefixes, run_pytest, tmp
 
 @pytest.mark.skipif(not why_no_gpu(), reason="there is a GPU")
 @pytest.mark.parametrize(("chip", "code"), [("gfx942", 0), ("gfx950", 1)])
+@pytest.mark.slow
 def test_it_must_read_the_kernels_of_the_jobs_chip(prefixes, tmp_path, chip, code):
     gpus = fake_gpus(tmp_path / "bin", (chip, 1))
     (tmp_path / "test_it.py").write_text(f"def test(): {CALL.format(prefixes['install'])}")

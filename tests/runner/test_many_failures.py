@@ -36,6 +36,7 @@ def test_60_failures_take_few_processes(run, numbers, printer):
 
 
 @pytest.mark.parametrize(("sticky", "victim"), [(1, 199), (61, 62), (100, 130), (4, 95)])
+@pytest.mark.slow
 def test_the_one_victim_of_a_sticky_error_is_found_among_many_failures(run, sticky, victim, tmp_path):
     # The device is lost only for the victim. The other failures and the passes do not show it.
     failures = dict.fromkeys(range(0, 180, 6), "hostfail") | {sticky: "sticky"}
@@ -56,6 +57,7 @@ def test_a_failed_tear_down_counts_unless_a_sticky_error_explains_it(run, tmp_pa
     assert len((tmp_path / "run/incidents.jsonl").read_text().splitlines()) == errors
 
 
+@pytest.mark.slow
 def test_many_pytest_failures_share_processes_too(cli, tmp_path):
     (tmp_path / "test_it.py").write_text(
         "import pytest\nopen('starts', 'a').write('x')\n"
@@ -66,7 +68,6 @@ def test_many_pytest_failures_share_processes_too(cli, tmp_path):
     assert (tmp_path / "starts").stat().st_size < 8  # The listing, the batch and three rounds, on a quiet host.
 
 
-@pytest.mark.slow
 def test_max_failures_stops_early_as_incomplete_and_can_be_resumed(cli, faulty, tmp_path):
     arguments = ["run", "--gtest", faulty, "--out", "run", "--triage", 0]
     broken = {"CASES": "40", "EVERY": "slowfail", "SLOW_MS": "20", "STARTUP_MS": "100"}
@@ -160,7 +161,6 @@ def test_the_name_of_a_variable_stays_text_too(tmp_path):
     assert not list(tmp_path.iterdir())
 
 
-@pytest.mark.slow
 def test_the_command_of_a_kernel_case_fails_again(cli, tmp_path):
     (tmp_path / "k.py").write_text("def wrong(a, b): return a @ b + 1")
     flags = ("--backend", "k.py:wrong", "--seed", 5, "--declare", "tf32", "--triage", 0, "--device", "cpu")

@@ -76,6 +76,7 @@ def run(cli, tmp_path):
         ("def test_it(capfd): print('x'); assert capfd.readouterr().out == 'x\\n'", None),
     ],
 )
+@pytest.mark.slow
 def test_a_fault_is_blamed_on_its_own_test_and_the_rest_pass(run, source, outcome):
     code, outcomes = run(source, "--timeout", 2, suite="test_it.py -x")
     assert outcomes == ({"test_it": outcome} if outcome else {})
@@ -98,6 +99,7 @@ def test_a_file_that_is_not_collected_fails_and_the_others_run(run, tmp_path):
 
 
 @pytest.mark.parametrize("ending", ["os.abort", "lambda: os._exit(5)"])
+@pytest.mark.slow
 def test_a_bad_end_after_the_last_test_fails_the_run(run, ending):
     assert run(f"def test_it(): import atexit; atexit.register({ending})") == (1, {})
 
@@ -144,11 +146,13 @@ def test_another_interpreter_folder_and_environment(cli, tmp_path):
 
 
 @pytest.mark.parametrize("arguments", ["--no-such-flag", "no_such_file.py", "-k nothing"])
+@pytest.mark.slow
 def test_an_empty_or_wrong_selection_is_exit_3(cli, tmp_path, arguments):
     (tmp_path / "test_it.py").write_text(PRELUDE)
     assert cli("run", f"--pytest={arguments}").returncode == 3
 
 
+@pytest.mark.slow
 def test_an_idle_worker_takes_over_from_a_busy_one(run, tmp_path):
     source = """
     @pytest.mark.parametrize("number", range(40))

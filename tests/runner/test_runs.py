@@ -42,7 +42,6 @@ def interrupt(arguments, folder, when, **environment):
     return process.returncode
 
 
-@pytest.mark.slow
 def test_an_interrupted_tear_down_is_not_green(cli, faulty, tmp_path):
     def all_passed():
         return (tmp_path / "run/results.jsonl").exists() and (tmp_path / "run/results.jsonl").read_text().count(
@@ -247,6 +246,7 @@ def test_rerun_failed_runs_what_did_not_pass(cli, faulty, tmp_path):
     assert cli("run", "--gtest", faulty, "--rerun-failed", "second").returncode == 3
 
 
+@pytest.mark.slow
 def test_rerun_failed_loses_no_earlier_failure(cli, faulty, tmp_path):
     (tmp_path / "test_it.py").write_text("import no_such_module")
     cli("run", "--pytest", ".", "--gtest", faulty, "--out", "first", "--triage", 0, WITH="Exit7")
@@ -257,6 +257,7 @@ def test_rerun_failed_loses_no_earlier_failure(cli, faulty, tmp_path):
     assert cli("run", "--gtest", faulty, "--rerun-failed", "first", WITH="Exit7").returncode == 1
 
 
+@pytest.mark.slow
 def test_a_journal_that_cannot_grow_is_a_clear_error_and_can_be_resumed(cli, tmp_path):
     (tmp_path / "test_it.py").write_text(
         "import pytest\n@pytest.mark.parametrize('n', range(200))\ndef test_it(n): pass"

@@ -12,6 +12,7 @@ from kernelproof.plan.shards import select_shard
 
 
 @given(tests=st.lists(st.text(), unique=True), count=st.integers(1, 16), order=st.randoms())
+@pytest.mark.slow
 def test_each_test_lands_in_exactly_one_shard_however_a_host_lists_them(tests, count, order):
     shards = [select_shard(order.sample(tests, len(tests)), index, count) for index in range(1, count + 1)]
     assert sorted(chain.from_iterable(shards)) == sorted(tests)
@@ -24,6 +25,7 @@ def shards(cli, faulty):
         cli("run", "--gtest", faulty, "--shard", f"{index}/3", "--out", f"s{index}", "--triage", 0, FAULTS="segv@4")
 
 
+@pytest.mark.slow
 def test_merged_shards_are_one_run(cold_starts, cli, shards, tmp_path):
     assert cli("merge", "s3", "s1", "s2", "--out", "all").returncode == 1
     assert (len(by_id(tmp_path / "all")), not_passed(tmp_path / "all")) == (10, {"Many.Case4": "crashed"})
@@ -36,7 +38,6 @@ def test_what_a_dead_shard_never_reached_is_not_run(cli, shards, tmp_path):
     assert list(not_passed(tmp_path / "all").values()).count("not-run") == 3
 
 
-@pytest.mark.slow
 def test_merge_refuses_a_missing_shard_a_duplicate_and_another_plan(cli, faulty, shards, tmp_path):
     cli("run", "--gtest", faulty, "--shard", "3/3", "--out", "other", CASES="11")
     for name in ("copy", "twice", "damaged", "future"):

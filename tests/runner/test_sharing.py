@@ -28,6 +28,7 @@ def test_it():
 @pytest.mark.parametrize(
     ("flags", "divisor"), [((), 1), (("-j", 2), 2), (("--runners", 2), 2), (("--env", "OPENBLAS_NUM_THREADS=1"), None)]
 )
+@pytest.mark.slow
 def test_the_thread_budget_reaches_a_real_blas(cli, tmp_path, monkeypatch, flags, divisor):
     for name in sharing._POOLS:
         monkeypatch.delenv(name, raising=False)

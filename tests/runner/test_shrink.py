@@ -13,6 +13,8 @@ from kernelproof.verify.bound_backend import BoundBackend
 from kernelproof.verify.options import Options
 from kernelproof.verify.scripts import write_script
 
+pytestmark = pytest.mark.slow
+
 KERNELS = """
 import os, time
 import numpy as np
@@ -89,7 +91,6 @@ def test_it_shrinks_other_faults_than_wrong_values(shrink, kernel, keys, smalles
     assert sign in found["script_output"]
 
 
-@pytest.mark.slow
 def test_a_hang_and_a_spent_budget_still_give_a_script(cold_starts, shrink):
     found = json.loads(shrink("hangs", "m=3,n=1,k=1", "--timeout", 1, "--budget", 0).stdout)
     assert (found["problem"], found["finished"], found["script_shows_it"]) == (found["given"], False, True)

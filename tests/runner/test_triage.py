@@ -25,7 +25,6 @@ def test_triage_stays_within_its_budget(cli, faulty, tmp_path):
     assert {line["triage"] for line in journal(tmp_path / "run")} == {"not rerun: the triage budget was spent"}
 
 
-@pytest.mark.slow
 def test_a_base_build_says_whether_a_failure_is_new(cli, faulty, tmp_path):
     base = tmp_path / "base"
     base.write_text(f'#!/bin/sh\nCASES=5 FAULTS=fail@2 exec {faulty} "$@"\n')

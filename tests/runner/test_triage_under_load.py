@@ -99,6 +99,7 @@ def forking_python(folder):
 NO_TORCH = "raise ModuleNotFoundError(name='torch')"
 
 
+@pytest.mark.slow
 def test_a_failure_that_returns_under_load_is_named_in_every_report(under_load, cli, tmp_path):
     returns = f"returns under load: fails in 1 of 1 {BESIDE}"
     assert under_load() == returns
@@ -128,6 +129,7 @@ with gpu_lock(), open("locks/GPU-b.lock") as lock, pytest.raises(BlockingIOError
 """
 
 
+@pytest.mark.slow
 def test_load_and_rerun_share_one_gpu_and_one_turn_on_it(under_load):
     said = under_load("-j", 2, "--triage", 2, "--gpu-lock", "locks", UNDER_LOAD=SHARES_GPU_AND_TURN)
     assert said == f"does not return under load: passes in 2 of 2 {BESIDE}"
@@ -152,6 +154,7 @@ def test_no_load_starts_in_another_jobs_turn(under_load, tmp_path):
         ({"UNDER_LOAD": "os.kill(int(pid), 9); time.sleep(0.3)"}, (), "the load ended early, with signal SIGKILL"),
     ],
 )
+@pytest.mark.slow
 def test_without_load_triage_says_why(under_load, variables, flags, reason):
     assert under_load(*flags, **variables).startswith(f"not tried under load: {reason}")
 
@@ -161,6 +164,7 @@ def test_without_load_triage_says_why(under_load, variables, flags, reason):
     ("mode", "said"),
     [(0, "returns under load"), (3, "not tried under load: the GPU is in an exclusive compute mode")],
 )
+@pytest.mark.slow
 def test_a_gpu_that_takes_one_process_gets_no_load(under_load, tmp_path, mode, said):
     source = (
         f"void cuInit() {{}} void cuDeviceGetAttribute(int* value, int what) {{ if (what == 20) *value = {mode}; }}"
@@ -177,6 +181,7 @@ def test_without_a_gpu_load_is_not_mentioned(under_load, tmp_path):
 
 
 @pytest.mark.parametrize("stop", [signal.SIGTERM, signal.SIGKILL])
+@pytest.mark.slow
 def test_the_suites_interpreter_stands_in_and_its_load_ends_with_the_run(host, tmp_path, stop):
     waits = "pathlib.Path('rerun').touch(); os.read(os.open('fifo', os.O_RDONLY), 1)"
     os.mkfifo(tmp_path / "fifo")

@@ -11,6 +11,8 @@ from support import EXAMPLES, journal
 from test_scrub import BENCH, BENCH_ROW, TENSILE, TENSILE_ROW, planted
 from test_scrub_numbers import random_sentence
 
+pytestmark = pytest.mark.slow
+
 # Each has the mark in it, as has every measurement of the logs once `planted` has made those sevens.
 MARK = re.compile("7{3}|7[.]7")
 SECRETS = [
@@ -66,7 +68,6 @@ def log(request):
     return "\n".join(path.read_text() for path in paths)
 
 
-@pytest.mark.slow
 def test_no_secret_survives_in_any_output(log, tmp_path, cli):
     lines, draw, job = list(planted(log)), random.Random(0), Job(tmp_path)
     stretches = [damaged(lines, draw) for _ in range(60)]
@@ -110,7 +111,6 @@ def talks(a, b):
 """
 
 
-@pytest.mark.slow
 def test_no_number_in_free_text_survives_in_any_output(tmp_path, cli):
     draw, job, summary = random.Random(0), Job(tmp_path), tmp_path / "summary.md"
     (tmp_path / "logs").mkdir()

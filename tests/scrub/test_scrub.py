@@ -211,6 +211,7 @@ def test_no_measurement_survives_cut_rows():
     assert_nothing_survives((BENCH + BENCH_ROW * 2 + TENSILE + TENSILE_ROW * 2) * 2, 3000)
 
 
+@pytest.mark.slow
 def test_no_measurement_survives_in_real_logs(real_data):
     logs = [*sorted(real_data.glob("rocm-libraries-2026/*.log")), real_data / "rocblas-bench/gemm_gfx90a.csv"]
     assert_nothing_survives("".join(log.read_text() for log in logs[:-1]) * 2, 1500)
@@ -351,7 +352,6 @@ def test_a_pattern_only_ever_takes_more_away(pieces):
     assert "word" not in with_one
 
 
-@pytest.mark.slow
 def test_the_variables_patterns_hold_wherever_text_is_given_out(cli, tmp_path):
     (tmp_path / "a.log").write_text("[ RUN      ] A.falcon\n")
     (tmp_path / "kernelproof.yaml").write_text("version: 1\nsteps: [{name: a, run: 'kernel=falcon; echo a$kernel'}]")

@@ -61,6 +61,7 @@ def last(tensor):
 
 @pytest.mark.parametrize("line", PROBLEMS)
 @pytest.mark.usefixtures("fused_check")
+@pytest.mark.slow
 def test_a_correct_variant_gets_each_call_once_and_no_damage_is_missed(line, fused_engine):
     problem = parse_problem(line)
     kernels = {"right": counted(good := on_any_arrays(problem, fused_engine.device))}
@@ -122,6 +123,7 @@ def test_a_fault_that_does_not_come_again_still_fails(fused_check, fused_engine)
     assert all(text in str(found) for text in ("1 of 3 runs", "repeats 2", "out[0, 8] ="))
 
 
+@pytest.mark.slow
 def test_a_race_in_one_of_300_variants_is_named(fused_check, fused_engine):
     line, draw = "matmul:m=16,n=16,k=8", random.Random(0)
 

@@ -171,6 +171,7 @@ def routing(scores="bf16[24,4] finite"):
 
 
 @pytest.mark.parametrize("problem", [routing, lambda: routing("i32[24,4] 0..3")], ids=["floats", "many ties"])
+@pytest.mark.slow
 def test_a_reference_whose_inner_sizes_depend_on_rounding_passes_a_right_kernel(torch, problem):
     problem = problem()
     right = kernelproof.check(routed_densely, problem)

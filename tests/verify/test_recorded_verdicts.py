@@ -16,6 +16,8 @@ from kernelproof.numerics.formats import FORMATS
 from kernelproof.ops import REGISTRY, parse_problem
 from kernelproof.verify.selftest import all_mutants
 
+pytestmark = pytest.mark.slow
+
 RECORD = json.loads(Path(__file__).with_name("recorded_verdicts.json").read_text(encoding="utf-8"))
 # The parts of a cause that change with the data, by the mutant's name. All its other numbers must hold.
 MASKS = {
@@ -58,7 +60,6 @@ def test_a_mutant_gets_its_recorded_verdict(number, seed, quiet_numpy):
     assert recorded_form(mutant.what, verdict) in RECORD[mutant.what][verdict.problem], verdict
 
 
-@pytest.mark.slow
 def test_selftest_catches_every_kind_and_passes_every_correct_kernel(cli):
     done = cli("selftest", "--json")
     rows = [json.loads(line) for line in done.stdout.splitlines()]

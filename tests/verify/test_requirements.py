@@ -92,6 +92,7 @@ def test_a_sum_that_depends_on_the_batch_is_found(kernel, keys):
         "attention:batch=3,heads=2,len=5,dim=4,mask=bool,mask_axes=bk",
     ],
 )
+@pytest.mark.slow
 def test_every_operation_can_meet_the_requirements(line, cli):
     done = cli("run", line, "--backend", "numpy", "--require", "batch-invariant,deterministic,bounds")
     assert done.returncode == 0, done.stdout
