@@ -1,4 +1,4 @@
-"""How far a correct kernel's sum may lie from the true one. docs/explanation/method.md explains the terms."""
+"""How far a correct kernel's sum may lie from the true one. docs/explanation/bounds.md explains the terms."""
 
 import math
 from typing import NamedTuple

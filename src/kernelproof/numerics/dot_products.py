@@ -1,6 +1,6 @@
 """The right value of alpha·Σa·b + beta·c + bias, and its bound. Matmuls and convolutions are made of these.
 
-docs/explanation/method.md explains the terms of the bound, and docs/explanation/measurements.md has the margins over
+docs/explanation/bounds.md explains the terms of the bound, and docs/explanation/measurements.md has the margins over
 correct kernels.
 """
 

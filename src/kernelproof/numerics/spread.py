@@ -1,4 +1,4 @@
-"""Judge the errors of many values together. docs/explanation/method.md derives the tests.
+"""Judge the errors of many values together. docs/explanation/bounds.md derives the tests.
 
 A bound must hold for the unluckiest value, so it is wide. A mean over thousands of values strays far less, and shows a
 truncating cast, a narrow accumulator or a small factor that leaves every single value within its bound.

@@ -1,4 +1,7 @@
-"""How an operation describes its part of the built-in suites. docs/explanation/method.md numbers the kinds of fault."""
+"""How an operation describes its part of the built-in suites.
+
+docs/explanation/blind-spots.md numbers the kinds of fault.
+"""
 
 import itertools
 from collections.abc import Iterable, Sequence

@@ -1,6 +1,6 @@
 """Attention and its gradients in fp64, and how far a correct kernel may be from them.
 
-Arrays are [head of K, query head in its group, query code or key, feature]. docs/explanation/method.md explains the
+Arrays are [head of K, query head in its group, query code or key, feature]. docs/explanation/bounds.md explains the
 terms.
 
 Each weight p has a relative error: that of its logit, of its rounding to the input's type, and of the sums that it

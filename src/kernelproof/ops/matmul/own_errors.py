@@ -2,7 +2,7 @@
 
 That bound must allow each addition to err in one direction, as happens with constant data and on matrix units that
 truncate. In a long sum this leaves room for whole faults. So the errors of some outputs are searched for patterns that
-no order of summation leaves. docs/explanation/method.md explains the three tests.
+no order of summation leaves. docs/explanation/bounds.md explains the three tests.
 """
 
 import enum

@@ -1,4 +1,4 @@
-"""A norm in fp64, and how far a correct kernel may be from it. docs/explanation/method.md explains the terms."""
+"""A norm in fp64, and how far a correct kernel may be from it. docs/explanation/bounds.md explains the terms."""
 
 import functools
 import math
