@@ -172,9 +172,9 @@ def test_a_cases_step_does_not_fall_back_on_numpy(job):
 @pytest.mark.slow
 def test_a_torch_step_does_not_fall_back_on_the_cpu(job):
     pytest.importorskip("torch")
-    step = f"{{name: gemm, cases: '{ONE_CASE}', backend: [numpy, torch]}}"
+    step = f"{{name: gemm, cases: '{ONE_CASE}', backend: [numpy, 'torch:math']}}"
     assert job.run(f"steps: [{step}]") == 3
-    assert "would be checking torch on the CPU" in job.stdout
+    assert "would be checking torch:math on the CPU" in job.stdout
 
 
 def test_every_report_names_the_backend_and_the_device(job, cli):

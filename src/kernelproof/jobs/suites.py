@@ -177,4 +177,4 @@ def _needs_gpu(backend: str | None, step: Kernels, job: Job) -> bool:
         return False
     if step.arrays:
         return step.arrays == "torch"
-    return backend is None or (backend.startswith("torch") and ":" not in backend)
+    return backend is None or (backend.startswith("torch") and ".py:" not in backend)
