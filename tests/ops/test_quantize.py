@@ -12,6 +12,8 @@ from kernelproof.numerics.packing import unpack
 from kernelproof.ops import parse_problem
 from kernelproof.ops.mutation import zeroing
 from kernelproof.ops.quantize.numpy_kernel import Design, kernel
+from kernelproof.verify.bound_backend import BoundBackend
+from kernelproof.verify.options import Options
 
 pytestmark = pytest.mark.usefixtures("quiet_numpy")
 
@@ -106,6 +108,16 @@ def test_a_kernel_may_write_column_major_scales_and_meets_the_requirements():
 def test_expanded_rows_follow_their_scales_on_a_gpu(fused_check, fused_engine):
     line = "quantize:rows=300,cols=70,dtype=bf16,out=f8e4m3,scale=1x32"
     assert fused_check(on_any_arrays(parse_problem(line), fused_engine.device), line)
+
+
+@pytest.mark.gpu
+@pytest.mark.parametrize(
+    "keys", ["scale=tensor", "out=i8,scale=row", "scale=128x128", "scale=mx", "scale=mx,exponent=up"]
+)
+def test_torchs_casts_pass_on_a_gpu(keys):
+    problem = parse_problem(f"quantize:rows=300,cols=200,dtype=bf16,{keys}")
+    verdict = BoundBackend.choose("torch", "cuda", None).check(problem, Options())
+    assert verdict.passed, verdict
 
 
 @pytest.mark.parametrize(

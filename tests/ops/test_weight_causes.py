@@ -79,6 +79,18 @@ def test_declared_partials_hide_no_misread_zero_point():
     assert check(misread(zeros_b=lambda zeros: np.maximum(zeros, -127))(problem), problem).wrong
 
 
+def test_a_narrow_accumulator_is_cheaper_arithmetic():
+    def in_f16(a, b, scale_b):
+        weights = (b.astype("f4") - 8) * scale_b.astype("f4")
+        parts = zip(np.split(a.astype("f4"), 8, 1), np.split(weights, 8), strict=True)
+        return sum((left @ right).astype("f2") for left, right in parts)
+
+    verdict = check(in_f16, "matmul:m=17,n=64,k=128,dtype=f16,dtype_b=u4,scale_b=row")
+    assert "scales that are powers of two" in verdict.reason
+    assert verdict.cause.endswith("declare it with partials=")
+    assert verdict.findings.declaration == "partials"
+
+
 @pytest.mark.parametrize(
     ("side", "kept", "taken_for", "cause"),
     [

@@ -124,6 +124,22 @@ def test_torchs_own_kernels_agree_with_our_conventions(keys):
     assert verdict.passed, verdict
 
 
+@pytest.mark.gpu
+@pytest.mark.parametrize(
+    "keys",
+    [
+        "m=5,n=80,k=256,dtype=bf16,dtype_b=u4,scale_b=1x32,zeros_b=1,pack=1",
+        "m=70,n=24,k=384,dtype=bf16,dtype_b=i4,scale_b=1x128,layout=nt",
+        "m=5,n=80,k=202,dtype=bf16,dtype_b=i8,scale_b=row,layout=nt",
+        "n=144,k=272,dtype=f8e4m3,groups=1+0+130,layout=nt,scale=row",
+        "m=48,n=80,dtype=f8e4m3,groups=32+272,group_axis=k,layout=nt,scale=row",
+    ],
+)
+def test_torchs_own_kernels_pass_on_a_gpu(keys):
+    verdict = BoundBackend.choose("torch", "cuda", None).check(parse_problem(f"matmul:{keys}"), Options())
+    assert verdict.passed, verdict
+
+
 @pytest.mark.parametrize("side", "ab")
 def test_a_sparse_operand_has_every_pattern_and_no_other(side):
     problem, seen = parse_problem(f"matmul:m=20,n=20,k=8256,dtype=f16,sparse={side}"), set()

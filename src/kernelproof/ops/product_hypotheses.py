@@ -256,8 +256,8 @@ class Inquiry:
                     return _few_bits(bits, more)
         return None
 
-    def few_bits(self) -> Cause | None:
-        """Errors that are small beside the terms, as rounding errors are."""
+    def few_bits(self, keys: str = "acc= or partials=") -> Cause | None:
+        """Errors that are small beside the terms, as rounding errors are. `keys` can declare such arithmetic."""
         size = np.hypot(self.arithmetic.alpha * np.linalg.norm(self._terms, axis=1), self._addend)
         relative = math.sqrt(np.mean((self.error / np.maximum(size, abs(self._got))) ** 2))
         if not 0 < relative < 1 / 16 or self.arithmetic.is_integer:
@@ -266,7 +266,7 @@ class Inquiry:
         if any(abs(abs(self.error) / part - 1).max() < 0.8 for part in terms):
             return None  # The errors are the size of one whole term, or of C, so they are no rounding errors.
         bits, narrowest = int(-math.log2(relative)), self.arithmetic.narrowest
-        advice = "; if so, and intended, declare it with acc= or partials=" if self.arithmetic.out.itemsize == 2 else ""
+        advice = f"; if so, and intended, declare it with {keys}" if self.arithmetic.out.itemsize == 2 else ""
         more = f", as when sums pass through a type narrower than {narrowest}{advice}"
         return _few_bits(bits, more, self._declaration_that_costs(relative))
 

@@ -14,6 +14,7 @@ from kernelproof.ops.evidence import WHOLE, Cause, Evidence
 from kernelproof.ops.product_hypotheses import FEWEST_SAMPLES, Inquiry, choose_values, describe_run
 from kernelproof.ops.weight_only_matmul.numpy_kernel import unpacked
 from kernelproof.ops.weight_only_matmul.problem import WeightOnlyMatmul
+from kernelproof.ops.weight_only_matmul.samples import POWERS
 
 _SWAPPED = Cause.named("the nibbles of each byte are swapped", ": the earlier term belongs in the low one")
 _SCALES_OF = "the scale of another group is used"
@@ -56,6 +57,9 @@ def explain(problem: WeightOnlyMatmul, evidence: Evidence) -> list[Cause]:
             or _lost_tile(inquiry)
             or inquiry.misplaced()
         )
+        # By this call, exact ones have shown that each weight is read rightly. What is left is the sum's rounding.
+        if not cause and evidence.sample and evidence.sample.call.distribution == POWERS:
+            cause = inquiry.few_bits("partials=")
     return list(filter(None, (inquiry.index_overflow(), cause)))
 
 
