@@ -77,6 +77,18 @@ expect:
   - when: {<<: *hopper, op: matmul, m: 1, layout: [nnt, ntt, tnt, ttt]}
     xfail: addmm gives cuBLAS a bad leading dimension for a column-major output of one row
     symptom: CUBLAS_STATUS_INVALID_VALUE
+  - when: {<<: *hopper, op: matmul, dtype: [f16, bf16], dtype_b: [i4, u4, i8], m: 0}
+    xfail: &empty_grid the kernels for integer weights are launched with an empty grid
+    symptom: invalid argument
+  - when: {<<: *hopper, op: matmul, dtype: [f16, bf16], dtype_b: i8, n: 0}
+    xfail: *empty_grid
+    symptom: invalid argument
+  - when: {<<: *hopper, op: matmul, dtype: [f16, bf16], dtype_b: i8, m: ">1048560"}
+    xfail: _weight_int8pack_mm is launched with too large a grid
+    symptom: invalid argument
+  - when: {<<: *hopper, op: matmul, dtype: [f16, bf16], dtype_b: i8}
+    xfail: _weight_int8pack_mm's offsets overflow at 2^31 elements
+    symptom: illegal memory access
   - when: {<<: *hopper, op: attention, dtype: [f16, bf16], scale: "<=0"}
     xfail: flash and cuDNN attention give NaN when the scale is not positive
     symptom: ["(flash): NaN where a number is due", "(cudnn): NaN where a number is due"]

@@ -53,6 +53,14 @@ def test_a_write_past_the_end_is_found():
     assert "just past its end" in check(kernel, "matmul:m=64,n=64,k=64", device="cuda").reason
 
 
+def test_an_unchecked_error_on_an_empty_problem_is_not_left_for_the_next_check():
+    def kernel(a, b, out):
+        torch.cuda.cudart().cudaHostUnregister(8)  # It fails, as the launch of an empty grid does.
+
+    assert "CUDA error" in check(kernel, "matmul:m=0,n=0,k=0", device="cuda").reason
+    kernelproof.assert_correct(matmul, "matmul:m=8,n=8,k=8", device="cuda")
+
+
 def test_a_kernel_may_use_its_own_stream_if_each_waits_for_the_other():
     def kernel(a, b, out):
         (side := torch.cuda.Stream()).wait_stream(torch.cuda.current_stream())

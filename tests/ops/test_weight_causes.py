@@ -45,6 +45,7 @@ FAULTS = [
     (U4, misread(zeros_b=lambda zeros: zeros + 1), "the zero points are one too large"),
     (U4, misread(zeros_b=lambda zeros: (zeros - 1) & 15), "the zero points are one too small"),
     (U4, misread(zeros_b=lambda zeros: np.full_like(zeros, 8)), "the zero points are ignored: 8 is"),
+    (U4, misread(zeros_b=lambda zeros: ((zeros - 1) & 15) + 1), "the zero point 0 is read as 16"),
     (U4, misread(zeros_b=of_next_group), "the zero point of another group is used: each group gets that of the next"),
     (U4, misread(zeros_b=of_next_group, scale_b=of_next_group), "the scale of another group is used, with its zero"),
     (LONG, misread(a=zeroing(np.s_[:, -1])), "1 term is missing: k = 8319"),
@@ -89,6 +90,21 @@ def test_a_narrow_accumulator_is_cheaper_arithmetic():
     assert "scales that are powers of two" in verdict.reason
     assert verdict.cause.endswith("declare it with partials=")
     assert verdict.findings.declaration == "partials"
+
+
+@pytest.mark.parametrize(
+    ("keys", "lost", "cause"),
+    [
+        ("n=32,k=4112,dtype=f8e4m3,layout=nt,scale=row", -1, "1 term is missing: k = 4111"),
+        ("n=140,k=2048,dtype=f8e4m3,scale=1x128,scale_b=128x128", np.s_[16:32], "16 terms are missing: k = 16 to 31"),
+        ("n=9,k=2048,dtype=bf16,layout=tt,pad_b=3", 0, "1 term is missing: k = 0"),
+        ("m=20,n=9,dtype=f8e4m3,group_axis=k,scale=tensor", -1, "1 term is missing: k = 17"),
+    ],
+)
+def test_terms_that_a_group_loses_are_no_cheaper_arithmetic(keys, lost, cause):
+    problem = parse_problem(f"matmul:groups=1+0+18,{keys}")
+    verdict = check(misreading(problem.op.numpy_kernel, a=zeroing(np.s_[:, lost]))(problem), problem)
+    assert verdict.cause.startswith(cause)
 
 
 @pytest.mark.parametrize(

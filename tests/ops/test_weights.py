@@ -9,7 +9,7 @@ import kernelproof
 from kernelproof import InputError, check
 from kernelproof.ops import REGISTRY, parse_problem
 from kernelproof.ops.matmul.mutants import misplacing
-from kernelproof.ops.mutation import misreading, through_f16, zeroing
+from kernelproof.ops.mutation import cut, misreading, through_f16, zeroing
 from kernelproof.ops.weight_only_matmul import mutants, numpy_kernel
 from kernelproof.plan import simpler
 from kernelproof.plan.search.space import spaces_of
@@ -173,6 +173,25 @@ def test_the_scales_of_a_neighbouring_group_or_column_fail(keys, reference):
     for axis in (0,) if problem.scale == "tensor" else (0, 2):
         rolled = misreading(correct, scale_b=lambda scales, axis=axis: np.roll(scales, 1, axis))
         assert check(rolled(problem), problem, reference=reference).wrong
+
+
+@pytest.mark.parametrize("groups", ["0+1", "1+0", "0+0+0+0+0+0+0+0+0+1+0"])
+@pytest.mark.parametrize("keys", ["n=1,dtype=bf16", "n=16,dtype=f8e4m3,scale=row"])
+def test_a_single_row_meets_the_matrix_of_its_own_group(keys, groups):
+    problem = parse_problem(f"matmul:k=16,groups={groups},{keys}")
+    kernelproof.assert_correct(correct(problem), problem)
+    assert check(misreading(correct, b=lambda b: np.roll(b, 1, 0))(problem), problem).wrong
+
+
+def test_a_narrow_fp8_accumulator_is_not_taken_for_rounded_partials():
+    def in_14_bits(a, b, offsets, out):
+        total = np.zeros(out.shape, "f4")
+        for left, right in zip(np.split(a.astype("f4"), 64, 1), np.split(b[0].astype("f4"), 64), strict=True):
+            total = cut(total + left @ right, 14)
+        out[...] = total
+
+    verdict = check(in_14_bits, "matmul:n=32,k=2048,dtype=f8e4m3,groups=32")
+    assert verdict.findings.declaration == "fast_acc"
 
 
 @pytest.mark.torch

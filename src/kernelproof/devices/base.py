@@ -94,6 +94,9 @@ class Device(abc.ABC):
     def synchronize(self) -> None:
         """Wait for all streams, and raise what went wrong on them."""
 
+    def raise_launch_error(self) -> None:  # noqa: B027
+        """Raise the error of a launch that failed unchecked, which the runtime keeps for whoever asks next."""
+
     def gradients(self, forward: Callable[[], object], inputs: Sequence[Array], grad: Array) -> tuple[Array, ...]:
         """Differentiate what `forward` returns, with respect to arrays that it uses."""
         raise Unsupported("NumPy arrays have no autograd; give the kernel a `grad` argument, or use torch arrays")

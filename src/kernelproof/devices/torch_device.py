@@ -212,3 +212,7 @@ class TorchDevice(Device):
     def synchronize(self) -> None:
         if self.is_gpu:
             torch.cuda.synchronize(self.torch_device.index)
+
+    def raise_launch_error(self) -> None:
+        if self.is_gpu:
+            torch.ones(1, device=self.torch_device)  # torch asks for that error only after a launch of its own.

@@ -7,10 +7,10 @@ from kernelproof.errors import unknown
 DECLARATIONS = {  # What a kernel does that needs each. The one that allows least comes first.
     "rounding": "results are truncated, not rounded",
     "infinities": "infinite results are not saturated",
+    "fast_acc": "the accumulator is narrow",
     "partials": "intermediate results are rounded",
     "logits": "logits are rounded",
     "tf32": "inputs are cut to TF32",
-    "fast_acc": "the accumulator is narrow",
     "subnormals": "subnormals are flushed",
     "stream": "it works on the default stream",
 }

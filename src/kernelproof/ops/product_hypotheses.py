@@ -21,6 +21,7 @@ _MOST_TERMS = 1 << 21  # Over all samples. Past this, K is too long to try hypot
 _SAMPLES = 48
 _NEIGHBOURS = 256  # Rows on each side that a misplaced one is looked for in.
 _COMPARED = 64  # Values of a row that must match.
+_TILES_TRIED = 8  # Of each length, those that come nearest to the errors.
 _MOST_ROUNDOFFS = 6  # Of the terms' size: what 32 roundings come to in the values that they put out of bounds.
 _NARROW_INPUTS = {11: "TF32 or f16", 8: "bf16", 24: "f32"}
 
@@ -155,8 +156,20 @@ class Inquiry:
         at_ends, inside = ([run for run in runs if run[0] < k] for runs in (at_ends, inside))  # All of K is a scale.
         # Where terms cancel in pairs, to lose one looks the same as to repeat its twin.
         runs = [min(at_ends)] if at_ends else [run for run in inside if run[0] == min(inside)[0]][:2]
-        texts = [describe_run(*run) for run in runs]
+        texts = [_describe_run(*run) for run in runs]
         return Cause(f"N terms are {runs[0][2]}", ", or ".join(texts)) if runs else None
+
+    def lost_tile(self) -> Cause | None:
+        """A term, or an aligned run of them, is missing anywhere, even if the output's rounding is larger than that."""
+        k = self._terms.shape[1]
+        for length in (2**power for power in range(max(k - 1, 0).bit_length())):
+            tiles = np.add.reduceat(self._terms, np.arange(0, k, length), axis=1)
+            misses = np.linalg.norm(self.error[:, None] + self.arithmetic.alpha * tiles, axis=0)
+            for tile in map(int, misses.argsort()[:_TILES_TRIED]):
+                if self.is_explained_by(-tiles[:, tile], 2 * FEWEST_SAMPLES):
+                    start = tile * length
+                    return Cause("N terms are missing", _describe_run(min(length, k - start), start, "missing"))
+        return None
 
     def counted_terms(self) -> Cause | None:
         """Where every term is 1, the output is the number of terms that were added."""
@@ -369,7 +382,7 @@ class Inquiry:
         return [(int(start), int(end)) for start, end in zip(starts[:64], ends, strict=False) if start < end]
 
 
-def describe_run(count: int, start: int, what: str) -> str:
+def _describe_run(count: int, start: int, what: str) -> str:
     """Say which terms are missing, or counted twice."""
     return f"{_terms(count)} {what}: k = {start}" + (f" to {start + count - 1}" if count > 1 else "")
 

@@ -85,6 +85,8 @@ class Operands:
         try:
             with variant.around():
                 result = self.caller(variant.kernel, arrays, device)
+            if not any(spec.size for spec in self.problem.outputs):  # No value would show that a launch has failed.
+                device.raise_launch_error()
             self.stressor.after_launch()
             return self._outputs(result, arrays)
         except BadResult as error:

@@ -15,6 +15,7 @@ GROUPED_MATMUL = Op(
     torch_reference=Lazy(f"{__name__}.torch_call:reference"),
     numpy_kernel=Lazy(f"{__name__}.numpy_kernel:kernel"),
     mutants=Lazy(f"{__name__}.mutants:mutants"),
+    explain=Lazy(f"{__name__}.causes:explain"),
     hints=Lazy(f"{__name__}.hints:hints"),
     suites=SUITES,
     probe="n=9,k=24,dtype=bf16,groups=3+0+5",

@@ -11,7 +11,7 @@ from numpy.typing import NDArray
 from kernelproof.numerics.formats import Floats
 from kernelproof.numerics.tensor_spec import TensorSpec, Triple, matrices
 from kernelproof.ops.evidence import WHOLE, Cause, Evidence
-from kernelproof.ops.product_hypotheses import FEWEST_SAMPLES, Inquiry, choose_values, describe_run
+from kernelproof.ops.product_hypotheses import FEWEST_SAMPLES, Inquiry, choose_values
 from kernelproof.ops.weight_only_matmul.numpy_kernel import unpacked
 from kernelproof.ops.weight_only_matmul.problem import WeightOnlyMatmul
 from kernelproof.ops.weight_only_matmul.samples import POWERS
@@ -19,7 +19,6 @@ from kernelproof.ops.weight_only_matmul.samples import POWERS
 _SWAPPED = Cause.named("the nibbles of each byte are swapped", ": the earlier term belongs in the low one")
 _SCALES_OF = "the scale of another group is used"
 _ZEROS_OF = "the zero point of another group is used"
-_TILES_TRIED = 8  # Of each length, those that come nearest to the errors.
 
 
 class _Columns(NamedTuple):
@@ -51,10 +50,11 @@ def explain(problem: WeightOnlyMatmul, evidence: Evidence) -> list[Cause]:
         columns = _Columns(*map(np.concatenate, zip(*each, strict=True)))
         cause = (
             _misreading(problem, inquiry, columns)
-            or _one_misread_value(inquiry, columns)
+            or _one_misread_value(inquiry, "weight", columns.integers, columns.scales)
+            or _one_misread_value(inquiry, "zero point", columns.zeros, -columns.scales)
             or inquiry.rounding_mode()
             or inquiry.lost_range()
-            or _lost_tile(inquiry)
+            or inquiry.lost_tile()
             or inquiry.misplaced()
         )
         # By this call, exact ones have shown that each weight is read rightly. What is left is the sum's rounding.
@@ -116,10 +116,10 @@ def _of_groups(problem: WeightOnlyMatmul, columns: _Columns) -> Iterator[tuple[C
         yield Cause.named(_SCALES_OF, f", with its zero point: {how}"), _Columns(columns.integers, zeros, scales)
 
 
-def _one_misread_value(inquiry: Inquiry, columns: _Columns) -> Cause | None:
-    """Find a value of the weights that is taken for another, as a conversion may do at the end of its range."""
-    values, codes = np.unique(columns.integers, return_inverse=True)
-    rows = zip(codes.reshape(columns.integers.shape), inquiry.factors[0] * columns.scales, strict=True)
+def _one_misread_value(inquiry: Inquiry, what: str, integers: NDArray[np.int64], scales: Floats) -> Cause | None:
+    """Find one value of some integers that is taken for another, as a conversion may do at an end of its range."""
+    values, codes = np.unique(integers, return_inverse=True)
+    rows = zip(codes.reshape(integers.shape), inquiry.factors[0] * scales, strict=True)
     slopes = np.array([np.bincount(of_terms, factors, len(values)) for of_terms, factors in rows])
     for value, slope in zip(values, slopes.T, strict=True):
         fitted = np.rint(slope @ inquiry.error / (slope @ slope))
@@ -128,20 +128,7 @@ def _one_misread_value(inquiry: Inquiry, columns: _Columns) -> Cause | None:
         # The fit overrates a step that is smaller than the output's rounding, as only large errors show at all.
         for step in (1, -1, fitted, fitted - 1, fitted + 1):
             if inquiry.is_explained_by(step * slope, 2 * FEWEST_SAMPLES):
-                return Cause("the weight N is read as N", f"the weight {value} is read as {value + int(step)}")
-    return None
-
-
-def _lost_tile(inquiry: Inquiry) -> Cause | None:
-    """Find a term, or an aligned run of them, that is missing even though the output's rounding is larger."""
-    terms = np.multiply(*inquiry.factors)
-    k = terms.shape[1]
-    for length in (2**power for power in range((k - 1).bit_length())):
-        tiles = np.add.reduceat(terms, np.arange(0, k, length), axis=1)
-        for tile in np.linalg.norm(inquiry.error[:, None] + tiles, axis=0).argsort()[:_TILES_TRIED]:
-            if inquiry.is_explained_by(-tiles[:, tile], 2 * FEWEST_SAMPLES):
-                start = int(tile) * length
-                return Cause("N terms are missing", describe_run(min(length, k - start), start, "missing"))
+                return Cause(f"the {what} N is read as N", f"the {what} {value} is read as {value + int(step)}")
     return None
 
 
