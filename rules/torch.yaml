@@ -83,12 +83,21 @@ expect:
   - when: {<<: *hopper, op: matmul, dtype: [f16, bf16], dtype_b: i8, n: 0}
     xfail: *empty_grid
     symptom: invalid argument
-  - when: {<<: *hopper, op: matmul, dtype: [f16, bf16], dtype_b: i8, m: ">1048560"}
-    xfail: _weight_int8pack_mm is launched with too large a grid
+  - when: {<<: *hopper, op: matmul, dtype: [f16, bf16], dtype_b: [i4, u4, i8], m: ">1048560"}
+    xfail: the kernels for integer weights are launched with too large a grid
     symptom: invalid argument
-  - when: {<<: *hopper, op: matmul, dtype: [f16, bf16], dtype_b: i8}
-    xfail: _weight_int8pack_mm's offsets overflow at 2^31 elements
-    symptom: illegal memory access
+  - when: {<<: *hopper, op: matmul, dtype: [f16, bf16], dtype_b: [i4, u4, i8]}
+    xfail: the kernels for integer weights have offsets of 32 bits
+    symptom: [illegal memory access, the wrong values begin]
+  - when: {<<: *hopper, op: matmul, dtype_b: [i4, u4], offset_a: "%2!=0"}
+    xfail: _weight_int4pack_mm takes an A that is not aligned
+    symptom: misaligned address
+  - when: {<<: *hopper, op: matmul, dtype: [bf16, f8e4m3], view_offsets: step}
+    xfail: grouped matmuls ignore the stride of the offsets
+    symptom: [device-side assert, unspecified launch failure]
+  - when: {<<: *hopper, backend: "torch-compile*", op: quantize, exponent: down}
+    xfail: with dynamic sizes, inductor widens an i32 before a bit cast
+    symptom: InductorError
   - when: {<<: *hopper, op: attention, dtype: [f16, bf16], scale: "<=0"}
     xfail: flash and cuDNN attention give NaN when the scale is not positive
     symptom: ["(flash): NaN where a number is due", "(cudnn): NaN where a number is due"]

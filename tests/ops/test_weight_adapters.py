@@ -1,4 +1,4 @@
-"""The adapters of docs/weights.md, each with a small kernel that reads its library's format."""
+"""The adapters of docs/reference/weights.md, each with a small kernel that reads its library's format."""
 
 import re
 from pathlib import Path
@@ -10,7 +10,7 @@ import kernelproof
 torch = pytest.importorskip("torch")
 pytestmark = pytest.mark.torch
 
-PAGE = Path(__file__).parents[2] / "docs/weights.md"
+PAGE = Path(__file__).parents[2] / "docs/reference/weights.md"
 U4 = "matmul:m=5,n=24,k=256,dtype=bf16,dtype_b=u4,scale_b=1x64,zeros_b=1"
 GROUPS = "matmul:n=144,k=384,dtype=f8e4m3,groups=128+0+256,layout=nt"
 

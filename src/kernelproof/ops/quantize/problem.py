@@ -30,7 +30,7 @@ def _parse_scale(text: str) -> str:
 
 
 class Quantize(Placed, padded=("x",), others=("out", "scale")):
-    """`out · scale` stands for `x`. docs/reference/problems.md explains the keys."""
+    """`out · scale` stands for `x`. docs/reference/quantize.md explains the keys."""
 
     positional = ("x",)
 

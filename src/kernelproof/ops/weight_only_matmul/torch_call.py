@@ -23,6 +23,8 @@ def torch_call(problem: WeightOnlyMatmul, on_gpu: bool) -> TorchCall:
         raise Unsupported(f"torch's int4 matmul needs n to be a multiple of {tile}")
     if on_gpu and problem.dtype is not BF16:
         raise Unsupported("on a GPU, torch's int4 matmul takes only bf16")
+    if on_gpu and problem.n * problem.k >= 2**32:
+        raise Unsupported("on a GPU, torch packs only fewer than 2^32 int4 weights")
     settings = {"packed": problem.pack, "least": problem.dtype_b.least, "group": group, "on_gpu": on_gpu}
     return TorchCall(Quoted(int4_mm, settings), allowed, checks_arguments=True)
 
