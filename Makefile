@@ -4,7 +4,7 @@ VENV ?= .venv
 BIN := $(VENV)/bin
 PYTEST := $(BIN)/python -m pytest -n auto --maxprocesses 4 --dist worksteal
 
-.PHONY: demo test test-slow lint suites torch peers
+.PHONY: demo test test-slow lint docs suites torch peers
 
 demo: $(VENV)/.has-core
 	$(BIN)/python examples/demo.py
@@ -20,6 +20,9 @@ lint: $(VENV)/.has-lint torch
 	$(BIN)/ruff format --check .
 	$(BIN)/mypy
 	$(BIN)/lint-imports
+
+docs: $(VENV)/.has-core
+	$(BIN)/python docs/generate.py
 
 suites: $(VENV)/.has-core
 	$(BIN)/python -m kernelproof.plan.search.draw_suites

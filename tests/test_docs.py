@@ -11,6 +11,7 @@ from pathlib import Path
 import pytest
 
 from kernelproof.config.job_file import read_job
+from kernelproof.ops import all_operations
 from kernelproof.plan.rules.reader import read_rules
 from kernelproof.targets.chips import Chips
 
@@ -69,6 +70,17 @@ def test_the_readme_shows_the_real_diagnosis_of_the_demo():
     done = subprocess.run([sys.executable, "examples/demo.py"], cwd=ROOT, capture_output=True, text=True, check=True)
     assert done.stdout.count("PASSED") == 3
     assert done.stdout[done.stdout.index("FAILED") :] in PAGES[0].read_text()
+
+
+def test_the_generated_pages_are_up_to_date():
+    for name, page in runpy.run_path(str(ROOT / "docs/generate.py"))["PAGES"].items():
+        assert (ROOT / "docs/reference" / name).read_text() == page(), f"{name} is stale; run `make docs`"
+
+
+def test_every_key_is_described_in_a_sentence():
+    for op in all_operations():
+        for key in op.schema.keys.values():
+            assert re.fullmatch(r"\S+ .+\.", str(key.description)), f"{key.name} of {op.name} needs a description"
 
 
 @pytest.mark.parametrize("page", ALL_PAGES, ids=lambda page: page.name)

@@ -57,7 +57,7 @@ def test_an_id_reads_back_and_each_key_refuses_nonsense(line):
     problem = parse_problem(line)
     assert parse_problem(str(problem)) == problem
     assert problem.fields().items() <= problem.fields(defaults=True).items()
-    with pytest.raises(InputError, match="unknown key 'nonsense'"):
+    with pytest.raises(InputError, match=r"unknown key 'nonsense'.*; docs/reference/keys\.md explains them"):
         parse_problem(f"{line},nonsense=1")
     for key in problem.op.schema.keys:
         with pytest.raises(InputError, match=f"{key}=!"):

@@ -58,9 +58,9 @@ def test_every_key_that_selects_a_kernel_is_drawn(op):
 
 def test_a_new_key_is_searched_without_further_code():
     class Gated(RmsNorm):
-        gate: str = key(choice("none", "silu", "relu"), "none")
-        splits: int = key(parse_count, 1)
-        residual: bool = key(parse_switch, False)
+        gate: str = key(choice("none", "silu", "relu"), "The gate's activation.", "none")
+        splits: int = key(parse_count, "The parts of a row.", 1)
+        residual: bool = key(parse_switch, "Add a residual.", False)
 
     op = dataclasses.replace(REGISTRY["rms_norm"], problem_class=Gated, schema=Schema.of(Gated, ""))
     search = Search([Space(op, {}, op.problem, Hints({}, lambda problem: Effort(0, 0)))], GPU, 0)

@@ -22,7 +22,7 @@ SIZES = Family("sizes", ["dtype=f16", "dtype=f32"], 4, "rows=1|2|33|64,cols=7|8|
 
 
 class Gated(RmsNorm):
-    gate: str = key(choice("none", "silu", "relu"), "none")
+    gate: str = key(choice("none", "silu", "relu"), "The gate's activation.", "none")
 
 
 def space_with(suites, problem_class=RmsNorm):

@@ -24,7 +24,8 @@ _DECLARED_VALUES = {"infinities": "keep", "subnormals": "flush", "rounding": "tr
 
 def values_key() -> Any:
     """Declare the key `values` in a built-in operation's class. The attribute of that name holds those of all keys."""
-    return key(choice("usual", "extreme"), "usual", name="values")
+    description = "`extreme` adds calls whose inputs lie near the ends of their type's range."
+    return key(choice("usual", "extreme"), description, "usual", name="values")
 
 
 class Pass(enum.StrEnum):
@@ -140,8 +141,14 @@ class Problem(abc.ABC):
     # A suite leaves the problem out for a kernel whose signature lacks one of the further outputs.
     kernel_names_every_output: ClassVar[bool] = False
 
-    rounding: str = key(choice("nearest", "truncate"), "nearest")  # Of the cast to an output's type.
-    stream: str = key(choice("current", "default"), "current")  # What the kernel claims to work on.
+    rounding: str = key(
+        choice("nearest", "truncate"),
+        "`truncate` declares that the cast to an output's type may round towards zero.",
+        "nearest",
+    )
+    stream: str = key(
+        choice("current", "default"), "`default` declares that the kernel works only on the default stream.", "current"
+    )
 
     def __init__(self, op: Op, values: Values) -> None:
         self.op = op

@@ -4,14 +4,31 @@ import functools
 import math
 import re
 from collections.abc import Callable, Collection, Sequence
+from typing import TypeVar
 
 from kernelproof.config.text import SWITCHES
 from kernelproof.errors import InputError, unknown
 from kernelproof.numerics.formats import BF16, F16, F32, F64, Format, parse_format
 
 MOST_ELEMENTS = 2**48
+_Parser = TypeVar("_Parser", bound=Callable[..., object])
 
 
+def accepts(values: str) -> Callable[[_Parser], _Parser]:
+    """Say which values a parser accepts, for the column "Values" of docs/reference/keys.md."""
+
+    def mark(parse: _Parser) -> _Parser:
+        vars(parse)["accepted_values"] = values
+        return parse
+
+    return mark
+
+
+def listed(words: Collection[str]) -> str:
+    return ", ".join(f"`{word}`" for word in words)
+
+
+@accepts("a count")
 def parse_count(text: str) -> int:
     """A whole number, written out or as a power of two with a remainder: `4096`, `2^31+1`."""
     if len(text) < 15 and text.isascii() and text.isdigit():
@@ -25,6 +42,7 @@ def parse_count(text: str) -> int:
     return count
 
 
+@accepts("a number")
 def parse_scalar(text: str) -> float:
     try:
         value = float(text)
@@ -35,6 +53,7 @@ def parse_scalar(text: str) -> float:
     return value + 0.0  # No negative zero.
 
 
+@accepts("`0`, `1`")
 def parse_switch(text: str) -> bool:
     if text not in SWITCHES:
         raise InputError("expected 1 or 0")
@@ -48,13 +67,15 @@ def parse_choice(text: str, choices: Collection[str]) -> str:
 
 
 def choice(*choices: str) -> Callable[[str], str]:
-    return functools.partial(parse_choice, choices=choices)
+    return accepts(listed(choices))(functools.partial(parse_choice, choices=choices))
 
 
+@accepts("a type, or `none`")
 def parse_optional_format(text: str) -> Format | None:
     return None if text == "none" else parse_format(text)
 
 
+@accepts("`f64`, `f32`, `f16`, `bf16`")
 def parse_wide_format(text: str) -> Format:
     if (fmt := parse_format(text)) not in (F64, F32, F16, BF16):
         raise InputError("expected f64, f32, f16 or bf16")
@@ -68,6 +89,7 @@ class Gradients(tuple[str, ...]):
         return "+".join(self) or "0"
 
     @classmethod
+    @accepts("`0`, `1` for all inputs, or their names joined by `+`")
     def parse(cls, text: str) -> "Gradients":
         if text in SWITCHES:
             return cls(["1"] if SWITCHES[text] else [])
@@ -107,12 +129,14 @@ class Bounds(tuple[float, float]):
         return "..".join(map(spell, self))
 
 
+@accepts("sizes")
 def parse_sizes(text: str) -> Sizes:
     if text.count("x") > 2:
         raise InputError("expected one to three numbers, such as 56x56")
     return Sizes(map(parse_count, text.split("x")))
 
 
+@accepts("`nchw`, `nhwc`")
 def parse_image_layout(text: str) -> str:
     """Read a layout of any rank, and spell it as for two dimensions."""
     if re.fullmatch(r"nc(w|hw|dhw)|channels_first", text):
@@ -122,10 +146,12 @@ def parse_image_layout(text: str) -> str:
     raise InputError("expected nchw, or nhwc for channels last")
 
 
+@accepts("counts joined by `+`, as in `5+0+19`")
 def parse_groups(text: str) -> Groups:
     return Groups(map(parse_count, text.split("+")))
 
 
+@accepts("two numbers, as in `0..6`")
 def parse_bounds(text: str) -> Bounds:
     low, dots, high = text.partition("..")
     if not dots or parse_scalar(low) >= parse_scalar(high):

@@ -8,9 +8,9 @@ from kernelproof.numerics.dot_products import default_accumulator
 from kernelproof.numerics.formats import Format
 from kernelproof.ops.key_values import Gradients
 from kernelproof.ops.placement import Form, Placed
-from kernelproof.ops.schema import Derived
+from kernelproof.ops.schema import KEYS_PAGE, Derived
 
-ACCUMULATOR = Derived(lambda values: default_accumulator(values["dtype"]))
+ACCUMULATOR = Derived(lambda values: default_accumulator(values["dtype"]), "`f32`; `f64` for f64")
 
 
 class Layer(Placed):
@@ -51,4 +51,4 @@ def _image_orders(first: str, channel: str, *spatial: str) -> dict[str, Sequence
 
 
 def keys_advice(op: str) -> str:
-    return f"docs/reference/problems.md lists the keys of {op}"
+    return f"{KEYS_PAGE} lists the keys of {op}"

@@ -9,8 +9,9 @@ from typing import ClassVar, NamedTuple, Self
 from kernelproof.errors import InputError
 from kernelproof.numerics.formats import Format
 from kernelproof.numerics.tensor_spec import TensorSpec, tensor
+from kernelproof.ops import meanings
 from kernelproof.ops.base import GRAD, Op, Problem
-from kernelproof.ops.key_values import MOST_ELEMENTS, Views, parse_choice, parse_count
+from kernelproof.ops.key_values import MOST_ELEMENTS, Views, accepts, listed, parse_choice, parse_count
 from kernelproof.ops.schema import Key, Values, same_as
 
 VIEW_WORDS = ("step", "reversed", "transposed", "broadcast")
@@ -35,6 +36,7 @@ _HOW_TO_GET = {
 }
 
 
+@accepts(f"any of {listed(VIEW_WORDS)}, joined by `+`")
 def parse_view(text: str) -> Views:
     """Read the value of any `view_X` key of these operations."""
     words = {parse_choice(word.strip(), ("plain", *VIEW_WORDS)) for word in text.split("+")}
@@ -76,9 +78,9 @@ class Placed(Problem):
         for operand in (*padded, *others):
             names = _keys_of(operand)
             pad, offset = (same_as("pad"), same_as("offset")) if operand in padded else (0, 0)
-            setattr(cls, names.pad, Key(parse_count, pad, name=names.pad, operand=operand))
-            setattr(cls, names.offset, Key(parse_count, offset, name=names.offset, operand=operand))
-            setattr(cls, names.view, Key(parse_view, Views(), name=names.view, operand=operand))
+            setattr(cls, names.pad, Key(parse_count, meanings.PAD_X, pad, name=names.pad, operand=operand))
+            setattr(cls, names.offset, Key(parse_count, meanings.OFFSET_X, offset, name=names.offset, operand=operand))
+            setattr(cls, names.view, Key(parse_view, meanings.VIEW_X, Views(), name=names.view, operand=operand))
 
     @abc.abstractmethod
     def check_keys(self) -> None:

@@ -10,6 +10,7 @@ from kernelproof.ops.key_values import spell
 
 Values = dict[str, Any]  # Parsed values, by their keys.
 COMMON_KEYS = ("rounding", "stream")  # Every problem has them.
+KEYS_PAGE = "docs/reference/keys.md"  # `make docs` writes it from the keys' definitions.
 _REQUIRED = object()
 
 
@@ -18,6 +19,7 @@ class Derived:
     """A default that depends on the keys that were given, and on those before it in the id."""
 
     compute: Callable[[Values], Any]
+    description: str  # The rule in words, for the manual.
 
 
 @dataclass
@@ -25,6 +27,7 @@ class Key:
     """One key of an id. As an attribute of a problem's class, it gives the problem's value for that key."""
 
     parse: Callable[[str], Any]
+    description: str  # What the key means, for the manual.
     default: Any = _REQUIRED
     always_shown: bool = False  # An id has the key even at its default.
     name: str = ""  # In an id. By default, that of its attribute.
@@ -43,6 +46,7 @@ class Key:
 
 def key(
     parse: Callable[[str], Any],
+    description: str,
     default: Any = _REQUIRED,
     *,
     always_shown: bool = False,
@@ -50,20 +54,21 @@ def key(
     operand: str = "",
 ) -> Any:
     """Declare a key in a problem's class, under the type of its values."""
-    return Key(parse, default, always_shown, name, operand)
+    return Key(parse, description, default, always_shown, name, operand)
 
 
 def same_as(name: str) -> Derived:
-    return Derived(operator.itemgetter(name))
+    return Derived(operator.itemgetter(name), f"as `{name}`")
 
 
 class Schema:
     """The keys of one operation, in the order of its ids."""
 
-    def __init__(self, keys: Iterable[Key], advice: str = "") -> None:
+    def __init__(self, keys: Iterable[Key], advice: str = "", *, page: str = KEYS_PAGE) -> None:
         self.keys = {each.name: each for each in keys}
         self.operand_keys = frozenset(name for name, each in self.keys.items() if each.operand)
         self._advice = advice  # For an id that lacks a required key.
+        self._page = page  # The page of the manual that explains the keys.
         self._required = [name for name, each in self.keys.items() if each.is_required]
         self._derived = {
             name: each.default.compute for name, each in self.keys.items() if type(each.default) is Derived
@@ -80,7 +85,7 @@ class Schema:
 
     def parse(self, name: str, text: str) -> Any:
         if name not in self.keys:
-            raise unknown("key", name, self.keys)
+            raise InputError(f"{unknown('key', name, self.keys)}; {self._page} explains them")
         try:
             return self.keys[name].parse(text)
         except InputError as error:

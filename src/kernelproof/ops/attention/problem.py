@@ -9,9 +9,11 @@ from kernelproof.config.text import SWITCHES
 from kernelproof.errors import InputError
 from kernelproof.numerics.dot_products import default_accumulator
 from kernelproof.numerics.formats import BOOL, F32, Format
+from kernelproof.ops import meanings
 from kernelproof.ops.base import GRAD, values_key
 from kernelproof.ops.key_values import (
     Gradients,
+    accepts,
     choice,
     parse_count,
     parse_optional_format,
@@ -30,20 +32,24 @@ _LAYOUT_KEYS |= {"k": "layout_k", "dk": "layout_k", "v": "layout_v", "dv": "layo
 SERVING_KEYS = ("window", "softcap", "sinks", "lse", "varlen", "page", "kv_dtype")
 
 
+@accepts("`0`, `1`, `end`")
 def _parse_causal(text: str) -> str:
     return str(int(SWITCHES[text])) if text in SWITCHES else choice("0", "1", "end")(text)
 
 
+@accepts("a count, or `none`")
 def _parse_window(text: str) -> int | None:
     return None if text == "none" else parse_count(text)
 
 
+@accepts("an FP8 type, or `none`")
 def _parse_kv_dtype(text: str) -> Format | None:
     if (fmt := parse_optional_format(text)) is not None and fmt.kind != "f8":
         raise InputError("expected a type of FP8, such as f8e4m3; without this key, K and V have the type dtype")
     return fmt
 
 
+@accepts("`bhld` in any order")
 def parse_layout(text: str) -> str:
     if text not in _ORDERS:
         raise InputError("expected b, h, l and d in their order in memory, such as bhld or blhd")
@@ -51,44 +57,67 @@ def parse_layout(text: str) -> str:
 
 
 class Attention(Layer, padded=("q", "k", "v", GRAD), others=("mask", "out", "dq", "dk", "dv")):
-    """Queries of length `len` against keys of length `kv_len`. docs/reference/problems.md explains the keys."""
+    """Attention computes `softmax(scale·Q·Kᵀ + mask)·V` for each batch entry and head.
+
+    The inputs `q`, `k` and `v` have the axes batch (`b`), head (`h`), position (`l`) and feature (`d`).
+    """
 
     positional = ("q", "k", "v")
 
-    batch: int = key(parse_count, 1)
-    heads: int = key(parse_count, 1)
-    kv_heads: int = key(parse_count, same_as("heads"))
-    len: int = key(parse_count)
-    kv_len: int = key(parse_count, same_as("len"))
-    dim: int = key(parse_count)
-    v_dim: int = key(parse_count, same_as("dim"))
-    dtype: Format = key(parse_wide_format, F32, always_shown=True)
-    causal: str = key(_parse_causal, "0")  # 1 aligns the first query with the first key, and end the last two.
-    mask: str = key(choice("none", "bool", "add"), "none")
-    mask_axes: str = key(choice("k", "qk", "bk", "hk", "bqk", "hqk", "bhk", "bhqk"), "qk")
-    masked_rows: bool = key(parse_switch, False)  # Some queries see no key, and get zeros.
-    scale: float = key(parse_scalar, Derived(lambda values: max(values["dim"], 1) ** -0.5))
+    batch: int = key(parse_count, "The number of sequences.", 1)
+    heads: int = key(parse_count, "The number of query heads.", 1)
+    kv_heads: int = key(parse_count, "The number of heads of K and V. It must divide `heads`.", same_as("heads"))
+    len: int = key(parse_count, "The number of queries in a sequence.")
+    kv_len: int = key(parse_count, "The number of keys in a sequence.", same_as("len"))
+    dim: int = key(parse_count, "The head dimension of Q and K.")
+    v_dim: int = key(parse_count, "The head dimension of V.", same_as("dim"))
+    dtype: Format = key(parse_wide_format, meanings.DTYPE, F32, always_shown=True)
+    causal: str = key(
+        _parse_causal,
+        "Hide later keys. `1` aligns the first query with the first key, and `end` the last query with the last key.",
+        "0",
+    )
+    mask: str = key(
+        choice("none", "bool", "add"), "Add an input of this name, which is boolean or is added to the logits.", "none"
+    )
+    mask_axes: str = key(
+        choice("k", "qk", "bk", "hk", "bqk", "hqk", "bhk", "bhqk"),
+        "The axes along which the mask varies: batch, head, query and key.",
+        "qk",
+    )
+    masked_rows: bool = key(parse_switch, "Some queries see no key, and their output must be zero.", False)
+    scale: float = key(
+        parse_scalar, "The factor of Q·Kᵀ.", Derived(lambda values: max(values["dim"], 1) ** -0.5, "1/√`dim`")
+    )
     # Any of the next seven keys makes it a problem of the class `Serving`.
-    window: int | None = key(_parse_window, None)  # A query sees no key that lies further back from its own.
-    softcap: float = key(parse_scalar, 0.0)
-    sinks: bool = key(parse_switch, False)
-    lse: bool = key(parse_switch, False)
-    varlen: bool = key(parse_switch, False)
-    page: int = key(parse_count, 0)
-    kv_dtype: Format | None = key(_parse_kv_dtype, None)
-    broadcast: bool = key(parse_switch, False)  # The one head of K and V is repeated by a stride of 0.
-    backward: Gradients = key(Gradients.parse, Gradients())
-    layout: str = key(parse_layout, "bhld")
-    layout_k: str = key(parse_layout, same_as("layout"), operand="k")
-    layout_v: str = key(parse_layout, same_as("layout"), operand="v")
-    layout_out: str = key(parse_layout, same_as("layout"), operand="out")
-    layout_grad: str = key(parse_layout, same_as("layout"))
-    pad: int = key(parse_count, 0)
-    offset: int = key(parse_count, 0)
-    tf32: bool = key(parse_switch, False)
-    logits: Format = key(parse_wide_format, ACCUMULATOR)
-    partials: Format = key(parse_wide_format, ACCUMULATOR)
-    subnormals: str = key(choice("keep", "flush"), "keep")
+    window: int | None = key(
+        _parse_window, "A query sees no key that lies more than this many positions before its own.", None
+    )
+    softcap: float = key(parse_scalar, "Each scaled logit s becomes `softcap·tanh(s/softcap)`. 0 means no cap.", 0.0)
+    sinks: bool = key(
+        parse_switch, "Add an input of this name: one more logit for each head, which has no value.", False
+    )
+    lse: bool = key(parse_switch, "Add an output of this name, the log-sum-exp of each query's logits.", False)
+    varlen: bool = key(parse_switch, "The sequences differ in length, and are packed end to end.", False)
+    page: int = key(parse_count, "K and V are a paged cache with this many keys in a page. 0 means no pages.", 0)
+    kv_dtype: Format | None = key(_parse_kv_dtype, "Store K and V in this type, with a scale for each.", None)
+    broadcast: bool = key(parse_switch, "With `kv_heads=1`, repeat the head of K and V with a stride of 0.", False)
+    backward: Gradients = key(Gradients.parse, meanings.BACKWARD, Gradients())
+    layout: str = key(parse_layout, "The order of the axes of `q` and `dq` in memory, outermost first.", "bhld")
+    layout_k: str = key(parse_layout, "The order of the axes of `k` and `dk`.", same_as("layout"), operand="k")
+    layout_v: str = key(parse_layout, "The order of the axes of `v` and `dv`.", same_as("layout"), operand="v")
+    layout_out: str = key(parse_layout, "The order of the axes of `out`.", same_as("layout"), operand="out")
+    layout_grad: str = key(parse_layout, "The order of the axes of `grad`.", same_as("layout"))
+    pad: int = key(parse_count, meanings.PAD, 0)
+    offset: int = key(parse_count, meanings.OFFSET, 0)
+    tf32: bool = key(parse_switch, meanings.TF32, False)
+    logits: Format = key(
+        parse_wide_format,
+        "Declares that the logits, or the scaled Q, may be rounded to this type, which must be the input's.",
+        ACCUMULATOR,
+    )
+    partials: Format = key(parse_wide_format, meanings.PARTIALS, ACCUMULATOR)
+    subnormals: str = key(choice("keep", "flush"), meanings.SUBNORMALS, "keep")
     value_range: str = values_key()
 
     def check_keys(self) -> None:

@@ -7,11 +7,13 @@ from collections.abc import Mapping, Sequence
 from kernelproof.errors import InputError
 from kernelproof.numerics.dot_products import Arithmetic, default_accumulator
 from kernelproof.numerics.formats import F32, Format
+from kernelproof.ops import meanings
 from kernelproof.ops.base import GRAD, values_key
 from kernelproof.ops.conv.windows import Span
 from kernelproof.ops.key_values import (
     Gradients,
     Sizes,
+    accepts,
     choice,
     parse_count,
     parse_image_layout,
@@ -27,6 +29,7 @@ _PER_AXIS = ("filter", "stride", "padding", "dilation", "output_padding")
 _ONE, _ZERO = Sizes([1]), Sizes([0])
 
 
+@accepts("sizes, or one count for all axes")
 def _parse_each(text: str) -> Sizes:
     """Read one number for each axis, or a single one that stands for all."""
     sizes = parse_sizes(text)
@@ -34,33 +37,40 @@ def _parse_each(text: str) -> Sizes:
 
 
 class Conv(Layer, padded=("x", "w", GRAD), others=("bias", "out", "dx", "dw", "dbias")):
-    """`n` images of `c` channels become as many of `k` channels. docs/reference/problems.md explains the keys."""
+    """A convolution turns `n` images of `c` channels into as many images of `k` channels.
+
+    The inputs `x`, `w` and `bias` have PyTorch's axes.
+    """
 
     positional = ("x", "w")
 
-    n: int = key(parse_count, 1, always_shown=True)
-    c: int = key(parse_count)
-    k: int = key(parse_count)
-    size: Sizes = key(parse_sizes)
-    filter: Sizes = key(_parse_each)
-    dtype: Format = key(parse_wide_format, F32, always_shown=True)
-    stride: Sizes = key(_parse_each, _ONE)
-    padding: Sizes = key(_parse_each, _ZERO)
-    dilation: Sizes = key(_parse_each, _ONE)
-    groups: int = key(parse_count, 1)
-    transposed: bool = key(parse_switch, False)
-    output_padding: Sizes = key(_parse_each, _ZERO)
-    bias: bool = key(parse_switch, False)
-    backward: Gradients = key(Gradients.parse, Gradients())
-    layout: str = key(parse_image_layout, "nchw")
-    layout_w: str = key(parse_image_layout, same_as("layout"))
-    layout_out: str = key(parse_image_layout, same_as("layout"))
-    pad: int = key(parse_count, 0)
-    offset: int = key(parse_count, 0)
-    algo: str = key(choice("any", "direct"), "any")
-    tf32: bool = key(parse_switch, False)
-    partials: Format = key(parse_wide_format, ACCUMULATOR)
-    subnormals: str = key(choice("keep", "flush"), "keep")
+    n: int = key(parse_count, "The number of images.", 1, always_shown=True)
+    c: int = key(parse_count, "The number of input channels.")
+    k: int = key(parse_count, "The number of output channels.")
+    size: Sizes = key(parse_sizes, "The spatial sizes of `x`.")
+    filter: Sizes = key(_parse_each, "The spatial sizes of the filter `w`.")
+    dtype: Format = key(parse_wide_format, meanings.DTYPE, F32, always_shown=True)
+    stride: Sizes = key(_parse_each, "The step from one position of the filter to the next.", _ONE)
+    padding: Sizes = key(_parse_each, "The convolution's padding at both ends of each axis, as in PyTorch.", _ZERO)
+    dilation: Sizes = key(_parse_each, "The distance between the filter's taps.", _ONE)
+    groups: int = key(parse_count, "The number of groups of channels. It must divide `c` and `k`.", 1)
+    transposed: bool = key(parse_switch, "Check a transposed convolution.", False)
+    output_padding: Sizes = key(
+        _parse_each, "With `transposed=1`, the size added to one end of each output axis.", _ZERO
+    )
+    bias: bool = key(parse_switch, "Add an input of this name, with a value for each output channel.", False)
+    backward: Gradients = key(Gradients.parse, meanings.BACKWARD, Gradients())
+    layout: str = key(parse_image_layout, "The memory order of `x` and `dx`.", "nchw")
+    layout_w: str = key(parse_image_layout, "The memory order of `w` and `dw`.", same_as("layout"))
+    layout_out: str = key(parse_image_layout, "The memory order of `out` and `grad`.", same_as("layout"))
+    pad: int = key(parse_count, meanings.PAD, 0)
+    offset: int = key(parse_count, meanings.OFFSET, 0)
+    algo: str = key(
+        choice("any", "direct"), "`direct` rules out Winograd and FFT, which makes the check stricter.", "any"
+    )
+    tf32: bool = key(parse_switch, meanings.TF32, False)
+    partials: Format = key(parse_wide_format, meanings.PARTIALS, ACCUMULATOR)
+    subnormals: str = key(choice("keep", "flush"), meanings.SUBNORMALS, "keep")
     value_range: str = values_key()
 
     def check_keys(self) -> None:

@@ -12,6 +12,7 @@ from kernelproof.config.python_file import importable_file
 from kernelproof.errors import InputError, about
 from kernelproof.numerics.formats import BF16, F16, Format
 from kernelproof.numerics.tensor_spec import TensorSpec
+from kernelproof.ops import meanings
 from kernelproof.ops.base import ANY_VALUE, Lazy, Op, Problem
 from kernelproof.ops.defined.example.domains import remarks_on_values
 from kernelproof.ops.defined.example.inference import from_example
@@ -98,11 +99,12 @@ def problem_of(
     definition: Definition, sizes: Mapping[str, int], kind: type["Defined"] | None = None, samples: Lazy | None = None
 ) -> "Defined":
     varied = definition.varied_sizes  # An id leaves the others out, as long as they are the example's.
-    keys = [Key(parse_count, name=n) if n in varied else Key(parse_count, sizes[n], name=n) for n in definition.sizes]
+    size = Key(parse_count, "A length that the shapes of the inputs name.")
+    keys = [replace(size, name=n) if n in varied else replace(size, name=n, default=sizes[n]) for n in definition.sizes]
     op = Op(
         "defined",
         kind or Defined,
-        Schema([*keys, *Schema.of(Defined, "").keys.values()]),
+        Schema([*keys, *Schema.of(Defined, "").keys.values()], page="docs/guides/defined.md"),
         samples=samples or Lazy(f"{_PACKAGE}.checking.samples:samples"),
         torch_call=Lazy(f"{_PACKAGE}.checking.torch_call:torch_call"),
         explain=Lazy(f"{_PACKAGE}.checking.causes:explain"),
@@ -118,14 +120,16 @@ class Defined(Problem):
     """What `define` returns. Only `at`, `edges` and `sizes` are public."""
 
     # Its keys are the definition's sizes, and then these.
-    dtype: Format | None = key(parse_wide_format, None)  # Of the first wide floating input, and all of its type.
-    view: str = key(choice(*VIEWS, AS_IN_EXAMPLE), VIEWS[0])
-    grad_view: str = key(choice(_SAME_VIEW, *GRAD_VIEWS), _SAME_VIEW)
-    backward: bool = key(parse_switch, False)
-    tf32: bool = key(parse_switch, False)
-    tf32_conv: bool = key(parse_switch, False)
-    partials: Format | None = key(parse_optional_format, None)
-    finite: bool = key(parse_switch, False)  # No input holds NaN or Inf.
+    dtype: Format | None = key(
+        parse_wide_format, "The type of the first wide floating input, and of all others of its type.", None
+    )
+    view: str = key(choice(*VIEWS, AS_IN_EXAMPLE), "How the inputs lie in memory.", VIEWS[0])
+    grad_view: str = key(choice(_SAME_VIEW, *GRAD_VIEWS), "How the incoming gradients lie in memory.", _SAME_VIEW)
+    backward: bool = key(parse_switch, "Check the gradients too.", False)
+    tf32: bool = key(parse_switch, meanings.TF32, False)
+    tf32_conv: bool = key(parse_switch, "Declares that convolutions alone may use TF32.", False)
+    partials: Format | None = key(parse_optional_format, "Declares that any step may round to this type.", None)
+    finite: bool = key(parse_switch, "No input holds NaN or Inf.", False)
 
     def __init__(
         self, op: Op, values: Values, definition: Definition, origin: str = "", stated: Sequence[str] = ()

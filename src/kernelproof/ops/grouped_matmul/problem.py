@@ -5,8 +5,17 @@ from collections.abc import Collection, Mapping, Sequence
 from kernelproof.errors import InputError
 from kernelproof.numerics.dot_products import Arithmetic, default_accumulator
 from kernelproof.numerics.formats import BF16, F32, I32, Format, parse_format
+from kernelproof.ops import meanings
 from kernelproof.ops.base import values_key
-from kernelproof.ops.key_values import Groups, choice, parse_count, parse_groups, parse_switch, parse_wide_format
+from kernelproof.ops.key_values import (
+    Groups,
+    accepts,
+    choice,
+    parse_count,
+    parse_groups,
+    parse_switch,
+    parse_wide_format,
+)
 from kernelproof.ops.layers import ACCUMULATOR
 from kernelproof.ops.placement import Form, Placed
 from kernelproof.ops.schema import Derived, key, same_as
@@ -20,9 +29,13 @@ _GROUPED_B_ORDERS = {layout: ("group", *axes) for layout, axes in _B_ORDERS.item
 
 
 def _total_along(axis: str) -> Derived:
-    return Derived(lambda values: sum(values["groups"]) if values["group_axis"] == axis else None)
+    return Derived(
+        lambda values: sum(values["groups"]) if values["group_axis"] == axis else None,
+        f"the sum of `groups` if they split `{axis}`, else required",
+    )
 
 
+@accepts("`f64`, `f32`, `f16`, `bf16` or an FP8 type")
 def _parse_dtype(text: str) -> Format:
     if text in ("tf32", "xf32"):
         raise InputError("a grouped matmul has no TF32; give dtype=f32")
@@ -33,25 +46,36 @@ def _parse_dtype(text: str) -> Format:
 
 
 class GroupedMatmul(Placed, others=("a", "b", "offsets", "scale_a", "scale_b", "out")):
-    """Several matmuls in one call. Along m each group has a B of its own, and along k an output of its own."""
+    """A grouped matmul computes several matmuls in one call.
+
+    The key `groups` selects it. The kernel also gets the input `offsets`, which says where each group ends.
+    """
 
     positional = ("a", "b")
 
-    m: int = key(parse_count, _total_along("m"), always_shown=True)
-    n: int = key(parse_count)
-    k: int = key(parse_count, _total_along("k"), always_shown=True)
-    dtype: Format = key(_parse_dtype, F32, always_shown=True)
-    dtype_b: Format = key(_parse_dtype, same_as("dtype"))
-    groups: Groups = key(parse_groups)
-    group_axis: str = key(choice("m", "k"), "m")
-    out: Format = key(
-        parse_wide_format, Derived(lambda values: BF16 if values["dtype"].kind == "f8" else values["dtype"])
+    m: int = key(parse_count, meanings.M, _total_along("m"), always_shown=True)
+    n: int = key(parse_count, meanings.N)
+    k: int = key(parse_count, meanings.K, _total_along("k"), always_shown=True)
+    dtype: Format = key(_parse_dtype, "The type of A.", F32, always_shown=True)
+    dtype_b: Format = key(_parse_dtype, "The type of B. Only FP8 types can be mixed.", same_as("dtype"))
+    groups: Groups = key(parse_groups, "The size of each of up to 4,096 groups. A group may be empty.")
+    group_axis: str = key(
+        choice("m", "k"),
+        "The axis that is split. Along `m` each group has its own B, and along `k` its own output.",
+        "m",
     )
-    layout: str = key(choice("nn", "nt", "tn", "tt"), "nn")
-    scale: str = key(choice("none", "tensor", "row", "1x128"), "none")
-    scale_b: str = key(choice("none", "tensor", "row", *BLOCK_MODES), same_as("scale"))
-    fast_acc: bool = key(parse_switch, False)
-    partials: Format = key(parse_wide_format, ACCUMULATOR)
+    out: Format = key(
+        parse_wide_format,
+        "The type of the output.",
+        Derived(lambda values: BF16 if values["dtype"].kind == "f8" else values["dtype"], "as `dtype`; `bf16` for FP8"),
+    )
+    layout: str = key(choice("nn", "nt", "tn", "tt"), meanings.LAYOUT, "nn")
+    scale: str = key(choice("none", "tensor", "row", "1x128"), "Which elements of an FP8 A share a scale.", "none")
+    scale_b: str = key(
+        choice("none", "tensor", "row", *BLOCK_MODES), "Which elements of an FP8 B share a scale.", same_as("scale")
+    )
+    fast_acc: bool = key(parse_switch, meanings.FAST_ACC, False)
+    partials: Format = key(parse_wide_format, meanings.PARTIALS, ACCUMULATOR)
     value_range: str = values_key()
 
     def check_keys(self) -> None:

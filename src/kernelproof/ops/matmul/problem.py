@@ -10,10 +10,12 @@ from kernelproof.numerics.dot_products import Arithmetic, default_accumulator
 from kernelproof.numerics.formats import F32, I32, PACKED_F4, PACKED_F6, Format, parse_format
 from kernelproof.numerics.packing import SWIZZLES, padded_shape
 from kernelproof.numerics.tensor_spec import TensorSpec, Triple, matrices, tensor
+from kernelproof.ops import meanings
 from kernelproof.ops.base import Op, Problem, values_key
 from kernelproof.ops.key_values import (
     MOST_ELEMENTS,
     Views,
+    accepts,
     choice,
     parse_bounds,
     parse_count,
@@ -41,60 +43,103 @@ class Overlap(InputError):
     """The batches of an operand share memory."""
 
 
+@accepts("a type, or `tf32`")
 def _parse_dtype(text: str) -> Format | str:
     return _TF32 if text in ("tf32", "xf32") else parse_format(text)
 
 
 def _memory_keys(operand: str) -> tuple[Any, ...]:
     """A matrix's leading dimension, batch stride, offset and views. None is the least value."""
-    kinds = ((parse_ld, None), (parse_ld, None), (parse_count, 0), (parse_views, Views()))
-    return tuple(key(parse, default, operand=operand) for parse, default in kinds)
+    return (
+        key(parse_ld, "The leading dimension of X, in elements. Without it, X is dense.", None, operand=operand),
+        key(parse_ld, "The batch stride of X, in elements. 0 broadcasts X.", None, operand=operand),
+        key(parse_count, meanings.OFFSET_X, 0, operand=operand),
+        key(parse_views, meanings.VIEW_X, Views(), operand=operand),
+    )
 
 
 class Matmul(Problem):
-    """D = act(alpha·A·B + beta·C + bias), for a batch of matrices. docs/reference/problems.md explains the keys."""
+    """A matmul computes `D = scale_d·act(alpha·alpha_vector·A·B + beta·scale_c·C + bias)` for a batch of matrices.
+
+    By default, that is just `D = A·B`. docs/reference/problems.md explains the layouts, scales and epilogues.
+    """
 
     positional = ("a", "b")
     kernel_names_every_output = True
 
-    m: int = key(parse_count)
-    n: int = key(parse_count)
-    k: int = key(parse_count)
-    dtype: Format = key(_parse_dtype, F32, always_shown=True)
-    dtype_b: Format = key(parse_format, same_as("dtype"))
-    batch: int = key(parse_count, 1)
-    groups: None = key(parse_groups, None)  # These two make it a grouped matmul.
-    group_axis: None = key(choice("m", "k"), None)
-    out: Format = key(parse_format, Derived(lambda values: default_output(values["dtype"])))
-    layout: str = key(parse_layout, "nn")
-    alpha: float = key(parse_scalar, 1.0)
-    beta: float = key(parse_scalar, 0.0)
-    c: str = key(
-        choice("none", "separate", "inplace"), Derived(lambda values: "separate" if values["beta"] else "none")
+    m: int = key(parse_count, meanings.M)
+    n: int = key(parse_count, meanings.N)
+    k: int = key(parse_count, meanings.K)
+    dtype: Format = key(_parse_dtype, "The type of A. `tf32` is short for `dtype=f32,tf32=1`.", F32, always_shown=True)
+    dtype_b: Format = key(parse_format, "The type of B. Floating types up to f32 can be mixed.", same_as("dtype"))
+    batch: int = key(parse_count, "The number of matmuls in the batch.", 1)
+    groups: None = key(parse_groups, "The size of each group, which makes this a grouped matmul.", None)
+    group_axis: None = key(choice("m", "k"), "The axis that `groups` splits.", None)
+    out: Format = key(
+        parse_format,
+        "The type of C and D: a floating type of 8 bits or more. For i8 inputs it is `i32`, `i8` (which saturates), "
+        "`f32`, `f16` or `bf16`.",
+        Derived(lambda values: default_output(values["dtype"]), "as `dtype`; `i32` for i8, and `bf16` for FP6 and FP4"),
     )
-    scale: str = key(choice(*MODES), "none")
-    scale_b: str = key(choice(*MODES), same_as("scale"))
-    swizzle: str = key(choice("none", *SWIZZLES), "none")
-    pack: bool = key(parse_switch, False)
-    sparse: str = key(choice("none", "a", "b"), "none")
-    alpha_vector: bool = key(parse_switch, False)
-    scale_c: bool = key(parse_switch, False)
-    scale_d: bool = key(parse_switch, False)
-    bias: Format | None = key(parse_optional_format, None)
-    bias_axis: str = key(choice("m", "n"), "n")
-    act: str = key(choice(*ACTIVATIONS), "none")
-    clamp: tuple[float, float] = key(parse_bounds, DEFAULT_CLAMP)
-    aux: Format | None = key(parse_optional_format, None)
-    backward: bool = key(parse_switch, False)
-    dbias: str = key(choice("none", "d", "a", "b"), "none")
-    amax: bool = key(parse_switch, False)
-    saturate: bool = key(parse_switch, Derived(lambda values: values["out"].kind == "f8"))
-    tf32: bool = key(parse_switch, False)
-    acc: Format = key(parse_format, Derived(lambda values: default_accumulator(values["dtype"])))
-    fast_acc: bool = key(parse_switch, False)
-    partials: Format = key(parse_format, same_as("acc"))
-    subnormals: str = key(choice("keep", "flush"), "keep")
-    infinities: str = key(choice("saturate", "keep"), "saturate")
+    layout: str = key(
+        parse_layout, "The memory order of A, B, C and D: `n` is row-major, and `t` is column-major.", "nn"
+    )
+    alpha: float = key(parse_scalar, "The factor of A·B. With `out=i32` it must be a whole number.", 1.0)
+    beta: float = key(parse_scalar, "The factor of C. With `out=i32` it must be a whole number.", 0.0)
+    c: str = key(
+        choice("none", "separate", "inplace"),
+        "Whether C is absent, a buffer of its own, or the same buffer as D.",
+        Derived(lambda values: "separate" if values["beta"] else "none", "`none` if `beta` is 0, else `separate`"),
+    )
+    scale: str = key(choice(*MODES), "Which elements of A share a scale in the input `scale_a`.", "none")
+    scale_b: str = key(choice(*MODES), "Which elements of B share a scale in the input `scale_b`.", same_as("scale"))
+    swizzle: str = key(choice("none", *SWIZZLES), "The order in which MX and NVFP4 scales are stored.", "none")
+    pack: bool = key(parse_switch, "Pack FP4 and FP6 inputs into bytes along K. This needs `layout=nt`.", False)
+    sparse: str = key(choice("none", "a", "b"), "The input that has 2:4 sparsity along K.", "none")
+    alpha_vector: bool = key(parse_switch, "Add an input of this name, with an f32 factor for each row of A·B.", False)
+    scale_c: bool = key(parse_switch, "Add an input of this name, an f32 scalar that multiplies C.", False)
+    scale_d: bool = key(parse_switch, "Add an input of this name, an f32 scalar that multiplies the result.", False)
+    bias: Format | None = key(
+        parse_optional_format, "Add a bias of this type. With `dbias`, it is that output's type.", None
+    )
+    bias_axis: str = key(choice("m", "n"), "The bias has a value for each row (`m`) or each column (`n`).", "n")
+    act: str = key(choice(*ACTIVATIONS), "The activation function.", "none")
+    clamp: tuple[float, float] = key(parse_bounds, "The limits of `act=clamp`.", DEFAULT_CLAMP)
+    aux: Format | None = key(
+        parse_optional_format, "Add an output of this name and type, which holds the activation's argument.", None
+    )
+    backward: bool = key(
+        parse_switch,
+        "Make `aux` an input, and multiply the sum by the activation's slope at `aux`, in place of the activation.",
+        False,
+    )
+    dbias: str = key(
+        choice("none", "d", "a", "b"),
+        "Replace the bias by an output of this name: the sums of D for each index of `bias_axis`, or the sums of A or "
+        "of B along K.",
+        "none",
+    )
+    amax: bool = key(parse_switch, "Add an output of this name: the largest magnitude before `scale_d`.", False)
+    saturate: bool = key(
+        parse_switch,
+        "A result that overflows must become the type's largest value, and not Inf or NaN.",
+        Derived(lambda values: values["out"].kind == "f8", "`1` for an FP8 output, else `0`"),
+    )
+    tf32: bool = key(parse_switch, meanings.TF32, False)
+    acc: Format = key(
+        parse_format,
+        "The accumulator's type. `f16` or `bf16` declares sums in the input's own type, and `f64` demands more than "
+        "the default.",
+        Derived(lambda values: default_accumulator(values["dtype"]), "`f32`; `f64` for f64, and `i32` for i8"),
+    )
+    fast_acc: bool = key(parse_switch, meanings.FAST_ACC, False)
+    partials: Format = key(parse_format, meanings.PARTIALS, same_as("acc"))
+    subnormals: str = key(choice("keep", "flush"), meanings.SUBNORMALS, "keep")
+    infinities: str = key(
+        choice("saturate", "keep"),
+        "`keep` declares that a saturating output saturates only finite results.",
+        "saturate",
+    )
     value_range: str = values_key()
     lda, stride_a, offset_a, view_a = _memory_keys("a")
     ldb, stride_b, offset_b, view_b = _memory_keys("b")

@@ -4,7 +4,7 @@ from typing import NamedTuple
 
 from kernelproof.errors import InputError
 from kernelproof.numerics.tensor_spec import Triple
-from kernelproof.ops.key_values import Views, parse_choice, parse_count
+from kernelproof.ops.key_values import Views, accepts, listed, parse_choice, parse_count
 from kernelproof.ops.schema import Values
 
 _AXES = ("batch", "rows", "cols")
@@ -44,15 +44,18 @@ class Padding(int):
         return f"+{int(self)}"
 
 
+@accepts("a count, or `+N` for N more than the default")
 def parse_ld(text: str) -> int:
     return Padding(parse_count(text[1:])) if text.startswith("+") else parse_count(text)
 
 
+@accepts(f"any of {listed(VIEWS)}, joined by `+`")
 def parse_views(text: str) -> Views:
     words = {parse_choice(word.strip().replace("-", "_"), ("plain", *VIEWS)) for word in text.split("+")}
     return Views(view for view in VIEWS if view in words)
 
 
+@accepts("two to four letters, as in `nt`")
 def parse_layout(text: str) -> str:
     """Read a letter each for A, B, C and D. Two letters leave C and D row-major, and a third is for both."""
     if not (2 <= len(text) <= 4 and set(text) <= set("nt")):

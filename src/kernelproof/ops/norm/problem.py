@@ -13,6 +13,7 @@ from typing import ClassVar
 from kernelproof.errors import InputError
 from kernelproof.numerics.dot_products import default_accumulator
 from kernelproof.numerics.formats import F32, Format
+from kernelproof.ops import meanings
 from kernelproof.ops.base import GRAD, values_key
 from kernelproof.ops.key_values import (
     Gradients,
@@ -30,6 +31,7 @@ from kernelproof.ops.placement import Form
 from kernelproof.ops.schema import key, same_as
 
 _EPS, _MOMENTUM = 1e-5, 0.1
+_BIAS = "Add an input of this name, which shifts the normalised values."
 RUNNING = ("running_mean", "running_var")
 _MATRIX_ORDERS = {"n": ("row", "column"), "t": ("column", "row")}
 
@@ -52,21 +54,25 @@ class Shape:
 
 
 class Norm(Layer, padded=("x", GRAD), others=("weight", "bias", "out", "dx", "dweight", "dbias")):
-    """What the four norms have in common. docs/reference/problems.md explains the keys."""
+    """What the four norms have in common."""
 
     positional = ("x",)
     centred: ClassVar[bool] = True
     leading_keys: ClassVar[tuple[str, ...]]  # Its sizes, which an id has first.
 
-    dtype: Format = key(parse_wide_format, F32, always_shown=True)
-    weight: bool = key(parse_switch, True)
-    bias: bool = key(parse_switch, same_as("weight"))
-    params: Format = key(parse_wide_format, same_as("dtype"))
-    eps: float = key(parse_scalar, _EPS)
-    backward: Gradients = key(Gradients.parse, Gradients())
-    partials: Format = key(parse_wide_format, ACCUMULATOR)
-    pad: int = key(parse_count, 0)
-    offset: int = key(parse_count, 0)
+    dtype: Format = key(parse_wide_format, "The type of `x` and of the output.", F32, always_shown=True)
+    weight: bool = key(parse_switch, "Add an input of this name, which scales the normalised values.", True)
+    bias: bool = key(parse_switch, _BIAS, same_as("weight"))
+    params: Format = key(
+        parse_wide_format, "The type of the weight, the bias and any running statistics.", same_as("dtype")
+    )
+    eps: float = key(
+        parse_scalar, "What is added to the variance, or to the mean square, before its root is taken.", _EPS
+    )
+    backward: Gradients = key(Gradients.parse, meanings.BACKWARD, Gradients())
+    partials: Format = key(parse_wide_format, meanings.PARTIALS, ACCUMULATOR)
+    pad: int = key(parse_count, meanings.PAD, 0)
+    offset: int = key(parse_count, meanings.OFFSET, 0)
     value_range: str = values_key()
 
     @property
@@ -119,13 +125,13 @@ class Norm(Layer, padded=("x", GRAD), others=("weight", "bias", "out", "dx", "dw
 
 
 class LayerNorm(Norm):
-    """Normalises each row of a matrix."""
+    """A layer norm normalises each row of a matrix."""
 
     leading_keys = ("rows", "cols")
 
-    rows: int = key(parse_count)
-    cols: int = key(parse_count)
-    layout: str = key(choice("n", "t"), "n")
+    rows: int = key(parse_count, "The number of rows.")
+    cols: int = key(parse_count, "The length of each row.")
+    layout: str = key(choice("n", "t"), "`x` and `grad` are row-major (`n`) or column-major (`t`).", "n")
 
     @functools.cached_property
     def shape(self) -> Shape:
@@ -137,19 +143,19 @@ class LayerNorm(Norm):
 
 
 class RmsNorm(LayerNorm):
-    """A layer norm that subtracts no mean."""
+    """An RMS norm is a layer norm that subtracts no mean."""
 
     centred = False
 
-    bias: bool = key(parse_switch, False)
+    bias: bool = key(parse_switch, _BIAS, False)
 
 
 class _ImageNorm(Norm):
-    n: int = key(parse_count)
-    c: int = key(parse_count)
-    size: Sizes = key(parse_sizes)
-    layout: str = key(parse_image_layout, "nchw")
-    layout_grad: str = key(parse_image_layout, same_as("layout"))
+    n: int = key(parse_count, "The number of images.")
+    c: int = key(parse_count, "The number of channels.")
+    size: Sizes = key(parse_sizes, "The spatial sizes of `x`.")
+    layout: str = key(parse_image_layout, "The memory order of `x`, `out` and `dx`.", "nchw")
+    layout_grad: str = key(parse_image_layout, "The memory order of `grad`.", same_as("layout"))
 
     def like_x(self, operand: str) -> Form:
         layout_key = "layout_grad" if operand == GRAD else "layout"
@@ -157,11 +163,11 @@ class _ImageNorm(Norm):
 
 
 class GroupNorm(_ImageNorm):
-    """Normalises each group of channels of each image."""
+    """A group norm normalises each group of channels of each image."""
 
     leading_keys = ("n", "c", "size", "groups")
 
-    groups: int = key(parse_count)
+    groups: int = key(parse_count, "The number of groups of channels. It must divide `c`.")
 
     def check_keys(self) -> None:
         if not self.groups or self.c % self.groups:
@@ -178,13 +184,15 @@ class GroupNorm(_ImageNorm):
 
 
 class BatchNorm(_ImageNorm, others=RUNNING):
-    """Normalises each channel over all images."""
+    """A batch norm normalises each channel over all images."""
 
     leading_keys = ("n", "c", "size")
 
-    training: bool = key(parse_switch, True)
-    running: bool = key(parse_switch, False)  # In training, it also updates running statistics in place.
-    momentum: float = key(parse_scalar, _MOMENTUM)
+    training: bool = key(
+        parse_switch, "`1` uses the batch's statistics, and `0` the inputs `running_mean` and `running_var`.", True
+    )
+    running: bool = key(parse_switch, "In training, also update `running_mean` and `running_var` in place.", False)
+    momentum: float = key(parse_scalar, "The weight of the batch's statistics in the update of `running=1`.", _MOMENTUM)
 
     def check_keys(self) -> None:
         super().check_keys()

@@ -6,7 +6,8 @@ from collections.abc import Mapping, Sequence
 
 from kernelproof.errors import InputError
 from kernelproof.numerics.formats import E4M3, F32, I8, U8, Format, parse_format
-from kernelproof.ops.key_values import choice, parse_count, parse_wide_format
+from kernelproof.ops import meanings
+from kernelproof.ops.key_values import accepts, choice, parse_count, parse_wide_format
 from kernelproof.ops.placement import Form, Placed
 from kernelproof.ops.schema import Derived, key
 
@@ -17,12 +18,14 @@ _MOST_BLOCK_ROWS = 512
 _ORDERS = {"n": ("row", "column"), "t": ("column", "row")}
 
 
+@accepts("`i8`, or an FP8, FP6 or FP4 type")
 def _parse_out(text: str) -> Format:
     if (fmt := parse_format(text)).itemsize != 1:
         raise InputError("expected i8, or a type of FP8, FP6 or FP4, such as f8e4m3")
     return fmt
 
 
+@accepts("`tensor`, `row`, `mx`, or a block's rows and columns as in `1x128`")
 def _parse_scale(text: str) -> str:
     if text not in ("tensor", "row", "mx") and not re.fullmatch(r"[1-9][0-9]{0,8}x[1-9][0-9]{0,8}", text):
         raise InputError("expected tensor, row, mx, or a block's rows and columns, such as 1x128")
@@ -30,21 +33,29 @@ def _parse_scale(text: str) -> str:
 
 
 class Quantize(Placed, padded=("x",), others=("out", "scale")):
-    """`out · scale` stands for `x`. docs/reference/quantize.md explains the keys."""
+    """A quantiser turns `x` into the outputs `out` and `scale`, so that `out · scale` stands for `x`.
+
+    docs/reference/quantize.md explains the scales.
+    """
 
     positional = ("x",)
 
-    rows: int = key(parse_count)
-    cols: int = key(parse_count)
-    dtype: Format = key(parse_wide_format, F32, always_shown=True)
-    out: Format = key(_parse_out, E4M3, always_shown=True)
-    scale: str = key(_parse_scale, "tensor", always_shown=True)
-    # How a scale becomes a power of two.
-    exponent: str = key(choice("none", "down", "up"), Derived(lambda v: "down" if v["scale"] == "mx" else "none"))
-    nan: str = key(choice("keep", "any"), "keep")
-    layout: str = key(choice(*_ORDERS), "n")  # Of x.
-    pad: int = key(parse_count, 0)
-    offset: int = key(parse_count, 0)
+    rows: int = key(parse_count, "The number of rows of `x`.")
+    cols: int = key(parse_count, "The number of columns of `x`, at most 2^24.")
+    dtype: Format = key(parse_wide_format, "The type of `x`.", F32, always_shown=True)
+    out: Format = key(
+        _parse_out, "The type of the quantised values. FP6 and FP4 need `scale=mx`.", E4M3, always_shown=True
+    )
+    scale: str = key(_parse_scale, "Which elements share a scale.", "tensor", always_shown=True)
+    exponent: str = key(
+        choice("none", "down", "up"),
+        "How a scale is rounded to a power of two, if it is.",
+        Derived(lambda v: "down" if v["scale"] == "mx" else "none", "`down` for `scale=mx`, else `none`"),
+    )
+    nan: str = key(choice("keep", "any"), "`any` allows any result in a block that holds NaN or Inf.", "keep")
+    layout: str = key(choice(*_ORDERS), "`x` is row-major (`n`) or column-major (`t`).", "n")
+    pad: int = key(parse_count, meanings.PAD, 0)
+    offset: int = key(parse_count, meanings.OFFSET, 0)
 
     def check_keys(self) -> None:
         if not 0 < self.cols <= _MOST_COLUMNS or self.rows > _MOST_ROWS:

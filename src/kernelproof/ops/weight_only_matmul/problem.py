@@ -6,7 +6,8 @@ from dataclasses import dataclass
 from kernelproof.errors import InputError
 from kernelproof.numerics.dot_products import Arithmetic
 from kernelproof.numerics.formats import BF16, F16, F32, I8, U8, Format, find_format
-from kernelproof.ops.key_values import choice, parse_count, parse_switch, parse_wide_format
+from kernelproof.ops import meanings
+from kernelproof.ops.key_values import accepts, choice, parse_count, parse_switch, parse_wide_format
 from kernelproof.ops.placement import Form, Placed
 from kernelproof.ops.schema import key, same_as
 
@@ -42,12 +43,14 @@ def has_integer_weights(fields: Mapping[str, str]) -> bool:
     return "zeros_b" in fields or of_b in _FOUR_BITS or (find_format(of_b) is I8 and find_format(of_a) is not I8)
 
 
+@accepts("`i4`, `u4`, `i8`")
 def _parse_weight_type(text: str) -> WeightType:
     if text not in _FOUR_BITS and find_format(text) is not I8:
         raise InputError("only integer weights have zero points; expected i4, u4 or i8")
     return _FOUR_BITS.get(text, _I8)
 
 
+@accepts("`f16`, `bf16`")
 def _parse_dtype(text: str) -> Format:
     fmt = find_format(text)
     if fmt is None or fmt not in (F16, BF16):
@@ -55,6 +58,7 @@ def _parse_dtype(text: str) -> Format:
     return fmt
 
 
+@accepts("`none`, `row`, or `1xN` as in `1x128`")
 def _parse_scales(text: str) -> str:
     if text in ("none", "row"):
         return text
@@ -64,21 +68,26 @@ def _parse_scales(text: str) -> str:
 
 
 class WeightOnlyMatmul(Placed, others=("a", "b", "scale_b", "zeros_b", "out")):
-    """out = A·W, where W = (B - zeros_b)·scale_b. docs/reference/weights.md explains the keys."""
+    """A matmul with integer weights computes `out = A·W`, where `W = (B − zeros_b)·scale_b`.
+
+    An integer `dtype_b` beside a 16-bit `dtype` selects it. docs/reference/weights.md explains the operands.
+    """
 
     positional = ("a", "b")
 
-    m: int = key(parse_count)
-    n: int = key(parse_count)
-    k: int = key(parse_count)
-    dtype: Format = key(_parse_dtype, always_shown=True)
-    dtype_b: WeightType = key(_parse_weight_type, always_shown=True)
-    out: Format = key(parse_wide_format, same_as("dtype"))
-    layout: str = key(choice("nn", "nt", "tn", "tt"), "nn")
-    scale_b: str = key(_parse_scales, "none")
-    zeros_b: bool = key(parse_switch, False)
-    pack: bool = key(parse_switch, False)
-    partials: Format = key(parse_wide_format, F32)
+    m: int = key(parse_count, meanings.M)
+    n: int = key(parse_count, meanings.N)
+    k: int = key(parse_count, meanings.K)
+    dtype: Format = key(_parse_dtype, "The type of A and of the scales.", always_shown=True)
+    dtype_b: WeightType = key(_parse_weight_type, "The type of the weights.", always_shown=True)
+    out: Format = key(parse_wide_format, "The type of the output: that of A, or `f32`.", same_as("dtype"))
+    layout: str = key(choice("nn", "nt", "tn", "tt"), meanings.LAYOUT, "nn")
+    scale_b: str = key(
+        _parse_scales, "`1xN` gives a scale to each N weights of a column of B, and `row` to each whole column.", "none"
+    )
+    zeros_b: bool = key(parse_switch, "Add an input of this name, with a zero point for each scale.", False)
+    pack: bool = key(parse_switch, "Pack two 4-bit weights into each byte, along K.", False)
+    partials: Format = key(parse_wide_format, meanings.PARTIALS, F32)
 
     def check_keys(self) -> None:
         if self.out not in (self.dtype, F32):

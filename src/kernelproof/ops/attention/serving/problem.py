@@ -11,6 +11,7 @@ from kernelproof.numerics.dot_products import default_accumulator
 from kernelproof.numerics.formats import F32, I32
 from kernelproof.ops.attention.problem import SERVING_KEYS, Attention, parse_layout
 from kernelproof.ops.base import GRAD, Lazy, Problem
+from kernelproof.ops.key_values import accepts, spell
 from kernelproof.ops.layers import keys_advice
 from kernelproof.ops.placement import Form
 from kernelproof.ops.schema import Derived, Key, Schema, key
@@ -38,17 +39,34 @@ def _orders(**axes: str) -> dict[str, list[str]]:
     return {layout: [axes[letter] for letter in layout if letter in axes] for layout in layouts}
 
 
-_KV_LAYOUT = Derived(lambda values: "blhd" if values["page"] else values["layout"])
+_KV_LAYOUT = Derived(
+    lambda values: "blhd" if values["page"] else values["layout"], "`blhd` with `page`, else as `layout`"
+)
 
 
 class Serving(Attention, others=("sinks", "lse", *INDEX_OPERANDS, *SCALE_OPERANDS)):
-    """Where lengths vary, `len` and `kv_len` are the longest. docs/reference/serving.md explains the keys."""
+    """Serving attention is the forward attention that an inference server runs.
+
+    Any of `window`, `softcap`, `sinks`, `lse`, `varlen`, `page` and `kv_dtype` selects it.
+    Where lengths vary, `len` and `kv_len` are the longest. docs/reference/serving.md explains the operands.
+    """
 
     kernel_names_every_output = True
 
-    layout: str = key(parse_layout, Derived(lambda values: "blhd" if values["varlen"] else "bhld"))
-    layout_k: str = key(parse_layout, _KV_LAYOUT, operand="k")
-    layout_v: str = key(parse_layout, _KV_LAYOUT, operand="v")
+    layout: str = key(
+        parse_layout,
+        "The order of the axes of `q` in memory. With `varlen=1`, `l` is the token.",
+        Derived(lambda values: "blhd" if values["varlen"] else "bhld", "`blhd` with `varlen=1`, else `bhld`"),
+    )
+    layout_k: str = key(
+        parse_layout,
+        "The order of the axes of `k`. With pages, `b` is the page and `l` the slot.",
+        _KV_LAYOUT,
+        operand="k",
+    )
+    layout_v: str = key(
+        parse_layout, "The order of the axes of `v`, with the letters of `layout_k`.", _KV_LAYOUT, operand="v"
+    )
 
     def check_keys(self) -> None:
         if not self.features:
@@ -204,12 +222,13 @@ class Serving(Attention, others=("sinks", "lse", *INDEX_OPERANDS, *SCALE_OPERAND
 
 
 def _refusing(plain: Key) -> Key:
+    @accepts(f"only `{spell(plain.default)}`")
     def parse(text: str) -> Any:
         if (value := plain.parse(text)) != plain.default:
             raise InputError(f"an attention with any of {', '.join(SERVING_KEYS)} {_REFUSED[plain.name]}; leave it out")
         return value
 
-    return dataclasses.replace(plain, parse=parse)
+    return dataclasses.replace(plain, parse=parse, description=f"Serving attention {_REFUSED[plain.name]}.")
 
 
 def _schema() -> Schema:
