@@ -25,7 +25,7 @@ _COMMANDS = (  # The name, the function, its line in the list of commands, and a
     (
         "run",
         run.run,
-        "Check kernels; run gtest, pytest or a whole job.",
+        "Check kernels, or run test suites or a whole job.",
         "smoke --backend kernels.py:mine --out results",
     ),
     ("fuzz", fuzz.fuzz, "Search for faults that no list of cases holds.", "attention:dtype=bf16 conv --for 10m"),
@@ -44,8 +44,13 @@ _COMMANDS = (  # The name, the function, its line in the list of commands, and a
         "tests/data --target gfx1250 --against gfx942",
     ),
     ("lint", listing.lint, "Find marks and rules that miss their chip.", "tests/data rules.yaml"),
-    ("doctor", doctor.doctor, "Say which chip is here.", "--target gfx1250-strict --one-gpu"),
-    ("audit", binaries.audit, "Show that a library holds the right code.", "install/ --target 'gfx942;gfx1250-strict'"),
+    ("doctor", doctor.doctor, "Say which chip this machine has.", "--target gfx1250-strict --one-gpu"),
+    (
+        "audit",
+        binaries.audit,
+        "Check that a library holds the right code.",
+        "install/ --target 'gfx942;gfx1250-strict'",
+    ),
     ("diff", binaries.diff, "Compare two builds kernel by kernel.", "before/lib after/lib"),
     (
         "build",
@@ -58,7 +63,7 @@ _COMMANDS = (  # The name, the function, its line in the list of commands, and a
     ("bisect", jobs.bisect, "Find the commit that broke a job's step.", "--good v1.2 --step unit -k SplitK"),
     ("gate", jobs.gate, "Say whether a job runs for this CI event.", "--changed files.txt"),
     ("init", jobs.init, "Write a job file and a GitHub workflow.", "--target gfx942 --runs-on linux-gfx942"),
-    ("selftest", selftest.selftest, "Plant faults, and show who catches them.", "--json"),
+    ("selftest", selftest.selftest, "Plant faults, and show which are caught.", "--json"),
 )
 _GC_THRESHOLD = 100_000  # At Python's own, collections take a tenth of our time in a run of many short tests.
 _WITH_COLOURS = ("run", "fuzz", "merge", "build", "selftest")
@@ -81,7 +86,8 @@ def _root(
 ) -> None:
     """Show that GPU kernels give the right numbers.
 
-    Exit codes: 0 all good, 1 findings, 2 bad usage or input, 3 set-up failed or nothing was run.
+    The exit code is 0 if all is well, 1 if a test failed or something was found, 2 for bad usage or input, and 3 if
+    the set-up failed or nothing was checked.
     """
     if context.invoked_subcommand in _WITH_COLOURS:
         streams.allow_styles()

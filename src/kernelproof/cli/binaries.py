@@ -12,20 +12,27 @@ from kernelproof.errors import ExitCode
 
 
 def audit(
-    path: Annotated[Path, Argument(metavar="PATH", help="A code object, a host library, a folder or a prefix.")],
+    path: Annotated[
+        Path,
+        Argument(metavar="PATH", help="What to audit: a code object, a host library, a folder or an install prefix."),
+    ],
     targets: Annotated[
         list[str] | None,
         Option(
             "--target",
             metavar="NAME",
-            help="It must serve this chip, or one of a family. Also a;b. all: just what it has.",
+            help="Require code for this chip, or for at least one chip of this family. Semicolons join several names. "
+            "With `all`, or by default, the targets that are present are audited.",
         ),
     ] = None,
-    types: Annotated[bool, Option("--types", help="List the problem types that have kernels.")] = False,
+    types: Annotated[bool, Option("--types", help="List the problem types that each target has kernels for.")] = False,
     chips: ChipFiles = None,
     as_json: Json = False,
 ) -> None:
-    """Open every code object, and show that names, labels, indexes and machine code agree."""
+    """Open every code object of a build, and check that its names, labels, indexes and machine code agree.
+
+    See docs/guides/binaries.md.
+    """
     from kernelproof.binaries import audit as work
     from kernelproof.plan.setting import Setting
     from kernelproof.report import binaries as report
@@ -39,12 +46,15 @@ def audit(
 
 
 def diff(
-    old: Annotated[Path, Argument(metavar="OLD", help="A file, a folder or a prefix.")],
-    new: Annotated[Path, Argument(metavar="NEW", help="Its counterpart in another build.")],
+    old: Annotated[Path, Argument(metavar="OLD", help="A file, a folder or an install prefix of the old build.")],
+    new: Annotated[Path, Argument(metavar="NEW", help="The corresponding path in the new build.")],
     chips: ChipFiles = None,
     as_json: Json = False,
 ) -> None:
-    """Compare two builds kernel by kernel. The exit code is 0 only if no kernel or index differs."""
+    """Compare two builds kernel by kernel.
+
+    The exit code is 0 only if no kernel or index differs. See docs/guides/binaries.md.
+    """
     from kernelproof.binaries import diff as work
     from kernelproof.plan.setting import Setting
     from kernelproof.report import diff as report

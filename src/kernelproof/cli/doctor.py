@@ -17,18 +17,26 @@ def doctor(
         Option(
             "--target",
             metavar="NAME",
-            help="Exit with 3 on any other chip. A family: any of its chips. all: any, even the CPU.",
+            help="Exit with 3 unless the machine has this chip, or a chip of this family. `all` accepts any chip, "
+            "even the CPU.",
         ),
     ] = None,
-    one_gpu: Annotated[bool, Option("--one-gpu", help="Exit with 3 unless exactly one GPU is selected.")] = False,
+    one_gpu: Annotated[bool, Option("--one-gpu", help="Exit with 3 unless the environment selects exactly one GPU.")] = False,
     captures: Annotated[
         list[Path] | None,
-        Option("--from", metavar="PATH", help="Read another machine's rocminfo output, or a copy of its KFD topology."),
+        Option(
+            "--from",
+            metavar="PATH",
+            help="Examine another machine, from its saved rocminfo output or a copy of its KFD topology.",
+        ),
     ] = None,
     chips: ChipFiles = None,
     as_json: Json = False,
 ) -> None:
-    """Say which chip is here, what it can do, and what could make a test on it mislead."""
+    """Say which chip this machine has, what it can do, and what could make a test on it mislead.
+
+    See docs/reference/targets.md.
+    """
     from kernelproof.plan.setting import Setting
     from kernelproof.report import doctor as report
     from kernelproof.targets.doctor import examine

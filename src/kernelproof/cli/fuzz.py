@@ -45,22 +45,30 @@ def fuzz(
         Argument(
             metavar="OPERATION",
             show_default=False,
-            help="An operation or FILE.py:NAME, perhaps with keys that stay fixed, as in attention:dtype=bf16. "
-            "Default: all operations.",
+            help="An operation to search, or `FILE.py:NAME` for a defined problem. Keys that you add stay fixed, as "
+            "in `attention:dtype=bf16`. Default: all built-in operations.",
         ),
     ] = None,
     seconds: Annotated[
-        float | None, Option("--for", metavar="TIME", parser=duration, help="How long to search: 90, 20m or 2h.")
+        float | None,
+        Option(
+            "--for",
+            metavar="TIME",
+            parser=duration,
+            help="Stop searching after this long, as in `90` (seconds), `20m` or `2h`.",
+        ),
     ] = None,
-    count: Annotated[int | None, Option(metavar="N", min=1, help="Stop after N problems.")] = None,
+    count: Annotated[int | None, Option(metavar="N", min=1, help="Stop searching after this many problems.")] = None,
     memory: Annotated[
-        int | None, Option(metavar="MIB", min=1, help="Draw only problems whose check fits in so many MiB.")
+        int | None, Option(metavar="MIB", min=1, help="Draw only problems whose check fits in this many MiB.")
     ] = None,
     backend: Annotated[Texts, Option(metavar="NAME", help=BACKENDS)] = None,
     device: Device = None,
     arrays: Arrays = None,
     repeat: Repeat = 1,
-    seed: Annotated[int, Option(metavar="N", help="The same seed gives the same problems and data.")] = 0,
+    seed: Annotated[
+        int, Option(metavar="N", help="The seed of the search. The same seed gives the same problems and data.")
+    ] = 0,
     compare: Compare = "device",
     reference: Reference = "expanded",
     variant: Variant = "",
@@ -71,21 +79,41 @@ def fuzz(
     rules: Rules = None,
     versions: Versions = None,
     chips: ChipFiles = None,
-    out: Annotated[Path | None, Option(metavar="DIR", help="The run folder. Default: a new fuzz-N.")] = None,
+    out: Annotated[
+        Path | None,
+        Option(metavar="DIR", help="Write the run folder and the scripts here. Default: a new folder `fuzz-N`."),
+    ] = None,
     jobs: Annotated[
-        int | None, Option("-j", "--workers", metavar="N", min=1, max=1024, help="Default: as many as are of use.")
+        int | None,
+        Option(
+            "-j",
+            "--workers",
+            metavar="N",
+            min=1,
+            max=1024,
+            help="The number of worker processes. Default: one for each CPU, or up to 8 on a GPU. Your own kernel "
+            "gets a GPU to itself.",
+        ),
     ] = None,
     runners: Runners = 1,
     no_pin: NoPin = False,
     gpu_lock: GpuLock = None,
     timeout: Timeout = 120,
     startup_timeout: StartupTimeout = 600,
-    triage: Annotated[int, Option(metavar="N", min=0, help="With 0, findings are not shrunk.")] = 1,
-    triage_budget: Annotated[float, Option(metavar="TIME", parser=budget, help="For shrinking the findings.")] = 120,
+    triage: Annotated[int, Option(metavar="N", min=0, help="With 0, report the findings without shrinking them.")] = 1,
+    triage_budget: Annotated[
+        float,
+        Option(
+            metavar="TIME", parser=budget, help="After the search, start no more shrinking once it has taken this long."
+        ),
+    ] = 120,
     allow: Allow = None,
     as_json: Json = False,
 ) -> None:
-    """Draw problems of every kind, check them, and shrink one of each kind of failure to a script."""
+    """Search for faults: draw problems of every kind, check them, and shrink each kind of failure to a script.
+
+    Give --for, --count or both. See docs/guides/fuzzing.md.
+    """
     if seconds is None and count is None:
         raise InputError("say how long to search, as in --for 10m, or give --count")
     from kernelproof.plan.setting import Setting

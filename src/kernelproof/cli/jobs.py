@@ -12,33 +12,48 @@ from kernelproof.cli.options import ChipFiles, Json, Texts
 from kernelproof.config.text import read_text
 from kernelproof.errors import InputError
 
-JobFile = Annotated[Path | None, typer.Argument(metavar="JOB_FILE", help="Default: kernelproof.yaml.")]
+JobFile = Annotated[
+    Path | None, typer.Argument(metavar="JOB_FILE", help="The path of the job file. Default: `kernelproof.yaml`.")
+]
 
 
 def bisect(
     job_file: JobFile = None,
     *,
     good: Annotated[str, typer.Option(metavar="REV", help="A commit at which the step passes.")],
-    bad: Annotated[str, typer.Option(metavar="REV", help="A later one at which it fails.")] = "HEAD",
+    bad: Annotated[str, typer.Option(metavar="REV", help="A later commit at which the step fails.")] = "HEAD",
     step: Annotated[str, typer.Option(metavar="NAME", help="The job's step that fails.")],
     keyword: Annotated[
-        str | None, typer.Option("-k", "--keyword", metavar="TEXT", help="Only the tests whose id contains this.")
+        str | None,
+        typer.Option("-k", "--keyword", metavar="TEXT", help="Run only the step's tests whose id contains this text."),
     ] = None,
     confidence: Annotated[
-        float, typer.Option(metavar="SHARE", help="How sure the answer must be. 0 trusts a single run.")
+        float,
+        typer.Option(
+            metavar="SHARE",
+            help="How sure the answer must be, from 0 to below 1. With 0, a single pass makes a commit good.",
+        ),
     ] = 0.99,
     tries: Annotated[
-        int, typer.Option(metavar="N", min=1, max=100_000, help="Runs at --bad in which the failure must show.")
+        int,
+        typer.Option(
+            metavar="N", min=1, max=100_000, help="Give up if the failure does not show in this many runs at --bad."
+        ),
     ] = 30,
     incremental: Annotated[
-        bool, typer.Option("--incremental", help="Keep each commit's build for the next to build on.")
+        bool,
+        typer.Option(
+            "--incremental",
+            help="Build each commit on top of the previous build. This is faster, but relies on your build's "
+            "dependency tracking.",
+        ),
     ] = False,
     verbose: Annotated[bool, typer.Option("--verbose", help="Show what the steps print.")] = False,
     as_json: Json = False,
 ) -> None:
     """Find the commit at which a job's step began to fail. Your checkout stays as it is.
 
-    The last line of stdout starts with that commit's full hash.
+    The last line of stdout starts with that commit's full hash. See docs/guides/blame.md.
     """
     from kernelproof.config.job import DEFAULT_FILE
     from kernelproof.jobs import bisection
@@ -63,11 +78,18 @@ def gate(
     job_file: JobFile = None,
     changed: Annotated[
         typer.FileBinaryRead | None,
-        typer.Option(metavar="FILE", help="The changed files, in lines or with NULs; - is stdin. Default: ask git."),
+        typer.Option(
+            metavar="FILE",
+            help="Read the names of the changed files from this file, or with `-` from stdin. Newlines or NULs "
+            "separate them. Default: ask git.",
+        ),
     ] = None,
     as_json: Json = False,
 ) -> None:
-    """Say whether the job runs for this CI event, and why. Yes and no both exit with 0."""
+    """Say whether the job should run for this CI event, and why.
+
+    The exit code is 0 for both answers. See docs/guides/github.md.
+    """
     from kernelproof.config.event import read_event
     from kernelproof.config.git import listed_files
     from kernelproof.config.job import DEFAULT_FILE
@@ -89,22 +111,37 @@ def gate(
 
 def init(
     job_file: JobFile = None,
-    target: Annotated[Texts, typer.Option(metavar="NAME", help="The runner's chip or family.")] = None,
+    target: Annotated[
+        Texts, typer.Option(metavar="NAME", help="The chip, or the family of chips, that the runner has.")
+    ] = None,
     chips: ChipFiles = None,
     runs_on: Annotated[
-        Texts, typer.Option(metavar="LABEL", help="A label of the GPU runner. Default: self-hosted and gpu.")
+        Texts, typer.Option(metavar="LABEL", help="A label of the GPU runner. Default: `self-hosted` and `gpu`.")
     ] = None,
     image: Annotated[
-        str | None, typer.Option(metavar="NAME", help="The container. Default: the variable KERNELPROOF_IMAGE.")
+        str | None,
+        typer.Option(
+            metavar="NAME",
+            help="The container image in which the job runs. Default: the repository variable `KERNELPROOF_IMAGE`.",
+        ),
     ] = None,
     install: Annotated[
         str | None,
-        typer.Option(metavar="URL", help="Where pip gets kernelproof. Default: the variable KERNELPROOF_INSTALL."),
+        typer.Option(
+            metavar="URL",
+            help="The wheel or git URL from which pip installs kernelproof. Default: the repository variable "
+            "`KERNELPROOF_INSTALL`.",
+        ),
     ] = None,
-    shards: Annotated[int, typer.Option(metavar="N", min=1, max=256, help="Split the job over N runners.")] = 1,
-    schema: Annotated[bool, typer.Option("--schema", help="Only print the job file's JSON Schema.")] = False,
+    shards: Annotated[int, typer.Option(metavar="N", min=1, max=256, help="Split the job over this many runners.")] = 1,
+    schema: Annotated[
+        bool, typer.Option("--schema", help="Print the JSON Schema of job files, and write nothing.")
+    ] = False,
 ) -> None:
-    """Write a job file and a GitHub workflow for it. Files that are there already stay as they are."""
+    """Write a job file, and a GitHub workflow that runs it.
+
+    Files that already exist stay as they are. See docs/guides/github.md.
+    """
     from kernelproof.config.job import DEFAULT_FILE
     from kernelproof.jobs.starter import WORKFLOW, Runner, schema_text, starter_files, write_new
 

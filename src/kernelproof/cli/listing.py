@@ -16,16 +16,22 @@ from kernelproof.errors import ExitCode, InputError
 def list_cases(
     inputs: Inputs = None,
     includes: Includes = None,
-    target: Annotated[str | None, Option(metavar="NAME", help="Only the cases that exist on this chip.")] = None,
+    target: Annotated[str | None, Option(metavar="NAME", help="Keep only the cases that exist on this chip.")] = None,
     keyword: Keyword = None,
-    explain: Annotated[str | None, Option(metavar="ID", help="Say where one case runs, and why.")] = None,
+    explain: Annotated[
+        str | None,
+        Option(metavar="ID", help="Show on which chips this case runs, and why. A part of the id is enough."),
+    ] = None,
     rules: Rules = None,
     backend: RuleBackend = None,
     versions: Versions = None,
     chips: ChipFiles = None,
     as_json: Json = False,
 ) -> None:
-    """Print the kernel cases that `run` would check, one on each line."""
+    """Print the kernel cases that `run` would check, one on each line.
+
+    See docs/guides/coverage.md.
+    """
     from kernelproof.plan import listing
     from kernelproof.plan.setting import Setting
     from kernelproof.report.escaping import json_line
@@ -56,13 +62,31 @@ def coverage(
     includes: Includes = None,
     targets: Targets = None,
     against: Annotated[
-        str | None, Option(metavar="NAME", help="Only what this chip runs and another does not.")
+        str | None,
+        Option(
+            metavar="NAME",
+            help="Keep only the cases that run on this chip, and do not run on at least one of the targets.",
+        ),
     ] = None,
-    library: Annotated[Path | None, Option(metavar="PATH", help="Hold the cases against this build's kernels.")] = None,
+    library: Annotated[
+        Path | None,
+        Option(
+            metavar="PATH",
+            help="Also check that this built library has a kernel for each case. This may run the library's code.",
+        ),
+    ] = None,
     compute_units: Annotated[
-        int | None, Option(metavar="N", min=1, max=4096, help="How many the chips have, for hipBLASLt's heuristic.")
+        int | None,
+        Option(
+            metavar="N",
+            min=1,
+            max=4096,
+            help="With --library: the number of compute units that hipBLASLt's heuristic is told that each chip has.",
+        ),
     ] = None,
-    each_case: Annotated[bool, Option("--each-case", help="A row for each case, not for each entry.")] = False,
+    each_case: Annotated[
+        bool, Option("--each-case", help="Print a row for each case, and not for each test entry.")
+    ] = False,
     keyword: Keyword = None,
     rules: Rules = None,
     backend: RuleBackend = None,
@@ -70,7 +94,10 @@ def coverage(
     chips: ChipFiles = None,
     as_json: Json = False,
 ) -> None:
-    """Show how many cases of each entry run on each chip, and the reason for each hole."""
+    """Show how many cases of each test entry run on each chip, and why the other cases do not.
+
+    See docs/guides/coverage.md.
+    """
     from kernelproof.errors import note
     from kernelproof.plan import coverage as work
     from kernelproof.plan.setting import Setting
@@ -102,8 +129,9 @@ def lint(
         typer.Argument(
             metavar="INPUT",
             show_default=False,
-            help="Test YAML, TensileLite configs, folders of them, and rule files. Rules are held against the cases of "
-            "the other inputs, and the tests of a run folder.",
+            help="Test YAML, a TensileLite config, a folder of such files, a rule file or a job file. Rules are "
+            "checked against the cases of the other inputs, and against the tests of any run folder that you "
+            "add.",
         ),
     ] = None,
     includes: Includes = None,
@@ -112,7 +140,10 @@ def lint(
     chips: ChipFiles = None,
     as_json: Json = False,
 ) -> None:
-    """Find marks, patterns and rules that miss the chip which they are meant for."""
+    """Find filters, marks and rules that miss the chip or the test which they are meant for.
+
+    See docs/guides/coverage.md.
+    """
     from kernelproof.jobs import lint as work
     from kernelproof.plan.setting import Setting
     from kernelproof.report.escaping import json_line

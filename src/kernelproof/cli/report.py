@@ -19,25 +19,58 @@ def report(
         typer.Argument(
             metavar="INPUT",
             show_default=False,
-            help="A run folder, a log of gtest, pytest or a bench program, or an XML file. LABEL=PATH names its "
-            "suite; PATH may be a quoted glob, and may end in #N for a log's Nth pytest run.",
+            help="A run folder, an XML file, or a log of gtest, pytest or a bench program. `LABEL=PATH` gives the "
+            "suite a name. The path may be a quoted glob, and may end in `#N` for the Nth pytest run in a log.",
         ),
     ],
-    previous: Annotated[Texts, typer.Option(metavar="INPUT", help="Compare with this run; may be repeated.")] = None,
+    previous: Annotated[
+        Texts,
+        typer.Option(
+            metavar="INPUT", help="Compare with this earlier run. Repeat the flag if that run has several inputs."
+        ),
+    ] = None,
     history: Annotated[
-        Path | None, typer.Option(metavar="DIR", help="A folder of run folders. Compare with the latest within 7 days.")
+        Path | None,
+        typer.Option(
+            metavar="DIR", help="Compare with the latest run of the last 7 days in this folder of run folders."
+        ),
     ] = None,
     format: Annotated[
-        str | None, typer.Option(metavar="NAME", help="text (the default), json, markdown, html, junit, csv or mail.")
+        str | None,
+        typer.Option(
+            metavar="NAME",
+            help="The format of the report: `text` (the default), `json`, `markdown`, `html`, `junit`, `csv` or "
+            "`mail`.",
+        ),
     ] = None,
-    as_json: Annotated[bool, typer.Option("--json", help="The same as --format json.")] = False,
-    out: Annotated[Path | None, typer.Option(metavar="DIR", help="Save what was read as a run folder.")] = None,
-    send: Annotated[bool, typer.Option("--send", help="POST the JSON to the URL in WEBHOOK_URL.")] = False,
-    scrub: Annotated[bool, typer.Option("--scrub", help="Remove what `kernelproof scrub` does.")] = False,
-    pattern: Annotated[Texts, typer.Option(metavar="REGEX", help="Scrub, and remove this too.")] = None,
-    pattern_file: Annotated[list[Path] | None, typer.Option(metavar="FILE", help="One REGEX on each line.")] = None,
+    as_json: Annotated[bool, typer.Option("--json", help="Short for `--format json`.")] = False,
+    out: Annotated[
+        Path | None,
+        typer.Option(metavar="DIR", help="Save the inputs as a run folder, which later reports can use as history."),
+    ] = None,
+    send: Annotated[
+        bool, typer.Option("--send", help="POST the JSON report to the URL in the environment variable `WEBHOOK_URL`.")
+    ] = False,
+    scrub: Annotated[
+        bool, typer.Option("--scrub", help="Remove from the report what `kernelproof scrub` removes from a log.")
+    ] = False,
+    pattern: Annotated[
+        Texts,
+        typer.Option(
+            metavar="REGEX", help="Scrub the report, and also remove whatever matches this regular expression."
+        ),
+    ] = None,
+    pattern_file: Annotated[
+        list[Path] | None,
+        typer.Option(
+            metavar="FILE", help="Scrub the report, and also remove the patterns in this file, one on each line."
+        ),
+    ] = None,
 ) -> None:
-    """Say how a run ended, and what changed since the one before."""
+    """Say how a run ended, and what has changed since an earlier run.
+
+    See docs/reference/reports.md.
+    """
     from kernelproof.report import reporting
     from kernelproof.report.escaping import in_a_log, on_one_line
     from kernelproof.scrub.fields import Secrets

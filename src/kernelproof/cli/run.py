@@ -60,67 +60,174 @@ def run(
     solutions: Solutions = "",
     declare: Declare = None,
     require: Require = None,
-    time: Annotated[bool, Option("--time", help="Also time each kernel that passes.")] = False,
-    csv: Annotated[Path | None, Option(metavar="FILE", help="Write the backends side by side there.")] = None,
+    time: Annotated[
+        bool,
+        Option(
+            "--time", help="Also time each kernel that passes: the median of up to 25 calls of its fastest variant."
+        ),
+    ] = False,
+    csv: Annotated[
+        Path | None,
+        Option(
+            metavar="FILE",
+            help="Write a CSV file with a row for each kernel case, and the outcome, reason and time of each backend.",
+        ),
+    ] = None,
     gtest: Annotated[
-        Texts, Option(metavar="PROGRAM", help="A GoogleTest program to run, or a pattern for several.")
+        Texts,
+        Option(
+            metavar="PROGRAM", help="Run this GoogleTest program, or every program that matches this quoted pattern."
+        ),
     ] = None,
     gtest_filter: Annotated[
-        str | None, Option(metavar="PATTERNS", help="As its own --gtest_filter, or test_categories.yaml:NAME.")
+        str | None,
+        Option(
+            metavar="PATTERNS",
+            help="Select gtest tests as `--gtest_filter` does, or by a category, as in `test_categories.yaml:quick`.",
+        ),
     ] = None,
-    gtest_args: Annotated[str, Option(metavar="ARGS", help="Further arguments for it, as one string.")] = "",
-    ctest: Annotated[list[Path] | None, Option(metavar="DIR", help="A CMake build folder whose tests to run.")] = None,
-    ctest_args: Annotated[str, Option(metavar="ARGS", help="CTest's flags that select them, as in '-L quick'.")] = "",
+    gtest_args: Annotated[
+        str, Option(metavar="ARGS", help="Further arguments for the gtest programs, as one string.")
+    ] = "",
+    ctest: Annotated[
+        list[Path] | None, Option(metavar="DIR", help="Run the CTest tests of this CMake build folder.")
+    ] = None,
+    ctest_args: Annotated[
+        str, Option(metavar="ARGS", help="CTest's own flags for selecting tests, as one string, such as `'-L quick'`.")
+    ] = "",
     pytest: Annotated[
-        Texts, Option(metavar="ARGS", help="A pytest suite to run: its arguments, as one string.")
+        Texts, Option(metavar="ARGS", help="Run a pytest suite. Give pytest's arguments as one string.")
     ] = None,
-    python: Annotated[str | None, Option(metavar="PATH", help="The interpreter for pytest, or else for cases.")] = None,
-    cwd: Annotated[Path | None, Option(metavar="DIR", help="The folder that gtest and pytest run in.")] = None,
+    python: Annotated[
+        str | None,
+        Option(
+            metavar="PATH",
+            help="The Python interpreter that runs pytest. In a run without --pytest, it runs the kernel cases.",
+        ),
+    ] = None,
+    cwd: Annotated[
+        Path | None, Option(metavar="DIR", help="Run the gtest programs and pytest suites in this folder.")
+    ] = None,
     env: Variables = None,
     loads: Annotated[
-        Path | None, Option(metavar="PREFIX", help="Fail unless they load its libraries from there.")
+        Path | None,
+        Option(
+            metavar="PREFIX",
+            help="Fail the run unless each gtest, CTest and pytest suite loads its libraries and kernels from this "
+            "install prefix, and not from another copy. See docs/guides/binaries.md.",
+        ),
     ] = None,
     needs_no_kernels: Annotated[
-        bool, Option("--needs-no-kernels", help="Under --loads, they need not read any of its kernels.")
+        bool,
+        Option(
+            "--needs-no-kernels",
+            help="With --loads, accept a suite that loads the prefix's libraries but reads none of its kernel files.",
+        ),
     ] = False,
     keyword: Keyword = None,
     rules: Rules = None,
     versions: Versions = None,
     chips: ChipFiles = None,
-    shard: Annotated[str, Option(metavar="I/N", help="Run part I of N, counted from 1.")] = "1/1",
-    rerun_failed: Annotated[Path | None, Option(metavar="DIR", help="Run only what did not pass there.")] = None,
-    out: Annotated[Path | None, Option(metavar="DIR", help="Write the run folder there.")] = None,
-    resume: Annotated[bool, Option("--resume", help="Run what is left of the run in --out.")] = False,
+    shard: Annotated[
+        str,
+        Option(
+            metavar="I/N",
+            help="Split the tests into N parts, and run only part I, counted from 1. `merge` joins the parts.",
+        ),
+    ] = "1/1",
+    rerun_failed: Annotated[
+        Path | None,
+        Option(
+            metavar="DIR",
+            help="Run only the tests that failed, or were never reached, in the run that wrote this folder.",
+        ),
+    ] = None,
+    out: Annotated[
+        Path | None,
+        Option(
+            metavar="DIR",
+            help="Write the run folder here. A folder that already holds a run is refused without --resume. A job's "
+            "default is `.kernelproof/NAME`, beside its file `NAME.yaml`.",
+        ),
+    ] = None,
+    resume: Annotated[bool, Option("--resume", help="Continue the stopped run whose folder --out names.")] = False,
     jobs: Annotated[
         int | None,
-        Option("-j", "--workers", metavar="N", min=1, max=1024, help="Workers: 1, or more for a GPU's large suite."),
+        Option(
+            "-j",
+            "--workers",
+            metavar="N",
+            min=1,
+            max=1024,
+            help="The number of worker processes. Default: 1, or up to 8 for a large suite of kernel cases on a GPU.",
+        ),
     ] = None,
     runners: Runners = 1,
     no_pin: NoPin = False,
     no_takeover: Annotated[
-        bool, Option("--no-takeover", help="Let each process finish its own batch, as gtest's always do.")
+        bool,
+        Option(
+            "--no-takeover",
+            help="Do not let an idle worker take over tests from a busy worker's batch. A gtest batch is "
+            "never split.",
+        ),
     ] = False,
     gpu_lock: GpuLock = None,
     timeout: Timeout = 600,
     startup_timeout: StartupTimeout = 600,
-    max_failures: Annotated[int | None, Option(metavar="N", min=1, help="Stop once so many tests have failed.")] = None,
-    triage: Annotated[int, Option(metavar="N", min=0, max=1000, help="Rerun each failure alone N times.")] = 3,
-    triage_budget: Annotated[float, Option(metavar="TIME", parser=budget, help="For starting a suite's reruns.")] = 120,
+    max_failures: Annotated[
+        int | None,
+        Option(metavar="N", min=1, help="Stop once this many tests have failed. The remaining tests are `not-run`."),
+    ] = None,
+    triage: Annotated[
+        int,
+        Option(
+            metavar="N",
+            min=0,
+            max=1000,
+            help="After the run, rerun each failed test alone this many times, to see whether it always fails. 0 "
+            "turns this off.",
+        ),
+    ] = 3,
+    triage_budget: Annotated[
+        float,
+        Option(metavar="TIME", parser=budget, help="Start no more reruns once a suite's triage has taken this long."),
+    ] = 120,
     base: Annotated[
-        Texts, Option(metavar="BUILD", help="The base's program, folder or backend; for a job, a revision.")
+        Texts,
+        Option(
+            metavar="BUILD",
+            help="Rerun failures on this older build, to say whether they are new. Give one for each suite: a "
+            "backend, a gtest program or a folder. For a job, give a git revision. See docs/guides/blame.md.",
+        ),
     ] = None,
     allow: Allow = None,
     harmless_exit: Annotated[
-        list[int] | None, Option(metavar="CODE", help="An exit code outside any test that is no failure.")
+        list[int] | None,
+        Option(
+            metavar="CODE", help="Do not fail the run when a test process ends with this exit code outside any test."
+        ),
     ] = None,
-    step: Annotated[Texts, Option(metavar="NAME", help="Run only this step of a job, and what it needs.")] = None,
-    dry_run: Annotated[bool, Option("--dry-run", help="Show a job's plan, and run nothing.")] = False,
-    cancel: Annotated[bool, Option("--cancel", help="Cancel the running job, and wait for its report.")] = False,
+    step: Annotated[
+        Texts, Option(metavar="NAME", help="For a job: run only this step, and the steps that it needs.")
+    ] = None,
+    dry_run: Annotated[
+        bool, Option("--dry-run", help="For a job: check its file and show its plan, without running anything.")
+    ] = False,
+    cancel: Annotated[
+        bool,
+        Option(
+            "--cancel", help="For a job: cancel the run that is writing to the --out folder, and wait for its report."
+        ),
+    ] = False,
     as_json: Json = False,
 ) -> None:
-    """Check kernel cases, and run gtest programs, CTest and pytest suites, so that every test gets one outcome.
+    """Check kernel cases, and run gtest programs, CTest projects and pytest suites.
 
-    With a job file, or with no input where kernelproof.yaml is, run that job.
+    Every test gets one outcome, and those that do not pass are printed. See docs/guides/running.md.
+
+    If the input is a job file, run that job. With no input and no suite, run the job in `kernelproof.yaml`. See
+    docs/reference/jobs.md.
     """
     given, has_programs = _given(context), bool(gtest or ctest or pytest)
     if not (has_programs or out or dry_run or cancel or resume) and len(inputs or []) <= 1:
@@ -241,13 +348,20 @@ def run(
 
 def merge(
     folders: Annotated[list[Path], typer.Argument(metavar="DIR", help="The run folder of each shard.")],
-    out: Annotated[Path, Option(metavar="DIR", help="Write the merged run folder there.")],
+    out: Annotated[Path, Option(metavar="DIR", help="Write the merged run folder here.")],
     job: Annotated[
-        Path | None, Option(metavar="FILE", help="The shards' job file, for its history and its webhook.")
+        Path | None,
+        Option(
+            metavar="FILE",
+            help="For shards of a job: the job file. The report then uses that job's history and webhook.",
+        ),
     ] = None,
     as_json: Json = False,
 ) -> None:
-    """Join the shards of one run or job. The exit code is that of the whole."""
+    """Join the run folders of all shards of one run or job, and exit as the whole run would have.
+
+    See docs/guides/running.md.
+    """
     from kernelproof.runner.shards import read_shards, write_merged
 
     merged = read_shards(folders, out)

@@ -18,12 +18,22 @@ _COMPRESSED = (b"\x1f\x8b", b"\x28\xb5\x2f\xfd", b"\xfd7zXZ", b"BZh9", b"PK\x03\
 
 def scrub(
     stray: Annotated[Texts, typer.Argument(metavar="< LOG", hidden=True)] = None,
-    pattern: Annotated[Texts, typer.Option(metavar="REGEX", help="Remove this too, in any letter case.")] = None,
+    pattern: Annotated[
+        Texts,
+        typer.Option(metavar="REGEX", help="Also remove whatever matches this regular expression, in any letter case."),
+    ] = None,
     pattern_file: Annotated[
-        list[Path] | None, typer.Option(metavar="FILE", help="One REGEX on each line, so that no command shows them.")
+        list[Path] | None,
+        typer.Option(
+            metavar="FILE",
+            help="Read patterns from this file, one on each line, so that they do not appear in a logged command.",
+        ),
     ] = None,
 ) -> None:
-    """Copy stdin to stdout, without device names, addresses and every number that is not known to be safe."""
+    """Copy a log from stdin to stdout, without device names, addresses and every number that is not known to be safe.
+
+    See docs/guides/scrubbing.md.
+    """
     from kernelproof.scrub.stream import Scrubber
 
     if stray:  # Not shown, since it may be the second word of a secret pattern.

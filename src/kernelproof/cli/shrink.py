@@ -20,19 +20,29 @@ from kernelproof.cli.options import budget as parse_budget
 
 
 def shrink(
-    problem: Annotated[str, Argument(metavar="PROBLEM", help="One that fails.")],
+    problem: Annotated[str, Argument(metavar="PROBLEM", help="A problem on which the backend fails.")],
     backend: Annotated[str | None, Option(metavar="NAME", help=BACKENDS)] = None,
     device: Device = None,
     arrays: Arrays = None,
     repeat: Repeat = 1,
     seed: Seed = 0,
     variant: Variant = "",
-    script: Annotated[Path, Option(metavar="FILE.py", help="Write the script there.")] = Path("repro.py"),
+    script: Annotated[
+        Path, Option(metavar="FILE.py", help="Write the script to this file, which must not exist yet.")
+    ] = Path("repro.py"),
     timeout: Timeout = 120,
-    budget: Annotated[float, Option(metavar="TIME", parser=parse_budget, help="For starting further checks.")] = 600,
+    budget: Annotated[
+        float,
+        Option(
+            metavar="TIME", parser=parse_budget, help="Start no more checks once the shrinking has taken this long."
+        ),
+    ] = 600,
     as_json: Json = False,
 ) -> None:
-    """Reduce a failing problem, say which of its keys matter, and write a script for a bug report."""
+    """Reduce a failing problem, say which of its keys matter, and write a script for a bug report.
+
+    The exit code is 0 once the script is written, and 3 if the problem does not fail. See docs/guides/shrinking.md.
+    """
     from kernelproof.report.escaping import json_line
     from kernelproof.report.shrunk import shrunk_lines
     from kernelproof.runner import shrink as work
