@@ -21,7 +21,9 @@ def doctor(
             "even the CPU.",
         ),
     ] = None,
-    one_gpu: Annotated[bool, Option("--one-gpu", help="Exit with 3 unless the environment selects exactly one GPU.")] = False,
+    one_gpu: Annotated[
+        bool, Option("--one-gpu", help="Exit with 3 unless the environment selects exactly one GPU.")
+    ] = False,
     captures: Annotated[
         list[Path] | None,
         Option(

@@ -168,8 +168,7 @@ def run(
         bool,
         Option(
             "--no-takeover",
-            help="Do not let an idle worker take over tests from a busy worker's batch. A gtest batch is "
-            "never split.",
+            help="Do not let an idle worker take over tests from a busy worker's batch. A gtest batch is never split.",
         ),
     ] = False,
     gpu_lock: GpuLock = None,

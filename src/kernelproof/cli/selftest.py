@@ -11,8 +11,9 @@ def selftest(
     device: Annotated[
         str,
         typer.Option(
-            metavar="cpu|cuda", help="With `cuda`, plant the faults that exist only on a GPU, in place of the others. Each has a "
-            "correct twin, and counts as caught only if its cause is named correctly."
+            metavar="cpu|cuda",
+            help="With `cuda`, plant the faults that exist only on a GPU, in place of the others. Each has a "
+            "correct twin, and counts as caught only if its cause is named correctly.",
         ),
     ] = "cpu",
     seed: Seed = 0,
