@@ -65,7 +65,7 @@ expect:
     symptom: intermediate results are rounded
 
   # On Hopper.
-  - when: {<<: &hopper {version: {torch: 2.11}, target: sm_90, backend: [torch, "torch:*"]}, op: matmul, dtype: [f16, bf16], k: ">8192"}
+  - when: {<<: &hopper {version: {torch: 2.11}, target: sm_90, backend: [torch, "torch:*"]}, op: matmul, dtype: [f16, bf16], k: ">4096"}
     xfail: cuBLAS loses the last terms of some long sums
     symptom: terms are missing
   - when: {<<: *hopper, op: matmul, dtype: f8e4m3, scale_d: 1}
@@ -74,6 +74,9 @@ expect:
   - when: {<<: *hopper, backend: "torch*", op: matmul, scale_b: 128x128, k: "%512!=0"}
     xfail: _scaled_mm takes 128x128 scales unpadded, and cuBLASLt reads them as padded
     symptom: [wrong values in the exact pass, memory around an input is read, times the right ones]
+  - when: {<<: *hopper, op: matmul, view_offsets: step}
+    xfail: _grouped_mm reads its offsets as if they were contiguous
+    symptom: [device-side assert, wrong values, never written]
   - when: {<<: *hopper, op: matmul, m: 1, layout: [nnt, ntt, tnt, ttt]}
     xfail: addmm gives cuBLAS a bad leading dimension for a column-major output of one row
     symptom: CUBLAS_STATUS_INVALID_VALUE
@@ -137,6 +140,9 @@ expect:
   - when: {<<: *hopper, op: conv, dtype: f16}
     xfail: some cuDNN convolutions give 0 for -Inf
     symptom: NaN or Inf is swallowed
+  - when: {<<: *hopper, op: batch_norm, running: 1, id: "*view_running_*"}
+    xfail: batch_norm does not update running statistics that are strided
+    symptom: wrong values
   - when: {<<: *hopper, op: batch_norm, dtype: f16, backward: [1, x]}
     xfail: batch_norm's gradient overflows on large inputs
     symptom: ["overflow with constant", "NaN where a number is due with constant", "wrong values with constant"]

@@ -8,6 +8,9 @@ from kernelproof.ops.suite_parts import DIRECTIONS, TYPES, Family, Suite, each_o
 
 _MASKS = ("causal=0", "causal=1", "mask=bool", "mask=add")
 _CLAIMS = every(TYPES, DIRECTIONS)
+# cuDNN takes seconds to compile each backward problem in 16 bits.
+_QUICK_CLAIMS = [*every(TYPES, DIRECTIONS[:1]), *every(TYPES[:1], DIRECTIONS[1:])]
+_TILES = "len=63|64|65|129|192|256"
 _USUAL = "heads=2,dim=64"
 _SHORT = "len=40|72,kv_len=56|88"
 _HEADS = f"batch=2,heads=4,dim=64,{_SHORT}"
@@ -26,7 +29,8 @@ _SMOKE = [
 
 _EDGES = [
     # F1: whole and partial tiles, and whole small tiles that are half of a large one.
-    Family("tiles", every(_CLAIMS, _MASKS), 2, "len=63|64|65|129|192|256", _USUAL),
+    Family("tiles", every(_QUICK_CLAIMS, _MASKS), 2, _TILES, _USUAL),
+    Family("tiles, 16-bit gradients", every(TYPES[1:], DIRECTIONS[1:], _MASKS), 1, _TILES, _USUAL),
     # F1 and F11: the mask's edge, with unequal lengths.
     Family("any lengths", _CLAIMS, 4, f"{_ANY_LENGTHS},causal=0|1|end", _USUAL),
     # F2 and F3: decoding takes other kernels, which split the keys.

@@ -160,6 +160,9 @@ def _huge() -> list[Family]:
 _FOUND = (
     "m=64,n=64,k=12808,dtype=f16,out=f32",
     "m=64,n=64,k=12808,dtype=f16",
+    "m=24,n=40,k=5121,dtype=bf16,out=f32,layout=tn",
+    "m=32,n=16,k=768,dtype=f8e4m3,layout=nt,scale=tensor,scale_d=1",
+    "m=260,n=144,k=384,dtype=f8e4m3,out=bf16,layout=nt,scale=1x128,scale_b=128x128",
     "m=1,n=264,k=520,layout=tnt,bias=f32",
     "m=136,n=136,k=1,dtype=i8,layout=nt",
 )
