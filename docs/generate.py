@@ -8,6 +8,9 @@ import textwrap
 from collections import defaultdict
 from pathlib import Path
 
+import typer.main
+
+from kernelproof.cli import app
 from kernelproof.errors import InputError
 from kernelproof.numerics.formats import FORMATS, parse_format
 from kernelproof.ops import REGISTRY
@@ -16,6 +19,17 @@ from kernelproof.ops.schema import Derived
 
 REFERENCE = Path(__file__).parent / "reference"
 NOTICE = "<!-- `make docs` writes this page. Edit {} instead. -->"
+
+COMMANDS_OPENING = """\
+# Commands
+
+This page lists every command and flag, with the same texts as `kernelproof COMMAND --help`. [Backends](backends.md)
+says what `--backend` calls, and [Results](results.md) explains the output, the outcomes, the exit codes and the run
+folder.
+
+```sh
+kernelproof run smoke --out results
+```"""
 
 KEYS_OPENING = f"""\
 # Keys
@@ -34,6 +48,40 @@ kernelproof run attention:heads=8,len=300,dim=64,dtype=bf16,causal=1
 | A number | 0, or a number whose magnitude is from 2^-60 to 2^60, such as `-1`, `0.5` or `1e-3` |
 | Sizes | One to three counts joined by `x`, as in `56x56` |
 | A type | {listed(FORMATS)}. Other common names, such as `float16`, `fp16`, `half` and `f16_r`, work too |"""
+
+
+def commands_page():
+    commands = typer.main.get_command(app).commands
+    summary = [[f"[`{name}`](#kernelproof-{name})", command.short_help] for name, command in commands.items()]
+    blocks = [NOTICE.format("the help texts in src/kernelproof/cli/"), COMMANDS_OPENING]
+    blocks.append(_table(["Command", "What it does"], summary))
+    for name, command in commands.items():
+        example = command.epilog.partition("Example: ")[2]
+        rows = [_parameter_cells(each) for each in command.params if not each.hidden]
+        blocks.append(f"## `kernelproof {name}`")
+        blocks += [_wrapped(_linked(_with_flags_as_code(each))) for each in command.help.split("\n\n")]
+        blocks += [f"```console\n$ {example}\n```", _table(["Argument or flag", "Meaning"], rows)]
+    return "\n\n".join(blocks) + "\n"
+
+
+def _parameter_cells(parameter):
+    sentences = [_with_flags_as_code(parameter.help)]
+    if parameter.param_type_name == "argument":
+        usage = parameter.metavar + ("..." if parameter.nargs == -1 else "")
+        return [f"`{usage}`" if parameter.required else f"`[{usage}]`", sentences[0]]
+    if parameter.required:
+        sentences.append("Required.")
+    elif not parameter.is_flag and parameter.default not in (None, ""):
+        unit = " seconds" if parameter.metavar == "TIME" else ""
+        sentences.append(f"Default: `{parameter.default}`{unit}.")
+    if parameter.multiple:
+        sentences.append("May be repeated.")
+    value = "" if parameter.is_flag else f" {parameter.metavar}"
+    return [", ".join(f"`{flag}{value}`" for flag in parameter.opts), " ".join(sentences)]
+
+
+def _with_flags_as_code(text):
+    return re.sub(r"(?<= )--[a-z-]+", r"`\g<0>`", text)
 
 
 def keys_page():
@@ -126,7 +174,7 @@ def _linked(text):
     return text.replace("(../reference/", "(")
 
 
-PAGES = {"keys.md": keys_page}
+PAGES = {"commands.md": commands_page, "keys.md": keys_page}
 
 if __name__ == "__main__":
     for name, page in PAGES.items():

@@ -1,4 +1,4 @@
-"""The run folder. docs/reference/commands.md describes its files."""
+"""The run folder. docs/reference/results.md describes its files."""
 
 import contextlib
 import fcntl
