@@ -398,3 +398,27 @@ def test_wide_unsigned_integers_keep_their_top_bit(dtype, fused_check):
         problem = kernelproof.define(reversed_bits, example=(example,), inputs=inputs)
         assert checking(reversed_bits, problem)
         assert checking(lambda x: reversed_bits(x, torch.iinfo(dtype).max // 2), problem).wrong
+
+
+@pytest.mark.parametrize("backward", [False, True])
+def test_a_reference_may_use_a_16_bit_operator_that_only_a_gpu_has(backward):
+    pool = torch.nn.AvgPool3d(2)
+    problem = kernelproof.define(pool, example=(torch.ones(2, 2, 2, 4, 4).bfloat16(),), backward=backward)
+    assert_correct(lambda x: pool(x.float()).bfloat16(), problem)
+    assert check(lambda x: (1.02 * pool(x.float())).bfloat16(), problem).wrong
+
+
+def test_an_example_with_integers_beyond_fp64_is_named():
+    for attempt in (
+        lambda x: kernelproof.define(torch.neg, example=(x,)),
+        lambda x: kernelproof.assert_matches(-x, torch.neg, x),
+    ):
+        with pytest.raises(InputError, match="the example's x0 has integers beyond 2\\^53"):
+            attempt(torch.tensor([1, 2**60]))
+
+
+def test_a_sum_that_numpy_made_of_unsigned_integers_is_judged():
+    x = np.arange(12, dtype=np.uint8).reshape(3, 4)
+    kernelproof.assert_matches(x.sum(1), lambda x: x.sum(1), x)
+    with pytest.raises(AssertionError):
+        kernelproof.assert_matches(x.sum(1) + 1, lambda x: x.sum(1), x)

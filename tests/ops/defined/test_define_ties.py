@@ -107,3 +107,33 @@ def test_what_is_computed_in_an_unsorted_order_gets_a_way_out():
 
     verdict = check(reference, define(reference, inputs={"x": "f32[9,40] finite"}))
     assert (verdict.passed, "sort it by index" in verdict.note) == (False, True)
+
+
+@pytest.mark.parametrize("pick", [torch.nanmedian, torch.mode])
+def test_other_picks_by_rank_may_point_at_any_of_their_ties(pick):
+    def reference(x):
+        return pick(x, 1)
+
+    problem = tied(reference, rows=8)
+    assert_correct(lambda x: (reference(x).values, 39 - reference(x.flip(1)).indices), problem)
+    assert check(lambda x: (x.amax(1), x.argmax(1)), problem).wrong
+
+
+@pytest.mark.parametrize(("dtype", "largest"), [("i32", True), ("u8", False)])
+def test_an_unsorted_top_k_of_integers_is_judged_by_its_ranks(dtype, largest):
+    problem = define(lambda x: x.topk(4, largest=largest, sorted=False), inputs={"x": f"{dtype}[6,40] 1..99"})
+    assert_correct(lambda x: [each.flip(1) for each in x.topk(4, largest=largest)], problem)
+    assert check(lambda x: [each[:, 1:] for each in x.topk(5, largest=largest)], problem).wrong
+    assert check(
+        lambda x: (x.topk(4, largest=largest).values.flip(1), x.topk(4, largest=largest).indices), problem
+    ).wrong
+
+
+def test_tokens_in_the_order_of_their_experts_need_a_stable_sort():
+    def verdict(stable):
+        def permute(x, experts):
+            return x[experts.argsort(stable=stable)]
+
+        return check(permute, define(permute, inputs={"x": "f32[60,4]", "experts": "i64[60] 0..3"}))
+
+    assert ("stable=True" in verdict(False).note, verdict(True).passed) == (True, True)

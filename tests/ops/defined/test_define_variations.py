@@ -36,6 +36,13 @@ IGNORED = {  # The reference, its arguments after x, and a kernel that ignores t
     "one length": (up_to, [torch.tensor(40)], lambda x, lengths: x.softmax(-1)),
     "indexes": (lambda x, at: x[at], [torch.arange(12)], lambda x, at: x.clone()),
     "positions": (lambda x, at: x.gather(1, at), [COLUMNS.repeat(12, 1)], lambda x, at: x.clone()),
+    "positions after a prefix": (
+        lambda x, at: x * at,
+        [COLUMNS + torch.arange(12)[:, None]],
+        lambda x, at: x * (at[:, :1] + COLUMNS),
+    ),
+    "all lengths but the first": (up_to, [torch.full([12], 2)], lambda x, lengths: up_to(x, lengths[:1])),
+    "a negative constant": (torch.add, [-torch.ones(40)], lambda x, other: x - 1),
     "a block table": (lambda x, at: x[at].sum(1), [torch.arange(12).view(4, 3)], lambda x, at: x.view(4, 3, -1).sum(1)),
     "an offset": (with_rows_from, [X.repeat(20, 1), torch.tensor(0)], lambda x, table, offset: x + table[:12]),
     "scales": (
@@ -71,6 +78,11 @@ def test_a_varied_mask_is_one_of_padding_and_the_examples_own_comes_too():
     [
         (with_rows_from, [X, torch.tensor(0)]),
         (lambda x, at: torch.stack([x[at[n] : at[n + 1]].sum(0) for n in range(3)]), [torch.arange(0, 13, 4)]),
+        (lambda x, at: x[at[0] : at[1]].sum(0), [torch.tensor([0, 12])]),
+        (lambda x, ends: x * torch.bucketize(torch.arange(12), ends, right=True)[:, None], [torch.tensor([4, 8, 12])]),
+        (lambda x, w, sizes: x.cumsum(0)[sizes.cumsum(0) - 1, :4] * w, [X[:3, :4], torch.full([3], 4)]),
+        (lambda x, at: x[at], [torch.arange(0, 12, 2)]),
+        (lambda x, counts: x / counts, [torch.ones(40).long()]),
         (lambda x, at: x[at].sum(0), [torch.arange(12)]),
         (lambda x, at: x.repeat_interleave(at, 0), [torch.full([12], 2)]),
     ],
@@ -127,3 +139,59 @@ def softmax_by_blocks(x):
 @pytest.mark.parametrize("reference", [lambda x: scan(x.sigmoid(), x), lambda x: x * x * x * x, softmax_by_blocks])
 def test_other_factors_still_get_large_values(reference):
     assert not define(reference, example=(X[:, :8],)).specs[0].range
+
+
+@pytest.mark.parametrize("gate", [lambda a: a, torch.exp], ids=["decay", "logarithm"])
+@pytest.mark.parametrize("value", [0.0, -0.25])
+def test_a_kernel_may_not_ignore_a_gate_whose_example_is_constant(gate, value):
+    example = torch.full([6, 6], value), X[:6, :6]
+    problem = define(lambda a, x: scan(gate(a), x), example=example)
+    assert max(abs(gate(torch.tensor(problem.specs[0].limits({}))))) <= 1
+    assert check(lambda a, x: scan(gate(example[0]), x), problem).wrong
+
+
+@pytest.mark.parametrize(
+    ("gate", "inputs"),
+    [(lambda a: a, {"a": "0.5..1"}), (torch.exp, {"a": "-1..0"}), (torch.sigmoid, {})],
+    ids=["range", "logarithm", "sigmoid"],
+)
+def test_any_scan_may_spread_nan_to_earlier_steps(gate, inputs):
+    problem = define(lambda a, x: scan(gate(a), x), example=(X[:2, :6], X[:2, :6]), inputs=inputs)
+    assert_correct(lambda a, x: scan(gate(a), x) + 0 * x.sum(1, keepdim=True), problem)
+
+
+def test_a_scan_is_known_through_casts():
+    def reference(a, x):
+        states = [x[:, 0]]
+        for step in range(x.shape[1]):
+            states.append(torch.addcmul(x[:, step], a[:, step].sigmoid(), states[-1]))
+        return torch.stack(states, 1)
+
+    assert "NaN" in define(reference, inputs=dict.fromkeys("ax", "bf16[2,6]")).signature.disputed
+
+
+def lstm_like(x):
+    states = [x[:, 0]]
+    for column in x.unbind(1):
+        states.append(states[-1] * column.sigmoid() + (states[-1] + column).tanh())
+    return torch.stack(states, 1)
+
+
+@pytest.mark.parametrize("reference", [lstm_like, softmax_by_blocks])
+def test_a_loop_that_is_no_scan_still_gets_nan(reference):
+    assert not define(reference, example=(X[:, :8],)).signature.disputed
+
+
+def test_inputs_that_one_loop_steps_through_share_their_length():
+    assert define(scan, example=(X[:, :6].sigmoid(), X[:, :6])).sizes == {"rows": 12, "cols": 6}
+
+
+def test_a_number_that_ends_a_range_of_lengths_holds_their_axis():
+    for end, varied in (("40", ("rows",)), ("cols", ("rows", "cols"))):
+        problem = define(up_to, example=(X, torch.full([12], 40)), inputs={"lengths": f"1..{end}"})
+        assert problem.definition.varied_sizes == varied
+
+
+def test_the_boundaries_of_a_search_stay_in_order():
+    problem = define(lambda x, ends: torch.bucketize(x, ends), example=(X, torch.linspace(-2, 2, 9))).at(finite=True)
+    assert_correct(lambda x, ends: (ends < x[..., None]).sum(-1), problem)

@@ -11,4 +11,8 @@ Start at `problem.py`, which has `define`. Each row imports only from the rows b
     bound/                           The right answers in fp64, and their estimated bounds
     draws/, tape/                    The inputs' values; the reference's recorded steps
     spec/                            The checked arguments of `define`, and the calling convention
+
+`define` makes a `Definition`, from texts or with `example/`. Each choice of sizes and keys is a `Defined` problem,
+whose `Signature` comes from `probing/`. In a check, `checking/samples.py` asks a `Solver` for each call's small
+problem. That draws the inputs, records the reference on a `Tape`, and replays that for the answers and their bounds.
 """

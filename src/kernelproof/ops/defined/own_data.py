@@ -12,11 +12,11 @@ from torch.utils._pytree import tree_leaves, tree_map
 
 from kernelproof.numerics.arrays import Arrays
 from kernelproof.ops.base import Lazy
-from kernelproof.ops.defined.bound.ranking import is_unsorted, ranking_of
+from kernelproof.ops.defined.bound.ranking import open_order, ranking_of
 from kernelproof.ops.defined.bound.unspecified import RANKING_STEPS
 from kernelproof.ops.defined.checking.samples import Calls
 from kernelproof.ops.defined.draws.structured import Kept
-from kernelproof.ops.defined.example.inference import device_of_example, plain_inputs
+from kernelproof.ops.defined.example.inference import device_of_example, plain_inputs, require_whole_numbers
 from kernelproof.ops.defined.probing.probe import OnlyTorch
 from kernelproof.ops.defined.probing.signature import Signature, as_ranked, described
 from kernelproof.ops.defined.problem import Defined, problem_of
@@ -83,6 +83,7 @@ def own_problem(
         return list(map(fitted, listed(results), [*listed(actual), *[None] * len(listed(results))]))
 
     plain = plain_inputs(binding, examples).values()
+    require_whole_numbers(examples)
     inputs = [replace(each, make=Kept(examples[each.name], each.dims), layout=None) for each in plain]
     definition = Definition.of(narrowed, inputs, {}, free=(), mutates=(), clobbers=examples, backward=False, home={})
     problem = problem_of(definition, {}, OwnData, Lazy(f"{__name__}:one_sample")).at(**declared)
@@ -119,13 +120,13 @@ def _with_rankings(signature: Signature, definition: Definition, inputs: Mapping
         results = reference.run(definition, inputs, ()).outputs.values()
     rankings = [ranking_of(tape.steps, tape.slot(each)) for each in results]
     outputs = tuple(map(as_ranked, signature.outputs, rankings))
-    return replace(signature, outputs=outputs, has_unsorted_top_k=any(map(is_unsorted, tape.steps)))
+    return replace(signature, outputs=outputs, open_order=open_order(tape.steps))
 
 
 def _as_tensor(value: object, *, has_f64: bool) -> object:
     """A Python number has lost its type. It counts as f32 if that holds it, unless an argument is of f64."""
-    if isinstance(value, np.generic):
-        return imported(np.asarray(value))
+    if isinstance(value, np.generic | np.ndarray):  # NumPy sums unsigned integers in u64, and torch in i64.
+        return imported(np.asarray(value, np.int64 if value.dtype == np.uint64 else None))
     if not isinstance(value, int | float):
         return imported(value)
     wide = torch.tensor(value, dtype=torch.float64)

@@ -36,10 +36,6 @@ from kernelproof.ops.schema import Key, Schema, Values, format_id, key
 _PACKAGE = "kernelproof.ops.defined"
 _SAME_VIEW = "same"  # Incoming gradients lie as the inputs do.
 GRAD_VIEWS = tuple(view for view in VIEWS if view != "broadcast_others")
-_UNSORTED = (
-    "any value will do in what is computed in the order of topk(sorted=False); to have that checked, let the reference "
-    "and the kernel's wrapper sort it by index"
-)
 _edges_and_huge = Lazy(f"{_PACKAGE}.edges:edges_and_huge")
 
 
@@ -318,8 +314,8 @@ class Defined(Problem):
         example, remarks = self.definition.example, list[str]()
         if example:
             remarks += remarks_on_values(example, self.specs)
-        if self.signature.has_unsorted_top_k and not all(self.may_be_zero(each.name) for each in self.outputs):
-            remarks.append(_UNSORTED)
+        if self.signature.open_order and not all(self.may_be_zero(each.name) for each in self.outputs):
+            remarks.append(self.signature.open_order)
         if example and example.is_kernelbench:
             allowed = {"the default stream": self.stream == "default", "TF32 in convolutions": self.tf32_conv}
             if declared := " and ".join(what for what, is_declared in allowed.items() if is_declared):

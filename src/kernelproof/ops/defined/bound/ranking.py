@@ -13,12 +13,13 @@ from torch import Tensor
 
 from kernelproof.numerics.arrays import Array, Arrays, Math, elementwise
 from kernelproof.numerics.intervals import Estimate
-from kernelproof.ops.defined.bound.unspecified import RANKING_STEPS, named_arguments
+from kernelproof.ops.defined.bound.unspecified import RANKING_STEPS, named_arguments, sorts_integers_unstably
 from kernelproof.ops.defined.spec.tensors import as_array, as_tensor
 from kernelproof.ops.defined.tape import operators
 from kernelproof.ops.defined.tape.memory import Memory, Slot
 from kernelproof.ops.defined.tape.steps import Step
 
+_MEDIANS = ("median", "nanmedian")
 _SPREAD = 2.0  # Times a key's largest error in the noisy runs.
 
 
@@ -67,6 +68,21 @@ def is_unsorted(step: Step) -> bool:
     return step.name == "topk" and not named_arguments(step).get("sorted", True)
 
 
+def open_order(steps: Sequence[Step]) -> str:
+    """A note for the verdict, if the steps leave an order open on ordinary values too."""
+    if any(map(is_unsorted, steps)):
+        return (
+            "any value will do in what is computed in the order of topk(sorted=False); to have that checked, let the "
+            "reference and the kernel's wrapper sort it by index"
+        )
+    if any(map(sorts_integers_unstably, steps)):
+        return (
+            "any value will do in what depends on the order of equal integers after a sort; to have that checked, "
+            "sort with stable=True"
+        )
+    return ""
+
+
 def ranking_of(steps: Sequence[Step], output: Slot) -> Ranking | None:
     """The ranking whose indexes an output holds, or whose values it holds in no set order."""
     found = _traced(steps, output)
@@ -84,13 +100,15 @@ def picks_of(xp: Arrays, ranking: Ranking, keys: Array, farthest: Array) -> Pick
     sign = 1.0 if given.get("largest", step.name == "topk") or given.get("descending") else -1.0
     exact, bound = (as_tensor(each).movedim(ranking.key_axis, -1) for each in (keys, farthest))
     length, is_known = exact.shape[-1], bound.isfinite()
-    if step.name == "median":  # It is NaN if any value of its line is.
+    if step.name in (*_MEDIANS, "mode"):  # A NaN in the line changes which rank it has.
         is_known = is_known & ~exact.isnan().any(-1, keepdim=True)
     signed = sign * exact.nan_to_num(math.inf, math.inf, -math.inf)
     lows, highs = (torch.where(is_known, signed + side * _SPREAD * bound, side * math.inf) for side in (-1, 1))
     if ranking.keys.is_float:  # Keys tie if they are equal in the type that they had.
         lows, highs = (each.to(ranking.keys.dtype).double() for each in (lows, highs))
     line, first_rank, last_rank = _lines_and_ranks(ranking, signed.device)
+    if step.name == "mode":  # Its rank depends on the data.
+        first_rank = last_rank = (exact < exact.mode(keepdim=True).values).sum(-1).reshape(-1)[line]
     starts = line * length
 
     def by_rank(table: Tensor, rank: Tensor) -> Tensor:
@@ -134,7 +152,9 @@ def _traced(steps: Sequence[Step], view: Slot) -> Ranking | None:
     else:
         return None
     is_whole = not made.offset and made.span == math.prod(made.shape) and view.offset + view.span <= made.span
-    if found is None or not (is_whole or view == made) or made.is_float == found.holds_indexes:
+    if found is None or not (is_whole or view == made):
+        return None
+    if made.is_float != (found.keys.is_float and not found.holds_indexes):  # A cast has made it something else.
         return None
     own_axis = None if axis is None else _axis_in_view(made, axis, view)
     return Ranking(found.step, found.holds_indexes, (*found.copies, (made, view)), own_axis)
@@ -163,7 +183,7 @@ def _lines_and_ranks(ranking: Ranking, device: torch.device) -> tuple[Tensor, Te
         memory.store(made._replace(dtype=torch.int64), places)
         places = memory.load(view._replace(dtype=torch.int64))
     rank = places % count
-    if step.name in ("kthvalue", "median"):
+    if step.name in ("kthvalue", *_MEDIANS):
         rank += named_arguments(step)["k"] - 1 if step.name == "kthvalue" else (length - 1) // 2
     elif ranking.is_unsorted and ranking.axis is not None:  # A slice may hold any of the picks.
         taken = places.shape[ranking.axis]

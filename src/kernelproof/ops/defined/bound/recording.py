@@ -101,11 +101,12 @@ class Recording:
                 "inputs; make them an input, or turn dropout off, as a module's eval() does"
             )
         self._on_state = states.state_products(steps)
-        self._has_gates = bool(small.definition.example and small.definition.example.gates)
+        has_gates = bool(small.definition.example and small.definition.example.gates)
+        self._is_recurrence = bool(self._on_state) or has_gates or states.has_scan(steps)
         self.rankings = [ranking.ranking_of(steps, slot) for slot in self._wanted]
         # A replay for the bounds also gives the values that are ranked, after the results.
         self._keys = [each.keys for each in self.rankings if each and each.has_intact_keys]
-        self.has_unsorted_top_k = any(map(ranking.is_unsorted, steps))
+        self.open_order = ranking.open_order(steps)
         self._has_long_sum = has_long_sum(steps)
         self.has_products = any(step.name in PRODUCTS for step in steps)
         self.makes_positions = any(step.name in _POSITIONS for step in steps)
@@ -140,7 +141,7 @@ class Recording:
     @property
     def disputed(self) -> dict[str, str]:
         """The distributions on which correct kernels for these steps disagree, each with the reason."""
-        if self._on_state or self._has_gates:
+        if self._is_recurrence:
             return dict.fromkeys((NAN, INF), "a kernel that takes a recurrence in chunks spreads them to earlier steps")
         if any(step.part_of == "safe_softmax" for step in self._tape.steps):
             return {INF: "in attention it leads to Inf - Inf, on which correct kernels disagree"}

@@ -15,12 +15,17 @@ from kernelproof.ops.defined.bound.rounding import take_quantising
 from kernelproof.ops.defined.spec.tensors import as_tensor
 from kernelproof.ops.defined.tape.steps import VIEW_OF_BITS, Step
 
-RANKING_STEPS = ("topk", "sort", "kthvalue", "median")
+RANKING_STEPS = ("topk", "sort", "kthvalue", "median", "nanmedian", "mode")
 _INDEXING = ("index", "gather", "scatter", "embedding", "take", "put", "nll_loss", "one_hot", "bincount", "max_unpool")
 
 
 def is_unspecified(step: Step) -> bool:
     return _makes_integers(step) or _ordered_axis(step) is not None
+
+
+def sorts_integers_unstably(step: Step) -> bool:
+    """Whether a step leaves the order of equal integers open. Ties among those are the rule, as among experts."""
+    return step.name == "sort" and _ordered_axis(step) is not None and not step.operands[0].is_float
 
 
 def may_index_out_of_range(steps: list[Step]) -> bool:

@@ -75,7 +75,7 @@ def _judged(picks: Picks, elements: Tensor, found: Tensor, indexes: Tensor | Non
         if (axis := picks.unsorted_axis) is not None:
             elements = elements.gather(axis, high.argsort(dim=axis, descending=True).argsort(dim=axis))
         least, most, right = (at(table, elements) for table in (picks.least, picks.most, picks.right))
-    if not picks.holds_indexes:
+    if found.is_floating_point():
         least, most = least.to(found.dtype), most.to(found.dtype)
     return (high < least.double()) | (low > most.double()), right
 

@@ -13,11 +13,13 @@ from kernelproof.errors import InputError
 from kernelproof.ops.defined.probing.probe import caps_below, smaller_sizes
 from kernelproof.ops.defined.spec import reference
 from kernelproof.ops.defined.spec.calls import listed
+from kernelproof.ops.defined.spec.missing_operators import with_missing_operators
 from kernelproof.ops.defined.spec.own_operators import CalledFunctions
 
 Axis = tuple[str, int]  # An input's name, and the number of one of its axes.
 _INDEXES, _CHEAP = (torch.int32, torch.int64), 1 << 12
 _DEAR, _FEW = 1 << 19, 4  # Values of a piece or of the results, and the length that such pieces are cut to.
+_ADVICE = "It gets torch tensors, and must also work on the CPU, where `define` tries it"
 _MOST_TRIALS = 80  # In search of the groups among the axes of one length.
 
 
@@ -47,7 +49,7 @@ class Pieces:
         )
         self.tensors: dict[str, Tensor] = found or self._cut(lengths)
         given = {name: each.clone() for name, each in self.tensors.items()}
-        with reference.blamed(", given the example,", advice="It must also work on the CPU, where `define` tries it"):
+        with reference.blamed(", given the example,", advice=_ADVICE):
             self.results = self._run(given, called := CalledFunctions())
         self._result_count = sum(each.numel() for each in self.results)  # For the pieces as they are now.
         self.functions = frozenset(called.names)
@@ -74,15 +76,31 @@ class Pieces:
                     break
             else:
                 count += 1
-        for group in (*groups, rest):
+        groups = self._with_followers(rest, groups)
+        for group in groups:
             self._shorten(group)
-        return [*groups, rest]
+        return groups
 
     def lighten(self, groups: Sequence[Sequence[Axis]]) -> None:
         """If the reference needs some axes so long that its results are large, cut the others further than usual."""
         if self._may_cut and self._result_count > _DEAR:
             for group in groups:
                 self._cut_to(group, _FEW)
+
+    def _with_followers(self, rest: list[Axis], groups: list[list[Axis]]) -> list[list[Axis]]:
+        """Add the remaining axes as a group, joined with the groups that must be at least as long.
+
+        A loop over the steps of one input takes a longer second input too, but a kernel expects one length for both.
+        """
+        if not groups or self._can_grow(rest) or not self._can_grow([*rest, *itertools.chain(*groups)]):
+            return [*groups, rest]
+        followers, others = list(groups), list[list[Axis]]()
+        for group in groups:
+            fewer = [each for each in followers if each is not group]
+            if self._can_grow([*rest, *itertools.chain(*fewer)]):
+                followers, others = fewer, [*others, group]
+        names = list(self._examples)
+        return [*others, sorted([*rest, *itertools.chain(*followers)], key=lambda axis: (names.index(axis[0]), axis))]
 
     def _first_accepted(self, pieces: Iterable[dict[str, Tensor]]) -> tuple[dict[str, Tensor], list[Axis]]:
         """The first pieces that the reference takes, and the axis that has been cut alone in them, if one has.
@@ -141,7 +159,8 @@ class Pieces:
         return results if not is_resized and all(each.numel() for each in results) else None
 
     def _run(self, tensors: Mapping[str, Tensor], watcher: CalledFunctions | None = None) -> list[Tensor]:
-        with torch.no_grad(), torch.device("cpu"), watcher or contextlib.nullcontext():
+        widening = with_missing_operators(tensors.values())
+        with torch.no_grad(), torch.device("cpu"), widening, watcher or contextlib.nullcontext():
             return [each for each in listed(self._function(*tensors.values())) if isinstance(each, Tensor)]
 
 

@@ -16,6 +16,7 @@ _MOST_LOOKED_AT = 1 << 14
 _FEWEST_TELLING = 32  # Fewer values may all be negative, or few different ones, by chance.
 _MOST_LEVELS = 3  # Of labels such as ±1, or of a mask in a floating type.
 _CORNER = 16
+_SEARCHES = frozenset(("searchsorted", "bucketize"))
 
 
 def _symmetric(matrix: Tensor) -> Tensor:
@@ -38,7 +39,7 @@ class _Patterned:
         return self.pattern(self.scale * torch.randn(shape, generator=generator))
 
 
-def pattern_of(example: Tensor) -> Callable[[Tensor], Tensor] | None:
+def _pattern_of(example: Tensor) -> Callable[[Tensor], Tensor] | None:
     """The function that makes a matrix triangular or symmetric, if the example is so. A kernel may rely on that."""
     if example.ndim < 2 or example.shape[-1] != example.shape[-2] or example.shape[-1] < 3 or example.itemsize < 2:
         return None
@@ -48,8 +49,8 @@ def pattern_of(example: Tensor) -> Callable[[Tensor], Tensor] | None:
     return next((each for each in _PATTERNS if each(corner).equal(corner) and each(example).equal(example)), None)
 
 
-def choices(spec: Input, example: Tensor, *, is_buffer: bool) -> list[Input]:
-    """The ways to fill an input, from the freest to the example's own values."""
+def choices(spec: Input, example: Tensor, functions: Collection[str], *, is_buffer: bool) -> list[Input]:
+    """The ways to fill an input, from the freest to the example's own values. The reference calls `functions`."""
     kept = replace(spec, make=Kept(example, spec.dims))
     if spec.format.is_integer:
         return [kept]
@@ -60,6 +61,8 @@ def choices(spec: Input, example: Tensor, *, is_buffer: bool) -> list[Input]:
     is_telling = len(seen) >= _FEWEST_TELLING
     if not math.isfinite(most - least) or (is_telling and least < most and len(torch.unique(seen)) <= _MOST_LEVELS):
         return [kept]
+    if not _SEARCHES.isdisjoint(functions) and least < most and bool((example.double().diff() >= 0).all()):
+        return [kept]  # They may be the boundaries of a binary search, which takes their order on trust.
 
     def within(low: float, high: float) -> Input:
         return replace(spec, range=(repr(low), repr(high)))
@@ -71,22 +74,28 @@ def choices(spec: Input, example: Tensor, *, is_buffer: bool) -> list[Input]:
         return [within(mean - half, mean + half), kept]
     size = math.hypot(mean, deviation)
     scale = 2.0 ** round(math.log2(size)) if size else 1.0
-    if pattern := pattern_of(example):
+    if pattern := _pattern_of(example):
         return [replace(spec, make=_Patterned(spec.dims, pattern, scale)), kept]
     if spec.is_parameter:  # Activations stay as large as they are meant to be.
         return [with_same_spread(spec, example), kept]
+    own_range = within(least, most) if least < most else with_same_spread(spec, example)
     if most <= 0 and least < 0 and is_telling:  # Nobody makes those by accident: they are logarithms, as of a decay.
-        return [within(least, most), kept]
+        return [own_range, kept]
     positive = [replace(spec, scale=scale, domain="positive")] if least >= 0 else []
-    return [replace(spec, scale=scale), *positive, within(least, most), kept]
+    return [replace(spec, scale=scale), *positive, own_range, kept]
 
 
-def with_same_spread(spec: Input, example: Tensor) -> Input:
-    """A uniform draw with the example's mean and deviation, as far as its range allows. A constant may halve."""
+def with_same_spread(spec: Input, example: Tensor, *, for_zeros: float = 0.5) -> Input:
+    """A uniform draw with the example's mean and deviation, as far as its range allows.
+
+    A kernel could ignore a constant, so that goes down to its half, and zeros go as far as `for_zeros`.
+    """
     seen = _some_of(example)
     least, most, mean = (float(each) for each in (*seen.aminmax(), seen.mean()))
     half = math.sqrt(3) * float(seen.std(correction=0))
-    ends = sorted((least, least / 2)) if least == most else (max(mean - half, least), min(mean + half, most))
+    ends = (
+        [max(mean - half, least), min(mean + half, most)] if least < most else sorted((least, least / 2 or for_zeros))
+    )
     return replace(spec, domain="", range=tuple(map(repr, ends)))
 
 

@@ -5,14 +5,18 @@ No kernel is meant for those values. Correct ones overflow in other places than 
 
 import contextlib
 import math
-from collections.abc import Collection, Mapping, Sequence
+from collections.abc import Callable, Collection, Mapping, Sequence
 
+import numpy as np
 import torch
+from torch import Tensor
 
 from kernelproof.errors import InputError
 from kernelproof.numerics.formats import Floats
+from kernelproof.ops.defined.example.domains import with_same_spread
 from kernelproof.ops.defined.probing.probe import Probe
 from kernelproof.ops.defined.spec import reference
+from kernelproof.ops.defined.spec.inputs import Input
 from kernelproof.ops.defined.spec.tensors import typed_tensor
 from kernelproof.ops.defined.tape import operators
 from kernelproof.ops.defined.tape.steps import Step, Tape
@@ -41,6 +45,12 @@ def gates_of(probe: Probe, sizes: Mapping[str, int]) -> list[str]:
     return gates
 
 
+def with_stable_values(probe: Probe, sizes: Mapping[str, int], gate: Input, example: Tensor) -> Input:
+    """Keep a gate near its example. Zeros may be a decay or its logarithm, which is stable for any negative value."""
+    is_logarithm = not example.any() and not _exploding(probe, sizes, [gate.name], lambda values: -abs(values))
+    return with_same_spread(gate, example, for_zeros=-0.5 if is_logarithm else 0.5)
+
+
 def _degrees(probe: Probe, sizes: Mapping[str, int], names: Collection[str]) -> dict[str, float]:
     """How many times each of these inputs is a factor of one value, at most."""
     with reference.blamed():
@@ -64,12 +74,14 @@ def _degree(steps: Sequence[Step], storage: int) -> float:
     return max(degrees.values())
 
 
-def _exploding(probe: Probe, sizes: Mapping[str, int], names: Sequence[str]) -> list[str]:
+def _exploding(
+    probe: Probe, sizes: Mapping[str, int], names: Sequence[str], signed: Callable[[Floats], Floats] = np.positive
+) -> list[str]:
     """The inputs with which results grow faster than a square. They do not behind a sigmoid, or in a softmax."""
     with reference.blamed():
         drawn = probe.draw(sizes)
         most = _largest(probe, drawn) * _LARGER ** (_LEAST_DEGREE - 0.5)
-        return [name for name in names if not _largest(probe, drawn | {name: _LARGER * drawn[name]}) < most]
+        return [name for name in names if not _largest(probe, drawn | {name: _LARGER * signed(drawn[name])}) < most]
 
 
 def _largest(probe: Probe, drawn: Mapping[str, Floats]) -> float:

@@ -17,14 +17,14 @@ from kernelproof.numerics.formats import BOOL
 from kernelproof.ops.defined.draws.structured import Kept
 from kernelproof.ops.defined.example import domains, variations
 from kernelproof.ops.defined.example.axes import Axis, Pieces
-from kernelproof.ops.defined.example.gates import gates_of
+from kernelproof.ops.defined.example.gates import gates_of, with_stable_values
 from kernelproof.ops.defined.probing.independence import TRIED, Expansions, with_free_axes
 from kernelproof.ops.defined.probing.probe import Probe
 from kernelproof.ops.defined.probing.signature import outputs_of
 from kernelproof.ops.defined.spec import reference
 from kernelproof.ops.defined.spec.binding import Binding
 from kernelproof.ops.defined.spec.definition import Definition, Example, Names
-from kernelproof.ops.defined.spec.inputs import TYPES, Input, evaluate, has_shape, names_in, unused
+from kernelproof.ops.defined.spec.inputs import TYPES, WHOLE_NUMBERS, Input, evaluate, has_shape, names_in, unused
 from kernelproof.ops.defined.spec.placement import Layout
 
 _TAIL = 8.0  # Deviations.
@@ -53,6 +53,7 @@ def from_example(
             raise InputError(f"inputs: {unknown('input', name, examples)}")
     plain = plain_inputs(binding, examples)
     redrawn = [name for name in stated if plain[name].format.is_integer and not _is_made(stated[name])]
+    require_whole_numbers({name: each for name, each in examples.items() if name not in stated})
     bound = binding.bind(function)
     integers = [name for name, each in plain.items() if each.format.is_integer and each.format is not BOOL]
     kept_integers = [name for name in integers if name not in stated and not plain[name].is_parameter]
@@ -68,7 +69,7 @@ def from_example(
                 ways.append([_as_stated(spec, shaped.get(name), stated[name], examples[name], lengths)])
         else:
             is_buffer = spec.is_parameter and not _is_trained(binding, name, examples)
-            ways.append(domains.choices(spec, examples[name], is_buffer=is_buffer))
+            ways.append(domains.choices(spec, examples[name], pieces.functions, is_buffer=is_buffer))
     clobbered = [clobbers] if isinstance(clobbers, str) else list(clobbers)
     mutated = [mutates] if isinstance(mutates, str) else list(mutates)
     (clobbered if is_kernelbench else mutated).extend(name for name in pieces.written if name not in clobbered)
@@ -87,9 +88,13 @@ def from_example(
         return Probe(definition_of(inputs), tuple(inputs))
 
     inputs = domains.freest(ways, functools.partial(_suit, probe_of, probe_sizes, pieces.results))
-    gates = tuple(name for name in gates_of(probe_of(inputs), probe_sizes) if name not in stated)
-    inputs = [domains.with_same_spread(each, examples[each.name]) if each.name in gates else each for each in inputs]
-    axes = {length for each in examples.values() for length in each.shape}
+    probe = probe_of(inputs)
+    gates = tuple(name for name in gates_of(probe, probe_sizes) if name not in stated)
+    inputs = [
+        with_stable_values(probe, probe_sizes, each, examples[each.name]) if each.name in gates else each
+        for each in inputs
+    ]
+    axes = [length for each in examples.values() for length in each.shape]
     inputs = variations.with_variations(
         inputs, probe_of, probe_sizes, lengths=axes, written=[*mutated, *clobbered], raised=raised
     )
@@ -122,6 +127,15 @@ def plain_inputs(binding: Binding, examples: Mapping[str, Tensor]) -> dict[str, 
         dims = tuple(map(str, each.shape))
         inputs[name] = Input(name, fmt, dims, "", (), layout=layout, is_parameter=number >= first_of_state)
     return inputs
+
+
+def require_whole_numbers(examples: Mapping[str, Tensor]) -> None:
+    """Refuse integers that the tables of a check, which are fp64, cannot hold."""
+    for name, each in examples.items():
+        if each.dtype is torch.int64 and max(int(each.max()), -int(each.min())) > WHOLE_NUMBERS:
+            raise InputError(
+                f"the example's {name} has integers beyond 2^53; give smaller ones, or their halves as a view of int32"
+            )
 
 
 def device_of_example(examples: Mapping[str, Tensor]) -> str:
@@ -306,8 +320,9 @@ def _fixed_sizes(inputs: Sequence[Input], sizes: Collection[str], free: Collecti
 
 
 def _passed_sizes(binding: Binding, inputs: Sequence[Input], sizes: Mapping[str, int]) -> list[str]:
-    """The sizes that an integer among the arguments may state, as `n_cols`, a row's stride or `n_elements` does."""
-    numbers = {leaf for leaf in binding.leaves if isinstance(leaf, int) and leaf >= _LEAST_PASSED_SIZE}
+    """The sizes that a number may state: an argument such as `n_cols` or a stride, or the end of a range of lengths."""
+    ends = [int(each.range[1]) for each in inputs if each.format.is_integer and each.range and each.range[1].isdigit()]
+    numbers = {leaf for leaf in (*binding.leaves, *ends) if isinstance(leaf, int) and leaf >= _LEAST_PASSED_SIZE}
     passed = set[str]()
     for each in inputs:
         shape = each.shape(sizes)

@@ -13,10 +13,12 @@ import torch
 from torch import Tensor
 
 from kernelproof.errors import InputError
+from kernelproof.numerics.formats import BOOL
 from kernelproof.ops.defined.draws.structured import EXAMPLES_DRAW, Kept, Variation
 from kernelproof.ops.defined.probing.probe import Probe
 from kernelproof.ops.defined.spec import reference
 from kernelproof.ops.defined.spec.inputs import Input
+from kernelproof.ops.defined.spec.missing_operators import with_missing_operators
 
 _MOST_TRIED_WHOLE = 1 << 24  # Values of an example.
 _FEWEST_DRAWS, _MOST_DRAWS = 4, 16  # In search of one on which a variation changes the results.
@@ -38,8 +40,9 @@ def with_zeros_raised(
         ones = torch.ones_like(examples[name])
         tried = {**examples, **raised, name: ones}
         try:
-            with reference.blamed(), torch.no_grad(), torch.device("cpu"):
-                function(*(each.to("cpu", copy=True) for each in tried.values()))
+            copies = [each.to("cpu", copy=True) for each in tried.values()]
+            with reference.blamed(), torch.no_grad(), torch.device("cpu"), with_missing_operators(copies):
+                function(*copies)
         except InputError:
             continue
         raised[name] = ones
@@ -51,11 +54,11 @@ def with_variations(
     probe_of: Callable[[Sequence[Input]], Probe],
     sizes: Mapping[str, int],
     *,
-    lengths: Collection[int],
+    lengths: Sequence[int],
     written: Collection[str],
     raised: Collection[str],
 ) -> list[Input]:
-    """Vary each kept input that a kernel could ignore, or else mark it. `lengths` are those of the example's axes."""
+    """Vary each kept input that a kernel could ignore, or else mark it. `lengths` has the example's axes, in order."""
     inputs = list(inputs)
     for number, spec in enumerate(inputs):
         kept = spec.make
@@ -66,7 +69,7 @@ def with_variations(
         inputs[number] = replace(spec, make=replace(kept, can_be_ignored=True))
         if variation := _variation(kept.example, lengths, may_rise=spec.name in raised):
             varied = [*inputs[:number], replace(spec, make=replace(kept, variation=variation)), *inputs[number + 1 :]]
-            if _changes_only_values(probe_of(inputs), probe_of(varied), sizes):
+            if _changes_only_values(probe_of(inputs), probe_of(varied), sizes, may_divide=spec.format is not BOOL):
                 inputs = varied
     return inputs
 
@@ -74,21 +77,23 @@ def with_variations(
 def _can_be_ignored(example: Tensor, lengths: Collection[int]) -> bool:
     return (
         _constant(example) is not None
-        or _counts_up(example)
-        or _counts_up(example.flatten())
-        or _has_even_starts(example, lengths)
+        or any(map(_step, (example, example.flatten())))
+        or _cuts_evenly(example, lengths)
     )
 
 
-def _variation(example: Tensor, lengths: Collection[int], *, may_rise: bool) -> Variation | None:
+def _variation(example: Tensor, lengths: Sequence[int], *, may_rise: bool) -> Variation | None:
     if (value := _constant(example)) is None:
-        if _has_even_starts(example, lengths):  # They must stay in order, and an argument may state their distance.
+        # The bounds of parts must stay in order, and an argument may state their distance.
+        if _cuts_evenly(example, lengths) or 1 not in (_step(example), _step(example.flatten())):
             return None
-        return functools.partial(_shuffled, by_line=_counts_up(example))
+        return functools.partial(_shuffled, by_line=_step(example.flatten()) != 1)
     if value == 1 or example.dtype is torch.bool or may_rise:
         long = (axis for axis in range(example.ndim) if example.shape[axis] > 1 and example.stride(axis))
         return functools.partial(_with_flipped_ends, axis=max(long, default=None))
-    are_parts_of_an_axis = value * example.numel() in lengths and value not in lengths
+    # The sizes of groups must keep their sum. Lengths may add up to an axis too, but hardly to the very first.
+    total = value * example.numel()
+    are_parts_of_an_axis = total in lengths and (value not in lengths or value < total == lengths[0])
     if value <= 0 or are_parts_of_an_axis:
         return None
     return _slightly_lowered if example.itemsize == 1 else _lowered
@@ -100,18 +105,19 @@ def _constant(example: Tensor) -> int | None:
     return int(first) if bool((example == first).all()) else None
 
 
-def _counts_up(example: Tensor) -> bool:
-    """Whether each line along the last axis is 0, 1, 2, ..."""
-    if example.dtype is torch.bool or example[(0,) * (example.ndim - 1)][:2].tolist() != [0, 1]:
-        return False
-    return bool((example.long() == torch.arange(example.shape[-1], device=example.device)).all())
+def _step(example: Tensor) -> int | None:
+    """The distance from each value to the next along the last axis, if it is the same everywhere."""
+    start = example[(0,) * (example.ndim - 1)][:3].tolist()
+    is_even = start == [0, 1] or (len(start) == 3 and start[1] - start[0] == start[2] - start[1])
+    return _constant(example.long().diff()) if is_even and example.dtype is not torch.bool else None
 
 
-def _has_even_starts(example: Tensor, lengths: Collection[int]) -> bool:
-    """Whether a list cuts an axis into equal parts, from its start to its end."""
-    if example.ndim != 1 or len(example) < 3 or int(example[0]) or int(example[-1]) not in lengths:
+def _cuts_evenly(example: Tensor, lengths: Collection[int]) -> bool:
+    """Whether a list has the ends of equal parts of an axis, perhaps after a zero."""
+    if example.ndim != 1 or example.dtype is torch.bool or int(example[-1]) not in lengths:
         return False
-    return _constant(example.long().diff()) is not None
+    ends = example.long()[0 if int(example[0]) else 1 :]
+    return _constant(ends.diff(prepend=ends.new_zeros(1))) is not None
 
 
 def _with_flipped_ends(values: Tensor, generator: torch.Generator, *, axis: int | None) -> Tensor:
@@ -125,9 +131,9 @@ def _with_flipped_ends(values: Tensor, generator: torch.Generator, *, axis: int 
 
 
 def _lowered(values: Tensor, generator: torch.Generator) -> Tensor:
-    """Smaller values from 1 on, which are valid as lengths and as indexes. Each power of two is as likely."""
+    """Values from 1 to the example's, which are valid as lengths and as indexes. Each power of two is as likely."""
     shares = torch.rand(values.shape, generator=generator, dtype=torch.float64)
-    return (values**shares).long()
+    return ((values + 1) ** shares).long().minimum(values)
 
 
 def _slightly_lowered(values: Tensor, generator: torch.Generator) -> Tensor:
@@ -141,8 +147,12 @@ def _shuffled(values: Tensor, generator: torch.Generator, *, by_line: bool) -> T
     return lines.scatter(1, cycle, lines.gather(1, cycle.roll(1, 1))).reshape(values.shape)
 
 
-def _changes_only_values(plain: Probe, varied: Probe, sizes: Mapping[str, int]) -> bool:
-    """Whether the reference takes the varied input, and gives other results of the same shapes, with no new NaN."""
+def _changes_only_values(plain: Probe, varied: Probe, sizes: Mapping[str, int], *, may_divide: bool) -> bool:
+    """Whether the reference takes the varied input, and gives other results of the same shapes, with no new NaN.
+
+    If it may divide by the input, there must be no new +Inf either. A mask may well bring -Inf.
+    """
+    signs_of_misuse = (torch.isnan, torch.isposinf) if may_divide else (torch.isnan,)
     has_changed = False
     draws = (draw for draw in itertools.count() if draw != EXAMPLES_DRAW)
     for count, draw in enumerate(itertools.islice(draws, _MOST_DRAWS), 1):
@@ -154,7 +164,7 @@ def _changes_only_values(plain: Probe, varied: Probe, sizes: Mapping[str, int]) 
         if [each.shape for each in before] != [each.shape for each in after]:
             return False
         for old, new in zip(before, after, strict=True):
-            if new.double().isnan().any() and not old.double().isnan().any():
+            if any(sign(new.double()).any() and not sign(old.double()).any() for sign in signs_of_misuse):
                 return False
             has_changed |= _differ(old, new)
         if has_changed and count >= _FEWEST_DRAWS:

@@ -39,7 +39,7 @@ class Signature:
     cheap_codes: int = 0
     pools: Mapping[str, bool] = field(default_factory=dict)  # The sizes that are only looked up, and if written to.
     disputed: Mapping[str, str] = field(default_factory=dict)  # Distributions that no call has, with the reasons.
-    has_unsorted_top_k: bool = False
+    open_order: str = ""  # What to tell the user, if the reference computes with an order that torch leaves open.
 
 
 def signature_of(
@@ -101,9 +101,9 @@ def _signature_at(
         outputs, cheap_codes = _at_real_sizes(probe, real, outputs), _shared_per_index(probe, real)
     arguments = (each for each in inputs if not each.is_parameter)
     with_unread = [each.name for each in arguments if each.name in unread or found_pools.keys() & set(each.dims)]
-    disputed, is_unsorted = recording.disputed, recording.has_unsorted_top_k
+    disputed, open_order = recording.disputed, recording.open_order
     return Signature(
-        outputs, keys, why_only_on_host, tuple(with_unread), cheap_codes, found_pools, disputed, is_unsorted
+        outputs, keys, why_only_on_host, tuple(with_unread), cheap_codes, found_pools, disputed, open_order
     )
 
 

@@ -15,6 +15,7 @@ from kernelproof.numerics.formats import Format
 from kernelproof.ops.defined.spec.calls import TorchRun, as_codes
 from kernelproof.ops.defined.spec.definition import Definition
 from kernelproof.ops.defined.spec.inputs import TYPES, MakerFailed, unused
+from kernelproof.ops.defined.spec.missing_operators import with_missing_operators
 
 _ADVICE = "It gets tensors by position, must take sizes from their shapes, and a range includes both its ends"
 
@@ -43,7 +44,7 @@ def run(definition: Definition, inputs: Mapping[str, Tensor], differentiated: Se
     """Call the reference, which may write to the tensors."""
     versions = {name: tensor._version for name, tensor in inputs.items()}
     # Tensors that it makes without naming a device go where its inputs are.
-    with next(iter(inputs.values())).device:
+    with next(iter(inputs.values())).device, with_missing_operators(inputs.values()):
         call = TorchRun(definition.reference, inputs, differentiated=differentiated, writable=inputs)
     for name, tensor in inputs.items():
         if tensor._version != versions[name] and name not in (*definition.mutates, *definition.clobbers):

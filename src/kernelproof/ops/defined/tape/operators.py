@@ -26,8 +26,8 @@ KEEP_ORDER = _names("abs amax amin clamp clamp_max clamp_min hardtanh maximum mi
 # These only move or pick values. To leave one out makes the bound wider, never wrong.
 _EXACT = (FACTORIES | MOVES | KEEP_ORDER) | _names("""
     aminmax argmax argmin ceil copysign cummax cummin eq floor ge gt hardtanh_backward isinf isnan kthvalue le lt max
-    max_pool2d_with_indices max_pool3d_with_indices median min nan_to_num ne round sgn sign sort threshold_backward topk
-    trunc view_copy
+    max_pool2d_with_indices max_pool3d_with_indices median min mode nan_to_num nanmedian ne round sgn sign sort
+    threshold_backward topk trunc view_copy
 """)
 CASTS = _names("to_copy copy convert_element_type copy_to")
 # Kernels take these from a result near 1, as in tanh(x) = 2·sigmoid(2x) - 1, so their error does not shrink with them.
