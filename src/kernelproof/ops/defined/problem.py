@@ -100,7 +100,7 @@ def problem_of(
     op = Op(
         "defined",
         kind or Defined,
-        Schema([*keys, *Schema.of(Defined, "").keys.values()], page="docs/guides/defined.md"),
+        Schema([*keys, *Schema.of(Defined, "").keys.values()], page="docs/reference/define.md"),
         samples=samples or Lazy(f"{_PACKAGE}.checking.samples:samples"),
         torch_call=Lazy(f"{_PACKAGE}.checking.torch_call:torch_call"),
         explain=Lazy(f"{_PACKAGE}.checking.causes:explain"),
