@@ -140,20 +140,22 @@ class Sample:
         """Whole numbers up to ±amplitude in the exact pass, and otherwise normal values that `fmt` holds."""
         return random.draw(self.xp, self.next_key(), shape, fmt, amplitude if self.call.kind is Pass.EXACT else None)
 
-    def index_map(self, axis: str, length: int, most_codes: int) -> Coded:
+    def index_map(self, axis: str, length: int, most_codes: int, *, xp: Arrays | None = None) -> Coded:
         """A random map onto at most so many codes. An axis needs the same number in all calls that have a digit.
 
         An axis with a code for each index keeps its order, since its data is new. In the special pass it is shuffled
-        all the same, for that is what moves a special code from place to place.
+        all the same, for that is what moves a special code from place to place. `xp` asks for the map in another
+        namespace than the sample's, as the host needs it to plan with.
         """
+        xp = xp or self.xp
         codes = length if self.sampling.full else min(length, most_codes)
         if 0 < codes < length and self.call.digit is not None:
             key = random.random_key(self.sampling.seed, self.problem.stable_id, "map", axis)
             digit = index_maps.Digit.of(self.call.digit, codes, self.next_key())
-            return Coded(index_maps.draw_map(self.xp, key, length, codes, digit), codes)
+            return Coded(index_maps.draw_map(xp, key, length, codes, digit), codes)
         if codes < length or (length > 1 and self.call.kind is Pass.SPECIAL):
-            return Coded(index_maps.draw_map(self.xp, self.next_key(), length, codes), codes)
-        identity = index_maps.identity_map(self.xp, length)
+            return Coded(index_maps.draw_map(xp, self.next_key(), length, codes), codes)
+        identity = index_maps.identity_map(xp, length)
         self._identities[id(identity)] = identity
         return Coded(identity, length)
 
@@ -165,8 +167,19 @@ class Sample:
         spec = self.problem.operands[name]
         if spec.size:
             bits = to_bits(self.xp, in_fold_order(self.xp, spec, values), fmt=spec.format)
-            table = Table(bits.reshape(folded_table_shape(spec, values.shape)))
-            self.inputs[name] = self._views(spec, maps, values.shape, table)
+            self._set_input(spec, bits, values.shape, maps)
+
+    def input_bits(self, name: str, bits: Array, /, **maps: IndexMap | None) -> None:
+        """Set an input as `input` does, to a table that is already in the operand's format."""
+        spec = self.problem.operands[name]
+        if spec.size:
+            self._set_input(spec, self.xp.contiguous(in_fold_order(self.xp, spec, bits)), bits.shape, maps)
+
+    def _set_input(
+        self, spec: TensorSpec, ordered_bits: Array, shape: Sequence[int], maps: Mapping[str, IndexMap | None]
+    ) -> None:
+        table = Table(ordered_bits.reshape(folded_table_shape(spec, shape)))
+        self.inputs[spec.name] = self._views(spec, maps, shape, table)
 
     def expect(
         self,

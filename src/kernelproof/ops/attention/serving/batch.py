@@ -10,7 +10,6 @@ import numpy as np
 from numpy.typing import NDArray
 
 from kernelproof.devices.numpy_arrays import HOST
-from kernelproof.numerics import index_maps, random
 from kernelproof.ops.attention.serving.problem import Serving
 from kernelproof.ops.sample import Sample
 
@@ -43,7 +42,8 @@ class Cache(NamedTuple):
 
 def draw_batch(problem: Serving, sample: Sample, code_count: int) -> Batch:
     lengths, generator = np.array(problem.lengths), np.random.default_rng(sample.next_key())
-    kinds, codes = generator.permutation(problem.batch) % len(lengths), _draw_codes(problem, sample, code_count)
+    kinds = generator.permutation(problem.batch) % len(lengths)
+    codes = sample.index_map("batch", problem.batch, code_count, xp=HOST).map.astype(np.int64)
     distinct, copied = np.unique(codes * len(lengths) + kinds, return_inverse=True)
     code, (queries, keys) = distinct // len(lengths), lengths[distinct % len(lengths)].T
 
@@ -91,17 +91,6 @@ def draw_cache(problem: Serving, sample: Sample, batch: Batch) -> Cache:
     copied = np.full(problem.pages, len(codes) - 1)
     copied[block_table[is_used]] = sources[is_used]
     return Cache(block_table, copied, codes, first_keys, filled)
-
-
-def _draw_codes(problem: Serving, sample: Sample, count: int) -> Integers:
-    """Give each sequence of the batch one of `count` codes, in an array on the host."""
-    if count == problem.batch:
-        return np.arange(count)
-    key, digit = sample.next_key(), None
-    if sample.call.digit is not None:
-        digit = index_maps.Digit.of(sample.call.digit, count, key)
-        key = random.random_key(sample.sampling.seed, problem.stable_id, "map", "batch")
-    return np.asarray(index_maps.draw_map(HOST, key, problem.batch, count, digit), np.int64)
 
 
 def _seen(problem: Serving, position: Integers, queries: Integers, keys: Integers) -> tuple[Integers, Integers]:

@@ -74,7 +74,7 @@ def solve(
         coherence, are_exact = plain.ROUNDED_ALIKE, _has_exact_weights(xp, are_whole, top, total)
     errors = OutputErrors(coherence, are_exact, precision.operand, adding, precision.underflow)
     weighted, totals = (sums[..., :-1], squares[..., :-1]), (total, squares[..., -1:])
-    value_squares, features = xp.sum(solver.values[1, :, :, None, :, :-1], -2), Indexes(tables.v.shape[-1])
+    value_squares, features = xp.sum(solver.values[1], 0)[0, :, :, None, None, :-1], Indexes(tables.v.shape[-1])
     out = plain.weighted_mean(xp, weighted, totals, value_squares, error, errors, plain.NO_STEPS, features)
     if problem.sinks or problem.kv_dtype is not None:
         out = _rescaled(xp, out, tables.v_scale, precision.operand, problem.dtype.smallest)
@@ -111,12 +111,15 @@ class _Solver:
         xp, problem, tables = self._xp, self._problem, self._tables
         q, ranges = tables.q[codes, :, :, rows], tuple(each[codes, :, :, rows] for each in self._ranges)
         lead, count = q.shape[:-1], keys.stop - keys.start
-        products = xp.matmul(q.reshape(*lead[:2], -1, problem.dim), tables.k[codes, :, keys].swapaxes(-1, -2))
+        heads = lead[0] * lead[1]
+        k = tables.k[keys, codes].reshape(count, heads, problem.dim)
+        products = xp.matmul(q.reshape(heads, -1, problem.dim), xp.permute(k, (1, 2, 0)))
         position, scale = Indexes(count, -1, keys.start), problem.scale * tables.k_scale
         logits_and_sizes = _logits(xp, products.reshape(*lead, count), position, ranges, scale, problem.softcap or None)
         tops = xp.max(logits_and_sizes, -1)
         weights = plain.weights_and_squares(xp, logits_and_sizes[0], tops[0])
-        sums = xp.matmul(weights.reshape(2, *lead[:2], -1, count), self.values[:, codes, :, keys])
+        values = self.values[:, keys, codes].reshape(2, count, heads, -1).swapaxes(1, 2)
+        sums = xp.matmul(weights.reshape(2, heads, -1, count), values)
         return tops, sums.reshape(2, *lead, -1)
 
 

@@ -8,7 +8,7 @@ from typing import NamedTuple
 import numpy as np
 
 from kernelproof.numerics.arrays import Array, Arrays, Indexes, Lookup, Math, elementwise
-from kernelproof.numerics.formats import F32
+from kernelproof.numerics.formats import F32, Format
 from kernelproof.numerics.index_maps import nested_map
 from kernelproof.numerics.intervals import Estimate
 from kernelproof.ops.attention.calls import WITH_INF
@@ -40,18 +40,18 @@ def _build(problem: Serving, codes: Codes, sample: Sample) -> None:
     tables = values.draw(problem, sample, codes, batch, (low, high))
 
     if problem.varlen:
-        _input_starts(sample, "cu_seqlens_q", batch.queries)
-        by_query = {"token": _packed_map(xp, batch.first_rows, batch.queries), "head": maps.heads}
+        tokens = _pack(sample, "cu_seqlens_q", batch.queries, batch.first_rows, 1)
+        by_query = {"token": tokens, "head": maps.heads}
     else:
-        by_query = {"batch": _as_map(xp, batch.first_rows // problem.len), "head": maps.heads}
+        by_query = {"batch": _as_int32(xp, batch.first_rows // problem.len), "head": maps.heads}
     as_queries = functools.partial(_as_queries, problem)
     sample.input("q", as_queries(tables.q), **by_query)
     _input_keys(problem, sample, batch, tables, maps)
     if tables.sinks is not None:
         sample.input("sinks", tables.sinks.reshape(-1), head=maps.heads)
     if problem.kv_dtype is not None:
-        _input_numbers(sample, "k_scale", [tables.k_scale])
-        _input_numbers(sample, "v_scale", [tables.v_scale])
+        sample.input("k_scale", xp.scalar(tables.k_scale).reshape(1))
+        sample.input("v_scale", xp.scalar(tables.v_scale).reshape(1))
 
     out, lse = reference.solve(problem, sample, tables, batch, (low, high))
     any_non_finite = False
@@ -86,54 +86,56 @@ def _as_queries(problem: Serving, table: Array) -> Array:
 
 
 def _input_keys(problem: Serving, sample: Sample, batch: Batch, tables: values.Tables, maps: _Maps) -> None:
-    xp, k, v = sample.xp, tables.k, tables.given_v
+    xp, k, v = sample.xp, tables.k_bits, tables.v_bits
     if problem.page:
         cache, fmt = draw_cache(problem, sample, batch), problem.kv_dtype or problem.dtype
-        _input_numbers(sample, "block_table", cache.block_table)
-        _input_numbers(sample, "seqused_k", batch.keys)
+        sample.input_bits("block_table", _as_int32(xp, cache.block_table))
+        sample.input_bits("seqused_k", _as_int32(xp, batch.keys))
         pages = tuple(xp.asarray(np.stack([cache.codes, cache.first_keys, cache.filled])[..., None, None, None]))
         poison = math.nan if sample.call.kind is Pass.SPECIAL else min(0.75 * fmt.largest, _LARGE)
-        k, v = (_in_pages(xp, table, pages, problem.page, poison) for table in (k, v))
-        by_key = {"page": _as_map(xp, cache.copied)}
+        k, v = (_in_pages(xp, table, pages, problem.page, poison, fmt) for table in (k, v))
+        by_key = {"page": _as_int32(xp, cache.copied)}
     elif problem.varlen:
-        _input_starts(sample, "cu_seqlens_k", batch.keys)
-        k, v = (table.swapaxes(1, 2).reshape(-1, table.shape[1], table.shape[3]) for table in (k, v))
-        by_key = {"token": _packed_map(xp, batch.codes * problem.kv_len, batch.keys)}
+        by_key = {"token": _pack(sample, "cu_seqlens_k", batch.keys, batch.codes, k.shape[1])}
+        k, v = (table.reshape(-1, *table.shape[2:]) for table in (k, v))
     else:
-        by_key = {"batch": _as_map(xp, batch.codes)}
-    sample.input("k", k, **by_key, head=maps.kv_heads)
-    sample.input("v", v, **by_key, head=maps.kv_heads, feature=maps.features)
+        by_key = {"batch": _as_int32(xp, batch.codes)}
+        k, v = (xp.permute(table, (1, 2, 0, 3)) for table in (k, v))
+    sample.input_bits("k", k, **by_key, head=maps.kv_heads)
+    sample.input_bits("v", v, **by_key, head=maps.kv_heads, feature=maps.features)
 
 
-def _in_pages(xp: Arrays, table: Array, pages: tuple[Array, ...], size: int, poison: float) -> Array:
-    _, heads, _, features = table.shape
+def _in_pages(xp: Arrays, table: Array, pages: tuple[Array, ...], size: int, poison: float, fmt: Format) -> Array:
+    *_, heads, features = table.shape
     places = Indexes(size, -3), Indexes(heads, -2), Indexes(features)
-    return _slots(xp, Lookup(table), tuple(table.shape[1:]), pages, places, poison)
+    return _slots(xp, Lookup(table), tuple(table.shape[1:]), pages, places, poison, fmt=fmt)
 
 
-def _input_numbers(sample: Sample, name: str, numbers: Integers | list[float]) -> None:
-    sample.input(name, sample.xp.asarray(np.asarray(numbers, np.float64)))
+def _as_int32(xp: Arrays, numbers: Integers) -> Array:
+    return xp.asarray(numbers.astype(np.int32))
 
 
-def _input_starts(sample: Sample, name: str, lengths: Integers) -> None:
-    _input_numbers(sample, name, np.concatenate([[0], np.cumsum(lengths)]))
+def _pack(sample: Sample, name: str, lengths: Integers, firsts: Integers, step: int) -> Array:
+    """Lay sequences end to end: set the input of their starts, and return the map of their tokens.
 
-
-def _as_map(xp: Arrays, codes: Integers) -> Array:
-    return xp.asarray(codes.astype(np.int32))
-
-
-def _packed_map(xp: Arrays, firsts: Integers, lengths: Integers) -> Array:
-    """Runs of these lengths, each of which counts up from its first. The device makes it, since it is long."""
-    starts, total = np.cumsum(lengths) - lengths, int(lengths.sum())
-    jumps = np.diff(firsts - starts, prepend=0).astype(np.float64)
-    offsets = xp.bincount(xp.asarray(starts), xp.asarray(jumps), total + 1).cumsum(0)
-    return _counted_from(xp, offsets[:total], Indexes(total))
+    Each sequence counts up from its first row of the table, by `step`. The device makes the map, since it is long.
+    """
+    count = len(lengths)
+    runs = np.concatenate([[0], np.cumsum(lengths), firsts])
+    on_device = _as_int32(sample.xp, runs)
+    sample.input_bits(name, on_device[: count + 1])
+    halvings = -(-count.bit_length() // 8) * 8  # Few values, since each is compiled.
+    return _row_of_token(sample.xp, Lookup(on_device), count, Indexes(int(runs[count])), step, halvings=halvings)
 
 
 @elementwise
-def _counted_from(xp: Math, offset: Array, token: Array) -> Array:
-    return xp.narrow(xp.to_int(offset) + token, 4)
+def _row_of_token(xp: Math, runs: Lookup, count: Array, token: Array, step: Array, *, halvings: int) -> Array:
+    """Search for the last sequence that starts at or before a token. `runs` has the starts, the end and the firsts."""
+    sequence = 0 * token
+    for bit in reversed(range(halvings)):
+        later = xp.minimum(sequence + (1 << bit), count)
+        sequence = xp.where(xp.look_up(runs, later) <= token, later, sequence)
+    return xp.narrow(xp.look_up(runs, count + 1 + sequence) + (token - xp.look_up(runs, sequence)) * step, 4)
 
 
 @elementwise
@@ -144,11 +146,13 @@ def _slots(
     pages: tuple[Array, ...],
     places: tuple[Array, ...],
     poison: Array,
+    *,
+    fmt: Format,
 ) -> Array:
-    (heads, keys, features), (code, first_key, filled), (slot, head, feature) = shape, pages, places
+    (codes, heads, features), (code, first_key, filled), (slot, head, feature) = shape, pages, places
     position = xp.where(slot < filled, first_key + slot, 0)
-    value = xp.look_up(table, ((code * heads + head) * keys + position) * features + feature)
-    return xp.where(slot < filled, value, poison)
+    bits = xp.look_up(table, ((position * codes + code) * heads + head) * features + feature)
+    return xp.narrow(xp.where(slot < filled, bits, xp.encode(poison, fmt)), fmt.itemsize)
 
 
 @elementwise

@@ -1,6 +1,7 @@
 """Draw the queries, keys, values, sinks and scales of one call.
 
-Q is [code, head of K, query head in its group, row, feature], and K and V are [code, head, key, feature].
+Q is [code, head of K, query head in its group, row, feature], and K and V are [key, code, head, feature].
+In that order, they are the rows of packed operands and a batch of matrices alike, and so are never copied.
 
     Exact      Q has its even features and K its odd ones, so every logit is zero, and one key more or less shows in V.
     Peaks      K is ±1, and a query is a multiple of one key, which then lies far above all others. That key is the
@@ -35,7 +36,8 @@ class Tables(NamedTuple):
     q: Array
     k: Array
     v: Array  # Where the kernel gets an Inf, this has a 1 among zeros, so that the output is that key's weight.
-    given_v: Array
+    k_bits: Array
+    v_bits: Array
     sinks: Array | None  # [head of K, query head in its group, 1, 1]
     k_scale: float
     v_scale: float
@@ -101,12 +103,12 @@ def draw(problem: Serving, sample: Sample, codes: Codes, batch: Batch, ranges: t
         pair_period=pair_period(problem),
         size=k_size,
     )
-    places = Indexes(codes.sequences, -4), Indexes(codes.kv_heads, -3), Indexes(problem.kv_len, -2)
-    k = _keys(xp, keys, (*places, Indexes(problem.dim)), fmt=fmt)
+    places = Indexes(codes.sequences, -3), Indexes(codes.kv_heads, -2), Indexes(problem.kv_len, -4)
+    k, k_bits = _keys(xp, keys, (*places, Indexes(problem.dim)), fmt=fmt)
     period = min(thinning(problem, 1), codes.features)
     inf_key = problem.kv_len // 2 if call.distribution in WITH_INF else None
     drawing = keys._replace(key=sample.next_key(), size=v_size)
-    v, given_v = _values(xp, drawing, (*places, Indexes(codes.features)), period, inf_key, fmt=fmt)
+    v, v_bits = _values(xp, drawing, (*places, Indexes(codes.features)), period, inf_key, fmt=fmt)
 
     q = _draw_queries(problem, sample, codes, batch, ranges, keys, factor, shift)
     sinks = None
@@ -114,7 +116,7 @@ def draw(problem: Serving, sample: Sample, codes: Codes, batch: Batch, ranges: t
         middle = math.log(problem.keys_seen) + shift * k_scale * k_size
         heads = Indexes(codes.heads)
         sinks = _sinks(xp, sample.next_key(), heads, middle, has_peaks).reshape(codes.kv_heads, codes.members, 1, 1)
-    return Tables(q, k, v, v if given_v is None else given_v, sinks, k_scale, v_scale, k_size)
+    return Tables(q, k, v, k_bits, v_bits, sinks, k_scale, v_scale, k_size)
 
 
 def _draw_queries(
@@ -162,19 +164,21 @@ def _sign(xp: Math, bits: Array) -> Array:
 
 
 @elementwise
-def _keys(xp: Math, drawing: _KeyDrawing, places: tuple[Array, ...], *, fmt: Format) -> Array:
+def _keys(xp: Math, drawing: _KeyDrawing, places: tuple[Array, ...], *, fmt: Format) -> tuple[Array, Array]:
+    """K for the reference, and its bits for the kernel."""
     bits, feature = _key_bits(xp, drawing, places), places[-1]
     value = xp.where(drawing.is_exact | drawing.has_peaks, _sign(xp, bits), random.bell_curve(xp, bits, fmt))
     value = xp.where(drawing.is_exact & (feature % 2 == 0), 0.0, value)
     first = xp.where(drawing.has_pairs & (places[2] % drawing.pair_period < 2), 0.0, 1.0)
-    return xp.round(xp.where(drawing.is_first_constant & (feature == 0), first, value) * drawing.size, fmt)
+    stored = xp.encode(xp.where(drawing.is_first_constant & (feature == 0), first, value) * drawing.size, fmt)
+    return xp.decode(stored, fmt), stored
 
 
 @elementwise
 def _values(
     xp: Math, drawing: _KeyDrawing, places: tuple[Array, ...], period: Array, inf_key: Array | None, *, fmt: Format
-) -> tuple[Array, Array | None]:
-    """V for the reference, and V for the kernel if that differs. The Inf lies in each code's last head."""
+) -> tuple[Array, Array]:
+    """V for the reference, and its bits for the kernel. The Inf lies in each code's last head."""
     code, head, position, feature = places
     own = _head_at(xp, drawing, code, head, position), position, feature
     whole = thinned_whole_number(xp, drawing.key, own, drawing.kv_len, period)
@@ -183,11 +187,13 @@ def _values(
     bits = _key_bits(xp, drawing, (code, head, xp.where(cancels, 0, position), feature))
     size = xp.where(drawing.has_pairs & (place == 1), 1 / 8, xp.where(cancels & (pair % 2 == 1), -1.0, 1.0))
     value = xp.where(drawing.is_exact, whole, size * random.bell_curve(xp, bits, fmt))
-    value = xp.round(value * drawing.size, fmt)
+    value = value * drawing.size
     if inf_key is None:
-        return value, None
+        stored = xp.encode(value, fmt)
+        return xp.decode(stored, fmt), stored
     in_column, is_chosen = (head == drawing.kv_heads - 1) & (feature == 0), position == inf_key
-    return xp.where(in_column, xp.to_float(is_chosen), value), xp.where(in_column & is_chosen, math.inf, value)
+    stored = xp.encode(xp.where(in_column & is_chosen, math.inf, value), fmt)
+    return xp.where(in_column, xp.to_float(is_chosen), xp.decode(stored, fmt)), stored
 
 
 @elementwise
