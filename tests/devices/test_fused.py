@@ -14,6 +14,7 @@ from kernelproof.devices.stress import Stressor
 from kernelproof.devices.tasks import FindDifferent, FindOutside, Write
 from kernelproof.numerics.arrays import elementwise
 from kernelproof.numerics.formats import FORMATS
+from kernelproof.numerics.gather import ORIGIN, GatherView, Table
 from kernelproof.ops import table_cache
 from kernelproof.ops.sample import Sampling, to_bits
 from kernelproof.verify.engine import Engine, engine_for
@@ -68,6 +69,14 @@ def test_both_executors_write_and_judge_alike(number, problem, fused_engine, mon
             assert fused.search(searches)() == verdicts[-1]
             bits[place] -= step
     assert any(verdicts)
+
+
+def test_a_map_whose_columns_run_on_in_part_is_followed(fused_engine):
+    runs = [range(8, 16), range(3, 11), [*range(7), 15], [8, 10, 9, *range(11, 16)]]
+    columns, table = np.concatenate(runs, dtype=np.int32)[None], np.arange(48, dtype=np.int16).reshape(3, 16)
+    bits = fused_engine.device.upload(np.zeros((1, 3, 32), np.int16))
+    fused_engine.executor.write([Write(bits, GatherView(ORIGIN, (1, 3, 32), None, columns, Table(table)))])
+    assert np.array_equal(fused_engine.device.download(bits)[0], table[:, columns[0]])
 
 
 @elementwise

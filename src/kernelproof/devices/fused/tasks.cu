@@ -44,7 +44,10 @@ __device__ bool run_tile(const Task& task, long long tile) {
     offsets[i] = column * task.column_stride;
     codes[i] = column_codes ? column_codes[column] : column;
   }
-  const bool copies_rows = IS_VECTORISED && !column_codes && (task.table | task.table_stride * sizeof(T)) % sizeof(Items) == 0;
+  // Columns that are neighbours in the table too take one load. So they are without a map, and within a head that has one.
+  bool copies_rows = IS_VECTORISED && codes[0] % N == 0 && (task.table | task.table_stride * sizeof(T)) % sizeof(Items) == 0;
+#pragma unroll
+  for (int i = 1; i < N; ++i) copies_rows &= codes[i] == codes[0] + i;
 
   bool found = false;
 #pragma unroll 2
@@ -61,7 +64,7 @@ __device__ bool run_tile(const Task& task, long long tile) {
 #pragma unroll
       for (int i = 0; i < N; ++i) listed.item[i] = task.value;
     } else if (copies_rows) {
-      listed = *(const Items*)((const T*)task.table + table_row + first);
+      listed = *(const Items*)((const T*)task.table + table_row + codes[0]);
     } else {
 #pragma unroll
       for (int i = 0; i < N; ++i) listed.item[i] = ((const T*)task.table + table_row)[codes[i]];
