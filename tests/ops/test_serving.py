@@ -13,6 +13,7 @@ from kernelproof.ops import REGISTRY, parse_problem
 from kernelproof.ops.attention.online_kernel import DESIGNS, Design
 from kernelproof.ops.attention.problem import SERVING_KEYS
 from kernelproof.ops.attention.serving import SERVING
+from kernelproof.ops.attention.serving import calls as serving_calls
 from kernelproof.ops.attention.serving.mutants import with_next_key
 from kernelproof.ops.attention.serving.numpy_kernel import kernel
 from kernelproof.ops.mutation import cut, misreading
@@ -98,6 +99,16 @@ def test_a_sequence_that_reads_any_others_pages_fails():
 
     for other in range(1, 40, 3):
         assert fails(misreading(kernel, block_table=functools.partial(borrowing, other=other))(problem), problem)
+
+
+def test_heads_with_the_same_keys_and_other_queries_are_told_apart_in_five_calls(monkeypatch):
+    monkeypatch.setattr(serving_calls, "_BUDGET", 16)  # As if the sequences were long.
+    calls = calls_of("attention:batch=32,heads=32,len=1,kv_len=8,dim=8,dtype=bf16,varlen=1")
+    assert len(calls) == 5
+    for operand in "qkv":
+        heads = np.hstack([given[operand].swapaxes(0, 1).reshape(32, -1) for given in calls[1:4]])
+        assert len({head.tobytes() for head in heads}) == 32
+    assert len({head.tobytes() for head in calls[1]["q"][0]}) == 8
 
 
 def test_pages_are_shuffled_and_shared_and_what_is_unused_is_poison():

@@ -1,5 +1,6 @@
 """Plan a check of serving attention: how many codes each free axis gets, and which calls are made."""
 
+import math
 from collections.abc import Callable, Iterator
 from typing import NamedTuple
 
@@ -29,6 +30,8 @@ NO_WEIGHT = 160.0  # So far below the largest logit, a weight is zero in f32, wh
 _LEAST_CAP = 30.0  # That leaves the keys below it no weight to speak of.
 _BUDGET = 1 << 18  # Elements of a small table, unless the fewest codes have more.
 _MOST_CODES, _FEWEST_SEQUENCE_CODES, _FEWEST_FEATURE_CODES = 16, 4, 16
+_USUAL_DIGITS = 3  # The calls that tell indexes apart, and that a check makes anyway.
+_LARGEST_TABLE, _FEWEST_COPIES = 1 << 24, 64  # For codes that save calls: elements, and heads of K for each of theirs.
 
 
 class Codes(NamedTuple):
@@ -36,7 +39,7 @@ class Codes(NamedTuple):
 
     sequences: int
     kv_heads: int
-    members: int  # The query heads that share one head of K and V.
+    members: int  # The query heads that share one head of K and V. The codes may be those of several such groups.
     features: int  # Of V.
 
     @property
@@ -59,7 +62,21 @@ def choose_codes(problem: Serving, *, full: bool) -> Codes:
     members = max(share, 4) if problem.len <= 8 else share  # In decoding, queries cost little beside the keys.
     has_few_features = head_size > _BUDGET // 2 and problem.heads * problem.len * problem.batch >= 8
     features = max(_FEWEST_FEATURE_CODES, thinning(problem, 1)) if has_few_features else problem.v_dim
-    return Codes(*map(min, lengths, (max(share, _FEWEST_SEQUENCE_CODES), share, members, features)))
+    codes = Codes(*map(min, lengths, (max(share, _FEWEST_SEQUENCE_CODES), share, members, features)))
+    codes = _enough_to_tell_apart(codes, lengths, head_size)
+    # Few rows would need several calls of peaks. Heads with the same keys then get other queries, which cost little.
+    groups = min(-(-PEAK_KINDS // (codes.heads * problem.len)), lengths.kv_heads // codes.kv_heads)
+    return codes._replace(members=groups * codes.members) if codes.members == lengths.members else codes
+
+
+def _enough_to_tell_apart(codes: Codes, lengths: Codes, head_size: int) -> Codes:
+    """Add codes until no further call is needed to tell sequences or heads apart, if a call costs more than they do."""
+    enough = [math.ceil(length ** (1 / _USUAL_DIGITS)) for length in lengths[:2]]
+    sequences, kv_heads = map(max, codes, enough)
+    heads = sequences * kv_heads
+    if heads * head_size > _LARGEST_TABLE or heads * _FEWEST_COPIES > lengths.sequences * lengths.kv_heads:
+        return codes
+    return codes._replace(sequences=sequences, kv_heads=kv_heads)
 
 
 def planned_samples(

@@ -168,7 +168,7 @@ class Serving(Attention, others=("sinks", "lse", *INDEX_OPERANDS, *SCALE_OPERAND
             return self._key_form(operand)._replace(format=self.kv_dtype or self.dtype)
         if operand == "lse":
             dense = {"batch": self.batch, "head": self.heads, "position": self.len}
-            sizes = {"head": self.heads, "token": self._tokens(0)} if self.varlen else dense
+            sizes = {"head": self.heads, "token": self._tokens[0]} if self.varlen else dense
             return Form(default_accumulator(self.dtype), sizes)
         if operand == "sinks":
             return Form(F32, {"head": self.heads})
@@ -190,15 +190,16 @@ class Serving(Attention, others=("sinks", "lse", *INDEX_OPERANDS, *SCALE_OPERAND
         return self._by_token(1, self.kv_heads, features, operand) if self.varlen else super().form(operand)
 
     def _by_token(self, side: int, heads: int, features: int, operand: str) -> Form:
-        sizes = {"token": self._tokens(side), "head": heads, "feature": features}
+        sizes = {"token": self._tokens[side], "head": heads, "feature": features}
         layout_key = "layout" if operand == "q" else f"layout_{operand}"
         return Form(self.dtype, sizes, layout_key, _orders(l="token", h="head", d="feature"))
 
-    def _tokens(self, side: int) -> int:
-        """All sequences' queries (0) or keys (1)."""
-        return self._total([pair[side] for pair in self.lengths])
+    @functools.cached_property
+    def _tokens(self) -> list[int]:
+        """The numbers of all sequences' queries, and of their keys."""
+        return [self._total(side) for side in zip(*self.lengths, strict=True)]
 
-    def _total(self, of_each_kind: list[int]) -> int:
+    def _total(self, of_each_kind: Sequence[int]) -> int:
         rounds, rest = divmod(self.batch, len(of_each_kind))
         return rounds * sum(of_each_kind) + sum(of_each_kind[:rest])
 

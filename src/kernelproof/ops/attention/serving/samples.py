@@ -9,7 +9,6 @@ import numpy as np
 
 from kernelproof.numerics.arrays import Array, Arrays, Indexes, Lookup, Math, elementwise
 from kernelproof.numerics.formats import F32, Format
-from kernelproof.numerics.index_maps import nested_map
 from kernelproof.numerics.intervals import Estimate
 from kernelproof.ops.attention.calls import WITH_INF
 from kernelproof.ops.attention.serving import reference, values
@@ -71,10 +70,9 @@ def _build(problem: Serving, codes: Codes, sample: Sample) -> None:
 def _draw_maps(problem: Serving, sample: Sample, codes: Codes) -> _Maps:
     axes = ("head", "member", "feature")
     kv_heads, members, features = map(sample.index_map, axes, axis_lengths(problem)[1:], codes[1:])
-    heads = kv_heads.map
-    if problem.heads > problem.kv_heads:
-        heads = nested_map(sample.xp, kv_heads.map, members.map, members.codes)
-    return _Maps(kv_heads.map, heads, features.map)
+    counts = kv_heads.codes, members.codes, codes.members // members.codes
+    heads = _query_heads(sample.xp, kv_heads.map[:, None], Indexes(problem.kv_heads, -2), members.map, counts)
+    return _Maps(kv_heads.map, heads.reshape(-1), features.map)
 
 
 def _as_queries(problem: Serving, table: Array) -> Array:
@@ -86,7 +84,8 @@ def _as_queries(problem: Serving, table: Array) -> Array:
 
 
 def _input_keys(problem: Serving, sample: Sample, batch: Batch, tables: values.Tables, maps: _Maps) -> None:
-    xp, k, v = sample.xp, tables.k_bits, tables.v_bits
+    # V's features are expanded here, since a device copies whole heads twice as fast as it gathers single features.
+    xp, k, v = sample.xp, tables.k_bits, sample.xp.take(tables.v_bits, maps.features, 3)
     if problem.page:
         cache, fmt = draw_cache(problem, sample, batch), problem.kv_dtype or problem.dtype
         sample.input_bits("block_table", _as_int32(xp, cache.block_table))
@@ -102,7 +101,7 @@ def _input_keys(problem: Serving, sample: Sample, batch: Batch, tables: values.T
         by_key = {"batch": _as_int32(xp, batch.codes)}
         k, v = (xp.permute(table, (1, 2, 0, 3)) for table in (k, v))
     sample.input_bits("k", k, **by_key, head=maps.kv_heads)
-    sample.input_bits("v", v, **by_key, head=maps.kv_heads, feature=maps.features)
+    sample.input_bits("v", v, **by_key, head=maps.kv_heads)
 
 
 def _in_pages(xp: Arrays, table: Array, pages: tuple[Array, ...], size: int, poison: float, fmt: Format) -> Array:
@@ -126,6 +125,13 @@ def _pack(sample: Sample, name: str, lengths: Integers, firsts: Integers, step: 
     sample.input_bits(name, on_device[: count + 1])
     halvings = -(-count.bit_length() // 8) * 8  # Few values, since each is compiled.
     return _row_of_token(sample.xp, Lookup(on_device), count, Indexes(int(runs[count])), step, halvings=halvings)
+
+
+@elementwise
+def _query_heads(xp: Math, kv_code: Array, kv_head: Array, member: Array, counts: tuple[Array, ...]) -> Array:
+    """Each run of heads of K has every code once. Where a code has several groups of queries, the runs take turns."""
+    kv_codes, members, groups = counts
+    return xp.narrow((xp.to_int(kv_code) * groups + kv_head // kv_codes % groups) * members + member, 4)
 
 
 @elementwise
