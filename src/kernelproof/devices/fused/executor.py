@@ -19,7 +19,7 @@ _MOST_TASKS = 16  # In one launch. They travel in its parameter, which holds at 
 _MOST_HELD_BYTES = 32 << 20  # Of the tables and maps that wait for their launch.
 _VECTOR_BYTES, _MOST_COLUMNS = 16, 8  # What one thread takes of a row.
 _FEWEST_TILES = 2048  # Once there are so many to fill the chip, a tile's threads take several rows each.
-_MOST_ROUNDS = 16
+_MOST_ROUNDS, _ROWS_AT_ONCE = 16, 4
 _MOST_BLOCKS = 2**23  # HIP counts a grid's threads in 32 bits.
 _MOST_LABELS = 1024
 _NEVER = 2**62
@@ -74,6 +74,7 @@ def kernel_source(itemsizes: int, *, is_writing: bool) -> str:
         "MOST_TASKS": _MOST_TASKS,
         "VECTOR_BYTES": _VECTOR_BYTES,
         "MOST_COLUMNS": _MOST_COLUMNS,
+        "ROWS_AT_ONCE": _ROWS_AT_ONCE,
         "THREADS": THREADS,
         "ITEMSIZES": itemsizes,
         "IS_WRITING": int(is_writing),

@@ -22,6 +22,32 @@ __device__ inline T sort_key(T bits, T flipped_if_negative, bool is_fnuz) {
   return key;
 }
 
+// Writes or compares a thread's columns where they are neighbours in the table too. All pointers are to its first one.
+// It loads several rows before it uses any, or the memory would wait for each row's code, and then for the table.
+template <int WORDS, int MODE>
+__device__ bool run_rows(char* data, long long row_bytes, const char* table, long long table_bytes, const int* row_codes,
+                         long long top, int height, int step) {
+  typedef Pack<long long, WORDS> Words;
+  long long difference = 0;
+  data += top * row_bytes;
+  for (int row = 0; row < height; row += ROWS_AT_ONCE * step) {
+    Words actual[ROWS_AT_ONCE], listed[ROWS_AT_ONCE];
+#pragma unroll
+    for (int i = 0; i < ROWS_AT_ONCE; ++i) {
+      const int own = row + i * step < height ? row + i * step : row;  // A row past the end stands for the first again.
+      if (MODE != WRITE) actual[i] = *(const Words*)(data + own * row_bytes);
+      listed[i] = *(const Words*)(table + (row_codes ? row_codes[top + own] : top + own) * table_bytes);
+    }
+#pragma unroll
+    for (int i = 0; i < ROWS_AT_ONCE; ++i) {
+      if (MODE == WRITE && row + i * step < height) *(Words*)(data + (row + i * step) * row_bytes) = listed[i];
+#pragma unroll
+      for (int word = 0; MODE != WRITE && word < WORDS; ++word) difference |= actual[i].item[word] ^ listed[i].item[word];
+    }
+  }
+  return difference != 0;
+}
+
 template <typename T, int N, bool IS_VECTORISED, int MODE>
 __device__ bool run_tile(const Task& task, long long tile) {
   typedef Pack<T, N> Items;
@@ -48,10 +74,17 @@ __device__ bool run_tile(const Task& task, long long tile) {
   bool copies_rows = IS_VECTORISED && codes[0] % N == 0 && (task.table | task.table_stride * sizeof(T)) % sizeof(Items) == 0;
 #pragma unroll
   for (int i = 1; i < N; ++i) copies_rows &= codes[i] == codes[0] + i;
+  const long long own_top = top + (threadIdx.x >> task.lane_bits);
+  if (copies_rows && task.table && MODE != FIND_OUTSIDE) {
+    return run_rows<sizeof(Items) / 8, MODE>((char*)((T*)task.data + batch * task.batch_stride + first),
+                                             task.row_stride * sizeof(T), (const char*)((const T*)task.table + codes[0]),
+                                             task.table_stride * sizeof(T), row_codes, own_top, bottom - own_top,
+                                             THREADS >> task.lane_bits);
+  }
 
   bool found = false;
 #pragma unroll 2
-  for (long long row = top + (threadIdx.x >> task.lane_bits); row < bottom; row += THREADS >> task.lane_bits) {
+  for (long long row = own_top; row < bottom; row += THREADS >> task.lane_bits) {
     T* line = (T*)task.data + batch * task.batch_stride + row * task.row_stride;
     const long long table_row = (row_codes ? row_codes[row] : row) * task.table_stride;
     Items actual, listed;
