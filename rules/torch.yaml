@@ -107,6 +107,18 @@ expect:
   - when: {<<: *hopper, op: attention, masked_rows: 1}
     xfail: cuDNN attention does not give zeros for a query that sees no key
     symptom: "(cudnn): wrong values"
+  - when: {<<: *hopper, backend: "torch*", op: attention, varlen: 1, len: 1}
+    xfail: with grouped heads and one query at most, flash attention takes it that every sequence has one
+    symptom: is invalid for input of size
+  - when: {<<: *hopper, backend: "torch*", op: attention, causal: 0, window: ">=0", len: ">2"}
+    xfail: with a window and more queries than keys, flash attention hides the last keys from the first queries
+    symptom: wrong values in the exact pass
+  - when: {<<: *hopper, backend: torch-compile, op: attention, sinks: 1, lse: 1, len: "<128"}
+    xfail: flex attention's kernel for decoding gives a log-sum-exp of -Inf for a query that holds NaN
+    symptom: NaN or Inf is swallowed
+  - when: {<<: *hopper, backend: torch-compile, op: attention, id: ["*page=*", "*sinks=*", "*softcap=*", "*kv_dtype=*"]}
+    xfail: with symbolic sizes, flex attention gives wrong values or makes an illegal access
+    symptom: "(dynamic)"
   - when: {<<: *hopper, op: attention, batch: 0}
     xfail: cuDNN attention returns None for an empty batch
     symptom: None
