@@ -54,29 +54,34 @@ def attention(batch, heads, length, dim):
     return Work(f"causal attention {batch}x{heads}x{length}x{dim}", problem, kernel)
 
 
-def decode():
-    """Packed sequences of up to 8,192 keys, with one query each."""
-    problem = "attention:batch=64,heads=32,kv_heads=8,len=1,kv_len=8192,dim=128,dtype=bf16,varlen=1"
+def decode(kv_heads):
+    """Packed sequences of up to 8,192 keys, with one query of 32 heads each."""
+    problem = f"attention:batch=64,heads=32,kv_heads={kv_heads},len=1,kv_len=8192,dim=128,dtype=bf16,varlen=1"
     queries, keys = zip(*parse_problem(problem).lengths, strict=True)
+    group = 32 // kv_heads
 
     def kernel(q, k, v, cu_seqlens_q, cu_seqlens_k):
-        # Told of one query, FlashAttention takes it that every sequence has one, and two of these have none.
-        starts = cu_seqlens_q, cu_seqlens_k
-        return torch.ops.aten._flash_attention_forward(q, k, v, *starts, 2, 8192, 0.0, False, False)[0]
+        # To decode, FlashAttention takes the heads of a group as queries. It does that by itself only if every sequence
+        # has a query, and two of these have none.
+        rows = q.view(-1, kv_heads, group, 128).transpose(1, 2).flatten(0, 1)
+        starts = group * cu_seqlens_q, cu_seqlens_k
+        out = torch.ops.aten._flash_attention_forward(rows, k, v, *starts, group, 8192, 0.0, False, False)[0]
+        return out.view(-1, group, kv_heads, 128).transpose(1, 2).flatten(1, 2)
 
     def reference(q, k, v):
-        weights = torch.softmax(q.view(8, -1, 128) @ k.permute(1, 2, 0) * 128**-0.5, -1)
+        """One sequence. Neither a padded batch nor `scaled_dot_product_attention` is faster than a loop over this."""
+        weights = torch.softmax(q.view(kv_heads, group, 128) @ k.permute(1, 2, 0) * 128**-0.5, -1)
         return (weights @ v.transpose(0, 1)).view(1, 32, 128)
 
     def own_peer(device):
-        sizes = ((queries, 32), (keys, 8), (keys, 8))
+        sizes = ((queries, 32), (keys, kv_heads), (keys, kv_heads))
         q, k, v = (torch.randn(sum(each), heads, 128, dtype=torch.bfloat16, device=device) for each, heads in sizes)
         starts = [torch.tensor([0, *itertools.accumulate(each)], device=device).int() for each in (queries, keys)]
         sequences = zip(q.double().split(queries), k.double().split(keys), v.double().split(keys), strict=True)
         due = torch.cat([reference(*each) for each in sequences if len(each[0])])
         torch.testing.assert_close(kernel(q, k, v, *starts), due.bfloat16(), **TOLERANCE)
 
-    return Work("decode 64x32x8192x128", problem, kernel, own_peer)
+    return Work(f"decode 64x32x8192x128, {kv_heads} KV heads", problem, kernel, own_peer)
 
 
 def conv():
@@ -115,7 +120,7 @@ def softmax():
 def gpu_work():
     shapes = [(128,) * 3, (16, 4096, 4096), (1024,) * 3, (2048, 14336, 4096), (4096,) * 3, (8192,) * 3, (16384,) * 3]
     layers = [attention(2, 8, 1024, 64), attention(2, 16, 8192, 128), conv(), rms_norm(), swiglu(), softmax()]
-    return [*itertools.starmap(matmul, shapes), *layers, decode()]
+    return [*itertools.starmap(matmul, shapes), *layers, decode(32), decode(8)]
 
 
 def cpu_work():
