@@ -152,7 +152,19 @@ def test_names_that_scrubbing_makes_equal_give_no_fix(tmp_path, key, others, is_
     now = a_run([Result(*key("MI355X"), Outcome.PASSED), Result("plain", "b", Outcome.PASSED)])
     found = fields(scrubbed(now, secrets), history=tmp_path, secrets=secrets)
     assert [each["change"] for each in found["tests"]] == ["unknown", "fixed", *["removed"] * len(others)]
-    assert "shows no fix" in found["warnings"][-1]
+    assert "cannot be reported as fixed" in found["warnings"][-1]
+
+
+@pytest.mark.parametrize("format", ["html", "markdown", "junit"])
+def test_a_kernels_failure_shows_one_rerun_command(format):
+    def rendered(**more):
+        verdict = "FAILED matmul:m=1\n  cause   a tail\n  rerun   as-checked"
+        failure = Result("unit", "matmul:m=1", Outcome.FAILED, "why", verdict, symptom="tail", **more)
+        return render(report_of(a_run([failure])), format)
+
+    text = rendered(rerun="as-run")
+    assert ("a tail" in text, "as-run" in text, "as-checked" in text) == (True, True, False)
+    assert "as-checked" in rendered()
 
 
 @pytest.mark.parametrize("format", FORMATS)

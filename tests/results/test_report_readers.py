@@ -297,7 +297,7 @@ def test_ctest_xml(tmp_path):
         ("", "cut short"),
         ('<testsuite><testcase name="a"/>', "cut short"),
         ('<?xml version="1.0" encoding="nonsense"?><testsuite/>', "not XML"),
-        ("<coverage/>", "no test report"),
+        ("<coverage/>", "not a test report"),
         ('<!DOCTYPE a [<!ENTITY b "c">]><testsuite name="&b;"/>', "has a DTD"),
         (None, "limit of 256 MiB"),
     ],

@@ -6,7 +6,7 @@ from collections.abc import Iterator
 from kernelproof.binaries.audit import Audit
 from kernelproof.binaries.violations import Finding
 from kernelproof.report.escaping import json_line, on_one_line
-from kernelproof.report.wording import counted
+from kernelproof.results.phrases import counted
 
 _MOST_ITEMS, _LINE = 3, 110
 

@@ -17,6 +17,7 @@ from kernelproof.errors import ExitCode
 from kernelproof.report import side_by_side
 from kernelproof.report.escaping import in_a_log, json_line
 from kernelproof.report.findings import describe_groups
+from kernelproof.report.wording import is_a_verdict
 from kernelproof.results.journal import Run
 from kernelproof.results.outcome import Incident, Outcome, Result, idle_suites
 from kernelproof.results.phrases import ESTIMATED, NEXT_NOTE, clipped
@@ -136,7 +137,8 @@ class LiveReport:
         self._bar.live.stop()
         if self._shown > _MOST_SHOWN:
             self._out.print(
-                f"{self._shown - _MOST_SHOWN:,} more findings are not shown; results.jsonl of --out has them all"
+                f"{self._shown - _MOST_SHOWN:,} more findings are not shown; "
+                "results.jsonl in the --out folder has them all"
             )
         if compared := side_by_side.table(self._run):
             print_tables([compared], stderr=self._as_json)
@@ -170,8 +172,8 @@ class LiveReport:
             return
         title = result.id + (f" [{result.suite}]" if len(self._run.plan) > 1 else "")
         notes = {"from": result.source, "rule": result.rule, "triage": result.triage}
-        if result.symptom and result.detail.startswith(f"{result.outcome.upper()} {result.id.partition(':')[0]}:"):
-            lines = result.detail.splitlines()[1:_MOST_LINES]  # A kernel's verdict is laid out, and has its command.
+        if is_a_verdict(result):
+            lines = result.detail.splitlines()[1:_MOST_LINES]
         else:
             lines = [f"  {result.reason}"] if result.reason else []
             lines += _excerpt(result.detail)
@@ -194,7 +196,10 @@ def _with_one_estimate(remarks: Remarks) -> Remarks:
     estimates = {remark: count for remark, count in remarks.items() if remark[1].startswith(ESTIMATED)}
     if len(estimates) <= _MOST_ESTIMATES:
         return remarks
-    folded = Outcome.PASSED, f"{ESTIMATED}; results.jsonl of --out says how small an error each would have caught"
+    folded = (
+        Outcome.PASSED,
+        f"{ESTIMATED}; results.jsonl in the --out folder says how small an error each check would catch",
+    )
     return remarks - collections.Counter(estimates) + collections.Counter({folded: sum(estimates.values())})
 
 

@@ -6,7 +6,7 @@ from collections.abc import Iterator, Sequence
 
 from kernelproof.binaries.diff import Comparison, Difference, Status
 from kernelproof.report.escaping import json_line, on_one_line
-from kernelproof.report.wording import counted
+from kernelproof.results.phrases import counted
 
 _MOST_ITEMS, _MOST_DIFFERENCES = 3, 200
 

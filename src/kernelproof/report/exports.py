@@ -158,5 +158,5 @@ def _junit_case(report: Report, test: Result) -> Element:
         tag = "failure"
     notes = [f"{label}: {text}\n" for label, text in wording.notes(report, test).items()]
     ending = SubElement(case, tag, type=str(test.outcome), message=printable(test.reason or str(test.outcome)))
-    ending.text = printable("".join(notes) + test.detail)
+    ending.text = printable("".join(notes) + wording.output(test))
     return case

@@ -37,4 +37,4 @@ def _members(ids: Sequence[str]) -> Iterator[str]:
         yield f"  all have {','.join(shared)}"
     yield from (f"  {test}" for test in ids[:_MOST_NAMED])
     if len(ids) > _MOST_NAMED:
-        yield f"  and {len(ids) - _MOST_NAMED:,} more, which results.jsonl of --out has"
+        yield f"  and {len(ids) - _MOST_NAMED:,} more, listed in results.jsonl in the --out folder"

@@ -15,7 +15,7 @@ from kernelproof.report.status_line import StatusLine
 from kernelproof.results.findings import Finding
 from kernelproof.results.journal import Run
 from kernelproof.results.outcome import UNCHECKED, Incident, Outcome, Result, idle_suites
-from kernelproof.results.phrases import clipped
+from kernelproof.results.phrases import clipped, counted
 
 _MOST_REASONS, _MOST_LINES = 5, 40
 
@@ -55,7 +55,7 @@ class FuzzReport:
         self._print_reasons([each for each in run.results if each.outcome is Outcome.XFAILED], "known", most=None)
         self._print_reasons([each for each in run.results if each.outcome in UNCHECKED], "not checked", _MOST_REASONS)
         counts = summary(collections.Counter(result.outcome for result in run.results))
-        line = f"{_counted(len(wrong), 'finding')}, and {len(cheaper):,} of cheaper arithmetic; {counts}; see {folder}"
+        line = f"{counted(len(wrong), 'finding')}, and {len(cheaper):,} of cheaper arithmetic; {counts}; see {folder}"
         self._out.print(in_a_log(line), style="bold green" if code is ExitCode.GOOD else "bold red")
         if code is ExitCode.NOTHING_RUN:
             idle = ", ".join(idle_suites(run.results) or run.plan)
@@ -72,7 +72,7 @@ class FuzzReport:
             lines = (example.detail or f"{example.id}: {example.reason}").splitlines()[:_MOST_LINES]
             if finding.not_shrunk:
                 lines.append(f"not shrunk: {finding.not_shrunk}")
-        self._print(_counted(len(finding.failures), "problem"), title, lines, is_wrong=not finding.declaration)
+        self._print(counted(len(finding.failures), "problem"), title, lines, is_wrong=not finding.declaration)
 
     def _print_reasons(self, results: Sequence[Result], label: str, most: int | None) -> None:
         reasons = collections.Counter(clipped(result.reason, 200) for result in results)
@@ -88,13 +88,9 @@ class FuzzReport:
 
 
 def progress(checked: int, refused: int, seconds: float, seen: Seen, findings: int) -> str:
-    kernels = f"{_counted(seen.kernels, 'kernel')}, " if seen.kernels else ""
+    kernels = f"{counted(seen.kernels, 'kernel')}, " if seen.kernels else ""
     return (
-        f"{_counted(checked, 'problem')} checked in {seconds:,.0f} s ({checked / max(seconds, 1e-3):,.0f} a second), "
+        f"{counted(checked, 'problem')} checked in {seconds:,.0f} s ({checked / max(seconds, 1e-3):,.0f} a second), "
         f"{refused:,} refused; seen {kernels}{seen.pairs:,} pairs and {seen.triples:,} triples of kinds; "
-        f"{_counted(findings, 'finding')}"
+        f"{counted(findings, 'finding')}"
     )
-
-
-def _counted(count: int, thing: str) -> str:
-    return f"1 {thing}" if count == 1 else f"{count:,} {thing}s"

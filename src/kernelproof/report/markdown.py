@@ -78,7 +78,7 @@ def _listing(report: Report, listing: wording.Listing) -> Iterator[str]:
     results = [entry.result for entry in reversed(listing.entries[:_MOST_LISTED]) if entry.result]
     kinds = {result.symptom or result.reason: result for result in results if result.detail and listing.tone == "bad"}
     if shown := list(kinds.values())[::-1][:_MOST_OUTPUTS]:
-        outputs = "\n\n".join(f"Of {_span(result.id)}:\n\n{_block(result.detail)}" for result in shown)
+        outputs = "\n\n".join(f"Of {_span(result.id)}:\n\n{_block(wording.output(result))}" for result in shown)
         yield f"\n<details><summary>Output</summary>\n\n{outputs}\n\n</details>"
 
 

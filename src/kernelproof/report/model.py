@@ -207,7 +207,13 @@ def _doubts(run: Run, baseline: Past | None, changes: list[Entry], lost: list[st
         doubts.append(f"whole suites of the previous run are absent: {', '.join(lost)}; check that they still run")
     unknown = [entry for entry in changes if entry.change is Change.UNKNOWN]
     if any(entry.result for entry in unknown):
-        doubts.append("a scrubbed name may be another test's, so it shows no fix; keep secrets out of names and labels")
+        doubts.append(
+            "some tests cannot be reported as fixed, since their scrubbed names may belong to other tests; "
+            "keep secrets out of names and labels"
+        )
     if not all(entry.result for entry in unknown):
-        doubts.append("a quiet log cannot tell a fix from a skip; give pytest -v or -rA, or read the XML")
+        doubts.append(
+            "the log does not name the tests that passed, so a fixed test cannot be told from a skipped one; "
+            "give pytest -v or -rA, or read the XML"
+        )
     return doubts

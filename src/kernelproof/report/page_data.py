@@ -84,7 +84,7 @@ def _more(report: Report, results: Sequence[Result | None], first: list[int]) ->
         more: dict[str, object] = {name: printable(text) for name, text in texts.items() if text}
         if test.detail:
             room -= len(test.detail)
-            more["detail"] = printable(test.detail) if room >= 0 else _LEFT_OUT
+            more["detail"] = printable(wording.output(test)) if room >= 0 else _LEFT_OUT
         if picture := test.picture:
             more["picture"] = {"rows": picture.rows, "down": picture.down, "across": picture.across}
         found[row] = more

@@ -12,7 +12,7 @@ def shrunk_lines(shrunk: Shrunk) -> list[str]:
         width = max(map(len, shrunk.matters))
         lines += ["what matters:", *(f"  {key:{width}}  {effect}" for key, effect in shrunk.matters.items())]
     if shrunk.irrelevant:
-        lines.append(f"what does not: {', '.join(shrunk.irrelevant)}")
+        lines.append(f"what does not matter: {', '.join(shrunk.irrelevant)}")
     lines.append(f"{shrunk.script} {script_verdict(shrunk)}:")
     return lines + [f"  {line}" for line in shrunk.script_output.splitlines()[-_LAST_LINES:]]
 

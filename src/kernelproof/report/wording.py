@@ -11,6 +11,7 @@ from kernelproof.report.comparison import Change, Entry
 from kernelproof.report.escaping import on_one_line
 from kernelproof.report.model import JobOutcome, Report
 from kernelproof.results.outcome import HARMLESS, OnBase, Outcome, Result
+from kernelproof.results.phrases import counted
 
 HEADLINES = {
     JobOutcome.PASSED: "Passed",
@@ -89,12 +90,21 @@ def notes(report: Report, test: Result | None) -> dict[str, str]:
     return {label: text for label, text in found.items() if text}
 
 
+def is_a_verdict(test: Result) -> bool:
+    """Return whether a result's detail is a kernel's verdict, which is laid out and ends with a rerun command."""
+    return bool(test.symptom) and test.detail.startswith(f"{test.outcome.upper()} {test.id.partition(':')[0]}:")
+
+
+def output(test: Result) -> str:
+    """Return the detail to show beside `notes`, without a second rerun command.
+
+    The command in `notes` is the one to keep, since it has the run's folder, variables and interpreter.
+    """
+    return test.detail.partition("\n  rerun   ")[0] if test.rerun and is_a_verdict(test) else test.detail
+
+
 def totals(report: Report) -> collections.Counter[Outcome]:
     return sum(report.counts.values(), collections.Counter())
-
-
-def counted(count: int, noun: str) -> str:
-    return f"{count:,} {noun}" if count == 1 else f"{count:,} {noun}s"
 
 
 def tally(counts: Mapping[Outcome, int]) -> str:

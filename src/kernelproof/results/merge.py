@@ -20,7 +20,8 @@ def merge(runs: Mapping[str, Run]) -> Run:
         other = run.header
         if _plan_of(other) != _plan_of(header):
             raise InputError(
-                f"{name} is of another plan than {first_name}: their tests, settings or numbers of shards differ"
+                f"{name} and {first_name} are not shards of the same run: "
+                "their tests, settings or numbers of shards differ"
             )
         if other.shard[0] in by_shard:
             raise InputError(

@@ -1,4 +1,4 @@
-"""What GoogleTest's and pytest's messages mean, in their logs and their XML alike."""
+"""The wording of results, and what GoogleTest's and pytest's messages mean in their logs and their XML."""
 
 import re
 import shlex
@@ -109,6 +109,11 @@ def numbered(results: Iterable[Result]) -> list[Result]:
 def unnamed(suite: str, outcome: Outcome, count: int) -> list[Result]:
     """Return results for tests that a quiet log counts and does not name."""
     return [Result(suite, f"{UNNAMED}{outcome})", outcome, "the log does not name it")] * count
+
+
+def counted(count: int, noun: str) -> str:
+    """Write a count with its noun, as in `1 test` and `1,024 tests`."""
+    return f"{count:,} {noun}" if count == 1 else f"{count:,} {noun}s"
 
 
 def never_reached(count: int, planned: int) -> str:

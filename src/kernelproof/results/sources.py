@@ -78,7 +78,7 @@ def read_sources(specs: Sequence[str], origin: JobRecord | None = None, *, warni
 def _of_folder(path: Path) -> Run:
     if not _exists(str(path / HEADER_FILE)):
         raise InputError(
-            f"{path} has no {HEADER_FILE}, so it is no run folder; give its logs as '{path}/*.log', "
+            f"{path} has no {HEADER_FILE}, so it is not a run folder; give its logs as '{path}/*.log', "
             "or a folder of run folders as --history"
         )
     return read_run(path)
@@ -102,11 +102,15 @@ def _resolve(spec: str) -> _Source:
     assert parts
     label, pattern, number = parts[1], parts[2], int(parts[3]) if parts[3] else None
     if number == 0 or not pattern:
-        raise InputError(f"{spec!r} is no input; write PATH or LABEL=PATH, with #1 after it for the first pytest run")
+        raise InputError(
+            f"{spec!r} is not a valid input; write PATH or LABEL=PATH, with #1 after it for the first pytest run"
+        )
     matches = glob.glob(str(Path(pattern).expanduser()), recursive=True)  # noqa: PTH207
     paths = [Path(pattern)] if _exists(pattern) else sorted(map(Path, matches))
     if not paths and not label:
-        raise InputError(f"{pattern}: no such file or folder; as LABEL={pattern} it is a suite that did not run")
+        raise InputError(
+            f"{pattern}: no such file or folder; to report it as a suite that did not run, write LABEL={pattern}"
+        )
     return _Source(label, pattern, number, paths)
 
 
@@ -262,7 +266,9 @@ def _sign_of_a_bad_end(log: str) -> str:
 def _joined(runs: list[Run]) -> Run:
     for suite, count in collections.Counter(suite for run in runs for suite in run.plan).items():
         if count > 1:
-            raise InputError(f"two inputs hold the suite {suite!r}; give one as --previous, or a file another label")
+            raise InputError(
+                f"two inputs hold the suite {suite!r}; give one as --previous, or give one of the files another LABEL="
+            )
     plan = {suite: tests for run in runs for suite, tests in run.plan.items()}
     jobs = [run.header.job for run in runs if run.header.job]
     job = None

@@ -91,7 +91,7 @@ def _parse(path: Path) -> Element:
     except (expat.ExpatError, LookupError, ValueError) as error:  # The last two are of its declared encoding.
         raise InputError(f"{path} is cut short, or is not XML ({error}); {_WAY_OUT}, from a run that ended") from error
     if (root := builder.close()).tag not in ("testsuites", "testsuite"):
-        raise InputError(f"{path} is no test report: it starts with <{root.tag[:80]}>; {_WAY_OUT}")
+        raise InputError(f"{path} is not a test report: it starts with <{root.tag[:80]}>; {_WAY_OUT}")
     if root.tag == "testsuites" and root.find("testcase") is not None:  # As Node.js writes it.
         root.tag = "testsuite"
     return root
