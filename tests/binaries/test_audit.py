@@ -95,7 +95,7 @@ def test_one_fault_is_one_finding(root, name, content, code, text):
     [
         ("gfx1250v0", "now gfx1250-strict"),
         ("gfx1250-strict", "they are for gfx1250"),
-        ("gfx1250-xnack-", "no features"),
+        ("gfx1250-xnack-", "without features"),
     ],
 )
 def test_a_stale_folder_is_one_finding(root, cli, folder, text):
@@ -203,6 +203,13 @@ def test_a_folder_that_links_to_another_targets_is_audited(root):
     (root / "gfx1250-strict").symlink_to("gfx1250")
     (root / "gfx942/loop").symlink_to("..")
     assert codes(root) == ["stale-folder"]
+
+
+def test_code_in_another_chips_folder_is_to_be_moved_and_misnamed_code_rebuilt(tmp_path):
+    (moved,) = findings(install(tmp_path / "gfx950", {"k_gfx942.hsaco": plain("gfx942")}))
+    assert moved.fix == "move them to a folder named gfx942, or build them for gfx950"
+    (rebuilt,) = findings(install(tmp_path / "gfx1201", {"k_gfx1201.hsaco": plain("gfx942")}))
+    assert "a compiler and a bundler that know the target" in rebuilt.fix
 
 
 def test_loose_objects_and_generic_targets(tmp_path):

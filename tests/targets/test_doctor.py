@@ -121,6 +121,14 @@ def test_the_gate_takes_only_the_wanted_chip(captured, agent, wanted, refused):
     assert bool(captured(agent, wanted=[wanted]).refusals) is refused
 
 
+def test_a_wanted_stepping_that_is_misnamed_needs_a_variable_and_no_other_machine(captured):
+    def fixes(wanted):
+        return [refusal.fix for refusal in captured(("gfx1250", 0), wanted=[wanted]).refusals]
+
+    assert fixes("gfx1250-strict") == ["set HSA_DISABLE_GFX12_STRICT=0"]
+    assert "run this on another machine" in fixes("gfx942")
+
+
 def test_an_override_is_seen_through(captured):
     found = captured(
         ("gfx1100", 0), kfd=(110003,), environment={"HSA_OVERRIDE_GFX_VERSION": "11.0.0"}, wanted=["gfx1100"]

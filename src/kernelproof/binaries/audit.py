@@ -80,7 +80,10 @@ def audit(path: Path, chips: Chips, wanted: Wanted) -> Audit:
         for file in masters
         if file and file.path.suffix == ".yaml" and not file.damage
     ]
-    notes += [f"{each.root} is no target's folder, so it serves none and was not checked" for each in unopened]
+    notes += [
+        f"{each.root} is not named after a target, so the runtime never opens it and it was not checked"
+        for each in unopened
+    ]
     return Audit(libraries, _tallies(opened, libraries), len(opened), fold(violations), list(dict.fromkeys(notes)))
 
 
@@ -94,6 +97,7 @@ def check_file(file: File, chips: Chips, *, in_library: bool = False) -> Iterato
     named = None if file.is_host else named_target(name, chips, folder.name)
     # A library's layout rules hold names against folders.
     housed = folder.name if FOLDER.fullmatch(folder.name) and not file.is_host and not (in_library and named) else None
+    by_folder = f"the folder says {housed}"
     for each in file.objects:
         if each.target.startswith("machine-"):
             text = f"the ELF header gives {each.target}, which no known chip has"
@@ -106,12 +110,14 @@ def check_file(file: File, chips: Chips, *, in_library: bool = False) -> Iterato
             or agree(each.label, each.target, chips),
             f"the metadata says {each.noted}": not each.noted or agree(each.noted, each.target, chips),
             f"the name says {named}": not named or runs_on(each.target, named, chips) or _among(named, file, chips),
-            f"the folder says {housed}": not housed or runs_on(each.target, housed, chips),
+            by_folder: not housed or runs_on(each.target, housed, chips),
         }
         if wrong := [claim for claim, holds in claims.items() if not holds]:
-            yield Violation(
-                "wrong-target", folder, f"the code is for {each.target}, but {' and '.join(wrong)}", _RIGHT_TARGET, name
-            )
+            text = f"the code is for {each.target}, but {' and '.join(wrong)}"
+            fix = _RIGHT_TARGET
+            if wrong == [by_folder]:
+                fix = f"move them to a folder named {processor(each.target)}, or build them for {housed}"
+            yield Violation("wrong-target", folder, text, fix, name)
 
 
 def _among(named: str, file: File, chips: Chips) -> bool:

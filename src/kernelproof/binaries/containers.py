@@ -40,7 +40,9 @@ def is_host(data: memoryview) -> bool:
 def pieces(data: memoryview, *, checksums: bool = False) -> Iterator[Piece]:
     """One container is expanded at a time."""
     if not may_hold_code(bytes(data[:32])):
-        raise Damaged("it is no code object: " + ("its first bytes are of no known format" if data else "it is empty"))
+        raise Damaged(
+            "it is not a code object: " + ("its first bytes are of no known format" if data else "it is empty")
+        )
     if data[:8] == _ARCHIVE:
         for member in _members(data):
             yield from pieces(member, checksums=checksums) if bytes(member[:32]).startswith(_CODE) else ()

@@ -94,7 +94,7 @@ def read_file(path: Path, machines: Machines, *, alone: bool = False) -> File:
             return File(path)
         objects = read_objects(path, machines, checksums=True)
         if not objects and path.suffix in CODE_SUFFIXES:
-            raise Damaged("it is no code object: it holds code for no GPU")
+            raise Damaged("it is not a code object: it holds no GPU code")
         return File(path, objects, is_host=is_host(memoryview(head_of(path))))
     except Damaged as error:
         return File(path, damage=str(error))

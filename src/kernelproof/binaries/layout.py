@@ -32,7 +32,7 @@ def check_places(library: Library) -> Iterator[Violation]:
 
 def _why_stale(library: Library, folder: str) -> str:
     if not FOLDER.fullmatch(folder):
-        return "the runtime never opens this folder, since it looks for a chip's name with no features"
+        return "the runtime never opens this folder, since it looks for the chip's name without features such as xnack"
     if library.is_outdated(folder):
         return f"the runtime never opens this folder, since the chip is now {library.chips.target(folder)}"
     named = {processor(target) for name in library.folders[folder] if (target := library.target_of(folder, name))}

@@ -74,7 +74,7 @@ def describe(piece: Piece, machines: Machines) -> CodeObject:
     # Tensile writes a note for each kernel.
     notes = [decode(note, _Note, "metadata") for note in file.notes(*METADATA)]
     if not notes and any(each.name.endswith(".kd") for each in file.symbols(file.symbol_table())):
-        raise Damaged("its metadata is damaged: it has kernels, and no note on them")
+        raise Damaged("its metadata is damaged: it has kernels, but no ELF note that describes them")
     noted = next((target_in(note.target) for note in notes if note.target), "")
     kernels = [kernel for note in notes for kernel in note.kernels]
     return CodeObject(_amd_target(file, noted, machines), kernels, piece.label, noted, piece.spoiled)
@@ -82,7 +82,7 @@ def describe(piece: Piece, machines: Machines) -> CodeObject:
 
 def device_elf(piece: Piece) -> elf.Elf:
     if piece.data[:6] != elf.MAGIC or (file := elf.Elf(piece.data)).machine not in (elf.AMDGPU, elf.CUDA):
-        raise Damaged(f"an entry is no code object: that for {piece.label or 'no target'}")
+        raise Damaged(f"an entry is not a code object: the one for {piece.label or 'no target'}")
     if not file.sections:
         raise Damaged("its ELF tables are damaged: it has no sections")
     return file

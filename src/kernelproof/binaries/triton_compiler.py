@@ -99,4 +99,6 @@ def _constant(word: str) -> object:
     try:
         return ast.literal_eval(word)
     except (ValueError, SyntaxError):
-        raise CompileError(f"error: {word[:80]} is no type such as *fp16 or i32, and no constant; give one") from None
+        raise CompileError(
+            f"error: {word[:80]} is neither a type, such as *fp16 or i32, nor a constant; give one"
+        ) from None

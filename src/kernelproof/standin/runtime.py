@@ -104,7 +104,9 @@ def runtime_needed_by(library: Path) -> str:
     except (OSError, ValueError) as error:  # An empty file cannot be mapped.
         raise SetupError(f"{library} cannot be read: {error}") from None
     if not soname:
-        raise SetupError(f"{library} does not link against libamdhip64, for which the stand-in would stand")
+        raise SetupError(
+            f"{library} does not link against libamdhip64, so the stand-in for the HIP runtime cannot replace it"
+        )
     return soname
 
 

@@ -115,7 +115,10 @@ class Chips:
 
     def _take_machine(self, number: str, name: str, place: str) -> None:
         if (owner := self.machines.setdefault(int(number, 16), name)) != name:
-            raise InputError(f"{place}: machine {number} is {owner}'s; give {name} its own number, or leave it out")
+            raise InputError(
+                f"{place}: the machine number {number} already belongs to {owner}; "
+                f"give {name} its own number, or leave it out"
+            )
 
     def _chip(self, row: Node) -> Chip:
         if not isinstance(row.value, dict):

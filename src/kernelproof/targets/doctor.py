@@ -3,11 +3,12 @@
 import itertools
 import os
 import re
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Collection, Iterator, Mapping, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 
 from kernelproof.targets.blas import thread_limits
+from kernelproof.targets.chip import Chip
 from kernelproof.targets.chips import Chips
 from kernelproof.targets.detect import RUNTIME_SOURCES, Sighting, Source, sight, sight_capture
 from kernelproof.targets.examination import Examination, Remark, tally
@@ -37,21 +38,30 @@ def examine(
         export = _from_runner_name(environment, variable)
         for name, index in export.items():
             why = f"{name} is not one GPU index, so {index} is taken from RUNNER_NAME"
-            warnings.append(Remark("runner-name", why, f"set {name}={index} in the runner, and for what follows"))
+            warnings.append(
+                Remark(
+                    "runner-name",
+                    why,
+                    f"set {name}={index} in the runner's environment, so that later commands use it too",
+                )
+            )
             environment = {**environment, name: index}
             sightings = _sight_all(environment, chips, captures)
     simulator = simulator_sign(environment)
     trusted = [each for each in sightings if not simulator or each.source in RUNTIME_SOURCES]
     gpus = next((each.visible for each in trusted if each.reported), [])
     disputes = list(_disputes(trusted, chips))
-    misnamed = list(_misnamed_steppings(trusted, gpus, chips))
+    steppings = _misnamed_steppings(trusted, gpus, chips)
+    misnamed = [_about_stepping(name, revision, early) for (name, revision), early in steppings.items()]
     warnings += [*disputes, *misnamed, *_about_gpus(sightings, gpus, chips), *_about_variables(environment)]
     if not captures:
         warnings += blas_warnings(os.cpu_count() or 1)
     if one_gpu:
         refusals += _not_one_gpu(environment, variable, gpus)
     if accepted:
-        refusals += _other_chips(gpus, accepted, chips)
+        # A wanted stepping that is misnamed is refused below, with the way to have it named correctly.
+        wanted_steppings = {name for (name, _), early in steppings.items() if early.name in accepted}
+        refusals += _other_chips(gpus, accepted, chips, ignored=wanted_steppings)
         if not refusals:
             refusals += _overridden_to_another(environment, gpus, chips)
         refusals += [
@@ -98,15 +108,22 @@ def _disputes(sightings: Sequence[Sighting], chips: Chips) -> Iterator[Remark]:
             )
 
 
-def _misnamed_steppings(sightings: Sequence[Sighting], gpus: Sequence[Gpu], chips: Chips) -> Iterator[Remark]:
-    """Such a chip loads the later stepping's kernels, with no error."""
+def _misnamed_steppings(
+    sightings: Sequence[Sighting], gpus: Sequence[Gpu], chips: Chips
+) -> dict[tuple[str, int | None], Chip]:
+    """Find the early steppings that are reported under the later one's name, by that name and their revision.
+
+    Such a chip loads the later stepping's kernels, with no error.
+    """
     plain = {gpu.name for gpu in gpus}
     seen = {(gpu.name, gpu.revision) for each in sightings for gpu in each.visible if gpu.name in plain}
-    for name, revision in seen:
-        if (early := chips.stepping_at(name, revision)) and early.stepping:
-            text = f"this is revision {revision} of {name}, which is {early.name}, so it would load the wrong kernels"
-            fix = f"set {early.stepping.needs}" if early.stepping.needs else f"use a runtime that knows {early.name}"
-            yield Remark("wrong-stepping", text, fix)
+    return {pair: early for pair in seen if (early := chips.stepping_at(*pair)) and early.stepping}
+
+
+def _about_stepping(name: str, revision: int | None, early: Chip) -> Remark:
+    text = f"this is revision {revision} of {name}, which is {early.name}, so it would load the wrong kernels"
+    needs = early.stepping and early.stepping.needs
+    return Remark("wrong-stepping", text, f"set {needs}" if needs else f"use a runtime that knows {early.name}")
 
 
 def _about_gpus(sightings: Sequence[Sighting], gpus: Sequence[Gpu], chips: Chips) -> Iterator[Remark]:
@@ -117,13 +134,13 @@ def _about_gpus(sightings: Sequence[Sighting], gpus: Sequence[Gpu], chips: Chips
         elif chips.find(name) is None:
             yield Remark("unknown-chip", f"nothing is known of {name}", "describe it in a file, and give --chips FILE")
     if len(names) > 1:
-        text = f"GPUs of {len(names)} kinds are visible, and rules go by the first, {names[0]}"
+        text = f"GPUs of {len(names)} kinds are visible, and rules are applied for the first, {names[0]}"
         yield Remark("mixed-gpus", text, f"leave one kind visible, with {gpus[0].variable or ROCR}")
     if not gpus and any(each.reported for each in sightings):
         yield Remark(
             "gpus-hidden",
             "there are GPUs, and none is visible",
-            f"check {ROCR}, then {HIP} or {CUDA}, which count within what the first leaves",
+            f"check {ROCR}, {HIP} and {CUDA}; the last two index only the GPUs that {ROCR} leaves visible",
         )
     for each in sightings:
         if each.silence and not each.absent and (gpus or "denied" in each.silence):
@@ -134,7 +151,7 @@ def _about_variables(environment: Mapping[str, str]) -> Iterator[Remark]:
     for name, value in environment.items():
         if value and _OVERRIDE.fullmatch(name):
             text = f"{name}={value} makes the runtime load the kernels of another chip"
-            yield Remark("version-overridden", text, "unset it for a run that is to qualify this one")
+            yield Remark("version-overridden", text, "unset it to test this chip's own kernels")
     if sign := simulator_sign(environment):
         yield Remark("simulator", f"{sign}, so kernels run on a simulator", "unset it to use the hardware")
     if len(installs := rocm_installs(environment)) > 1:
@@ -177,10 +194,14 @@ def _overridden_to_another(environment: Mapping[str, str], gpus: Sequence[Gpu], 
             yield Remark("target", f"HSA_OVERRIDE_GFX_VERSION makes the runtime load the kernels of {name}", "unset it")
 
 
-def _other_chips(gpus: Sequence[Gpu], accepted: Mapping[str, str], chips: Chips) -> Iterator[Remark]:
-    """A feature counts where both sides state it."""
+def _other_chips(
+    gpus: Sequence[Gpu], accepted: Mapping[str, str], chips: Chips, *, ignored: Collection[str]
+) -> Iterator[Remark]:
+    """Refuse each chip that is not wanted. A feature counts where both sides state it."""
     for text in dict.fromkeys([gpu.target for gpu in gpus] or ["cpu"]):
         target = chips.detected(text)
+        if target.chip.name in ignored:
+            continue
         features = accepted.get(target.chip.name)
         opposite = re.findall(r"\w+[+-]", (features or "").translate(str.maketrans("+-", "-+")))
         if features is None or any(feature in target.features for feature in opposite):
