@@ -62,7 +62,7 @@ def rows_of(done):
 def test_coverage_names_the_solution_that_the_backend_runs_and_lines_can_pin_another(cli, prefix, tmp_path):
     cases = [PROBLEM, f"{PROBLEM},alpha=2,act=relu", f"{PROBLEM},view_a=step"]
     done = cli("coverage", *cases, "--library", prefix, "--each-case", "--json")
-    assert "answered for 2 cases, as on 104 compute units" in done.stderr
+    assert "answered for 2 cases, assuming 104 compute units" in done.stderr
     assert "for 1 case only problem types were compared" in done.stderr
     chosen, no_kernel, not_asked = rows_of(done).values()
     (kernel,) = chosen["kernels"]
@@ -93,7 +93,7 @@ def test_coverage_names_the_solution_that_the_backend_runs_and_lines_can_pin_ano
     default, pinned = (("passed", {f"index={index}": ""}) for index in (kernel["index"], other))
     assert results[:4] == [default, pinned, ("unsupported", None), pinned], done.stdout
     assert [outcome for outcome, _ in results[4:]] == ["passed", *["unsupported"] * 3], done.stdout
-    assert "its index is from hipBLASLt 1.0.0+0f1f8be" in done.stdout
+    assert "its solution index is from hipBLASLt 1.0.0+0f1f8be" in done.stdout
     covered = rows_of(cli("coverage", "cases.txt", "--library", prefix, "--each-case", "--json"))
     assert {name: bool(row["runs"]) for name, row in covered.items()} == {
         name: line["outcome"] == "passed" for name, line in by_id(tmp_path / "run").items()

@@ -62,7 +62,7 @@ def test_a_pin_beats_the_flag_wherever_that_stands(build, arguments):
 
 def test_a_compilers_flag_cannot_choose_the_target(build):
     done = build("mfma.hip", "--flags=--offload-arch=gfx1250")
-    assert (done.returncode, "behind a pin's back" in done.stderr) == (2, True)
+    assert (done.returncode, "selects a target" in done.stderr) == (2, True)
 
 
 @pytest.mark.slow
@@ -132,7 +132,7 @@ def test_objects_that_are_not_an_earlier_builds_are_never_removed(build, tmp_pat
     (tmp_path / "o/objects/mine.co").write_text("the user's")
     done = build("mfma.hip")
     assert done.returncode == 2
-    assert "holds a run or objects that are not a build's" in done.stderr
+    assert "holds a run or objects that `kernelproof build` did not write" in done.stderr
     assert (tmp_path / "o/objects/mine.co").read_text() == "the user's"
 
 

@@ -297,7 +297,7 @@ ROWS = {key: "[" + ", ".join(f"{{{key}: {n}}}" for n in range(1, 1001)) + "]" fo
             "5,000,000",
         ),
         ("{M: *a40}", "a0: &a0 [1]\n" + "".join(f"a{i + 1}: &a{i + 1} [*a{i}]\n" for i in range(40)), "limit of 32"),
-        ("{}", "include: suite.yaml", "suite.yaml:2: an include cycle"),
+        ("{}", "include: suite.yaml", "suite.yaml:2: this line makes an include cycle"),
         ("{}", "include: absent.yaml", "suite.yaml:2: absent.yaml is not beside this file.*-I"),
         ("{}", "include: common.yaml\n" * 1001, "limit of 1,000"),
         ("{M: 1..5..0}", "", "step of 0"),

@@ -76,18 +76,18 @@ def test_no_place_to_wrap_a_command_gives_another_problem(read, line):
     ],
 )
 def test_a_shell_variable_is_an_error_at_its_line(read, line):
-    with pytest.raises(InputError, match=r"given:3: .*\$.*write it out"):
+    with pytest.raises(InputError, match=r"given:3: .*\$.*write (it out|out its value)"):
         read(f"TOOL=/opt/bin/hipblaslt-bench\n{BENCH}\n{line}\n")
 
 
 @pytest.mark.parametrize(
     ("lines", "message"),
     [
-        ("./gemm-bench -k 8 -m 66", "name the program"),
-        ('run(["hipblaslt-bench", "-m", "4", "-n", "5"])', "name the program"),
-        ("./driver convfp16 -n 2 -c 8", "name the program"),
+        ("./gemm-bench -k 8 -m 66", "start it with the program's name"),
+        ('run(["hipblaslt-bench", "-m", "4", "-n", "5"])', "start it with the program's name"),
+        ("./driver convfp16 -n 2 -c 8", "start it with the program's name"),
         ("GEMM", "has no options"),
-        ("1. matmul:m=1,n=2,k=3", "no problem on a line of its own"),
+        ("1. matmul:m=1,n=2,k=3", "nor a problem on a line of its own"),
         ("- function: matmul", "looks like a profile line"),
         ("- { function: matmul, matrix_size: *sizes }", "has no M"),
         ("- { function: matmul, M: 1, N: 2, K: 3 } - { function: matmul, M: 4, N: 5, K: 6 }", "more than one mapping"),
@@ -308,7 +308,7 @@ CONFIG = "BenchmarkProblems:\n- - {DataType: h, %s}\n  - BenchmarkFinalParameter
     [
         (f"{ROCBLAS_SUITE}- {{m: 1}}", ":7: m has the wrong letter case, and would be ignored; write M"),
         (f"{ROCBLAS_SUITE}- {{M: 1}}\n---\ntests: [{{M: 2}}]", ":9: tests has the wrong letter case"),
-        (f"{ROCBLAS_SUITE}- {{M:1}}", ":7: M:1 is one word to YAML; write M: 1"),
+        (f"{ROCBLAS_SUITE}- {{M:1}}", ":7: M:1 has no space after its colon, so YAML reads it as one word; write M: 1"),
         (f"{ROCBLAS_SUITE}- {{M:\u00a01}}", ":7: this line has the character no-break space"),
         (f"{ROCBLAS_SUITE}- N: 1\n  M:\u00a01\n  K: 1", ":8: this is not valid YAML: .* no-break space"),
         (CONFIG % "transposeB: False", ":2: transposeB has the wrong letter case"),
@@ -339,6 +339,9 @@ def test_a_mistyped_key_in_an_included_file_costs_only_its_own_cases(cli, read, 
     rows = "Dictionary lists to expand: [matrix_size]\nSizes: &sizes\n- {M: 5, K:1}\n- {M: 6, K: 1}\n"
     (tmp_path / "sizes.yaml").write_text(rows)
     mistyped, right = read(f"include: sizes.yaml\n{ROCBLAS_SUITE}- {{matrix_size: *sizes}}")
-    assert mistyped.endswith("sizes.yaml:3: K:1 is one word to YAML; write K: 1")
+    assert mistyped.endswith("sizes.yaml:3: K:1 has no space after its colon, so YAML reads it as one word; write K: 1")
     assert right == "matmul:m=6,n=2,k=1,dtype=f32,layout=ttt#"
-    assert "sizes.yaml:3: no-effect: K:1 is one word to YAML" in cli("lint", "given").stdout
+    assert (
+        "sizes.yaml:3: no-effect: K:1 has no space after its colon, so YAML reads it as one word"
+        in cli("lint", "given").stdout
+    )

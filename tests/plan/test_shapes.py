@@ -75,7 +75,7 @@ def test_what_we_cannot_check_is_unsupported_by_name(cases, line, reason):
 @pytest.mark.parametrize(
     ("line", "message"),
     [
-        ("conv -n $N", r"\$N is left to a shell"),
+        ("conv -n $N", r"\$N needs a shell"),
         ("conv -n", "-n needs a value"),
         ('aten::mm "[[" "" "" ""', "four quoted lists"),
     ],

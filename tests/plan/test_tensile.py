@@ -161,7 +161,7 @@ def test_a_folder_is_searched_as_upstream_does(tmp_path):
     (tmp_path / "logic.yaml").write_text("- gfx942\n")
     plan = make_plan([str(tmp_path)])
     assert [case.id.partition("#")[2] for case in plan.cases] == ["a.yaml", "deep/a.yaml"]
-    assert "passed over 4 YAML files" in plan.notes[0]
+    assert "skipped 4 YAML files" in plan.notes[0]
 
 
 def test_every_real_config_loads(real_data):

@@ -80,7 +80,7 @@ class Case(NamedTuple):
         if all(part in ("", own) for part, own in zip(theirs, ours, strict=True)):
             return ""
         return (
-            f"its index is from hipBLASLt {self.build.removeprefix('+')}, and this is {version}; "
+            f"its solution index is from hipBLASLt {self.build.removeprefix('+')}, and this is {version}; "
             "give that library, or remove the file's lines with the version"
         )
 

@@ -103,7 +103,7 @@ def _by_kernels(findings: Mapping[str, "Finding"], gaps: Mapping[str, Gap]) -> d
         if gap is None and not finding.has_kernel:
             found[name] = Gap("no-kernel", f"it is enabled, and {finding.lack}", "")
         elif gap and finding.has_kernel and gap.why not in _SKIPS:
-            reason = gap.reason.removesuffix(", though the chip has its types")
+            reason = gap.reason.removesuffix(", though the chip supports its data types")
             found[name] = Gap("has-kernel", f"{reason}, though the library has a kernel for it", gap.source)
     return found
 

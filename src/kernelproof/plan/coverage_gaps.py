@@ -28,7 +28,7 @@ def explain_gap(fate: Fate, origin: Origin, chip: Chip, chips: Chips) -> Gap:
         return Gap("explained", comment, fate.source)
     if uncertain := dict.fromkeys(_title(need) for need in origin.needs if chip.has(need) is None):
         return Gap(fate.code, f"{fate.reason}; whether the chip has {' or '.join(uncertain)} is not known", fate.source)
-    return Gap(fate.code, f"{fate.reason}, though the chip has its types", fate.source)
+    return Gap(fate.code, f"{fate.reason}, though the chip supports its data types", fate.source)
 
 
 def _title(need: str) -> str:

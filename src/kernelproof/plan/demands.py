@@ -26,7 +26,10 @@ class Demands:
         words = dict(_WORD.findall(tag[1])) if tag else {}
         for key, value in words.items():
             if key == "require" and not set(value.split("+")) <= set(_REQUIREMENTS):
-                raise InputError(f"require={value[:80]}: after a # give {', '.join(_REQUIREMENTS)}, or use --require")
+                raise InputError(
+                    f"require={value[:80]}: after the # of a case, require takes only {', '.join(_REQUIREMENTS)}; "
+                    "for any other, use --require"
+                )
             if key != "require" and not _COUNT.fullmatch(value) and (key, value) != ("solutions", "all"):
                 raise InputError(f"{key}={value[:80]}: expected a whole number from 1")
         require = words["require"].split("+") if "require" in words else []

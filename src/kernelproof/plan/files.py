@@ -75,7 +75,7 @@ def _in_folder(root: Path, includes: Sequence[Path], notes: list[str]) -> Iterat
         subfolders[:] = [name for name in subfolders if not name.startswith(".")]
         for link in filter(Path.is_symlink, (Path(folder, name) for name in subfolders)):
             if not link.resolve().is_relative_to(root.resolve()):
-                notes.append(f"{root}: passed over {link}, a link to another folder; give it as an input of its own")
+                notes.append(f"{root}: skipped {link}, a link to another folder; give it as an input of its own")
         paths += [Path(folder, name) for name in names if name.lower().endswith(suffixes)]
     includes = [*includes, *sorted({path.parent for path in paths})]
     found, others = [], []
@@ -95,7 +95,7 @@ def _in_folder(root: Path, includes: Sequence[Path], notes: list[str]) -> Iterat
     while more := {path for each in reached for path in included.get(each, ())} - reached:
         reached |= more
     if others := [path for path in others if path.resolve() not in inner]:
-        notes.append(f"{root}: passed over {len(others):,} YAML files that are no suites, such as {others[0]}")
+        notes.append(f"{root}: skipped {len(others):,} YAML files that define no tests, such as {others[0]}")
     # Files that only include each other are read too, which names their cycle.
     yield from (pair for pair in found if (path := pair[1].path.resolve()) not in inner or path not in reached)
 

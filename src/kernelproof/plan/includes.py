@@ -73,7 +73,7 @@ class Joined:
         self._includes += 1
         if any(map(path.samefile, chain)):
             cycle = " -> ".join(each.name for each in [*chain, path])
-            raise InputError(f"{place}: an include cycle ({cycle}) would pass any limit; remove this line")
+            raise InputError(f"{place}: this line makes an include cycle ({cycle}); remove it")
         if len(chain) > MOST_INCLUDE_DEPTH:
             raise InputError(f"{place}: includes nest deeper than the limit of {MOST_INCLUDE_DEPTH}; flatten them")
         if self._includes > MOST_INCLUDES:

@@ -128,4 +128,4 @@ def _cases(name: str, includes: Sequence[Path], notes: list[str]) -> Iterator[Ca
     elif "." in name or os.sep in name:
         raise InputError(f"{name}: there is no such file; give a path from the current folder")
     else:
-        raise InputError(f"{name} is no file and no problem, and an {unknown('suite', name, SUITES)}")
+        raise InputError(f"{name} is neither a file nor a problem, and is an {unknown('suite', name, SUITES)}")

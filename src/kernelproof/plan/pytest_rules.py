@@ -71,7 +71,7 @@ class PytestRules:
                 item.add_marker(pytest.mark.xfail(reason=rule.reason, strict=True), append=False)
             if (limit_s := treatment.override.timeout_s) and item.config.pluginmanager.hasplugin("timeout"):
                 item.add_marker(pytest.mark.timeout(limit_s), append=False)
-        return [f"rules and marks see the target {self.target}", *rulebook.complaints("--kp-version-of")]
+        return [f"rules and marks are applied for the target {self.target}", *rulebook.complaints("--kp-version-of")]
 
     def _marks(self, item: pytest.Item, supervised: bool) -> Iterator[Mark]:
         source = f"{item.location[0]}:{(item.location[1] or 0) + 1}"

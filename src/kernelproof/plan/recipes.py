@@ -96,7 +96,10 @@ def _targets(text: str, chips: Chips) -> Iterator[str]:
 def _flags(text: str) -> list[str]:
     words = list(split_words(text))
     for word in filter(_CHOOSES_TARGET.match, words):
-        raise InputError(f"{word} would choose the target behind a pin's back; give it as a target")
+        raise InputError(
+            f"{word} selects a target, which a compiler flag must not do here; "
+            "name the chip with --target or `target` instead"
+        )
     return words
 
 
@@ -159,7 +162,7 @@ def _recipes(
         targets = [each for each in common.targets if each.startswith(VENDORS[language])] or common.targets[:1]
     elif (detected := detect()) in ("cpu", "unnamed"):
         raise InputError(
-            f"{place}: it has no pin, and no GPU was found; give --target, "
+            f"{place}: no target is given for this source, and no GPU was found; give --target, "
             "or a comment such as `kernelproof: target gfx942`"
         )
     else:
@@ -171,7 +174,8 @@ def _recipes(
             "or a comment such as `kernelproof: kernel NAME(...)`"
         )
     if (case.flags or own.flags) if language == "Triton" else (case.kernels or own.kernels):
-        raise InputError(f"{place}: `kernel` is only for Triton, and `flags` only for the others; remove the one")
+        misplaced = "flags" if language == "Triton" else "kernel"
+        raise InputError(f"{place}: a {language} source takes no `{misplaced}`; remove it")
     if language == "Triton" and common.kernels and kernels != common.kernels:
         notes.append(f"{place} names its own kernels, which override --kernel")
     if language == "Triton" and common.flags:

@@ -21,7 +21,7 @@ class Slip(NamedTuple):
 def refuse_variable(word: str) -> None:
     if "$" in word:
         raise InputError(
-            f"{word[:80]} is left to a shell, and kernelproof expands nothing; write it out, or give what "
+            f"{word[:80]} needs a shell to expand it, which kernelproof does not do; write out its value, or give what "
             "`bash -x` prints"
         )
 
@@ -39,7 +39,12 @@ def mistyped_keys(mappings: Iterable[Node], known: Collection[str]) -> Iterator[
         for key, node in mapping.value.items() if isinstance(mapping.value, dict) else ():
             name, colon, value = key.partition(":")
             if colon and name in known:
-                yield Slip(key, node.line, f"{key[:80]} is one word to YAML", f"write {name}: {value[:80]}")
+                yield Slip(
+                    key,
+                    node.line,
+                    f"{key[:80]} has no space after its colon, so YAML reads it as one word",
+                    f"write {name}: {value[:80]}",
+                )
             elif key not in known and key.lower() in spellings:
                 text = f"{key} has the wrong letter case, and would be ignored"
                 yield Slip(key, node.line, text, f"write {spellings[key.lower()]}")

@@ -17,6 +17,7 @@ from kernelproof.ops import make_problem
 from kernelproof.ops.matmul import MATMUL
 from kernelproof.plan.case import Case
 from kernelproof.plan.heuristic import Choices, ask_heuristic
+from kernelproof.results.phrases import counted
 from kernelproof.targets.chip import Target
 from kernelproof.targets.chips import Chips
 
@@ -43,7 +44,7 @@ class Shipped:
     def __init__(self, path: Path, chips: Chips) -> None:
         files = list(in_parallel(lambda each: read_file(each, {}) if is_index(each) else File(each), walk(path)))
         for file in (file for file in files if file.damage):
-            raise InputError(f"{file.path}: {file.damage}; `kernelproof audit` says what else is amiss")
+            raise InputError(f"{file.path}: {file.damage}; `kernelproof audit` lists any other faults")
         self._types = collections.defaultdict[str, set[ProblemType]](set)
         self._path, self._hipblaslt_chips = path, set[str]()
         for library in find_libraries(files, chips):
@@ -61,7 +62,10 @@ class Shipped:
         """Let hipBLASLt itself answer for the chips that it serves, and say where only problem types can."""
         stated = [case for case in cases if _is_stated(case)]
         if unstated := len(cases) - len(stated):
-            note(f"{unstated:,} cases are no matmul that kernelproof can state, so their kernels were not looked for")
+            note(
+                f"the library was not searched for the kernels of {counted(unstated, 'case')}, "
+                "which kernelproof cannot express as a matmul problem"
+            )
         distinct = {str(target): target for target in targets}.values()
         served = [target for target in distinct if target.chip.name in self._hipblaslt_chips]
         if not (served and stated):
@@ -84,10 +88,11 @@ class Shipped:
             unasked = collections.Counter(each.reason for each in choices.by_case.values() if not each.was_asked)
             note(
                 f"{target}: the heuristic of hipBLASLt {choices.version} answered for "
-                f"{_cases(len(choices.by_case) - unasked.total())}, as on {choices.compute_units} compute units"
+                f"{counted(len(choices.by_case) - unasked.total(), 'case')}, "
+                f"assuming {choices.compute_units} compute units"
             )
             for reason, count in unasked.items():
-                note(f"{target}: for {_cases(count)} {_ONLY_TYPES}, since {reason}")
+                note(f"{target}: for {counted(count, 'case')} {_ONLY_TYPES}, since {reason}")
 
     def find(self, case: Case, target: Target) -> Finding | None:
         """None for a case that is no plain matmul of ours."""
@@ -106,10 +111,6 @@ class Shipped:
             keys, fnuz = make_problem("matmul", fields).fields(defaults=True), target.chip.fp8 == "fnuz"
             self._known[key] = any(each.serves(keys, fnuz=fnuz) for each in self._types.get(target.chip.name, ()))
         return self._known[key]
-
-
-def _cases(count: int) -> str:
-    return "1 case" if count == 1 else f"{count:,} cases"
 
 
 def _is_stated(case: Case) -> bool:

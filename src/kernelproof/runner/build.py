@@ -40,7 +40,9 @@ def _clear(out: Path) -> None:
     """Remove an earlier build's objects, which would be stale. Anything else in the folder is refused."""
     if not holds_run(out) or any(suite.settings.get("kind") != KIND for suite in read_run(out).header.suites):
         if holds_run(out) or (out / OBJECTS).exists():
-            raise InputError(f"{out} holds a run or objects that are not a build's; give another folder")
+            raise InputError(
+                f"{out} holds a run or objects that `kernelproof build` did not write; give another folder"
+            )
         return
     try:
         if (out / OBJECTS).exists():

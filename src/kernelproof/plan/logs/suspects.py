@@ -22,7 +22,9 @@ _DRIVER_COMMAND = re.compile(
     r"(?<![\w/.-])(?:conv|gemm|layernorm|bnorm)(?:b?fp\d+|int8)*\s+--?\w+[\s=]+[\d$]|--in_channels\s+\d+\s+--in_[hd]\b",
     re.IGNORECASE,
 )
-_NAME_THE_PROGRAM = f"this looks like a case, but is no bench command and no driver's; name the program, {JOIN_IT}"
+_NAME_THE_PROGRAM = (
+    f"this looks like a case, but names no bench program or driver; start it with the program's name, {JOIN_IT}"
+)
 _OTHER_FORMS = (
     (
         r"^(?:conv|gemm|layernorm|bnorm)(?:b?fp\d+)*$",
@@ -31,7 +33,8 @@ _OTHER_FORMS = (
     (
         rf"^(?:-\s*)?\{{?\s*op\s*:|\b(?:{'|'.join(REGISTRY)})(?::\s?| )[a-z]+=[\w^+.-]+,\w"
         r"|(?-i:^(?:-\s*)?[\w:]*(?:\bm=\d+,n=\d+,k=|(?:=\w+,\w+)+?(?<=,dtype)=))",
-        "this looks like a case, but is no bench command, and no problem on a line of its own; correct it, move it",
+        "this looks like a case, but is neither a bench command nor a problem on a line of its own; "
+        "correct it, move it",
     ),
     (
         r"^(?:-\s*)?(?:rocblas_)?function\s*:\s*\W?(?:matmul|\w*gemm)"
@@ -40,7 +43,8 @@ _OTHER_FORMS = (
     ),
     (
         r"\btransA\"?\s*[,;\t]\s*\"?transB\b",
-        f"this header has no hipblaslt-Gflops or rocblas-Gflops to tell whose it is; restore that column, {JOIN_IT}",
+        "this header has no hipblaslt-Gflops or rocblas-Gflops to show which program printed it; "
+        f"restore that column, {JOIN_IT}",
     ),
     (
         r"^rocblas_\w*gemm\w*,[ntc],[ntc],",
@@ -56,7 +60,7 @@ _OTHER_FORMS = (
     ),
     (
         r"\b[abcd]desc=\[|\bcomputeDesc=\[|\[type=[rc]_\d|\bld=\d+\]",
-        f"this looks like a trace of a matmul, but is no whole line of hipBLASLt's; complete it, {JOIN_IT}",
+        f"this looks like a trace of a matmul, but is not a complete line of hipBLASLt's log; complete it, {JOIN_IT}",
     ),
     (r"\bMIOpen\(\w+\): Command\b|\[LogCmd", f"this line of MIOpen's log has lost its command; complete it, {JOIN_IT}"),
     (r"\baten::\w+\s+[\"']\[\[", "this looks like a command for BOO; start the line with it"),
@@ -88,7 +92,7 @@ class Suspects:
             is_program = variable[1] in self._programs or _PROGRAM_VARIABLE.search(variable[1])
             if is_program or (variable.start() <= 1 and (sizes & set("mk") or _GEMM_OPTION.search(line))):
                 return (
-                    f"this looks like a case, but is no bench command and no driver's, since kernelproof does not "
+                    f"this looks like a case, but names no bench program or driver, since kernelproof does not "
                     f"expand the variable ${variable[1]}; write it out, or give what `bash -x` prints"
                 )
         has_sizes = len({size.lower() for size in sizes} & set("mnk")) > 1 or len(sizes & set("ncHWkyx")) > 2

@@ -52,7 +52,10 @@ def read_row(line: str) -> BenchCall | None:
         raise InputError(f"the operation's transposes are {row[2]} and its arguments' {transposes}; make them agree")
     fields = {key: value for key, value in arguments.groupdict().items() if value}
     if (operation == "gemmstridedbatched") != ("batch_count" in fields):
-        raise InputError(f"a batched operation, and no other, has a count as in _B_8; correct the row, or {JOIN_IT}")
+        raise InputError(
+            "a batched operation must have a batch count, as in _B_8, and other operations must not; "
+            f"correct the row, or {JOIN_IT}"
+        )
     rowwise, bias = fields.pop("rowwise", "0"), fields.pop("bias", "none")
     fields |= {"transa": transposes[0], "transb": transposes[1], "c_equal_d": "1"}
     require_room(fields)
@@ -73,7 +76,9 @@ def read_row(line: str) -> BenchCall | None:
 def _types(signature: str, *, is_scaled: bool) -> dict[str, str]:
     names = _TYPE_NAME.findall(signature)
     if len(names) != (3 if is_scaled else 1):
-        raise InputError(f"{signature[:80]}: a scaled GEMM names three types, and any other one; correct the row")
+        raise InputError(
+            f"{signature[:80]}: a scaled GEMM must name three types, and any other GEMM exactly one; correct the row"
+        )
     # The signature has torch's operands in torch's order, so the first is the library's B.
     b, a, out = (_TYPES.get(name, name) for name in (names if is_scaled else names * 3))
     compute = _COMPUTE_TYPES.get(names[0], "f32_r")

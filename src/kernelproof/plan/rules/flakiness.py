@@ -26,7 +26,7 @@ def parse_rate(text: str) -> float:
     except ValueError:
         rate = math.nan
     if not 0 < rate < 1:
-        raise InputError(f"rate: {text[:80]!r} is not a share between 0 and 1; write it as 0.2 or 20%")
+        raise InputError(f"rate: {text[:80]!r} is not a fraction between 0 and 1; write it as 0.2 or 20%")
     return rate
 
 
@@ -63,7 +63,7 @@ class FlakyReruns:
         elif self._passes:
             why = f"that is more often than the {self.allowed_rate * 100:g}% that it allows"
         else:
-            why = "that is not flaky"
+            why = "a test that never passes is not flaky"
         return f"fails in {failures} of {runs} runs, and its rule does not cover it: {why}"
 
     @property

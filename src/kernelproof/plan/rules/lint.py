@@ -25,10 +25,13 @@ def lint(
             )
         elif impossible := [key for key, choices in rule.which.fields.items() if not any(map(is_possible, choices))]:
             yield Finding(
-                rule.source, "dead-rule", f"no value of {impossible[0]} meets its bounds", "mend or remove it"
+                rule.source,
+                "dead-rule",
+                f"no value of {impossible[0]} satisfies all of this rule's conditions",
+                "correct or remove it",
             )
         elif tests and not matched[rule] and (has_runs or not rule.where.suites):
-            yield Finding(rule.source, "dead-rule", "this rule matches no test of these inputs", "mend or remove it")
+            yield Finding(rule.source, "dead-rule", "this rule matches no test of these inputs", "correct or remove it")
         elif shadows := _shadows(rule, rules[:number], matched):
             text = f"{', '.join(each.source for each in shadows)} always decides before this rule does"
             yield Finding(rule.source, "shadowed-rule", text, "remove it, or put the narrower rule first")

@@ -100,9 +100,9 @@ class _Reader:
         verbs = [verb for verb in _VERBS if verb in given]
         with self._at(node):
             if len(verbs) > 1 or not (verbs or given.keys() & {"allow", "override"}):
-                raise InputError("a rule says one of skip, xfail and flaky, or has allow or override; give one")
+                raise InputError("a rule needs exactly one of skip, xfail and flaky, or else allow or override")
             if "symptom" in given and verbs != [Verb.XFAIL]:
-                raise InputError("symptom narrows an xfail; give that too, or leave it out")
+                raise InputError("symptom applies only to an xfail rule; add xfail, or remove symptom")
             if "rate" in given and verbs != [Verb.FLAKY]:
                 raise InputError("rate is how often a flaky test may fail; give flaky too, or leave it out")
             reasons = [self._text(given[key], key) for key in ("reason", *verbs) if key in given]

@@ -14,7 +14,9 @@ from kernelproof.plan.shapes.tensors import Tensor, parse_argument, placement, t
 
 Arguments = Mapping[str, Any]
 Fields = dict[str, object]
-_DENSE = "an id that ends in #dense has strides that a problem cannot state, and is checked on dense operands"
+_DENSE = (
+    "cases whose id ends in #dense had strides that kernelproof cannot express, so they are checked on dense operands"
+)
 
 
 def _matmul(given: Arguments) -> tuple[str, Fields, Arguments]:
@@ -197,7 +199,7 @@ def to_case(name: str, dims: Any, types: Any, strides: Any, values: Any, source:
             op, fields, tensors = meaning(dict(zip(names, arguments, strict=False)))
             problem = make_problem(op, fields)
         except (AttributeError, KeyError, IndexError, TypeError, ValueError, ZeroDivisionError) as error:
-            why = str(error).partition(";")[0] if isinstance(error, InputError) else "they are not those that it takes"
+            why = str(error).partition(";")[0] if isinstance(error, InputError) else "they do not match its signature"
             raise Unsupported(f"kernelproof cannot check these arguments of {name}: {why}") from None
     except Unsupported as error:
         return Case(f"{name.removeprefix('aten::')}:shapes={shapes}", source, str(error))

@@ -46,7 +46,7 @@ def _marks(marks: Sequence[Mark], chips: Chips) -> Iterator[Finding]:
                     f"write {match[1]}-{chip.name}" if chip else "name each chip in full, or add the chip with --chips"
                 )
                 yield Finding(
-                    mark.source, "no-chip", f"{mark.name} names no known chip exactly, so it never fires", fix
+                    mark.source, "no-chip", f"{mark.name} names no known chip exactly, so it has no effect", fix
                 )
     for verb, pairs in named.items():
         covered = [chip for _, chip in named["skip"] + named["xfail"]]
