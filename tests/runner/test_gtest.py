@@ -183,8 +183,8 @@ def test_a_failure_keeps_its_own_output_within_bounds(run, tmp_path):
         (("--gtest", "no-such-program"), {}, 3, "cannot start no-such-program"),
         (("--gtest", "true"), {}, 3, "true did not list its tests"),
         (("--gtest-args", "--gtest_repeat=2"), {}, 2, "leave it out"),
-        (("--gtest-args", "--gtest_total_shards=4"), {}, 2, "give run --shard"),
-        (("--gtest-args", "--gtest_shard_index=1"), {}, 2, "give run --shard"),
+        (("--gtest-args", "--gtest_total_shards=4"), {}, 2, "use kernelproof's own --shard"),
+        (("--gtest-args", "--gtest_shard_index=1"), {}, 2, "use kernelproof's own --shard"),
         ((), {"EVERY": "skip"}, 3, "nothing was checked"),
     ],
 )

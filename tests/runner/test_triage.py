@@ -12,7 +12,8 @@ def test_triage_tells_the_kinds_apart_and_turns_nothing_green(cli, faulty, tmp_p
     assert not_passed(tmp_path / "run") == {"Many.Case1": "failed", "Many.Case3": "crashed", "Many.Case6": "failed"}
     assert (
         lines["Many.Case1"]["triage"]
-        == "fails only in company: 0 of 3 runs alone; fails in 3 of 3 runs after Many.Case0"
+        == "fails only in company: it failed among other tests, but passes in 3 of 3 runs alone; "
+        "fails in 3 of 3 runs after Many.Case0"
     )
     assert lines["Many.Case3"]["triage"] == "always fails: 3 of 3 runs alone"
     assert lines["Many.Case6"]["triage"] == "intermittent: fails in 1 of 3 runs alone (33%)"
@@ -35,7 +36,7 @@ def test_a_base_build_says_whether_a_failure_is_new(cli, faulty, tmp_path):
         "not new: fails in 3 of 3 runs on the base, and fails in 3 of 3 runs here",
         "new: passes in 7 of 7 runs on the base, and fails in 3 of 3 runs here",
         "new: the base has no such test, skips it or expects it to fail",
-        "no verdict on the base: alone it passes on both builds",
+        "no verdict on the base: when run alone, it passes on both builds",
     ]
     assert "4 failing (2 new)" in cli("report", "run").stdout
 

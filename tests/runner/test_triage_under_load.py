@@ -115,7 +115,8 @@ def test_a_gtest_failure_that_load_does_not_explain_says_so(cli, faulty, host, t
     )
     lines = by_id(tmp_path / "run")
     assert lines["Many.Case1"]["triage"] == (
-        "fails only in company: 0 of 3 runs alone; passes after the same tests again, so it may be a rare race; "
+        "fails only in company: it failed among other tests, but passes in 3 of 3 runs alone; "
+        "passes when rerun after the same tests, so it may be a rare race; "
         f"does not return under load: passes in 3 of 3 {BESIDE}"
     )
     assert lines["Many.Case3"]["triage"] == "always fails: 3 of 3 runs alone"

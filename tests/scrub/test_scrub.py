@@ -281,14 +281,18 @@ def test_each_line_comes_out_before_the_next_goes_in(tmp_path):
     assert process.returncode == 0
 
 
-@pytest.mark.parametrize(("pattern", "cause"), [("(", "no regular expression"), ("a*", "matches an empty text")])
+@pytest.mark.parametrize(
+    ("pattern", "cause"), [("(", "not a valid regular expression"), ("a*", "matches an empty text")]
+)
 def test_a_bad_pattern_lets_nothing_through(pattern, cause):
     done = subprocess.run([*COMMAND, "--pattern", pattern], input="a\n", capture_output=True, text=True, check=False)
     assert (done.returncode, done.stdout) == (2, "")
     assert cause in done.stderr
 
 
-@pytest.mark.parametrize(("text", "cause"), [("a\n\nsecret(", "mine:3 is no regular"), ("\n", "holds no pattern")])
+@pytest.mark.parametrize(
+    ("text", "cause"), [("a\n\nsecret(", "mine:3 is not a valid regular"), ("\n", "holds no pattern")]
+)
 def test_a_bad_file_of_patterns_is_named_and_not_shown(text, cause, cli, tmp_path):
     (tmp_path / "mine").write_text(text)
     done = cli("scrub", "--pattern-file", "mine")

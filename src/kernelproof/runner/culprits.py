@@ -37,7 +37,7 @@ class Search:
                 times = self.confirmations
                 return f"fails in {times} of {times} runs after {' and '.join(self.suspects)}"
             case Ending.NOT_REPRODUCED:
-                return "passes after the same tests again, so it may be a rare race"
+                return "passes when rerun after the same tests, so it may be a rare race"
             case Ending.INCONSISTENT:
                 return "fails after the same tests again, but not every time, so it may be a race"
             case Ending.TOO_MANY:

@@ -74,7 +74,7 @@ def with_expectations(suite: Listed, setting: Setting) -> Listed:
         backend = str(listing.settings["backend"])
     else:
         target, backend = setting.host_target, None
-        note(f"rules and marks for {driver.name} see the target {target}")
+        note(f"rules and marks for {driver.name} are applied for the target {target}")
     scene = setting.scene(target, driver.name, backend, driver.python)
     expectations = Expectations.of(setting.rulebook.treat(scene, listing.tests, setting.marked(listing.marks)), fates)
     overridden = {

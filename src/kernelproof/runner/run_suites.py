@@ -168,7 +168,8 @@ def _validate(drivers: Sequence[Driver], request: Request) -> None:
         raise InputError("--resume needs the run's folder; give it with --out")
     if request.bases and len(request.bases) != len(drivers):
         raise InputError(
-            f"there are {len(drivers)} suites and {len(request.bases)} of --base; give one for each, in order"
+            f"the number of --base flags ({len(request.bases)}) is not the number of suites ({len(drivers)}); "
+            "give one for each suite, in order"
         )
     if request.bases and not request.triage_runs:
         raise InputError("--base is used in triage, which --triage 0 turns off; leave one of them out")

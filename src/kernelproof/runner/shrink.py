@@ -83,7 +83,7 @@ def shrink(job: ShrinkJob) -> Shrunk:
 
         first = check(str(given))
         if first.outcome not in TRIAGED:
-            why = "give --repeat if it fails only at times" if first.outcome is Outcome.PASSED else first.reason
+            why = "give --repeat if it fails only sometimes" if first.outcome is Outcome.PASSED else first.reason
             raise SetupError(f"there is nothing to shrink, as the outcome of {given} is {first.outcome}; {why}")
         search = _Search(given, first, check_with_progress, time.monotonic() + job.budget_s)
         search.run()

@@ -61,7 +61,7 @@ def select_cases(
     if not inputs:
         raise InputError(
             "there is nothing to check; give a problem, a file or a suite, as in: kernelproof run smoke. "
-            "A job file is found only as kernelproof.yaml"
+            "To run a job file that is not named kernelproof.yaml, give its path"
         )
     plan = make_plan(inputs, keyword, includes)
     for text in plan.notes:
@@ -171,7 +171,10 @@ def _for_one_kernel(backend: str, cases: dict[str, Case]) -> dict[str, Case]:
         if not case.built_in or ":" in case.source or name.startswith("matmul:")
     }
     if suite := next((case.source for name, case in cases.items() if name not in kept), None):
-        note(f"{backend} gets the matmuls of {suite}; for another operation, give {suite}:attention or the like")
+        note(
+            f"{backend} is checked only on the matmuls of {suite}; "
+            f"for another operation, name it, as in {suite}:attention"
+        )
     return kept
 
 

@@ -8,6 +8,7 @@ from dataclasses import dataclass
 from kernelproof.errors import note
 from kernelproof.plan.rules.flakiness import FlakyReruns
 from kernelproof.results.outcome import HARMLESS, TRIAGED, OnBase, Outcome, Result
+from kernelproof.results.phrases import counted
 from kernelproof.runner.culprits import Search, find_culprits
 from kernelproof.runner.driver import Driver, Judged
 from kernelproof.runner.gpu_load import BUDGET_SPENT, NoLoad, running_load
@@ -37,7 +38,10 @@ class Diagnosis:
 
 def rate_known_flaky(suite: Listed, tests: Sequence[str], workers: Workers, budget_s: float) -> dict[str, Diagnosis]:
     """Rerun known-flaky failures until it is clear whether they fail more often than their rules allow."""
-    note(f"rerunning {len(tests):,} known-flaky that failed in {suite.driver.name} alone, to learn their rate")
+    note(
+        f"rerunning {counted(len(tests), 'failed test')} of {suite.driver.name}, marked as flaky, "
+        "to measure how often each fails"
+    )
     reruns = {test: FlakyReruns(suite.expectations.flaky_rate(test)) for test in tests}
     go_on = _within(budget_s)
     unsettled = list(tests)
@@ -61,7 +65,8 @@ def diagnose(
     """Rerun unexpected failures. `company` has, for each, the tests that its process started."""
     tests = [result.id for result in (failures if base else _first_of_each_symptom(failures))]
     note(
-        f"rerunning {len(tests):,} failed in {suite.driver.name} alone, {reruns.times} times each; "
+        f"rerunning {counted(len(tests), 'failed test')} of {suite.driver.name}, "
+        f"each alone in a fresh process, {counted(reruns.times, 'time')}; "
         "--triage 0 turns this off"
     )
     go_on = _within(reruns.budget_s)
@@ -173,7 +178,10 @@ def _rerun_under_load(
     suite: Listed, tests: Sequence[str], workers: Workers, times: int, go_on: Callable[[], bool]
 ) -> Iterator[tuple[str, str]]:
     """Rerun tests one at a time while another process keeps their GPU busy, and say what that shows of each."""
-    note(f"rerunning {len(tests):,} failed in {suite.driver.name} beside load on the GPU, since they pass alone")
+    note(
+        f"rerunning {counted(len(tests), 'failed test')} of {suite.driver.name} while another process loads "
+        "the GPU, since each passes alone"
+    )
     for override, group in suite.expectations.groups(tests):
         verdicts, why_not = _run_beside_load(*suite.under(override, workers), group * times, go_on)
         for test in group:
@@ -246,9 +254,9 @@ def _judge_on_base(failure: Result, rate: Tally | None, base: Listed, verdicts: 
     tally = _tally(verdicts)
     if not tally.runs:
         outcome = verdicts[0].outcome
-        return ABSENT if outcome in HARMLESS else (None, f"no verdict on the base: there it is {outcome}")
+        return ABSENT if outcome in HARMLESS else (None, f"no verdict on the base: its outcome there is {outcome}")
     if rate is None and not tally.failures:
-        return None, "no verdict on the base: alone it passes on both builds"
+        return None, "no verdict on the base: when run alone, it passes on both builds"
     reasons = [verdict.reason for verdict in verdicts if verdict.outcome in TRIAGED]
     return compare(rate or Tally(1, 1), tally, failure.reason, reasons)
 
@@ -262,7 +270,9 @@ def _describe_alone(verdicts: list[Judged], *, was_alone: bool) -> str:
     if tally.always_fails:
         return f"always fails: {tally} alone"
     if not tally.failures and not was_alone:
-        return f"fails only in company: {tally} alone"
+        return (
+            f"fails only in company: it failed among other tests, but passes in {tally.runs} of {tally.runs} runs alone"
+        )
     tally = counted_here(tally)
     return f"intermittent: fails in {tally} alone ({tally.failures / tally.runs:.0%})"
 
@@ -270,7 +280,7 @@ def _describe_alone(verdicts: list[Judged], *, was_alone: bool) -> str:
 def _describe_under_load(verdicts: list[Judged]) -> str:
     tally, beside = _tally(verdicts), "beside another process on the GPU"
     if not tally.runs:
-        return f"no verdict under load: there it is {verdicts[0].outcome}"
+        return f"no verdict under load: its outcome under load is {verdicts[0].outcome}"
     if not tally.failures:
         return f"does not return under load: passes in {tally.runs} of {tally.runs} runs {beside}"
     text = f"returns under load: fails in {tally} {beside}"

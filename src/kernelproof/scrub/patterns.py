@@ -18,7 +18,9 @@ def compile_pattern(text: str, place: str) -> re.Pattern[str]:
     try:
         pattern = re.compile(text, re.IGNORECASE)
     except (re.error, OverflowError, RecursionError) as error:
-        raise InputError(f"{place} is no regular expression; put \\ before a sign that stands for itself") from error
+        raise InputError(
+            f"{place} is not a valid regular expression; put \\ before a special character to match it literally"
+        ) from error
     if pattern.match(""):
         raise InputError(f"{place} matches an empty text; give a pattern that needs at least one character")
     return pattern

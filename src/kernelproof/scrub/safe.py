@@ -180,6 +180,7 @@ _OUR_OWN = (
         rf"{_ALONE}{_WHOLE} elements? around \w++, the first "
         rf"(?:{_WHOLE} (?:before|past) its|in its padding, at offset {_WHOLE}|just past)",
     ),
+    # Stored run folders also hold `fails only in company: 0 of 3 runs`.
     ("runs", rf"(?:fails(?: only in company)?:?(?: in)?|passes in) {_COUNT} of {_COUNT} runs(?: alone)?(?: {_SHARE})?"),
     ("bisecting", rf"\bbisecting {_COUNT} commits?\b"),
     ("load", rf"\bonly under load, in {_COUNT} of {_COUNT} calls, and in none\b"),
@@ -195,7 +196,7 @@ _OUR_OWN = (
     ("flaky", rf"(?<= tests failed at first ){_SHARE}"),
     (r"0\x20calls\b", rf"\bin each of {_COUNT} calls"),
     ("repeat", rf"\bin repeat \d++ of \d++:|(?:--repeat |, repeat=)\d++{_END}"),
-    ("rerunning", rf"\brerunning {_COUNT} (?:failed|known-flaky)|\balone, \d++ times each; --triage 0"),
+    ("rerunning", r"\bin a fresh process, \d++ times?; --triage 0"),
     (r"0\x20more", rf"\band {_COUNT} more(?=[,;]| such reasons|$)|{START}{_COUNT} more findings"),
     ("symptom", rf"{START}{_COUNT} failures share one symptom"),
     ("declare", rf"{START}{_COUNT} failures? pass(?:es)? with --declare\b"),

@@ -186,7 +186,9 @@ def prerequisites(entries: Mapping[str, Entry]) -> dict[str, list[str]]:
         graphlib.TopologicalSorter(graph).prepare()
     except graphlib.CycleError as error:
         cycle = " → ".join(error.args[1])
-        raise InputError(f"these CTest entries wait for each other: {cycle}; mend their DEPENDS or fixtures") from None
+        raise InputError(
+            f"these CTest entries wait for each other: {cycle}; correct their DEPENDS or fixtures"
+        ) from None
     return graph
 
 

@@ -121,9 +121,9 @@ def check_arguments(arguments: Sequence[str]) -> None:
     for argument in filter(RESERVED_FLAG.match, arguments):
         way_out = "leave it out"
         if "gtest_repeat" in argument:
-            way_out += ", and give run --repeat"
+            way_out += ", and use kernelproof's own --repeat"
         elif "shard" in argument.partition("=")[0]:
-            way_out += ", and give run --shard"
+            way_out += ", and use kernelproof's own --shard"
         raise InputError(f"{argument} would change what runs or how it is reported; {way_out}")
 
 

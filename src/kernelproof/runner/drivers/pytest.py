@@ -53,7 +53,7 @@ class PytestDriver(Driver):
             build=build,
             files=list(map(Path, answer["files"])),
             remark="\n".join(
-                f"{self.name}: {found[0]} sees only one of the processes that may run this suite"
+                f"{self.name}: {found[0]} will cover only one process, but this suite may be run in several"
                 for found in filter(None, map(_OF_ONE_PROCESS.match, self.arguments))
             ),
             marks=answer["marks"],
