@@ -29,7 +29,7 @@ def planned(path, only=()):
         (f"{STEP}version: 2\nnovelty: 1", ":3: this is version 2, .* upgrade"),
         (f"{STEP}taget:\n  - cpu", ":3: unknown key of the job 'taget'; did you mean 'target'"),
         (f"{STEP}cleanup: [{{name: c, run: x, needs: a}}]", ":3: a command of cleanup always runs"),
-        (f"{STEP}report: {{history: '${{HOME}}/h'}}", ":3: report takes no variable"),
+        (f"{STEP}report: {{history: '${{HOME}}/h'}}", ":3: report cannot use variables"),
         (f"{STEP}- {{name: b, build: cmake -B out}}", ":3: build takes kernel sources"),
         (f"{STEP}- {{name: b, gtest: x, args: --gtest_shuffle}}", ":3: --gtest_shuffle would change"),
         (f"{STEP}- {{name: b, gtest: x}}\nenv: [GTEST_FILTER=x]", ":\\d: GTEST_FILTER has no effect"),
@@ -38,7 +38,7 @@ def planned(path, only=()):
         (f"{STEP}- {{name: b, gtest: x, pytest: y}}", ":3: a step has exactly one of"),
         (f"{STEP}- {{run: x}}", ":3: this run step has no name"),
         (f"{STEP}- {{name: A, run: x}}", ":3: A is the name of an earlier step"),
-        (f"{STEP}- {{name: ../b, run: x}}", ":3: name: '../b' will not do"),
+        (f"{STEP}- {{name: ../b, run: x}}", ":3: name: '../b' is not valid here"),
         (f"{STEP}- {{name: b, run: x, needs: aa}}", ":3: unknown step in needs 'aa'; did you mean 'a'"),
         (f"{STEP}- {{name: b, run: x, needs: b}}", ":3: b needs b, which does not come before it"),
         (f"{STEP}- name: b\n  run: x\n  triage: 2", ":5: unknown key of this run step 'triage'"),
@@ -62,9 +62,9 @@ def planned(path, only=()):
         (f"{STEP}- {{name: b, diff: [x, y, z]}}", ":3: diff takes one path and a base, or two"),
         (f"{STEP}- {{name: b, cases: []}}", ":3: there are no cases"),
         (f"{STEP}env:\n  A: 1\n  B C: 2", ":5: env: 'B C' must be a name"),
-        (f"{STEP}sdk: {{install: rocm}}", ":3: install: 'rocm' will not do; pin one version"),
+        (f"{STEP}sdk: {{install: rocm}}", ":3: install: 'rocm' is not valid here; pin one version"),
         (f"{STEP}report: {{webhook: 'https://example.com/token'}}", ":3: webhook: .* name the variable"),
-        (f"{STEP}expect:\n- {{when: {{m: 1}}}}", ":4: a rule says one of"),
+        (f"{STEP}expect:\n- {{when: {{m: 1}}}}", ":4: a rule needs exactly one of"),
     ],
 )
 def test_a_mistake_is_named_with_its_line_and_fix(text, message, tmp_path):
@@ -108,7 +108,7 @@ def test_one_step_brings_what_it_needs():
 @pytest.mark.parametrize(
     ("arguments", "message"),
     [
-        ([FILES[1], "-j", 2], "-j does not go with the job"),
+        ([FILES[1], "-j", 2], "-j cannot be used with the job"),
         ([FILES[1], "smoke"], "is a job file"),
         (["smoke", "--dry-run"], "are for a job"),
         ([FILES[1], "--step", "gem"], "did you mean 'gemm'"),
@@ -123,3 +123,11 @@ def test_flags_that_would_be_ignored_are_refused(arguments, message, cli):
 def test_lint_reads_the_steps_too(step, code, cli, tmp_path):
     (tmp_path / "job.yaml").write_text(f"steps: [{{name: u, {step}: x}}]\nexpect: [{{when: {{suite: u}}, skip: old}}]")
     assert cli("lint", "job.yaml").returncode == code
+
+
+def test_a_build_step_still_takes_triage_and_its_schema_says_that_it_has_no_effect(tmp_path):
+    (tmp_path / "job.yaml").write_text("steps:\n- {name: a, build: k.hip, triage: 5}\n")
+    assert read_job(tmp_path / "job.yaml").steps[0].triage == 5
+    kinds = job_schema()["properties"]["steps"]["anyOf"][0]["oneOf"]
+    idle = [kind for kind in kinds if "no effect" in kind["properties"].get("triage", {}).get("description", "")]
+    assert [kind["required"] for kind in idle] == [["name", "build"]]

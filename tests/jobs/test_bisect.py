@@ -131,8 +131,8 @@ steps:
         (["--step", "unit", "-k", "always"], 3, "too"),
         (["--step", "unit", "-k", "typo"], 3, "it has no such test"),
         (["--step", "unit", "--bad", "HEAD~3"], 3, "does not build"),
-        (["--step", "unit", "--good", "HEAD", "--bad", "HEAD~1"], 2, "no ancestor"),
-        (["--step", "unit", "--good", "--all"], 2, "is no commit"),
+        (["--step", "unit", "--good", "HEAD", "--bad", "HEAD~1"], 2, "not an ancestor"),
+        (["--step", "unit", "--good", "--all"], 2, "is not a commit"),
         (["--step", "plain", "-k", "x"], 2, "has no tests"),
     ],
 )

@@ -318,7 +318,7 @@ expect: [{when: {suite: ruled}, override: {env: [ROCR_VISIBLE_DEVICES=2]}, reaso
 """
     assert job.run(text, TRITON_INTERPRET="1", **gpus) == 3
     assert [name for name, conclusion in job.steps.items() if conclusion == "success"] == ["machine", "twin", "exports"]
-    assert "with its own ROCR_VISIBLE_DEVICES, the chip is gfx1100, and gfx942 is wanted" in job.stdout
+    assert "changes ROCR_VISIBLE_DEVICES, and then the chip is gfx1100, and gfx942 is wanted" in job.stdout
 
 
 def test_rules_apply_to_the_tests_of_a_commands_results(job, cli):

@@ -155,7 +155,7 @@ def job(tmp_path, monkeypatch):
         ({"draft": True}, False, "is a draft"),
         ({"labels": ["bug"]}, False, "lacks the label 'GPU'"),
         ({"added": "Gpu"}, True, "changes 'src/a'"),
-        ({"labels": ["gpu", "bug"], "added": "bug"}, False, "'bug' changes nothing"),
+        ({"labels": ["gpu", "bug"], "added": "bug"}, False, "'bug' is not the gate's label"),
     ],
 )
 def test_drafts_and_labels(job, state, run, reason):
@@ -287,7 +287,7 @@ def test_the_gate_reads_stdin_and_starts_without_numpy_or_torch(job):
     done = subprocess.run(
         command, input="README\nsrc/a\n", env=os.environ | PULL_REQUEST, capture_output=True, text=True, check=True
     )
-    assert done.stdout == "run: the pull request changes 'src/a' (this event tells nothing of drafts or labels)\n"
+    assert done.stdout == "run: the pull request changes 'src/a' (this event has no draft state or labels to check)\n"
     imported = {line.rpartition("|")[2].strip() for line in done.stderr.splitlines()}
     assert "kernelproof.jobs.gate" in imported
     assert not imported & {"numpy", "torch"}

@@ -104,7 +104,7 @@ def test_a_base_that_does_not_build_changes_no_outcome(repository):
     assert set(verdicts(job).values()) == {None}
     assert "the base does not build: build: exit code 1" in job.report["tests"][0]["triage"]
     assert job.run("", "--base", "typo") == 2
-    assert "'typo' is no commit" in job.stderr
+    assert "'typo' is not a commit" in job.stderr
 
 
 @pytest.mark.parametrize("editable", [False, True])
@@ -170,7 +170,7 @@ def test_a_base_that_would_test_the_jobs_own_program_is_not_built(faulty, reposi
     steps = f"[{{name: b, run: 'true'}}, {{name: g, gtest: {faulty}, triage: 0, env: [FAULTS=fail@3]}}]"
     assert job.run(f"base: HEAD\nsteps: {steps}") == 1
     assert verdicts(job) == {"Many.Case3": None}
-    assert "would be the base's too" in job.stdout
+    assert "the base build would use the same" in job.stdout
     assert not (job.out / "logs/b@base.log").exists()
 
 

@@ -86,7 +86,7 @@ def test_a_pytest_run_that_dies_before_its_summary(job):
         ("rm old.xml", "it wrote no *.xml"),
         ("echo '<testsuite/>' > old.xml", "old.xml holds no tests"),
         (": > old.xml", "old.xml"),
-        (f"{XML}old.xml; exit 4", "exit code 4, and no test explains that"),
+        (f"{XML}old.xml; exit 4", "exit code 4, which no failed test in its results explains"),
         (f"{XML}old.xml; sleep 99", "no end within its time limit"),
     ],
 )
@@ -235,7 +235,7 @@ expect: [{{when: {{suite: build}}, skip: no effect}}]
     for broken, status in (("", 1), ("1", 3), ("", 1)):
         assert job.run(text, SECOND="assert 0", BROKEN=broken) == status
     assert [each["change"] for each in job.report["tests"]] == ["existing"]
-    assert "no step that has tests is the suite build" in job.stderr
+    assert "is for the suite build, but no step with tests" in job.stderr
     assert job.run(text, "--step", "x") == 0
     assert (job.report["tests"], "only part of the job, without build, p" in job.stdout) == ([], True)
 
@@ -310,7 +310,7 @@ def test_what_may_not_do_what_it_seems_to_is_named(faulty, job):
     assert job.run(f"steps: {steps}\nexpect: [{{when: {{version: {{mylib: 2}}}}, skip: old}}]") == 0
     for told in (job.stderr, " ".join(job.report["warnings"])):
         assert "select no test: Typo.*" in told
-        assert "--junitxml sees only one of the processes" in told
+        assert "--junitxml will cover only one process" in told
     assert "the version of mylib is not known" in job.report["warnings"][1]
 
 
@@ -322,4 +322,4 @@ def test_a_job_writes_over_none_of_the_users_files(job, tmp_path):
 
 def test_a_dry_run_names_a_rule_for_no_step(job):
     text = "version: 1\nsteps: [{name: unit, pytest: .}]\nexpect: [{when: {suite: unti}, skip: slow}]"
-    assert (job.run(text, "--dry-run"), "is the suite unti" in job.stdout) == (0, True)
+    assert (job.run(text, "--dry-run"), "is for the suite unti" in job.stdout) == (0, True)

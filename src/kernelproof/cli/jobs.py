@@ -59,7 +59,7 @@ def bisect(
     from kernelproof.jobs import bisection
 
     if not 0 <= confidence < 1:
-        raise InputError(f"--confidence {confidence:g} is not a share from 0 to below 1; write 99% as 0.99")
+        raise InputError(f"--confidence {confidence:g} must be at least 0 and less than 1; write 99% as 0.99")
     options = bisection.BisectOptions(
         good=good,
         bad=bad,
@@ -160,6 +160,11 @@ def init(
                 if given is None:
                     print(f"set the repository variable KERNELPROOF_{name} before the first run", file=sys.stderr)
         elif (job_file or Path(DEFAULT_FILE)).name not in read_text(path):
-            print("that workflow runs another job file; rename it, and run init again", file=sys.stderr)
+            print(
+                "the existing workflow runs another job file; rename that workflow, and run init again", file=sys.stderr
+            )
         elif shards > 1:
-            print("--shards has no effect on that workflow; remove it, and run init again", file=sys.stderr)
+            print(
+                "--shards does not change an existing workflow; delete the workflow, and run init again",
+                file=sys.stderr,
+            )

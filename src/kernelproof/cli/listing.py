@@ -39,9 +39,9 @@ def list_cases(
 
     setting = Setting(chips or [], rules or [], versions or [])
     if rules and not (target or explain):
-        raise InputError("--rules needs a chip to hold them against; add --target NAME")
+        raise InputError("--rules needs to know which chip to apply the rules to; add --target NAME")
     if explain and as_json:
-        raise InputError("--explain writes for people; for one case as JSON, give -k ID instead")
+        raise InputError("--explain has no JSON output; to get one case as JSON, use -k ID instead")
     chip = None if target is None else setting.chips.target(target)
     if inputs and all(map(listing.holds_categories, inputs)):
         found = listing.categories_in(inputs, chip, keyword)
@@ -120,7 +120,7 @@ def coverage(
     if rows:
         _print(map(json_line, work.as_objects(rows)) if as_json else work.as_lines(rows))
     else:
-        note(f"{model} runs no case that another of these chips does not")
+        note(f"every case that runs on {model} also runs on all of these chips")
 
 
 def lint(

@@ -240,15 +240,18 @@ def run(
 
         if idle := [flag for name, flag in given.items() if name not in _FOR_JOBS]:
             raise InputError(
-                f"{idle[0]} does not go with the job {job}; use a key of docs/reference/jobs.md, or give an input"
+                f"{idle[0]} cannot be used with the job file {job}; set the matching key in that file (see "
+                "docs/reference/jobs.md), or give an input to run instead of the job"
             )
         if as_json and (dry_run or cancel):
-            raise InputError("--dry-run and --cancel write for people; leave --json out")
+            raise InputError("--dry-run and --cancel have no JSON output; leave --json out")
         if cancel:
             cancel_job(job, out)
             raise typer.Exit
         if len(base or []) > 1:
-            raise InputError("a job takes one --base, which is a revision; give others in its steps' base keys")
+            raise InputError(
+                "a job takes one --base, which is a revision; to give a step another base, set that step's `base` key"
+            )
         options = JobOptions(
             out=out,
             steps=step or [],
@@ -369,7 +372,7 @@ def merge(
 
         raise typer.Exit(publish_merged(merged, folders, out, job, as_json=as_json))
     if job:
-        raise InputError(f"{folders[0]} is no job's run folder; leave --job out")
+        raise InputError(f"{folders[0]} was not written by a job; leave --job out")
     raise typer.Exit(write_merged(merged, out, as_json=as_json))
 
 

@@ -40,6 +40,7 @@ _NAME = matching(r"[A-Za-z0-9_][A-Za-z0-9_ .+-]{0,79}", "use up to 80 letters, d
 _COUNT = whole(1, 10**9)
 _MIN_TESTS = "The fewest tests that it must check. Default: over four fifths of those in the last passing run."
 _ALLOW = several(choice("unsupported", "oom"))
+_TRIAGE = whole(0, 1000)
 _REPEAT = whole(1, 10**6)
 _BASE = "A revision to rerun its failures at, an existing build, or false. Default: the job's base."
 _LOADS = "The prefix that it must load its libraries from."
@@ -129,7 +130,7 @@ class Tests(Step):
     workers: int = key(whole(1, 1024), "Worker processes.", 1)
     keyword: str | None = key(TEXT, "Keep the tests whose id contains this.", None)
     allow: tuple[str, ...] = key(_ALLOW, "Outcomes that do not fail the step.", ())
-    triage: int = key(whole(0, 1000), "How often each failure is rerun alone.", 3)
+    triage: int = key(_TRIAGE, "How often each failure is rerun alone.", 3)
     max_failures: int | None = key(_COUNT, "Stop the step, as incomplete, once so many tests have failed.", None)
     base: str | None = key(TEXT, _BASE, None)
     min_tests: int | None = key(_COUNT, _MIN_TESTS, None)
@@ -142,6 +143,7 @@ class Build(Tests):
     require: tuple[str, ...] = key(TEXTS, "Instructions that the code must have.", ())
     flags: tuple[str, ...] = key(TEXTS, "For clang or nvcc.", ())
     objects: str | None = key(TEXT, "A folder to put the code objects in, for later steps.", None)
+    triage: int = key(_TRIAGE, "This has no effect here: a source that fails to build is not compiled again.", 3)
 
 
 @dataclass(frozen=True, kw_only=True)

@@ -58,7 +58,7 @@ def _validate(job: Job, root: Node) -> None:
     for name, paths in (("chips", job.chips), ("rules", job.rules), ("report", (job.report.history,))):
         for path in paths:
             if "${" in path:
-                message = f"{name} takes no variable, as {path[:80]} has; give the path itself"
+                message = f"{name} cannot use variables, but {path[:80]} has one; write out the path"
                 raise Misplaced(root.get(name).line, message)
     _validate_names(job)
     for step in job.all_steps:

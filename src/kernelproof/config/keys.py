@@ -79,7 +79,9 @@ def matching(pattern: str, way_out: str) -> Kind:
     def parse(text: str) -> str:
         if not re.fullmatch(pattern, text):
             raise InputError(
-                f"{text[:80]!r} will not do; {way_out}" if "://" not in text else f"a URL will not do; {way_out}"
+                f"{text[:80]!r} is not valid here; {way_out}"
+                if "://" not in text
+                else f"a URL is not valid here; {way_out}"
             )
         return text
 

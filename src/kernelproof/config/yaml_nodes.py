@@ -129,7 +129,9 @@ class _Builder:
                     raise self._error(number, f"this is not valid YAML: {lookalike_in(text)}") from None
             if title := _TITLE.match(self._text):  # The parser stumbles only later.
                 line = self._text.count("\n", 0, title.start(1)) + 1
-                raise self._error(line, f"{title[1][:80]!r} is no key; make a title a comment, with #") from None
+                raise self._error(
+                    line, f"{title[1][:80]!r} is not a key; if it is a title, start it with # to make it a comment"
+                ) from None
             way_out = "indent with plain blanks, and put a value that has { [ , : or # in quotes"
             raise self._error(line, f"this is not valid YAML: {error.problem}; {way_out}") from None
         except yaml.YAMLError as error:

@@ -188,7 +188,10 @@ class Bases:
     def _require_own_files(self, base: _Side) -> None:
         """Raise if the base would test, or build over, the very files that the job has tested."""
         if (path := _path_of(base)) == _path_of(_Side(self._here, base.step)):
-            raise SetupError(f"{path} would be the base's too; give a path within the checkout, from the job's folder")
+            raise SetupError(
+                f"the base build would use the same {path} as this build; "
+                "give a path inside the checkout, relative to the job file's folder"
+            )
 
     def _log(self, step: Step, side: str) -> contextlib.AbstractContextManager[Log]:
         return self._output.log(self._folder / LOGS / self._output.log_name(f"{step.name}@{side}"), is_shown=False)
@@ -290,7 +293,9 @@ def _in_build(step: Step, build: str) -> Step:
         return dataclasses.replace(step, diff=(build,))
     if isinstance(step, Kernels):
         if len(step.backend) > 1:
-            raise InputError("a base that is a backend stands for one backend; give each a step of its own")
+            raise InputError(
+                "this step has several backends, but its base names only one; put each backend in a step of its own"
+            )
         return dataclasses.replace(step, backend=(build,))
     if isinstance(step, Gtest) and step.is_one_program:
         return dataclasses.replace(step, gtest=(build,), loads=None)

@@ -23,8 +23,9 @@ from kernelproof.jobs.worktree import Repository, Worktree, git
 from kernelproof.plan.setting import Setting
 from kernelproof.processes import Interrupted, no_strays, on_signal
 from kernelproof.report.escaping import json_line, on_one_line
-from kernelproof.report.wording import counted, excerpt
+from kernelproof.report.wording import excerpt
 from kernelproof.results.outcome import Result
+from kernelproof.results.phrases import counted
 from kernelproof.results.steps import STEP
 from kernelproof.runner.on_base import Tally
 
@@ -70,9 +71,15 @@ def bisect(path: Path, options: BisectOptions) -> ExitCode:
         plan = schedule(job, read_event(os.environ).trigger, only=[options.step])
         steps = steps_named(options.step, plan.steps)
         if isinstance(steps[0], Diff) and len(steps[0].diff) == 1:
-            raise InputError(f"{options.step} compares with a base; to bisect it, give diff the good build and its own")
+            raise InputError(
+                f"{options.step} compares with a base, and bisect builds no base; "
+                "give the step two paths, as in diff: [GOOD_BUILD, NEW_BUILD]"
+            )
         if options.keyword and not has_tests(steps[0]):
-            raise InputError(f"{options.step} has no tests for -k to choose from; leave -k out, or name its results")
+            raise InputError(
+                f"{options.step} has no tests for -k to choose from; "
+                "leave -k out, or list the step's XML files under `results`"
+            )
         repository = Repository.around(job.folder)
         good, bad = _ends_of_the_range(repository, options)
         with on_signal(at_once=False) as signals, repository.worktree(bad) as worktree, no_strays():
@@ -80,7 +87,9 @@ def bisect(path: Path, options: BisectOptions) -> ExitCode:
             try:
                 return _Search(builder, worktree, output, options).run(steps, good, bad)
             except Interrupted:
-                output.say("interrupted; to go on from here, give the last good and bad commits above")
+                output.say(
+                    "interrupted; to continue, pass the last good and bad commits shown above as --good and --bad"
+                )
                 return ExitCode.FINDINGS
 
 
@@ -93,7 +102,7 @@ def _ends_of_the_range(repository: Repository, options: BisectOptions) -> tuple[
         raise InputError(f"--good and --bad are both commit {bad[:12]}; give an earlier one as --good")
     if git(repository.root, "rev-list", "-1", good, f"^{bad}", "--"):
         raise InputError(
-            f"--good {options.good} is no ancestor of {options.bad}; fetch the history between them, "
+            f"--good {options.good} is not an ancestor of {options.bad}; fetch the history between them, "
             f"or give the commit at which they parted, as --good {options.good}...{options.bad}"
         )
     return good, bad
@@ -320,7 +329,9 @@ class _Search:
     def _in_words(self, suspects: Sequence[str], confidence: float | None) -> str:
         lines = [f"At the bad commit it fails in {self._rate}."]
         if confidence is not None:
-            lines.append(f"If every bad commit fails as often, the answer is at least {confidence:.1%} sure.")
+            lines.append(
+                f"If every bad commit fails as often, this answer has a confidence of at least {confidence:.1%}."
+            )
         if self._absent_is_good:
             lines.append("The good commit does not run this test, so the first bad one may be the one that added it.")
         if len(suspects) == 1:

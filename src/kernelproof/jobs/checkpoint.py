@@ -39,7 +39,10 @@ class Checkpoint:
         self._file = run_folder / CHECKPOINT_FILE
         saved = self._read()
         if resume and saved and saved.uncommitted != uncommitted:
-            raise InputError(f"the sources have been edited since the job in {run_folder} was stopped; run it anew")
+            raise InputError(
+                f"the sources have been edited since the job in {run_folder} was stopped; "
+                "run it again into another folder, without --resume"
+            )
         folder = saved and _our_folder(saved.private_folder)
         if folder and not resume:
             shutil.rmtree(folder, ignore_errors=True)

@@ -175,7 +175,7 @@ def _with_tests(step: Command, ending: Ending, files: "ResultFiles", log: Log, s
     is_explained = ending.code > 0 and not all(test.is_good(()) for test in tests)
     if not (ending.is_good or is_explained):
         is_a_surprise = not (ending.expired_s or ending.cancelled or incidents)
-        reason = f"{ending}, and no test explains that" if is_a_surprise else str(ending)
+        reason = f"{ending}, which no failed test in its results explains" if is_a_surprise else str(ending)
         incidents.append(Incident(step.name, reason, log.last_words))
     if not tests:
         return StepResult([Result(step.name, STEP, Outcome.NOT_RUN, "it gave no tests")], incidents)
@@ -190,7 +190,10 @@ def _with_tests(step: Command, ending: Ending, files: "ResultFiles", log: Log, s
 def _beyond_failed_tests(ending: Ending, log: Log) -> str | None:
     """Say what else went wrong in a command whose failed tests are all excused by rules."""
     if ending.code not in _CODES_OF_FAILED_TESTS:
-        return f"{ending}, which the failures that rules excuse do not explain"
+        return (
+            f"{ending}, which is not how failed tests end a command, "
+            "so the rules that excuse those tests do not cover it"
+        )
     if _STOPPED_EARLY.search(log.last_words):
         return "pytest stopped at a failure that a rule excuses; leave -x and --maxfail out"
     return None
@@ -211,7 +214,7 @@ def _apply_rules(suite: str, result: StepResult, setting: Setting) -> None:
             treatments[test_id] = Treatment(rules, kernel_case=False)
     matched = (rule for treatment in by_plain_id.values() for rule in treatment.rules)
     for place in sorted({rule.source for rule in matched if rule.override != Override()}):
-        warnings.append(f"{place}: an override cannot reach the command of {suite}")
+        warnings.append(f"{place}: this rule's override has no effect on {suite}, since that step runs its own command")
     expectations = Expectations(treatments)
     result.results = [expectations.apply(test, ran=not test.reason.startswith(UNCOLLECTED)) for test in result.results]
     result.warnings = [*warnings, *setting.rulebook.unknown_versions("the job versions: [{}=VERSION]")]

@@ -78,7 +78,10 @@ def run_job(path: Path, options: JobOptions) -> ExitCode:
         require_bases(job, plan)
         named = _named_steps(plan, options)
         if options.keyword and not (named and all(isinstance(step, Tests) for step in named)):
-            raise InputError("with a job, -k needs a --step whose tests kernelproof lists itself, and not a command")
+            raise InputError(
+                "with a job, -k needs --step to name a build, gtest, ctest, pytest or cases step; "
+                "it cannot select the tests of a `run` command"
+            )
         if options.dry_run:
             lines = [*preview(job, plan, options.shard), *(f"warning: {text}" for text in doubts(job, setting))]
             print(Output(secrets).scrubbed("\n".join(lines)))
@@ -144,7 +147,7 @@ def _run(
         if has_seen_all and all(step.conclusion is not Conclusion.SKIPPED for step in record.steps.values()):
             steps.warn([f"{place}: this rule matches no test" for place in record.idle_rules()])
         if header.origin and header.origin.checkout in record.bases and not header.job.uncommitted:
-            steps.warn(["the base is this very commit, so the comparison with it shows no change's effect"])
+            steps.warn(["the base is the same commit as the one under test, so comparing with it shows nothing"])
         run = record.write()
         is_finished = not record.cancelled
         report = publish(run, job, folder, secrets)

@@ -16,8 +16,8 @@ from kernelproof.jobs.paths import Paths, read_paths
 
 Changes = Callable[[], list[bytes]]  # May raise Unknown.
 _ALWAYS = {
-    Trigger.NIGHTLY: "a nightly run always goes",
-    Trigger.MANUAL: "a manual run always goes",
+    Trigger.NIGHTLY: "nightly runs are not gated",
+    Trigger.MANUAL: "manual runs are not gated",
     Trigger.PUSH: "only pull requests are gated",
     Trigger.DESK: "only pull requests are gated; to try one here, set KERNELPROOF_EVENT=pull_request",
 }
@@ -59,7 +59,10 @@ def _judge(event: Event, label: str | None, paths: Paths, changes: Changes) -> t
         if event.name.startswith("pull_request"):  # A label may be all that keeps a stranger's code off the runner.
             raise InputError(f"the {event.name} event holds no pull request; set GITHUB_EVENT_PATH to its JSON file")
         run, reason = _judge_files(paths, changes)
-        return run, f"{reason} (this event tells nothing of drafts or labels)" if run else reason
+        return (
+            run,
+            f"{reason} (this event has no draft state or labels to check)" if run else reason,
+        )
     if refusal := _refusal(event.pull_request, label):
         return False, refusal
     return _judge_files(paths, changes)
@@ -72,7 +75,7 @@ def _refusal(request: PullRequest, label: str | None) -> str | None:
     if wanted and wanted not in map(str.casefold, request.labels):
         return f"the pull request lacks the label {label!r}"
     if request.added_label is not None and request.added_label.casefold() != wanted:
-        return f"the new label {request.added_label!r} changes nothing; any earlier run of this commit stands"
+        return f"the new label {request.added_label!r} is not the gate's label, so this commit is not run again"
     return None
 
 
@@ -90,5 +93,5 @@ def _judge_files(paths: Paths, changes: Changes) -> tuple[bool, str]:
 
 def _merged(root: Path, request: PullRequest | None) -> list[bytes]:
     if request is None:
-        raise Unknown("there is no pull request's event file; give --changed")
+        raise Unknown("GITHUB_EVENT_PATH names no pull request event; give --changed")
     return merged_files(root, request.head)

@@ -40,7 +40,9 @@ def lint(
             tests.update(test for planned in read_run(path).plan.values() for test in planned)
         else:
             if not (opened := list(open_files(path, includes, notes))):
-                raise InputError(f"{name} holds no suite, which is not a clean result; name its files")
+                raise InputError(
+                    f"{name} holds no test YAML or TensileLite config, so nothing was linted; name the files to lint"
+                )
             for kind, file in opened:
                 if not kind.lint and job_file.recognise(file.text):
                     read = job_file.read_job(file.path)
@@ -78,6 +80,6 @@ def _rules_for_no_step(read: Job) -> list[Finding]:
         return []
     chips = setting_of(read, read.path.parent).chips
     return [
-        Finding(rule.source, "dead-rule", "no step that has tests is a suite of this rule", "mend or remove it")
+        Finding(rule.source, "dead-rule", "this rule's suite matches no step that has tests", "correct or remove it")
         for rule in rules_for_no_step(read, rule_reader.rules_in(read.expect, str(read.path), chips))
     ]

@@ -14,7 +14,10 @@ from kernelproof.errors import InputError
 _REFUSED = (
     (r"[\[{\\]", "has [, { or \\; list each path, or write ? for that character"),
     (r"[^/]\*\*|\*\*[^/]", "has ** within a name; write it between slashes, as in src/**/*.cpp"),
-    (r"(?:^|/)\.{0,2}(?:/|$)", "has an empty name, . or ..; start from the repository's root, as in src/kernels"),
+    (
+        r"(?:^|/)\.{0,2}(?:/|$)",
+        "has an empty, `.` or `..` component; start from the repository's root, as in src/kernels",
+    ),
     (r" $", "ends in a blank; write ? for it"),
 )
 
@@ -71,7 +74,10 @@ def read_paths(job: Job, root: Path) -> Paths:
         return Paths()
     patterns = [_pattern(text, f"{job.path}: gate.paths") for text in job.gate.paths]
     if patterns[0].excludes:
-        raise InputError(f"{job.path}: gate.paths starts with {job.gate.paths[0][:80]!r}; put '**' before it")
+        raise InputError(
+            f"{job.path}: gate.paths starts with {job.gate.paths[0][:80]!r}, which only excludes files; "
+            "put '**' before it"
+        )
     named = (job.path.parent / name for name in (*job.rules, *job.chips, *(job.scrub.files if job.scrub else ())))
     own = [path for path in named if path.resolve().is_relative_to(root)]
     return Paths((*patterns, *(Pattern(job_name(path, root)) for path in (*own, job.path))))

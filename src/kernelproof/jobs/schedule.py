@@ -190,7 +190,8 @@ def _needs_of(step: Step, steps: Sequence[Step], job: Job) -> list[str]:
             raise InputError(f"{job.path}:{step.line}: {need} runs last, since it builds a base; leave it out of needs")
         if not agreeing:
             raise InputError(
-                f"{job.path}:{step.line}: {step.name} needs {need}, whose matrix lacks these values; add them there"
+                f"{job.path}:{step.line}: {step.name} needs {need}, "
+                f"but the matrix of {need} has no combination with the same values; add one"
             )
         names += agreeing
     return names

@@ -76,14 +76,14 @@ def _workflow(job: Job, root: Path, runner: Runner) -> str:
     if runner.install is not None and "://" not in runner.install:
         raise InputError(
             f"--install {runner.install[:80]!r} is not a URL; kernelproof is in no package index, "
-            "so give that of a wheel, or git+ and that of a repository"
+            "so give the URL of a wheel, or git+URL for a repository"
         )
     read_paths(job, root)  # Better refused here than in the first pull request.
     name = job_name(job.path, root)
     history = Path(os.path.normpath(Path(name).parent / job.report.history))
     if history.parts[:1] in ((), ("..",)):
         raise InputError(
-            f"{job.path}: report.history {job.report.history[:80]!r} is no folder within the repository; "
+            f"{job.path}: report.history {job.report.history[:80]!r} is not a folder inside the repository; "
             "give one, or an absolute path on the runner"
         )
     folders = (job.sdk and job.sdk.cache, job.host.gpu_lock, str(history))
@@ -125,7 +125,9 @@ def _vendor(job: Job) -> str:
 def _text(value: str) -> str:
     """Quote a value for YAML, which takes JSON's strings."""
     if not value.strip() or not value.isprintable() or "${{" in value:
-        raise InputError(f"{value[:80]!r} would not stay text in a workflow; give one printable line, without ${{{{")
+        raise InputError(
+            f"{value[:80]!r} cannot be written safely into a workflow; give one printable line, without ${{{{"
+        )
     return json.dumps(value, ensure_ascii=False)
 
 

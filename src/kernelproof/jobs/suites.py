@@ -75,7 +75,9 @@ def _search(task: Task, step: Fuzz, request: "Request") -> ExitCode:
     from kernelproof.runner.fuzz.hunt import Extent
 
     if task.options.keyword:
-        raise InputError("a search has no list of tests for -k to choose from; give the problem to a cases step")
+        raise InputError(
+            "a fuzz step has no list of tests for -k to choose from; to check one problem, put it in a cases step"
+        )
     seed, extent = _seed_of(step, task), Extent(step.for_ or math.inf, step.count or math.inf)
     print(f"the seed is {seed}", flush=True)
     drivers, request = _cases_drivers(step, task, [], seed), dataclasses.replace(request, seed=seed)

@@ -46,7 +46,7 @@ def _check(step: Job | Step, setting: Setting) -> None:
         setting.chips.targets(targets)
     for name, value in step.env:
         if re.search(rf"\${name}\b", value):
-            raise InputError(f"${name} would stay as it is in env; write ${{{name}}}")
+            raise InputError(f"${name} is not expanded in env; write ${{{name}}}")
         if name == "GTEST_FILTER" and any(isinstance(one, Gtest) for one in getattr(step, "steps", [step])):
             raise InputError("GTEST_FILTER has no effect on a gtest step; give the step a filter")
     if isinstance(step, Gtest):
@@ -56,7 +56,9 @@ def _check(step: Job | Step, setting: Setting) -> None:
     if isinstance(step, Build):
         commands = [source for source in step.build if re.fullmatch(r"make|ninja|\S+ -.*", source)]
         if commands:
-            message = f"build takes kernel sources, and {commands[0][:80]!r} looks like a command; give that to run"
+            message = (
+                f"build takes kernel sources, and {commands[0][:80]!r} looks like a command; put it in a `run` step"
+            )
             raise InputError(message)
 
 
@@ -66,7 +68,10 @@ def _check_search(step: Fuzz) -> None:
     if step.for_ is None and step.count is None:
         raise InputError("say how long to search, as in for: 10m, or give a count")
     if step.keyword or step.max_failures:
-        raise InputError("a search has no list of tests for keyword or max_failures; fix keys, as in conv:dtype=f16")
+        raise InputError(
+            "a fuzz step takes no keyword or max_failures, since it has no list of tests; "
+            "to narrow the search, set keys of the operation, as in conv:dtype=f16"
+        )
     spaces_of(name for name in step.fuzz if ".py:" not in name and "$" not in name)  # An earlier step may write a file.
 
 
@@ -97,7 +102,10 @@ def doubts(job: Job, setting: Setting) -> Iterator[str]:
         if value and name not in given:
             yield f"the inherited {name} is removed, since it changes what is checked; give it under env to keep it"
     for rule in rules_for_no_step(job, setting.rules):
-        yield f"{rule.source}: no step that has tests is the suite {' or '.join(rule.where.suites)}"
+        yield (
+            f"{rule.source}: this rule is for the suite {' or '.join(rule.where.suites)}, "
+            "but no step with tests has that name"
+        )
 
 
 def rules_for_no_step(job: Job, rules: Iterable[Rule]) -> Iterator[Rule]:

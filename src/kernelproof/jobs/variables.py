@@ -97,5 +97,7 @@ def check_chip_again(
     found = examine(environment, chips, wanted=wanted)
     if found.refusals:
         why = "; also, ".join(refusal.text for refusal in found.refusals)
-        raise SetupError(f"with its own {' and '.join(changed)}, {why}; correct that, or move the step to another job")
+        raise SetupError(
+            f"this step changes {' and '.join(changed)}, and then {why}; correct that, or move the step to another job"
+        )
     return [f"{warning.text}; {warning.fix}" for warning in found.warnings]

@@ -69,7 +69,7 @@ class Repository:
                 return git(self.root, "merge-base", self.commit_of(left or "HEAD"), self.commit_of(right or "HEAD"))
             return git(self.root, "rev-parse", "--verify", "--end-of-options", f"{revision}^{{commit}}")
         except GitError:
-            raise InputError(f"{revision[:80]!r} is no commit of this repository; correct it, or fetch it") from None
+            raise InputError(f"{revision[:80]!r} is not a commit of this repository; correct it, or fetch it") from None
 
     def subject_of(self, commit: str) -> str:
         return git(self.root, "show", "--no-patch", "--no-show-signature", "--format=%s", commit)
