@@ -103,6 +103,7 @@ def test_what_a_compiler_gives_is_audited(build, tmp_path):
 
 
 @pytest.mark.parametrize(("source", "reason"), [("void f( {", "k.cl:1:9: error"), ("", "to no kernel")])
+@pytest.mark.slow
 def test_a_source_that_gives_no_kernel_fails(build, tmp_path, source, reason):
     (tmp_path / "k.cl").write_text(source)
     assert reason in build("k.cl", "--target", "gfx942").lines["k.cl@gfx942"]["reason"]

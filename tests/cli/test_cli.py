@@ -82,6 +82,7 @@ def test_exit_codes(cli, mine, arguments, code):
     assert cli("run", *arguments, *mine("by_size"), "--triage", 0).returncode == code
 
 
+@pytest.mark.slow
 def test_a_suite_skips_what_a_backend_does_not_claim_and_all_skipped_is_not_green(cli, mine):
     done = cli("run", "smoke", *mine("never"))
     assert done.returncode == 3
@@ -183,6 +184,7 @@ def test_a_kernel_in_a_package_can_import_its_neighbours(cli, tmp_path):
     assert cli("run", TINY, "--backend", "pkg/top.py:kernel", "--device", "cpu").returncode == 0
 
 
+@pytest.mark.slow
 def test_a_terminal_gets_a_progress_bar():
     ours, theirs = pty.openpty()
     environment = os.environ | {"TERM": "xterm"}

@@ -63,6 +63,7 @@ def test_a_step_neither_drives_the_terminal_nor_shows_what_it_asks_to_mask(tmp_p
     assert "hush" not in job.stdout + job.stderr
 
 
+@pytest.mark.slow
 def test_a_terminal_gets_our_colours_and_not_a_kernels(folder):
     ours, theirs = pty.openpty()
     command = [*COMMAND, "run", PROBLEM, "--backend", "kernel.py:broken", "--device", "cpu", "--triage", "0"]

@@ -13,6 +13,8 @@ from support import COMMAND
 
 from kernelproof.runner.on_base import Tally
 
+pytestmark = pytest.mark.slow
+
 JOB = """
 steps:
 - {name: build, run: 'test ! -e built; grep -qv broken state; cp state built'}
@@ -65,7 +67,6 @@ def temporary(tmp_path, monkeypatch):
 
 
 @pytest.mark.parametrize("arguments", [["unit"], ["unit", "-k", "third", "--confidence", "0.9"]], ids=" ".join)
-@pytest.mark.slow
 def test_it_names_the_first_bad_commit_and_touches_nothing(arguments, history, temporary):
     before = history.snapshot()
     # A git hook that calls it has these set.
@@ -111,7 +112,6 @@ def test_an_old_fault_in_a_branch_that_forked_before_the_good_commit_is_not_blam
     assert json.loads(history.stdout)["commit"] == culprit
 
 
-@pytest.mark.slow
 def test_a_gtest_step_is_bisected_in_the_combination_that_fails(faulty, tmp_path):
     history = History(tmp_path / "r", ["good", "good", "bad"])
     (history.folder / "kernelproof.yaml").write_text(f"""
@@ -136,7 +136,6 @@ steps:
         (["--step", "plain", "-k", "x"], 2, "has no tests"),
     ],
 )
-@pytest.mark.slow
 def test_it_names_no_commit_unless_the_ends_are_as_stated(arguments, code, message, history):
     assert history.bisect(*arguments) == code
     assert message in history.stderr
@@ -144,7 +143,6 @@ def test_it_names_no_commit_unless_the_ends_are_as_stated(arguments, code, messa
 
 
 @pytest.mark.parametrize("stop", [signal.SIGINT, signal.SIGKILL])
-@pytest.mark.slow
 def test_no_worktree_is_left_after_an_interruption(stop, history, tmp_path, temporary):
     before, reached = history.snapshot(), Path(tmp_path, "reached")
     job = JOB.replace("- {name: plain, run: grep -q good built}\n", "")

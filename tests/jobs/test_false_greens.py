@@ -84,6 +84,7 @@ def test_only_runs_of_one_selection_are_compared(job, faulty):
     assert job.run(text, WANTED="*", CASES="2") == 1
 
 
+@pytest.mark.slow
 def test_report_holds_run_folders_against_the_last_that_passed(cli, faulty):
     def night(name, *flags, **variables):
         assert cli("run", "--gtest", faulty, *flags, "--out", f"nights/{name}", **variables).returncode == 0
@@ -177,6 +178,7 @@ def test_a_torch_step_does_not_fall_back_on_the_cpu(job):
     assert "would be checking torch:math on the CPU" in job.stdout
 
 
+@pytest.mark.slow
 def test_every_report_names_the_backend_and_the_device(job, cli):
     shutil.copy(EXAMPLES / "kernels.py", job.folder / "falcon.py")
     step = f"{{name: gemm, cases: '{ONE_CASE}', backend: 'falcon.py:tiled', device: cpu}}"

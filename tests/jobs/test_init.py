@@ -43,6 +43,7 @@ def steps_of(workflow):
     return [step for job in workflow["jobs"].values() for step in job["steps"]]
 
 
+@pytest.mark.slow
 def test_the_starter_and_its_commented_lines_fit_the_schema(cli):
     done = cli("init", "ci/job.yaml", "--target", "cpu")
     assert done.stdout.splitlines() == ["wrote ci/job.yaml", f"wrote {SCHEMA}", f"wrote {WORKFLOW}"]

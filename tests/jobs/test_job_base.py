@@ -95,6 +95,7 @@ def test_each_failure_is_new_not_new_or_intermittent_on_both(repository, tmp_pat
     assert list((tmp_path / "tmp").iterdir()) == []
 
 
+@pytest.mark.slow
 def test_a_base_that_does_not_build_changes_no_outcome(repository):
     job = repository
     job.commit({"tests.sh": TESTS, "kernelproof.yaml": COMMAND + "scrub: true"})
@@ -148,6 +149,7 @@ def test_a_build_that_is_there_already_is_a_base_too(faulty, tmp_path):
     assert verdicts(job) == {"Many.Case3": "not new"}
 
 
+@pytest.mark.slow
 def test_a_program_that_has_no_tests_at_the_base_does_not_make_anothers_failure_new(faulty, tmp_path):
     for folder, name, variables in [
         (".", "a", "FAULTS=fail@3"),

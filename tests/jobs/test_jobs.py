@@ -71,6 +71,7 @@ def test_a_pytest_that_hangs(job):
     assert list(job.outcomes("p").values()) == ["passed", "timeout", "passed"]
 
 
+@pytest.mark.slow
 def test_a_pytest_run_that_dies_before_its_summary(job):
     run = "pytest -k first --junitxml=one.xml; pytest --junitxml=two.xml"
     assert job.run(f"steps: [{{name: t, run: '{run}', results: [one.xml, two.xml]}}]", SECOND="os._exit(0)") == 1
@@ -109,6 +110,7 @@ def test_with_no_gpu_nothing_is_built(job):
 
 
 @pytest.mark.skipif(not why_no_gpu(), reason="there is a GPU")
+@pytest.mark.slow
 def test_the_chip_is_checked_in_the_jobs_own_environment(job):
     program(job.folder / "sdk", "rocminfo", rocminfo(("gfx942", 1)))
     text = """
@@ -178,6 +180,7 @@ def test_a_step_past_its_total_limit_keeps_what_it_found(cold_starts, job):
     assert list(job.outcomes("p").values()) == ["passed", "not-run", "not-run"]
 
 
+@pytest.mark.slow
 def test_kernel_cases_have_their_rules_lines_and_pictures(job):
     text = f"""
 scrub: true

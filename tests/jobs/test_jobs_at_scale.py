@@ -212,6 +212,7 @@ def test_only_the_merge_can_tell_that_too_few_tests_were_checked(faulty, job, cl
         merge(shards)
 
 
+@pytest.mark.slow
 def test_a_build_that_fails_in_one_shard_fails_the_job_and_other_code_is_refused(faulty, job, cli):
     job = Repository(job.folder)
     text = f"steps: [{{name: b, run: 'test -z \"$BREAK\"'}}, {{name: g, gtest: {faulty}, needs: b}}]"
@@ -267,6 +268,7 @@ steps:
     assert essence(job.out) == essence(job.folder / "single")
 
 
+@pytest.mark.slow
 def test_a_resumed_job_builds_again_after_its_clean_up_and_refuses_edited_sources(job):
     job = Repository(job.folder)
     script = 'test -z "$STALL" || { touch reached; exec sleep 99; }\n' + junit("check a test -e built")

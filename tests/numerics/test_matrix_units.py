@@ -11,6 +11,7 @@ import kernelproof
 from kernelproof.devices import open_device
 
 pytestmark = [
+    pytest.mark.slow,
     pytest.mark.torch,
     pytest.mark.skipif(
         not importlib.util.find_spec("mmasim"), reason="mmasim is not installed; `make peers` installs it"
@@ -63,14 +64,12 @@ def check(chip, dtype, k, keys="", *, promotion=None, target=None):
 
 @pytest.mark.parametrize("k", [32, 1024])
 @pytest.mark.parametrize(("chip", "dtype"), UNITS)
-@pytest.mark.slow
 def test_each_unit_is_within_the_bound(chip, dtype, k):
     verdict = check(chip, dtype, k, "subnormals=flush" * (chip == "gfx90a"), promotion=128 * dtype.startswith("f8"))
     assert verdict.passed, verdict
 
 
 @pytest.mark.parametrize("chip", ["sm_89", "sm_90"])
-@pytest.mark.slow
 def test_fast_accumulation_fails_until_it_is_declared(chip):
     assert not check(chip, "f8e4m3", 8192)
     assert check(chip, "f8e4m3", 8192, "fast_acc=1")

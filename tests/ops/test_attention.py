@@ -77,6 +77,7 @@ def test_a_fast_exp_may_miss_one_at_zero():
     assert check(numpy_kernel.kernel(problem, lambda x: numpy_kernel.stable_weights(x) * np.float32(0.9999)), problem)
 
 
+@pytest.mark.slow
 def test_f16_weights_may_be_subnormal_after_their_division():
     assert verdict_of("len=16,kv_len=100000,dim=2,dtype=f16", Design(block=2**17, divides_first=True))
 
@@ -157,6 +158,7 @@ def test_a_finite_number_does_not_hide_a_key(keys):
 
 
 @pytest.mark.parametrize("keys", FORWARD + WIDE)
+@pytest.mark.slow
 def test_a_maximum_may_not_start_at_a_finite_number(keys):
     design = Design(new_maximum=lambda old, block, _: np.maximum(np.maximum(old, block), -5e4))
     assert "peaked rows" in verdict_of(keys, design).reason
@@ -170,6 +172,7 @@ def test_a_maximum_may_not_start_at_a_finite_number(keys):
         ("len=1024,dim=16,dtype=bf16,causal=1", 128),
     ],
 )
+@pytest.mark.slow
 def test_a_narrow_denominator_is_caught(keys, block):
     design = Design(block=block, totalling=through(parse_problem(f"attention:{keys}").dtype.dtype))
     for seed in range(3):
@@ -253,6 +256,7 @@ def test_an_inf_in_v_must_reach_the_output(keys):
     ],
     ids=["a whole row is hidden", "the lowest numbers are lost"],
 )
+@pytest.mark.slow
 def test_large_finite_numbers_in_a_mask_are_added_as_any_other(keys, change):
     problem = parse_problem(f"attention:{keys},kv_len=70,dim=8,mask=add")
     assert "large finite numbers" in check(misreading(numpy_kernel.kernel, mask=change)(problem), problem).reason

@@ -90,6 +90,7 @@ def test_every_failing_variant_must_pass_with_it(other, declaration):
     assert check(variants, "matmul:m=40,n=40,k=99").findings.declaration == declaration
 
 
+@pytest.mark.slow
 def test_a_run_lists_them_after_the_wrong_results_and_still_fails(cli, tmp_path):
     (tmp_path / "kernel.py").write_text(
         "import numpy as np\n"

@@ -119,6 +119,7 @@ def loses_a_term(a, b):
     return a[:, 1:] @ b[1:]
 
 
+@pytest.mark.slow
 def test_the_reproducer_of_a_function_gives_the_same_diagnosis(cli, tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
     verdict = check(loses_a_term, PROBLEM, seed=3, compare="host")

@@ -120,6 +120,7 @@ def test_a_selection_has_it_only_if_it_names_the_key(line):
         "layer_norm:rows=70,cols=9,dtype=f64,backward=1",
     ],
 )
+@pytest.mark.slow
 def test_every_namespace_gives_the_same_calls(line, fused_engine):
     on_host = [each for each in SampleStream(extreme(line), HOST, Sampling()) if each.call.is_extreme]
     assert on_host

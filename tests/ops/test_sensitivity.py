@@ -92,6 +92,7 @@ def test_the_torch_backend_passes_the_smoke_suite_but_for_its_gelu(cli, tmp_path
 
 @pytest.mark.parametrize("dtype", ["f32", "f16", "bf16", "i8", "i8,out=i8"])
 @pytest.mark.parametrize("k", [1, 300, 32768])
+@pytest.mark.slow
 def test_one_term_lost_in_one_output_is_found(k, dtype):
     problem = parse_problem(f"matmul:m=20,n=20,k={k},dtype={dtype}")
     good = problem.op.numpy_kernel(problem)

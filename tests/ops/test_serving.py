@@ -59,6 +59,7 @@ def test_the_usual_designs_pass_the_edge_cases():
         ("softcap", lambda cap: 0.0),
     ],
 )
+@pytest.mark.slow
 def test_every_edge_case_with_an_argument_catches_its_misreading(argument, change):
     having = [problem for problem in EDGES if argument in {*problem.operands, *problem.scalars}]
     assert len(having) > 4
@@ -67,6 +68,7 @@ def test_every_edge_case_with_an_argument_catches_its_misreading(argument, chang
 
 
 @pytest.mark.parametrize("lost", [0, 1234, 4096, 8191])
+@pytest.mark.slow
 def test_the_exact_pass_shows_one_lost_key_of_a_long_sequence(lost):
     problem = parse_problem("attention:heads=2,kv_heads=1,len=1,kv_len=8192,dim=8,v_dim=64,dtype=bf16,page=1")
     skipping = misreading(kernel, block_table=lambda table: np.delete(table, lost, 1))(problem)
@@ -84,6 +86,7 @@ def test_the_exact_pass_shows_one_lost_key_of_a_long_sequence(lost):
     ],
     ids=["truncating", "narrow"],
 )
+@pytest.mark.slow
 def test_cheaper_arithmetic_fails(keys, design):
     problem = parse_problem(f"attention:batch=4,heads=2,dim=32,dtype=bf16,{keys}")
     assert re.search(
@@ -214,6 +217,7 @@ def test_keys_that_make_no_sense_say_why(keys, message):
 
 
 @pytest.mark.torch
+@pytest.mark.slow
 def test_flex_attention_passes_with_every_key():
     (problem,) = (each for each in EDGES if len(each.features) == len(SERVING_KEYS))
     verdict = BoundBackend.choose("torch", "cpu", None).check(problem, Options())

@@ -51,7 +51,6 @@ def test_flash_attention_with_a_window_one_key_too_long_fails():
     assert "in the exact pass" in check(longer, f"{EXTEND},varlen=1,window=33", device="cuda").reason
 
 
-@pytest.mark.slow
 def test_pages_past_2_to_the_31_elements_pass_and_an_offset_of_32_bits_fails():
     torch.cuda.empty_cache()
     if torch.cuda.mem_get_info()[0] < 24 << 30:

@@ -167,6 +167,7 @@ def test_edges_catch_a_wrong_index_for_each_pattern():
     "keys",
     ["n=700,k=130,scale=1x128,scale_b=128x128", "n=9,k=20,scale=tensor", "m=70,n=9,group_axis=k,scale=row"],
 )
+@pytest.mark.slow
 def test_the_scales_of_a_neighbouring_group_or_column_fail(keys, reference):
     problem = parse_problem(f"matmul:dtype=f8e4m3,groups=3+0+70,{keys}")
     assert check(correct(problem), problem, reference=reference)

@@ -42,6 +42,7 @@ def test_a_value_is_of_the_kind_that_it_was_drawn_for(domain):
 
 
 @pytest.mark.parametrize("op", all_operations(), ids=lambda op: op.problem_class.__name__)
+@pytest.mark.slow
 def test_every_key_that_selects_a_kernel_is_drawn(op):
     (space,) = (space for space in spaces_of([op.name]) if space.op is op)
     search, seen = Search([space], GPU, 0), set()
@@ -134,6 +135,7 @@ def test_cheaper_arithmetic_that_a_type_always_needs_is_soon_declared_for_it_alo
     assert not any("partials" in each.fields() for each in drawn(["rms_norm:partials=f32"], 150, answer))
 
 
+@pytest.mark.slow
 def test_the_problems_depend_on_the_seed_and_not_on_when_verdicts_come():
     def answer(problem):
         return Observation(Ending.REFUSED, "no") if problem.dtype.itemsize != 2 else PASSED

@@ -102,6 +102,7 @@ def test_marks_rules_and_the_fixture(plain_pytest, workers):
     ("mark", "message"),
     [('"gfx1205", reason="a"', "unknown chip 'gfx1205'"), ('"gfx942"', "needs a chip and a reason")],
 )
+@pytest.mark.slow
 def test_a_bad_mark_is_a_usage_error(plain_pytest, mark, message):
     done = plain_pytest(f"import pytest\n@pytest.mark.skip_on({mark})\ndef test_it(): pass", "--strict-markers")
     assert done.returncode == pytest.ExitCode.USAGE_ERROR

@@ -211,6 +211,7 @@ def test_gtest_xml_of_a_bad_set_up_is_never_a_pass(gtest, tmp_path, trouble):
 
 @pytest.mark.parametrize("form", AS_SHIPPED)
 @pytest.mark.parametrize("flags", ["-v --color=yes", "-vv -rA", "-v -rN"])
+@pytest.mark.slow
 def test_a_verbose_pytest_log_gives_each_verdict(run_pytest, read, flags, form):
     run = read(AS_SHIPPED[form](run_pytest(f"tests {flags}")))
     assert (verdicts(run), run.incidents) == (VERDICTS, [])

@@ -95,7 +95,6 @@ def test_any_number_of_workers_gets_the_same_problems(cold_starts, cli, tmp_path
     assert first == second
 
 
-@pytest.mark.slow
 def test_a_search_goes_on_after_crashes_and_hangs(cold_starts, cli, tmp_path):
     dying, hanging, passing = (f"{SMALL},k=5,m={m},amax=0,aux=none,alpha_vector=0,scale_d=0" for m in (301, 5, 16))
     flags = ["--count", 10, "--timeout", 1.5, "--triage", 0, "-j", 2, "--json"]
@@ -109,6 +108,7 @@ def test_a_search_goes_on_after_crashes_and_hangs(cold_starts, cli, tmp_path):
     assert {result["outcome"] for result in results} >= {"crashed", "timeout", "passed"}
 
 
+@pytest.mark.slow
 def test_cheaper_arithmetic_is_listed_apart(cli, tmp_path):
     name = f"matmul:{PLAIN.format('bf16')},n=32,k=40"
     done = fuzz(cli, "truncates_or_loses", "--count", 40, "--triage", 0, name=name)
@@ -125,6 +125,7 @@ def test_a_search_that_checks_nothing_is_no_pass(cli):
     assert "nothing was checked" in done.stderr
 
 
+@pytest.mark.slow
 def test_an_interrupted_search_keeps_its_results_and_is_no_pass(cli, tmp_path):
     command = [sys.executable, "-m", "kernelproof", "fuzz", SMALL, "--backend", "k.py:right", "--for", "1h", "-j", "1"]
     with subprocess.Popen([*command, "--device", "cpu"], cwd=tmp_path, stdout=subprocess.DEVNULL) as process:
@@ -138,7 +139,6 @@ def test_an_interrupted_search_keeps_its_results_and_is_no_pass(cli, tmp_path):
 
 
 @pytest.mark.torch
-@pytest.mark.slow
 def test_a_defined_problem_is_searched(cli, tmp_path):
     (tmp_path / "k.py").write_text(DEFINED)
     done = fuzz(cli, "wrong_on_ragged_rows", "--count", 5, "--triage", 0, name="k.py:scaled:dtype=f32,rows=3")

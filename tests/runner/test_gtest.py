@@ -44,6 +44,7 @@ def test_a_fault_is_blamed_on_its_own_test_and_the_rest_pass(run, fault, outcome
 
 @PRINTERS
 @pytest.mark.parametrize("workers", [1, 3])
+@pytest.mark.slow
 def test_many_faults_at_once(run, workers, printer):
     faults = "skip@0,fail@1,skip@2,fail@3,segv@4,sticky@6,exit0@9,fail@20,fail@21,fail@22,skip@28,abort@29"
     outcomes = {"skip": "skipped", "fail": "failed", "sticky": "failed"}

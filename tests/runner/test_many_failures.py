@@ -86,6 +86,7 @@ def test_the_victims_of_a_sticky_error_do_not_count_towards_max_failures(run):
     assert run({3: "sticky"}, "--max-failures", 2)[0] == {3: "failed"}
 
 
+@pytest.mark.slow
 def test_the_one_of_2000_tests_that_poisons_a_later_one_is_named(cli, faulty, tmp_path):
     flags = ("--env", "CASES=2000", "--env", "FAULTS=poison@437,victim@1900", "--env", "API_TOKEN=hush")
     done = cli("run", "--gtest", faulty, "--out", "run", *flags, **NO_GPU)

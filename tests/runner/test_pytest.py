@@ -120,6 +120,7 @@ def test_a_crash_keeps_the_tests_own_output(run, tmp_path):
     assert "earlier" not in detail
 
 
+@pytest.mark.slow
 def test_another_interpreter_folder_and_environment(cli, tmp_path):
     venv.create(tmp_path / "other")
     packages = Path(sysconfig.get_path("purelib", vars={"base": tmp_path / "other"}))

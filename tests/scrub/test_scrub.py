@@ -207,6 +207,7 @@ def assert_nothing_survives(log, rounds):
         assert given_out.decode() == scrubbed(data.decode())
 
 
+@pytest.mark.slow
 def test_no_measurement_survives_cut_rows():
     assert_nothing_survives((BENCH + BENCH_ROW * 2 + TENSILE + TENSILE_ROW * 2) * 2, 3000)
 

@@ -19,6 +19,7 @@ def in_f64(reference):
     )
 
 
+@pytest.mark.slow
 def test_the_reference_runs_on_few_rows_however_many_the_kernel_gets():
     seen = set()
 
@@ -82,6 +83,7 @@ OTHER_WAYS = {
 
 
 @pytest.mark.parametrize("way", OTHER_WAYS)
+@pytest.mark.slow
 def test_another_correct_way_passes(way):
     reference, kernel, options = OTHER_WAYS[way]
     kernelproof.assert_correct(kernel, define(reference, **options))
@@ -230,6 +232,7 @@ class Scale(torch.autograd.Function):
         (lambda terms: sum(part.sum(0).bfloat16() for part in terms.split(64)), False),
     ],
 )
+@pytest.mark.slow
 def test_a_gradient_that_sums_over_free_axes(add, passes):
     inputs = {"x": "bf16[rows,cols,64]", "w": "bf16[64]"}
     problem = define(

@@ -62,6 +62,7 @@ strict = loose.at(partials="none", view="contiguous")""")
     assert {case.view for case in cases} == {"contiguous"}
 
 
+@pytest.mark.slow
 def test_edges_surround_tiles_and_leave_out_what_could_not_fail():
     problem = define(lambda x: x.softmax(1), cols=5000, backward=True)
     cases = problem.edges(memory_bytes=0)

@@ -1,11 +1,11 @@
-"""Problems from example inputs: functions, modules, KernelBench's files, and results that the caller already has."""
+"""Problems from example inputs: functions, modules and KernelBench's files."""
 
-import math
 import re
 
 import ml_dtypes
 import numpy as np
 import pytest
+from torch_references import Block, rms_norm
 
 import kernelproof
 from kernelproof import InputError, assert_correct, check
@@ -18,10 +18,6 @@ nn, functional = torch.nn, torch.nn.functional
 @pytest.fixture(autouse=True)
 def seeded():
     torch.manual_seed(0)
-
-
-def rms_norm(x, weight, eps):
-    return (x.float() * (x.float().square().mean(-1, True) + eps).rsqrt() * weight).to(x.dtype)
 
 
 def calls_of(kernel, problem):
@@ -132,15 +128,6 @@ def test_a_full_text_names_the_examples_axes():
     assert not check(lambda cache, new, slot: write(cache, new[:-1], slot[:-1]), problem)
 
 
-class Block(nn.Module):
-    def __init__(self, width=24):
-        super().__init__()
-        self.linear, self.norm = nn.Linear(16, width), nn.LayerNorm(width)
-
-    def forward(self, x):
-        return self.norm(self.linear(x).tanh())
-
-
 class Renamed(nn.Module):
     def __init__(self, ignores_bias=False):
         super().__init__()
@@ -236,6 +223,7 @@ def all_heavy(monkeypatch):
     monkeypatch.setattr("kernelproof.ops.defined.bound.rounding._MOST_POOLED", 1000)
 
 
+@pytest.mark.slow
 def test_a_heavy_problem_is_solved_with_few_runs_and_with_all_before_it_fails(all_heavy, fused_check, monkeypatch):
     model = nn.Sequential(nn.Conv2d(3, 4, 3), nn.ReLU())
     problem = kernelproof.define(model, example=(torch.rand(6, 3, 12, 12),))
@@ -263,6 +251,7 @@ def get_init_inputs():
 """
 
 
+@pytest.mark.slow
 def test_a_kernelbench_file_is_an_input_and_model_new_a_backend(cli, tmp_path):
     (tmp_path / "1_Conv.py").write_text(MODEL.format(name="Model", result="self.conv(x).relu()"))
     (tmp_path / "new.py").write_text(MODEL.format(name="ModelNew", result="self.conv(x.abs()).relu()"))
@@ -275,44 +264,6 @@ def test_a_kernelbench_file_is_an_input_and_model_new_a_backend(cli, tmp_path):
         exec(MODEL.format(name="ModelNew", result=result), names := {})
         verdict = check(names["ModelNew"], problem)
         assert (verdict.passed, "only calls the reference's own torch operators" in verdict.note) == (True, is_lazy)
-
-
-def test_a_result_is_judged_on_the_callers_own_data():
-    x, weight = torch.randn(40, 64).bfloat16(), torch.randn(64)
-    right = rms_norm(x, weight, 1e-6)
-    kernelproof.assert_matches(right, rms_norm, x, weight, 1e-6)
-    kernelproof.assert_matches(right, lambda x, w: rms_norm(x.float(), w, 1e-6), x, weight)
-    right[3, 5] *= 1.02
-    with pytest.raises(AssertionError, match=r"(?s)rms_norm\(bf16\[40,64\], f32\[64\]\).*1 of 2,560 .*out\[3, 5\]"):
-        kernelproof.assert_matches(right, rms_norm, x, weight, 1e-6)
-    with pytest.raises(AssertionError, match="the shape"):
-        kernelproof.assert_matches(right[1:], rms_norm, x, weight, 1e-6)
-    with pytest.raises(InputError, match="random numbers"):
-        kernelproof.assert_matches(x, functional.dropout, x)
-
-
-def test_own_data_may_be_numpys_hold_nan_or_give_zeros_and_stays_as_it_is():
-    x = np.array([[1, math.nan, -2], [3, 4, math.inf]], np.float32)
-    kernelproof.assert_matches((np.tanh(x), x.argmax(1)), lambda x: (x.clone().tanh_(), x.argmax(1)), x)
-    kernelproof.assert_matches(torch.zeros(3), torch.relu_, given := -torch.ones(3))
-    assert given.tolist() == [-1] * 3
-    model, x = Block(), torch.randn(9, 16)
-    kernelproof.assert_matches(model(x), model, x)
-    with pytest.raises(AssertionError, match="passes with partials=bf16"):
-        kernelproof.assert_matches((y := x.bfloat16()).exp().log1p(), lambda x: x.float().exp().log1p(), y)
-
-
-@pytest.mark.parametrize("dtype", [torch.int32, torch.bool])
-def test_narrow_integers_match_only_if_the_references_fit_into_them(dtype):
-    flags, large = torch.tensor([1, 0, 1]), torch.tensor([70_000, 5, 100_000])
-    kernelproof.assert_matches(flags.to(dtype), torch.square, flags)
-    with pytest.raises(AssertionError, match="not int64"):
-        kernelproof.assert_matches(large.square().to(dtype), torch.square, large)
-
-
-def test_numpys_reversed_views_and_scalars_may_be_matched():
-    x = np.arange(9, dtype=np.float32)[::-1]
-    kernelproof.assert_matches(x.sum(), torch.sum, x)
 
 
 @pytest.mark.parametrize(("count", "varied"), [(40, {"rows"}), (320, set()), (7, {"rows", "cols"})])
@@ -371,16 +322,6 @@ def test_a_norm_is_tried_on_a_small_piece_of_its_weight():
     assert (max(sizes) < 3000, model.normalized_shape, problem.definition.free) == (True, (200, 300), ("dim0",))
 
 
-def test_a_python_number_may_be_matched():
-    x = torch.randn(50)
-    for reference in (torch.sum, lambda x: x.double().mean(0, keepdim=True).float(), torch.argmax, torch.any):
-        kernelproof.assert_matches(reference(x).item(), reference, x)
-        with pytest.raises(AssertionError, match="the only value is wrong"):
-            kernelproof.assert_matches(reference(x).item() * 1.01, reference, x)
-    with pytest.raises(AssertionError, match="the only value is wrong"):
-        kernelproof.assert_matches(x.double().sum().float().item(), torch.sum, x.double())
-
-
 def test_an_example_may_hold_numpys_arrays():
     x = np.random.default_rng(0).random((9, 4))[::-1].astype(ml_dtypes.bfloat16)
     problem = kernelproof.define(torch.add, example=(x, np.broadcast_to(np.float32(2), (4,))))
@@ -389,6 +330,7 @@ def test_an_example_may_hold_numpys_arrays():
 
 
 @pytest.mark.parametrize("dtype", [torch.uint16, torch.uint32])
+@pytest.mark.slow
 def test_wide_unsigned_integers_keep_their_top_bit(dtype, fused_check):
     def reversed_bits(x, mask=-1):
         return (torch.iinfo(dtype).max - x.long() & mask).to(dtype)
@@ -415,10 +357,3 @@ def test_an_example_with_integers_beyond_fp64_is_named():
     ):
         with pytest.raises(InputError, match="the example's x0 has integers beyond 2\\^53"):
             attempt(torch.tensor([1, 2**60]))
-
-
-def test_a_sum_that_numpy_made_of_unsigned_integers_is_judged():
-    x = np.arange(12, dtype=np.uint8).reshape(3, 4)
-    kernelproof.assert_matches(x.sum(1), lambda x: x.sum(1), x)
-    with pytest.raises(AssertionError):
-        kernelproof.assert_matches(x.sum(1) + 1, lambda x: x.sum(1), x)

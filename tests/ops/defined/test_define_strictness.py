@@ -238,6 +238,7 @@ def test_a_finite_input_is_not_poisoned_and_the_note_says_so():
     assert (verdict.passed, "NaN in unread elements (the inputs' domains" in verdict.note) == (True, True)
 
 
+@pytest.mark.slow
 def test_a_gpu_draws_the_same_poison_and_is_as_strict(fused_check):
     def reference(q, k, v, length, weights=lambda p: p):
         live = torch.arange(len(k)) < length

@@ -37,6 +37,7 @@ def test_a_moved_index_finds_its_code_and_some_reach_each_end(length, codes, is_
     assert (max(reached), min(reached) == 0 or codes == 3) == (length - 1, True)
 
 
+@pytest.mark.slow
 def test_the_reference_sees_a_few_entries_of_a_table_and_the_kernel_all(fused_check):
     lengths = set()
 
@@ -85,6 +86,7 @@ def test_unique_integers_let_a_scatter_write_in_any_order():
         assert ({len(slot.unique()) for *_, slot in seen}, seen[0][2].max()) == ({40}, slots - 1)
 
 
+@pytest.mark.slow
 def test_a_copy_from_one_unused_entry_of_a_pool_to_another_is_caught(fused_check):
     def reference(cache, new, slot):
         return cache.index_copy(0, slot, new)
@@ -182,6 +184,7 @@ def top_p(x, order=lambda x: x.argsort(descending=True), p=0.8):
     return x.masked_fill(torch.empty_like(x, dtype=torch.bool).scatter(1, places, shares.cumsum(1) - shares > p), -9)
 
 
+@pytest.mark.slow
 def test_ties_stay_free_through_a_top_p_mask():
     def shuffled(x):
         order = torch.randperm(x.shape[1], generator=torch.Generator().manual_seed(0))
@@ -238,6 +241,7 @@ def test_an_incoming_gradient_gets_every_view_beside_contiguous_inputs():
     assert [case.grad_view for case in cases[:4] if not check(kernel, case)] == ["transposed", "broadcast"]
 
 
+@pytest.mark.slow
 def test_a_long_scan_is_tried_at_a_short_length_and_checked_at_its_own():
     lengths = []
 
@@ -278,6 +282,7 @@ def chunked(q, k, v, g, factor=1.0, carries=True):
 
 
 @pytest.mark.parametrize(("dtype", "factor"), [("bf16", 1.02), ("f32", 1.0002)])
+@pytest.mark.slow
 def test_a_chunked_kernel_passes_against_its_recurrence_and_a_small_error_does_not(dtype, factor):
     inputs = {"q": "bf16[t,16]", "k": "bf16[t,16]", "v": "bf16[t,n]", "g": "f32[t] -0.3..0"}
     problem = define(recurrent, inputs=inputs, sizes={"t": 40, "n": 32}, free="n").at(dtype=dtype)
@@ -310,6 +315,7 @@ def test_a_mean_of_millions_keeps_a_bound_below_one_percent():
         assert_matches(1.01 * x.mean(), torch.mean, x)
 
 
+@pytest.mark.slow
 def test_a_logarithm_may_lean_to_one_side_in_a_long_sum_that_cancels():
     def reference(x, y):
         return (x.log() - y.log()).sum()
@@ -324,6 +330,7 @@ def test_a_logarithm_may_lean_to_one_side_in_a_long_sum_that_cancels():
 
 
 @pytest.mark.parametrize("keys", [20, 600])
+@pytest.mark.slow
 def test_a_window_that_is_wider_than_the_small_problem_leaves_its_axes_not_free(keys):
     def windowed(q, k):
         return (q @ k.T).masked_fill(torch.arange(len(q))[:, None] - torch.arange(len(k)) >= 512, 0)

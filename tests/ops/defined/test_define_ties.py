@@ -33,12 +33,14 @@ def with_the_least_for_a_tie(x):
         (lambda x: x.kthvalue(37).indices, lambda found: found[:, 3]),
     ],
 )
+@pytest.mark.slow
 def test_a_tied_index_must_point_at_a_tied_value(reference, arranged):
     problem = tied(reference)
     assert_correct(lambda x: arranged(last_first(x)[:, :4]), problem)
     assert check(lambda x: arranged(with_the_least_for_a_tie(x)), problem).wrong
 
 
+@pytest.mark.slow
 def test_every_copy_of_a_row_is_judged(fused_check, monkeypatch):
     def kernel(x):
         found = last_first(x)[:, :4]

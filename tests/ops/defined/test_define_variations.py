@@ -54,6 +54,7 @@ IGNORED = {  # The reference, its arguments after x, and a kernel that ignores t
 
 
 @pytest.mark.parametrize("kind", IGNORED)
+@pytest.mark.slow
 def test_a_kernel_may_not_ignore_an_input_whose_example_is_regular(kind):
     reference, arguments, ignoring = IGNORED[kind]
     problem = define(reference, example=(X, *arguments))
@@ -87,6 +88,7 @@ def test_a_varied_mask_is_one_of_padding_and_the_examples_own_comes_too():
         (lambda x, at: x.repeat_interleave(at, 0), [torch.full([12], 2)]),
     ],
 )
+@pytest.mark.slow
 def test_an_input_that_cannot_be_varied_safely_is_called_unchecked(reference, arguments):
     verdict = check(reference, define(reference, example=(X, *arguments)))
     assert (verdict.passed, "went UNCHECKED" in verdict.note) == (True, True), verdict
@@ -114,6 +116,7 @@ def by_doubling(a, x):
 @pytest.mark.parametrize(
     "gate", [lambda a: a, lambda a: (-a).exp(), lambda a: a[:, :1].expand_as(a)], ids=["plain", "exp", "constant"]
 )
+@pytest.mark.slow
 def test_the_gate_of_a_scan_stays_in_the_examples_range(gate):
     problem = define(lambda a, x: scan(gate(a), x), example=(torch.rand(12, 40, generator=GENERATOR), X))
     verdict = check(lambda a, x: by_doubling(gate(a), x), problem)

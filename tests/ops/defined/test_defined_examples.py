@@ -11,7 +11,11 @@ from support import EXAMPLES, by_id, why_no_gpu
 import kernelproof
 from kernelproof.config.python_file import import_file
 
-pytestmark = [pytest.mark.triton, pytest.mark.filterwarnings("ignore::RuntimeWarning")]  # The interpreter is NumPy.
+pytestmark = [
+    pytest.mark.slow,
+    pytest.mark.triton,
+    pytest.mark.filterwarnings("ignore::RuntimeWarning"),
+]  # The interpreter is NumPy.
 DEVICE = "cpu" if why_no_gpu() else "cuda"
 SIZES = {
     "swiglu": {"rows": 2, "cols": 1025},
@@ -180,7 +184,6 @@ double = kernelproof.define(lambda x: 2 * x, inputs={"x": "f32[N] -1..1"}, sizes
 """
 
 
-@pytest.mark.slow
 def test_a_wrong_config_is_named_and_its_command_shows_it_again(tmp_path, cli):
     (tmp_path / "k.py").write_text(TUNED)
     module = import_file(str(tmp_path / "k.py"))
@@ -207,7 +210,6 @@ problem = kernelproof.define(
 """
 
 
-@pytest.mark.slow
 def test_it_shrinks_to_a_script(tmp_path, cli):
     (tmp_path / "k.py").write_text(SHRINKS)
     found = json.loads(cli("shrink", "k.py:problem:view=padded", "--backend", "k.py:kernel", "--json").stdout)
@@ -218,7 +220,6 @@ def test_it_shrinks_to_a_script(tmp_path, cli):
     assert subprocess.run([sys.executable, "repro.py"], cwd=tmp_path, check=False).returncode == 0
 
 
-@pytest.mark.slow
 def test_the_command_line_needs_a_kernel_and_has_the_edges(tmp_path, cli):
     (tmp_path / "k.py").write_text(SHRINKS)
     alone = cli("run", "k.py:problem")
