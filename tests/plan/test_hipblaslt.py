@@ -66,10 +66,11 @@ def test_the_real_suite_gives_every_count_of_upstreams_generator(real, real_data
 SPMM = """
 Arguments: [function: c_char*64, M: c_int64, N: c_int64, K: c_int64, transA: c_char, transB: c_char, alpha: c_float,
   a_type: c_char*8, b_type: c_char*8, c_type: c_char*8, d_type: c_char*8, batch_count: c_int32, orderA: c_char,
+  orderB: c_char, orderC: c_char, lda: c_int64, ldb: c_int64,
   sparse_b: c_bool, alpha_vector_scaling: c_bool, activation_type: c_char*16, activation_arg1: c_float,
   activation_arg2: c_float]
-Defaults: {function: spmm, M: 8, N: 8, K: 8, transA: N, transB: N, alpha: 1, batch_count: 1, orderA: C,
-  a_type: f16_r, b_type: f16_r, c_type: f16_r, d_type: f16_r, activation_type: none}
+Defaults: {function: spmm, M: 8, N: 8, K: 8, transA: N, transB: N, alpha: 1, batch_count: 1, orderA: C, orderB: C,
+  orderC: C,  a_type: f16_r, b_type: f16_r, c_type: f16_r, d_type: f16_r, activation_type: none}
 """
 
 
@@ -82,7 +83,8 @@ Defaults: {function: spmm, M: 8, N: 8, K: 8, transA: N, transB: N, alpha: 1, bat
         ("activation_type: gelu, activation_arg1: 1", "sparse=a,act=gelu_tanh", ""),
         ("activation_type: clippedrelu, activation_arg1: 1, activation_arg2: 3", "", "clippedrelu"),
         ("activation_type: gelu, activation_arg1: 2", "", "scaled_gelu"),
-        ("orderA: R", "", "ordera=r"),
+        ("orderC: R", "", "orderc=r"),
+        ("lda: 4", "", "lda=4 is less than 8"),
         ("K: 6", "", "no multiple of 4"),
         ("function: matmul, sparse_b: true", "", "sparse_b"),
     ],
@@ -97,10 +99,25 @@ def test_a_case_of_hipsparselt_is_a_sparse_matmul(tmp_path, fields, keys, unsupp
         assert case.id.partition("#")[0] == f"matmul:m=8,n=8,k=8,dtype=f16,layout=ttt,{keys}"
 
 
+@pytest.mark.parametrize(
+    ("fields", "keys"),
+    [
+        ("orderA: R, lda: 64", "layout=ntt,sparse=a,lda=64"),
+        ("orderB: R, transB: T, ldb: 64", "layout=ttt,sparse=a,ldb=64"),
+        ("lda: 16", "layout=ntt,sparse=a"),
+        ("orderB: R, ldb: 16", "layout=ttt,sparse=a"),
+    ],
+)
+def test_hipsparselts_orders_and_leading_dimensions_give_the_layout_that_its_test_calls(tmp_path, fields, keys):
+    (tmp_path / "spmm.yaml").write_text(f"{SPMM}Tests:\n- {{M: 32, N: 24, K: 16, {fields}}}\n")
+    (case,) = make_plan([str(tmp_path / "spmm.yaml")]).cases
+    assert case.id.partition("#")[0] == f"matmul:m=32,n=24,k=16,dtype=f16,{keys}"
+
+
 def test_most_of_hipsparselts_real_suite_can_be_checked(real_data):
     cases = make_plan([str(real_data / "hipsparselt/spmm_gtest.yaml")]).cases
     checked = [case for case in cases if not case.unsupported]
-    assert (len(cases), len(checked)) == (16105, 15228)
+    assert (len(cases), len(checked)) == (16105, 15922)
     assert all(case.problem.sparse in "ab" for case in checked[::50])
 
 

@@ -154,7 +154,7 @@ def computation_of(values: Mapping[str, Any], changed: Spelled, fields: Mapping[
         part = replace(part, words=part.words + raw_part({"sparse": sparse}).words)
         given["sparse"] = sparse
     given["beta"] = "0" if given.get("beta", "0") in ("0", "inf", "-inf") else "1"
-    keys = ["function", "beta", "c_mode", "c_equal_d", "sparse"]
+    keys = ["function", "beta", "c_mode", "c_equal_d", "sparse", *spmm.ORDERS]
     if is_on(given, "use_e"):
         keys.append("use_e")
     if is_on(given, "gradient"):
@@ -175,6 +175,8 @@ def shape_part_of(shape: Spelled, context: Spelled) -> Part:
     if any("+" in size for size in sizes.values()):  # A group, which its arithmetic says we cannot check.
         return raw_part(sizes | transposes, trouble="kernelproof cannot check several sizes in one case")
     try:
+        if "sparse" in context:
+            shape = spmm.as_called(shape, context)
         least = complete_shape(
             {key: shape.get(key.lower()) for key in SHAPE[3:5]}
             | {key.upper(): int(size) for key, size in sizes.items()}
@@ -182,7 +184,7 @@ def shape_part_of(shape: Spelled, context: Spelled) -> Part:
         for key in ("lda", "ldb", "ldc") if overwrites_c(context) else ("lda", "ldb", "ldc", "ldd"):
             if int(shape.get(key, least[key])) < least[key]:
                 raise InputError(f"{key}={shape[key]} is less than {least[key]}")
-        return shape_of(_call((spmm.shape_of_one(shape) if "sparse" in context else shape) | context))
+        return shape_of(_call(shape | context))
     except ValueError as error:
         return raw_part(sizes | transposes, trouble=_invalid(error))
 

@@ -3,7 +3,8 @@
 from kernelproof.errors import InputError
 from kernelproof.plan.bench_features import is_on
 
-FIELDS = ("sparse_b", "alpha_vector_scaling")
+ORDERS = ("ordera", "orderb")
+FIELDS = ("sparse_b", "alpha_vector_scaling", *ORDERS)
 
 
 def sparse_side(given: dict[str, str]) -> str:
@@ -27,8 +28,21 @@ def as_matmul(given: dict[str, str]) -> dict[str, str]:
     return fields
 
 
-def shape_of_one(shape: dict[str, str]) -> dict[str, str]:
-    """`spmm` has no batch, whatever `batch_count` says."""
+def as_called(shape: dict[str, str], orders: dict[str, str]) -> dict[str, str]:
+    """The shape of the column-major call that reads the same memory as the test's own.
+
+    The test has no batch, whatever `batch_count` says. If a leading dimension fits only the transpose of A or B, it
+    calls the library with that.
+    """
     if int(shape.get("k", "0")) % 4:
         raise InputError(f"k={shape['k']} is no multiple of 4, as 2:4 sparsity needs")
-    return shape | {"batch_count": "1"}
+    called = shape | {"batch_count": "1"}
+    for letter, sizes in (("a", "mk"), ("b", "kn")):
+        if shape.get(f"trans{letter}") not in ("n", "t"):
+            continue
+        is_transposed = (shape[f"trans{letter}"] == "t") != (orders.get(f"order{letter}") == "r")
+        line, other = (int(shape.get(size, "0")) for size in (sizes[::-1] if is_transposed else sizes))
+        if other <= int(shape.get(f"ld{letter}", line)) < line:
+            is_transposed = not is_transposed
+        called[f"trans{letter}"] = "t" if is_transposed else "n"
+    return called
