@@ -68,6 +68,21 @@ expect:
   - when: {<<: &hopper {version: {torch: 2.11}, target: sm_90, backend: [torch, "torch:*"]}, op: matmul, dtype: [f16, bf16], k: ">4096"}
     xfail: cuBLAS loses the last terms of some long sums
     symptom: terms are missing
+  - when: {<<: *hopper, op: matmul, sparse: [a, b]}
+    xfail: cuSPARSELt turns a result of -Inf into NaN
+    symptom: Inf turns into NaN
+  - when: {<<: *hopper, op: matmul, sparse: [a, b], out: i32}
+    xfail: cuSPARSELt rounds an i32 result to f32
+    symptom: wrong values in the special pass
+  - when: {<<: *hopper, op: matmul, sparse: [a, b], dtype: f8e4m3}
+    xfail: cuSPARSELt adds FP8 products in the matrix unit alone
+    symptom: bits are correct
+  - when: {<<: *hopper, op: matmul, sparse: a, dtype: [f16, bf16], id: ["*ldb=*", "*view_b=*"]}
+    xfail: &strides a sparse product takes any dense operand that is not contiguous for a transposed one
+    symptom: &misread [is read as contiguous, wrong values]
+  - when: {<<: *hopper, op: matmul, sparse: b, dtype: [f16, bf16], id: ["*lda=*", "*view_a=*"]}
+    xfail: *strides
+    symptom: *misread
   - when: {<<: *hopper, op: matmul, dtype: f8e4m3, scale_d: 1}
     xfail: _scaled_mm ignores scale_result
     symptom: times the right ones

@@ -8,11 +8,16 @@ from types import ModuleType
 from kernelproof.backends.base import Backend
 from kernelproof.errors import Unsupported, import_needing, unknown
 from kernelproof.ops.base import Problem
+from kernelproof.ops.domains import Hint
 from kernelproof.ops.variant import Variant
 from kernelproof.targets.detect import has_gpu_driver
 
 _ATTENTION = ("flash", "efficient", "cudnn", "math")
-_BLAS_LIBRARIES = {"cublaslt": "blaslt.cublas_backend", "hipblaslt": "blaslt.hip_backend"}
+_BLAS_LIBRARIES = {
+    "cublaslt": "blaslt.cublas_backend",
+    "hipblaslt": "blaslt.hip_backend",
+    "cusparselt": "sparselt.backend",
+}
 _NAMES = (
     "numpy",
     "torch",
@@ -64,6 +69,15 @@ def load_backend(name: str) -> Backend:
 
     variant = load_function(name)
     return Backend(name, None, lambda problem, on_gpu: variant)
+
+
+def search_hints(backend: str) -> dict[str, dict[str, Hint]]:
+    """For a backend that takes few problems, its operations, and the hints that replace theirs in a search."""
+    if backend.partition(":")[0] != "cusparselt":
+        return {}
+    from kernelproof.backends.sparselt.hints import hints
+
+    return hints()
 
 
 def with_autotune_configs(first: Variant) -> Variant:

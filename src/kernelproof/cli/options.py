@@ -27,8 +27,8 @@ def budget(text: object) -> float:
 
 BACKENDS = (
     "The code to check: your own `FILE.py:FUNC`, or one of `numpy`, `torch[:ATTENTION]`, `torch-compile[:NAME]`, "
-    "`torch-autotune`, `triton`, `cublaslt` and `hipblaslt`. Default: `torch` if there is a GPU, else `numpy`. "
-    "See docs/reference/backends.md."
+    "`torch-autotune`, `triton`, `cublaslt`, `hipblaslt` and `cusparselt`. "
+    "Default: `torch` if there is a GPU, else `numpy`. See docs/reference/backends.md."
 )
 Texts = list[str] | None
 Inputs = Annotated[

@@ -89,8 +89,8 @@ _COUNTS = (
 )
 
 _SOFTWARE = """rocm hip hipcc hipblas hipblaslt hipsparselt rocblas miopen tensile tensilelite rccl cuda nvcc cublas
-    cublaslt cudnn nccl triton torch pytorch numpy python pytest pluggy tox pip gcc gnu clang llvm lld cmake ninja
-    googletest gtest kernelproof ubuntu debian"""
+    cublaslt cusparselt cudnn nccl triton torch pytorch numpy python pytest pluggy tox pip gcc gnu clang llvm lld
+    cmake ninja googletest gtest kernelproof ubuntu debian"""
 _SUFFIX = r"(?:\.?(?:a|b|rc|dev|post)\d*+|git)?(?:\+(?:rocm|cu|git|cpu)[\da-f.]*+)?"
 _VERSION = rf"v?\d{{1,2}}\.\d{{1,2}}(?:\.\d++){{0,2}}{_SUFFIX}{_END}"
 _VERSIONS = (

@@ -114,6 +114,11 @@ class Plan:
             raise Unsupported("no kernel: the heuristic offers none")
         return best[0]
 
+    def solutions(self, most: int) -> Iterator[Solution]:
+        """Give the heuristic's best choices, and then all others. Some come twice."""
+        yield from self.heuristic(min(most, MOST_FROM_THE_HEURISTIC), any_reduction=True)
+        yield from self.library.vendor.further_solutions(self)
+
     def run(self, solution: Solution, addresses: Mapping[str, int], workspace: int, stream: int) -> None:
         """Queue one call of a solution. `addresses` has the operands by our names for them."""
         gemm, (alpha, beta) = self.gemm, map(byref, self.scalars)

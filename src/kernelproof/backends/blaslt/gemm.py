@@ -60,7 +60,12 @@ class Gemm:
 
 
 def gemm_of(problem: Problem, limits: Limits) -> Gemm:
-    """Put a problem in the library's terms, or raise Unsupported for one beyond the library's limits.
+    """Put a problem in the terms of cuBLASLt and hipBLASLt, or raise Unsupported for one beyond their limits."""
+    return column_major(problem, lambda matmul: _blas_limits(matmul, limits))
+
+
+def column_major(problem: Problem, limits: Limits) -> Gemm:
+    """Describe a problem by column-major matrices, or raise Unsupported for one beyond a library's limits.
 
     A row-major output is computed as its transpose, from the operands in the other order.
     """
@@ -68,7 +73,7 @@ def gemm_of(problem: Problem, limits: Limits) -> Gemm:
         raise Unsupported("the library has only matmuls without groups or integer weights")
     arithmetic, epilogue, operands = problem.arithmetic, problem.epilogue, problem.operands
     swapped, out = not problem.is_column_major("out"), arithmetic.out
-    _refuse(problem, swapped, limits)
+    _refuse(problem, limits)
     sizes = {"a": (problem.m, problem.k), "b": (problem.k, problem.n), "c": (problem.m, problem.n)}
 
     def matrix(name: str, fmt: Format, scaling: Scaling = UNSCALED) -> Matrix:
@@ -122,18 +127,24 @@ def _matrix(problem: Matmul, name: str, size: tuple[int, int], fmt: Format, scal
     )
 
 
-def _refuse(problem: Matmul, swapped: bool, limits: Limits) -> None:
-    arithmetic, epilogue, down = problem.arithmetic, problem.epilogue, "n" if swapped else "m"
-    has_vector = epilogue.adds_bias or epilogue.dbias == "d"
+def _refuse(problem: Matmul, limits: Limits) -> None:
     refusals = {
-        "has no 2:4 sparsity": problem.sparse != "none",
         "takes only matrices with a leading dimension": any(set(problem.views(name)) - _VIEWS for name in _MATRICES),
-        f"does not add in {arithmetic.acc}": arithmetic.acc is BF16
-        or (arithmetic.acc is F64) != (problem.dtype is F64),
+        f"does not add in {problem.acc}": problem.acc is BF16 or (problem.acc is F64) != (problem.dtype is F64),
         **limits(problem),
-        "sums the output only after an activation's gradient": epilogue.dbias == "d" and not epilogue.backward,
-        "has a bias only along the output's contiguous axis": has_vector and epilogue.bias_axis != down,
-        "has a vector of alphas only for a column-major output": problem.scalings[0].vector and swapped,
     }
     for what in (text for text, holds in refusals.items() if holds):
         raise Unsupported(f"the library {what}")
+
+
+def _blas_limits(problem: Matmul, limits: Limits) -> dict[str, bool]:
+    """One library's limits, and those that cuBLASLt and hipBLASLt have in common."""
+    epilogue, down = problem.epilogue, "m" if problem.is_column_major("out") else "n"
+    has_vector = epilogue.adds_bias or epilogue.dbias == "d"
+    return {
+        "has no 2:4 sparsity": problem.sparse != "none",
+        **limits(problem),
+        "sums the output only after an activation's gradient": epilogue.dbias == "d" and not epilogue.backward,
+        "has a bias only along the output's contiguous axis": has_vector and epilogue.bias_axis != down,
+        "has a vector of alphas only for a column-major output": problem.alpha_vector and down == "n",
+    }

@@ -1,17 +1,16 @@
 """A solution of the library as a kernel on torch tensors. Its other solutions are its variants."""
 
 import functools
-import itertools
 import threading
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass, replace
-from typing import Any
+from typing import Any, Protocol
 
 import torch
 from torch import Tensor
 
-from kernelproof.backends.blaslt.api import MOST_FROM_THE_HEURISTIC, Plan, Solution
+from kernelproof.backends.blaslt.api import Solution
 from kernelproof.backends.blaslt.gemm import Gemm
 from kernelproof.ops.variant import Variant
 
@@ -19,15 +18,28 @@ from kernelproof.ops.variant import Variant
 Rearrange = Callable[[Gemm, Mapping[str, Tensor]], dict[str, Tensor]]
 
 
-def first_choice(plans: list[Plan], rearrange: Rearrange) -> Variant:
-    """The heuristic's choice, which knows of the other solutions. There is one plan for each thread."""
+class Plan(Protocol):
+    """One problem as a library has been told it. Only one thread calls it at a time."""
+
+    gemm: Gemm
+    workspace_bytes: int  # The least that a call is given. A solution that needs more gets more.
+
+    def first_choice(self) -> Solution: ...
+
+    def solutions(self, most: int) -> Iterator[Solution]: ...
+
+    def run(self, solution: Solution, addresses: Mapping[str, int], workspace: int, stream: int) -> None: ...
+
+
+def first_choice(plans: Sequence[Plan], rearrange: Rearrange | None = None) -> Variant:
+    """The library's own choice, which knows of the other solutions. There is one plan for each thread."""
     kernel = _Kernel(plans, plans[0].first_choice(), rearrange)
     # Listing may take seconds, and the search for a failure's cause checks the same kernel several times.
     discover = functools.cache(functools.partial(_solutions, kernel))
     return Variant(kernel, kernel.solution.name, discover=discover)
 
 
-def only(plans: list[Plan], solution: Solution, rearrange: Rearrange) -> Variant:
+def only(plans: Sequence[Plan], solution: Solution, rearrange: Rearrange | None = None) -> Variant:
     """One solution, with no others beside it."""
     return Variant(_Kernel(plans, solution, rearrange), solution.name, discover=lambda most: (solution.name, []))
 
@@ -36,8 +48,7 @@ def _solutions(first: "_Kernel", most: int | None) -> tuple[str, list[Variant]]:
     plan, best = first.plans[0], first.solution
     found = {best.name: best}
     if most and most > 1:
-        offered = plan.heuristic(min(most, MOST_FROM_THE_HEURISTIC), any_reduction=True)
-        for solution in itertools.chain(offered, plan.library.vendor.further_solutions(plan)):
+        for solution in plan.solutions(most):
             found.setdefault(solution.name, solution)
             if len(found) >= most:
                 break
@@ -52,9 +63,9 @@ def _solutions(first: "_Kernel", most: int | None) -> tuple[str, list[Variant]]:
 class _Kernel:
     """One solution, launched through one plan for each thread."""
 
-    plans: list[Plan]
+    plans: Sequence[Plan]
     solution: Solution
-    rearrange: Rearrange
+    rearrange: Rearrange | None
 
     def __call__(
         self, a: Tensor, b: Tensor, *, out: Tensor, aux: Any = None, amax: Any = None, dbias: Any = None, **given: Any
@@ -66,7 +77,8 @@ class _Kernel:
             # The vector takes the place of alpha.
             scalar_type = getattr(torch, gemm.scalar_format.array_name)
             tensors["alpha_vector"] = tensors["alpha_vector"].to(scalar_type) * gemm.alpha
-        tensors |= self.rearrange(gemm, tensors)
+        if self.rearrange:
+            tensors |= self.rearrange(gemm, tensors)
         if len(self.plans) == 1:
             self._launch(0, tensors)
         else:
@@ -75,6 +87,8 @@ class _Kernel:
     def _launch(self, thread: int, tensors: Mapping[str, Tensor]) -> None:
         plan = self.plans[thread]
         workspace = _workspace(tensors["a"].device, plan.workspace_bytes, thread)
+        if self.solution.workspace_bytes > plan.workspace_bytes:
+            workspace = workspace.new_empty(self.solution.workspace_bytes)
         if self.solution.workspace_bytes:
             workspace[: self.solution.workspace_bytes].fill_(0xFF)  # NaN in every type, and no counter's zero.
         addresses = {name: tensor.data_ptr() for name, tensor in tensors.items()}

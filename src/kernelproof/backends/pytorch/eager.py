@@ -20,7 +20,7 @@ Compile = Callable[[Any], Any]
 _NO_KERNEL = re.compile(
     r"No available kernel|No viable backend|no kernel found|STATUS_NOT_SUPPORTED|not implemented for '"
     r"|stride\(\d\) overflows|could not find valid hipblaslt solution|is not supported for ROCm"
-    r"|Accelerated SDPA only supports"
+    r"|Accelerated SDPA only supports|operation not supported when calling `cusparseLt"
 )
 # What a function that takes few layouts and types says of the others.
 _BAD_ARGUMENT = re.compile(

@@ -9,13 +9,15 @@ from torch import Tensor
 
 from kernelproof.devices.torch_device import torch_dtype
 from kernelproof.errors import Unsupported
-from kernelproof.numerics.formats import BF16, E4M3, F16, F32, F64, I32, Format, Specials
+from kernelproof.numerics.formats import BF16, E4M3, F16, F32, F64, I8, I32, Format, Specials
 from kernelproof.ops.matmul import torch_epilogue
 from kernelproof.ops.matmul.problem import Matmul
 from kernelproof.ops.matmul.scaling import TILE
 from kernelproof.ops.matmul.torch_block_scales import block_scales_for_torch
 from kernelproof.ops.matmul.torch_epilogue import finisher, steps_of
 from kernelproof.ops.torch_call import Allowed, Forward, Quoted, Tensors, TorchCall
+
+_SPARSE_OUTPUTS = {F16: (F16,), BF16: (BF16,), I8: (I8, I32, F16, BF16), E4M3: (F16, BF16, F32)}
 
 
 @dataclass(frozen=True, slots=True)
@@ -58,23 +60,23 @@ def torch_call(problem: Matmul, on_gpu: bool) -> TorchCall:
 def _sparse(problem: Matmul, on_gpu: bool) -> TorchCall:
     if not on_gpu:
         raise Unsupported("torch has semi-structured sparse tensors only on a GPU")
-    types = {problem.dtype, problem.dtype_b, problem.out}
-    if (
-        types not in ({F16}, {BF16})
-        or problem.acc is F64
-        or problem.batch != 1
-        or steps_of(problem)
-        or problem.in_place
-    ):
-        raise Unsupported("torch's sparse tensors are called only for a plain product in f16 or bf16, with no batch")
-    if (
-        (problem.m if problem.sparse == "a" else problem.n) % 16
-        or problem.k % 16
-        or not (problem.output.size and problem.k)
-    ):
-        raise Unsupported("torch needs both sizes of a sparse matrix to be multiples of 16, and no empty operand")
-    refusal = "a sparse tensor is made outside of a compiled graph"
+    dtype, out = problem.dtype, problem.out
+    if problem.dtype_b is not dtype or out not in _SPARSE_OUTPUTS.get(dtype, ()) or problem.acc is F64:
+        raise Unsupported(
+            f"torch has no 2:4 product of {dtype} and {problem.dtype_b} with out={out} and acc={problem.acc}"
+        )
+    if problem.batch != 1 or steps_of(problem) or problem.in_place or problem.saturate:
+        raise Unsupported("torch's sparse tensors are called only for a plain product, with no batch")
+    sparse_size, dense_size = (problem.m, problem.n) if problem.sparse == "a" else (problem.n, problem.m)
+    step = 32 // dtype.itemsize
+    if sparse_size % step or problem.k % step or not (problem.output.size and problem.k):
+        raise Unsupported(f"torch needs both sizes of a sparse matrix to be multiples of {step}, and no empty operand")
     forward = Quoted(sparse_mm, {"side": problem.sparse})
+    if dtype.itemsize == 1:
+        if dense_size % 16:
+            raise Unsupported("torch needs both sizes of a dense 8-bit matrix to be multiples of 16")
+        forward = Quoted(narrow_sparse_mm, {"side": problem.sparse, "out": None if out is I8 else torch_dtype(out)})
+    refusal = "a sparse tensor is made outside of a compiled graph"
     return TorchCall(forward, Allowed.by(problem.arithmetic), checks_arguments=True, inductor_refusal=refusal)
 
 
@@ -83,6 +85,14 @@ def sparse_mm(t: dict[str, torch.Tensor], side: str) -> dict[str, torch.Tensor]:
     if side == "a":
         return {"out": torch.mm(compress(t["a"].contiguous()), t["b"])}
     return {"out": torch.nn.functional.linear(t["a"], compress(t["b"].t().contiguous()))}
+
+
+def narrow_sparse_mm(t: dict[str, torch.Tensor], side: str, out: torch.dtype | None) -> dict[str, torch.Tensor]:
+    """Only this function takes an output's type. With 8-bit inputs, K must be the contiguous axis of both."""
+    sparse, dense = (t["a"], t["b"].t()) if side == "a" else (t["b"].t(), t["a"])
+    compressed = torch._cslt_compress(sparse.contiguous())
+    found = torch._cslt_sparse_mm(compressed, dense.contiguous().t(), out_dtype=out, transpose_result=side == "b")
+    return {"out": found}
 
 
 def _plain(problem: Matmul, steps: set[str], on_gpu: bool) -> _LibraryCall:

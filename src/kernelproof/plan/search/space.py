@@ -180,10 +180,13 @@ class Space:
         return int(fields.get(name, 1))
 
 
-def spaces_of(names: Iterable[str], *, for_own_kernel: bool = False) -> list[Space]:
+def spaces_of(
+    names: Iterable[str], *, for_own_kernel: bool = False, narrowed: Mapping[str, Mapping[str, Hint]] | None = None
+) -> list[Space]:
     """Read operations such as `attention:dtype=bf16`, and defined problems such as `kernels.py:swiglu`.
 
-    A user's own kernel gets only the keys that its arguments tell it of.
+    A user's own kernel gets only the keys that its arguments tell it of. `narrowed` has a backend's own hints,
+    by operation.
     """
     spaces = []
     for name in dict.fromkeys(names):
@@ -192,15 +195,20 @@ def spaces_of(names: Iterable[str], *, for_own_kernel: bool = False) -> list[Spa
             continue
         with about(name.strip()[:300]):
             op_name, _, keys = name.partition(":")
-            spaces += _built_in_spaces(find_operation(op_name.strip()), parse_fields(keys), for_own_kernel)
+            op = find_operation(op_name.strip())
+            spaces += _built_in_spaces(op, parse_fields(keys), for_own_kernel, (narrowed or {}).get(op.name, {}))
     return spaces
 
 
-def _built_in_spaces(op: Op, given: Fields, for_own_kernel: bool) -> list[Space]:
-    """An operation, and those that a key selects under its name, as far as they have the fixed keys."""
+def _built_in_spaces(op: Op, given: Fields, for_own_kernel: bool, narrowed: Mapping[str, Hint]) -> list[Space]:
+    """An operation, and those that a key selects under its name, as far as they have the fixed keys.
+
+    A backend's hints are for the operation itself, so with them the others are searched only if a key selects one.
+    """
     fixed = {name: op.canonical(name, text.lower()) for name, text in given.items()}
     selected, spaces = op.selected_by(fixed), []
-    for each in [selected] if selected else dict.fromkeys([op, *op.specialised_by.values()]):
+    others = () if narrowed else op.specialised_by.values()
+    for each in [selected] if selected else dict.fromkeys([op, *others]):
         try:
             for name, text in fixed.items():
                 each.schema.parse(name, text)
@@ -209,6 +217,8 @@ def _built_in_spaces(op: Op, given: Fields, for_own_kernel: bool) -> list[Space]
                 raise
             continue
         hints = each.hints() if each.hints else Hints({}, _usual_effort)
+        if each is op:
+            hints = hints._replace(keys={**hints.keys, **narrowed})
         spaces.append(Space(each, fixed, each.problem, hints, for_own_kernel=for_own_kernel))
     return spaces
 

@@ -12,6 +12,7 @@ from pathlib import Path
 
 from msgspec.structs import replace
 
+from kernelproof.backends import search_hints
 from kernelproof.errors import ExitCode, InputError, SetupError, note
 from kernelproof.ops import REGISTRY, parse_problem
 from kernelproof.plan.rules.conditions import Scene
@@ -54,8 +55,8 @@ def fuzz(
 
     The scripts go into the run folder, unless `scripts` names another.
     """
-    names, out = _operations(names, drivers), request.out or _free_folder()
-    spaces = [spaces_of(names, for_own_kernel=_is_own_kernel(driver)) for driver in drivers]
+    _require_operations(names, drivers)
+    spaces, out = [_spaces(names, driver) for driver in drivers], request.out or _free_folder()
     refuse_if_occupied(out)
     _ = request.setting.rulebook  # A mistake in the rules shows before any worker starts.
     with contextlib.ExitStack() as stack:
@@ -201,13 +202,17 @@ class _Session:
             raise Interrupted
 
 
-def _operations(names: Sequence[str], drivers: Sequence[CasesDriver]) -> Sequence[str]:
+def _require_operations(names: Sequence[str], drivers: Sequence[CasesDriver]) -> None:
     backends = [driver.choice.backend for driver in drivers]
     for name in names:
         require_kernel(name, backends)
     if not names and (own := next((each.choice.backend for each in drivers if _is_own_kernel(each)), None)):
         raise InputError(f"say which operation {own} is, as in: kernelproof fuzz matmul:dtype=f32 --backend {own}")
-    return names or list(REGISTRY)
+
+
+def _spaces(names: Sequence[str], driver: CasesDriver) -> list[Space]:
+    narrowed = search_hints(driver.choice.backend or "")
+    return spaces_of(names or narrowed or REGISTRY, for_own_kernel=_is_own_kernel(driver), narrowed=narrowed)
 
 
 def _triage(finding: Finding) -> str:
