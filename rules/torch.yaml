@@ -89,9 +89,6 @@ expect:
   - when: {<<: *hopper, backend: "torch*", op: matmul, scale_b: 128x128, k: "%512!=0"}
     xfail: _scaled_mm takes 128x128 scales unpadded, and cuBLASLt reads them as padded
     symptom: [wrong values in the exact pass, memory around an input is read, times the right ones]
-  - when: {<<: *hopper, op: matmul, view_offsets: step}
-    xfail: _grouped_mm reads its offsets as if they were contiguous
-    symptom: [device-side assert, wrong values, never written]
   - when: {<<: *hopper, op: matmul, m: 1, layout: [nnt, ntt, tnt, ttt]}
     xfail: addmm gives cuBLAS a bad leading dimension for a column-major output of one row
     symptom: CUBLAS_STATUS_INVALID_VALUE
