@@ -150,7 +150,8 @@ def _huge() -> list[Family]:
     grid = ("dtype=f32", "dtype=f16", "dtype=f64,beta=1")
     return [
         Family("matrices", halves, 5, "layout=nn|nt|tn|ttt", _ALIGNED_SIZES, grows="m,n"),
-        Family("in place", ["n=32776,k=24,dtype=f16,layout=ttt,beta=1,c=inplace"], 3, grows="m"),
+        # With beta=1, cuBLAS rounds the product before it adds C, and that known fault would hide a wrong index.
+        Family("in place", ["n=32776,k=24,dtype=f16,layout=ttt,beta=2,c=inplace"], 3, grows="m"),
         Family("batches", ["dtype=f16"], 3, beside=f"batch={TINY}", grows="batch"),
         Family("other types", others, 1, beside=each_of("m,n,k", WHOLE_TILES), grows="m"),
         Family("beyond a grid", grid, 1, f"batch={BEYOND_A_GRID}", "m=5|8,n=5|8,k=24"),
