@@ -137,6 +137,12 @@ expect:
   - when: {<<: *hopper, op: attention, pad: "%8!=0"}
     xfail: attention kernels are chosen for rows that are not aligned
     symptom: [misaligned address, "(cudnn): wrong values", mha_graph.execute, "(efficient): the kernel raised RuntimeError: query is not"]
+  - when: {<<: *hopper, op: attention, id: ["*offset*", "*pad_*"]}
+    xfail: attention kernels are chosen for one operand that is not aligned
+    symptom: [misaligned address, "(cudnn): wrong values", mha_graph.execute, is not correctly aligned]
+  - when: {<<: *hopper, op: attention, dim: 1}
+    xfail: flash attention is chosen for a single feature whose stride is not 1
+    symptom: must have contiguous last dimension
   - when: {<<: *hopper, op: attention, batch: ">65535"}
     xfail: &grid attention kernels are launched with too large a grid
     symptom: [invalid argument, mha_graph.execute]
@@ -151,6 +157,9 @@ expect:
     symptom: "(cudnn): NaN where a number is due with logits near"
   - when: {<<: *hopper, op: [conv, batch_norm], layout: nhwc, offset: ">0"}
     xfail: cuDNN is given a channels-last tensor that is not aligned
+    symptom: [misaligned address, CUDNN_STATUS_INTERNAL_ERROR]
+  - when: {<<: *hopper, op: [conv, batch_norm], layout: nhwc, id: "*offset_*"}
+    xfail: cuDNN is given one channels-last operand that is not aligned
     symptom: [misaligned address, CUDNN_STATUS_INTERNAL_ERROR]
   - when: {<<: *hopper, op: conv, dtype: bf16, size: 571x1031x517}
     xfail: cuDNN's conv3d is wrong everywhere if one image has over 2^32 elements
@@ -173,6 +182,12 @@ expect:
   - when: {<<: *hopper, op: [layer_norm, rms_norm], rows: ">1048576"}
     xfail: rows beyond 2^32 elements are never written
     symptom: [never written, the wrong values begin]
+  - when: {<<: *hopper, op: [layer_norm, rms_norm, group_norm, batch_norm], values: extreme, dtype: [f64, f32, bf16]}
+    xfail: the squares of x overflow
+    symptom: *on_the_way
+  - when: {<<: *hopper, op: attention, values: extreme, dtype: [f32, bf16]}
+    xfail: fused attention scales q·k after it has overflowed
+    symptom: *on_the_way
 
   - when: {<<: *hopper, op: [group_norm, batch_norm], dtype: [f16, bf16]}
     override: {declare: partials}

@@ -85,9 +85,11 @@ def _declared(relaxed: Problem, declaration: str) -> str:
 
 def _is_later_fault(later: Failure, first: Failure) -> bool:
     """Whether a declaration has cleared the ordinary values, as when f16 steps first round and then overflow."""
-    if first.call is None or later.call is None:
+    if first.call is None or later.call is None or not _shows_no_cause(first):
         return False
-    return first.call.kind is not Pass.SPECIAL and later.call.kind is Pass.SPECIAL and _shows_no_cause(first)
+    if first.call.kind is Pass.EXACT:  # A lost term may pass with a declaration, until special values show it again.
+        return later.call.is_extreme
+    return first.call.kind is Pass.ACCURACY and later.call.kind is Pass.SPECIAL
 
 
 def _shows_no_cause(failure: Failure) -> bool:

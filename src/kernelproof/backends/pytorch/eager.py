@@ -57,8 +57,13 @@ def kernel_of(problem: Problem, call: TorchCall | OwnKernel, on_gpu: bool, compi
     function = compile(call.function) if compile else call.function
 
     def with_switches(*inputs: Tensor) -> object:
-        with switched(call.allowed, on_gpu=on_gpu):
-            return function(*inputs)
+        try:
+            with switched(call.allowed, on_gpu=on_gpu):
+                return function(*inputs)
+        except NotImplementedError as error:
+            if compile or not _NO_KERNEL.search(str(error)):
+                raise
+            raise Unsupported(f"torch refuses it: {str(error).splitlines()[0][:200]}") from error
 
     return call.as_kernel(with_switches)
 
