@@ -51,22 +51,19 @@ def test_saturation_takes_an_output_wider_than_the_sums_and_spares_amax(keys):
     assert outcome_of(f"matmul:m=3,n=32,k=9,dtype=f32,saturate=1,{keys}") == "passed"
 
 
-def test_a_type_that_torch_lacks_is_a_refusal_in_a_defined_problem_too():
-    def reference(x):
-        if x.dtype == torch.float16 and is_the_kernel:
-            raise NotImplementedError("\"double_cuda\" not implemented for 'Half'")
-        return 2 * x
+def test_a_type_that_torch_lacks_is_a_refusal_in_a_defined_problem_too(monkeypatch):
+    def lacking(x):
+        raise NotImplementedError("\"exp_cuda\" not implemented for 'Half'")
 
-    is_the_kernel = False
-    problem = kernelproof.define(reference, inputs={"x": "f16[n]"}, sizes={"n": 9}, free=["n"])
+    problem = kernelproof.define(lambda x: torch.exp(x), inputs={"x": "f16[n]"}, sizes={"n": 9}, free=["n"])
     kernel = load_backend("torch").variant_for(problem, False).kernel
 
-    def called(x):
-        nonlocal is_the_kernel
-        is_the_kernel = True
-        return kernel(x)
+    def on_a_device_without_it(x):
+        with monkeypatch.context() as patch:
+            patch.setattr(torch, "exp", lacking)
+            return kernel(x)
 
-    assert kernelproof.check(called, problem).outcome == "unsupported"
+    assert kernelproof.check(on_a_device_without_it, problem).outcome == "unsupported"
 
 
 def test_an_error_after_the_product_is_no_refusal(monkeypatch):
