@@ -119,6 +119,14 @@ def test_cheaper_arithmetic_is_listed_apart(cli, tmp_path):
     assert {result.declaration for result in read_run(tmp_path / "fuzz-1").results} == {"", "rounding"}
 
 
+@pytest.mark.slow
+def test_a_search_ends_one_time_limit_after_its_time_whatever_is_queued(cli, tmp_path):
+    fuzz(cli, "dies_and_hangs", "--for", 0.5, "--timeout", 1, "--triage", 0, name=f"{SMALL},m=3")
+    results = read_run(tmp_path / "fuzz-1").results
+    assert sum(result.outcome is Outcome.TIMEOUT for result in results) <= 1
+    assert sum("time ended" in result.reason for result in results) >= 4
+
+
 def test_a_search_that_checks_nothing_is_no_pass(cli):
     done = fuzz(cli, "right", "--count", 20, name="matmul:bias=f32,dbias=none")
     assert done.returncode == 3

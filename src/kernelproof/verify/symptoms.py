@@ -38,6 +38,8 @@ def _what(problem: Problem, failure: Failure) -> str:
             return (
                 f"the kernel {'wrote out of bounds around' if write.damage else 'changed its input'} {write.spec.name}"
             )
+        if failure.wrong_output is not None:  # In a requirement's call.
+            return failure.causes[0].name if failure.causes else f"wrong values with {failure.requirement} required"
         return _without_particulars(failure.message)
     kind, distribution = failure.call.kind, failure.call.distribution
     what = "wrong values" if failure.mismatches else "values that are wrong together"

@@ -10,7 +10,7 @@ from kernelproof.verify.operands import bytes_needed
 
 # A cost counts the smallest checks that would take as long.
 _MOST_COSTS = (4.0, 40.0, 400.0)  # Of each class. The first class is not rationed, and only huge problems cost more.
-MOST_HUGE_COST = 2000.0
+USUAL_HUGE_COST = 500.0
 _INCOME = 0.5  # For each of the other classes and for the huge problems, with each problem that is drawn.
 _ROOM = 3  # For a kernel's own buffers and the other workers, in times what a check needs.
 _ROOM_ON_THE_HOST = 6  # There, running out of memory ends a process.
@@ -33,9 +33,16 @@ class Machine:
         needed = bytes_needed(problem)
         if not self.fits(needed):
             return math.inf
+        return 1 + needed / (1e8 if self.is_gpu else 4e6) + self._cost_of_computing(effort)
+
+    def suits_a_huge_problem(self, effort: Effort) -> bool:
+        """Whether little is computed. An index overflows anyway, and a slow kernel could take many minutes."""
+        return self._cost_of_computing(effort) <= _MOST_COSTS[-1]
+
+    def _cost_of_computing(self, effort: Effort) -> float:
         if self.is_gpu:
-            return 1 + needed / 1e8 + effort.products / 2e10 + effort.solved / 1e8
-        return 1 + needed / 4e6 + effort.products / 3e7 + effort.solved / 1e6
+            return effort.products / 2e10 + effort.solved / 1e8
+        return effort.products / 3e7 + effort.solved / 1e6
 
 
 class Budget:
@@ -48,7 +55,7 @@ class Budget:
     @property
     def has_room_for_huge(self) -> bool:
         """The last huge problem is paid for."""
-        return self._huge_savings >= MOST_HUGE_COST / 4
+        return self._huge_savings >= USUAL_HUGE_COST
 
     def affords(self, cost: float) -> bool:
         number = bisect.bisect(_MOST_COSTS, cost)

@@ -4,7 +4,7 @@ import collections
 import functools
 import itertools
 import random
-from collections.abc import Iterator, Sequence
+from collections.abc import Collection, Iterator, Sequence
 
 import numpy as np
 from numpy.typing import NDArray
@@ -18,6 +18,7 @@ _BENEFIT_OF_DOUBT = 6.0  # The waste that a pair may cause before it is drawn le
 _WASTE_PER_USE = 2.0  # And the further waste that each good problem with it excuses.
 _SWEEPS = 3  # A pair that has not been checked after so many attempts is given up.
 _TRIES_FOR_A_TRIPLE = 8
+_DELAY = 4
 _DOUBTFUL_CHECKS = 2  # So many are taken to have needed no declaration, so that one failure does not settle it.
 
 
@@ -85,8 +86,8 @@ class Coverage:
         triples: Likewise.
     """
 
-    def __init__(self, features: Sequence[Feature], rng: random.Random) -> None:
-        count, self._rng = len(features), rng
+    def __init__(self, features: Sequence[Feature], rng: random.Random, less_urgent: Collection[int] = ()) -> None:
+        count, self._rng, self._less_urgent = len(features), rng, less_urgent
         keys, is_long = (
             np.array([each.key for each in features]),
             np.array([each.kind in LONG_KINDS for each in features]),
@@ -122,8 +123,13 @@ class Coverage:
     def _sweeps(self) -> Iterator[list[int]]:
         for _ in range(_SWEEPS):
             pairs = np.argwhere(np.triu(self._may_meet & ~self._has_pair)).tolist()
-            self._rng.shuffle(pairs)
+            pairs.sort(key=self._turn_of)
             yield from (pair for pair in pairs if not self._has_pair[pair[0], pair[1]])
+
+    def _turn_of(self, pair: list[int]) -> float:
+        """A random place in a sweep, which is later on average for each feature that is less urgent."""
+        delay: int = _DELAY ** sum(feature in self._less_urgent for feature in pair)
+        return delay * self._rng.random()
 
     def _open_triple(self) -> list[int]:
         """Three features of which each two have been checked together, and all three have not."""

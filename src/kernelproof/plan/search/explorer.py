@@ -12,7 +12,7 @@ import numpy as np
 
 from kernelproof.errors import InputError
 from kernelproof.ops.base import Problem
-from kernelproof.plan.search.budget import MOST_HUGE_COST, Budget, Machine
+from kernelproof.plan.search.budget import Budget, Machine
 from kernelproof.plan.search.experience import Coverage, Declarations, Odds
 from kernelproof.plan.search.space import Fields, Space, Wanted
 
@@ -64,7 +64,8 @@ class Explorer:
     def __init__(self, space: Space, machine: Machine, budget: Budget, rng: random.Random) -> None:
         self.space, self._machine, self._budget, self._rng = space, machine, budget, rng
         count = len(space.features)
-        self.coverage, self._validity, self._worth = Coverage(space.features, rng), Odds(count), Odds(count)
+        self.coverage = Coverage(space.features, rng, less_urgent=space.placing)
+        self._validity, self._worth = Odds(count), Odds(count)
         self._safety = Odds(count)  # Against losing a worker. It goes by `Space.families_of`.
         self._declarations = Declarations()
         self.kernels: set[str] = set()
@@ -123,7 +124,8 @@ class Explorer:
                 with contextlib.suppress(InputError):
                     problem = space.problem(fields := space.lengthened(rng, start.fields, key, elements / spec.size))
                     cost = self.cost(problem)
-                    if problem.operands[spec.name].size > elements and cost <= MOST_HUGE_COST:
+                    is_affordable = cost < math.inf and self._machine.suits_a_huge_problem(space.effort(problem))
+                    if is_affordable and problem.operands[spec.name].size > elements:
                         self._huge_counts[spec.name, key, limit] += 1
                         self._budget.spend_on_huge(cost)
                         problem = self._declarations.added_to(problem, rng)

@@ -6,7 +6,7 @@ from typing import NamedTuple
 
 from kernelproof.errors import InputError
 from kernelproof.ops.base import Problem
-from kernelproof.plan.search.budget import MOST_HUGE_COST, Budget, Machine
+from kernelproof.plan.search.budget import USUAL_HUGE_COST, Budget, Machine
 from kernelproof.plan.search.explorer import Drawn, Explorer, Observation
 from kernelproof.plan.search.space import Space
 
@@ -65,7 +65,7 @@ class Search:
                 (explorer,) = self._rng.choices(self._left, [each.acceptance for each in self._left])
                 if drawn := explorer.next_huge_problem():
                     return self._given(explorer, drawn)
-                self._budget.spend_on_huge(MOST_HUGE_COST / 20)  # Not every space has one, and looking takes time.
+                self._budget.spend_on_huge(USUAL_HUGE_COST / 5)  # Not every space has one, and looking takes time.
             (explorer,) = self._rng.choices(self._left, [each.space.weight * each.acceptance for each in self._left])
             if drawn := explorer.next_problem():
                 return self._given(explorer, drawn)

@@ -55,6 +55,7 @@ class Space:
 
     Attributes:
         sized_keys: Those of the lengths that may be long.
+        placing: The features that only place one operand in memory.
         weight: Its share of a search of several spaces, which grows with the features that select other kernels.
         features: All that its problems can have. Elsewhere they go by their places in this list.
     """
@@ -69,8 +70,8 @@ class Space:
         self._common = [name for name, key in self._keys.items() if _COMMON_SHARE <= key.share < 1]
         self.features = [Feature(name, kind) for name, key in self._keys.items() for kind in key.domain.kinds]
         self.features += [Feature(name, DEFAULT) for name in self._common]
-        breadth = sum(not op.schema.keys[feature.key].operand for feature in self.features)
-        self.weight: float = hints.weight * (breadth + 1) ** 1.5
+        self.placing = {number for number, (key, _) in enumerate(self.features) if op.schema.keys[key].operand}
+        self.weight: float = hints.weight * (len(self.features) - len(self.placing) + 1) ** 1.5
         self._numbers = {feature: number for number, feature in enumerate(self.features)}
         firsts: dict[tuple[str, str], int] = {}
         self._families = [
@@ -79,8 +80,8 @@ class Space:
         ]
 
     def new_fields(self, rng: random.Random, wanted: Wanted, *, scale: float = 1.0, is_plain: bool = False) -> Fields:
-        """The wanted keys, among others that are drawn by their shares. A plain problem gets only the common ones."""
-        least_share = _COMMON_SHARE if is_plain else 0.0
+        """The wanted keys, among others that are drawn by their shares. A plain problem gets no rare ones."""
+        least_share = _MOST_RARE_SHARE if is_plain else 0.0
         chosen: dict[str, str | None] = {
             name: None for name, key in self._keys.items() if key.share >= least_share and rng.random() < key.share
         }

@@ -20,7 +20,9 @@ from kernelproof.runner.prober import LostBetweenChecks, Prober, Question
 
 _QUEUED = 6  # Questions for each worker, which is enough to last for a round of ours.
 _COST_OF_A_LIMIT = 100  # A problem that costs more gets more than the time limit, in proportion.
+_MOST_LIMITS = 20
 _NUMBERS = re.compile(r"\d+")
+_OUT_OF_TIME = "the search's time ended before this check did"
 _NEEDS_ANOTHER_PROCESS = "its rule gives it another backend or other variables, which a search cannot"
 
 
@@ -56,22 +58,30 @@ class Hunt:
         self.began: float | None = None
 
     def run(self, extent: Extent, tick: Callable[[], None]) -> None:
-        """Search, and then wait for the problems that workers have. `tick` may raise to end it at once."""
+        """Search, and then give the workers one time limit for the problems that they have.
+
+        `tick` may raise to end it at once.
+        """
         with contextlib.ExitStack() as stack:
             for prober in self._probers:
                 stack.callback(prober.close)
                 prober.start()
-            while self._asked or self._wants_more(extent):
+            while self._wants_more(extent) or (self._asked and not self._is_past(extent.seconds + self._limit_s)):
                 for prober in self._probers:
                     self._hear(prober)
                     self._feed(prober, extent)
                 tick()
                 time.sleep(TICK_S)
+        for name in self._asked:
+            self._record(Judged(name, Outcome.SKIPPED, _OUT_OF_TIME).as_result(self._suite))
         self._search.finish()
 
     def _wants_more(self, extent: Extent) -> bool:
-        is_in_time = self.began is None or time.monotonic() < self.began + extent.seconds
-        return is_in_time and self._search.count < extent.count and not self._search.is_exhausted
+        has_more = self._search.count < extent.count and not self._search.is_exhausted
+        return has_more and not self._is_past(extent.seconds)
+
+    def _is_past(self, seconds: float) -> bool:
+        return self.began is not None and time.monotonic() >= self.began + seconds
 
     def _hear(self, prober: Prober) -> None:
         try:
@@ -102,7 +112,8 @@ class Hunt:
         if (treatment and treatment.verb is Verb.SKIP) or override.backend or override.env:
             self._take(Judged(name, Outcome.SKIPPED, _NEEDS_ANOTHER_PROCESS), lost_worker=False)
             return
-        limit_s = (override.timeout_s or self._limit_s) * max(self._search.latest_cost / _COST_OF_A_LIMIT, 1.0)
+        limits = min(max(self._search.latest_cost / _COST_OF_A_LIMIT, 1.0), _MOST_LIMITS)
+        limit_s = (override.timeout_s or self._limit_s) * limits
         declare, repeat = override.declare or "", override.repeat or 1
         self._waiting.append(Question(name, is_drawn=True, declare=declare, repeat=repeat, limit_s=limit_s))
 
