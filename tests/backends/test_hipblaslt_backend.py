@@ -209,6 +209,7 @@ def test_a_failure_names_the_index_the_kernel_and_the_bench_command(faults):
         "use different HIP runtimes",
     ],
 )
+@pytest.mark.slow
 def test_what_cannot_work_is_refused_before_any_launch(faults, error):
     assert error in faults
 
@@ -252,6 +253,7 @@ def test_a_named_library_runs_its_own_kernels_beside_another_copy(beside_another
 
 @needs_test_bed
 @pytest.mark.torch
+@pytest.mark.slow
 def test_the_f32_solution_that_stands_in_for_tf32_can_be_pinned_and_benched(beside_another):
     assert "FAILED" in beside_another
     assert "--compute_type f32_r" in beside_another

@@ -1,27 +1,33 @@
 """A kernel that misreads integer weights or a 2:4 index fails in `edges`, and the cause names its fault."""
 
+import functools
+import re
+
 import numpy as np
 import pytest
 
 from kernelproof import check
 from kernelproof.ops import parse_problem
-from kernelproof.ops.matmul import suites
 from kernelproof.ops.matmul.mutants import misplacing
 from kernelproof.ops.mutation import misreading, solving, zeroing
 from kernelproof.ops.weight_only_matmul import mutants
 from kernelproof.ops.weight_only_matmul.numpy_kernel import kernel
+from kernelproof.plan.inputs import make_plan
 
 pytestmark = pytest.mark.usefixtures("quiet_numpy")
 
-I4 = "m=17,n=80,k=768,dtype_b=i4,pack=1,scale_b=1x64,dtype=bf16"
-U4 = "m=17,n=80,k=768,dtype_b=u4,zeros_b=1,pack=1,scale_b=1x128,dtype=f16"
-I8 = "m=1,n=272,k=1024,dtype_b=i8,scale_b=row"
-I8_WITH_ZEROS = "m=33,n=47,k=202,dtype_b=i8,scale_b=1x64,zeros_b=1"
-LONG = "m=8,n=48,k=8320,dtype_b=i8,scale_b=row"
+I4 = "dtype=bf16,dtype_b=i4,scale_b=1x64,pack=1"
+U4 = "dtype=f16,dtype_b=u4,scale_b=1x128,zeros_b=1,pack=1"
+I8 = "m=1,dtype_b=i8,scale_b=row"
+I8_WITH_ZEROS = "k=202,dtype_b=i8,scale_b=1x64,zeros_b=1"
+LONG = "k=8320,dtype_b=i8,scale_b=row"
 
 
-def edge_case(start):
-    return parse_problem("matmul:" + next(keys for keys in suites.edges() if keys.startswith(start)))
+@functools.cache
+def edge_case(keys):
+    """Return the first problem of `edges` that has these keys."""
+    ids = (case.id for case in make_plan(["edges:matmul"]).cases)
+    return parse_problem(next(each for each in ids if set(keys.split(",")) <= set(re.split("[:,]", each))))
 
 
 def misread(**changes):
@@ -53,9 +59,9 @@ FAULTS = [
 ]
 
 
-@pytest.mark.parametrize(("start", "plant", "cause"), FAULTS, ids=[cause for *_, cause in FAULTS])
-def test_edges_name_a_misreading(start, plant, cause):
-    problem = edge_case(start)
+@pytest.mark.parametrize(("keys", "plant", "cause"), FAULTS, ids=[cause for *_, cause in FAULTS])
+def test_edges_name_a_misreading(keys, plant, cause):
+    problem = edge_case(keys)
     verdict = check(plant(problem), problem)
     assert verdict.cause.startswith(cause)
     assert not verdict.findings.declaration
@@ -116,8 +122,7 @@ def test_terms_that_a_group_loses_are_no_cheaper_arithmetic(keys, lost, cause):
     ],
 )
 def test_edges_name_a_wrong_index(side, kept, taken_for, cause):
-    keys = next(keys for keys in suites.edges() if keys.startswith("m=33,") and f"sparse={side}" in keys)
-    problem = parse_problem(f"matmul:{keys}")
+    problem = edge_case(f"k=144,dtype=bf16,sparse={side}")
     found = check(misplacing(kept, taken_for)(problem), problem).cause
     assert found == f"a 2:4 index is wrong: where a group of four {cause}"
 

@@ -95,6 +95,7 @@ def test_any_number_of_workers_gets_the_same_problems(cold_starts, cli, tmp_path
     assert first == second
 
 
+@pytest.mark.slow
 def test_a_search_goes_on_after_crashes_and_hangs(cold_starts, cli, tmp_path):
     dying, hanging, passing = (f"{SMALL},k=5,m={m},amax=0,aux=none,alpha_vector=0,scale_d=0" for m in (301, 5, 16))
     flags = ["--count", 10, "--timeout", 1.5, "--triage", 0, "-j", 2, "--json"]
