@@ -23,6 +23,12 @@ expect:
   - when: {<<: *cpu, op: batch_norm, dtype: f16, params: f16, backward: [1, x]}
     xfail: batch_norm's gradient overflows on large inputs
     symptom: overflow
+  - when: {<<: *cpu, op: batch_norm, n: 1, id: "*_grad=*"}
+    xfail: batch_norm misreads a gradient whose axes of length 1 make its layout ambiguous
+    symptom: wrong values in the exact pass
+  - when: {<<: *cpu, op: layer_norm, dtype: f16, eps: "<1e-9"}
+    xfail: layer_norm's gradient of a constant row is NaN in f16 if eps is tiny
+    symptom: [NaN where a number is due, Inf turns into NaN]
   - when: {<<: *cpu, op: conv, dtype: bf16, backward: [1, w], stride: ">1", padding: ">0"}
     xfail: a weight's gradient holds garbage where its tap meets only padding
     symptom: [intermittent, NaN, wrong values]
