@@ -166,14 +166,14 @@ class Sample:
         """Set an input to a table of values with the same axes. A map expands the axis that it is named for."""
         spec = self.problem.operands[name]
         if spec.size:
-            bits = to_bits(self.xp, in_fold_order(self.xp, spec, values), fmt=spec.format)
+            bits = to_bits(self.xp, self._in_fold_order(spec, values, maps), fmt=spec.format)
             self._set_input(spec, bits, values.shape, maps)
 
     def input_bits(self, name: str, bits: Array, /, **maps: IndexMap | None) -> None:
         """Set an input as `input` does, to a table that is already in the operand's format."""
         spec = self.problem.operands[name]
         if spec.size:
-            self._set_input(spec, self.xp.contiguous(in_fold_order(self.xp, spec, bits)), bits.shape, maps)
+            self._set_input(spec, self.xp.contiguous(self._in_fold_order(spec, bits, maps)), bits.shape, maps)
 
     def _set_input(
         self, spec: TensorSpec, ordered_bits: Array, shape: Sequence[int], maps: Mapping[str, IndexMap | None]
@@ -198,25 +198,35 @@ class Sample:
         """
         spec, shape = self.problem.operands[name], estimate.reference.shape
         if spec.size:
-            ordered = Estimate(*[None if part is None else in_fold_order(self.xp, spec, part) for part in estimate])
+            ordered = rearranged(estimate, lambda part: self._in_fold_order(spec, part, maps))
             folded = folded_table_shape(spec, shape)
             cast = Cast(spec.format, may_truncate=self.problem.rounding == "truncate", any_non_finite=any_non_finite)
             allowed = allow(self.xp, ordered, cast, folded)
             self.answers[name] = self._views(spec, maps, shape, allowed)
             if spread is not None and not spec.format.is_integer:
-                self._expect_together(spec, estimate, spread, cast)
+                self._expect_together(spec, estimate, spread, cast, maps)
 
-    def _expect_together(self, spec: TensorSpec, estimate: Estimate, spread: Spread, cast: Cast) -> None:
+    def _expect_together(
+        self, spec: TensorSpec, estimate: Estimate, spread: Spread, cast: Cast, maps: Mapping[str, IndexMap | None]
+    ) -> None:
         xp, shape = self.xp, estimate.reference.shape
 
         def folded(table: Array) -> Array:
             whole = table if table.shape == shape else xp.broadcast_to(table, shape)
-            return in_fold_order(xp, spec, whole).reshape(folded_table_shape(spec, shape))
+            return self._in_fold_order(spec, whole, maps).reshape(folded_table_shape(spec, shape))
 
         first_view = next(iter(self.answers[spec.name]))
         self.joint_answers[spec.name] = JointAnswer.of(
             xp, cast, rearranged(estimate, folded), spread.rearranged(folded), first_view
         )
+
+    def _in_fold_order(self, spec: TensorSpec, table: Array, maps: Mapping[str, IndexMap | None]) -> Array:
+        """Reorder a table for folding. No view has an axis of length 1 that is in no fold, so apply its map here."""
+        for axis in (axis for axis, length in enumerate(spec.shape) if length == 1):
+            codes, is_folded = maps.get(spec.axes[axis]), any(axis in fold for fold in spec.folds)
+            if codes is not None and not is_folded and table.shape[axis] > 1:
+                table = self.xp.take(table, codes[0] if isinstance(codes, list) else codes, axis)
+        return in_fold_order(self.xp, spec, table)
 
     def _views(
         self, spec: TensorSpec, maps: Mapping[str, IndexMap | None], table_shape: Sequence[int], content: T

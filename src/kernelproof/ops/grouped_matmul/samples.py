@@ -94,10 +94,7 @@ def _build(problem: GroupedMatmul, sample: Sample) -> None:
     group_of_row = xp.asarray(np.arange(len(ends), dtype=np.int32).repeat(problem.groups))
     by_row = xp.take(groups.map, group_of_row, 0) * rows.codes + rows.map
     stacked = rearranged(solved, lambda table: table.reshape(groups.codes * rows.codes, columns.codes))
-    if problem.m == 1:  # An axis of one index follows no map, so its row is picked here.
-        sample.expect("out", rearranged(stacked, lambda table: xp.take(table, by_row, 0)), n=columns.map)
-    else:
-        sample.expect("out", stacked, m=by_row, n=columns.map)
+    sample.expect("out", stacked, m=by_row, n=columns.map)
 
 
 def _pairing(problem: GroupedMatmul, sample: Sample) -> _Pairing:
