@@ -114,6 +114,23 @@ def test_heads_with_the_same_keys_and_other_queries_are_told_apart_in_five_calls
     assert len({head.tobytes() for head in calls[1]["q"][0]}) == 8
 
 
+@pytest.mark.parametrize("dtype", ["bf16", "f32"])
+def test_any_two_heads_have_other_sinks_in_a_call_where_sinks_have_weight(monkeypatch, dtype):
+    monkeypatch.setattr(serving_calls, "_BUDGET", 16)
+    calls = calls_of(f"attention:batch=32,heads=32,len=1,kv_len=8,dim=8,dtype={dtype},sinks=1")
+    # The exact call is left out because its maps are random, and the calls with far sinks because they have peaks.
+    sinks = np.array([given["sinks"] for given in calls[1:] if abs(given["sinks"]).max() < 100])
+    distances = abs(sinks[:, :, None] - sinks[:, None]).max(0)
+    assert (distances + np.eye(32) > 0.1).all()
+
+
+def test_a_nan_in_a_heads_only_query_does_not_hide_which_keys_it_reads(monkeypatch):
+    monkeypatch.setattr(serving_calls, "_BUDGET", 16)
+    calls = calls_of("attention:heads=32,len=1,kv_len=8,dim=8,window=7")[1:]
+    keys = np.hstack([given["k"].reshape(32, -1) for given in calls if not np.isnan(given["q"]).any()])
+    assert len(np.unique(keys, axis=0)) == 32
+
+
 def test_pages_are_shuffled_and_shared_and_what_is_unused_is_poison():
     calls, shared = calls_of(f"{DECODE},page=16"), []
     for given in calls:
@@ -206,7 +223,8 @@ def test_a_selection_has_only_the_keys_that_it_asks_for():
         ("softcap=-1", "give a number above 0"),
         ("window=1,causal=1,kv_len=3", "windows lie beyond the keys"),
         ("sinks=1,masked_rows=1", "here all do"),
-        ("page=16,batch=0", "give batch and len from 1"),
+        ("page=16,batch=0", "give batch, len and kv_len from 1"),
+        ("page=16,kv_len=0", "give batch, len and kv_len from 1"),
         ("page=16,batch=2^30", "have 32 bits"),
         ("page=16,pad_lse=1", "give lse=1"),
     ],

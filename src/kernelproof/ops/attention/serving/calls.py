@@ -95,8 +95,7 @@ def planned_samples(
         distributions.append(NAN_INF_AND_HUGE if has_huge else NAN_AND_INF)
     else:
         distributions.append(NAN_AND_HUGE if has_huge else NAN)
-    # Two members with the same kind of row may have the same result in a call of peaks.
-    differing = [*WITH_HUGE, PEAKS] if codes.members <= 4 and not problem.rounds_logits else WITH_HUGE
+    differing = _telling_codes_apart(problem, codes)
     expanded = zip(axis_lengths(problem), codes, strict=True)
     yield from usual_samples(
         problem, xp, sampling, distributions, build, expanded=expanded, special_codes_differ=differing
@@ -106,6 +105,16 @@ def planned_samples(
             yield LeftOut(FOUR_KEYS, "with so small a scale or cap, every key keeps some weight")
         else:
             yield Sample(problem, xp, sampling, Call(Pass.ACCURACY, FOUR_KEYS), build)
+
+
+def _telling_codes_apart(problem: Serving, codes: Codes) -> list[str]:
+    """The special calls in which it shows if one sequence or head is read in place of another."""
+    # Where each head has only one query, a NaN in that query hides whatever else the head has read.
+    distributions = [HUGE] if problem.batch * problem.len == 1 else list(WITH_HUGE)
+    # A sink has no weight beside a peak, and two members with the same kind of row may have the same result.
+    if codes.members <= 4 and not (problem.rounds_logits or problem.sinks):
+        distributions.append(PEAKS)
+    return distributions
 
 
 def pair_period(problem: Serving) -> int:

@@ -71,8 +71,10 @@ class Serving(Attention, others=("sinks", "lse", *INDEX_OPERANDS, *SCALE_OPERAND
     def check_keys(self) -> None:
         if not self.features:
             raise InputError(f"give one of {', '.join(SERVING_KEYS)}")
-        if not (self.batch and self.len):
-            raise InputError(f"with {self.features[0]}, give batch and len from 1; varlen=1 has empty sequences")
+        if not (self.batch and self.len and self.kv_len):
+            raise InputError(
+                f"with {self.features[0]}, give batch, len and kv_len from 1; varlen=1 adds empty sequences by itself"
+            )
         super().check_keys()
         if self.softcap < 0:
             raise InputError("softcap is the size that no logit exceeds; give a number above 0")

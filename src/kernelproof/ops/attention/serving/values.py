@@ -27,6 +27,7 @@ from kernelproof.ops.sample import Sample
 
 _SHIFT = 8.0  # Added to every logit of a 16-bit accuracy pass, it changes no weight, unless logits are rounded.
 _FAR, _PEAK, _HIGHEST_PEAK, _LOW_PEAK = 120.0, 200.0, 2000.0, 12.0
+_GOLDEN_STEP = 0x9E3779B9  # 2^32 over the golden ratio. Its multiples spread evenly over 32 bits.
 _FP8_GAIN = 16.0  # Normal values times this fill the range of any FP8.
 
 
@@ -232,7 +233,10 @@ def _queries(
 
 @elementwise
 def _sinks(xp: Math, key: Array, head: Array, middle: Array, has_peaks: Array) -> Array:
-    """Among peaks, every third head has a sink far below any logit, or above most. All fit bf16, as a model's do."""
-    bits = random.random_bits(xp, key, head)
-    is_far = has_peaks & (head % 3 == 2)
-    return xp.round(xp.where(is_far, _sign(xp, bits) * _FAR, middle + 2 * random.uniform(xp, bits) - 1), BF16)
+    """Spread the sinks evenly around `middle`, so that no two heads have nearly the same one by chance.
+
+    Among peaks, every third head has a sink far below any logit, or above most. All fit bf16, as a model's do.
+    """
+    share = random.uniform(xp, (key + head * _GOLDEN_STEP) & 0xFFFFFFFF)
+    far = _sign(xp, random.random_bits(xp, key, head)) * _FAR
+    return xp.round(xp.where(has_peaks & (head % 3 == 2), far, middle + 2 * share - 1), BF16)
