@@ -62,6 +62,31 @@ def test_a_maximum_that_misses_an_end_fails(keys, place):
     assert fails(*designed(f"rows=1100,cols=300,dtype=bf16,{keys}", sizes=lambda x: zeroing(place)(abs(x))))
 
 
+@pytest.mark.parametrize(
+    "keys", ["rows=1,cols=1024,scale=row", "rows=3,cols=1100,scale=1x512", "rows=160,cols=64,scale=tensor"]
+)
+def test_the_largest_values_lie_in_every_lane_and_every_sixteenth_of_a_block(keys):
+    right, problem = designed(keys)
+    (height, width), places = problem.block, []
+
+    def spy(x):
+        places.extend(divmod(abs(x[top : top + height, left : left + width]).argmax(), width) for top, left in corners)
+        return right(x)
+
+    corners = [(top, left) for top in range(0, problem.rows, height) for left in range(0, problem.cols, width)]
+    assert check(spy, problem)
+    rows, columns = np.array(places).T
+    assert len(set(columns % 32)) == 32
+    assert len(set(columns * 16 // width)) == 16
+    assert len(set(rows * 16 // height)) == min(height, 16)
+
+
+def test_a_maximum_that_skips_the_middle_of_a_row_gives_a_wrong_exponent():
+    problem = parse_problem("quantize:rows=1,cols=1024,scale=row,exponent=down")
+    skipping = kernel(problem, Design(sizes=lambda x: zeroing(np.s_[:, 256:320])(abs(x))))
+    assert all(fails(skipping, problem, seed) for seed in range(4))
+
+
 def test_values_must_fit_the_scale_that_the_kernel_gave():
     """With a scale that is one step too large, ties are ties no more."""
     nudged, problem = designed("rows=8,cols=256,out=i8,scale=row", largest=lambda a: np.nextafter(a, np.inf) * (a != 0))
@@ -124,6 +149,8 @@ def test_torchs_casts_pass_on_a_gpu(keys):
     ("keys", "message"),
     [
         ("out=bf16", "expected i8, or a type of FP8"),
+        ("out=i4", "expected i8, or a type of FP8"),
+        ("out=f4e2m1,scale=mx,rounding=truncate", "only as rounded to nearest"),
         ("scale=0x4", "expected tensor, row, mx"),
         ("out=i8,scale=mx", "are for floating types"),
         ("out=f4e2m1,scale=row", "give scale=mx"),

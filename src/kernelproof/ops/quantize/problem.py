@@ -5,7 +5,7 @@ import re
 from collections.abc import Mapping, Sequence
 
 from kernelproof.errors import InputError
-from kernelproof.numerics.formats import E4M3, F32, I8, U8, Format, parse_format
+from kernelproof.numerics.formats import E4M3, F32, I8, U8, Format, find_format
 from kernelproof.ops import meanings
 from kernelproof.ops.key_values import accepts, choice, parse_count, parse_wide_format
 from kernelproof.ops.placement import Form, Placed
@@ -20,7 +20,7 @@ _ORDERS = {"n": ("row", "column"), "t": ("column", "row")}
 
 @accepts("`i8`, or an FP8, FP6 or FP4 type")
 def _parse_out(text: str) -> Format:
-    if (fmt := parse_format(text)).itemsize != 1:
+    if (fmt := find_format(text)) is None or fmt.itemsize != 1:
         raise InputError("expected i8, or a type of FP8, FP6 or FP4, such as f8e4m3")
     return fmt
 
@@ -70,6 +70,8 @@ class Quantize(Placed, padded=("x",), others=("out", "scale")):
             raise InputError("scales that are powers of two are for floating types; with out=i8, give another scale")
         if self.is_packed and not self.is_mx:
             raise InputError(f"out={self.out} is an element of MX; give scale=mx")
+        if self.is_packed and self.rounding == "truncate":
+            raise InputError(f"packed values of {self.out} are checked only as rounded to nearest; leave rounding out")
         if self.cols * self.out.bits % 8:
             raise InputError(f"a row of {self.cols} values of {self.out} fills no whole bytes; give other cols")
 

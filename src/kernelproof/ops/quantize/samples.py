@@ -39,10 +39,18 @@ def samples(problem: Quantize, xp: Arrays, sampling: Sampling) -> Iterator[Sampl
     for distribution, kinds in values.KINDS.items():
         if distribution != values.POWERS or problem.exponent != "none":
             distributions += [distribution] * math.ceil(kinds / blocks)
+    distributions += [values.PLACES] * _calls_for_places(problem, codes)
     if problem.nan == "any":
         yield LeftOut("what becomes of a block with NaN or Inf", "nan=any allows anything")
     build = functools.partial(_build, problem)
     yield from usual_samples(problem, xp, sampling, distributions, build, expanded=[(length, min(length, codes))])
+
+
+def _calls_for_places(problem: Quantize, most_codes: int) -> int:
+    """How many calls it takes until a maximum that skips a part of its block has missed a peak."""
+    height, width = problem.block
+    whole_blocks = min(problem.rows // height, most_codes) * (problem.cols // width)
+    return math.ceil(min(values.PLACES_TRIED, height * width) / whole_blocks) if whole_blocks else 0
 
 
 def _free_axis(problem: Quantize) -> tuple[int, int]:
@@ -100,7 +108,7 @@ def _draw_rows(problem: Quantize, sample: Sample) -> _Rows:
         )
     index_map, codes = sample.index_map("row", length, most_codes)
     if problem.scale == "tensor":  # The peak must occur once, so its row has a code of its own.
-        place = (length - 1, 0, sample.next_key() % length)[sample.call.number % 3]
+        place = values.row_of_only_peak(sample, length)
         of_values = _with_own_code(xp, index_map, Indexes(length), place, codes)
         return _Rows(values.Extent(codes + 1, width, codes + 1, problem.cols, 1, codes), 1, of_values, None)
     rest = problem.rows % height  # A partial row of blocks has a code of its own.

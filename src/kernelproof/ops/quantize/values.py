@@ -4,6 +4,7 @@ A table is [block down, row in it, block across, column in it], and holds zeros 
 with the places of the peak, and with the kinds of block where a call has several.
 """
 
+import itertools
 import math
 from typing import NamedTuple
 
@@ -17,10 +18,13 @@ from kernelproof.ops.sample import Sample
 
 TIES, POWERS, UNEVEN = "ties", "exact powers of two, and their neighbours", "zero blocks and outliers"
 NAN, INF = "NaN", "Inf"
+PLACES = "largest values all over their blocks"
+PLACES_TRIED = 32  # At least, over the calls of that distribution. One call can try only one place in each block.
 # How many kinds of block each call has.
 KINDS = {TIES: 1, POWERS: 7, UNEVEN: 2, NAN: 2, INF: 2}
 
 _BELOW_PEAK = 0.98  # No other value is rounded to the peak's size, so a maximum that misses the peak shows.
+_GOLDEN = 0.6180339887
 _LEAST_EXPONENT = -6  # Of a peak. Libraries put a floor under f32 scales, and vLLM's is that of a peak of 2^-9.
 _LEAST_MX_EXPONENT = -80  # The smallest values of such a block are still normal in f32.
 _MOST_EXPONENT, _MOST_F16_EXPONENT, _MOST_USUAL_EXPONENT = 120, 14, 6
@@ -35,6 +39,16 @@ class Extent(NamedTuple):
     cols: Array
     across: Array  # Blocks.
     peak_row: Array  # In a block. With -1, each block chooses its own.
+
+
+class _Walk(NamedTuple):
+    """Takes the peaks of whole blocks through their rows and columns in even steps, where `is_on` says so."""
+
+    is_on: Array
+    first_turn: Array
+    whole_across: Array  # Blocks.
+    row_step: Array
+    column_step: Array
 
 
 class _Data(NamedTuple):
@@ -59,7 +73,7 @@ def draw(problem: Quantize, sample: Sample, extent: Extent, down: int) -> Array:
         least = _LEAST_MX_EXPONENT if problem.is_mx and not is_f16 else least
         most = _MOST_F16_EXPONENT if is_f16 else _MOST_EXPONENT
     data = _Data(
-        is_exact=call.kind is Pass.EXACT,
+        is_exact=call.kind is Pass.EXACT or call.distribution == PLACES,
         has_ties=call.distribution == TIES,
         has_powers=call.distribution == POWERS,
         is_uneven=call.distribution == UNEVEN,
@@ -71,7 +85,28 @@ def draw(problem: Quantize, sample: Sample, extent: Extent, down: int) -> Array:
     )
     places = Indexes(down, -4), Indexes(extent.height, -3), Indexes(extent.across, -2), Indexes(extent.width)
     keys = sample.next_key(), sample.next_key()
-    return _values(sample.xp, keys, places, extent, data, fmt=problem.dtype, out=problem.out)
+    whole_across = extent.cols // extent.width
+    first_turn = _first_turn_of_walk(sample, extent.rows // extent.height * whole_across)
+    steps = _even_step(extent.height), _even_step(extent.width)
+    walk = _Walk(call.distribution == PLACES, first_turn, whole_across, *steps)
+    return _values(sample.xp, keys, places, extent, data, walk, fmt=problem.dtype, out=problem.out)
+
+
+def row_of_only_peak(sample: Sample, rows: int) -> int:
+    """Choose the row of the peak, where one scale serves all of a matrix that is expanded from fewer rows."""
+    if sample.call.distribution == PLACES:
+        return _first_turn_of_walk(sample, 1) * _even_step(rows) % rows
+    return (rows - 1, 0, sample.next_key() % rows)[sample.call.number % 3]
+
+
+def _first_turn_of_walk(sample: Sample, whole_blocks: int) -> int:
+    """Each call goes on where the one before it has stopped, and each seed starts elsewhere."""
+    return random.random_key(sample.sampling.seed, "walk") % 2**24 + sample.call.number * whole_blocks
+
+
+def _even_step(length: int) -> int:
+    """A step whose multiples spread evenly over an axis, and reach every index. It is odd, to reach every lane."""
+    return next(step for step in itertools.count(round(_GOLDEN * length)) if math.gcd(step, 2 * length) == 1)
 
 
 @elementwise
@@ -81,6 +116,7 @@ def _values(
     places: tuple[Array, ...],
     extent: Extent,
     data: _Data,
+    walk: _Walk,
     *,
     fmt: Format,
     out: Format,
@@ -96,8 +132,10 @@ def _values(
     placing = data.number + down + across
     row_bits = random.more_bits(xp, block_bits)
     column_bits = random.more_bits(xp, row_bits)
-    peak_row = xp.where(extent.peak_row < 0, _place(xp, placing, row_bits, height), extent.peak_row)
-    is_peak = (inner_row == peak_row) & (inner_column == _place(xp, placing, column_bits, width))
+    steps = walk.first_turn + down * walk.whole_across + across
+    peak_row = xp.where(walk.is_on, steps * walk.row_step % height, _place(xp, placing, row_bits, height))
+    peak_column = xp.where(walk.is_on, steps * walk.column_step % width, _place(xp, placing, column_bits, width))
+    is_peak = (inner_row == xp.where(extent.peak_row < 0, peak_row, extent.peak_row)) & (inner_column == peak_column)
 
     # Values are in units of the scale that a peak of the output's largest value has.
     peak_bits = random.more_bits(xp, column_bits)
