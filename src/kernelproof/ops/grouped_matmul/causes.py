@@ -7,9 +7,10 @@ import numpy as np
 
 from kernelproof.numerics.formats import Floats
 from kernelproof.numerics.tensor_spec import TensorSpec
+from kernelproof.ops import product_hypotheses as hypotheses
 from kernelproof.ops.evidence import Cause, Evidence, explain_by_position
 from kernelproof.ops.grouped_matmul.problem import BLOCK, BLOCK_MODES, GroupedMatmul
-from kernelproof.ops.product_hypotheses import FEWEST_SAMPLES, Inquiry, choose_values
+from kernelproof.ops.product_inquiry import FEWEST_SAMPLES, Inquiry, choose_values
 
 
 @np.errstate(all="ignore")
@@ -39,7 +40,7 @@ def _lost_terms(problem: GroupedMatmul, evidence: Evidence) -> Cause | None:
     positions = np.pad(np.arange(len(wrong.got))[:, None], ((0, 0), (0, 2)))
     as_batch = replace(evidence, wrong=replace(wrong, positions=positions), read=read)
     inquiry = Inquiry(problem.operands, problem.arithmetic, as_batch, np.array(list(places)))
-    return inquiry.lost_range() or inquiry.lost_tile()
+    return hypotheses.lost_range(inquiry) or hypotheses.lost_tile(inquiry)
 
 
 def _scaled_line(problem: GroupedMatmul, evidence: Evidence, operand: str, place: Mapping[str, int]) -> Floats:

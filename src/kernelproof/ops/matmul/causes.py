@@ -1,14 +1,17 @@
 """Why a matmul's values are wrong: choose some of them, and try on those the hypotheses that apply."""
 
+from collections.abc import Callable
+
 import numpy as np
 
+from kernelproof.ops import product_hypotheses as hypotheses
 from kernelproof.ops.base import Pass
 from kernelproof.ops.evidence import Cause, Evidence, explain_by_position
 from kernelproof.ops.matmul.epilogue import PLAIN
 from kernelproof.ops.matmul.problem import Matmul
 from kernelproof.ops.matmul.scaling import UNSCALED
 from kernelproof.ops.matmul.sparse_causes import wrong_index
-from kernelproof.ops.product_hypotheses import FEWEST_SAMPLES, Inquiry, choose_values
+from kernelproof.ops.product_inquiry import FEWEST_SAMPLES, Inquiry, choose_values
 
 
 @np.errstate(all="ignore")
@@ -23,24 +26,24 @@ def explain(problem: Matmul, evidence: Evidence) -> list[Cause]:
         return [misplaced]
     chosen = choose_values(wrong, problem.k)
     inquiry, count = Inquiry(problem.operands, problem.arithmetic, evidence, chosen), len(chosen)
-    hypotheses = [
-        inquiry.rounded_early,
-        inquiry.rounding_mode,
-        inquiry.lost_range,
-        inquiry.scalars,
-        inquiry.ignored_strides,
-        inquiry.transposed_output,
-        inquiry.narrowed_inputs,
-        inquiry.misplaced,
-        inquiry.counted_terms,
-        inquiry.few_bits,
+    likely: list[Callable[[Inquiry], Cause | None]] = [
+        hypotheses.rounded_early,
+        hypotheses.rounding_mode,
+        hypotheses.lost_range,
+        hypotheses.other_scalars,
+        hypotheses.ignored_strides,
+        hypotheses.transposed_output,
+        hypotheses.narrowed_inputs,
+        hypotheses.misplaced,
+        hypotheses.counted_terms,
+        hypotheses.few_bits,
     ]
     if inquiry.only_long_sums or count < FEWEST_SAMPLES:
-        hypotheses = [inquiry.counted_terms]
+        likely = [hypotheses.counted_terms]
         if not inquiry.only_long_sums and count >= FEWEST_SAMPLES / 2:
-            hypotheses.append(inquiry.narrowed_inputs)  # It has nothing to fit to the values, so it needs fewer.
-    cause = next(filter(None, (hypothesis() for hypothesis in [inquiry.flush, *hypotheses])), None)
-    return list(filter(None, (inquiry.index_overflow(), cause)))
+            likely.append(hypotheses.narrowed_inputs)  # It has nothing to fit to the values, so it needs fewer.
+    cause = next(filter(None, (hypothesis(inquiry) for hypothesis in [hypotheses.flush, *likely])), None)
+    return list(filter(None, (hypotheses.overflowing_index(inquiry), cause)))
 
 
 def _wrong_factor(evidence: Evidence) -> Cause | None:

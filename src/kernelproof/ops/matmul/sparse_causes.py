@@ -7,7 +7,7 @@ import numpy as np
 from kernelproof.numerics.formats import Floats
 from kernelproof.ops.evidence import Cause, Evidence
 from kernelproof.ops.matmul.problem import Matmul
-from kernelproof.ops.product_hypotheses import FEWEST_SAMPLES, Inquiry, choose_values
+from kernelproof.ops.product_inquiry import FEWEST_SAMPLES, Inquiry, choose_values
 
 _SAMPLES = 256  # More than other hypotheses need, since an index is fitted for each value of each pattern.
 _PATTERNS = [*itertools.combinations(range(4), 2), *itertools.combinations(range(4), 1)]

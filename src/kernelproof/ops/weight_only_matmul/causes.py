@@ -10,8 +10,9 @@ from numpy.typing import NDArray
 
 from kernelproof.numerics.formats import Floats
 from kernelproof.numerics.tensor_spec import TensorSpec, Triple, matrices
+from kernelproof.ops import product_hypotheses as hypotheses
 from kernelproof.ops.evidence import WHOLE, Cause, Evidence
-from kernelproof.ops.product_hypotheses import FEWEST_SAMPLES, Inquiry, choose_values
+from kernelproof.ops.product_inquiry import FEWEST_SAMPLES, Inquiry, choose_values
 from kernelproof.ops.weight_only_matmul.numpy_kernel import unpacked
 from kernelproof.ops.weight_only_matmul.problem import WeightOnlyMatmul
 from kernelproof.ops.weight_only_matmul.samples import POWERS
@@ -52,15 +53,15 @@ def explain(problem: WeightOnlyMatmul, evidence: Evidence) -> list[Cause]:
             _misreading(problem, inquiry, columns)
             or _one_misread_value(inquiry, "weight", columns.integers, columns.scales)
             or _one_misread_value(inquiry, "zero point", columns.zeros, -columns.scales)
-            or inquiry.rounding_mode()
-            or inquiry.lost_range()
-            or inquiry.lost_tile()
-            or inquiry.misplaced()
+            or hypotheses.rounding_mode(inquiry)
+            or hypotheses.lost_range(inquiry)
+            or hypotheses.lost_tile(inquiry)
+            or hypotheses.misplaced(inquiry)
         )
         # By this call, exact ones have shown that each weight is read rightly. What is left is the sum's rounding.
         if not cause and evidence.sample and evidence.sample.call.distribution == POWERS:
-            cause = inquiry.few_bits("partials=")
-    return list(filter(None, (inquiry.index_overflow(), cause)))
+            cause = hypotheses.few_bits(inquiry, "partials=")
+    return list(filter(None, (hypotheses.overflowing_index(inquiry), cause)))
 
 
 def _misreading(problem: WeightOnlyMatmul, inquiry: Inquiry, columns: _Columns) -> Cause | None:
