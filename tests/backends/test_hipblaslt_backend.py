@@ -269,7 +269,7 @@ def test_with_no_device_nothing_is_run(cli):
 def test_settings_keep_the_case_of_a_path():
     settings = Settings(1).changed_by("Library=/My Build/lib,workspace=1MiB", takes_library=True)
     assert (str(settings.library), settings.workspace_bytes) == ("/My Build/lib", 1 << 20)
-    with pytest.raises(InputError, match="is no setting; give workspace"):
+    with pytest.raises(InputError, match="is not a setting; give workspace"):
         Settings(1).changed_by("library=/opt/rocm", takes_library=False)
 
 

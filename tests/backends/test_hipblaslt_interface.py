@@ -229,12 +229,12 @@ def test_the_bench_command_of_a_row_major_problem_is_that_of_its_transpose():
 @pytest.mark.parametrize(
     ("keys", "limit"),
     [
-        ("beta=1,layout=nnnt", "C only in the order of the output"),
-        ("beta=1,layout=nntn", "C only in the order of the output"),
+        ("beta=1,layout=nnnt", "C only in the output's memory order"),
+        ("beta=1,layout=nntn", "C only in the output's memory order"),
         ("dtype=i8,out=i8,alpha=0.5", "whole numbers"),
         ("dtype=i8,out=i8,layout=ntt,alpha_vector=1", "whole numbers"),
-        ("dtype=f16,acc=f16", "does not add in f16"),
-        ("dtype=f4e2m1,scale=mx,layout=nt", "packed"),
+        ("dtype=f16,acc=f16", "does not accumulate in f16"),
+        ("dtype=f4e2m1,scale=mx,layout=nt", "only with pack=1"),
         ("dtype=f6e2m3,scale=mx,layout=nt,pack=1,lda=+1", "whole FP6 values"),
         ("dtype=f8e4m3,scale=1x128", "no 1x128 scales"),
         ("dtype=f8e4m3,scale=mx,layout=nt,swizzle=128x4", "in the order 128x4"),

@@ -128,4 +128,4 @@ def _refuse(problem: Matmul, on_gpu: bool) -> None:
     ):
         raise Unsupported("the triton backend has scales for tensors and rows, a bias and ReLU, and no other epilogue")
     if not arithmetic.alpha:
-        raise Unsupported("the triton backend has no short cut for alpha=0")
+        raise Unsupported("the triton backend does not skip the product when alpha=0")

@@ -36,15 +36,15 @@ def _limits(problem: Matmul) -> dict[str, bool]:
     arithmetic, epilogue = problem.arithmetic, problem.epilogue
     pairs = list(zip(arithmetic.dtypes, problem.scalings, strict=True))
     return {
-        "takes FP4 packed, and no FP6": any(
+        "takes FP4 only with pack=1, and has no FP6": any(
             fmt.kind == "f6" or (fmt.kind == "f4" and not each.packed) for fmt, each in pairs
         ),
-        "takes MX and NVFP4 scales in the order 128x4": any(
+        "takes MX and NVFP4 scales only with swizzle=128x4": any(
             each.mode in ("mx", "nvfp4") and each.swizzle != "128x4" for _, each in pairs
         ),
-        "saturates FP8 outputs, and no others": problem.saturate != (arithmetic.out.kind == "f8"),
+        "always saturates FP8 outputs, and never other types": problem.saturate != (arithmetic.out.kind == "f8"),
         f"has no {epilogue.act}": epilogue.act not in ("none", "relu", "gelu_tanh"),
-        "has an aux of values only for GELU": bool(epilogue.aux) and epilogue.act != "gelu_tanh",
+        "stores the activation's argument in aux only for GELU": bool(epilogue.aux) and epilogue.act != "gelu_tanh",
     }
 
 

@@ -130,7 +130,7 @@ def _matrix(problem: Matmul, name: str, size: tuple[int, int], fmt: Format, scal
 def _refuse(problem: Matmul, limits: Limits) -> None:
     refusals = {
         "takes only matrices with a leading dimension": any(set(problem.views(name)) - _VIEWS for name in _MATRICES),
-        f"does not add in {problem.acc}": problem.acc is BF16 or (problem.acc is F64) != (problem.dtype is F64),
+        f"does not accumulate in {problem.acc}": problem.acc is BF16 or (problem.acc is F64) != (problem.dtype is F64),
         **limits(problem),
     }
     for what in (text for text, holds in refusals.items() if holds):
@@ -144,7 +144,7 @@ def _blas_limits(problem: Matmul, limits: Limits) -> dict[str, bool]:
     return {
         "has no 2:4 sparsity": problem.sparse != "none",
         **limits(problem),
-        "sums the output only after an activation's gradient": epilogue.dbias == "d" and not epilogue.backward,
+        "has dbias=d only with backward=1": epilogue.dbias == "d" and not epilogue.backward,
         "has a bias only along the output's contiguous axis": has_vector and epilogue.bias_axis != down,
         "has a vector of alphas only for a column-major output": problem.alpha_vector and down == "n",
     }

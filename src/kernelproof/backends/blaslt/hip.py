@@ -51,16 +51,16 @@ def _limits_of_types(problem: Matmul) -> dict[str, bool]:
     has_float_factors = arithmetic.scaled_inputs or problem.scale_c or problem.scale_d or not has_whole_scalars
     return {
         # Only the leading dimension of a C in the other order reaches the kernel.
-        "takes C only in the order of the output": problem.is_column_major("c") != problem.is_column_major("out"),
-        "does not add in f16": arithmetic.acc is F16,
-        "takes FP4 and FP6 packed": any(not scaling.packed for _, _, scaling in narrow),
+        "takes C only in the output's memory order": problem.is_column_major("c") != problem.is_column_major("out"),
+        "does not accumulate in f16": arithmetic.acc is F16,
+        "takes FP4 and FP6 only with pack=1": any(not scaling.packed for _, _, scaling in narrow),
         "takes only strides of whole FP6 values": any(
             stride_bytes * 8 % fmt.bits
             for side, fmt, _ in narrow
             for stride_bytes in (problem.steps(side).line, problem.steps(side).batch)
         ),
         "scales an i8 output only by whole numbers": arithmetic.out is I8 and bool(has_float_factors),
-        "saturates FP8 outputs, and no others": problem.saturate != (arithmetic.out.kind == "f8"),
+        "always saturates FP8 outputs, and never other types": problem.saturate != (arithmetic.out.kind == "f8"),
     }
 
 

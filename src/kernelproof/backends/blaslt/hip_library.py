@@ -88,7 +88,9 @@ class HipLibrary(Library):
         """Put a problem in the library's terms. Raise Unsupported if kernelproof cannot, whatever kernels there are."""
         gemm = HIPBLASLT.gemm_of(problem)
         if gemm.has_block_scales and self.chip.name.startswith("gfx125"):
-            raise Unsupported("on this chip the library takes block scales in an order that kernelproof does not have")
+            raise Unsupported(
+                "on this chip the library takes block scales in a swizzle that kernelproof does not support"
+            )
         return gemm
 
     def plan(self, gemm: Gemm, workspace_bytes: int) -> Plan:
@@ -116,7 +118,7 @@ class HipLibrary(Library):
                     return solution
         raise Unsupported(
             f"hipBLASLt {self.version} has no solution {index} for this problem on {self.chip.name}; "
-            "an index holds only for its own build"
+            "a solution index is valid only for the build that it came from"
         )
 
     def as_computed(self, plan: Plan, index: int) -> Gemm:

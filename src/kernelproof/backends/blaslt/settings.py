@@ -31,5 +31,5 @@ class Settings:
                 settings = replace(settings, library=Path(value).expanduser())
             else:
                 known = "library=PATH, workspace=32MiB" if takes_library else "workspace=32MiB"
-                raise InputError(f"{part[:80]!r} is no setting; give {known}, or threads=1 to {_MOST_THREADS}")
+                raise InputError(f"{part[:80]!r} is not a setting; give {known}, or threads=1 to {_MOST_THREADS}")
         return settings

@@ -116,7 +116,7 @@ class _Dynamic(_Compiled):
             found = super().__call__(*operands, grad=grad, **keywords)
         except Exception as error:
             if self._is_foreign and not self._has_worked and not is_fault(error):
-                raise Unsupported("the compiler takes no dynamic shapes") from error
+                raise Unsupported("the compiler does not support dynamic shapes") from error
             raise
         self._has_worked = True
         return found
