@@ -55,7 +55,10 @@ class FuzzReport:
         self._print_reasons([each for each in run.results if each.outcome is Outcome.XFAILED], "known", most=None)
         self._print_reasons([each for each in run.results if each.outcome in UNCHECKED], "not checked", _MOST_REASONS)
         counts = summary(collections.Counter(result.outcome for result in run.results))
-        line = f"{counted(len(wrong), 'finding')}, and {len(cheaper):,} of cheaper arithmetic; {counts}; see {folder}"
+        line = (
+            f"{counted(len(wrong), 'finding')}, and {len(cheaper):,} that a declaration would allow; {counts}; "
+            f"see {folder}"
+        )
         self._out.print(in_a_log(line), style="bold green" if code is ExitCode.GOOD else "bold red")
         if code is ExitCode.NOTHING_RUN:
             idle = ", ".join(idle_suites(run.results) or run.plan)
@@ -91,6 +94,6 @@ def progress(checked: int, refused: int, seconds: float, seen: Seen, findings: i
     kernels = f"{counted(seen.kernels, 'kernel')}, " if seen.kernels else ""
     return (
         f"{counted(checked, 'problem')} checked in {seconds:,.0f} s ({checked / max(seconds, 1e-3):,.0f} a second), "
-        f"{refused:,} refused; seen {kernels}{seen.pairs:,} pairs and {seen.triples:,} triples of kinds; "
-        f"{counted(findings, 'finding')}"
+        f"{refused:,} refused; covered {kernels}{seen.pairs:,} pairs and {seen.triples:,} triples "
+        f"of problem features; {counted(findings, 'finding')}"
     )

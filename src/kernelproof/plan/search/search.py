@@ -72,7 +72,7 @@ class Search:
             self._left.remove(explorer)
             name = explorer.space.op.name
             if not any(each.count or each in self._left for each in self.explorers if each.space.op.name == name):
-                raise InputError(f"no problem of {name} has those keys: {explorer.why_none}")
+                raise InputError(f"no {name} problem can be drawn with those keys: {explorer.why_none}")
         return None
 
     @property

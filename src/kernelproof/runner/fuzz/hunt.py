@@ -23,7 +23,7 @@ _COST_OF_A_LIMIT = 100  # A problem that costs more gets more than the time limi
 _MOST_LIMITS = 20
 _NUMBERS = re.compile(r"\d+")
 _OUT_OF_TIME = "the search's time ended before this check did"
-_NEEDS_ANOTHER_PROCESS = "its rule gives it another backend or other variables, which a search cannot"
+_NEEDS_ANOTHER_PROCESS = "a rule gives it another backend or other environment variables, which fuzz cannot apply"
 
 
 @dataclass(frozen=True, slots=True)
