@@ -87,7 +87,7 @@ def test_a_suite_skips_what_a_backend_does_not_claim_and_all_skipped_is_not_gree
     done = cli("run", "smoke", *mine("never"))
     assert done.returncode == 3
     assert "skipped 28: not mine" in done.stdout
-    assert "skipped 2: the kernel takes no c, alpha, beta" in done.stdout
+    assert "skipped 2: the kernel has no parameter for c, alpha, beta" in done.stdout
 
 
 @pytest.mark.slow
@@ -116,7 +116,7 @@ def test_a_failure_is_compared_with_a_base_backend(cli, mine):
 
 def test_a_pass_without_guards_says_so(cli, mine, tmp_path):
     assert "passed 1: the kernel takes no `out`" in cli("run", TINY, *mine("by_size"), "--out", "run").stdout
-    assert "no guards" in journal(tmp_path / "run")[0]["reason"]
+    assert "no guard bands" in journal(tmp_path / "run")[0]["reason"]
 
 
 @pytest.mark.slow

@@ -128,7 +128,7 @@ def test_the_host_has_the_last_word_on_a_failing_value(fused_check, fused_engine
     monkeypatch.setattr(fused_engine.xp, "matmul", lambda x, y: 2 * (x @ y))
     try:
         verdict = fused_check(product, LINE, seed=1)
-        assert (verdict.passed, "right when the host solves" in verdict.note) == (True, True)
+        assert (verdict.passed, "the reference on the CPU shows" in verdict.note) == (True, True)
     finally:
         table_cache.clear()
 

@@ -90,9 +90,9 @@ def test_a_norm_in_f32_that_scales_its_rows_passes_and_the_bound_stays_tight(fac
     [
         ("layer_norm:rows=3,cols=9,dtype=f16", "f32 holds the square of any f16"),
         ("batch_norm:n=3,c=2,size=9,running=1", "running_var would be out of range"),
-        ("attention:len=3,dim=4,scale=2", "it takes a scale between 0 and 1"),
-        ("matmul:m=3,n=3,k=3", "it takes an alpha between 0 and 7/8"),
-        ("matmul:m=3,n=3,k=3,dtype=f16,out=f32,alpha=0.5", "leave no room"),
+        ("attention:len=3,dim=4,scale=2", "only a scale between 0 and 1"),
+        ("matmul:m=3,n=3,k=3", "only an alpha between 0 and 7/8"),
+        ("matmul:m=3,n=3,k=3,dtype=f16,out=f32,alpha=0.5", "it cannot be checked with"),
         ("matmul:m=3,n=3,k=3,dtype=i8", "they need inputs of 16 bits or more"),
     ],
 )

@@ -93,7 +93,9 @@ def test_a_statistic_too_long_for_the_promise_says_which_loss_shows():
     problem = parse_problem("rms_norm:rows=1,cols=4096,dtype=bf16,partials=bf16")
     verdict = check(numpy_kernel.kernel(problem), problem)
     assert verdict.passed
-    assert "left out: data on which any 32 lost terms show (that takes too many calls; 160 in a row do" in verdict.note
+    assert (
+        "left out: data on which any 32 lost terms show (that takes too many calls; a loss of 160 terms" in verdict.note
+    )
     assert check(miscounting(problem, "variance", slice(1000, 1160)), problem).wrong
 
 

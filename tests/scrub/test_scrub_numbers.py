@@ -228,7 +228,7 @@ def test_our_own_diagnosis_stays(what, tmp_path):
         "  bound   estimated; 9 of 10 values would show a relative error of 1.7% in out0, 4.1e-06 in dx",
         "  bound   estimated; ties leave 12% of out1 free; any value will do for 3.1% of out2",
         "  also    wrong values in out1, out2",
-        "  note    only the example's values were tried in x1, x2: give a domain in inputs= for others",
+        "  note    only the example's values were tried in x1, x2: to try other values, give a domain in inputs=",
         "FAILED rms_norm(bf16[40,64], f32[64], f32[])",
         '  rerun   kernelproof.check(kernel, p.at(rows=12, x1_dim1=40, dtype="f32"), device="cpu", seed=0)',
         "wrong: and 1,212 more; all of them, and no right one, have BLOCK=32, num_stages=3",

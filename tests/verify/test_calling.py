@@ -142,7 +142,7 @@ def test_a_kernel_that_exits_has_crashed():
 
 
 def test_a_signature_that_does_not_fit_gets_a_hint():
-    assert "the call is kernel(a, b); name the output `out`" in check(lambda a, b, c: None, SMALL).cause
+    assert "the call kernel(a, b); name the output parameter `out`" in check(lambda a, b, c: None, SMALL).cause
     assert check(lambda a, b: len(3), SMALL).cause is None
 
 

@@ -96,7 +96,7 @@ def test_calls_on_which_the_reference_raises_are_named_with_its_error(torch):
 def test_calls_that_a_domain_rules_out_are_named(torch):
     verdict = kernelproof.check(torch.neg, kernelproof.define(torch.neg, inputs={"x": "f32[8,8] positive"}))
     assert verdict.reason.endswith(": ordinary and special values")
-    assert "left out: zeros, NaN and Inf (the inputs' domains" in verdict.note
+    assert "left out: zeros, NaN and Inf (no input's domain" in verdict.note
 
 
 def data_of_each_call(reference, spec, **options):

@@ -121,7 +121,7 @@ def test_a_defined_problem_is_batch_invariant_along_its_first_free_size():
         (LINE, "determinstic", "unknown requirement 'determinstic'"),
         (LINE, "graph", "only a GPU has graphs"),
         (LINE, "bounds no-bounds", "keep one"),
-        ("matmul:m=1,n=8,k=8", "batch-invariant", "give m from 2"),
+        ("matmul:m=1,n=8,k=8", "batch-invariant", "make m 2 or more"),
         ("batch_norm:n=2,c=4,size=8", "batch-invariant", "no batch whose entries are independent"),
     ],
 )
@@ -184,7 +184,7 @@ def test_a_cache_that_goes_by_the_identity_of_an_array_is_named():
     def kernel(a, b):
         return a @ packed.setdefault(id(b), (b, b.copy()))[1]
 
-    assert "the same object has new values" in check(kernel, "matmul:m=20,n=20,k=20").cause
+    assert "the tensor's values have changed" in check(kernel, "matmul:m=20,n=20,k=20").cause
 
 
 def test_a_kernel_may_change_the_shape_of_what_it_is_given():

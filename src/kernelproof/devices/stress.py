@@ -56,7 +56,7 @@ class Stressor:
         """The kinds of stress that this device should have and does not, each with the reason."""
         if not self.device.is_gpu:
             return {}
-        return {"another stream, dirty memory and load": "they need the run-time compiler"}
+        return {"another stream, dirty memory and load": "they need NVRTC or hipRTC"}
 
     @contextlib.contextmanager
     def call(self, stress: Stress, patience_s: float) -> Iterator[None]:

@@ -78,20 +78,20 @@ class Caller:
         if not lacking and self._problem.kernel_names_every_output and not self._takes_any:
             lacking = [name for name in self._outputs[1:] if name not in self._parameters]
         if lacking:
-            return f"the kernel takes no {', '.join(lacking)}"
+            return f"the kernel has no parameter for {', '.join(lacking)}, which this problem needs"
         named = {*self._keywords, *self._outputs, GRAD}
         needed = sum(
             each.default is each.empty and name not in named and each.kind <= each.POSITIONAL_OR_KEYWORD
             for name, each in self._parameters.items()
         )
         if needed > len(self._positional):
-            return f"the kernel is no {self._problem.name}: it takes {needed} operands"
+            return f"the kernel needs {needed} operands, but {self._problem.name} passes only {len(self._positional)}"
         return None
 
     def signature_advice(self, arrays: Mapping[str, Array]) -> str | None:
         """What to change, if the kernel's signature does not fit the call."""
         keywords = [name for name in (*arrays, *self._scalars) if name not in self._unnamed]
-        return self._misfit(self._positional, keywords, "name the output `out`")
+        return self._misfit(self._positional, keywords, "name the output parameter `out` if there is one")
 
     def source(self, output: str) -> str:
         """Python text that defines `kernel`, which calls `function` as we do and returns one output."""
@@ -138,7 +138,10 @@ class Caller:
             inspect.Signature(list(self._parameters.values())).bind(*positional, **dict.fromkeys(keywords))
         except TypeError:
             call = ", ".join([*positional, *(f"{name}=" for name in keywords)])
-            return f"the call is kernel({call}); {about_outputs}, and give other parameters defaults"
+            return (
+                f"the signature does not fit the call kernel({call}); {about_outputs}, "
+                "and give each parameter that is not in this call a default"
+            )
         return None
 
 

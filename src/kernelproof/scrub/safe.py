@@ -229,7 +229,8 @@ _DEFINED = (
     ("also", rf"{START}(?<=  )also    wrong values in (?P<it>{_OPERAND}(?:, {_OPERAND})*+)$"),
     (
         "example",
-        rf"\b(?:tried in|the values of) {_OPERAND}(?:, {_OPERAND})*+(?=: give a domain|; |, since| were varied)",
+        rf"\b(?:tried in|the values of) {_OPERAND}(?:, {_OPERAND})*+"
+        r"(?=: (?:to try other values, )?give a domain|; |, since| were varied)",
     ),
     ("unchecked", rf"\b{_OPERAND}(?:, {_OPERAND})*+ went UNCHECKED"),
     (r"\]\)", rf"(?<=\w)\({_TENSOR}(?:, {_TENSOR})*+\)"),  # The arguments of `assert_matches`.

@@ -119,7 +119,7 @@ def _special_values(found: Mismatches, *, has_sentinel: bool) -> list[Cause]:
             is_clamped & np.isinf(due).any(),
         ),
         (
-            Cause.named("NaN or Inf is swallowed", ": the output is finite where it must not be"),
+            Cause.named("NaN or Inf is swallowed", ": the output is finite where the right result is NaN or Inf"),
             np.isfinite(got) & ~np.isfinite(due),
         ),
         (

@@ -30,9 +30,13 @@ from kernelproof.verify.trust import require_trust
 from kernelproof.verify.verdict import Findings, Verdict, failed_verdict, with_note
 
 _REPEATS_FOR_A_RACE = 100
-_WIDER_BOUND = "a formula that is slightly wrong may pass with partials declared too, so declare it only if it is true"
+_WIDER_BOUND = (
+    "a formula that is slightly wrong may also pass with partials declared, "
+    "so declare it only if the kernel does round its partial results"
+)
 _INTERPRETED = (
-    "Triton's interpreter gives garbage for arithmetic on bf16; widen as you load, or check f16 and f32 there"
+    "Triton's interpreter gives garbage for arithmetic on bf16; convert to f32 after tl.load, "
+    "or check only f16 and f32 in the interpreter"
 )
 
 

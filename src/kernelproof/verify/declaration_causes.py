@@ -15,7 +15,9 @@ from kernelproof.verify.failure import Failure
 from kernelproof.verify.verdict import Findings
 
 _SHOWN_OTHERWISE = ("subnormals", "stream")  # Declarations whose lack has a cause of its own.
-_DOUBT = "; a wrong formula may too, as that bound is far wider, so first let the reference round where the kernel does"
+_DOUBT = (
+    "; that bound is far wider and may hide a wrong formula, so first make the reference round where the kernel does"
+)
 
 
 def with_declaration_causes(

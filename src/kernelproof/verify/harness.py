@@ -166,7 +166,10 @@ class Harness:
         if state.failure is None:
             failure = examine(self._operands, sample, samples.previous, outputs)
             if failure is None:
-                self._slow_path = "the GPU found wrong values that are right when the host solves the call"
+                self._slow_path = (
+                    "the comparison on the GPU found wrong values, "
+                    "but the reference on the CPU shows that they are right"
+                )
                 self._record_pass(state, sample)
                 return
             outputs.clear()  # The replays may need that memory.

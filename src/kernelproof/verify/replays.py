@@ -24,7 +24,7 @@ _READS_AROUND = Cause.named(
     "memory around an input is read", ": the output is right once the padding and the guard bands hold zeros"
 )
 _CACHES_BY_IDENTITY = Cause.named(
-    "stale", ": it keeps something for each tensor object, and misses that the same object has new values"
+    "stale", ": the kernel caches something for each tensor object, and misses that the tensor's values have changed"
 )
 _ON_DEFAULT_STREAM = Cause.named(
     "it does not wait for the current stream",
@@ -41,7 +41,7 @@ _NO_WAIT_AFTER = Cause.named(
 )
 _READS_SHARED = Cause.named(
     "it reads shared memory that it has not written",
-    ": it is right if that memory holds zeros, and wrong if NaN and Inf",
+    ": it is right if that memory holds zeros, and wrong if it holds NaN and Inf",
 )
 _READS_SCRATCH = Cause.named(
     "it reads scratch memory that it has not written",

@@ -35,7 +35,9 @@ def pass_reason(
 def pass_note(unguarded: Sequence[str], left_out: Sequence[LeftOut], slow_path: str) -> str | None:
     notes = []
     if unguarded:
-        notes.append(f"the kernel takes no `{unguarded[0]}`, so the output had no guards and no set layout")
+        notes.append(
+            f"the kernel takes no `{unguarded[0]}`, so the output had no guard bands and could have any layout"
+        )
     if left_out:
         by_reason: dict[str, list[str]] = {}
         for each in left_out:
@@ -51,7 +53,7 @@ def slow_path_note(why: str) -> str:
 
 
 def inconclusive(problem: Problem, output: str) -> str:
-    way_out = "give scalars that keep the results in range, or declare less"
+    way_out = "give scalars that keep the results in range, or remove a declaration that widens the bound"
     if problem.op.has_torch_reference:
         way_out = "keep the inputs where the reference is accurate, or let it compute in f32"
     return f"inconclusive: zeros or a negated {'result' if output == 'out' else output} would pass; {way_out}"

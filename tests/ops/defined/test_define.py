@@ -294,7 +294,7 @@ def test_an_input_may_be_scratch_but_its_guards_stay():
         (lambda x, w: (x * w, x), "returned 2 new values"),
         (lambda x, w: (x * w).double(), "the type float64"),
         (lambda x, w: (x * w)[1:], "shape"),
-        (lambda x: x, "the call is kernel(x, w)"),
+        (lambda x: x, "does not fit the call kernel(x, w)"),
     ],
 )
 def test_a_bad_call_is_explained(kernel, said):
@@ -391,7 +391,7 @@ def test_a_verdict_says_how_much_ties_leave_unchecked_and_their_values_can_be_ch
 @pytest.mark.parametrize(
     ("kernel", "way_out"),
     [
-        (lambda x, y: None, "name the output `out`"),
+        (lambda x, y: None, "name the output parameter `out`"),
         (lambda x: None, "return the result, or take `out`"),
         (lambda x: x.mul_(2), "mutates="),
     ],

@@ -200,7 +200,7 @@ def test_running_statistics_are_checked():
         (lambda x, at: x.narrow(0, at, 0), {"example": (torch.rand(9), torch.tensor(3))}, "out is empty"),
         (torch.sin, {"example": (1.0,)}, "no tensor"),
         (torch.sin, {"example": torch.ones(3, dtype=torch.complex64)}, "is of complex64"),
-        (torch.sin, {"example": torch.ones(3, device="meta")}, "no dense tensor with values"),
+        (torch.sin, {"example": torch.ones(3, device="meta")}, "not a dense tensor that holds data"),
         (lambda x: x, {"inputs": {"y": "finite"}}, "unknown input 'y'"),
         (lambda x: x, {"inputs": {"x": "bf16[a,b]"}}, "the example is f32[9,4]"),
         (lambda x: x, {"inputs": {"x": "f32[a,a]"}}, "its shape comes to (9, 9)"),

@@ -235,7 +235,7 @@ def test_exactly_the_unread_elements_are_poisoned(reference, unread):
 
 def test_a_finite_input_is_not_poisoned_and_the_note_says_so():
     verdict = check(lambda x: x[:, 1:] + 0 * x[:, :1], define(lambda x: x[:, 1:] + 0, {"x": "f32[rows,cols] finite"}))
-    assert (verdict.passed, "NaN in unread elements (the inputs' domains" in verdict.note) == (True, True)
+    assert (verdict.passed, "NaN in unread elements (no input's domain" in verdict.note) == (True, True)
 
 
 @pytest.mark.slow

@@ -286,7 +286,7 @@ def chunked(q, k, v, g, factor=1.0, carries=True):
 def test_a_chunked_kernel_passes_against_its_recurrence_and_a_small_error_does_not(dtype, factor):
     inputs = {"q": "bf16[t,16]", "k": "bf16[t,16]", "v": "bf16[t,n]", "g": "f32[t] -0.3..0"}
     problem = define(recurrent, inputs=inputs, sizes={"t": 40, "n": 32}, free="n").at(dtype=dtype)
-    assert "left out: NaN and Inf (a kernel that takes a recurrence in chunks" in check(chunked, problem).note
+    assert "left out: NaN and Inf (a correct kernel that computes a recurrence" in check(chunked, problem).note
     assert "too large" in check(lambda *each: chunked(*each, factor), problem).cause
     assert not check(lambda *each: chunked(*each, carries=False), problem)
 

@@ -108,7 +108,7 @@ def test_what_is_computed_in_an_unsorted_order_gets_a_way_out():
         return x.topk(4, sorted=False).values.softmax(1)
 
     verdict = check(reference, define(reference, inputs={"x": "f32[9,40] finite"}))
-    assert (verdict.passed, "sort it by index" in verdict.note) == (False, True)
+    assert (verdict.passed, "sort the result of topk by index" in verdict.note) == (False, True)
 
 
 @pytest.mark.parametrize("pick", [torch.nanmedian, torch.mode])

@@ -33,7 +33,7 @@ _NEEDED_TURNS = 14  # Of extreme rows. The last of them has the falling stairs.
 _STAIR_WIDTH = 16  # In keys: the smallest tile of a matrix unit.
 _LEAST_DIM_FOR_STAIRS = 8
 _MANY = 512  # With so many distinct rows, and so many keys, the errors together show a truncating cast.
-_INF_IN_GRADIENTS = LeftOut("Inf", "a gradient would hold Inf - Inf")
+_INF_IN_GRADIENTS = LeftOut("Inf", "the gradient would compute Inf - Inf")
 
 
 class Codes(NamedTuple):
@@ -104,11 +104,11 @@ def stair_width(problem: Attention) -> int:
 def why_no_stairs(problem: Attention) -> str | None:
     """Why no row's logits may rise or fall by thousands, or None if they may."""
     if problem.dim < _LEAST_DIM_FOR_STAIRS:
-        return f"it needs a dim of {_LEAST_DIM_FOR_STAIRS}"
+        return f"that data needs a dim of {_LEAST_DIM_FOR_STAIRS} or more"
     if problem.logits is F16:
-        return "logits=f16 cannot hold it"
+        return "such logits overflow with logits=f16"
     if problem.backward and (problem.rounds_logits or problem.tf32):
-        return "logits that are rounded anew for the gradient may overflow on it"
+        return "a backward kernel that recomputes rounded logits may overflow on that data"
     return None
 
 
@@ -154,7 +154,7 @@ def _stairs_left_out(problem: Attention) -> Iterator[LeftOut]:
     if reason := why_no_stairs(problem):
         yield LeftOut(what, reason)
     elif stair_width(problem) > _STAIR_WIDTH:
-        yield LeftOut(what, f"so many keys leave room for one in every {stair_width(problem)}")
+        yield LeftOut(what, f"with so many keys, the data has a new maximum only in every {stair_width(problem)}")
 
 
 def _special_distributions(problem: Attention, codes: Codes) -> list[str]:

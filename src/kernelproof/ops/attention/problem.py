@@ -122,7 +122,7 @@ class Attention(Layer, padded=("q", "k", "v", GRAD), others=("mask", "out", "dq"
 
     def check_keys(self) -> None:
         if not (self.heads and self.kv_heads and self.kv_len and self.dim and self.v_dim):
-            raise InputError("only batch and len may be 0; give the other sizes from 1, kv_len too")
+            raise InputError("only batch and len may be 0; make every other size 1 or more, including kv_len")
         if self.heads % self.kv_heads:
             raise InputError(f"kv_heads={self.kv_heads} does not divide heads={self.heads}; give a number that does")
         if self.broadcast and self.kv_heads != 1:
@@ -143,7 +143,10 @@ class Attention(Layer, padded=("q", "k", "v", GRAD), others=("mask", "out", "dq"
 
     def _check_masked_rows(self) -> None:
         if self.masked_rows and not (self.mask != "none" and "q" in self.mask_axes):
-            raise InputError("masked_rows=1 needs a mask with an axis q; give mask=bool, or leave it out")
+            raise InputError(
+                "masked_rows=1 needs a mask that varies along the queries (q in mask_axes); give mask=bool, "
+                "or leave it out"
+            )
 
     @property
     def reach(self) -> int | None:

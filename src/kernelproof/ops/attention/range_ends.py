@@ -21,16 +21,16 @@ def extreme_calls(problem: Attention) -> Iterator[Extreme | LeftOut]:
     top = top_exponent(problem.dtype)
     half = (top + 1) // 2
     if not 0 < abs(problem.scale) <= _MOST_SCALE:
-        yield LeftOut(HUGE_PRODUCT, "it takes a scale between 0 and 1 to bring that into range")
+        yield LeftOut(HUGE_PRODUCT, "only a scale between 0 and 1 brings such a product back into range")
     elif problem.backward and (problem.rounds_logits or problem.tf32):
-        yield LeftOut(HUGE_PRODUCT, "logits that are rounded anew for the gradient may overflow on it")
+        yield LeftOut(HUGE_PRODUCT, "a backward kernel that recomputes rounded logits may overflow on that data")
     else:
         of_q, of_k = (half - exponent for exponent in _leading_exponents(problem))
         yield Extreme(HUGE_PRODUCT, {"q": of_q, "k": of_k, "dq": of_k, "dk": of_q})
     if not problem.backward:
         yield Extreme(HUGE_VALUES, {"v": top, "out": top})
     elif problem.dtype is F16:
-        yield LeftOut(HUGE_VALUES, "f16 has no room for the gradients")
+        yield LeftOut(HUGE_VALUES, "the gradients would not fit f16's range")
     else:
         yield Extreme(HUGE_VALUES, {"v": top, GRAD: -half, "dq": top - half, "dk": top - half, "dv": -half})
 

@@ -24,7 +24,9 @@ def special_calls(problem: Conv) -> tuple[list[str], list[LeftOut]]:
     distributions, left_out, is_f16 = [NAN, INF], [], problem.dtype is F16
     if problem.backward:
         if is_f16:
-            left_out += [LeftOut(what, "only a forward problem has them") for what in (LARGE, SUBNORMAL)]
+            left_out += [
+                LeftOut(what, "in f16 they are checked only in the forward pass") for what in (LARGE, SUBNORMAL)
+            ]
         else:
             distributions.append(LARGE)
         if problem.differentiated != ("x",) and math.prod(problem.output_size) >= _FEWEST_POSITIONS_FOR_PEAKS:
@@ -39,7 +41,8 @@ def special_calls(problem: Conv) -> tuple[list[str], list[LeftOut]]:
         distributions.append(SUBNORMAL)
     elif is_f16:  # A transform's own values may pass through f16, so it is not taken to the ends of that range.
         left_out += [
-            LeftOut(what, "a transform may lose them; algo=direct has them") for what in ("overflow", SUBNORMAL)
+            LeftOut(what, "a correct Winograd or FFT kernel may lose them; give algo=direct to check them")
+            for what in ("overflow", SUBNORMAL)
         ]
     return distributions, left_out
 

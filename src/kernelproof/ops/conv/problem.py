@@ -76,9 +76,11 @@ class Conv(Layer, padded=("x", "w", GRAD), others=("bias", "out", "dx", "dw", "d
     def check_keys(self) -> None:
         for name in _PER_AXIS:
             if len(self.values[name]) not in (1, len(self.size)):
-                raise InputError(f"{name} has other axes than size={self.size}; give one number, or one for each")
+                raise InputError(
+                    f"{name} and size={self.size} differ in their number of axes; give one number, or one for each axis"
+                )
         if not all((self.c, self.k, self.groups, *self.size, *self.filter, *self.stride, *self.dilation)):
-            raise InputError("only n and paddings may be 0; give the others from 1")
+            raise InputError("only n and paddings may be 0; make every other size 1 or more")
         if self.c % self.groups or self.k % self.groups:
             raise InputError(f"groups={self.groups} does not divide both c and k; give a number that does")
         extras = zip(self.per_axis("output_padding"), self.per_axis("stride"), self.per_axis("dilation"), strict=True)

@@ -24,6 +24,6 @@ def suite(problem: Defined, name: str, *, other_views: bool) -> list[Defined]:
     if name not in ("edges", "huge"):
         raise unknown("suite", name, ("edges", "huge"))
     if name == "huge" and not (problem.definition.free or problem.signature.pools):
-        raise InputError("huge needs a free axis; name one in free=")
+        raise InputError("the suite `huge` needs a free axis to enlarge; name one in free=")
     views = VIEWS[1:] if other_views else ()
     return edges.edges(problem, views, views) if name == "edges" else edges.huge(problem)

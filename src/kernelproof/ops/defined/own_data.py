@@ -102,7 +102,7 @@ def _first_run(definition: Definition) -> tuple[Signature, set[str]]:
     def copies() -> dict[str, Tensor]:
         return {name: each.to(device, copy=True) for name, each in examples.items()}
 
-    with reference.blamed(advice="It gets the arguments that follow it"), OnlyTorch():
+    with reference.blamed(advice="The reference is called with the arguments that follow it in your call"), OnlyTorch():
         with CalledFunctions() as called:
             ran = reference.run(definition, copies(), ())
         signature = Signature(described(ran), ran.call.keys)

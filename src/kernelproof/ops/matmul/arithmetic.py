@@ -18,14 +18,16 @@ def check_arithmetic(arithmetic: Arithmetic, scalings: tuple[Scaling, Scaling], 
     _check_types(arithmetic)
     for key, value in (("alpha", arithmetic.alpha), ("beta", arithmetic.beta)):
         if arithmetic.out is I32 and not (value.is_integer() and abs(value) < 2**31):
-            raise InputError(f"{key}={spell(value)} is not an i32, as out=i32 needs; give one, or out=f32")
+            raise InputError(
+                f"{key}={spell(value)} is not an i32, which out=i32 needs; give a whole number in its range, or out=f32"
+            )
     if arithmetic.fast_acc and not (arithmetic.is_fp8 and arithmetic.acc is F32):
         raise InputError("fast_acc=1 is for FP8 inputs; leave it out, or declare acc=")
     if saturate and arithmetic.out.is_integer:
-        raise InputError("an integer output needs no saturate=1; leave it out")
+        raise InputError("saturate=1 is for floating outputs; leave it out")
     for side, fmt, scaling in zip("AB", arithmetic.dtypes, scalings, strict=True):
         if scaling.scales and (arithmetic.out is I32 or (fmt.is_integer and scaling.block)):
-            raise InputError("i8 takes scales for each tensor or row, with an output other than i32")
+            raise InputError("scales on i8 inputs must be per tensor or per row, and need an output other than i32")
         if scaling.swizzle != "none" and scaling.mode not in ("mx", "nvfp4"):
             raise InputError(f"swizzle= is for mx and nvfp4 scales, and {side} has none; leave it out")
 

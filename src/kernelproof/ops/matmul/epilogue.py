@@ -40,9 +40,13 @@ class Epilogue(NamedTuple):
 
     def check(self, arithmetic: Arithmetic, batch: int) -> None:
         if self.backward and (self.act in ("none", "clamp") or not self.aux):
-            raise InputError("backward=1 needs the type of aux, and an act that has a slope, as in act=gelu,aux=bf16")
+            raise InputError(
+                "backward=1 needs the type of aux, and an act other than none or clamp, as in act=gelu,aux=bf16"
+            )
         if self.dbias != "none" and (not self.bias or batch != 1):
-            raise InputError(f"dbias={self.dbias} needs its type and one batch; give bias=f32, and leave batch out")
+            raise InputError(
+                f"dbias={self.dbias} needs a type in bias=, and batch=1; give bias=f32, and leave batch out"
+            )
         if self.clamp != DEFAULT_CLAMP and self.act != "clamp":
             raise InputError("clamp= gives the bounds of act=clamp; add that, or leave it out")
         if any(fmt and not fmt.has_nan for fmt in (self.bias, self.aux)):

@@ -378,9 +378,9 @@ class Matmul(Problem):
             if scaling.block and self._matrices[side].broadcasts(k_axis):
                 raise InputError(f"{side.upper()} has scales along K, so it cannot be broadcast along K")
         if self.dbias != "none" and not (self.m and self.n):
-            raise InputError("dbias needs an output that is not empty; give m and n from 1")
+            raise InputError("dbias needs an output that is not empty; make m and n 1 or more")
         if any("broadcast" in view for view in self.view_d):
-            raise InputError("the output cannot be broadcast; leave broadcast out of view_d, and stride_d above 0")
+            raise InputError("the output cannot be broadcast; leave broadcast out of view_d, and keep stride_d above 0")
         for name in reversed(self._in_memory):
             spec, letter = self._matrices[name], _LETTERS[name]
             if not spec.size and math.prod(filter(None, spec.shape)) > MOST_ELEMENTS:

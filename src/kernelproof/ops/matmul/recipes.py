@@ -114,13 +114,14 @@ def left_out(chosen: tuple[Recipe, ...], arithmetic: Arithmetic, flat_k: bool) -
         in_c = arithmetic.beta and not arithmetic.out.is_integer
         what = "special values in A and B" if in_c or (probes and arithmetic.alpha) else NO_SPECIAL_VALUES
         if special.k and arithmetic.alpha:
-            yield LeftOut(what, "the types and keys leave room for none")
+            yield LeftOut(what, "none can be checked with this problem's types and keys")
         else:
             yield LeftOut(what, "alpha is 0, so A and B need not be read" if special.k else "k is 0")
         return
     if arithmetic.is_integer:
         return
-    scaled, broadcast = "a kernel may scale before or after it multiplies", "an operand is broadcast along k"
+    scaled = "their result depends on whether a kernel scales before or after it multiplies"
+    broadcast = "an operand is broadcast along k"
     flushed = "subnormals=flush is declared"
     if Special.HUGE not in special.specials:
         yield LeftOut("huge values", broadcast if flat_k else scaled)
@@ -137,9 +138,9 @@ def overflowing_product(k: int, arithmetic: Arithmetic, *, is_plain: bool) -> Re
     top = min(map(top_exponent, (arithmetic.acc, arithmetic.partials, arithmetic.out)))
     exponents = (top - 2) // 2, (top - 1) // 2  # Each value is 3 times its power, so the term is 9/8 of 2^(top + 1).
     if not 0 < abs(arithmetic.alpha) <= _MOST_ALPHA:
-        return LeftOut(BEFORE_ALPHA, "it takes an alpha between 0 and 7/8 to bring that into range")
+        return LeftOut(BEFORE_ALPHA, "only an alpha between 0 and 7/8 brings such a product back into range")
     if not is_plain or arithmetic.out.itemsize == 1 or min(map(top_exponent, arithmetic.dtypes)) <= exponents[1]:
-        return LeftOut(BEFORE_ALPHA, "the types and keys leave no room for it")
+        return LeftOut(BEFORE_ALPHA, "it cannot be checked with this problem's types and keys")
     return Recipe(
         Pass.SPECIAL, k, arithmetic.dtypes, 3, specials=(Special.HUGE,), huge_exponents=exponents, huge_values_meet=True
     )

@@ -111,7 +111,7 @@ def normalise(values: Values, letter: str, shape: Triple, column_major: bool) ->
     if not views and ld is None and stride is None:
         return
     if "batch_middle" in views and "batch_inner" in views:
-        raise InputError(f"{keys.view}={views}: the batch axis has one place; keep one of the two")
+        raise InputError(f"{keys.view}={views}: batch_middle contradicts batch_inner; keep one of the two")
     views = {*views, "broadcast_batch"} if stride == 0 and not isinstance(stride, Padding) else views
     values[keys.view] = Views(view for view in VIEWS if view in views and (shape[0] > 1 or "batch" not in view))
     values[keys.ld] = values[keys.stride] = None

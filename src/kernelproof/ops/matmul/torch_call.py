@@ -38,7 +38,7 @@ def torch_call(problem: Matmul, on_gpu: bool) -> TorchCall:
     run, in_place = call.run, bool(problem.in_place)
     whole = not call.left and call.format is arithmetic.out
     if not whole and (arithmetic.out.is_integer or (arithmetic.out is E4M3 and not problem.saturate)):
-        raise Unsupported(f"torch has no such way to round to {arithmetic.out}")
+        raise Unsupported(f"torch cannot round to {arithmetic.out} as this problem asks")
     if any(
         scaling.block and f"scale_{side}" in call.left for side, scaling in zip("ab", problem.scalings, strict=True)
     ):

@@ -92,7 +92,8 @@ class Norm(Layer, padded=("x", GRAD), others=("weight", "bias", "out", "dx", "dw
             raise InputError("eps must be above 0")
         if not self.shape.per_statistic or not self.shape.groups:
             raise InputError(
-                "a statistic needs at least one element, and only the batch may be empty; give sizes from 1"
+                "a statistic needs at least one element, and only the batch may be empty; "
+                "make every other size 1 or more"
             )
         if self.partials not in (default_accumulator(self.dtype), self.dtype):
             raise InputError(f"partials={self.partials} must be the input's type, or be left out")

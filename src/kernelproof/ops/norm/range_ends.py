@@ -21,14 +21,14 @@ def extreme_calls(problem: Norm) -> Iterator[Extreme | LeftOut]:
     if problem.dtype is F16:
         yield from (LeftOut(what, "f32 holds the square of any f16") for what in (HUGE_SQUARES, TINY_SQUARES))
     elif shape.given_statistics:
-        yield from (LeftOut(what, "training=0 takes no squares") for what in (HUGE_SQUARES, TINY_SQUARES))
+        yield from (LeftOut(what, "with training=0, x is not squared") for what in (HUGE_SQUARES, TINY_SQUARES))
     else:
         huge.insert(0, HUGE_SQUARES)
         yield Extreme(TINY_SQUARES, {})
     if shape.momentum is not None and 2 * top + 3 > top_of_params:
         yield from (LeftOut(what, "running_var would be out of range") for what in huge)
     elif shape.given_statistics and top > top_of_params:
-        yield LeftOut(HUGE_MEAN, "running_mean cannot hold it")
+        yield LeftOut(HUGE_MEAN, "running_mean would be out of range")
     else:
         of_sigma = _exponent_of_sigma(problem)
         of_grad = 0 if shape.given_statistics else max(min(top, top_of_params) - _ROOM_FOR_SUMS, 0)

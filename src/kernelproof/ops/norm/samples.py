@@ -84,7 +84,9 @@ def samples(problem: Norm, xp: Arrays, sampling: Sampling) -> Iterator[Sample | 
         distributions.append(FOLLOWING)
     if plan.segments.shortest_chunk > CHUNK:
         what = f"data on which any {CHUNK} lost terms show"
-        yield LeftOut(what, f"that takes too many calls; {plan.segments.shortest_chunk:,} in a row do show")
+        yield LeftOut(
+            what, f"that takes too many calls; a loss of {plan.segments.shortest_chunk:,} terms in a row does show"
+        )
     build = functools.partial(_build, problem, plan)
     yield from usual_samples(
         problem,

@@ -17,7 +17,8 @@ _PLAIN_CALL = -1
 # of order, and after a plain call.
 _ORDER = ((0, 1), (1, 0), (1, 1), (0, 0), (_PLAIN_CALL, 1), (0, 1))
 _CANNOT_BE_CAPTURED = Cause.named(
-    "it cannot be captured in a graph", ": it may not wait for the device, copy to the host or leave a stream unjoined"
+    "it cannot be captured in a graph",
+    ": during capture it must not wait for the device, copy to the host or leave a stream unjoined",
 )
 _WRONG_IN_REPLAY = Cause.named(
     "it is wrong when replayed from a graph",

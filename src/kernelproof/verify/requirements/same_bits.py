@@ -58,7 +58,7 @@ def failure_of_batch_invariance(
                 return Failure(FailureKind.OTHER_BITS, message, (_NOT_BATCH_INVARIANT,))
             is_compared = True
     if not is_compared:
-        raise Unsupported("it supports no shorter batch")
+        raise Unsupported("the kernel refuses every shorter batch")
     return None
 
 
@@ -66,7 +66,7 @@ def require_batch(problem: Problem) -> None:
     if not problem.batch_keys:
         raise InputError(f"{problem.name} has no batch whose entries are independent; leave batch-invariant out")
     if not any(_shorter_batches(problem)):
-        raise InputError(f"batch-invariant compares with shorter batches; give {problem.batch_keys[0]} from 2")
+        raise InputError(f"batch-invariant compares with shorter batches; make {problem.batch_keys[0]} 2 or more")
 
 
 def _shorter_batches(problem: Problem) -> Iterator[tuple[str, int]]:

@@ -72,12 +72,12 @@ def open_order(steps: Sequence[Step]) -> str:
     """A note for the verdict, if the steps leave an order open on ordinary values too."""
     if any(map(is_unsorted, steps)):
         return (
-            "any value will do in what is computed in the order of topk(sorted=False); to have that checked, let the "
-            "reference and the kernel's wrapper sort it by index"
+            "results that depend on the order of topk(sorted=False) are not checked; to check them, let the "
+            "reference and the kernel's wrapper sort the result of topk by index"
         )
     if any(map(sorts_integers_unstably, steps)):
         return (
-            "any value will do in what depends on the order of equal integers after a sort; to have that checked, "
+            "results that depend on the order of equal integers after a sort are not checked; to check them, "
             "sort with stable=True"
         )
     return ""

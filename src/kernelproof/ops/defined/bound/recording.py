@@ -142,7 +142,9 @@ class Recording:
     def disputed(self) -> dict[str, str]:
         """The distributions on which correct kernels for these steps disagree, each with the reason."""
         if self._is_recurrence:
-            return dict.fromkeys((NAN, INF), "a kernel that takes a recurrence in chunks spreads them to earlier steps")
+            return dict.fromkeys(
+                (NAN, INF), "a correct kernel that computes a recurrence in chunks spreads them to earlier steps"
+            )
         if any(step.part_of == "safe_softmax" for step in self._tape.steps):
             return {INF: "in attention it leads to Inf - Inf, on which correct kernels disagree"}
         return {}

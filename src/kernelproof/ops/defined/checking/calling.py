@@ -29,7 +29,9 @@ _STALE = (
 class DefinedCaller(Caller):
     """The calling convention of defined problems, which is that of their references."""
 
-    advice_for_changed_input = "if it is meant to, name that in the definition's mutates= or clobbers="
+    advice_for_changed_input = (
+        "if the kernel is meant to write to that input, list it in the definition's mutates= or clobbers="
+    )
     _problem: Defined
 
     def __init__(self, kernel: Kernel, problem: Defined) -> None:
@@ -83,7 +85,9 @@ class DefinedCaller(Caller):
             raise BadResult(*str(error).split("; ", 1)) from None
         self._bound[id(kernel)] = kernel, bound
         if binding.state and module_of(own) is None and not binding.takes_state(own):
-            self.remark = "the kernel is no module, so it finds each call's parameters only in the reference module"
+            self.remark = (
+                "the kernel is not an nn.Module, so it must read each call's parameters from the reference module"
+            )
         return functools.partial(self._first_call, bound, module_of(own))
 
     def _first_call(self, bound: Kernel, module: Module | None, *inputs: Tensor, **outs: Tensor) -> object:
@@ -125,7 +129,7 @@ class DefinedCaller(Caller):
         gradients = run.gradients(outputs, [arrays[grad] for grad in problem.grads.values()])
         for name, gradient in zip(problem.differentiated, gradients, strict=True):
             if gradient is None:
-                advice = "if it is not meant to, list the inputs that have one, as in backward=['x']"
+                advice = "if that is intended, list only the inputs that get a gradient, as in backward=['x']"
                 raise BadResult(f"the kernel gives no gradient for {name}", advice)
         return found | dict(zip(problem.gradients, gradients, strict=True))
 
@@ -142,7 +146,11 @@ class DefinedCaller(Caller):
         if self._problem.backward:
             about_outputs = "return the result, which autograd needs"
         else:
-            about_outputs = "name the output `out`" if len(self._returned) == 1 else "name the outputs out0, out1, ..."
+            about_outputs = (
+                "name the output parameter `out` if there is one"
+                if len(self._returned) == 1
+                else "name the output parameters out0, out1, ... if there are any"
+            )
         return self._misfit(self._problem.positional, self.takes, about_outputs)
 
     def source(self, output: str) -> str:

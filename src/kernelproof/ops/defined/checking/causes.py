@@ -24,9 +24,12 @@ _READS_UNREAD = Cause.named(
     "elements that no output depends on are read",
     ", such as those past a length; mask them as they are loaded, since 0 times NaN is NaN",
 )
-_THROUGH_F16 = Cause.named("values pass through f16", ", it seems: they are right until they leave its range")
+_THROUGH_F16 = Cause.named(
+    "values pass through f16", ", it seems: the results are right until the values leave f16's range"
+)
 _LOSES_TERMS = Cause.named(
-    "a few terms of a sum or a maximum are lost", ", it seems: that shows only where those terms dominate the others"
+    "a few terms of a sum or a maximum are lost",
+    ", it seems: the results are wrong only on data in which a few terms dominate the others",
 )
 _UNGUARDED = Cause.named(
     "an intermediate result overflows",
@@ -248,7 +251,7 @@ def _line_factors(wrong: _Wrong) -> Cause | None:
         return None
     what = wrong.output.axes[-2]
     return Cause.named(
-        f"each {what} is off by a factor of its own", ": a sum or a maximum over it, an eps, or its scale is wrong"
+        f"each {what} is off by a factor of its own", ": check the sum or the maximum along it, the eps, and its scale"
     )
 
 

@@ -61,7 +61,7 @@ def samples(problem: Defined, xp: Arrays, sampling: Sampling) -> Iterator[Sample
         yield calls.sample("", number % draws, number)
     for distribution, count in special.items():
         if not count:
-            yield LeftOut(distribution, "the inputs' domains leave no room for them")
+            yield LeftOut(distribution, "no input's domain allows such values")
         try:
             for draw in range(count):
                 yield calls.sample(distribution, draw, draw)

@@ -19,7 +19,7 @@ from kernelproof.ops.defined.spec.own_operators import CalledFunctions
 Axis = tuple[str, int]  # An input's name, and the number of one of its axes.
 _INDEXES, _CHEAP = (torch.int32, torch.int64), 1 << 12
 _DEAR, _FEW = 1 << 19, 4  # Values of a piece or of the results, and the length that such pieces are cut to.
-_ADVICE = "It gets torch tensors, and must also work on the CPU, where `define` tries it"
+_ADVICE = "The reference is called with torch tensors, and must also work on the CPU, where `define` tries it"
 _MOST_TRIALS = 80  # In search of the groups among the axes of one length.
 
 

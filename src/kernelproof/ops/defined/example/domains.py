@@ -128,7 +128,7 @@ def remarks_on_values(example: Example, inputs: Sequence[Input]) -> list[str]:
         "only the example's range was tried in {}, since the recurrence explodes for large values": example.gates,
     }
     remarks = [text.format(", ".join(names)) for text, names in named_by_text.items() if names]
-    return [f"{'; '.join(remarks)}: give a domain in inputs= for others"] if remarks else []
+    return [f"{'; '.join(remarks)}: to try other values, give a domain in inputs="] if remarks else []
 
 
 def _some_of(example: Tensor) -> Tensor:

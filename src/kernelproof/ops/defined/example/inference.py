@@ -120,7 +120,7 @@ def plain_inputs(binding: Binding, examples: Mapping[str, Tensor]) -> dict[str, 
     inputs, first_of_state = {}, len(examples) - len(binding.state)
     for number, (name, each) in enumerate(examples.items()):
         if each.is_meta or each.layout != torch.strided or each.is_nested:
-            raise InputError(f"the example's {name} is no dense tensor with values; give one")
+            raise InputError(f"the example's {name} is not a dense tensor that holds data; give one that is")
         if (fmt := TYPES.get(dtype := str(each.dtype).removeprefix("torch."))) is None:
             raise InputError(f"the example's {name} is of {dtype}; give one of {', '.join(TYPES)}")
         layout = Layout.of(each.shape, each.stride(), int(each.storage_offset()), each.itemsize)

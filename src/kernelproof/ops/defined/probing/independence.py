@@ -167,8 +167,12 @@ class Expansions:
         for (name, dims, own_signs), table, found in zip(results, self.results, large, strict=False):
             if not _agree(_expand(table, dims, free, codes, own_signs), found):
                 if free in dims:
-                    raise _not_free(free, f"at one index of it, {name} depends on the others, or on the index itself")
-                raise _not_free(free, f"{name} is reduced over it", ", or let kernel and reference stop short of that")
+                    raise _not_free(
+                        free, f"{name} at one index of that axis depends on other indexes, or on the index itself"
+                    )
+                raise _not_free(
+                    free, f"{name} is reduced over it", ", or leave that reduction out of the kernel and the reference"
+                )
         return recording.work
 
     def _problem(self, data: Mapping[str, Floats], grads: Mapping[str, Floats]) -> SmallProblem:

@@ -33,7 +33,7 @@ class OnlyTorch(TorchFunctionMode):
 
     def __torch_function__(self, function: Any, types: Any, arguments: Any = (), keywords: Any = None) -> Any:
         if function in (torch.Tensor.numpy, torch.Tensor.__array__):
-            raise InputError("it computes outside torch, where fp64 cannot follow; use torch's own functions")
+            raise InputError("it converts a tensor to NumPy, so it cannot be rerun in fp64; use torch's own functions")
         self.has_listed_values |= function is torch.Tensor.tolist
         if self.calls_left is not None:
             self.calls_left -= 1

@@ -89,7 +89,7 @@ class Definition:
         used = {name for each in self.inputs for text in (*each.dims, *each.range) for name in names_in(text)}
         for name in self.sizes:
             if name in SETTINGS:
-                raise InputError(f"{name} is a key of every problem; give the size another name")
+                raise InputError(f"{name} is reserved, as a key of every problem; give the size another name")
             if name not in used:
                 lacking = "".join(f"; also, sizes has no {each}" for each in sorted(used - set(self.sizes))[:1])
                 raise InputError(f"no input uses the size {name}; write it in a shape, or leave it out{lacking}")
@@ -127,7 +127,7 @@ def check_arguments(reference: object, inputs: object, sizes: object, *, needs_i
         )
     for name in (*inputs, *sizes):
         if not isinstance(name, str) or not name.isidentifier() or keyword.iskeyword(name):
-            raise InputError(f"{name!r} cannot name an input or a size; use a name as in Python")
+            raise InputError(f"{name!r} cannot name an input or a size; use a Python identifier")
 
 
 def _among(argument: str, given: Names, known: Iterable[str]) -> tuple[str, ...]:

@@ -139,7 +139,7 @@ class Input:
         lengths = [evaluate(dim, sizes) for dim in self.dims]
         for dim, length in zip(self.dims, lengths, strict=True):
             if length < 1 or length % 1:
-                raise InputError(f"the length {dim} is {length:g}; it must be a whole number from 1")
+                raise InputError(f"the length {dim} is {length:g}; it must be a whole number, 1 or more")
         return tuple(map(int, lengths))
 
     def limits(self, sizes: Mapping[str, int]) -> tuple[float, ...]:
@@ -148,7 +148,7 @@ class Input:
         least = 0 if fmt in (U32, U16, U8, BOOL) else fmt.smallest if fmt is E8M0 else -most - fmt.is_integer
         for limit in limits:
             if not least <= limit <= most or (fmt.is_integer and limit % 1):
-                raise InputError(f"{limit:g} is no value for {fmt}; give one from {least:g} to {most:g}")
+                raise InputError(f"{limit:g} is not a value of {fmt}; give one from {least:g} to {most:g}")
         if limits and limits[0] > limits[1]:
             raise InputError(f"the range {limits[0]:g}..{limits[1]:g} is empty; give the least value first")
         if self.is_unique and self.dims and (needed := self.shape(sizes)[-1]) > limits[1] - limits[0] + 1:

@@ -17,7 +17,10 @@ from kernelproof.ops.defined.spec.definition import Definition
 from kernelproof.ops.defined.spec.inputs import TYPES, MakerFailed, unused
 from kernelproof.ops.defined.spec.missing_operators import with_missing_operators
 
-_ADVICE = "It gets tensors by position, must take sizes from their shapes, and a range includes both its ends"
+_ADVICE = (
+    "The reference gets its inputs as positional tensors, and also runs at smaller sizes, "
+    "so it must read sizes from their shapes. If an index is out of range, note that a range such as 0..n includes n"
+)
 
 
 class ReferenceRaised(InputError):
@@ -49,7 +52,8 @@ def run(definition: Definition, inputs: Mapping[str, Tensor], differentiated: Se
     for name, tensor in inputs.items():
         if tensor._version != versions[name] and name not in (*definition.mutates, *definition.clobbers):
             raise InputError(
-                f"it writes to {name}; name that in mutates= to have it checked, or let it work on a clone"
+                f"it writes to {name}; list that input in mutates= to have it checked, "
+                "or let the reference work on a clone"
             )
     changed = {*definition.written, *(name for name, each in inputs.items() if each._version != versions[name])}
     written, others = call.results([name for name in definition.mutates if name in changed])
@@ -88,7 +92,9 @@ def gradients(ran: Ran, grads: Mapping[str, Tensor], differentiated: Sequence[st
     found = ran.call.gradients([ran.outputs[name] for name in grads], list(grads.values()))
     for name, gradient in zip(differentiated, found, strict=True):
         if gradient is None:
-            raise InputError(f"it has no gradient for {name}; name those that have one, as in backward=['x']")
+            raise InputError(
+                f"it has no gradient for {name}; list only the inputs that get a gradient, as in backward=['x']"
+            )
     return [each for each in found if each is not None]
 
 

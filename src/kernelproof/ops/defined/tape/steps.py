@@ -103,7 +103,10 @@ class Tape(TorchDispatchMode):
         if operator is VIEW_OF_BITS:
             self._views_of_bits.update(tensors)
         elif writes and not self._views_of_bits.isdisjoint(tensors):
-            raise InputError("it writes through a view of bits as another type, which fp64 cannot follow; clone that")
+            raise InputError(
+                "it writes to a tensor that view(dtype) has reinterpreted, so it cannot be rerun in fp64; "
+                "clone that tensor first"
+            )
         if writes or any(storage not in self._seen for storage in tensors):
             for storage, tensor in tensors.items():
                 self._see(storage, tensor)
@@ -139,7 +142,9 @@ class Tape(TorchDispatchMode):
             whole = tensor.detach().as_strided([tensor.untyped_storage().nbytes() // tensor.itemsize], [1], 0)
             self._given.storages[slot.storage] = as_real(whole.to(self.device, widened(tensor.dtype), copy=True))
         if _real_type(self._seen[slot.storage][0]) != _real_type(slot.dtype):
-            raise InputError("it gives one piece of memory two types, which fp64 cannot follow; use `view`")
+            raise InputError(
+                "it uses one storage with two types, so it cannot be rerun in fp64; reinterpret the tensor with `view`"
+            )
         return slot
 
     def finish(self) -> None:
