@@ -28,8 +28,11 @@ expect:
     xfail: an i32 result is rounded to f32
     symptom: wrong values in the special pass
   - when: {<<: *hopper, dtype: [f8e4m3, f8e5m2]}
-    xfail: FP8 products are added in the matrix unit alone
-    symptom: bits are correct
+    xfail: &narrow FP8 products are added in the matrix unit alone
+    symptom: [bits are correct, the accumulator is narrow]
+  - when: {<<: *hopper, out: [f8e4m3, f8e5m2], k: ">8192"} # The few wrong values are all too small, as after a truncation.
+    xfail: *narrow
+    symptom: results are truncated
   - when: {<<: *hopper, batch: ">65535"}
     xfail: the compressor fails with more than 65,535 batches
     symptom: cusparseLtSpMMACompress gives INTERNAL_ERROR
