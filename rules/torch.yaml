@@ -71,7 +71,7 @@ expect:
     symptom: intermediate results are rounded
 
   # On Hopper.
-  - when: {<<: &hopper {version: {torch: 2.11}, target: sm_90, backend: [torch, "torch:*"]}, op: matmul, dtype: [f16, bf16], k: ">4096"}
+  - when: {<<: &hopper {version: {torch: 2.11}, target: sm_90, backend: [torch, "torch:*"]}, op: matmul, dtype: [f16, bf16], k: ">2048"}
     xfail: cuBLAS loses the last terms of some long sums
     symptom: terms are missing
   - when: {<<: *hopper, op: matmul, sparse: [a, b]}

@@ -48,7 +48,7 @@ class LeftOut:
 
 NO_SPECIAL_VALUES = "special values"  # The `what` of a problem whose special pass holds none at all.
 SUBNORMAL = "subnormal values"  # The distribution of a call in which all of one input is subnormal.
-NAN_IN_GRADIENTS = LeftOut("NaN", "how far it spreads in a gradient depends on the formula")
+NAN_IN_GRADIENTS = LeftOut("NaN", "correct backward kernels differ in which gradients a NaN reaches")
 
 
 class Call(NamedTuple):

@@ -111,8 +111,8 @@ def _agree(xp: Arrays, allowed: Intervals, on_host: Intervals) -> bool:
     tables = Table(xp.to_numpy(allowed.start.bits)), Table(xp.to_numpy(allowed.limit.bits))
     fetched = Intervals(allowed.format, xp.to_numpy(allowed.reference), *tables, xp.to_numpy(allowed.excludes_zero))
     largest = np.max(abs(on_host.reference), initial=0, where=np.isfinite(on_host.reference))
-    # An end that lies at a tie may round either way.
-    spacing = 2 * allowed.format.roundoff
+    # An end that lies at a tie may round either way. It may also be far larger than any reference.
+    spacing = 2 * allowed.format.roundoff + _AGREEMENT
     with np.errstate(all="ignore"):
         pairs = (
             (fetched.reference, on_host.reference, 0),

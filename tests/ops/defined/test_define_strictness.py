@@ -241,7 +241,7 @@ def test_a_finite_input_is_not_poisoned_and_the_note_says_so():
 @pytest.mark.slow
 def test_a_gpu_draws_the_same_poison_and_is_as_strict(fused_check):
     def reference(q, k, v, length, weights=lambda p: p):
-        live = torch.arange(len(k)) < length
+        live = torch.arange(len(k), device=k.device) < length
         masked = [torch.where(live[:, None], each, 0) for each in (k, v)]
         return decode(q, *masked, weights, lambda scores: scores.masked_fill(~live, -math.inf))
 
