@@ -91,7 +91,8 @@ def _convert(node: Node, scalar: Callable[[Node], Any], done: dict[Node, Any]) -
 
 
 def _typed(node: Node) -> Any:
-    tag = _RESOLVER.resolve(yaml.ScalarNode, node.value, (not node.quoted, False))  # type: ignore[no-untyped-call]
+    assert isinstance(node.value, str)
+    tag = _RESOLVER.resolve(yaml.ScalarNode, node.value, (not node.quoted, False))
     try:
         if tag in _TYPED:
             return yaml.SafeLoader.yaml_constructors[tag](_CONSTRUCTOR, yaml.ScalarNode(tag, node.value))
