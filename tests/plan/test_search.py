@@ -207,6 +207,16 @@ def test_the_search_stays_near_problems_that_launch_new_kernels():
 
 
 @pytest.mark.slow
+def test_huge_problems_come_later_on_a_cpu_than_on_a_gpu():
+    def has_a_huge_one(machine):
+        problems = drawn(["rms_norm"], 1100, machine=machine)
+        return any(spec.size * spec.format.itemsize > 2**31 for each in problems for spec in each.inputs)
+
+    assert has_a_huge_one(GPU)
+    assert not has_a_huge_one(Machine(is_gpu=False, memory_bytes=512 << 30))
+
+
+@pytest.mark.slow
 def test_operands_cross_the_limits_of_32_bits_where_memory_allows():
     search = Search(spaces_of(["attention:dtype=bf16,mask=add,mask_axes=bhqk,backward=0"]), GPU, 0)
     (explorer,) = search.explorers

@@ -12,6 +12,8 @@ from kernelproof.verify.operands import bytes_needed
 _MOST_COSTS = (4.0, 40.0, 400.0)  # Of each class. The first class is not rationed, and only huge problems cost more.
 USUAL_HUGE_COST = 500.0
 _INCOME = 0.5  # For each of the other classes and for the huge problems, with each problem that is drawn.
+# On the host, a huge check takes minutes, which is about so many times its estimate: every page of it is a page fault.
+_HUGE_SLOWDOWN_ON_THE_HOST = 8
 _ROOM = 3  # For a kernel's own buffers and the other workers, in times what a check needs.
 _ROOM_ON_THE_HOST = 6  # There, running out of memory ends a process.
 
@@ -48,9 +50,10 @@ class Machine:
 class Budget:
     """Each class of cost saves up for its next problem, and so gets about the same time as any other."""
 
-    def __init__(self) -> None:
+    def __init__(self, machine: Machine) -> None:
         self._savings = [0.0] * len(_MOST_COSTS)
         self._huge_savings = 0.0
+        self._huge_income = _INCOME if machine.is_gpu else _INCOME / _HUGE_SLOWDOWN_ON_THE_HOST
 
     @property
     def has_room_for_huge(self) -> bool:
@@ -64,7 +67,7 @@ class Budget:
     def spend(self, cost: float) -> None:
         self._savings = [savings + _INCOME for savings in self._savings]
         self._savings[bisect.bisect(_MOST_COSTS, cost)] -= cost
-        self._huge_savings += _INCOME
+        self._huge_savings += self._huge_income
 
     def spend_on_huge(self, cost: float) -> None:
         self._huge_savings -= cost

@@ -32,7 +32,7 @@ class Search:
     """
 
     def __init__(self, spaces: Sequence[Space], machine: Machine, seed: int) -> None:
-        self._rng, self._budget = random.Random(seed), Budget()
+        self._rng, self._budget = random.Random(seed), Budget(machine)
         self.explorers = [Explorer(space, machine, self._budget, self._rng) for space in spaces]
         self._left = list(self.explorers)  # Those that still have problems.
         self._unlearned: dict[int, tuple[Explorer, Drawn]] = {}
