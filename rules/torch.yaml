@@ -2,7 +2,7 @@
 #   kernelproof run edges --backend torch --rules rules/torch.yaml
 expect:
   # On a CPU.
-  - when: {<<: &cpu {version: {torch: 2.13}, target: cpu, backend: [torch, "torch:*"]}, op: attention, causal: 1, scale: "<=0"}
+  - when: {<<: &cpu {version: {torch: 2.13}, target: cpu, backend: [torch, "torch:*"]}, op: attention, causal: [1, end], scale: "<=0"}
     xfail: flash attention gives NaN when it is causal and its scale is not positive
     symptom: ["(flash): NaN where a number is due", "(flash): never written"]
   - when: {<<: *cpu, op: attention, kv_len: "<16"}
@@ -10,7 +10,7 @@ expect:
     symptom: ["(flash): NaN or Inf is swallowed", "(flash): wrong values with NaN"]
   - when: {<<: *cpu, op: group_norm, layout: nhwc}
     xfail: channels-last group_norm takes its variance in one pass
-    symptom: a large mean
+    symptom: [a large mean, wrong values in the accuracy pass]
   - when: {<<: *cpu, op: group_norm, layout: nhwc, backward: [bias, weight, bias+weight]}
     xfail: channels-last group_norm's backward pass crashes if the input needs no gradient
     symptom: SIGSEGV
@@ -26,8 +26,8 @@ expect:
   - when: {<<: *cpu, op: batch_norm, n: 1, id: "*_grad=*"}
     xfail: batch_norm misreads a gradient whose axes of length 1 make its layout ambiguous
     symptom: wrong values in the exact pass
-  - when: {<<: *cpu, op: layer_norm, dtype: f16, eps: "<1e-9"}
-    xfail: layer_norm's gradient of a constant row is NaN in f16 if eps is tiny
+  - when: {<<: *cpu, op: [layer_norm, group_norm, batch_norm], dtype: f16, eps: "<1e-9"}
+    xfail: a norm of constant values, or its gradient, is NaN in f16 if eps is tiny
     symptom: [NaN where a number is due, Inf turns into NaN]
   - when: {<<: *cpu, op: conv, dtype: bf16, backward: [1, w], stride: ">1", padding: ">0"}
     xfail: a weight's gradient holds garbage where its tap meets only padding
