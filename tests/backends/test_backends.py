@@ -157,6 +157,14 @@ def test_a_compiler_that_is_wrong_only_with_dynamic_shapes_fails(register):
 
 @pytest.mark.torch
 @compiles
+def test_a_fall_back_to_eager_is_no_pass_for_an_operation_without_a_main_operator(register):
+    verdict = check(register(lambda graph, examples: graph.forward), "quantize:rows=5,cols=70")
+    assert verdict.outcome == "unsupported"
+    assert verdict.reason.endswith("to eager PyTorch")
+
+
+@pytest.mark.torch
+@compiles
 def test_nor_is_it_for_a_defined_problem(register):
     import torch
 

@@ -14,13 +14,18 @@ import torch._inductor.config
 from kernelproof.backends.base import DYNAMIC
 from kernelproof.backends.pytorch.eager import is_fault, kernel_of
 from kernelproof.errors import SetupError, Unsupported, unknown
-from kernelproof.ops.base import Problem
+from kernelproof.ops.base import Op, Problem
 from kernelproof.ops.torch_call import Forward, TorchCall
 from kernelproof.ops.variant import Variant
 
 _ONLY_DYNAMIC = "it passes for fixed sizes, and fails only when it is compiled with dynamic=True"
 _MOST_VARIANTS = 1024  # Dynamo counts each as a recompilation of one function.
-_EAGER = re.compile(r"aten::_?(\w*mm(_\w+)?|matmul|convolution\w*|\w*attention\w*|\w*(layer|group|batch|rms)_norm\w*)")
+# In these operations one operator does the main work, and a compiler may leave the small steps around it to eager
+# PyTorch. In any other operation, it must compile every step that computes.
+_WITH_A_MAIN_OPERATOR = ("matmul", "attention", "conv", "layer_norm", "group_norm", "batch_norm", "rms_norm")
+_MAIN_OPERATOR = re.compile(
+    r"aten::_?(\w*mm(_\w+)?|matmul|convolution\w*|\w*attention\w*|\w*(layer|group|batch|rms)_norm\w*)"
+)
 _GLUE = re.compile(
     r"_?(new_)?(empty|zero|ones|full|fill|copy|clone|to|set|resize|result_type|item|local_scalar|unsafe_view)(s?(_\w*)?)"
 )
@@ -88,7 +93,7 @@ class _Compiled:
         if self._runs == before:
             raise FellBack("no compiled code ran; unset TORCHDYNAMO_DISABLE and TORCH_COMPILE_DISABLE")
         for event in () if profile is None else profile.function_events:
-            if _computes(event.name) if self._problem.op.has_torch_reference else _EAGER.fullmatch(event.name):
+            if _must_be_compiled(event.name, self._problem.op):
                 raise Unsupported(f"the compiler leaves {event.name} to eager PyTorch")
         return found
 
@@ -167,6 +172,12 @@ class _Candidates(_Compiled):
                 yield
         finally:
             clear_preprocessing_fns()
+
+
+def _must_be_compiled(event: str, op: Op) -> bool:
+    if op.name in _WITH_A_MAIN_OPERATOR and not op.has_torch_reference:
+        return bool(_MAIN_OPERATOR.fullmatch(event))
+    return _computes(event)
 
 
 def _computes(event: str) -> bool:
