@@ -1,5 +1,6 @@
 """A number survives the filter only where it is known to be safe, and no address or credential does."""
 
+import contextlib
 import random
 import re
 
@@ -7,7 +8,8 @@ import pytest
 from test_scrub import scrubbed
 
 import kernelproof
-from kernelproof.ops import REGISTRY
+from kernelproof.ops import REGISTRY, all_operations
+from kernelproof.ops.key_values import Gradients, spell
 from kernelproof.ops.matmul import plain_mutants
 from kernelproof.results.outcome import Outcome, Result
 from kernelproof.results.scrubbed import scrubbed as scrubbed_run
@@ -181,7 +183,34 @@ def test_what_explains_a_failure_stays(line):
 @pytest.mark.parametrize("operation", REGISTRY)
 def test_the_sizes_of_every_operation_stay_in_free_text(operation):
     listed = "".join(f"see {problem} again\n" for problem in kernelproof.problems(f"edges:{operation}"))
-    assert scrubbed(listed) == listed
+    assert scrubbed(listed) == listed, "an id needs a key `dtype` with `always_shown=True`; see also the next test"
+
+
+def spelled_values(key):
+    """Some values of each form that a key takes, as an id spells them."""
+    documented = re.findall("`([^`]+)`", getattr(key.parse, "accepted_values", ""))
+    texts = ["1", "77", "-0.5", "1e-12", "3x3", "3+0+5", "-1..6", "bf16", "f8e4m3", *documented]
+    if key.parse == Gradients.parse:  # It takes any text for the names of inputs, which the problem checks later.
+        texts = ["1", "bias+x"]
+    for text in texts:
+        with contextlib.suppress(kernelproof.InputError):
+            yield spell(key.parse(text))
+
+
+def list_for(values):
+    if any(re.match(r"-|\d.*[.e]", value) for value in values):
+        return "_REAL_KEYS"
+    return "_WHOLE_KEYS" if any(value[0].isdigit() for value in values) else "_TYPE_KEYS"
+
+
+@pytest.mark.parametrize("op", all_operations(), ids=lambda op: op.problem_class.__name__)
+def test_the_value_of_every_key_stays_and_so_do_the_sizes_after_it(op):
+    to_do = []
+    for name, key in op.schema.keys.items():
+        lines = {value: f"see {op.name}:dtype=f32,{name}={value},m=77 again" for value in spelled_values(key)}
+        if lost := [value for value, line in lines.items() if scrubbed(line) != line]:
+            to_do.append(f"add `{name}` to {list_for(lost)} in scrub/safe.py, or logs lose {name}={lost[0]}")
+    assert not to_do, "\n".join(to_do)
 
 
 @pytest.mark.usefixtures("quiet_numpy")

@@ -108,15 +108,16 @@ _VERSIONS = (
 
 # Every id names its type, so any operation is known by that. People also write these without one.
 _OPERATION = r"(?:matmul|attention|conv|[a-z]++_norm|[a-z_]++(?=:[\w=,.+-]{0,300}?\bdtype=))"
+# The keys whose digits stay. They are listed, since any other key may hold a measurement, as in `k=8,tflops=9.5`.
 _WHOLE_KEYS = r"""m n k c batch heads kv_heads len kv_len dim v_dim rows cols size filter groups stride dilation padding
     output_padding pad offset step ld[a-z] stride_[a-z]++ (?:offset|pad)_[a-z_]++ swizzle scale_[a-d] pack
     alpha_vector backward amax saturate tf\d\d fast_acc causal masked_rows broadcast transposed bias weight training
     running window sinks lse varlen page zeros_b"""
 _REAL_KEYS = "alpha beta scale clamp eps momentum softcap"
+_TYPE_KEYS = "dtype out acc aux bias scale [a-z]++_dtype dtype_[a-z] scale_[a-z] partials logits params"
 _PAIR = (
     rf"(?:{_one_of(_WHOLE_KEYS)}=\d[\dx+]*+|{_one_of(_REAL_KEYS)}=-?\d[-+\d.ex]*+"
-    r"|(?:dtype|out|acc|aux|bias|scale|[a-z]++_dtype|dtype_[a-z]|scale_[a-z]|partials|logits|params)=[a-z]\w*+"
-    r"|[a-z_]++=[A-Za-z_+]++)(?!\w|\.\d)"
+    rf"|{_one_of(_TYPE_KEYS)}=[a-z]\w*+|[a-z_]++=[A-Za-z_+]++)(?!\w|\.\d)"
 )
 _SIZE_NAMES = """m n k lda ldb ldc ldd batch batch_count batch_size seqlen seq_len head_dim num_heads
     block_m block_n block_k block_size block_size_m block_size_n block_size_k group_m group_size_m
