@@ -4,6 +4,7 @@ import contextlib
 import inspect
 import os
 import re
+import sys
 import textwrap
 from collections import defaultdict
 from pathlib import Path
@@ -13,7 +14,7 @@ import typer.main
 from kernelproof.cli import app
 from kernelproof.errors import InputError
 from kernelproof.numerics.formats import FORMATS, parse_format
-from kernelproof.ops import REGISTRY
+from kernelproof.ops import REGISTRY, all_operations
 from kernelproof.ops.key_values import listed, spell
 from kernelproof.ops.schema import Derived
 
@@ -85,12 +86,23 @@ def _with_flags_as_code(text):
 
 
 def keys_page():
+    for op in all_operations():
+        _require_descriptions(op)
     blocks = [NOTICE.format("the definitions of the keys in src/kernelproof/ops/"), KEYS_OPENING]
     for op in REGISTRY.values():
         blocks += [f"## `{op.name}`", _docstring(op.problem_class), *_keys_table(op.schema.keys.values())]
         for other in dict.fromkeys(op.specialised_by.values()):
             blocks += _specialised(op, other)
     return "\n\n".join(blocks) + "\n"
+
+
+def _require_descriptions(op):
+    name = op.problem_class.__name__
+    if not op.problem_class.__doc__:
+        sys.exit(f"the class {name} has no docstring; give it one, which opens the section of {op.name} in keys.md")
+    for key in op.schema.keys.values():
+        if key.parse is not parse_format and not hasattr(key.parse, "accepted_values"):
+            sys.exit(f'the parser of {name}\'s key {key.name} does not say what it takes; mark it `@accepts("...")`')
 
 
 def _specialised(op, other):

@@ -18,6 +18,7 @@ from kernelproof.ops.sample import Sampling
 from kernelproof.verify import trust
 from kernelproof.verify.bound_backend import BoundBackend
 from kernelproof.verify.options import Options
+from kernelproof.verify.peers import PEERS, peers_accept
 from kernelproof.verify.sample_stream import SampleStream
 
 PROBES = [f"{op.name}:{op.probe}" for op in all_operations()]
@@ -68,6 +69,13 @@ def test_each_probe_is_a_problem_of_its_own_operation():
     assert [parse_problem(line).op for line in PROBES] == all_operations()
 
 
+@pytest.mark.parametrize("line", PROBES)
+def test_its_numpy_kernel_passes(line, quiet_numpy):
+    problem = parse_problem(line)
+    assert problem.op.numpy_kernel, "give the operation's record a `numpy_kernel`"
+    kernelproof.assert_correct(problem.op.numpy_kernel(problem), line)
+
+
 @pytest.mark.parametrize("line", PROBES + FURTHER)
 def test_every_call_covers_every_operand_once_with_new_data(line):
     problem = parse_problem(line)
@@ -107,7 +115,7 @@ def test_a_correct_kernel_passes_on_a_gpu_and_one_wrong_value_does_not(line, fus
     @functools.wraps(right)
     def wrong(*operands, **keywords):
         found = right(*operands, **keywords)
-        out = (found or keywords)["out"]
+        out = (found or keywords)[parse_problem(line).output.name]
         last = float(out[(-1,) * out.ndim])
         out[(-1,) * out.ndim] = -1 - last if last > 0 else 1 - last
         return found
@@ -136,8 +144,18 @@ def test_the_torch_backend_checks_it_or_says_why_not(line):
 
 @pytest.mark.parametrize("op", all_operations(), ids=lambda op: op.problem_class.__name__)
 def test_it_has_planted_faults_and_correct_controls(op):
+    assert op.mutants, "give the operation's record `mutants`"
     own = [mutant for mutant in op.mutants() if parse_problem(mutant.problem).op is op]
-    assert {bool(mutant.fault) for mutant in own} == {False, True}
+    assert any(mutant.fault for mutant in own), "plant at least one fault"
+    assert not all(mutant.fault for mutant in own), "add a correct kernel, as a mutant whose `fault` is empty"
+
+
+@pytest.mark.parametrize("line", PROBES)
+def test_the_tolerance_rules_of_selftest_can_judge_it(line, quiet_numpy):
+    """They take the NumPy kernel in f64 for the truth, so `dtype` must take that type."""
+    problem = parse_problem(line)
+    accepted = peers_accept(problem.op.numpy_kernel(problem), problem, repeat=1, seed=0)
+    assert (tuple(accepted), accepted["2x baseline"]) == (PEERS, True)
 
 
 @pytest.mark.parametrize("line", [*PROBES, pytest.param("defined", marks=pytest.mark.torch)])
@@ -155,7 +173,11 @@ def test_the_kernel_is_at_most_eight_of_our_frames_below_the_caller(line):
 
 @pytest.mark.parametrize("line", PROBES)
 def test_a_kernel_that_does_nothing_fails(line):
-    def kernel(*operands, out, lse=None, scale=None, **keywords):
+    def kernel(*operands, **keywords):
         pass
 
+    # It names every output, so that it is given them and need not return them.
+    operands, keywords = inspect.signature(kernel).parameters.values()
+    outputs = [inspect.Parameter(spec.name, inspect.Parameter.KEYWORD_ONLY) for spec in parse_problem(line).outputs]
+    kernel.__signature__ = inspect.Signature([operands, *outputs, keywords])
     assert check(kernel, line).cause.startswith("never written")

@@ -10,6 +10,7 @@ from support import on_any_arrays
 
 from kernelproof import InputError, check
 from kernelproof.ops import all_operations, parse_problem
+from kernelproof.ops.placement import Placed
 from kernelproof.verify.bound_backend import BoundBackend
 from kernelproof.verify.options import Options
 from kernelproof.verify.scripts import write_script
@@ -131,6 +132,13 @@ def test_each_operand_has_keys_that_name_it():
     for op in all_operations():
         named = {each.operand for each in op.schema.keys.values()}
         assert parse_problem(f"{op.name}:{op.probe}").operands.keys() <= named
+
+
+def test_a_class_with_padded_operands_is_told_which_keys_it_lacks():
+    with pytest.raises(TypeError, match=r"Softmax has padded=\('x',\), so it must declare `pad: int"):
+
+        class Softmax(Placed, padded=("x",)):
+            pass
 
 
 def test_a_write_into_an_outputs_padding_fails():

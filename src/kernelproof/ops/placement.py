@@ -16,6 +16,7 @@ from kernelproof.ops.schema import Key, Values, same_as
 
 VIEW_WORDS = ("step", "reversed", "transposed", "broadcast")
 _REORDERINGS = ((), ("transposed",), ("reversed",), ("reversed", "transposed"))  # The simplest comes first.
+# What an id needs for an optional operand, to tell a user who places one that is absent.
 _HOW_TO_GET = {
     "mask": "give mask=bool or mask=add",
     "weight": "give weight=1",
@@ -73,7 +74,15 @@ class Placed(Problem):
     _padded: ClassVar[tuple[str, ...]] = ()  # The operands that follow the keys `pad` and `offset`.
 
     def __init_subclass__(cls, *, padded: tuple[str, ...] = (), others: tuple[str, ...] = ()) -> None:
-        """Declare the keys of all operands that a problem of this class may have."""
+        """Declare the keys of all operands that a problem of this class may have.
+
+        The keys of the `padded` operands default to the keys `pad` and `offset`, which the class must declare.
+        """
+        if padded and not (hasattr(cls, "pad") and hasattr(cls, "offset")):
+            raise TypeError(
+                f"{cls.__name__} has padded={padded}, so it must declare `pad: int = key(parse_count, meanings.PAD, 0)`"
+                " and `offset: int = key(parse_count, meanings.OFFSET, 0)`"
+            )
         cls._padded += padded
         for operand in (*padded, *others):
             names = _keys_of(operand)
@@ -145,7 +154,9 @@ class Placed(Problem):
     def _check_placement(self, given: Values) -> None:
         for name in filter(self._lacks_operand_of, given):
             operand = self.op.schema.keys[name].operand
-            way_out = _HOW_TO_GET.get(operand, f"backward must ask for the gradient of {operand[1:]}")
+            way_out = _HOW_TO_GET.get(operand, "leave that key out")
+            if operand.startswith("d") and _keys_of(operand[1:]).view in self.op.schema.keys:
+                way_out = f"backward must ask for the gradient of {operand[1:]}"
             raise InputError(f"{name} describes {operand}, which this problem does not have; {way_out}")
         for operand in self.operands:
             key = _keys_of(operand).view
