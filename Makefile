@@ -5,7 +5,7 @@ BIN := $(VENV)/bin
 # There is a worker for each core, so more threads would only wait for each other.
 PYTEST := OMP_NUM_THREADS=1 $(BIN)/python -m pytest -n auto --maxprocesses 4 --dist worksteal
 
-.PHONY: demo test test-slow lint docs suites torch peers
+.PHONY: demo test test-slow lint docs suites verdicts surface torch peers
 
 demo: $(VENV)/.has-core
 	$(BIN)/python examples/demo.py
@@ -27,6 +27,12 @@ docs: $(VENV)/.has-core
 
 suites: $(VENV)/.has-core
 	$(BIN)/python -m kernelproof.plan.search.draw_suites
+
+verdicts: $(VENV)/.has-core
+	OMP_NUM_THREADS=1 $(BIN)/python tests/verify/record_verdicts.py
+
+surface: $(VENV)/.has-test
+	$(BIN)/python tests/surface.py >> tests/released/surface.txt
 
 # torch and Triton are large, so `make test` does not install them. Tests that need them skip until they are there.
 torch: $(VENV)/.has-torch

@@ -1,7 +1,13 @@
-"""What programs may be written against, one promise on each line. As a script, it prints those not yet released."""
+"""What programs may be written against, one promise on each line.
 
+As a script, it prints those not yet released, which `make surface` adds to `released/surface.txt`.
+"""
+
+import contextlib
 import dataclasses
+import importlib.util
 import inspect
+import re
 from pathlib import Path
 
 import typer.main
@@ -10,8 +16,8 @@ import kernelproof
 from kernelproof import pytest_plugin
 from kernelproof.cli import app
 from kernelproof.config.job_file import job_schema
-from kernelproof.errors import ExitCode
-from kernelproof.ops import parse_problem
+from kernelproof.errors import ExitCode, InputError
+from kernelproof.ops import all_operations, make_problem, parse_problem
 from kernelproof.results.outcome import Outcome
 
 RELEASED = Path(__file__).parent / "released"
@@ -91,9 +97,24 @@ def _job_keys(schema, path):
 
 
 def _problems():
-    for line in (RELEASED / "1/problems.txt").read_text().splitlines():
-        fields = parse_problem(line).fields(defaults=True)
-        yield from (f"problem {line}: {key}={value}" for key, value in fields.items() if f"{key}=" not in line)
+    """The id of one problem of each operation, with the default of every key that this id leaves out."""
+    ids = {found[1] for line in released() if (found := re.match(r"problem (\S+): ", line))}
+    problems = list(map(parse_problem, ids))
+    problems += [_plainest(op) for op in all_operations() if all(problem.op is not op for problem in problems)]
+    for problem in problems:
+        left_out = problem.fields(defaults=True).items() - problem.fields().items()
+        yield from (f"problem {problem}: {key}={value}" for key, value in left_out)
+
+
+def _plainest(op):
+    """An operation's probe, without the keys that it can do without."""
+    problem = parse_problem(f"{op.name}:{op.probe}")
+    for dropped in problem.fields():
+        with contextlib.suppress(InputError):
+            plainer = make_problem(op.name, {key: value for key, value in problem.fields().items() if key != dropped})
+            if plainer.op is op:
+                problem = plainer
+    return problem
 
 
 def _endings():
@@ -102,4 +123,5 @@ def _endings():
 
 
 if __name__ == "__main__":
-    print(*sorted(today(with_torch=True) - released()), sep="\n")
+    for promise in sorted(today(with_torch=importlib.util.find_spec("torch") is not None) - released()):
+        print(promise)

@@ -22,7 +22,7 @@ def test_the_public_surface_is_the_released_one():
     released = {line for line in surface.released() if with_torch or not line.startswith("python define")}
     today = surface.today(with_torch=with_torch)
     assert not released - today, "these promises are broken"
-    assert not today - released, "to promise these too: python tests/surface.py >> tests/released/surface.txt"
+    assert not today - released, "run `make surface` to promise these too"
 
 
 def test_todays_format_has_its_files():

@@ -1,62 +1,55 @@
-"""Every planted fault and every correct kernel of `selftest` gets the verdict in `recorded_verdicts.json`.
+"""Every planted fault and every correct kernel of `selftest` gets the verdict in `recorded_verdicts.json`."""
 
-The record has what does not depend on the data that a seed draws: the outcome, the pass that failed, and the cause.
-It is keyed by a mutant's name and then by its problem. Where the data decides between verdicts, it lists each one
-that occurs for the seeds 0 to 19.
-"""
-
+import dataclasses
 import json
-import re
-from pathlib import Path
 
 import pytest
+import record_verdicts
+from record_verdicts import masked, read_record, recorded_form, verdict_of
 
-from kernelproof import check
 from kernelproof.numerics.formats import FORMATS
 from kernelproof.ops import REGISTRY, parse_problem
 from kernelproof.verify.selftest import all_mutants
 
 pytestmark = pytest.mark.slow
 
-RECORD = json.loads(Path(__file__).with_name("recorded_verdicts.json").read_text(encoding="utf-8"))
-# The parts of a cause that change with the data, by the mutant's name. All its other numbers must hold.
-MASKS = {
-    "1 term of 32,768 added twice": r"(?<=missing: k = )\d+",  # Its partner, with which it cancels.
-    "a row offset wraps around": r"(?<=results of ).*",
-    "a race in 1 run of 3": r"(?<=gave )[\d,]+(?=, )",
-    "large sums that cancel": r"(?<=only )\d+",
-    "shifted by one column": r"(?<=column )\d+|(?<=results of ).*",
-}
-
-
-def masked(name, cause):
-    return re.sub(MASKS[name], "#", cause) if cause and name in MASKS else cause
-
-
-def recorded_form(name, verdict):
-    """A kernel that only writes where it must not has no failing pass, and its reason stands for the cause."""
-    failed_pass = re.search(r"in the (\w+) pass", verdict.reason)
-    cause = verdict.cause if failed_pass or verdict.passed else verdict.cause or verdict.reason
-    return {"outcome": verdict.outcome, "pass": failed_pass and failed_pass[1], "cause": masked(name, cause)}
+RECORD = read_record()
+MUTANTS = all_mutants()
 
 
 def cases():
     """Seed 0 is left to `selftest`, below."""
-    for number, mutant in enumerate(all_mutants()):
+    for number, mutant in enumerate(MUTANTS):
         for seed in (1, 2) if mutant.fault else (1,):
-            yield pytest.param(number, seed, id=f"{mutant.what}-{seed}")
+            yield pytest.param(number, seed, id=f"{mutant.problem.partition(':')[0]}-{mutant.what}-{seed}")
 
 
 def test_the_record_has_each_mutant_and_no_other():
     recorded = [(name, problem) for name, problems in RECORD.items() for problem in problems]
-    assert sorted(recorded) == sorted((each.what, str(parse_problem(each.problem))) for each in all_mutants())
+    today = [(each.what, str(parse_problem(each.problem))) for each in MUTANTS]
+    assert len(set(today)) == len(today), "two mutants have the same name and the same problem; rename one"
+    assert set(recorded) == set(today), "run `make verdicts`"
+
+
+def test_the_script_records_a_new_mutant_and_forgets_one_that_is_gone(monkeypatch):
+    monkeypatch.setattr(record_verdicts, "SEEDS", range(2))
+    old = {name: problems for name, problems in RECORD.items() if name != "8 terms lost"}
+    new = record_verdicts.updated(old | {"gone": RECORD["8 terms lost"]})
+    assert json.loads(record_verdicts.as_text(new)) == RECORD
+
+
+def test_the_script_refuses_to_record_a_fault_that_is_missed(monkeypatch):
+    harmless = dataclasses.replace(MUTANTS[-1], fault="F1", what="no fault at all")
+    monkeypatch.setattr(record_verdicts, "all_mutants", lambda: [harmless])
+    with pytest.raises(SystemExit, match="'no fault at all' must have failed with seed=0"):
+        record_verdicts.updated({})
 
 
 @pytest.mark.parametrize(("number", "seed"), list(cases()))
-def test_a_mutant_gets_its_recorded_verdict(number, seed, quiet_numpy):
-    mutant = all_mutants()[number]  # A new one, since some kernels keep state between calls.
-    verdict = check(mutant.kernel, mutant.problem, repeat=mutant.repeat, seed=seed)
-    assert verdict.outcome == ("failed" if mutant.fault else "passed")
+def test_a_mutant_gets_its_recorded_verdict(number, seed):
+    mutant, verdict = MUTANTS[number], verdict_of(number, seed)
+    assert verdict.outcome == ("failed" if mutant.fault else "passed"), verdict
+    assert verdict.problem in RECORD.get(mutant.what, ()), "run `make verdicts`"
     assert recorded_form(mutant.what, verdict) in RECORD[mutant.what][verdict.problem], verdict
 
 
