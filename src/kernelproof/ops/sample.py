@@ -310,7 +310,6 @@ def scaled(xp: Math, value: Array, factor: Array, *, fmt: Format) -> Array:
 
 
 @elementwise
-def with_squares(xp: Math, value: Array, factor: Array | None = None) -> Array:
+def with_squares(xp: Math, value: Array) -> Array:
     """Values and their squares along a new first axis, so that one product also gives the sum of its terms' squares."""
-    value = value if factor is None else value * factor
     return [value, value * value]
