@@ -5,11 +5,13 @@ import shutil
 import struct
 import subprocess
 
+import msgspec
 import pytest
 
 from kernelproof import InputError
 from kernelproof.binaries.audit import wanted_targets
 from kernelproof.binaries.names import runs_on
+from kernelproof.targets.chip import Chip
 from kernelproof.targets.chips import Chips
 
 CHIPS = Chips()
@@ -106,8 +108,9 @@ def test_what_code_a_new_chip_runs_follows_from_its_row(tmp_path):
     ("row", "message"),
     [
         ("{name: gfx1, like: gfx2}", "unknown chip 'gfx2'"),
-        ("{name: gfx1, fp9: ocp}", "unknown field `fp9`"),
-        ("{name: gfx1, fp8: opc}", "'opc'.*fp8"),
+        ("{name: gfx1, fp9: ocp}", "key of a chip 'fp9'; did you mean 'fp8'"),
+        ("{name: gfx1, fp8: opc}", "'opc'.*fp8: ocp"),
+        ("{name: gfx1, arithmetic: {f8: {products: 8, fraction_bits: -1, rounding: zero}}}", "fraction_bits"),
         ("{name: gfx1, shapes: {f16: [16]}}", "shapes"),
         ("{name: gfx1, machine: 0x4C}", "machine number 0x4C already belongs to gfx942"),
         ("{name: gfx1, machine: 0x59}", "already belongs to gfx12-generic"),
@@ -120,6 +123,49 @@ def test_a_bad_row_is_named(tmp_path, row, message):
     (tmp_path / "chips.yaml").write_text(f"chips:\n\n- {row}\n")
     with pytest.raises(InputError, match=f"chips.yaml:3: .*{message}"):
         Chips([tmp_path / "chips.yaml"])
+
+
+def test_a_chip_is_described_once_in_a_file_and_in_any_letter_case(tmp_path):
+    file = tmp_path / "chips.yaml"
+    file.write_text("chips:\n- {name: GFX1260, like: GFX950, fp8: FNUZ, features: unknown}\n")
+    chip = Chips([file]).find("gfx1260")
+    assert (chip.fp8, chip.features, chip.wave) == ("fnuz", (), 64)
+    file.write_text(file.read_text() + "- {name: gfx1260, like: gfx942}\n")
+    with pytest.raises(InputError, match=r"chips\.yaml:3: gfx1260 is described twice, first on line 2"):
+        Chips([file])
+
+
+@pytest.mark.parametrize("field", msgspec.structs.fields(Chip), ids=lambda field: field.name)
+def test_the_example_that_an_error_gives_for_a_key_is_valid(tmp_path, field):
+    file = tmp_path / "chips.yaml"
+
+    def read(value):
+        row = {"name": "gfx1260-early", field.name: value}
+        file.write_text("chips:\n- name: gfx1260\n-" + "".join(f"\n  {key}: {text}" for key, text in row.items()))
+        return Chips([file])
+
+    with pytest.raises(InputError, match=rf"chips\.yaml:[45]: {field.name} is not valid") as error:
+        read("[[wrong]]")
+    example = str(error.value).partition(f"write it as in {field.name}: ")[2].partition(" (or ")[0]
+    if field.name not in ("name", "machine"):  # Those two examples are taken.
+        assert getattr(read(example).find("gfx1260-early"), field.name)
+
+
+def test_checks_allow_for_the_arithmetic_of_a_users_chip(cli, tmp_path):
+    (tmp_path / "flushing.py").write_text(
+        "import numpy as np\n"
+        "from kernelproof.devices import open_device\n"
+        "open_device('cpu', 'numpy').target = 'gfx1260'\n"
+        "def kernel(a, b, out):\n"
+        "    a, b = (np.where(abs(x) < 2.0**-14, 0, x).astype('f4') for x in (a, b))\n"
+        "    out[:] = a @ b\n"
+    )
+    run = ("run", "matmul:m=16,n=16,k=16,dtype=f16,out=f32", "--backend", "flushing.py:kernel", "--arrays", "numpy")
+    for like, code in (("gfx90a", 0), ("gfx942", 1)):  # Only the first flushes f16.
+        (tmp_path / "chips.yaml").write_text(f"chips: [{{name: gfx1260, like: {like}}}]")
+        done = cli(*run, "--device", "cpu", "--chips", "chips.yaml", "--triage", 0)
+        assert done.returncode == code, done.stdout
+        assert "the arithmetic that chips.yaml:1 gives gfx1260" in done.stderr
 
 
 def decoded(llvm_mc, name):

@@ -13,6 +13,7 @@ from msgspec import Meta
 CHIPS_VARIABLE = "KERNELPROOF_CHIPS"
 Name = Annotated[str, Meta(pattern=r"^[a-z][a-z0-9_]*(-[a-z0-9]+)*$")]
 Machine = Annotated[str, Meta(pattern=r"^(0x[0-9a-fA-F]{1,2})?$")]
+Count = Annotated[int, Meta(ge=1)]
 Feature = Literal["sramecc", "xnack"]
 FEATURE = f"(?:{'|'.join(get_args(Feature))})"
 # A stepping's suffix has no sign, and a feature's has. File names put a dash before features, and target IDs a colon.
@@ -32,9 +33,9 @@ class Stepping(msgspec.Struct, frozen=True, forbid_unknown_fields=True):
 class UnitArithmetic(msgspec.Struct, frozen=True, forbid_unknown_fields=True):
     """How a matrix unit adds the products of one type."""
 
-    products: int  # In one fused step.
+    products: Count  # In one fused step.
     rounding: Literal["nearest", "zero", "down"]
-    fraction_bits: int | None = None  # Kept when terms are aligned; None if each addition is an ordinary one.
+    fraction_bits: Count | None = None  # Kept when terms are aligned; None if each addition is an ordinary one.
     flushes: bool = False  # Subnormals become zero.
 
 

@@ -1,5 +1,6 @@
 """The table of chips, ours and the user's, and the names that select from it."""
 
+import os
 import re
 from collections.abc import Iterable, Iterator, Sequence
 from pathlib import Path
@@ -7,16 +8,42 @@ from typing import Any
 
 import msgspec
 
+from kernelproof.config.keys import Misplaced
 from kernelproof.config.text import read_text
 from kernelproof.config.yaml_nodes import Node, load_yaml, to_text
 from kernelproof.errors import InputError, unknown
-from kernelproof.targets.chip import SETTINGS, Chip, Target, features, target_id
+from kernelproof.targets.chip import SETTINGS, Chip, Target, chip_files_in, features, target_id
 
 _BUILT_IN = Path(__file__).with_name("chips.yaml")
 _NOT_INHERITED = ("name", "main", "old_names", "stepping", "pci_ids", "machine")
+_FIELDS = {field.name: field for field in msgspec.structs.fields(Chip)}
+_IN_ANY_CASE = ("name", "kind", "fp8", "generic", "pci_ids")
+_EXAMPLE = "- {name: gfx1260, like: gfx1250}"
+_EXAMPLES = {
+    "name": "gfx1260",
+    "main": "true",
+    "old_names": "[gfx1250v0]",
+    "stepping": "{of: gfx1260, revision: 0}",
+    "pci_ids": "74a0-74bf",
+    "machine": "0x4c",
+    "kind": "dcgpu (or dgpu, igpu or cpu)",
+    "architecture": "CDNA4",
+    "features": "[sramecc, xnack]",
+    "ignores_features": "true",
+    "generic": "gfx12-generic",
+    "custom_kernels": "true",
+    "wave": "32",
+    "unit": "WMMA",
+    "shapes": "{f16: [16x16x32], f8: [16x16x64, 16x16x128]}",
+    "sparse": "{f16: [16x16x64]}",
+    "emulated": "{tf32: bf16}",
+    "fp8": "ocp (or fnuz or none)",
+    "mx": "[4, 6, 8]",
+    "arithmetic": "{f8: {products: 16, fraction_bits: 24, rounding: zero, flushes: false}}",
+}
 _SETTINGS = re.compile(f"{SETTINGS}$")
 _NVIDIA_VARIANT = re.compile(r"(sm_\d+)[af]")
-_ADD_IT = "For a chip that is not released, give --chips FILE"
+_ADD_IT = "To add a chip, describe it in a file, and name that with --chips or under a job's `chips`"
 
 
 def split_names(texts: Iterable[str]) -> list[str]:
@@ -30,11 +57,16 @@ def split_names(texts: Iterable[str]) -> list[str]:
 
 
 class Chips:
-    def __init__(self, files: Sequence[Path] = ()) -> None:
+    def __init__(self, files: Sequence[Path] | None = None) -> None:
+        """Read the built-in table, and then the user's files.
+
+        By default, those are the files that KERNELPROOF_CHIPS names, which is how a worker learns of `--chips`.
+        """
         self._chips: dict[str, Chip] = {}
+        self._places: dict[str, str] = {}  # The file and line of each of the user's rows.
         self._generic: dict[str, list[str]] = {}
         self.machines: dict[int, str] = {}  # The target that each number in an ELF header stands for.
-        for path in (_BUILT_IN, *files):
+        for path in (_BUILT_IN, *(chip_files_in(os.environ) if files is None else files)):
             self._read(path)
         self._names = {old: chip for chip in self for old in chip.old_names} | self._chips
         self._generic = {name: [chip.name for chip in self if chip.generic == name] for name in self._generic}
@@ -45,6 +77,10 @@ class Chips:
     def find(self, text: str) -> Chip | None:
         """By its name or an old one, whatever the features."""
         return self._names.get(_split(text)[0])
+
+    def place_of(self, chip: Chip) -> str | None:
+        """The file and line at which the user has described a chip. None for any other chip."""
+        return self._places.get(chip.name)
 
     def members(self, generic: str) -> list[str]:
         """The chips that code for a generic target runs on; none for any other name."""
@@ -95,7 +131,7 @@ class Chips:
     def _read(self, path: Path) -> None:
         root = load_yaml(read_text(path), str(path))
         if root is None or not isinstance(root.value, dict) or not root.value.keys() <= {"chips", "generic"}:
-            raise InputError(f"{path}:1: expected a list under `chips:`, such as: - {{name: gfx1260, like: gfx1250}}")
+            raise InputError(f"{path}:1: expected a list under `chips:`, such as: {_EXAMPLE}")
         generic = root.get("generic").value
         if generic and not isinstance(generic, dict):
             raise InputError(f"{path}:{root.get('generic').line}: expected a mapping, as in {{gfx12-generic: 0x59}}")
@@ -104,12 +140,18 @@ class Chips:
                 raise InputError(f"{path}:{row.line}: {name} needs its machine number, a byte; write it as in 0x59")
             self._generic[name] = []
             self._take_machine(row.value, name, f"{path}:{row.line}")
+        lines: dict[str, int] = {}
         for row in root.get("chips").items:
             try:
                 chip = self._chip(row)
-            except (InputError, msgspec.ValidationError) as error:
-                raise InputError(f"{path}:{row.line}: {error}; docs/reference/targets.md lists a chip's keys") from None
-            self._chips[chip.name] = chip
+            except Misplaced as error:
+                raise InputError(f"{path}:{error.line}: {error}") from None
+            if chip.name in lines:
+                message = f"{chip.name} is described twice, first on line {lines[chip.name]}; keep one"
+                raise InputError(f"{path}:{row.line}: {message}")
+            self._chips[chip.name], lines[chip.name] = chip, row.line
+            if path != _BUILT_IN:
+                self._places[chip.name] = f"{path}:{row.line}"
             if chip.machine:
                 self._take_machine(chip.machine, chip.name, f"{path}:{row.line}")
 
@@ -121,23 +163,43 @@ class Chips:
             )
 
     def _chip(self, row: Node) -> Chip:
-        if not isinstance(row.value, dict):
-            raise InputError("a chip is a mapping with a name")
-        facts: dict[str, Any] = {key: None if value == "unknown" else value for key, value in to_text(row).items()}
-        if "like" in facts:
-            model = msgspec.structs.asdict(self._row(facts.pop("like")))
-            facts = {key: value for key, value in model.items() if key not in _NOT_INHERITED} | facts
-        chip = msgspec.convert(facts, Chip, strict=False)
+        if not isinstance(row.value, dict) or "name" not in row.value:
+            raise Misplaced(row.line, f"a chip is a mapping with a name, as in: {_EXAMPLE}")
+        facts: dict[str, Any] = {}
+        if "like" in row.value:
+            model = msgspec.structs.asdict(self._named(row.get("like")))
+            facts = {key: value for key, value in model.items() if key not in _NOT_INHERITED}
+        for key, node in row.value.items():
+            if key != "like":
+                facts[key] = _fact(key, node, row.keys[key].line)
+        chip = Chip(**facts)
         if chip.stepping:
-            self._row(chip.stepping.of)
+            self._named(row.get("stepping").get("of"))
         if chip.generic and chip.generic not in ("none", *self._generic):
-            raise unknown("generic target", chip.generic, [*self._generic, "none"])
+            raise Misplaced(row.get("generic").line, unknown("generic target", chip.generic, [*self._generic, "none"]))
         return chip
 
-    def _row(self, name: object) -> Chip:
-        if str(name) not in self._chips:
-            raise unknown("chip", str(name), self._chips)
-        return self._chips[str(name)]
+    def _named(self, node: Node) -> Chip:
+        """The earlier row that another refers to."""
+        name = str(to_text(node)).lower()
+        if name not in self._chips:
+            raise Misplaced(node.line, unknown("chip", name, self._chips))
+        return self._chips[name]
+
+
+def _fact(key: str, node: Node, line: int) -> Any:
+    """Read the value of one of a chip's keys."""
+    if key not in _FIELDS:
+        raise Misplaced(line, unknown("key of a chip", key, ["like", *_FIELDS]))
+    field, value = _FIELDS[key], to_text(node)
+    if value == "unknown" and not field.required:
+        return field.default_factory() if field.default is msgspec.NODEFAULT else field.default
+    if key in _IN_ANY_CASE and isinstance(value, str):
+        value = value.lower()
+    try:
+        return msgspec.convert(value, field.type, strict=False)
+    except msgspec.ValidationError as error:
+        raise Misplaced(line, f"{key} is not valid ({error}); write it as in {key}: {_EXAMPLES[key]}") from None
 
 
 def _split(text: str) -> tuple[str, str]:
