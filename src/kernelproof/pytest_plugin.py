@@ -1,7 +1,8 @@
-"""Gives plain pytest kernelproof's rules, its marks, a `target` fixture and a watch on assertions. Each is opt-in."""
+"""Gives plain pytest kernelproof's rules, marks and fixtures, and a watch on assertions. Each is opt-in."""
 
 import contextlib
-from collections.abc import Generator, Iterator
+import os
+from collections.abc import Callable, Generator, Iterator
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
@@ -12,7 +13,7 @@ from kernelproof.errors import KernelproofError
 if TYPE_CHECKING:
     from kernelproof.plan.pytest_rules import PytestRules, TargetName
 
-_NAME, _WEAK = "kernelproof-rules", "kernelproof-weak-asserts"
+_NAME, _WEAK, _WORKER = "kernelproof-rules", "kernelproof-weak-asserts", "kernelproof-worker"
 _MARKS = {"skip_on": "skip", "xfail_on": "expect a failure, strictly,", "flaky_on": "excuse an intermittent failure"}
 _COMPLAINTS = pytest.StashKey[list[str]]()
 
@@ -39,6 +40,20 @@ def pytest_configure(config: pytest.Config) -> None:
         _rules(config)
     if option.kp_weak_asserts:
         config.pluginmanager.register(_WeakAsserts(config))
+    if not config.pluginmanager.has_plugin(_WORKER):
+        config.pluginmanager.register(_GpuLock())
+
+
+class _GpuLock:
+    """Under `kernelproof run` the worker has this fixture, since it must tell its supervisor of each wait."""
+
+    @pytest.fixture
+    def gpu_lock(self) -> Callable[[], contextlib.AbstractContextManager[None]]:
+        """`with gpu_lock():` holds the lock of the file that KERNELPROOF_GPU_LOCK names, if that variable is set."""
+        from kernelproof.runner.workers.link import GPU_LOCK, Locks
+
+        locks = Locks()
+        return lambda: locks.turn(os.environ.get(GPU_LOCK))
 
 
 class _WeakAsserts:
@@ -80,7 +95,7 @@ def pytest_collection_modifyitems(config: pytest.Config, items: list[pytest.Item
     ):
         with _as_usage_error():
             config.stash[_COMPLAINTS] = getattr(config, "workeroutput", {})[_NAME] = _rules(config).apply(
-                everything, supervised=config.pluginmanager.has_plugin("kernelproof-worker")
+                everything, supervised=config.pluginmanager.has_plugin(_WORKER)
             )
 
 

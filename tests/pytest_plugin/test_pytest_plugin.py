@@ -118,3 +118,24 @@ def test_an_xfail_does_not_excuse_a_broken_fixture(plain_pytest):
 def test_a_suite_that_does_not_use_it_loads_none_of_it(plain_pytest):
     text = "import sys\ndef test_it(): assert not {'numpy', 'kernelproof.targets'} & set(sys.modules)"
     assert plain_pytest(text).returncode == 0
+
+
+LOCKING = """
+import fcntl, os, pytest
+
+def test_with_no_lock_file(gpu_lock):
+    with gpu_lock():
+        pass
+
+def test_with_one(gpu_lock, monkeypatch):
+    monkeypatch.setenv("KERNELPROOF_GPU_LOCK", "gpu.lock")
+    with gpu_lock(), gpu_lock(), open("gpu.lock") as file, pytest.raises(BlockingIOError):
+        fcntl.flock(file, fcntl.LOCK_EX | fcntl.LOCK_NB)
+    with open("gpu.lock") as file:
+        fcntl.flock(file, fcntl.LOCK_EX | fcntl.LOCK_NB)
+"""
+
+
+@pytest.mark.slow
+def test_a_test_that_takes_the_gpu_lock_also_runs_in_plain_pytest(plain_pytest):
+    assert "2 passed" in plain_pytest(LOCKING).stdout

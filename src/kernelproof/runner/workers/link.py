@@ -12,7 +12,7 @@ import os
 import socket
 import sys
 import time
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from typing import Any
 
 MARK = b"\x1e"  # Brackets each test's output.
@@ -24,6 +24,34 @@ def open_lock(path: str) -> int:
     return os.open(path, os.O_RDONLY) if os.path.exists(path) else os.open(path, os.O_RDONLY | os.O_CREAT, 0o644)  # noqa: PTH110
 
 
+class Locks:
+    """The lock files that one process holds. `announce` is told when a wait for one starts, and when it ends."""
+
+    def __init__(self, announce: Callable[[str], None] = lambda event: None) -> None:
+        self._announce = announce
+        self._held: set[str] = set()
+
+    @contextlib.contextmanager
+    def turn(self, path: str | None, *, shared: bool = False) -> Iterator[None]:
+        """Hold a file's lock, if there is a file and we do not hold it yet."""
+        if not path or path in self._held:
+            yield
+            return
+        fd, mode = open_lock(path), fcntl.LOCK_SH if shared else fcntl.LOCK_EX
+        try:
+            try:
+                fcntl.flock(fd, mode | fcntl.LOCK_NB)
+            except BlockingIOError:
+                self._announce("wait")
+                fcntl.flock(fd, mode)
+                self._announce("ready")
+            self._held.add(path)
+            yield
+        finally:
+            self._held.discard(path)
+            os.close(fd)
+
+
 class Link:
     def __init__(self, fd: int, count: int) -> None:
         os.set_inheritable(fd, False)
@@ -32,7 +60,7 @@ class Link:
         self._pid = os.getpid()
         self._count = count
         self._started = 0.0
-        self._held: set[str] = set()
+        self.turn = Locks(self.send).turn  # The supervisor counts an announced wait towards no time limit.
 
     def send(self, event: str, **fields: Any) -> None:
         if os.getpid() == self._pid:  # A test's forked child can fall through into the runner.
@@ -63,26 +91,6 @@ class Link:
     def announce_cause(self, cause: str) -> None:
         """Say what it means if the process ends before the next announcement, or the end of the test."""
         self.send("cause", reason=cause)
-
-    @contextlib.contextmanager
-    def turn(self, path: str | None, *, shared: bool = False) -> Iterator[None]:
-        """Hold a file's lock, if there is a file and we do not hold it yet. The wait counts towards no time limit."""
-        if not path or path in self._held:
-            yield
-            return
-        fd, mode = open_lock(path), fcntl.LOCK_SH if shared else fcntl.LOCK_EX
-        try:
-            try:
-                fcntl.flock(fd, mode | fcntl.LOCK_NB)
-            except BlockingIOError:
-                self.send("wait")
-                fcntl.flock(fd, mode)
-                self.send("ready")
-            self._held.add(path)
-            yield
-        finally:
-            self._held.discard(path)
-            os.close(fd)
 
     def _mark(self, side: bytes, test: str) -> None:
         for stream in (sys.stdout, sys.stderr):
