@@ -25,7 +25,7 @@ def bisect(
     step: Annotated[str, typer.Option(metavar="NAME", help="The job's step that fails.")],
     keyword: Annotated[
         str | None,
-        typer.Option("-k", "--keyword", metavar="TEXT", help="Run only the step's tests whose id contains this text."),
+        typer.Option("-k", metavar="TEXT", help="Run only the step's tests whose id contains this text."),
     ] = None,
     confidence: Annotated[
         float,
