@@ -111,6 +111,9 @@ def test_one_step_brings_what_it_needs():
         ([FILES[1], "-j", 2], "-j cannot be used with the job"),
         ([FILES[1], "smoke"], "is a job file"),
         (["smoke", "--dry-run"], "are for a job"),
+        ([FILES[1].with_name("pytest.ini"), "--dry-run"], "pytest.ini is no job file"),
+        (["--gtest", "t", "--device", "cuda"], "--device is for kernel cases"),
+        (["smoke", "--cwd", "."], "--cwd is for --gtest or --pytest"),
         ([FILES[1], "--step", "gem"], "did you mean 'gemm'"),
     ],
 )

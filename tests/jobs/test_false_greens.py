@@ -121,6 +121,7 @@ def test_a_dry_run_and_other_inputs_leave_the_last_run_alone(job, cli):
     assert job.run(f"steps: [{{{XML_STEP}}}]") == 0
     assert job.run("stpes: []", "--dry-run") == 2
     assert job.run("", "kernelproof.csv") == 2
+    assert job.run("", "-j", "4") == 2
     assert cli("report", job.out).returncode == 0
 
 
@@ -350,3 +351,46 @@ def test_an_excused_failure_does_not_explain_a_crash(job):
     step = "{name: unit, run: 'bash write.sh || exit 139', results: out.xml}"
     assert job.run(f"steps: [{step}]\nexpect: [{{when: {{id: t2}}, xfail: known}}]", FAILED="1") == 1
     assert "exit code 139" in job.stdout
+
+
+def test_a_run_that_the_user_keeps_beside_the_jobs_is_left_alone(cli, tmp_path):
+    (tmp_path / "cases.txt").write_text(ONE_CASE)
+    assert cli("run", "cases.txt", "--backend", "numpy", "--out", ".kernelproof/cases").returncode == 0
+    (tmp_path / "cases.txt").write_text("matmul:m=")
+    assert cli("run", "cases.txt").returncode == 2
+    assert by_id(tmp_path / ".kernelproof/cases").keys() == {f"{ONE_CASE},dtype=f32"}
+
+
+def test_lint_reads_the_chips_and_the_rule_files_of_a_job(cli, tmp_path):
+    (tmp_path / "chips.yaml").write_text("chips: [{name: gfx1260, like: gfx1250}]")
+    (tmp_path / "bugs.yaml").write_text("expect: [{when: {target: gfx1260}, skip: hangs, until: 2020-01-01}]")
+    (tmp_path / "job.yaml").write_text("chips: chips.yaml\nrules: bugs.yaml\nsteps: [{name: unit, gtest: t}]")
+    done = cli("lint", "job.yaml", "--target", "gfx1260")
+    assert (done.returncode, done.stdout.startswith("bugs.yaml:1: expired-rule")) == (1, True), done.stderr
+
+
+def test_lint_does_not_pass_a_file_that_has_nothing_to_lint(cli, tmp_path):
+    (tmp_path / "calls.log").write_text("hipblaslt-bench -m 8 -n 8 -k 8")
+    done = cli("lint", "calls.log")
+    assert (done.returncode, "nothing to lint" in done.stderr) == (2, True)
+
+
+def test_tests_that_a_suite_has_lost_are_reported_as_removed(job):
+    text = f"steps: [{{{XML_STEP}}}]\nexpect: [{{when: {{id: t1}}, xfail: known, symptom: NaN}}]"
+    assert job.run(text, PASSED="3") == 0
+    assert "`symptom` applies only to kernel cases" in job.report["warnings"][0]
+    assert job.run(text, PASSED="1") == 1
+    assert {test["test"]: test["change"] for test in job.report["tests"]} == {"t2": "removed", "t3": "removed"}
+
+
+@pytest.mark.slow
+def test_a_rule_file_has_one_name_whichever_folder_a_step_runs_in(job, faulty):
+    (job.folder / "ci/sub").mkdir(parents=True)
+    (job.folder / "ci/write.sh").write_text(WRITE_XML)
+    (job.folder / "ci/bugs.yaml").write_text(
+        "- {when: {id: t1}, flaky: races}\n- {when: {id: gone}, skip: no such test}\n"
+    )
+    steps = f"[{{{XML_STEP}}}, {{name: native, gtest: {faulty}, cwd: sub}}]"
+    (job.folder / "ci/lane.yaml").write_text(f"rules: bugs.yaml\nsteps: {steps}")
+    assert job.run("", "ci/lane.yaml", "--json") == 0
+    assert json.loads(job.stdout)["warnings"] == ["ci/bugs.yaml:2: this rule matches no test"]

@@ -66,7 +66,7 @@ def test_coverage_shows_what_one_chip_runs_and_another_does_not(cli, tmp_path):
 
 def findings(*inputs, targets=(), includes=()):
     setting = Setting()
-    return lint(list(map(str, inputs)), includes, setting.chips.targets(targets), setting)[0]
+    return lint(list(map(str, inputs)), includes, targets, setting)[0]
 
 
 def brief(found):

@@ -11,6 +11,7 @@ from kernelproof import InputError
 from kernelproof.plan.rules.conditions import Scene
 from kernelproof.plan.rules.reader import read_rules
 from kernelproof.plan.rules.rule import Override, Rulebook
+from kernelproof.plan.setting import Setting
 from kernelproof.targets.chips import Chips
 
 CHIPS = Chips()
@@ -270,3 +271,17 @@ def test_a_known_bug_is_skipped_and_a_marked_config_may_fail(cli, tmp_path):
     done = cli("run", "s.yaml", "wip.yaml", "-I", EXAMPLES / "suite", "--backend", backend, "--device", "cpu")
     assert done.returncode == 0
     assert done.stdout.splitlines()[-1].startswith("2 passed, 1 skipped, 1 xfailed")
+
+
+def test_a_rule_sees_the_version_that_a_backend_has_loaded_unless_the_user_states_one(tmp_path):
+    (tmp_path / "rules.yaml").write_text('expect: [{when: {version: {hipblaslt: "<1.2"}}, xfail: GELU overflows}]')
+    for stated, holds in (([], True), (["hipblaslt=1.2.0"], False)):
+        setting = Setting([], [tmp_path / "rules.yaml"], stated)
+        scene = setting.scene(CHIPS.target("gfx90a"), "hipblaslt", "hipblaslt", loaded={"hipblaslt": "1.1.0"})
+        assert bool(setting.rulebook.treat(scene, ["matmul:m=1,n=1,k=1"])) is holds
+
+
+def test_hipblaslts_known_bugs_are_not_taken_for_rules(tmp_path):
+    (tmp_path / "known_bugs.yaml").write_text("Known bugs:\n- {function: matmul, known_bug_platforms: gfx942}")
+    with pytest.raises(InputError, match="any test YAML that includes this file"):
+        read_rules([tmp_path / "known_bugs.yaml"], CHIPS)

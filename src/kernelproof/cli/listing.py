@@ -117,6 +117,8 @@ def coverage(
     rows = work.coverage(cases, columns, setting, backend, model, shipped, each_case=each_case)
     if not keyword:
         setting.report_unused_rules()
+    if rows and model:
+        note(f"this counts only the cases that run on {model}, and do not run on at least one of the other chips")
     if rows:
         _print(map(json_line, work.as_objects(rows)) if as_json else work.as_lines(rows))
     else:
@@ -149,7 +151,7 @@ def lint(
     from kernelproof.report.escaping import json_line
 
     setting = Setting(chips or [], rules or [])
-    findings, files = work.lint(inputs or [], includes or [], setting.chips.targets(targets or []), setting)
+    findings, files = work.lint(inputs or [], includes or [], targets or [], setting)
     if as_json:
         places = (each.place.rpartition(":") for each in findings)
         _print(

@@ -42,7 +42,21 @@ from kernelproof.config.text import read_log
 from kernelproof.errors import InputError
 
 _FOR_JOBS = {"inputs", "out", "step", "keyword", "base", "shard", "resume", "dry_run", "cancel", "as_json"}
-_FOR_CASES = ("compare", "reference", "variant", "solutions", "declare", "require", "time", "csv")
+_FOR_CASES = (
+    "includes",
+    "backend",
+    "device",
+    "arrays",
+    "seed",
+    "compare",
+    "reference",
+    "variant",
+    "solutions",
+    "declare",
+    "require",
+    "time",
+    "csv",
+)
 
 
 def run(
@@ -229,7 +243,8 @@ def run(
     docs/reference/jobs.md.
     """
     given, has_programs = _given(context), bool(gtest or ctest or pytest)
-    if not (has_programs or out or dry_run or cancel or resume) and len(inputs or []) <= 1:
+    not_for_jobs = [flag for name, flag in given.items() if name not in _FOR_JOBS]
+    if not (not_for_jobs or out or dry_run or cancel or resume) and len(inputs or []) <= 1:
         from kernelproof.jobs.folder import supersede_last_run
 
         # Before the file is read, since a typo can keep it from being recognised as a job.
@@ -238,9 +253,9 @@ def run(
         from kernelproof.jobs.execution import JobOptions, cancel_job, run_job
         from kernelproof.plan.shards import parse_shard
 
-        if idle := [flag for name, flag in given.items() if name not in _FOR_JOBS]:
+        if not_for_jobs:
             raise InputError(
-                f"{idle[0]} cannot be used with the job file {job}; set the matching key in that file (see "
+                f"{not_for_jobs[0]} cannot be used with the job file {job}; set the matching key in that file (see "
                 "docs/reference/jobs.md), or give an input to run instead of the job"
             )
         if as_json and (dry_run or cancel):
@@ -264,14 +279,15 @@ def run(
         )
         raise typer.Exit(run_job(job, options))
     if step or dry_run or cancel:
-        raise InputError(
-            "--step, --dry-run and --cancel are for a job; give its file, or write one with `kernelproof init`"
-        )
+        way_out = "give its file, or write one with `kernelproof init`"
+        if inputs and len(inputs) == 1 and not has_programs and os.path.isfile(inputs[0]):  # noqa: PTH113
+            way_out = f"{inputs[0]} is no job file, since none of its lines starts with `steps:`"
+        raise InputError(f"--step, --dry-run and --cancel are for a job; {way_out}")
     for names, is_there, what in (
         (_FOR_CASES, inputs or not has_programs, "kernel cases"),
         (("gtest_filter", "gtest_args"), gtest, "--gtest"),
         (("ctest_args",), ctest, "--ctest"),
-        (("cwd",), not ctest or gtest or pytest, "--gtest or --pytest"),
+        (("cwd",), gtest or pytest, "--gtest or --pytest"),
         (("python",), pytest or inputs, "--pytest or kernel cases"),
         (("needs_no_kernels",), loads, "--loads"),
     ):

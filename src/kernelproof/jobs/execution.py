@@ -145,7 +145,8 @@ def _run(
             steps.run(is_cleanup_cancelled=lambda: signals.count(signal.SIGINT) > 1)
         has_seen_all = not (stopped or options.steps or plan.left_out or options.shard[1] > 1)
         if has_seen_all and all(step.conclusion is not Conclusion.SKIPPED for step in record.steps.values()):
-            steps.warn([f"{place}: this rule matches no test" for place in record.idle_rules()])
+            rules = {rule.source: rule for rule in setting.rules}
+            steps.warn([rules[place].unmatched() for place in record.idle_rules()])
         if header.origin and header.origin.checkout in record.bases and not header.job.uncommitted:
             steps.warn(["the base is the same commit as the one under test, so comparing with it shows nothing"])
         run = record.write()

@@ -8,6 +8,7 @@ import time
 from collections.abc import Iterable, Iterator
 from pathlib import Path
 
+import msgspec
 import psutil
 
 from kernelproof.config.job import DEFAULT_FILE
@@ -58,10 +59,7 @@ def supersede_last_run(name: str | None) -> None:
     """Replace the last run of this job file with one that did not start, in case this one gets no further."""
     job_file = Path(name or DEFAULT_FILE)
     folder = default_folder(job_file)
-    try:
-        if not (folder / HEADER_FILE).exists():
-            return
-    except OSError:  # The name is a problem, and too long for a file's.
+    if not os.path.exists(folder / HEADER_FILE) or _holds_another_run(folder):  # noqa: PTH110  A problem is too long for Path.
         return
     # The folder is named without the suffix, so `gemm.csv` must not take that of the job in `gemm.yaml`.
     if job_file.suffix not in _YAML and any(job_file.with_suffix(suffix).exists() for suffix in _YAML):
@@ -73,6 +71,16 @@ def supersede_last_run(name: str | None) -> None:
     with contextlib.closing(Journal(folder)) as journal:
         journal.write(Run(describing(header, plan), plan, [Result(_START, STEP, Outcome.NOT_RUN, _NOT_STARTED)], []))
         clear_default_folder(folder)
+
+
+def _holds_another_run(folder: Path) -> bool:
+    """Whether the folder's run is not a job's, as after `run cases.yaml --out .kernelproof/cases`."""
+    try:
+        header = msgspec.json.decode((folder / HEADER_FILE).read_bytes(), type=RunHeader)
+    except (OSError, msgspec.DecodeError):
+        return False
+    # `report --out` writes a job's record too, but one without steps.
+    return not (header.job and header.job.steps)
 
 
 @contextlib.contextmanager

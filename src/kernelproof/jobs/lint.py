@@ -1,5 +1,6 @@
 """`kernelproof lint`: find marks, rules and steps that miss what they are meant for."""
 
+import dataclasses
 import functools
 import re
 from collections.abc import Sequence
@@ -19,16 +20,16 @@ from kernelproof.plan.rules import lint as rule_lint
 from kernelproof.plan.rules import reader as rule_reader
 from kernelproof.plan.setting import Setting, today
 from kernelproof.results.journal import holds_run, read_run
-from kernelproof.targets.chip import Target
 
 _ALLOW = re.compile(r"#.*\bkernelproof: allow ([\w, -]+)")
 
 
 def lint(
-    inputs: Sequence[str], includes: Sequence[Path], targets: Sequence[Target], setting: Setting
+    inputs: Sequence[str], includes: Sequence[Path], targets: Sequence[str], setting: Setting
 ) -> tuple[list[Finding], int]:
     """Return the findings, and how many files they are about. A run folder gives ids to hold the rules against."""
     rule_files, tests, notes = list(setting.rule_files), set[str](), list[str]()
+    chip_files = list(setting.chip_files)
     has_runs = False
     findings: list[Finding] = []
     files: dict[Format, list[File]] = {}
@@ -45,23 +46,31 @@ def lint(
                 )
             for kind, file in opened:
                 if not kind.lint and job_file.recognise(file.text):
-                    read = job_file.read_job(file.path)
-                    validate(read, setting_of(read, file.path.parent))
-                    findings += _rules_for_no_step(read)
-                    rule_files.append(file.path)
+                    job = job_file.read_job(file.path)
+                    of_job = setting_of(job, file.path.parent)
+                    validate(job, of_job)
+                    findings += _rules_for_no_step(job, of_job)
+                    rule_files += [file.path, *of_job.rule_files]
+                    chip_files += of_job.chip_files
                 elif not kind.lint and rule_reader.recognise(file.text):
                     rule_files.append(file.path)
                 else:
                     files.setdefault(kind, []).append(file)
-    if not (files or rule_files):
-        raise InputError("there is nothing to lint; give test YAML, TensileLite configs, a folder of them, or rules")
+    if not (rule_files or any(kind.lint for kind in files)):
+        raise InputError(
+            "these inputs have no filters, marks or rules, so there is nothing to lint; "
+            "give hipBLASLt's test YAML, TensileLite configs, a folder of them, a rule file or a job file"
+        )
+    rule_files = list({path.resolve(): path for path in rule_files}.values())
+    chips = dataclasses.replace(setting, chip_files=chip_files).chips
+    chosen = chips.targets(targets)
     for kind, group in files.items():
         if kind.lint:
-            findings += kind.lint(group, setting.chips, targets)
+            findings += kind.lint(group, chips, chosen)
         if not kind.lint or rule_files:
             tests.update(case.id for file in group for case in kind.read(file))
-    rules = rule_reader.read_rules(list(dict.fromkeys(rule_files)), setting.chips)
-    findings += rule_lint.lint(rules, tests, setting.chips, today(), has_runs=has_runs)
+    rules = rule_reader.read_rules(rule_files, chips)
+    findings += rule_lint.lint(rules, tests, chips, today(), has_runs=has_runs)
     for text in dict.fromkeys(notes):
         note(text)
     lines = functools.cache(lambda path: read_log(Path(path)).split("\n"))
@@ -74,12 +83,11 @@ def lint(
     return sorted(kept, key=kept.__getitem__), len(rule_files) + sum(map(len, files.values()))
 
 
-def _rules_for_no_step(read: Job) -> list[Finding]:
+def _rules_for_no_step(job: Job, setting: Setting) -> list[Finding]:
     """Find the job's own rules whose suite it lacks. A file of rules may serve other jobs too, so it is let be."""
-    if read.expect is None:
+    if job.expect is None:
         return []
-    chips = setting_of(read, read.path.parent).chips
     return [
         Finding(rule.source, "dead-rule", "this rule's suite matches no step that has tests", "correct or remove it")
-        for rule in rules_for_no_step(read, rule_reader.rules_in(read.expect, str(read.path), chips))
+        for rule in rules_for_no_step(job, rule_reader.rules_in(job.expect, str(job.path), setting.chips))
     ]

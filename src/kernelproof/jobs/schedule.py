@@ -205,6 +205,7 @@ def setting_of(job: Job, folder: Path) -> Setting:
         [f"{name}={version}" for name, version in job.versions],
         os.environ,
         (job.expect, str(job.path)) if job.expect else None,
+        [str(job.path.parent / name) for name in job.rules],
     )
 
 

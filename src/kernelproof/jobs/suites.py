@@ -50,7 +50,7 @@ def run_tests(task: Task, step: Tests, setting: Setting, out: Path, warn: Callab
         if foreign
         else Limits(step.timeout),
         setting=setting,
-        keyword=step.keyword,
+        keyword=step.keyword or options.keyword,
         selects=options.selects,
         allows_empty_suites=options.is_trial,
         shard=options.shard,

@@ -28,6 +28,7 @@ class Setting:
     stated_versions: Sequence[str] = ()  # NAME=VERSION.
     environment: Mapping[str, str] = field(default_factory=lambda: os.environ)
     own_rules: "tuple[Node, str] | None" = None  # Those of a job, and its file.
+    rule_file_names: Sequence[str] = ()  # For messages. A job's steps reach its files by other paths than the user.
 
     @cached_property
     def chips(self) -> "Chips":
@@ -42,7 +43,7 @@ class Setting:
         from kernelproof.plan.rules.reader import read_rules, rules_in
 
         own = rules_in(*self.own_rules, self.chips) if self.own_rules else []
-        return own + read_rules(self.rule_files, self.chips)
+        return own + read_rules(self.rule_files, self.chips, self.rule_file_names)
 
     @cached_property
     def rulebook(self) -> Rulebook:
@@ -81,16 +82,22 @@ class Setting:
             note(text)
 
     def scene(
-        self, target: Target, suite: str | None = None, backend: str | None = None, python: str = sys.executable
+        self,
+        target: Target,
+        suite: str | None = None,
+        backend: str | None = None,
+        python: str = sys.executable,
+        loaded: Mapping[str, str] | None = None,
     ) -> Scene:
+        """Describe where tests run. `loaded` has the versions that the suite reports of the libraries it has loaded."""
         from kernelproof.targets.versions import find_versions
 
         for text in self.stated_versions:
             if not (text.partition("=")[0] and text.partition("=")[2][:1].isdigit()):
                 raise InputError(f"{text[:80]} does not state a version; write it as in hipblaslt=1.2.0")
-        stated = dict(text.lower().partition("=")[::2] for text in self.stated_versions)
-        missing = [name for name in self.rulebook.libraries if name not in stated]
-        return Scene(target, suite, backend, find_versions(missing, python, self.environment) | stated)
+        known = {**(loaded or {}), **dict(text.lower().partition("=")[::2] for text in self.stated_versions)}
+        missing = [name for name in self.rulebook.libraries if name not in known]
+        return Scene(target, suite, backend, find_versions(missing, python, self.environment) | known)
 
 
 def today() -> datetime.date:

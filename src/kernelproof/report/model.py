@@ -12,7 +12,7 @@ from kernelproof.report.comparison import Change, Entry, absent, change_of, depa
 from kernelproof.results.history import Past, start_time
 from kernelproof.results.journal import Run, RunHeader
 from kernelproof.results.outcome import Incident, Outcome, Result, exit_code, idle_suites
-from kernelproof.results.phrases import UNCOLLECTED, UNNAMED
+from kernelproof.results.phrases import TOO_FEW, UNCOLLECTED, UNNAMED
 from kernelproof.results.steps import STEP, Conclusion, JobRecord
 
 _INCOMPLETE = frozenset({Outcome.TIMEOUT, Outcome.CRASHED, Outcome.NOT_RUN})
@@ -108,7 +108,8 @@ def describe(run: Run, baseline: Past | None, history: Sequence[Past] = (), warn
         blocked = _blocked(steps, lines, baseline)
         lost = sorted(asked - blocked - run.plan.keys())
         uncollected = {test.suite for test in tests if test.reason.startswith(UNCOLLECTED)}
-        cut = ({incident.suite for incident in run.incidents} | uncollected) - quiet - blocked
+        broken = {incident.suite for incident in run.incidents if not incident.reason.startswith(TOO_FEW)}
+        cut = (broken | uncollected) - quiet - blocked
         tests += [Result(suite, test, Outcome.NOT_RUN, _RECALLED) for suite, test, _ in gone if suite in cut]
         left = list(
             departed(

@@ -15,6 +15,7 @@ ESTIMATED = "the bound is estimated"  # How the reason of a defined problem's pa
 NEXT_NOTE = re.compile(
     r"; (?=the bound is |the kernel takes no |left out: |this check took |another kernel was checked)"
 )
+TOO_FEW = "it checked "  # How the error starts of a suite that has shrunk, though it ran to its end.
 UNNAMED = "(unnamed, "  # How the id starts of a test that a log only counts.
 MOST_DETAIL, _MOST_REASON = 32 << 10, 200  # Kept for one test.
 # ROCm's test programs report these skips as successes, and turn a signal into a failure and carry on.

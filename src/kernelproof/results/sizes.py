@@ -9,6 +9,7 @@ from kernelproof.errors import ExitCode, InputError
 from kernelproof.results.history import run_folders
 from kernelproof.results.journal import Run, Suite, read_run
 from kernelproof.results.outcome import UNCHECKED, Incident, Result, exit_code
+from kernelproof.results.phrases import TOO_FEW
 from kernelproof.results.steps import STEP, Conclusion
 from kernelproof.scrub.fields import Secrets
 
@@ -87,7 +88,7 @@ class PassingSizes:
             checked = counts[suite.name]
             if suite.min_tests is not None:
                 if checked < suite.min_tests:
-                    reason = f"it checked {_tests(checked)}, and min_tests asks for {_tests(suite.min_tests)}"
+                    reason = f"{TOO_FEW}{_tests(checked)}, and min_tests asks for {_tests(suite.min_tests)}"
                     yield Incident(suite.name, reason)
             elif not suite.is_search and (before := self._last_checked(suite)) and 5 * checked <= 4 * before:
                 yield Incident(suite.name, _fewer(checked, before))
@@ -122,6 +123,6 @@ def _tests(count: int) -> str:
 
 def _fewer(checked: int, before: int) -> str:
     return (
-        f"it checked {_tests(checked)}, and the last passing run checked {_tests(before)}; "
-        "if that is meant, give its step min_tests, or start a new history"
+        f"{TOO_FEW}{_tests(checked)}, and the last passing run checked {_tests(before)}; "
+        "if that is meant, start a new history, or in a job give its step min_tests"
     )

@@ -72,10 +72,12 @@ def with_expectations(suite: Listed, setting: Setting) -> Listed:
         cases, fates = cases_on(target, listing.cases)
         listing = dataclasses.replace(listing, tests=[case.id for case in cases])
         backend = str(listing.settings["backend"])
+        if target.chip.arithmetic and (place := setting.chips.place_of(target.chip)):
+            note(f"the checks allow for the arithmetic that {place} gives {target.chip.name}")
     else:
         target, backend = setting.host_target, None
         note(f"rules and marks for {driver.name} are applied for the target {target}")
-    scene = setting.scene(target, driver.name, backend, driver.python)
+    scene = setting.scene(target, driver.name, backend, driver.python, listing.versions)
     expectations = Expectations.of(setting.rulebook.treat(scene, listing.tests, setting.marked(listing.marks)), fates)
     overridden = {
         override: driver.varied(override.backend, {"repeat": override.repeat, "declare": override.declare})

@@ -208,6 +208,8 @@ def _plan(suites: Sequence[Listed], request: Request, earlier: Run | None) -> Ru
         if suite.driver.name in whole:
             raise InputError(f"two suites are named {suite.driver.name}; run them separately")
         whole[suite.driver.name] = [test for test in suite.listing.tests if (request.keyword or "") in test]
+    if not any(whole.values()):
+        raise _nothing_to_run(f"has an id that contains {request.keyword!r}")
     if request.selects:
         whole = {name: [test for test in tests if request.selects(name, test)] for name, tests in whole.items()}
     if earlier:
@@ -216,12 +218,7 @@ def _plan(suites: Sequence[Listed], request: Request, earlier: Run | None) -> Ru
             more = f" and {len(gone) - 1:,} more" if len(gone) > 1 else ""
             note(f"not run again, since these suites no longer list them: {gone[0]}{more}")
     if not any(whole.values()):
-        why = (
-            f"failed, or was left unrun, in {request.rerun_failed}"
-            if earlier
-            else f"has an id that contains {request.keyword!r}"
-        )
-        raise NoTests(f"no test of these suites {why}, so there is nothing to run")
+        raise _nothing_to_run(f"failed, or was left unrun, in {request.rerun_failed}" if earlier else "was asked for")
     selection = digest(request.selection) if request.selection else ""
     described = [
         Suite(name, len(tests), digest(tests), suite.listing.settings, selection)
@@ -229,6 +226,10 @@ def _plan(suites: Sequence[Listed], request: Request, earlier: Run | None) -> Ru
     ]
     plan = {name: select_shard(tests, *request.shard) for name, tests in whole.items()}
     return Run(new_header(suites, described, request), plan, [], [])
+
+
+def _nothing_to_run(condition: str) -> NoTests:
+    return NoTests(f"no test of these suites {condition}, so there is nothing to run")
 
 
 def new_header(suites: Sequence[Listed], described: list[Suite], request: Request) -> RunHeader:

@@ -80,7 +80,7 @@ def make_drivers(suites: Suites, setting: Setting) -> list[Driver]:
     if suites.cwd and not suites.cwd.is_dir():
         raise InputError(f"--cwd {suites.cwd}: there is no such folder")
     drivers: list[Driver] = []
-    if suites.inputs or suites.backends or not suites.has_programs:
+    if suites.inputs or not suites.has_programs:
         of_cases = cases_drivers(
             select_cases(suites.inputs, suites.includes),
             backends=suites.backends,

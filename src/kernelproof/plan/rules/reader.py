@@ -31,17 +31,23 @@ _CONDITIONS = ("target", "simulator", "suite", "backend", "version", "id", "op")
 _COMPARISON = re.compile(rf"(?:%([0-9]{{1,18}}))?({'|'.join(COMPARISONS)})(.+)")
 
 
-def read_rules(paths: Sequence[Path], chips: Chips) -> list[Rule]:
+def read_rules(paths: Sequence[Path], chips: Chips, names: Sequence[str] = ()) -> list[Rule]:
+    """Read files of rules. `names` are what the rules' places call the files, if that is not their paths."""
     rules: list[Rule] = []
-    for path in paths:
-        root = load_yaml(read_text(path), str(path))
+    for path, name in zip(paths, names or map(str, paths), strict=True):
+        root = load_yaml(read_text(path), name)
+        if root is not None and root.get("known bugs").value:
+            raise InputError(
+                f"{name}:{root.line}: these are hipBLASLt's known bugs, and not kernelproof's rules; they apply "
+                "without --rules to any test YAML that includes this file"
+            )
         if root is None or not (
             isinstance(root.value, list) or list(root.value) == ["expect"] or root.get("steps").value
         ):
             raise InputError(
-                f"{path}:{root.line if root else 1}: expected only a list under `expect:`, such as: {_EXAMPLE}"
+                f"{name}:{root.line if root else 1}: expected only a list under `expect:`, such as: {_EXAMPLE}"
             )
-        rules += rules_in(root.get("expect") if isinstance(root.value, dict) else root, str(path), chips)
+        rules += rules_in(root.get("expect") if isinstance(root.value, dict) else root, name, chips)
     return rules
 
 

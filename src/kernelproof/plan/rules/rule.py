@@ -66,7 +66,12 @@ class Rule:
     @property
     def decides(self) -> set[str]:
         """Each of these is decided by the first rule that has it."""
-        return {*["outcome"] * bool(self.verb), *self.symptoms, *self.allows, *self.override.settings()}
+        decided = {*self.symptoms, *self.allows, *self.override.settings()}
+        return decided | {"outcome"} if self.verb else decided
+
+    @property
+    def is_only_for_kernel_cases(self) -> bool:
+        return not self.decides - _FOR_CASES - set(self.symptoms)
 
     def meaning(self) -> str:
         """The same in every process, wherever the rule stands."""
@@ -80,6 +85,14 @@ class Rule:
         )
         meaning = repr((self.verb, self.allows, self.override, places, self.which, *self.symptoms))
         return meaning if self.rate == DEFAULT_RATE else f"{meaning} {self.rate}"
+
+    def unmatched(self) -> str:
+        """The complaint about a rule that held where tests ran, and was used for none of them."""
+        text = f"{self.source}: this rule matches no test"
+        if not self.is_only_for_kernel_cases or self.where.backends or self.which.ops or self.which.fields:
+            return text
+        keys = "`symptom`" if self.symptoms else "its override"
+        return f"{text}; {keys} applies only to kernel cases, and not to gtest, CTest or pytest tests"
 
     def has_expired(self, today: datetime.date) -> bool:
         return self.until is not None and self.until < today
@@ -144,7 +157,7 @@ class Rulebook:
         for rule in self.rules:
             if rule.where.holds_but_for_versions(scene):
                 self._unknown_versions |= {name: rule for name, _ in rule.where.versions if name not in scene.versions}
-        rules = [rule for rule in rules if kernel_cases or rule.decides - _FOR_CASES - set(rule.symptoms)]
+        rules = [rule for rule in rules if kernel_cases or not rule.is_only_for_kernel_cases]
         treatments = {}
         for test in map(Subject, tests if rules else ()):
             if holding := tuple(rule for rule in rules if rule.which.holds(test)):
@@ -176,9 +189,7 @@ class Rulebook:
 
     def complaints(self, version_flag: str) -> list[str]:
         lines = self.expired()
-        lines += [
-            f"{rule.source}: this rule matches no test" for rule in self.rules if rule in self._in_force - self._used
-        ]
+        lines += [rule.unmatched() for rule in self.rules if rule in self._in_force - self._used]
         lines += self.unknown_versions(f"{version_flag} {{}}=VERSION")
         if others := [
             rule.source
