@@ -87,6 +87,18 @@ def test_a_maximum_that_skips_the_middle_of_a_row_gives_a_wrong_exponent():
     assert all(fails(skipping, problem, seed) for seed in range(4))
 
 
+def test_usual_mistakes_in_a_scale_are_named():
+    right, problem = designed("rows=33,cols=200,scale=row")
+
+    def with_inverse_scales(x):
+        out, scale = right(x)
+        return out, 1 / scale
+
+    assert check(with_inverse_scales, problem).cause.startswith("the scales are inverted")
+    without_abs = designed("rows=33,cols=200,scale=row", sizes=lambda x: x)
+    assert check(*without_abs).cause.startswith("some blocks' maxima miss their largest magnitude")
+
+
 def test_values_must_fit_the_scale_that_the_kernel_gave():
     """With a scale that is one step too large, ties are ties no more."""
     nudged, problem = designed("rows=8,cols=256,out=i8,scale=row", largest=lambda a: np.nextafter(a, np.inf) * (a != 0))

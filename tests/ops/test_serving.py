@@ -5,7 +5,7 @@ import re
 
 import numpy as np
 import pytest
-from support import fails
+from support import fails, on_any_arrays
 
 import kernelproof
 from kernelproof import InputError, check
@@ -259,3 +259,51 @@ def test_flash_attention_is_unsupported_on_a_cpu_and_its_call_fits_the_operator(
     }
     found = problem.op.torch_call(problem, True).forward(tensors)
     assert [each.shape for each in found.values()] == [spec.shape for spec in problem.outputs]
+
+
+@pytest.mark.slow
+def test_the_lse_of_no_keys_may_be_either_infinity_but_not_nan(fused_check, fused_engine):
+    problem = parse_problem("attention:batch=7,heads=2,len=1,kv_len=40,dim=8,masked_rows=1,lse=1,varlen=1,page=16")
+    right = on_any_arrays(problem, fused_engine.device)
+
+    def giving(value):
+        def attention(*operands, **given):
+            found = right(*operands, **given)
+            return found["out"], found["lse"].masked_fill(found["lse"] == -np.inf, value)
+
+        return attention
+
+    assert fused_check(giving(np.inf), problem)
+    assert fused_check(giving(-np.inf), problem)
+    assert "a query that sees no key must give -Inf or Inf" in fused_check(giving(np.nan), problem).cause
+
+
+@pytest.mark.parametrize(
+    ("keys", "argument", "change", "cause"),
+    [
+        ("page=16", "seqused_k", lambda used: used - (used > 1), "the last key that a query should see is left out"),
+        ("page=16,view_block_table=transposed", "seqused_k", lambda used: used // 16 * 16, "the last, partial page"),
+        ("page=16,layout_k=bhld", "seqused_k", lambda used: -(-used // 16) * 16, "the unused slots of the last page"),
+        ("page=16", "block_table", np.sort, "unused slots of the cache are read"),
+        ("varlen=1,window=20", "window", lambda window: window - 1, "the window is one key too short"),
+        ("window=20,layout=blhd", "window", lambda window: window + 1, "the window is one key too long"),
+        ("varlen=1", "scale", lambda scale: 1.0, "the logits are not scaled"),
+        ("kv_dtype=f8e4m3", "v_scale", np.ones_like, "V is not multiplied by v_scale"),
+    ],
+)
+def test_a_usual_mistake_is_named(keys, argument, change, cause):
+    problem = parse_problem(f"{DECODE},{keys}")
+    assert check(misreading(kernel, **{argument: change})(problem), problem).cause.startswith(cause)
+
+
+def test_a_kernel_that_overwrites_its_lengths_gets_a_verdict():
+    def attention(q, k, v, block_table, seqused_k):
+        block_table[:], seqused_k[:] = 2**30, -5
+        return q
+
+    assert "the kernel changed its input seqused_k" in str(check(attention, f"{DECODE},page=16"))
+
+
+def test_a_batch_with_too_few_lengths_says_so():
+    problem = parse_problem("attention:len=1,kv_len=32,dim=8,page=16")
+    assert "left out: sequences shorter than the longest" in check(kernel(problem), problem).note

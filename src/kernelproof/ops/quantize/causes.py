@@ -2,6 +2,7 @@
 
 import numpy as np
 
+from kernelproof.ops.base import Pass
 from kernelproof.ops.evidence import Cause, Evidence, explain_by_position
 from kernelproof.ops.quantize import values
 from kernelproof.ops.quantize.problem import MX_NAN, Quantize
@@ -10,6 +11,11 @@ _LOST_NAN = Cause.named(
     "a NaN is lost", ": neither its value nor its block's scale shows it; if that is meant, give nan=any"
 )
 _TIES = Cause.named("ties are not rounded to even")
+_INVERSE = Cause.named("the scales are inverted", ": give the factor that restores x, so that out · scale is about x")
+_MISSED_PEAK = Cause.named(
+    "some blocks' maxima miss their largest magnitude", ", as when the sign is kept or some elements are skipped"
+)
+_SOME = slice(0, 1 << 10)  # Of the rows and the columns of the scales.
 
 
 def explain(problem: Quantize, evidence: Evidence) -> list[Cause]:
@@ -30,4 +36,18 @@ def explain(problem: Quantize, evidence: Evidence) -> list[Cause]:
         miss = abs(problem.out.round(wrong.reference) - wrong.reference)
         if (abs(wrong.got - wrong.reference) == miss).all():
             return [_TIES]
-    return explain_by_position(problem, evidence)
+    return explain_by_position(problem, evidence) or _of_plain_scales(problem, evidence)
+
+
+def _of_plain_scales(problem: Quantize, evidence: Evidence) -> list[Cause]:
+    """Compare the kernel's scales with the few different ones that are right in the exact pass."""
+    if evidence.sample is None or evidence.kind is not Pass.EXACT or problem.exponent != "none":
+        return []
+    right = np.unique(next(iter(evidence.sample.answers["scale"])).content.reference)
+    scales = np.unique(evidence.read("scale", 0, _SOME, _SOME))[:, None]
+    is_right = np.isclose(scales, right, rtol=2**-16, atol=0).any(1)
+    if np.isclose(scales * right, 1, rtol=2**-16).any(1).all() and not is_right.all():
+        return [_INVERSE]
+    # A wrong constant would leave no scale right.
+    are_too_small = evidence.output.name == "scale" and (evidence.wrong.got < 0.9 * evidence.wrong.low).all()
+    return [_MISSED_PEAK] if are_too_small and is_right.any() else []

@@ -12,6 +12,7 @@ SERVING = Op(
     torch_call=Lazy(f"{__name__}.torch_call:torch_call"),
     torch_reference=Lazy(f"{__name__}.torch_call:reference"),
     numpy_kernel=Lazy(f"{__name__}.numpy_kernel:kernel"),
+    explain=Lazy(f"{__name__}.causes:explain"),
     mutants=Lazy(f"{__name__}.mutants:mutants"),
     hints=Lazy(f"{__name__}.hints:hints"),
     suites=SUITES,

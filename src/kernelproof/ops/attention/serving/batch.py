@@ -54,7 +54,7 @@ def draw_batch(problem: Serving, sample: Sample, code_count: int) -> Batch:
     sequence = np.repeat(np.arange(len(distinct)), queries)
     position = np.arange(len(sequence)) - starts[sequence]
     ranges = np.zeros((3, code_count * row_count), np.int64)
-    seen = _seen(problem, position, queries[sequence], keys[sequence])
+    seen = seen_keys(problem, position, queries[sequence], keys[sequence])
     ranges[:, first_rows[sequence] + position] = *seen, (keys - queries)[sequence]
     low, high, cached = ranges.reshape(3, code_count, row_count)
 
@@ -93,7 +93,8 @@ def draw_cache(problem: Serving, sample: Sample, batch: Batch) -> Cache:
     return Cache(block_table, copied, codes, first_keys, filled)
 
 
-def _seen(problem: Serving, position: Integers, queries: Integers, keys: Integers) -> tuple[Integers, Integers]:
+def seen_keys(problem: Serving, position: Integers, queries: Integers, keys: Integers) -> tuple[Integers, Integers]:
+    """The first key that each query sees, and the one after the last."""
     own = position if problem.causal == "1" else position + keys - queries
     high = keys if problem.causal == "0" else np.clip(own + 1, 0, keys)
     return np.zeros_like(own) if problem.window is None else np.clip(own - problem.window, 0, high), high

@@ -27,6 +27,7 @@ PEAK_KINDS = 8  # Of rows. Where a call has fewer rows, the kinds take turns ove
 LARGEST_QUERY = 2.0**13
 NO_WEIGHT = 160.0  # So far below the largest logit, a weight is zero in f32, whatever the scale of an FP8 cache.
 
+_KINDS_OF_SEQUENCE = 7  # In `Serving.lengths`.
 _LEAST_CAP = 30.0  # That leaves the keys below it no weight to speak of.
 _BUDGET = 1 << 18  # Elements of a small table, unless the fewest codes have more.
 _MOST_CODES, _FEWEST_SEQUENCE_CODES, _FEWEST_FEATURE_CODES = 16, 4, 16
@@ -86,6 +87,9 @@ def planned_samples(
     distributions = [PEAKS] * -(-PEAK_KINDS // rows) if problem.scale else []
     if problem.rounds_logits and problem.scale:
         yield LeftOut("a logit that overflows a weight", "rounded logits leave nothing to check of its row")
+    if problem.lengths_vary and problem.batch < _KINDS_OF_SEQUENCE:
+        what = "sequences shorter than the longest" if problem.batch == 1 else "some awkward lengths"
+        yield LeftOut(what, f"it takes batch={_KINDS_OF_SEQUENCE} to have every kind of length")
     has_inf, has_huge = problem.kv_dtype is None, problem.dtype is not F16
     if not has_inf:
         yield LeftOut(INF, "a cache of FP8 saturates")

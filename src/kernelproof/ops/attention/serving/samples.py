@@ -2,14 +2,14 @@
 
 import functools
 import math
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator, Mapping
 from typing import NamedTuple
 
 import numpy as np
 
 from kernelproof.numerics.arrays import Array, Arrays, Indexes, Lookup, Math, elementwise
 from kernelproof.numerics.formats import F32, Format
-from kernelproof.numerics.intervals import Estimate
+from kernelproof.numerics.intervals import ANY_NON_FINITE, Estimate
 from kernelproof.ops.attention.calls import WITH_INF
 from kernelproof.ops.attention.serving import reference, values
 from kernelproof.ops.attention.serving.batch import Batch, Integers, draw_batch, draw_cache
@@ -64,7 +64,20 @@ def _build(problem: Serving, codes: Codes, sample: Sample) -> None:
     sample.expect("out", out, spread, any_non_finite, **by_query, feature=maps.features)
     if problem.lse:
         lse = rearranged(lse, lambda table: as_queries(table)[..., 0])
-        sample.expect("lse", rearranged(lse, lambda table: table.swapaxes(0, 1)) if problem.varlen else lse, **by_query)
+        lse = rearranged(lse, lambda table: table.swapaxes(0, 1)) if problem.varlen else lse
+        sample.expect("lse", lse, **by_query)
+        if problem.masked_rows and sample.call.kind is Pass.EXACT:
+            sample.follow_outputs = functools.partial(_refuse_nan_in_lse, lse, by_query)
+
+
+def _refuse_nan_in_lse(lse: Estimate, maps: Mapping[str, Array], sample: Sample, read: Callable[[str], Array]) -> None:
+    """The log-sum-exp of no keys may be -Inf or Inf. An interval that holds both holds NaN too.
+
+    So if the kernel has given a NaN, which no row of this call should have, only -Inf will do.
+    """
+    xp, fmt = sample.xp, sample.problem.operands["lse"].format
+    has_nan = xp.max(_nan_as_one(xp, read("lse"), fmt=fmt).reshape(-1), 0)
+    sample.expect("lse", lse._replace(bound=_without_choice(xp, lse.bound, has_nan)), **maps)
 
 
 def _draw_maps(problem: Serving, sample: Sample, codes: Codes) -> _Maps:
@@ -159,6 +172,16 @@ def _slots(
     position = xp.where(slot < filled, first_key + slot, 0)
     bits = xp.look_up(table, ((position * codes + code) * heads + head) * features + feature)
     return xp.narrow(xp.where(slot < filled, bits, xp.encode(poison, fmt)), fmt.itemsize)
+
+
+@elementwise
+def _nan_as_one(xp: Math, bits: Array, *, fmt: Format) -> Array:
+    return xp.to_float(xp.isnan(xp.decode(bits, fmt)))
+
+
+@elementwise
+def _without_choice(xp: Math, bound: Array, has_nan: Array) -> Array:
+    return xp.where((bound == ANY_NON_FINITE) & (has_nan > 0), 0.0, bound)
 
 
 @elementwise
