@@ -37,6 +37,7 @@ def correct(problem):
     ("keys", "why"),
     [
         ("dtype=f32,dtype_b=i4", "go with a 16-bit A"),
+        ("dtype=i4", "give A a 16-bit type, as in dtype=bf16,dtype_b=i4"),
         ("dtype_b=i8", "no dtype is given"),
         ("dtype=f16,dtype_b=f8e4m3,zeros_b=1", "only integer weights have zero points"),
         ("dtype=f16,dtype_b=u4,zeros_b=1", "there are none; give scale_b"),

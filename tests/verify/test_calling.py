@@ -142,7 +142,10 @@ def test_a_kernel_that_exits_has_crashed():
 
 
 def test_a_signature_that_does_not_fit_gets_a_hint():
-    assert "the call kernel(a, b); name the output parameter `out`" in check(lambda a, b, c: None, SMALL).cause
+    cause = check(lambda a, b, d: None, SMALL).cause
+    assert "the call kernel(a, b); nothing is passed for `d`; a parameter named `out` would be passed too" in cause
+    cause = check(lambda a, b, offset: None, f"{SMALL},beta=1").cause
+    assert "it has no parameter named `c`; nothing is passed for `offset`" in cause
     assert check(lambda a, b: len(3), SMALL).cause is None
 
 

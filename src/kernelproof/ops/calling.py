@@ -91,7 +91,9 @@ class Caller:
     def signature_advice(self, arrays: Mapping[str, Array]) -> str | None:
         """What to change, if the kernel's signature does not fit the call."""
         keywords = [name for name in (*arrays, *self._scalars) if name not in self._unnamed]
-        return self._misfit(self._positional, keywords, "name the output parameter `out` if there is one")
+        problem = self._problem
+        offered = [name for name in (*self._outputs, *problem.scalars) if name not in keywords]
+        return self._misfit(self._positional, keywords, offered)
 
     def source(self, output: str) -> str:
         """Python text that defines `kernel`, which calls `function` as we do and returns one output."""
@@ -131,18 +133,39 @@ class Caller:
         """The arrays that the kernel does not get by name."""
         return (*self._positional, GRAD) if self._differentiated else self._positional
 
-    def _misfit(self, positional: Sequence[str], keywords: Sequence[str], about_outputs: str) -> str | None:
+    def _misfit(self, positional: Sequence[str], keywords: Sequence[str], offered: Sequence[str]) -> str | None:
+        """`offered` are the further arguments that the kernel would get if it named them."""
         if not self._parameters:
             return None
         try:
             inspect.Signature(list(self._parameters.values())).bind(*positional, **dict.fromkeys(keywords))
         except TypeError:
-            call = ", ".join([*positional, *(f"{name}=" for name in keywords)])
-            return (
-                f"the signature does not fit the call kernel({call}); {about_outputs}, "
-                "and give each parameter that is not in this call a default"
-            )
-        return None
+            pass
+        else:
+            return None
+        kinds = inspect.Parameter
+        in_order = [name for name, each in self._parameters.items() if each.kind <= kinds.POSITIONAL_OR_KEYWORD]
+        given = {*in_order[: len(positional)], *keywords}
+        unset = [
+            name
+            for name, each in self._parameters.items()
+            if name not in given and each.default is each.empty
+            if each.kind not in (kinds.VAR_POSITIONAL, kinds.VAR_KEYWORD)
+        ]
+        call = ", ".join([*positional, *(f"{name}=" for name in keywords)])
+        parts = [f"the signature does not fit the call kernel({call})"]
+        if lacking := [name for name in keywords if name not in self._parameters and not self._takes_any]:
+            parts.append(f"it has no parameter named {_quoted(lacking)}")
+        if unset:
+            parts.append(f"nothing is passed for {_quoted(unset)}")
+        if unset and offered:
+            parts.append(f"a parameter named {_quoted(offered)} would be passed too")
+        return "; ".join([*parts, "check a wrapper that takes these arguments and calls your kernel"])
+
+
+def _quoted(names: Sequence[str]) -> str:
+    *others, last = (f"`{name}`" for name in names)
+    return f"{', '.join(others)} or {last}" if others else last
 
 
 def match_results(result: object, names: Sequence[str]) -> dict[str, object]:
@@ -171,9 +194,12 @@ def returned_bits(result: Any, device: Device, spec: TensorSpec) -> Array:
         raise BadResult(f"{returned} {got}, not {expected}; return the result, or take an `{spec.name}` argument")
     dtype, place = described
     if tuple(result.shape) != spec.shape:
-        raise BadResult(f"{returned} the shape {tuple(result.shape)}, not {spec.shape}")
+        advice = ""
+        if [n for n in result.shape if n != 1] == [n for n in spec.shape if n != 1]:
+            advice = f"only axes of length 1 differ, so reshape the result to {' × '.join(spec.axes) or 'a scalar'}"
+        raise BadResult(f"{returned} the shape {tuple(result.shape)}, not {spec.shape}", advice)
     if dtype != spec.format.array_name:
-        raise BadResult(f"{returned} the type {dtype}, not {spec.format.array_name} ({spec.name}={spec.format})")
+        raise BadResult(f"{returned} the type {dtype}, not {spec.format.array_name}")
     if place != device.name:
         raise BadResult(f"{returned} a tensor on {place}, not on {device.name}")
     bits, order = device.untyped(result, spec.format), spec.fold_order

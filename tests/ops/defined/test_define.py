@@ -391,7 +391,7 @@ def test_a_verdict_says_how_much_ties_leave_unchecked_and_their_values_can_be_ch
 @pytest.mark.parametrize(
     ("kernel", "way_out"),
     [
-        (lambda x, y: None, "name the output parameter `out`"),
+        (lambda x, y: None, "a parameter named `out` would be passed too"),
         (lambda x: None, "return the result, or take `out`"),
         (lambda x: x.mul_(2), "mutates="),
     ],

@@ -139,3 +139,47 @@ def test_tokens_in_the_order_of_their_experts_need_a_stable_sort():
         return check(permute, define(permute, inputs={"x": "f32[60,4]", "experts": "i64[60] 0..3"}))
 
     assert ("stable=True" in verdict(False).note, verdict(True).passed) == (True, True)
+
+
+def router(logits, bias):
+    scores = logits.float().sigmoid()
+    experts = (scores + bias).topk(4, sorted=False).indices
+    weights = scores.gather(1, experts)
+    return weights / weights.sum(1, keepdim=True), experts.int()
+
+
+def router_with_last_ties(logits, bias):
+    scores = logits.float().sigmoid()
+    experts = last_first(scores + bias)[:, :4]
+    return scores.gather(1, experts) / scores.gather(1, experts).sum(1, keepdim=True), experts.int()
+
+
+def with_unpaired_weights(logits, bias):
+    weights, experts = router_with_last_ties(logits, bias)
+    return weights.roll(1, 1), experts
+
+
+@pytest.mark.slow
+def test_a_routers_weights_go_with_its_unsorted_experts(fused_check):
+    def into_outputs(logits, bias, out0, out1):
+        out0[:], out1[:] = router_with_last_ties(logits, bias)
+
+    problem = define(router, inputs={"logits": "bf16[rows,16]", "bias": "f32[16]"}, sizes={"rows": 300}, free="rows")
+    assert "sorts out0 by out1" in fused_check(router_with_last_ties, problem).note
+    assert fused_check(into_outputs, problem)
+    assert fused_check(with_unpaired_weights, problem).wrong > 1000
+
+
+def test_a_routers_result_that_the_caller_has_is_paired_too():
+    logits = torch.tensor([[5.0, 3, 1, 2, 2, 2, 2], [0, 1, 2, 3, 4, 5, 6]])
+    assert_matches(router_with_last_ties(logits, 0), router, logits, 0)
+    with pytest.raises(AssertionError, match="4 of 8 values of out0 are wrong"):
+        assert_matches(with_unpaired_weights(logits, 0), router, logits, 0)
+
+
+@pytest.mark.slow
+def test_special_rows_do_not_prove_an_output_whose_order_is_open():
+    def reference(x):
+        return x.sigmoid().topk(4, sorted=False).values + 1
+
+    assert "inconclusive" in check(reference, define(reference, example=(torch.randn(9, 40),))).reason

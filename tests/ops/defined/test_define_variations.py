@@ -198,3 +198,48 @@ def test_a_number_that_ends_a_range_of_lengths_holds_their_axis():
 def test_the_boundaries_of_a_search_stay_in_order():
     problem = define(lambda x, ends: torch.bucketize(x, ends), example=(X, torch.linspace(-2, 2, 9))).at(finite=True)
     assert_correct(lambda x, ends: (ends < x[..., None]).sum(-1), problem)
+
+
+@pytest.mark.parametrize(
+    "reference", [masked_softmax, lambda x, keep: masked_softmax(x, keep)], ids=["by its name", "by its use"]
+)
+@pytest.mark.slow
+def test_floating_ones_may_be_a_mask(reference):
+    problem = define(reference, example=(X, torch.ones(12, 40)))
+    assert_correct(lambda x, mask: up_to(x, mask.sum(1)), problem)
+    assert "accuracy pass" in check(lambda x, mask: x.softmax(-1), problem).reason
+
+
+def test_other_floating_ones_are_a_weight():
+    problem = define(lambda x, weight: x * weight, example=(X, torch.ones(40)))
+    assert "accuracy pass" in check(lambda x, weight: x * (weight != 0), problem).reason
+
+
+@pytest.mark.parametrize("length", [1, 40])
+@pytest.mark.slow
+def test_a_kernel_may_mask_with_minus_inf_where_the_reference_has_a_large_number(length):
+    def reference(x, lengths):
+        return x.masked_fill(torch.arange(x.shape[1]) >= lengths[:, None], -1e9).softmax(-1)
+
+    problem = define(reference, example=(X, torch.full([12], length)))
+    assert_correct(up_to, problem)
+    assert_correct(reference, problem)
+    assert not check(lambda x, lengths: up_to(x, lengths + 1), problem)
+
+
+def test_a_mask_that_is_scaled_and_added_does_not_widen_the_bound():
+    def reference(x, mask):
+        return (x + (1.0 - mask.float()) * -1e9).softmax(-1)
+
+    problem = define(reference, example=(X, torch.arange(12)[:, None] + 20 > COLUMNS))
+    assert_correct(reference, problem)
+    assert "accuracy pass" in check(lambda x, mask: reference(1.001 * x, mask), problem).reason
+
+
+@pytest.mark.slow
+def test_a_range_of_slots_in_pages_leaves_the_other_inputs_their_special_values():
+    def read(cache, slots):
+        return cache[slots // 16, slots % 16]
+
+    problem = define(read, example=(torch.randn(12, 16, 4), torch.arange(9)), inputs={"slots": "0..191"})
+    assert "special pass (NaN)" in check(lambda cache, slots: read(cache, slots).nan_to_num(), problem).reason

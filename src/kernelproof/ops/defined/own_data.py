@@ -17,6 +17,7 @@ from kernelproof.ops.defined.bound.unspecified import RANKING_STEPS
 from kernelproof.ops.defined.checking.samples import Calls
 from kernelproof.ops.defined.draws.structured import Kept
 from kernelproof.ops.defined.example.inference import device_of_example, plain_inputs, require_whole_numbers
+from kernelproof.ops.defined.probing.followers import pairing_of
 from kernelproof.ops.defined.probing.probe import OnlyTorch
 from kernelproof.ops.defined.probing.signature import Signature, as_ranked, described
 from kernelproof.ops.defined.problem import Defined, problem_of
@@ -108,6 +109,9 @@ def _first_run(definition: Definition) -> tuple[Signature, set[str]]:
         signature = Signature(described(ran), ran.call.keys)
         if not called.names.isdisjoint(("argsort", *RANKING_STEPS)):
             signature = _with_rankings(signature, definition, copies())
+        if signature.open_order and definition.pairing is None:
+            pairing = pairing_of(signature.outputs, lambda: reference.run(definition, copies(), ()).outputs)
+            signature = replace(signature, pairing=pairing)
     return signature, {name for name, each in ran.outputs.items() if not each.double().any()}
 
 

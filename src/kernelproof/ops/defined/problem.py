@@ -109,7 +109,10 @@ def problem_of(
     )
     view = AS_IN_EXAMPLE if any(each.layout for each in definition.inputs) else VIEWS[0]
     fields = _spelled({**sizes, "view": view, "backward": bool(definition.differentiable)})
-    return (kind or Defined)(op, {}, definition).from_fields(fields)
+    problem = (kind or Defined)(op, {}, definition).from_fields(fields)
+    if (pairing := problem.signature.pairing) is not None:
+        return problem_of(replace(definition, pairing=pairing), sizes, kind, samples)
+    return problem
 
 
 class Defined(Problem):
@@ -314,7 +317,13 @@ class Defined(Problem):
         example, remarks = self.definition.example, list[str]()
         if example:
             remarks += remarks_on_values(example, self.specs)
-        if self.signature.open_order and not all(self.may_be_zero(each.name) for each in self.outputs):
+        unsettled = [each.name for each in self.results if not self.may_be_zero(each.name)]
+        if (pairing := self.definition.pairing) is not None:
+            remarks.append(str(pairing))
+            unsettled = [name for name in unsettled if name not in pairing.followers]
+        else:
+            unsettled += self.gradients
+        if self.signature.open_order and unsettled:
             remarks.append(self.signature.open_order)
         if example and example.is_kernelbench:
             allowed = {"the default stream": self.stream == "default", "TF32 in convolutions": self.tf32_conv}

@@ -45,6 +45,10 @@ class Overlap(InputError):
 
 @accepts("a type, or `tf32`")
 def _parse_dtype(text: str) -> Format | str:
+    if text in ("i4", "int4", "u4", "uint4"):
+        raise InputError(
+            f"only B, the weights, can be 4-bit integers; give A a 16-bit type, as in dtype=bf16,dtype_b={text}"
+        )
     return _TF32 if text in ("tf32", "xf32") else parse_format(text)
 
 

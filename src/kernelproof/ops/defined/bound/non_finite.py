@@ -8,6 +8,14 @@ from torch import Tensor
 
 from kernelproof.ops.defined.tape.steps import Step
 
+MASKED_LOGIT = -1e4  # References write this number, or a lower one such as -1e9, where a kernel may have -Inf.
+_FILLS = ("masked_fill", "scalar_tensor", "full", "full_like", "new_full")
+
+
+def fills_with_finite_mask(step: Step) -> bool:
+    numbers = (each for each in step.arguments if isinstance(each, int | float))
+    return step.name in _FILLS and any(-math.inf < each <= MASKED_LOGIT for each in numbers)
+
 
 def taken_otherwise(
     step: Step, arguments: Sequence[Any], result: Tensor, run_axes: int, take: Callable[[list[Any]], Tensor]
@@ -24,12 +32,14 @@ def taken_otherwise(
     if step.name == "mul" and len(step.operands) == 2 and not step.part_of and not step.operator._schema.is_mutable:
         is_masked = take([(each != 0).double() for each in arguments]) == 0  # By a mask of zeros and weights.
         return result.masked_fill(is_masked, 0)
+    if step.name in ("masked_fill", "where") and result.is_floating_point():
+        return result.masked_fill(result <= MASKED_LOGIT, -math.inf)
     if step.name == "add" and len(step.operands) == 2 and step.operands[1].shape and result.is_floating_point():
-        logits, mask = arguments[:2]  # It also skips the logits that a mask of -Inf hides.
-        is_hidden = take([logits.new_zeros(logits.shape), mask]) == -math.inf
+        logits, mask = arguments[:2]  # It also skips the logits that an added mask hides.
+        is_hidden = take([logits.new_zeros(logits.shape), mask]) <= MASKED_LOGIT
         return result.masked_fill(is_hidden & _is_mask(mask), -math.inf)
     return None
 
 
 def _is_mask(values: Tensor) -> Tensor:
-    return ((values == 0) | (values == -math.inf)).all()
+    return ((values == 0) | (values <= MASKED_LOGIT)).all()

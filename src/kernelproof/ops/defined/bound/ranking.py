@@ -123,6 +123,15 @@ def picks_of(xp: Arrays, ranking: Ranking, keys: Array, farthest: Array) -> Pick
     return Picks._make((*arrays, length, sign, unsorted_axis, ranking.holds_indexes, is_whole, step.number))
 
 
+def open_where_picks_tie(xp: Arrays, estimate: Estimate, picks: Picks, axis: int) -> Estimate:
+    """Allow any values in the lines of an output that goes with some picks, where other keys could be picked too."""
+    starts, least = as_tensor(picks.starts), as_tensor(picks.least)
+    highs = as_tensor(picks.highs).view(-1, picks.length)[starts.select(axis, 0) // picks.length]
+    candidates = (highs >= least.amin(axis)[..., None]).sum(-1)
+    is_open = (candidates > starts.shape[axis]).unsqueeze(axis)
+    return estimate._replace(undefined=as_array(xp, as_tensor(estimate.undefined) | is_open))
+
+
 def with_any_index(xp: Arrays, estimate: Estimate, ranking: Ranking) -> Estimate:
     """Where ties leave an index open, its interval is its whole line. `Picks` has the rest."""
     return _any_index(xp, estimate, ranking.keys.shape[ranking.key_axis] - 1.0, float(ranking.is_unsorted))

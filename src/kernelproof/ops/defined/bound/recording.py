@@ -17,7 +17,7 @@ from kernelproof.numerics.arrays import Array, Arrays, Indexes, Lookup, Math, el
 from kernelproof.numerics.formats import BF16, F16, F32, F64, Format
 from kernelproof.numerics.intervals import Estimate
 from kernelproof.numerics.spread import Spread
-from kernelproof.ops.defined.bound import ranking, unspecified
+from kernelproof.ops.defined.bound import non_finite, ranking, unspecified
 from kernelproof.ops.defined.bound.distances import distance, error_before_cast
 from kernelproof.ops.defined.bound.rounding import (
     EXACT_RUN,
@@ -109,6 +109,7 @@ class Recording:
         self.open_order = ranking.open_order(steps)
         self._has_long_sum = has_long_sum(steps)
         self.has_products = any(step.name in PRODUCTS for step in steps)
+        self.has_finite_mask = any(map(non_finite.fills_with_finite_mask, steps))
         self.makes_positions = any(step.name in _POSITIONS for step in steps)
         self._has_convolution = any(step.name.startswith("convolution") for step in steps)
 

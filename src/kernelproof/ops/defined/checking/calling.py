@@ -119,9 +119,20 @@ class DefinedCaller(Caller):
             reason = f"the kernel returned {len(others)} new values, where the reference has: {due}"
             raise BadResult(reason, self._advice_for_results(len(others)))
         found: dict[str, Any] = dict(zip(self._returned, others, strict=True))
-        if not problem.backward:
-            return found
-        outputs = [(written | found)[name] for name in problem.grads]
+        results, pairing = outs | written | found, problem.definition.pairing
+        in_order = pairing.sorted_followers(results) if pairing is not None and pairing.fits(results) else {}
+        if problem.backward:
+            found |= self._gradients(run, results | in_order, arrays)
+        for name, values in in_order.items():
+            if name in found:
+                found[name] = values
+            else:
+                arrays[name].detach().copy_(values.detach())
+        return found
+
+    def _gradients(self, run: TorchRun, results: Mapping[str, Any], arrays: Mapping[str, Array]) -> dict[str, Any]:
+        problem = self._problem
+        outputs = [results[name] for name in problem.grads]
         for name, output in zip(problem.grads, outputs, strict=True):
             if not getattr(output, "requires_grad", False):
                 advice = "wrap the kernel in a torch.autograd.Function, or check it with .at(backward=False)"
@@ -131,7 +142,7 @@ class DefinedCaller(Caller):
             if gradient is None:
                 advice = "if that is intended, list only the inputs that get a gradient, as in backward=['x']"
                 raise BadResult(f"the kernel gives no gradient for {name}", advice)
-        return found | dict(zip(problem.gradients, gradients, strict=True))
+        return dict(zip(problem.gradients, gradients, strict=True))
 
     @property
     def not_taken(self) -> list[str]:
@@ -141,17 +152,13 @@ class DefinedCaller(Caller):
         return None
 
     def signature_advice(self, arrays: Mapping[str, Array]) -> str | None:
-        if self._binding is not None:
-            return None  # Python's own error names what does not fit the example's arguments.
-        if self._problem.backward:
-            about_outputs = "return the result, which autograd needs"
-        else:
-            about_outputs = (
-                "name the output parameter `out` if there is one"
-                if len(self._returned) == 1
-                else "name the output parameters out0, out1, ... if there are any"
-            )
-        return self._misfit(self._problem.positional, self.takes, about_outputs)
+        offered = [] if self._problem.backward else self._returned
+        if self._binding is None:
+            return self._misfit(self._problem.positional, self.takes, offered)
+        if self._binding.state:
+            return None  # A module's tensors reach a kernel in several ways, so Python's own error must do.
+        positional, keywords = self._binding.argument_names
+        return self._misfit(positional, [*keywords, *self.takes], offered)
 
     def source(self, output: str) -> str:
         problem = self._problem
@@ -170,6 +177,8 @@ class DefinedCaller(Caller):
             mutated = ", ".join(f"{name}.data_ptr()" for name in problem.in_place)
             others = f"[each for each in result if each.data_ptr() not in [{mutated}]]" if mutated else "result"
             lines.append(f"found |= zip({self._returned}, {others}[-{count}:])")
+        if problem.definition.pairing is not None:
+            lines += problem.definition.pairing.source("found")
         if output in problem.gradients:
             outputs, grads = (
                 f"[found[name] for name in {list(names)}]" for names in (problem.grads, problem.grads.values())

@@ -42,6 +42,7 @@ def explain(problem: Defined, evidence: Evidence) -> list[Cause]:
     with np.errstate(all="ignore"):
         wrong = _Wrong(problem, evidence)
         guesses = (
+            _clamped,
             _of_special_values,
             _squares_overflow,
             _copied_input,
@@ -91,6 +92,20 @@ class _Wrong:
             if all(dim in (1, other) for dim, other in zip(own, whole[start:], strict=False)):
                 return [0 * index if dim == 1 else index for dim, index in zip(own, self.index[start:], strict=False)]
         return None
+
+
+def _clamped(wrong: _Wrong) -> Cause | None:
+    """Whether the wrong values all have one magnitude, which is the largest among the kernel's values near them."""
+    ceiling = abs(wrong.got[0])
+    if wrong.count < _FEWEST or not ceiling or not np.isfinite(wrong.right).all():
+        return None
+    if not ((wrong.got == np.copysign(ceiling, wrong.right)) & (abs(wrong.right) > ceiling)).all():
+        return None
+    batch, row, _ = map(int, wrong.evidence.wrong.positions[0])
+    line = wrong.evidence.read(wrong.output.name, batch, slice(row, row + 1))
+    if (abs(line) > ceiling).any() or len(np.unique(abs(line))) < _FEWEST:
+        return None
+    return Cause.named("saturation", f": larger results are clamped to {ceiling:g}")
 
 
 def _of_special_values(wrong: _Wrong) -> Cause | None:
@@ -206,6 +221,8 @@ def _where_input(wrong: _Wrong) -> tuple[Cause | None, str]:
 def _size_as_factor(wrong: _Wrong) -> Cause | None:
     factor = _common_factor(wrong)
     if not factor or wrong.sample.call.distribution:  # A factor that is constant would have shown before.
+        return None
+    if wrong.output.format.itemsize == 1:  # Its steps are so wide that some size would fit any factor.
         return None
     close = min(float(np.median(wrong.slack)) * abs(factor), abs(factor - 1) / 8)
     text, value = min(_known_factors(wrong.problem), key=lambda known: abs(known[1] - factor))

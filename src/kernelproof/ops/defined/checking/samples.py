@@ -141,7 +141,9 @@ class Calls:
             return self.sample(distribution, draw, number, is_thorough=is_thorough)
         sample.slow_path = self._slow_path
         # What an example calls ordinary may all give zeros, as a ReLU does after a large bias, or a test of equality.
-        sample.counts_as_proof |= self._problem.definition.example is not None
+        # But where an open order leaves ordinary values unchecked, a few special rows that all tie prove nothing.
+        if self._problem.definition.example is not None and not self._problem.signature.open_order:
+            sample.counts_as_proof = True
         if self._is_provisional:
             sample.thorough = functools.cache(lambda: self.sample(distribution, draw, number, is_thorough=True))
         return sample

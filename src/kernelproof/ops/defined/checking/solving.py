@@ -11,7 +11,7 @@ from kernelproof.numerics.arrays import Array, Arrays, Math, elementwise, rebuil
 from kernelproof.numerics.intervals import Estimate
 from kernelproof.numerics.spread import Spread
 from kernelproof.ops import table_cache
-from kernelproof.ops.defined.bound.ranking import Picks
+from kernelproof.ops.defined.bound.ranking import Picks, open_where_picks_tie
 from kernelproof.ops.defined.bound.recording import Recording, SmallProblem
 from kernelproof.ops.defined.bound.rounding import Declared, Noise
 from kernelproof.ops.defined.draws import distributions, pools, values
@@ -200,7 +200,8 @@ class Solver:
                 unread = self._recording(small).unread_elements(small, len(problem.results))
                 small = replace(small, values=values.with_poison(xp, problem.specs, data, unread, broadcast))
             recording = self._recording(small)
-            self._noise.may_meet_non_finite = distribution in distributions.NON_FINITE and recording.has_products
+            may_spread_otherwise = recording.has_products or recording.has_finite_mask
+            self._noise.may_meet_non_finite = distribution in distributions.NON_FINITE and may_spread_otherwise
             estimates, spreads, picks = recording.estimates(
                 small, self._noise, key, with_spreads=not (distribution or draw), is_thorough=is_thorough
             )
@@ -213,7 +214,10 @@ class Solver:
             estimates = [
                 _at_zeros(xp, each, is_gradient=at >= len(problem.results)) for at, each in enumerate(estimates)
             ]
-        names = [spec.name for spec in problem.outputs]
+        names, pairing = [spec.name for spec in problem.outputs], problem.definition.pairing
+        if pairing is not None and (ranked := picks[names.index(pairing.indexes)]) is not None:
+            for number in map(names.index, pairing.followers):
+                estimates[number] = open_where_picks_tie(xp, estimates[number], ranked, pairing.axis)
         return Solution(
             {**small.values, **{problem.grads[name]: grad for name, (grad, _) in grads.items()}},
             dict(zip(names, estimates, strict=False)),

@@ -3,7 +3,7 @@
 import contextlib
 import itertools
 import math
-from collections.abc import Callable, Collection, Iterable, Mapping, Sequence
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from typing import Any
 
 import torch
@@ -33,8 +33,10 @@ class Pieces:
         written: The inputs that the reference writes to.
     """
 
-    def __init__(self, function: Callable[..., Any], examples: Mapping[str, Tensor], redrawn: Collection[str]) -> None:
-        """The integers in `redrawn` have a range of their own, so zeros stand for them."""
+    def __init__(
+        self, function: Callable[..., Any], examples: Mapping[str, Tensor], redrawn: Mapping[str, int]
+    ) -> None:
+        """The integers in `redrawn` have a range of their own, and the value there stands for them."""
         self._function, self._examples, self._redrawn = function, examples, redrawn
         lengths = {str(length): length for each in examples.values() for length in each.shape}
 
@@ -42,7 +44,7 @@ class Pieces:
             return sum(math.prod(capped[str(length)] for length in each.shape) for each in examples.values())
 
         # Cutting may leave an index out of range, which a few of torch's operators do not check.
-        has_indexes = any(each.dtype in _INDEXES and name not in redrawn for name, each in examples.items())
+        has_indexes = any(each.dtype in _INDEXES and redrawn.get(name) != 0 for name, each in examples.items())
         self._may_cut = not has_indexes or cost(lengths) > _CHEAP
         found, self._alone = self._first_accepted(
             map(self._cut, smaller_sizes(lengths, lengths if self._may_cut else (), cost))
@@ -135,7 +137,7 @@ class Pieces:
         for name, example in self._examples.items():
             piece = example[tuple(slice(capped[str(length)]) for length in example.shape)]
             piece = piece.to("cpu", memory_format=torch.contiguous_format, copy=True)
-            pieces[name] = torch.zeros_like(piece) if name in self._redrawn else piece
+            pieces[name] = piece.fill_(self._redrawn[name]) if name in self._redrawn else piece
         return pieces
 
     def _can_grow(self, axes: Sequence[Axis]) -> bool:

@@ -52,7 +52,11 @@ def from_example(
         if name not in examples:
             raise InputError(f"inputs: {unknown('input', name, examples)}")
     plain = plain_inputs(binding, examples)
-    redrawn = [name for name in stated if plain[name].format.is_integer and not _is_made(stated[name])]
+    redrawn = {
+        name: _stand_in(plain[name], stated[name], examples)
+        for name in stated
+        if plain[name].format.is_integer and not _is_made(stated[name])
+    }
     require_whole_numbers({name: each for name, each in examples.items() if name not in stated})
     bound = binding.bind(function)
     integers = [name for name, each in plain.items() if each.format.is_integer and each.format is not BOOL]
@@ -88,6 +92,8 @@ def from_example(
         return Probe(definition_of(inputs), tuple(inputs))
 
     inputs = domains.freest(ways, functools.partial(_suit, probe_of, probe_sizes, pieces.results))
+    unstated = {name: each for name, each in examples.items() if name not in (*stated, *mutated, *clobbered)}
+    inputs = variations.with_floating_masks(inputs, probe_of, probe_sizes, unstated)
     probe = probe_of(inputs)
     gates = tuple(name for name in gates_of(probe, probe_sizes) if name not in stated)
     inputs = [
@@ -145,6 +151,22 @@ def device_of_example(examples: Mapping[str, Tensor]) -> str:
 
 def _is_made(stated: object) -> bool:
     return callable(stated) or isinstance(stated, tuple)
+
+
+def _stand_in(spec: Input, stated: object, examples: Mapping[str, Tensor]) -> int:
+    """The value that stands for a stated range of integers, while the example is cut into small pieces.
+
+    A range that follows the sizes shrinks with the pieces. If it ends at a plain number, they must stay large enough.
+    """
+    if not isinstance(stated, str):
+        return 0
+    with about(f"the input {spec.name}"):
+        found = Input.parse(spec.name, stated) if has_shape(stated) else spec.with_domain(stated)
+    if not found.range or names_in(found.range[1]) or found.is_sorted:
+        return 0
+    high = int(evaluate(found.range[1], {}))
+    others = (each for name, each in examples.items() if name != spec.name)
+    return 0 if any(high + 1 in each.shape for each in others) else high
 
 
 def _is_trained(binding: Binding, name: str, examples: Mapping[str, Tensor]) -> bool:

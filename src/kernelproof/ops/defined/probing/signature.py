@@ -14,11 +14,13 @@ from kernelproof.errors import InputError
 from kernelproof.numerics.formats import Floats
 from kernelproof.ops.defined.bound.ranking import Ranking
 from kernelproof.ops.defined.draws import distributions, pools, values
+from kernelproof.ops.defined.probing.followers import pairing_of
 from kernelproof.ops.defined.probing.independence import TRIED, Expansions, Output, with_free_axes
 from kernelproof.ops.defined.probing.probe import Probe, TooManyCalls, smaller_sizes
 from kernelproof.ops.defined.spec import reference
 from kernelproof.ops.defined.spec.definition import Definition
 from kernelproof.ops.defined.spec.inputs import Input
+from kernelproof.ops.defined.spec.pairing import Pairing
 from kernelproof.targets.host import free_memory_bytes
 
 _BYTES_PER_VALUE = 24  # In fp64 as it is drawn, in its own type, and in what the reference makes of it.
@@ -40,6 +42,7 @@ class Signature:
     pools: Mapping[str, bool] = field(default_factory=dict)  # The sizes that are only looked up, and if written to.
     disputed: Mapping[str, str] = field(default_factory=dict)  # Distributions that no call has, with the reasons.
     open_order: str = ""  # What to tell the user, if the reference computes with an order that torch leaves open.
+    pairing: Pairing | None = None  # One that the definition does not have yet.
 
 
 def signature_of(
@@ -93,6 +96,9 @@ def _signature_at(
     outputs, found_pools = _with_pools(probe, sizes, lengths, outputs)
     with probe.blamed(sizes):
         unread = {name: mask for name, mask in recording.unread_elements(small, len(outputs)).items() if mask.any()}
+        pairing = None
+        if recording.open_order and definition.pairing is None:
+            pairing = pairing_of(outputs, lambda: probe.run(probe.draw(sizes)).outputs)
     why_only_on_host = _why_only_on_host(probe, sizes, small.values, unread)
     if recording.may_index_out_of_range and not why_only_on_host:
         why_only_on_host = "the reference indexes with integers that it makes from floats"
@@ -103,7 +109,7 @@ def _signature_at(
     with_unread = [each.name for each in arguments if each.name in unread or found_pools.keys() & set(each.dims)]
     disputed, open_order = recording.disputed, recording.open_order
     return Signature(
-        outputs, keys, why_only_on_host, tuple(with_unread), cheap_codes, found_pools, disputed, open_order
+        outputs, keys, why_only_on_host, tuple(with_unread), cheap_codes, found_pools, disputed, open_order, pairing
     )
 
 

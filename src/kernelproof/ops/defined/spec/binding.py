@@ -27,6 +27,7 @@ class Binding:
     structure: TreeSpec  # Of the arguments by position and those by keyword.
     module: Module | None  # The reference, if it is one.
     state: Mapping[str, tuple[int, ...]]  # The shapes of that module's parameters and buffers, by their own names.
+    argument_names: tuple[Sequence[str], Sequence[str]]  # The reference's, of those by position and by keyword.
     constructor_arguments: tuple[Any, ...] = ()  # For a kernel that is given as a module's class.
 
     @classmethod
@@ -51,7 +52,8 @@ class Binding:
         if not tensors:
             raise InputError("the example has no tensor with any elements; give the arguments of one call, in a tuple")
         shapes = {name: tuple(tensor.shape) for name, tensor in state.items()}
-        return cls(tuple(leaves), tree_flatten((positional, keywords))[1], module, shapes), tensors
+        structure = tree_flatten((positional, keywords))[1]
+        return cls(tuple(leaves), structure, module, shapes, (names[: len(positional)], list(keywords))), tensors
 
     def made_with(self, arguments: Sequence[Any]) -> "Binding":
         return replace(self, constructor_arguments=tuple(arguments))

@@ -8,6 +8,7 @@ from typing import Any
 from kernelproof.errors import InputError, about, unknown
 from kernelproof.ops.defined.spec.binding import Binding
 from kernelproof.ops.defined.spec.inputs import Input, names_in, unused
+from kernelproof.ops.defined.spec.pairing import Pairing
 from kernelproof.ops.schema import COMMON_KEYS
 
 # The keys of an id, besides the sizes.
@@ -43,6 +44,7 @@ class Definition:
     home: Mapping[str, object] = field(repr=False)  # The globals of the module that made it.
     example: Example | None = None
     written: tuple[str, ...] = ()  # The reference is known to write to these, which a batch norm leaves no sign of.
+    pairing: Pairing | None = None
     # A definition may hold a module and examples of gigabytes, so caches must not keep it alive.
     identity: object = field(default_factory=object, init=False, repr=False)
     signatures: dict[Hashable, Any] = field(default_factory=dict, init=False, repr=False)

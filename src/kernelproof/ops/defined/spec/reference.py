@@ -75,6 +75,8 @@ def run(definition: Definition, inputs: Mapping[str, Tensor], differentiated: Se
         outputs[unused("out" if len(others) == 1 else f"out{number}", list(inputs))] = as_codes(other)
     if not outputs:
         raise InputError("it returns nothing; return the result, or name what it writes to in mutates=")
+    if definition.pairing is not None:
+        outputs |= definition.pairing.sorted_followers(outputs)
     return Ran(call, outputs)
 
 
