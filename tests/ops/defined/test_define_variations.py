@@ -227,11 +227,14 @@ def test_a_kernel_may_mask_with_minus_inf_where_the_reference_has_a_large_number
     assert not check(lambda x, lengths: up_to(x, lengths + 1), problem)
 
 
-def test_a_mask_that_is_scaled_and_added_does_not_widen_the_bound():
+@pytest.mark.parametrize(
+    "hidden", [lambda mask: 1.0 - mask.bfloat16(), lambda mask: torch.ones_like(mask) - mask, lambda mask: -mask + 1]
+)
+def test_a_mask_that_is_scaled_and_added_does_not_widen_the_bound(hidden):
     def reference(x, mask):
-        return (x + (1.0 - mask.float()) * -1e9).softmax(-1)
+        return (x + hidden(mask) * -1e9).softmax(-1)
 
-    problem = define(reference, example=(X, torch.arange(12)[:, None] + 20 > COLUMNS))
+    problem = define(reference, example=(X, (torch.arange(12)[:, None] + 20 > COLUMNS).float()))
     assert_correct(reference, problem)
     assert "accuracy pass" in check(lambda x, mask: reference(1.001 * x, mask), problem).reason
 

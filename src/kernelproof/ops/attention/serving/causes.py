@@ -179,7 +179,7 @@ def _of_mistakes(problem: Serving, evidence: Evidence, rows: list[_Row]) -> Caus
     most_keys = min(_MOST_KEYS, _MOST_PAGES * (problem.page or _MOST_KEYS))
     rows, wrong = [row for row in rows if row.keys <= most_keys], evidence.wrong
     numbers = [number for row in rows for number in row.wrong]
-    if len(numbers) < _FEWEST_VALUES:
+    if len(numbers) < _FEWEST_VALUES or not wrong.got.any():  # Any mistake that hides all keys would fit zeros.
         return None
     got, is_lse = wrong.got[numbers], evidence.output.name == "lse"
     features = [[0 if is_lse else evidence.output.unfold(wrong.positions[n])[-1] for n in row.wrong] for row in rows]

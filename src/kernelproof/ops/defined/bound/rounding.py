@@ -112,7 +112,7 @@ class Noise:
         errors = self._errors(step, own_plan)
         if errors.absorbed and self._first_run < _UNDERFLOWING_RUNS:
             arguments[0] = self._without_absorbed_terms(arguments, errors.absorbed)
-        is_exactly_zero = arguments[0] == 1 if _is_distance_from_one(step) else None
+        exact = take_for_all_runs(step, list(arguments), keywords, self._runs)[0] if own_plan.makes_mask else None
         for position, error in errors.operands.items():
             given = arguments[position]
             if isinstance(given, list):
@@ -122,14 +122,14 @@ class Noise:
         for position, fmt in own_plan.factors:
             arguments[position] = self._with_rounded_run(arguments[position], getattr(torch, fmt.array_name))
         results = _quantised(step, take_for_all_runs(step, arguments, keywords, self._runs))
-        if is_exactly_zero is not None:
-            results[0] = results[0].masked_fill(is_exactly_zero, 0)
         if self.may_meet_non_finite and self._first_run < _UNDERFLOWING_RUNS:
             results[0] = self._with_other_spread(step, arguments, keywords, results[0])
         if errors.results is not None:
             results = [self._off_by(each, errors.results) if isinstance(each, Tensor) else each for each in results]
             if self.has_long_sum and step.name in operators.APPROXIMATED:
                 results[0] = self._leaning(step, results[0])
+        if exact is not None:
+            results[0] = torch.where((exact == 0) | (exact.abs() == 1), exact, results[0])
         for number, dtype in errors.rounded_results:
             results[number] = self._with_rounded_run(results[number], dtype)
         return results
@@ -208,11 +208,6 @@ class Noise:
             strides.insert(0, _RUN_STRIDE)
         self._draws += 1
         return as_array(self._xp, self._pool.as_strided(like.shape, strides, random.random_key(self._draws) % _STARTS))
-
-
-def _is_distance_from_one(step: Step) -> bool:
-    """Whether a step is 1 - x or x - 1. Where x is a mask's 1, any error would grow by the -1e9 that comes next."""
-    return step.name in ("rsub", "sub") and step.arguments[1:] == (1,) and not step.keywords
 
 
 def _quantised(step: Step, results: list[Any]) -> list[Any]:

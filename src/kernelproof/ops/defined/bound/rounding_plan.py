@@ -10,11 +10,13 @@ from dataclasses import dataclass
 import torch
 
 from kernelproof.numerics.formats import BF16, F16, Format
+from kernelproof.ops.defined.bound.non_finite import MASKED_LOGIT
 from kernelproof.ops.defined.tape import operators
 from kernelproof.ops.defined.tape.memory import Slot
 from kernelproof.ops.defined.tape.steps import Step
 
 _HALVES = {torch.bfloat16: BF16, torch.float16: F16}  # The coarser one comes first.
+_MASK_ARITHMETIC = operators.CASTS | {"add", "sub", "rsub", "neg", "mul"}
 Operands = tuple[tuple[int, Format], ...]  # Positions among a step's arguments, each with the type that it rounds to.
 
 
@@ -26,6 +28,7 @@ class StepPlan:
     unrounded: Operands = ()  # They were left so for an output's sake, and this step uses them rounded.
     factors: Operands = ()  # Of a matrix product.
     is_on_state: bool = False  # It writes to the state of a recurrence, or reads it.
+    makes_mask: bool = False  # Its results of 0 and ±1 are exact.
 
 
 _AS_RECORDED = StepPlan()
@@ -51,13 +54,14 @@ class RoundingPlan:
         # With `partials` a kernel may round at any step, so no rounding is the last.
         last, carriers = (set(), set()) if has_partials else _ways_out(steps, outputs)
         factors = _rounded_factors(steps, inputs, on_state)
+        on_masks = _steps_on_masks(steps)
         self._plans: dict[tuple[int, object], StepPlan] = {}
         unrounded: set[int] = set()  # Storages, here and below.
         coarse: set[int] = set()
         for step in steps:
             read = {slot.storage for slot in operators.read_operands(step)}
             owed = () if step in carriers else _positions_of(step, read & unrounded)
-            plan = StepPlan(step in last, owed, factors.get(step, ()), step in on_state)
+            plan = StepPlan(step in last, owed, factors.get(step, ()), step in on_state, step in on_masks)
             self._plans[step.number, step.operator] = plan
             if plan.is_last or (step in carriers and read & unrounded):
                 unrounded.update(_halves_among(step.results))
@@ -84,6 +88,21 @@ def _ways_out(steps: Sequence[Step], outputs: Sequence[Slot]) -> tuple[set[Step]
         elif _rounds_to_half(step) and operators.rounds_only_once(step):
             last.add(step)
     return last, carriers
+
+
+def _steps_on_masks(steps: Sequence[Step]) -> set[Step]:
+    """The steps before the product in (1 - mask) · -1e9, in any spelling. It would blow their least error up."""
+    leading_there, found = set[int](), set[Step]()
+    for step in reversed(steps):
+        numbers = (each for each in step.arguments if isinstance(each, int | float))
+        is_product = step.name == "mul" and any(-abs(each) <= MASKED_LOGIT for each in numbers)
+        leads_there = any(slot and slot.is_float and slot.storage in leading_there for slot in step.results)
+        is_on_mask = leads_there and (step.name in _MASK_ARITHMETIC or operators.moves_values(step))
+        if is_product or is_on_mask:
+            leading_there.update(slot.storage for slot in operators.read_operands(step))
+        if is_on_mask and not (operators.is_exact(step) or step.operator._schema.is_mutable):
+            found.add(step)
+    return found
 
 
 def _rounded_factors(steps: Sequence[Step], inputs: Sequence[Slot], on_state: Collection[Step]) -> dict[Step, Operands]:
