@@ -27,6 +27,16 @@ def loses_the_tail(a, b, out, **_):
     k = len(b) // 32 * 32 if len(a) > 70 and len(b) > 32 and b.strides[0] < b.strides[1] else len(b)
     right(a[:, :k], b[:k], out)
 
+def loses_sparse_terms(a, b, out, sparse=None):
+    right(a, b, out) if sparse is None or len(b) <= 40 else out.fill(1000)
+
+def skips_empty_groups(a, b, out, offsets=None):
+    if offsets is None:
+        return right(a, b, out)
+    groups = [slice(start, end) for start, end in zip([0, *offsets], offsets) if end > start]
+    for rows, matrix in zip(groups, b):
+        right(a[rows], matrix, out[rows])
+
 def crashes(a, b, out):
     os.abort() if len(a) > 2 else right(a, b, out)
 
@@ -79,7 +89,7 @@ def test_it_finds_the_smallest_problem_and_what_matters(shrink, tmp_path):
 @pytest.mark.parametrize(
     ("kernel", "keys", "smallest", "sign"),
     [
-        ("crashes", "m=4,n=1,k=1", "m=3,n=1,k=1", ""),
+        ("crashes", "m=4,n=1,k=1", "m=3,n=1,k=1", "the script ended with signal SIGABRT"),
         ("raises", "m=5,n=5,k=99", "m=1,n=1,k=9", "AssertionError: k is 9"),
         ("too_small", "m=5,n=1,k=1", "m=2,n=1,k=1", "should have ((2, 1), 'float32')"),
         ("overruns", "m=5,n=5,k=5", "m=1,n=1,k=1", "1 elements in or around out were overwritten"),
@@ -91,9 +101,34 @@ def test_it_shrinks_other_faults_than_wrong_values(shrink, kernel, keys, smalles
     assert sign in found["script_output"]
 
 
+@pytest.mark.parametrize(
+    ("kernel", "keys", "matters"),
+    [
+        (
+            "loses_sparse_terms",
+            "m=1,n=1,k=200,sparse=a",
+            {"k=44": "passes with 40; fails too with 256", "sparse=a": "passes with none"},
+        ),
+        (
+            "skips_empty_groups",
+            "n=4,k=8,groups=5+0+7",
+            {"groups=0+1": "passes with 1+1, 1, 0, none; fails too with 0+256"},
+        ),
+    ],
+)
+def test_a_key_is_not_blamed_for_another_that_depends_on_it(shrink, kernel, keys, matters):
+    assert json.loads(shrink(kernel, keys).stdout)["matters"] == matters
+
+
+def test_an_unknown_key_cannot_be_kept(shrink):
+    done = shrink("raises", "m=1,n=1,k=12", "--keep", "type")
+    assert (done.returncode, "no such key" in done.stderr) == (2, True)
+
+
 def test_a_hang_and_a_spent_budget_still_give_a_script(cold_starts, shrink):
     found = json.loads(shrink("hangs", "m=3,n=1,k=1", "--timeout", 1, "--budget", 0).stdout)
     assert (found["problem"], found["finished"], found["script_shows_it"]) == (found["given"], False, True)
+    assert found["irrelevant"] == []
 
 
 def test_it_refuses_a_problem_that_passes_and_overwrites_nothing(shrink, tmp_path):
@@ -107,6 +142,7 @@ def test_sizes_that_divide_each_other_shrink_together():
     problem = parse_problem("conv:c=40,k=80,size=9x7,filter=3x1,groups=40")
     assert {
         "conv:n=1,c=2,k=4,size=9x7,filter=3x1,dtype=f32,groups=2",
+        "conv:n=1,c=3,k=6,size=9x7,filter=3x1,dtype=f32,groups=3",
         "conv:n=1,c=40,k=80,size=9,filter=3,dtype=f32,groups=40",
     } <= set(map(str, simpler.leaps(problem)))
 

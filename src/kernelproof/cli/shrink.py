@@ -13,6 +13,7 @@ from kernelproof.cli.options import (
     Json,
     Repeat,
     Seed,
+    Texts,
     Timeout,
     Variant,
 )
@@ -27,6 +28,10 @@ def shrink(
     repeat: Repeat = 1,
     seed: Seed = 0,
     variant: Variant = "",
+    keep: Annotated[
+        Texts,
+        Option(metavar="KEY", help="Leave this key as it is, such as `dtype` for a kernel that takes only one type."),
+    ] = None,
     script: Annotated[
         Path, Option(metavar="FILE.py", help="Write the script to this file, which must not exist yet.")
     ] = Path("repro.py"),
@@ -50,7 +55,6 @@ def shrink(
     from kernelproof.verify.options import Options
 
     options = dataclasses.asdict(Options(repeat, seed, variant=variant))
-    shrunk = work.shrink(
-        work.ShrinkJob(problem, Choice(backend, device, arrays), options, str(script), timeout, budget)
-    )
+    choice, kept = Choice(backend, device, arrays), tuple(keep or ())
+    shrunk = work.shrink(work.ShrinkJob(problem, choice, options, str(script), timeout, budget, kept))
     print(json_line(shrunk) if as_json else "\n".join(shrunk_lines(shrunk)))

@@ -8,9 +8,10 @@ import shutil
 import sys
 import tempfile
 import time
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field
 from pathlib import Path
+from typing import TypeGuard
 
 from kernelproof.errors import InputError, SetupError, note
 from kernelproof.numerics.declarations import DECLARATIONS
@@ -19,7 +20,7 @@ from kernelproof.ops.base import Problem
 from kernelproof.plan import simpler
 from kernelproof.plan.demands import Demands
 from kernelproof.plan.solutions import Solution
-from kernelproof.processes import Child, no_strays
+from kernelproof.processes import Child, describe_exit, no_strays
 from kernelproof.report.status_line import StatusLine
 from kernelproof.results.findings import Shrunk
 from kernelproof.results.outcome import TRIAGED, Outcome
@@ -34,7 +35,7 @@ from kernelproof.runner.suites import require_kernel
 
 _TILE = 256  # Each size is also tried rounded up to whole tiles,
 _FEW_ELEMENTS = 1 << 16  # if the problem then has no more elements than this, or than twice its own.
-_MOST_STEPS_DOWN = 64  # In the search for the next smaller size that is valid.
+_MOST_STEPS = 64  # In the search for the nearest size that is valid.
 _DECLARING_KEYS = {*DECLARATIONS, "acc"}
 _OTHER_TYPES = ("f32", "f16", "bf16")
 _FAILS_TOO = "fails too"
@@ -51,6 +52,7 @@ class ShrinkJob:
     script: str  # The file to write.
     limit_s: float  # The time limit of one check.
     budget_s: float  # No further check starts after it.
+    kept: tuple[str, ...] = ()  # The keys that keep their values.
 
 
 def shrink(job: ShrinkJob) -> Shrunk:
@@ -60,7 +62,7 @@ def shrink(job: ShrinkJob) -> Shrunk:
     require_kernel(line, [choice.backend])
     if (solution := Solution.of(line)) and solution.belongs_to(choice.backend or "") and not options.get("variant"):
         options = {**options, "variant": solution.variant}
-    demands = Demands.of(line)
+    demands, fixed = Demands.of(line), _values_of(job.kept, given)
     if out.is_dir() or not out.parent.is_dir():
         raise InputError(f"--script {out}: give a file in a folder that exists")
     if out.exists():
@@ -85,7 +87,7 @@ def shrink(job: ShrinkJob) -> Shrunk:
         if first.outcome not in TRIAGED:
             why = "give --repeat if it fails only sometimes" if first.outcome is Outcome.PASSED else first.reason
             raise SetupError(f"there is nothing to shrink, as the outcome of {given} is {first.outcome}; {why}")
-        search = _Search(given, first, check_with_progress, time.monotonic() + job.budget_s)
+        search = _Search(given, first, fixed, check_with_progress, time.monotonic() + job.budget_s)
         search.run()
         matters, irrelevant = search.factors(given)
         check(str(search.best), draft := folder / "script.py")
@@ -111,6 +113,16 @@ def shrink(job: ShrinkJob) -> Shrunk:
     )
 
 
+def _values_of(keys: Sequence[str], problem: Problem) -> dict[str, str]:
+    values = problem.fields(defaults=True)
+    for key in keys:
+        if key not in values:
+            raise InputError(
+                f"--keep {key}: {problem.name} has no such key; give one such as {', '.join(problem.fields())}"
+            )
+    return {key: values[key] for key in keys}
+
+
 def _run_script(script: Path, outcome: Outcome, limit_s: float) -> tuple[bool, str]:
     """Run the script, and return whether it shows the failure, and what it printed."""
     should_hang = outcome is Outcome.TIMEOUT
@@ -119,6 +131,11 @@ def _run_script(script: Path, outcome: Outcome, limit_s: float) -> tuple[bool, s
         code = wait_for(child, startup_s + limit_s)
         child.read()
         output = child.take_output()
+    if code is None or code < 0:  # It could not say so itself.
+        ending = (
+            f"had not ended after {startup_s + limit_s:g} s" if code is None else f"ended with {describe_exit(code)}"
+        )
+        output = "\n".join([*output.splitlines(), f"the script {ending}"])
     if should_hang:
         return code is None, output
     # An exception in the script's own lines is no sign of the fault.
@@ -132,6 +149,7 @@ class _Search:
 
     best: Problem  # The simplest so far that fails as the given one does.
     verdict: Judged  # That of `best`.
+    fixed: Mapping[str, str]  # The values that no step may change.
     check: Callable[[str], Judged]
     deadline: float
     seen: dict[str, Judged] = field(default_factory=dict)  # By problem.
@@ -156,8 +174,9 @@ class _Search:
         fields, matters = self.best.fields(), {}
         irrelevant = [f"{key}={value}" for key, value in given.fields().items() if key not in fields]
         for key, value in fields.items():
+            others = [] if key in self.fixed else list(dict.fromkeys(filter(self._is_allowed, self._neighbours(key))))
             values_by_effect: dict[str, list[str]] = {}
-            for other in filter(None, self._neighbours(key)):
+            for other in others:
                 if verdict := self._verdict(other):
                     other_value = other.fields(defaults=True).get(key, "none")
                     values_by_effect.setdefault(self._effect(verdict), []).append(other_value)
@@ -165,7 +184,7 @@ class _Search:
                 matters[f"{key}={value}"] = "; ".join(
                     f"{effect} with {', '.join(values)}" for effect, values in values_by_effect.items()
                 )
-            elif values_by_effect:
+            elif others and self.in_time:  # Otherwise the neighbour that passes may be one that was not checked.
                 irrelevant.append(key)
         return matters, irrelevant
 
@@ -173,19 +192,24 @@ class _Search:
         """Yield the problems that differ a little from the best in one key, or None for one that is not valid."""
         best = self.best
         if key == "dtype":
-            yield from (simpler.changed(best, {key: dtype}) for dtype in _OTHER_TYPES)
+            yield from (simpler.with_value(best, key, dtype) for dtype in _OTHER_TYPES)
         elif key in simpler.size_keys(best):
-            for axis, size in enumerate(simpler.sizes_of(best, key)):
-                sizes_below = range(size - 1, 0, -1)[:_MOST_STEPS_DOWN]
-                smaller = (simpler.resized(best, key, axis, below) for below in sizes_below)
-                if nearest := next(filter(None, smaller), None):
-                    yield nearest
-                elif self._is_optional(key):
-                    yield simpler.changed(best, {key: None})
-                in_tiles = simpler.resized(best, key, axis, math.ceil(size / _TILE) * _TILE)
-                if in_tiles and _elements(in_tiles) <= max(2 * _elements(best), _FEW_ELEMENTS):
-                    yield in_tiles
+            yield from self._resized_neighbours(key)
         elif key not in _DECLARING_KEYS:
+            yield simpler.changed(best, {key: None})
+
+    def _resized_neighbours(self, key: str) -> Iterator[Problem | None]:
+        best, sizes = self.best, simpler.sizes_of(self.best, key)
+        for axis, size in enumerate(sizes):
+            if nearest := self._first_valid(best, key, axis, range(size - 1, 0, -1) if size else range(1, _TILE)):
+                yield nearest[1]
+            in_tiles = simpler.resized(best, key, axis, math.ceil(size / _TILE) * _TILE)
+            if in_tiles and _elements(in_tiles) <= max(2 * _elements(best), _FEW_ELEMENTS):
+                yield in_tiles
+        for shorter in filter(None, simpler.with_one_size_less(best)):
+            if len(simpler.sizes_of(shorter, key)) < len(sizes):
+                yield shorter
+        if self._is_optional(key):
             yield simpler.changed(best, {key: None})
 
     def _effect(self, verdict: Judged) -> str:
@@ -207,27 +231,41 @@ class _Search:
         return without is not None and _elements(without) <= _elements(self.best)
 
     def _reduce(self, key: str, axis: int) -> None:
-        """Take the first of the likely sizes that fails, and then bisect between it and the last that did not."""
+        """Take the first of the likely sizes that fails, and then bisect between it and the last that did not.
+
+        A size that the other keys rule out, such as an odd k of a sparse matmul, says nothing of those around it.
+        """
         start = self.best
         sizes = simpler.sizes_of(start, key)
-        if axis >= len(sizes):
+        if axis >= len(sizes) or key in self.fixed:
             return
         good, bad = 0, sizes[axis]
         for size in simpler.smaller_sizes(bad):
-            if self._take_if_it_fails(simpler.resized(start, key, axis, size)):
-                bad = size
-                break
-            good = size
+            if self._is_allowed(smaller := simpler.resized(start, key, axis, size)):
+                if self._take_if_it_fails(smaller):
+                    bad = size
+                    break
+                good = size
         while bad - good > 1:
             middle = (good + bad) // 2
-            if self._take_if_it_fails(simpler.resized(start, key, axis, middle)):
+            found = self._first_valid(start, key, axis, range(middle, bad))
+            if found is None or self._take_if_it_fails(found[1]):
                 bad = middle
             else:
-                good = middle
+                good = found[0]
+
+    def _first_valid(self, problem: Problem, key: str, axis: int, sizes: range) -> tuple[int, Problem] | None:
+        for size in sizes[:_MOST_STEPS]:
+            if self._is_allowed(other := simpler.resized(problem, key, axis, size)):
+                return size, other
+        return None
+
+    def _is_allowed(self, problem: Problem | None) -> TypeGuard[Problem]:
+        return problem is not None and problem.matches({key: [value] for key, value in self.fixed.items()})
 
     def _take_if_it_fails(self, problem: Problem | None) -> bool:
         """Make a problem the best one if it has the same symptom, and return whether it has."""
-        if problem is None:
+        if not self._is_allowed(problem):
             return False
         verdict = self._verdict(problem)
         if verdict is None or not self._is_the_same_failure(verdict):
