@@ -1,6 +1,7 @@
 """`kernelproof fuzz`, with real workers."""
 
 import json
+import re
 import signal
 import subprocess
 import sys
@@ -8,8 +9,11 @@ import time
 
 import pytest
 
+from kernelproof.ops import parse_problem
+from kernelproof.plan.search.space import spaces_of
 from kernelproof.results.journal import read_run
 from kernelproof.results.outcome import Outcome
+from kernelproof.runner.fuzz.named import Named
 
 KERNELS = """
 import os, time
@@ -22,6 +26,14 @@ def right(a, b, out):
 def needs_three_conditions(a, b, out):
     is_met = len(b) % 16 == 1 and len(a) > 8 and b.strides[0] < b.strides[1]
     right(a[:, :-1], b[:-1], out) if is_met and len(b) > 1 else right(a, b, out)
+
+def has_two_bugs(a, b, out):
+    is_met = len(a) > 32 or b.strides[0] < b.strides[1]
+    out.fill(1000) if is_met or a.dtype != "f2" else right(a, b, out)
+
+def breaks_its_file(a, b, out):
+    open(__file__, "w").write("raise ImportError('the build is gone')")
+    os.abort()
 
 def dies_and_hangs(a, b, out):
     if len(a) > 300:
@@ -41,6 +53,7 @@ def truncates_or_loses(a, b, out):
 PLAIN = "values=usual,batch=1,alpha=1,c=none,beta=0,"
 PLAIN += "dtype={0},dtype_b={0},out={0},scale=none,scale_b=none,bias=none,act=none"
 SMALL = f"matmul:{PLAIN.format('f32')},n=8"
+NO_EXTRAS = "sparse=none,amax=0,aux=none,alpha_vector=0,scale_d=0"
 DEFINED = """
 import torch, kernelproof
 
@@ -128,6 +141,49 @@ def test_a_search_ends_one_time_limit_after_its_time_whatever_is_queued(cli, tmp
     assert sum("time ended" in result.reason for result in results) >= 4
 
 
+@pytest.mark.slow
+def test_two_bugs_with_one_symptom_are_both_shrunk_and_keep_the_fixed_keys(cli, tmp_path):
+    name = f"matmul:{PLAIN.format('f16')},n=2,k=2,{NO_EXTRAS}"
+    done = fuzz(cli, "has_two_bugs", "--count", 40, "--memory", 1, name=name)
+    summary = done.stdout.partition("Wrong results")[2]
+    small, tall = sorted(re.findall("FAILED (.*)", summary))
+    assert small.startswith("matmul:m=1,n=2,k=2,dtype=f16,layout=")
+    assert tall == "matmul:m=33,n=2,k=2,dtype=f16"
+    failed = [result for result in read_run(tmp_path / "fuzz-1").results if result.outcome is Outcome.FAILED]
+    assert all("shrinks to" in result.triage for result in failed)
+
+
+@pytest.mark.slow
+def test_a_named_operation_that_was_not_checked_fails_the_run(cli, tmp_path):
+    plain = f"{SMALL},k=4,m=4,{NO_EXTRAS}"
+    biased = plain.replace("bias=none", "bias=f32")
+    done = fuzz(cli, "right", biased, "--count", 20, name=plain)
+    run = read_run(tmp_path / "fuzz-1")
+    assert {result.outcome for result in run.results} == {Outcome.SKIPPED, Outcome.PASSED}
+    assert (done.returncode, [each.reason.split()[0] for each in run.incidents]) == (1, [biased])
+
+
+@pytest.mark.parametrize(
+    ("name", "problem", "counts"),
+    [
+        ("matmul:out=f32,ldd=+8", "matmul:m=3,n=4,k=5,ldd=12", True),
+        ("matmul:out=f16", "matmul:m=3,n=4,k=5", False),
+        ("matmul:m=3", "matmul:m=3,n=4,k=5,batch=0", False),
+        ("matmul:batch=0", "matmul:m=3,n=4,k=5,batch=0", True),
+    ],
+)
+def test_a_problem_counts_for_a_name_if_it_has_its_keys_and_some_values(name, problem, counts):
+    assert Named(name, spaces_of([name])).is_checked_by(parse_problem(problem)) is counts
+
+
+@pytest.mark.slow
+def test_findings_are_reported_though_no_worker_starts_any_more(cli):
+    done = fuzz(cli, "breaks_its_file", "--count", 40)
+    assert done.returncode == 1
+    assert "the build is gone" in done.stdout
+    assert "SIGABRT" in done.stdout.partition("Wrong results")[2]
+
+
 def test_a_search_that_checks_nothing_is_no_pass(cli):
     done = fuzz(cli, "right", "--count", 20, name="matmul:bias=f32,dbias=none")
     assert done.returncode == 3
@@ -165,6 +221,7 @@ def test_a_defined_problem_is_searched(cli, tmp_path):
         (["--for", "1", "--backend", "k.py:right"], "say which operation"),
         (["k.py:scaled", "--for", "1"], "needs a kernel"),
         (["conv:size", "--for", "1"], "is not KEY=VALUE"),
+        (["matmul", "conv:c=7,groups=2", "--count", "1", "--device", "cpu"], "does not divide"),
     ],
 )
 def test_bad_usage(cli, tmp_path, arguments, message):

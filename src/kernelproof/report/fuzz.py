@@ -1,8 +1,9 @@
 """What `kernelproof fuzz` prints: each finding as it is first seen, the progress, and all findings at the end."""
 
 import collections
+import re
 import sys
-from collections.abc import Sequence
+from collections.abc import Collection, Sequence
 
 from rich.text import Text
 
@@ -18,6 +19,8 @@ from kernelproof.results.outcome import UNCHECKED, Incident, Outcome, Result, id
 from kernelproof.results.phrases import clipped, counted
 
 _MOST_REASONS, _MOST_LINES = 5, 40
+_NUMBERS = re.compile(r"\d[\d,.]*")
+_LACKING = re.compile(r"the kernel has no parameter for (.*), which this problem needs")
 
 
 class FuzzReport:
@@ -52,9 +55,14 @@ class FuzzReport:
             for finding in group:
                 self._print_finding(finding, name_suite=len(run.plan) > 1)
         self._out.print()
-        self._print_reasons([each for each in run.results if each.outcome is Outcome.XFAILED], "known", most=None)
-        self._print_reasons([each for each in run.results if each.outcome in UNCHECKED], "not checked", _MOST_REASONS)
+        known = collections.Counter(each.reason for each in run.results if each.outcome is Outcome.XFAILED)
+        self._print_reasons(known, "known", most=None)
+        # These have a line of their own, since a kernel that miscounts its workspace runs out of memory too.
+        self._print_reasons(_reasons(run.results, {Outcome.OOM}), "out of memory", _MOST_REASONS)
+        self._print_reasons(_reasons(run.results, UNCHECKED - {Outcome.OOM}), "not checked", _MOST_REASONS)
         counts = summary(collections.Counter(result.outcome for result in run.results))
+        if run.incidents:
+            counts += f"; {counted(len(run.incidents), 'error')} above"
         line = (
             f"{counted(len(wrong), 'finding')}, and {len(cheaper):,} that a declaration would allow; {counts}; "
             f"see {folder}"
@@ -77,10 +85,9 @@ class FuzzReport:
                 lines.append(f"not shrunk: {finding.not_shrunk}")
         self._print(counted(len(finding.failures), "problem"), title, lines, is_wrong=not finding.declaration)
 
-    def _print_reasons(self, results: Sequence[Result], label: str, most: int | None) -> None:
-        reasons = collections.Counter(clipped(result.reason, 200) for result in results)
+    def _print_reasons(self, reasons: collections.Counter[str], label: str, most: int | None) -> None:
         for reason, count in reasons.most_common(most):
-            self._out.print(in_a_log(f"{label} {count:,}: {reason}"), style="dim")
+            self._out.print(in_a_log(f"{label} {count:,}: {clipped(reason, 200)}"), style="dim")
         if most and len(reasons) > most:
             self._out.print(f"and {len(reasons) - most:,} more such reasons", style="dim")
 
@@ -88,6 +95,21 @@ class FuzzReport:
         self.status.close()
         head = Text.assemble((label, "bold red" if is_wrong else "bold yellow"), f" {in_a_log(title)}")
         self._out.print(head, *(Text(in_a_log(f"  {line}")) for line in lines), sep="\n")
+
+
+def _reasons(results: Sequence[Result], outcomes: Collection[Outcome]) -> collections.Counter[str]:
+    """Count the reasons of some outcomes. Those that differ only in numbers or in missing parameters count as one."""
+    firsts: dict[str, str] = {}
+    reasons, lacking, unclaimed = collections.Counter[str](), collections.Counter[str](), 0
+    for result in (each for each in results if each.outcome in outcomes):
+        if found := _LACKING.fullmatch(result.reason):
+            lacking.update(found[1].split(", "))
+            unclaimed += 1
+        else:
+            reasons[firsts.setdefault(_NUMBERS.sub("N", result.reason), result.reason)] += 1
+    if unclaimed:
+        reasons[f"the kernel has no parameter for {', '.join(name for name, _ in lacking.most_common())}"] = unclaimed
+    return reasons
 
 
 def progress(checked: int, refused: int, seconds: float, seen: Seen, findings: int) -> str:

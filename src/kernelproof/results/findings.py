@@ -1,7 +1,7 @@
 """Failures that have one cause, and the simplest problem that shows it."""
 
 from collections.abc import Iterable
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 from kernelproof.results.outcome import AND, Result
 
@@ -20,6 +20,11 @@ class Shrunk:
     script: str
     script_shows_it: bool
     script_output: str
+
+    @property
+    def keys(self) -> frozenset[str]:
+        """The names of the keys that matter."""
+        return frozenset(each.partition("=")[0] for each in self.matters)
 
 
 @dataclass
@@ -44,6 +49,7 @@ class Findings:
 
     def __init__(self) -> None:
         self._by_title: dict[tuple[str, str], Finding] = {}
+        self._split_off: list[Finding] = []
 
     def add(self, failure: Result) -> Finding | None:
         """The result is a finding that this failure is the first of."""
@@ -56,20 +62,39 @@ class Findings:
         finding.failures.append(failure)
         return finding if len(finding.failures) == 1 else None
 
+    def split(self, finding: Finding, failures: list[Result]) -> Finding:
+        """Move some of a finding's failures into a new finding."""
+        ids = {each.id for each in failures}
+        finding.failures = [each for each in finding.failures if each.id not in ids]
+        self._split_off.append(Finding(finding.suite, finding.title, finding.declaration, failures))
+        return self._split_off[-1]
+
     def of_suite(self, suite: str) -> list[Finding]:
         """Wrong results come first, and among them the rarest, which a list of cases is least likely to hold."""
-        own = [finding for finding in self._by_title.values() if finding.suite == suite]
-        return sorted(own, key=lambda finding: (bool(finding.declaration), len(finding.failures), finding.title))
-
-    def __len__(self) -> int:
-        return len(self._by_title)
+        own = [finding for finding in (*self._by_title.values(), *self._split_off) if finding.suite == suite]
+        return sorted(own, key=_rank)
 
 
 def merged(findings: Iterable[Finding]) -> list[Finding]:
-    """Join the findings that have shrunk to the same problem, since one bug may show in several ways."""
-    firsts: dict[tuple[str, str], Finding] = {}
-    for finding in findings:
-        first = firsts.setdefault((finding.suite, finding.shrunk.problem if finding.shrunk else finding.title), finding)
-        if first is not finding:
+    """Join the findings that have shrunk alike, since one bug may show in several ways and on several problems."""
+    joined: list[Finding] = []
+    for finding in sorted(findings, key=lambda each: (each.shrunk is None, _rank(each))):
+        if first := next((each for each in joined if _are_alike(each, finding)), None):
             first.failures += finding.failures
-    return list(firsts.values())
+        else:
+            joined.append(replace(finding, failures=list(finding.failures)))
+    return sorted(joined, key=_rank)
+
+
+def _are_alike(first: Finding, second: Finding) -> bool:
+    """Two findings of one symptom stay apart only if shrinking has shown that they depend on different keys."""
+    if first.suite != second.suite:
+        return False
+    if first.shrunk is None or second.shrunk is None:
+        return first.title == second.title
+    has_same_keys = first.title == second.title and first.shrunk.keys == second.shrunk.keys
+    return has_same_keys or first.shrunk.problem == second.shrunk.problem
+
+
+def _rank(finding: Finding) -> tuple[bool, int, str]:
+    return bool(finding.declaration), len(finding.failures), finding.title

@@ -129,10 +129,11 @@ class Prober:
             self.close()
             raise LostBetweenChecks(self._latest, output)
         if code is None:
-            outcome, reason = Outcome.TIMEOUT, f"no end in {self._limit_s:g} s"
+            # The limit may grow with the problem, so it is no part of the symptom.
+            outcome, symptom, reason = Outcome.TIMEOUT, "no end in its time limit", f"no end in {self._limit_s:g} s"
         else:
-            outcome, reason = Outcome.CRASHED, f"its process ended with {describe_exit(code)}"
-        whole = "; ".join(filter(None, (reason, "" if code is None else session.cause_of_death(code, output))))
+            outcome, symptom = Outcome.CRASHED, f"its process ended with {describe_exit(code)}"
+            reason = "; ".join(filter(None, (symptom, session.cause_of_death(code, output))))
         problem = self._asked.popleft().id
         self.close()
-        return Judged(problem, outcome, whole, f"{outcome.upper()} {problem}\n  {whole}", symptom=reason)
+        return Judged(problem, outcome, reason, f"{outcome.upper()} {problem}\n  {reason}", symptom=symptom)

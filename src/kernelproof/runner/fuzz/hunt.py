@@ -120,10 +120,14 @@ class Hunt:
     def _take(self, verdict: Judged, *, lost_worker: bool) -> None:
         number, treatment = self._asked.pop(verdict.id)
         result = verdict.as_result(self._suite)
-        if verdict.outcome in (Outcome.CRASHED, Outcome.TIMEOUT):
-            result = replace(result, symptom=f"{verdict.id.rpartition(':')[0]}: {verdict.symptom}")
+        operation = verdict.id.rpartition(":")[0]
+        has_no_verdict = lost_worker and verdict.outcome in (Outcome.CRASHED, Outcome.TIMEOUT)
+        if has_no_verdict:  # A rule is matched against the whole reason, as in `run`.
+            result = replace(result, symptom=f"{operation}: {verdict.reason}")
         if treatment is not None:
             result = _under_rules(result, treatment, ran=verdict.ran)
+        if has_no_verdict:
+            result = replace(result, symptom=f"{operation}: {verdict.symptom}")
         self._record(result)
         self._search.observe(number, _observation(result, verdict.kernels, lost_worker=lost_worker))
 

@@ -30,30 +30,35 @@ class _Running:
 def shrink_findings(
     findings: Sequence[Finding],
     job_for: Callable[[Finding, float], ShrinkJob],
+    split: Callable[[Finding], Finding | None],
     slots: Sequence[Slot],
     budget_s: float,
-    tick: Callable[[int], None],
+    tick: Callable[[int, int], None],
 ) -> None:
     """Fill in `shrunk` or `not_shrunk` of each finding, in order, for as long as the budget lasts.
 
-    `job_for` is given a finding and its share of the budget. `tick` is given the number of those that are done.
+    `job_for` is given a finding and its share of the budget. `split` is given each one that is done, and may
+    return a further one. `tick` is given the number of those that are done, and of all.
     """
     deadline, waiting = time.monotonic() + budget_s, collections.deque(findings)
     running: dict[Slot, _Running] = {}
+    done = 0
     with contextlib.ExitStack() as stack:
         while running or (waiting and time.monotonic() < deadline):
             for slot in slots:
                 left_s = deadline - time.monotonic()
                 if slot in running:
                     if _has_ended(running[slot]):
-                        del running[slot]
+                        if further := split(running.pop(slot).finding):
+                            waiting.append(further)
+                        done += 1
                         slot.release()
                 elif waiting and left_s > 0:
                     share_s = max(left_s * min(len(slots) / len(waiting), 1), _LEAST_BUDGET_S)
                     finding = waiting.popleft()
                     running[slot] = _start(finding, job_for(finding, share_s), slot)
                     stack.callback(running[slot].child.close)
-            tick(len(findings) - len(waiting) - len(running))
+            tick(done, done + len(waiting) + len(running))
             time.sleep(10 * TICK_S)
     for finding in waiting:
         finding.not_shrunk = "--triage-budget was spent"
