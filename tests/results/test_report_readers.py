@@ -388,6 +388,24 @@ def test_a_bench_log_passes_only_if_it_verified_all_that_it_started(read, log, o
     assert outcome_of(read(log)) == outcome
 
 
+GTEST_RUN = """[==========] Running 1 test from 1 test suite.
+[ RUN      ] A.b
+{}[       OK ] A.b (0 ms)
+[==========] 1 test from 1 test suite ran. (0 ms total)
+[  PASSED  ] 1 test.
+"""
+PYTEST_RUN = "=== test session starts ===\ncollected 1 item\n\n{}t.py::a PASSED [100%]\n\n=== 1 passed in 0.01s ===\n"
+
+
+@pytest.mark.parametrize("tests", [GTEST_RUN, PYTEST_RUN], ids=["gtest", "pytest"])
+def test_passing_tests_do_not_hide_a_wrong_bench_row_in_the_same_log(read, tests):
+    wrong, timed = bench_log(",0,failed,failed"), bench_log("", columns="")
+    assert outcome_of(read(tests.format("") + wrong)) == "tests_failed"
+    assert outcome_of(read(wrong + tests.format(""))) == "tests_failed"
+    assert outcome_of(read(tests.format(wrong))) == "passed"  # The test has judged what it printed.
+    assert outcome_of(read(tests.format("") + timed)) == "passed"
+
+
 def test_the_rows_of_tensiles_client_are_judged(read):
     rows = (f'0,0/1,{n}/3,Cijk,"(8,8,1,8)",MT{n},{word},1.5' for n, word in enumerate(["PASSED", "FAILED", "NO_CHECK"]))
     header = "run,problem-progress,solution-progress,operation,problem-sizes,solution,validation,time-us"

@@ -12,6 +12,7 @@ _TAG = re.compile(r"\[(={10}|-{10}| RUN      |       OK |  FAILED  |  SKIPPED | 
 _VERDICTS = {"       OK ": Outcome.PASSED, _FAILED_TAG: Outcome.FAILED, "  SKIPPED ": Outcome.SKIPPED}
 _BANNER = re.compile(r"Running (\d{1,9}) tests? from ")
 _RAN = re.compile(r"(\d{1,9}) tests? from .* ran\.")
+_BANNER_TO_SUMMARY = re.compile(r"\[={10}\] Running \d+ tests? from .*?(?:\[={10}\] \d+ tests? from |\Z)", re.DOTALL)
 _SUITE = re.compile(r"\d+ tests? from (.*)")
 _COUNT = re.compile(r"(\d{1,7}) tests?[.,]")
 _PARAMETER = re.compile(r", where (?:TypeParam|GetParam\(\)) = ")
@@ -23,6 +24,11 @@ _OF_A_SUITE = ": SetUpTestSuite or TearDownTestSuite"
 def shards_in(log: str) -> set[tuple[int, int]]:
     """Return the number, from 1, and the count of each shard that printed into the log."""
     return {(int(index), int(count)) for index, count in _SHARD.findall(log)}
+
+
+def outside_programs(log: str) -> str:
+    """Return the log without what lies between each program's banner and its summary."""
+    return _BANNER_TO_SUMMARY.sub("", log)
 
 
 def read_gtest_log(log: str, suite: str) -> tuple[list[Result], list[Incident]] | None:

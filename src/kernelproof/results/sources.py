@@ -15,7 +15,7 @@ from kernelproof.config.text import read_log
 from kernelproof.errors import InputError
 from kernelproof.results import phrases
 from kernelproof.results.bench_logs import read_bench_log
-from kernelproof.results.gtest_logs import read_gtest_log, shards_in
+from kernelproof.results.gtest_logs import outside_programs, read_gtest_log, shards_in
 from kernelproof.results.history import start_time
 from kernelproof.results.journal import HEADER_FILE, Run, RunHeader, Suite, describing, digest, read_run
 from kernelproof.results.merge import merge
@@ -237,14 +237,26 @@ def _of_log(log: str, source: _Source) -> list[_Part]:
         parts.append((suite, list(map(phrases.with_gtest_command, gtest[0])), gtest[1]))
     for number, run in enumerate(runs, 2 if parts and source.label else 1):
         parts.append(_of_pytest_run(run, _numbered_suite(source.label or "pytest", number)))
-    # Tests may print such rows too, and then their own verdicts count.
-    if not parts and (bench := read_bench_log(log, suite := source.label or "bench")):
+    if parts:
+        parts += _bench_beside_tests(rest, f"{source.label}-bench" if source.label else "bench")
+    elif bench := read_bench_log(log, suite := source.label or "bench"):
         parts.append((suite, *bench))
     is_good = all(not incidents and all(result.is_good(()) for result in results) for _, results, incidents in parts)
     if parts and is_good and (sign := _sign_of_a_bad_end(log)):
         suite, _, incidents = parts[-1]
         incidents.append(Incident(suite, f"no test failed, but the log says: {sign}", phrases.last_words(log)))
     return parts
+
+
+def _bench_beside_tests(rest: str, suite: str) -> list[_Part]:
+    """Read the rows that a CI log has between its test programs. `rest` is the log without its pytest runs.
+
+    A row that a test printed is left to that test's verdict, and a benchmark that was only timed is no suite.
+    """
+    results, incidents = read_bench_log(outside_programs(rest), suite) or ([], [])
+    if incidents or any(result.outcome is not Outcome.SKIPPED for result in results):
+        return [(suite, results, incidents)]
+    return []
 
 
 def _numbered_suite(name: str, number: int) -> str:
