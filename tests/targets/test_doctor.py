@@ -216,6 +216,15 @@ def test_rocminfo_output_from_before_the_variable_was_set(captured):
     assert (len(found.gpus), found.refusals) == (1, [])
 
 
+@pytest.mark.parametrize(
+    ("wanted", "is_accepted"), [("amd", True), ("gfx12X", True), ("gfx11X", False), ("nvidia", False)]
+)
+def test_a_family_selects_a_chip_that_has_no_row(captured, wanted, is_accepted):
+    found = captured(("gfx1260", 1), wanted=[wanted])
+    assert codes(found.warnings) == ["unknown-chip"]
+    assert [f"and {wanted} is wanted" in refusal.text for refusal in found.refusals] == ([] if is_accepted else [True])
+
+
 @pytest.mark.uses_gpu
 def test_the_command_on_this_machine(cli):
     found = json.loads(cli("doctor", "--json").stdout)

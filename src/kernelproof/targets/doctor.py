@@ -9,7 +9,7 @@ from pathlib import Path
 
 from kernelproof.targets.blas import thread_limits
 from kernelproof.targets.chip import Chip
-from kernelproof.targets.chips import Chips
+from kernelproof.targets.chips import Chips, split_names
 from kernelproof.targets.detect import RUNTIME_SOURCES, Sighting, Source, sight, sight_capture
 from kernelproof.targets.examination import Examination, Remark, tally
 from kernelproof.targets.gpu import CUDA, HIP, ROCR, Gpu
@@ -59,9 +59,12 @@ def examine(
     if one_gpu:
         refusals += _not_one_gpu(environment, variable, gpus)
     if accepted:
+        # A family or a vendor also selects a chip that is too new to have a row.
+        unknown = (chips.detected(gpu.name).chip for gpu in gpus if gpu.name and not chips.find(gpu.name))
+        accepted |= {chip.name: "" for chip in unknown if any(map(chip.is_in, split_names(wanted)))}
         # A wanted stepping that is misnamed is refused below, with the way to have it named correctly.
         wanted_steppings = {name for (name, _), early in steppings.items() if early.name in accepted}
-        refusals += _other_chips(gpus, accepted, chips, ignored=wanted_steppings)
+        refusals += _other_chips(gpus, accepted, split_names(wanted), chips, ignored=wanted_steppings)
         if not refusals:
             refusals += _overridden_to_another(environment, gpus, chips)
         refusals += [
@@ -195,7 +198,7 @@ def _overridden_to_another(environment: Mapping[str, str], gpus: Sequence[Gpu], 
 
 
 def _other_chips(
-    gpus: Sequence[Gpu], accepted: Mapping[str, str], chips: Chips, *, ignored: Collection[str]
+    gpus: Sequence[Gpu], accepted: Mapping[str, str], wanted: Sequence[str], chips: Chips, *, ignored: Collection[str]
 ) -> Iterator[Remark]:
     """Refuse each chip that is not wanted. A feature counts where both sides state it."""
     for text in dict.fromkeys([gpu.target for gpu in gpus] or ["cpu"]):
@@ -205,6 +208,5 @@ def _other_chips(
         features = accepted.get(target.chip.name)
         opposite = re.findall(r"\w+[+-]", (features or "").translate(str.maketrans("+-", "-+")))
         if features is None or any(feature in target.features for feature in opposite):
-            wanted = " or ".join(name + features for name, features in accepted.items())
             here = "no GPU is visible" if not gpus else f"the chip is {text or 'not named'}"
-            yield Remark("target", f"{here}, and {wanted} is wanted", "run this on another machine")
+            yield Remark("target", f"{here}, and {' or '.join(wanted)} is wanted", "run this on another machine")
