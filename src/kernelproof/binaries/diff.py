@@ -152,9 +152,8 @@ def _entries(path: Path, machines: Machines) -> dict[tuple[str, str, int], _Entr
 def _difference(file: str, key: tuple[str, str, int], old: _Entry | None, new: _Entry | None) -> Difference | None:
     target, kernel = key[0], "" if key[1] == REST else key[1]
     if old is None or new is None:
-        return Difference(
-            Status.REMOVED if old else Status.ADDED, file, target, kernel, ["the whole object"] * (not kernel)
-        )
+        parts = [] if kernel else ["the whole object"]
+        return Difference(Status.REMOVED if old else Status.ADDED, file, target, kernel, parts)
     if old[:2] == new[:2]:
         return None
     values = {name: (getattr(old.kernel, name), getattr(new.kernel, name)) for name in Kernel.__struct_fields__}

@@ -35,7 +35,8 @@ def _amd(file: elf.Elf) -> Iterator[tuple[str, Parts]]:
         note = decode(data, dict[Any, Any], "metadata")
         kernels = note.pop("amdhsa.kernels", [])
         note.pop("amdhsa.target", None)  # It is spelled in several ways, and the header has it too.
-        shared += [note] * (not kernels)
+        if not kernels:
+            shared.append(note)
         for kernel in kernels:
             name, descriptor = kernel.pop(".name"), str(kernel.pop(".symbol", ""))
             yield name, {**linkage.kernel(descriptor), "metadata": digest(_canonical([kernel, note]))}

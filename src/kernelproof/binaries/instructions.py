@@ -65,6 +65,6 @@ def explain_shape(text: str, chip: Chip, chips: Chips) -> str | None:
         instead = "it has no matrix unit" if chip.unit == "none" else f"its unit is {chip.unit}"
         if own is not None and chip.unit != "none":
             instead += f", with {', '.join(own) or 'no shape'} for {kind}"
-        others = f". It is on {', '.join(having)}" * bool(having)
+        others = f". It is on {', '.join(having)}" if having else ""
         return f"{chip.name} has no {unit} {shape} for {kind}: {instead}{others}"
     return None

@@ -48,12 +48,14 @@ def _why_misplaced(library: Library, folder: str, name: str) -> str:
     if library.is_flat:
         return ""
     if not folder:
-        return "files lie in the root, beside the targets' folders" * (
-            is_library_file(name) and (is_strict or bool(target))
-        )
-    if target is None:
-        return "files are named for no target" * (is_strict and name != "metadata.yaml")
-    return f"files named for {processor(target)} lie in the folder of {folder}" * (processor(target) != folder)
+        if is_library_file(name) and (is_strict or target):
+            return "files lie in the root, beside the targets' folders"
+    elif target is None:
+        if is_strict and name != "metadata.yaml":
+            return "files are named for no target"
+    elif processor(target) != folder:
+        return f"files named for {processor(target)} lie in the folder of {folder}"
+    return ""
 
 
 def _with_custom_kernels(library: Library) -> list[str]:
@@ -74,9 +76,12 @@ def check_required(library: Library, is_wanted: Callable[[str], bool]) -> Iterat
         if not is_wanted(target):
             continue
         files = library.folders[folder]
-        lacking = ["TensileLibrary_lazy_TARGET.dat"] * (library.master(target) is None)
+        lacking = []
+        if library.master(target) is None:
+            lacking.append("TensileLibrary_lazy_TARGET.dat")
         # Not every build has helper kernels, but one that has them needs them for each target.
-        lacking += [f"{_HELPERS}TARGET.hsaco"] * (bool(helped) and target not in helped)
+        if helped and target not in helped:
+            lacking.append(f"{_HELPERS}TARGET.hsaco")
         for stem, suffixes in _hipblaslts(library, target):
             shared = (
                 next(filter(None, (files.get(stem + each) for each in suffixes)), None) if library.is_flat else None
@@ -102,6 +107,6 @@ def _hipblaslts(library: Library, target: str) -> list[tuple[str, tuple[str, ...
     if library.owner != HIPBLASLT:
         return []
     needed = [("hipblasltTransform", (".hsaco",)), ("hipblasltExtOpLibrary", indexes.SUFFIXES), ("extop", (".co",))]
-    return needed + [(_CUSTOM.rstrip("_"), (".co",))] * (
-        target in _with_custom_kernels(library) and not library.is_flat
-    )
+    if target in _with_custom_kernels(library) and not library.is_flat:
+        needed.append((_CUSTOM.rstrip("_"), (".co",)))
+    return needed

@@ -92,17 +92,12 @@ class Library:
 
     def master(self, target: str) -> File | None:
         files = self.folders[self.served[target]]
-        names = (
+        names = [
             f"TensileLibrary_{lazy}{target}{end}" for end in (*indexes.SUFFIXES, ".yaml") for lazy in ("lazy_", "")
-        )
-        return next(
-            (
-                files[name]
-                for name in (*names, *["TensileLibrary.dat", "TensileLibrary.yaml"] * self.is_flat)
-                if name in files
-            ),
-            None,
-        )
+        ]
+        if self.is_flat:
+            names += ["TensileLibrary.dat", "TensileLibrary.yaml"]
+        return next((files[name] for name in names if name in files), None)
 
     def indexes_for(self, target: str) -> Iterator[tuple[File, indexes.Index]]:
         """Its master and the shards that this refers to, as far as they could be read."""
@@ -127,7 +122,7 @@ def find_libraries(files: Iterable[File], chips: Chips, *, walked: Iterable[Path
     for folder, names in by_folder.items():
         is_targets = folder.name.startswith("gfx")
         root = folder.parent if is_targets else folder
-        roots[root][folder.name * is_targets] = names
+        roots[root][folder.name if is_targets else ""] = names
     libraries = []
     for root, folders in roots.items():
         every = [name for names in folders.values() for name in names]

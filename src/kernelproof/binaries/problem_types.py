@@ -51,7 +51,7 @@ class ProblemType(msgspec.Struct, frozen=True, rename="camel"):
     def types(self, *, fnuz: bool) -> tuple[str, ...]:
         """Name the types of A, B and D. Before OCP's FP8 came, the plain names stood for a chip's own flavour."""
         names = [_TYPES.get(each, each) for each in (self.a_type, self.b_type, self.d_type)]
-        return tuple(name + "fnuz" * (fnuz and name in ("f8e4m3", "f8e5m2")) for name in names)
+        return tuple(f"{name}fnuz" if fnuz and name in ("f8e4m3", "f8e5m2") else name for name in names)
 
     def spelled(self, *, fnuz: bool) -> str:
         biases = "|".join(_TYPES.get(each, each) for each in self.bias_data_type_white_list)

@@ -81,8 +81,9 @@ def _why_unfit(stem: str, shard: indexes.Index) -> str:
     if not (shard.solutions or shard.shards):
         return "shards have no solution"
     named = re.search(r"Contraction_l_\w+?_Dijk", stem)
-    others = named and any(each.operation_identifier not in ("", named[0]) for each in shard.types)
-    return "shards have solutions for other transposes than their names say" * bool(others)
+    if named and any(each.operation_identifier not in ("", named[0]) for each in shard.types):
+        return "shards have solutions for other transposes than their names say"
+    return ""
 
 
 def _of_side_index(library: Library, folder: str, file: File, index: indexes.Index) -> Iterator[Violation]:

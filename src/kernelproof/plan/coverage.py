@@ -154,7 +154,8 @@ def as_lines(rows: Sequence[Row]) -> Iterator[str]:
         reasons = collections.defaultdict[str, dict[str, None]](dict)
         for name, cell in row.cells.items():
             for gap in cell.gaps:
-                reasons[gap.reason + f" ({gap.source})" * (gap.why == "rule")][name] = None
+                reason = f"{gap.reason} ({gap.source})" if gap.why == "rule" else gap.reason
+                reasons[reason][name] = None
         if reasons or any(cell.kernels for cell in row.cells.values()):
             yield f"{row.entry} ({row.source})" if row.source else row.entry
             yield from (f"  not on {', '.join(where)}: {reason}" for reason, where in reasons.items())

@@ -9,7 +9,7 @@ from kernelproof.plan import categories
 from kernelproof.plan.case import Case, Effect, cases_on, fates_on
 from kernelproof.plan.coverage import gaps_on
 from kernelproof.plan.expectations import Expectations
-from kernelproof.plan.rules.rule import Override, Rule, Treatment
+from kernelproof.plan.rules.rule import Override, Treatment
 from kernelproof.plan.setting import Setting
 from kernelproof.targets.chip import Target
 
@@ -67,22 +67,25 @@ def explain(
 
 def _on(case: Case, target: Target, setting: Setting, backend: str | None) -> str:
     if gap := gaps_on(target, [case], setting, backend).get(case.id):
-        return f"does not run ({gap.why}): {gap.reason}" + f" ({gap.source})" * (gap.source not in gap.reason)
+        return f"does not run ({gap.why}): {_with_source(gap.reason, gap.source)}"
     fates = {test: fate for test, fate in fates_on(target, [case]).items() if fate.effect is Effect.MAY_FAIL}
     treatments = setting.rulebook.treat(setting.scene(target, backend, backend), [case.id])
     treatment = Expectations.of(treatments, fates).treatments.get(case.id)
     return "; ".join(["runs", *(_said(treatment) if treatment else ())])
 
 
-def _said(treatment: Treatment) -> Iterator[str]:
-    def because(rule: Rule) -> str:
-        return rule.reason + f" ({rule.source})" * (rule.source not in rule.reason)
+def _with_source(reason: str, source: str) -> str:
+    return reason if source in reason else f"{reason} ({source})"
 
+
+def _said(treatment: Treatment) -> Iterator[str]:
     if deciding := treatment.deciding:
-        yield f"{deciding.verb}: {because(deciding)}"
+        yield f"{deciding.verb}: {_with_source(deciding.reason, deciding.source)}"
     for rule in treatment.rules:
-        yield from [f"allow {', '.join(rule.allows)}: {because(rule)}"] * bool(rule.allows)
-        yield from [f"{rule.override}: {because(rule)}"] * (rule.override != Override())
+        if rule.allows:
+            yield f"allow {', '.join(rule.allows)}: {_with_source(rule.reason, rule.source)}"
+        if rule.override != Override():
+            yield f"{rule.override}: {_with_source(rule.reason, rule.source)}"
 
 
 def holds_categories(name: str) -> bool:

@@ -115,7 +115,8 @@ def detect_target(environment: Mapping[str, str], chips: "Chips") -> tuple[Targe
     for source in RUNTIME_SOURCES if is_simulated else Source:
         if source is not Source.TORCH or is_simulated or has_gpu_driver():  # torch is slow to start.
             sighting = sight(source, environment, chips)
-            doubts += [f"{source}: {sighting.silence}"] * ("denied" in sighting.silence)
+            if "denied" in sighting.silence:
+                doubts.append(f"{source}: {sighting.silence}")
             if sighting.reported:
                 gpus = sighting.visible
                 break

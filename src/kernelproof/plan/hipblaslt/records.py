@@ -141,7 +141,8 @@ class Records:
                     seen.ids[name], name = count, f"{name}~{count}"
                 seen.ids[name] = 1
                 yield Case(name, source, slip or unsupported, False, origin)
-        seen.empty += [source] * (not origins)
+        if not origins:
+            seen.empty.append(source)
 
     def _origin(
         self, rest: _Rest, matching: int, needs: tuple[str, ...], source: str, remarks: tuple[tuple[str, str], ...]

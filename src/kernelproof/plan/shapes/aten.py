@@ -206,7 +206,8 @@ def to_case(name: str, dims: Any, types: Any, strides: Any, values: Any, source:
     seen = (operand for operand in problem.inputs if isinstance(tensors.get(operand.name), Tensor))
     if all(tensors[each.name].lies_as(*_batched_layout(each)) for each in seen):
         return Case.of(problem, source)
-    notes += [_DENSE] * (_DENSE not in notes)
+    if _DENSE not in notes:
+        notes.append(_DENSE)
     return Case(f"{problem}#dense", source)
 
 

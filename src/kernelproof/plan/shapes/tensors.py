@@ -107,6 +107,8 @@ def placement(letter: str, matrix: Tensor, shape: Sequence[int]) -> tuple[str, d
     ]
     transposed = 0 < row < col or (row == 1 and not col) or (col > 2 and not row)
     ld, unit = (col, row) if transposed else (row, col)
-    keys: dict[str, object] = {f"view_{letter}": "+".join([*views, *["step"] * (unit == 2)]) or "plain"}
+    if unit == 2:
+        views.append("step")
+    keys: dict[str, object] = {f"view_{letter}": "+".join(views) or "plain"}
     keys |= {f"ld{letter}": ld} if ld else {}
     return "nt"[transposed], keys | ({f"stride_{letter}": batch} if batch else {})
