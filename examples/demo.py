@@ -15,7 +15,6 @@ REAL = [
 ]
 
 
-@np.errstate(all="ignore")
 def numpy_matmul(a, b, out):
     np.matmul(a, b, out=out)
 

@@ -13,6 +13,11 @@ pytestmark = pytest.mark.usefixtures("quiet_numpy")
 SMALL = "matmul:m=40,n=50,k=60"
 
 
+def test_numpy_does_not_warn_about_the_nan_and_inf_that_a_check_gives_a_kernel():
+    with np.errstate(all="raise"):
+        kernelproof.assert_correct(lambda a, b: a @ b, SMALL)
+
+
 def calls_of(problem, **options):
     """Copies of the operands of each call."""
     calls = []

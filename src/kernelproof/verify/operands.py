@@ -5,6 +5,8 @@ import statistics
 from collections.abc import Callable, Collection, Hashable, Iterator, Mapping
 from contextlib import AbstractContextManager
 
+import numpy as np
+
 from kernelproof.devices.buffer import Buffer, buffer_bytes
 from kernelproof.devices.fenced import Edge
 from kernelproof.devices.numpy_arrays import HOST
@@ -83,7 +85,8 @@ class Operands:
         device, arrays = self.engine.device, self._arguments()
         self.stressor.before_launch()
         try:
-            with variant.around():
+            # The check itself has put NaN and Inf into the inputs, so NumPy's warnings about them are no fault.
+            with variant.around(), np.errstate(all="ignore"):
                 result = self.caller(variant.kernel, arrays, device)
             if not any(spec.size for spec in self.problem.outputs):  # No value would show that a launch has failed.
                 device.raise_launch_error()
@@ -154,7 +157,7 @@ class Operands:
         device, arrays, times = self.engine.device, self._arguments(), list[float]()
 
         def call() -> None:
-            with variant.around():
+            with variant.around(), np.errstate(all="ignore"):
                 self.caller(variant.kernel, arrays, device)
 
         while len(times) < _FEWEST_TIMED_CALLS or (len(times) < _MOST_TIMED_CALLS and sum(times) < _TIMED_S):
