@@ -148,6 +148,15 @@ def test_a_kernel_that_keeps_its_first_result_fails(torch, spec):
     assert verdict.cause.startswith("stale")
 
 
+def test_an_output_is_not_called_stale_because_the_call_before_allowed_any_value(torch):
+    def reference(x):
+        return torch.where(x.abs() < 100, (x + 1e30) - 1e30, x)
+
+    verdict = kernelproof.check(lambda x: 2 * x, kernelproof.define(reference, inputs={"x": "f32[8,64]"}))
+    assert verdict.outcome == "failed"
+    assert "stale" not in str(verdict)
+
+
 def routed(x, scores, weigh=lambda scores: scores.softmax(-1)):
     """Each row goes to its two best of four experts. How many rows an expert gets depends on the data."""
     weights, best = weigh(scores.float()).topk(2)

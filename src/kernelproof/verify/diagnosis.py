@@ -93,17 +93,23 @@ def _overwritten_tables(operands: Operands, sample: Sample, on_host: Sample) -> 
     return Failure(FailureKind.ILLEGAL_WRITE, "the kernel wrote far out of bounds, into the tables of the check itself")
 
 
+def _is_stale(operands: Operands, outputs: Outputs, found: Mismatches, previous: Sample) -> bool:
+    """Whether the wrong output is the right one for the call before, and not merely within that call's wide bounds."""
+    name = found.output.name
+    if np.count_nonzero(np.nan_to_num(found.examples.got, posinf=0, neginf=0)) < _FEWEST_FOR_STALE:
+        return False
+    answers = previous.answers.get(name, ())
+    if operands.engine.executor.search(FindOutside(name, outputs[name], answer) for answer in answers)():
+        return False
+    return any(previous.xp.to_numpy(answer.content.excludes_zero).any() for answer in answers)
+
+
 def _causes_from_values(
     operands: Operands, outputs: Outputs, found: Mismatches, on_host: Sample, previous: Sample | None
 ) -> tuple[Cause, ...]:
     problem, name = operands.problem, found.output.name
-    if (
-        previous is not None
-        and np.count_nonzero(np.nan_to_num(found.examples.got, posinf=0, neginf=0)) >= _FEWEST_FOR_STALE
-    ):
-        searches = (FindOutside(name, outputs[name], answer) for answer in previous.answers.get(name, ()))
-        if name in previous.answers and not operands.engine.executor.search(searches)():
-            return (STALE,)
+    if previous is not None and _is_stale(operands, outputs, found, previous):
+        return (STALE,)
     if on_host.call.is_extreme:  # These calls come last, so data like theirs has passed at a moderate size.
         return (ON_THE_WAY,)
     inputs = operands.inputs

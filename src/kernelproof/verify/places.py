@@ -43,7 +43,7 @@ def _unfolded(found: Mismatches) -> list[str]:
 
 
 def _plural(axis: str) -> str:
-    if len(axis) == 1 or axis[-1].isdigit():
+    if len(axis) == 1 or axis[-1].isdigit() or axis.endswith("s"):
         return f"{axis} indexes"
     return f"{axis}es" if axis.endswith("ch") else f"{axis}s"
 
