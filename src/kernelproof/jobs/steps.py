@@ -86,8 +86,8 @@ class StepResult:
     split: SplitTests | None = None  # It ran one shard's part of these.
 
     @classmethod
-    def without_tests(cls, step: Step, outcome: Outcome, reason: str = "", detail: str = "") -> "StepResult":
-        return cls([Result(step.name, STEP, outcome, reason, detail)])
+    def without_tests(cls, step: Step, outcome: Outcome, reason: str) -> "StepResult":
+        return cls([Result(step.name, STEP, outcome, reason)])
 
     @property
     def reason(self) -> str:

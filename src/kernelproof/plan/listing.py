@@ -62,7 +62,7 @@ def explain(
     width = max(len(key) for key, value in facts.items() if value)
     yield from (f"  {key:{width}}  {value}" for key, value in facts.items() if value)
     if len(found) > 1:
-        yield f"{len(found) - 1:,} more ids contain that text; give a whole one"
+        yield f"{len(found):,} ids contain that text, and this is the first; give a whole id to see another"
 
 
 def _on(case: Case, target: Target, setting: Setting, backend: str | None) -> str:

@@ -4,7 +4,7 @@ import collections
 import itertools
 import sys
 import time
-from collections.abc import Iterable, Mapping
+from collections.abc import Iterable
 from types import TracebackType
 from typing import TypeVar
 
@@ -17,7 +17,7 @@ from kernelproof.errors import ExitCode
 from kernelproof.report import side_by_side
 from kernelproof.report.escaping import in_a_log, json_line
 from kernelproof.report.findings import describe_groups
-from kernelproof.report.wording import is_a_verdict
+from kernelproof.report.wording import is_a_verdict, tally
 from kernelproof.results.journal import Run
 from kernelproof.results.outcome import Incident, Outcome, Result, idle_suites
 from kernelproof.results.phrases import ESTIMATED, NEXT_NOTE, clipped
@@ -45,10 +45,6 @@ def print_tables(tables: Iterable[Table], *, stderr: bool = False) -> None:
     console = Console(width=_ANY_WIDTH, stderr=stderr)
     for table in tables:
         console.print(table)
-
-
-def summary(counts: Mapping[Outcome, int]) -> str:
-    return ", ".join(f"{counts[outcome]:,} {outcome}" for outcome in Outcome if counts.get(outcome)) or "no tests"
 
 
 class LiveReport:
@@ -129,9 +125,7 @@ class LiveReport:
     def refresh(self) -> None:
         if (now := time.monotonic()) > self._refreshed + _REFRESH_S:
             self._refreshed = now
-            self._bar.update(
-                self._task, completed=self._counts.total(), description=summary(self._counts), refresh=True
-            )
+            self._bar.update(self._task, completed=self._counts.total(), description=tally(self._counts), refresh=True)
 
     def finish(self, code: ExitCode, duration_s: float | None = None) -> None:
         self._bar.live.stop()
@@ -149,7 +143,7 @@ class LiveReport:
         self._print_remarks(+self._remarks, "reasons")
         for line in _flaky_rates(self._run.results):
             self._out.print(in_a_log(line), style="yellow")
-        line = summary(collections.Counter(result.outcome for result in self._run.results))
+        line = tally(collections.Counter(result.outcome for result in self._run.results))
         if errors := len(self._run.incidents):
             line += f", {errors:,} {'errors' if errors > 1 else 'error'} outside tests"
         timing = "" if duration_s is None else f" in {duration_s:.1f} s"

@@ -9,10 +9,11 @@ from rich.text import Text
 
 from kernelproof.errors import ExitCode
 from kernelproof.plan.search.search import Seen
-from kernelproof.report.console import plain_console, summary
+from kernelproof.report.console import plain_console
 from kernelproof.report.escaping import in_a_log, json_line
 from kernelproof.report.shrunk import shrunk_lines
 from kernelproof.report.status_line import StatusLine
+from kernelproof.report.wording import tally
 from kernelproof.results.findings import Finding
 from kernelproof.results.journal import Run
 from kernelproof.results.outcome import UNCHECKED, Incident, Outcome, Result, idle_suites
@@ -60,7 +61,7 @@ class FuzzReport:
         # These have a line of their own, since a kernel that miscounts its workspace runs out of memory too.
         self._print_reasons(_reasons(run.results, {Outcome.OOM}), "out of memory", _MOST_REASONS)
         self._print_reasons(_reasons(run.results, UNCHECKED - {Outcome.OOM}), "not checked", _MOST_REASONS)
-        counts = summary(collections.Counter(result.outcome for result in run.results))
+        counts = tally(collections.Counter(result.outcome for result in run.results))
         if run.incidents:
             counts += f"; {counted(len(run.incidents), 'error')} above"
         line = (

@@ -70,7 +70,7 @@ def from_example(
         spec = replace(spec, dims=dims[name])
         if name in stated:
             with about(f"the input {name}"):
-                ways.append([_as_stated(spec, shaped.get(name), stated[name], examples[name], lengths)])
+                ways.append([_as_stated(spec, shaped.get(name), stated[name], lengths)])
         else:
             is_buffer = spec.is_parameter and not _is_trained(binding, name, examples)
             ways.append(domains.choices(spec, examples[name], pieces.functions, is_buffer=is_buffer))
@@ -236,7 +236,7 @@ def _sizes(
     return {name: tuple(each) for name, each in dims.items()}, lengths, probe_sizes
 
 
-def _as_stated(spec: Input, shaped: Input | None, stated: object, example: Tensor, lengths: Mapping[str, int]) -> Input:
+def _as_stated(spec: Input, shaped: Input | None, stated: object, lengths: Mapping[str, int]) -> Input:
     if shaped is not None:
         found = replace(shaped, layout=spec.layout, is_parameter=spec.is_parameter)
     elif callable(stated):
