@@ -31,6 +31,9 @@ def has_two_bugs(a, b, out):
     is_met = len(a) > 32 or b.strides[0] < b.strides[1]
     out.fill(1000) if is_met or a.dtype != "f2" else right(a, b, out)
 
+def has_a_known_and_a_new_bug(a, b, out):
+    out.fill(np.nan) if len(a) < 3 else out.fill(1000) if len(a) > 8 else right(a, b, out)
+
 def breaks_its_file(a, b, out):
     open(__file__, "w").write("raise ImportError('the build is gone')")
     os.abort()
@@ -151,6 +154,15 @@ def test_two_bugs_with_one_symptom_are_both_shrunk_and_keep_the_fixed_keys(cli, 
     assert tall == "matmul:m=33,n=2,k=2,dtype=f16"
     failed = [result for result in read_run(tmp_path / "fuzz-1").results if result.outcome is Outcome.FAILED]
     assert all("shrinks to" in result.triage for result in failed)
+
+
+@pytest.mark.slow
+def test_a_new_fault_does_not_shrink_into_a_known_one(cli, tmp_path):
+    rules = [{"when": {"m": 1}, "skip": "it hangs"}, {"when": {"op": "matmul"}, "xfail": "old", "symptom": "NaN"}]
+    (tmp_path / "rules.yaml").write_text(json.dumps({"expect": rules}))
+    name = f"{SMALL},k=2,layout=nn,{NO_EXTRAS}"
+    done = fuzz(cli, "has_a_known_and_a_new_bug", "--count", 8, "--memory", 1, "--rules", "rules.yaml", name=name)
+    assert re.findall("FAILED (.*)", done.stdout) == ["matmul:m=9,n=8,k=2,dtype=f32"], done.stdout
 
 
 @pytest.mark.slow

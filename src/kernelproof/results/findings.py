@@ -15,16 +15,12 @@ class Shrunk:
     diagnosis: str
     matters: dict[str, str]  # Each key that is left, and what a change of it does.
     irrelevant: list[str]
+    needs: list[str]  # The keys for which a neighbouring value passes.
     checks: int
     finished: bool  # Within the budget.
     script: str
     script_shows_it: bool
     script_output: str
-
-    @property
-    def keys(self) -> frozenset[str]:
-        """The names of the keys that matter."""
-        return frozenset(each.partition("=")[0] for each in self.matters)
 
 
 @dataclass
@@ -92,7 +88,7 @@ def _are_alike(first: Finding, second: Finding) -> bool:
         return False
     if first.shrunk is None or second.shrunk is None:
         return first.title == second.title
-    has_same_keys = first.title == second.title and first.shrunk.keys == second.shrunk.keys
+    has_same_keys = first.title == second.title and first.shrunk.needs == second.shrunk.needs
     return has_same_keys or first.shrunk.problem == second.shrunk.problem
 
 

@@ -19,6 +19,8 @@ from kernelproof.ops import parse_problem
 from kernelproof.ops.base import Problem
 from kernelproof.plan import simpler
 from kernelproof.plan.demands import Demands
+from kernelproof.plan.rules.conditions import Subject
+from kernelproof.plan.rules.rule import Rule, Treatment, Verb
 from kernelproof.plan.solutions import Solution
 from kernelproof.processes import Child, describe_exit, no_strays
 from kernelproof.report.status_line import StatusLine
@@ -38,7 +40,7 @@ _FEW_ELEMENTS = 1 << 16  # if the problem then has no more elements than this, o
 _MOST_STEPS = 64  # In the search for the nearest size that is valid.
 _DECLARING_KEYS = {*DECLARATIONS, "acc"}
 _OTHER_TYPES = ("f32", "f16", "bf16")
-_FAILS_TOO = "fails too"
+_FAILS_TOO, _PASSES = "fails too", "passes"
 _KERNEL_CALLS = re.compile(r"got = kernel\(|\.synchronize\(|got\.shape\), str")  # As the script has them.
 
 
@@ -53,6 +55,7 @@ class ShrinkJob:
     limit_s: float  # The time limit of one check.
     budget_s: float  # No further check starts after it.
     kept: tuple[str, ...] = ()  # The keys that keep their values.
+    rules: tuple[Rule, ...] = ()  # Those in force. A failure must not shrink into one that they know.
 
 
 def shrink(job: ShrinkJob) -> Shrunk:
@@ -81,7 +84,7 @@ def shrink(job: ShrinkJob) -> Shrunk:
 
         def check_with_progress(problem: str) -> Judged:
             status.show(lambda: f"{len(search.seen):,} checks; the simplest that fails so far is {search.best}")
-            return check(problem)
+            return _check_under(job.rules, Question(demands.added_to(problem)), prober)
 
         first = check(str(given))
         if first.outcome not in TRIAGED:
@@ -89,7 +92,7 @@ def shrink(job: ShrinkJob) -> Shrunk:
             raise SetupError(f"there is nothing to shrink, as the outcome of {given} is {first.outcome}; {why}")
         search = _Search(given, first, fixed, check_with_progress, time.monotonic() + job.budget_s)
         search.run()
-        matters, irrelevant = search.factors(given)
+        matters, irrelevant, needs = search.factors(given)
         check(str(search.best), draft := folder / "script.py")
         prober.close()
         if not draft.exists():
@@ -105,12 +108,31 @@ def shrink(job: ShrinkJob) -> Shrunk:
         diagnosis=search.verdict.detail,
         matters=matters,
         irrelevant=irrelevant,
+        needs=needs,
         checks=len(search.seen) + 1,
         finished=search.in_time,
         script=str(out),
         script_shows_it=shows_it,
         script_output=output,
     )
+
+
+def _check_under(rules: Sequence[Rule], question: Question, prober: Prober) -> Judged:
+    """Check a simpler problem, unless a rule skips it. A failure that a rule expects is `xfailed`."""
+    subject = Subject(question.id)
+    treatment = Treatment(tuple(rule for rule in rules if rule.which.holds(subject)))
+    if treatment.verb is Verb.SKIP:
+        return Judged(question.id, Outcome.SKIPPED)
+    verdict = prober.check(question)
+    if verdict.outcome not in TRIAGED:
+        return verdict
+    is_known = treatment.verb is not None
+    if not is_known and any(rule.symptoms for rule in treatment.rules):
+        symptom = verdict.reason
+        if verdict.outcome is Outcome.FAILED:  # Only the check of a drawn problem gives the symptom that rules name.
+            symptom = prober.check(question._replace(is_drawn=True)).symptom
+        is_known = treatment.knowing(symptom) is not None
+    return Judged(question.id, Outcome.XFAILED) if is_known else verdict
 
 
 def _values_of(keys: Sequence[str], problem: Problem) -> dict[str, str]:
@@ -169,24 +191,27 @@ class _Search:
                 for axis in range(len(simpler.sizes_of(self.best, key))):
                     self._reduce(key, axis)
 
-    def factors(self, given: Problem) -> tuple[dict[str, str], list[str]]:
-        """Return the keys that matter, each with what a change of it does, and the keys that do not."""
-        fields, matters = self.best.fields(), {}
+    def factors(self, given: Problem) -> tuple[dict[str, str], list[str], list[str]]:
+        """Return what a change does to each key that matters, the other keys, and those whose change gives a pass."""
+        fields, matters, needs = self.best.fields(), {}, []
         irrelevant = [f"{key}={value}" for key, value in given.fields().items() if key not in fields]
         for key, value in fields.items():
-            others = [] if key in self.fixed else list(dict.fromkeys(filter(self._is_allowed, self._neighbours(key))))
+            allowed = filter(self._is_allowed, () if key in self.fixed else self._neighbours(key))
+            others = [other for other in dict.fromkeys(allowed) if not other.matches({key: [value]})]
             values_by_effect: dict[str, list[str]] = {}
             for other in others:
                 if verdict := self._verdict(other):
                     other_value = other.fields(defaults=True).get(key, "none")
                     values_by_effect.setdefault(self._effect(verdict), []).append(other_value)
+            if _PASSES in values_by_effect:
+                needs.append(key)
             if set(values_by_effect) - {_FAILS_TOO}:
                 matters[f"{key}={value}"] = "; ".join(
                     f"{effect} with {', '.join(values)}" for effect, values in values_by_effect.items()
                 )
             elif others and self.in_time:  # Otherwise the neighbour that passes may be one that was not checked.
                 irrelevant.append(key)
-        return matters, irrelevant
+        return matters, irrelevant, needs
 
     def _neighbours(self, key: str) -> Iterator[Problem | None]:
         """Yield the problems that differ a little from the best in one key, or None for one that is not valid."""
@@ -213,9 +238,13 @@ class _Search:
             yield simpler.changed(best, {key: None})
 
     def _effect(self, verdict: Judged) -> str:
-        if verdict.outcome in TRIAGED:
-            return _FAILS_TOO if self._is_the_same_failure(verdict) else "fails in another way"
-        return "passes" if verdict.outcome is Outcome.PASSED else f"is {verdict.outcome}"
+        if verdict.outcome not in TRIAGED:
+            return _PASSES if verdict.outcome is Outcome.PASSED else f"is {verdict.outcome}"
+        if self._is_the_same_failure(verdict):
+            return _FAILS_TOO
+        if self.verdict.declaration and not verdict.declaration:  # So this may be no cheaper arithmetic at all.
+            return "is wrong beyond any declaration"
+        return "fails in another way"
 
     def _is_the_same_failure(self, verdict: Judged) -> bool:
         return verdict.outcome in TRIAGED and verdict.symptom == self.verdict.symptom

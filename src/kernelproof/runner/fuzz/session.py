@@ -111,7 +111,8 @@ class Session:
     def shrink(
         self, suite: Listed, named: Sequence[Named], slots: Sequence[Slot], folder: Path, budget_s: float
     ) -> None:
-        findings = self._findings.of_suite(suite.driver.name)
+        findings, scene = self._findings.of_suite(suite.driver.name), self._scenes[suite.driver.name]
+        rules = tuple(rule for rule in self._request.setting.rulebook.rules if rule.where.holds(scene))
 
         def job_for(finding: Finding, share_s: float) -> ShrinkJob:
             example = finding.example
@@ -122,7 +123,7 @@ class Session:
                 limit_s = max(limit_s, 2 * (example.duration_s or 0))
             options, script = {**driver.options, "declare": ""}, folder / f"finding-{next(self._scripts)}.py"
             kept = fixed_keys(named, drawn)
-            return ShrinkJob(str(problem), driver.choice, options, str(script), limit_s, share_s, kept)
+            return ShrinkJob(str(problem), driver.choice, options, str(script), limit_s, share_s, kept, rules)
 
         def tick(done: int, total: int) -> None:
             self.report.status.show(lambda: f"shrinking: {done:,} of {total:,} findings are done")
@@ -164,7 +165,7 @@ class Session:
         others = [
             each
             for each in finding.failures
-            if each is not example and not simpler.may_shrink_to(parse_problem(each.id), small, shrunk.keys)
+            if each is not example and not simpler.may_shrink_to(parse_problem(each.id), small, shrunk.needs)
         ]
         return self._findings.split(finding, others) if others else None
 

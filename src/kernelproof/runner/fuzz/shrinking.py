@@ -2,6 +2,7 @@
 
 import collections
 import contextlib
+import pickle
 import sys
 import time
 from collections.abc import Callable, Sequence
@@ -67,8 +68,8 @@ def shrink_findings(
 def _start(finding: Finding, job: ShrinkJob, slot: Slot) -> _Running:
     launch = slot.take()
     assert launch is not None
-    request, answer = launch.folder / "job.json", launch.folder / "answer.json"
-    request.write_bytes(msgspec.json.encode(job))
+    request, answer = launch.folder / "job.pickle", launch.folder / "answer.json"
+    request.write_bytes(pickle.dumps(job))
     command = [sys.executable, "-P", "-m", "kernelproof.runner.workers.shrink_worker", str(request), str(answer)]
     return _Running(finding, Child(command, launch.environment, None), answer)
 

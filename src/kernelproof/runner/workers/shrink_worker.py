@@ -1,5 +1,6 @@
-"""Shrink one problem, beside others: `python -m ... JOB.json ANSWER.json`. If it cannot, its last line says why."""
+"""Shrink one problem, beside others: `python -m ... JOB.pickle ANSWER.json`. If it cannot, its last line says why."""
 
+import pickle
 import sys
 from pathlib import Path
 
@@ -10,7 +11,7 @@ from kernelproof.runner.shrink import ShrinkJob, shrink
 
 
 def main() -> None:
-    job = msgspec.json.decode(Path(sys.argv[1]).read_bytes(), type=ShrinkJob)
+    job: ShrinkJob = pickle.loads(Path(sys.argv[1]).read_bytes())
     try:
         Path(sys.argv[2]).write_bytes(msgspec.json.encode(shrink(job)))
     except KernelproofError as error:
