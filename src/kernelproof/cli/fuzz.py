@@ -1,5 +1,6 @@
 """`kernelproof fuzz`."""
 
+import dataclasses
 import math
 import os
 from pathlib import Path
@@ -75,6 +76,9 @@ def fuzz(
     solutions: Solutions = "",
     declare: Declare = None,
     require: Require = None,
+    python: Annotated[
+        str | None, Option(metavar="PATH", help="The Python interpreter that runs the checks, with its own torch.")
+    ] = None,
     env: Variables = None,
     rules: Rules = None,
     versions: Versions = None,
@@ -151,5 +155,7 @@ def fuzz(
     drivers = cases_drivers(
         [], backends=backend or [], device=device, arrays=arrays, options=options, declare=declare or []
     )
+    if python:
+        drivers = [dataclasses.replace(driver, python=python) for driver in drivers]
     extent = Extent(math.inf if seconds is None else seconds, count or math.inf, (memory or math.inf) * 2**20)
     raise typer.Exit(search(names or [], drivers, extent, request, chooses_workers=jobs is None))

@@ -216,6 +216,7 @@ class Fuzz(Kernels):
     fuzz: tuple[str, ...] = key(TEXTS, "Operations or defined problems, each perhaps with keys that stay fixed.")
     for_: float | None = key(DURATION, "How long to search.", None)
     count: int | None = key(_COUNT, "Stop after so many problems.", None)
+    memory: int | None = key(whole(1, 2**30), "Draw only problems whose check fits in this many MiB.", None)
     seed: int | None = key(
         whole(0, 10**17), "Chooses the problems. Default: the date in a nightly, and otherwise 0.", None
     )

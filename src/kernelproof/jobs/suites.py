@@ -78,7 +78,8 @@ def _search(task: Task, step: Fuzz, request: "Request") -> ExitCode:
         raise InputError(
             "a fuzz step has no list of tests for -k to choose from; to check one problem, put it in a cases step"
         )
-    seed, extent = _seed_of(step, task), Extent(step.for_ or math.inf, step.count or math.inf)
+    seed = _seed_of(step, task)
+    extent = Extent(step.for_ or math.inf, step.count or math.inf, (step.memory or math.inf) * 2**20)
     print(f"the seed is {seed}", flush=True)
     drivers, request = _cases_drivers(step, task, [], seed), dataclasses.replace(request, seed=seed)
     return fuzz(step.fuzz, drivers, extent, request, chooses_workers=not step.workers, scripts=task.options.scripts)

@@ -56,6 +56,7 @@ class ShrinkJob:
     budget_s: float  # No further check starts after it.
     kept: tuple[str, ...] = ()  # The keys that keep their values.
     rules: tuple[Rule, ...] = ()  # Those in force. A failure must not shrink into one that they know.
+    python: str = sys.executable  # The interpreter of the checks, whose libraries they use.
 
 
 def shrink(job: ShrinkJob) -> Shrunk:
@@ -74,7 +75,8 @@ def shrink(job: ShrinkJob) -> Shrunk:
         with disk_errors():
             folder = Path(stack.enter_context(tempfile.TemporaryDirectory(prefix="kp-")))
         stack.enter_context(no_strays())
-        driver, slot = CasesDriver("the backend", {}, choice, options, choice.arrays), Slot(os.environ, folder)
+        driver = CasesDriver("the backend", {}, choice, options, choice.arrays, python=job.python)
+        slot = Slot(os.environ, folder)
         note(list_suite(driver, slot, Limits(job.limit_s)).listing.remark)
         prober = stack.enter_context(contextlib.closing(Prober(driver, slot, Limits(job.limit_s))))
         status = stack.enter_context(contextlib.closing(StatusLine()))

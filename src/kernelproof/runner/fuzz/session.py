@@ -123,7 +123,9 @@ class Session:
                 limit_s = max(limit_s, 2 * (example.duration_s or 0))
             options, script = {**driver.options, "declare": ""}, folder / f"finding-{next(self._scripts)}.py"
             kept = fixed_keys(named, drawn)
-            return ShrinkJob(str(problem), driver.choice, options, str(script), limit_s, share_s, kept, rules)
+            return ShrinkJob(
+                str(problem), driver.choice, options, str(script), limit_s, share_s, kept, rules, driver.python
+            )
 
         def tick(done: int, total: int) -> None:
             self.report.status.show(lambda: f"shrinking: {done:,} of {total:,} findings are done")
@@ -215,7 +217,8 @@ def _triage(finding: Finding) -> dict[str, str]:
 
 def _scene(suite: Listed, setting: Setting) -> Scene:
     target = setting.chips.detected(suite.listing.target, simulator=bool(simulator_sign(setting.environment)))
-    return setting.scene(target, suite.driver.name, str(suite.listing.settings["backend"]), suite.driver.python)
+    backend = str(suite.listing.settings["backend"])
+    return setting.scene(target, suite.driver.name, backend, suite.driver.python, suite.listing.versions)
 
 
 def cases_driver_of(suite: Listed) -> CasesDriver:
