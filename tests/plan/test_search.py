@@ -57,6 +57,18 @@ def test_every_key_that_selects_a_kernel_is_drawn(op):
     assert {op.schema.keys[name].operand for name in seen} >= operands
 
 
+def test_no_operands_own_key_overrides_a_fixed_key_of_all_operands():
+    problems = drawn(["quantize:pad=64,offset=8"], 150)
+    assert all(problem.fields()["pad"] == "64" and problem.fields()["offset"] == "8" for problem in problems)
+
+
+def test_an_operation_with_few_free_keys_gets_its_turns():
+    narrow = (
+        "rms_norm:rows=3,cols=5,dtype=f32,pad=0,offset=0,layout=n,backward=0,params=f32,values=usual,weight=1,bias=0"
+    )
+    assert any(problem.name == "rms_norm" for problem in drawn(["matmul", narrow], 60))
+
+
 def test_a_new_key_is_searched_without_further_code():
     class Gated(RmsNorm):
         gate: str = key(choice("none", "silu", "relu"), "The gate's activation.", "none")

@@ -34,6 +34,9 @@ def has_two_bugs(a, b, out):
 def has_a_known_and_a_new_bug(a, b, out):
     out.fill(np.nan) if len(a) < 3 else out.fill(1000) if len(a) > 8 else right(a, b, out)
 
+def wrong_in_another_python(a, b, out):
+    out.fill(1000) if "IS_OTHER" in os.environ else right(a, b, out)
+
 def breaks_its_file(a, b, out):
     open(__file__, "w").write("raise ImportError('the build is gone')")
     os.abort()
@@ -100,6 +103,24 @@ def test_a_fault_is_found_shrunk_and_scripted_and_then_known(cli, tmp_path):
     done = fuzz(cli, "needs_three_conditions", "--count", 64, "--rules", "rules.yaml")
     assert done.returncode == 0, done.stdout
     assert "known" in done.stdout.split("the tail is lost")[0].splitlines()[-1]
+
+
+@pytest.mark.slow
+def test_the_search_stops_drawing_arguments_that_a_kernel_does_not_take(cli, tmp_path):
+    name = "matmul:m=3,n=4,k=5,dtype=f32,dtype_b=f32,out=f32,batch=1,values=usual"
+    fuzz(cli, "right", "--count", 200, "--triage", 0, name=name)
+    lacks = ["no parameter" in result.reason for result in read_run(tmp_path / "fuzz-1").results]
+    assert sum(lacks[:64]) > 20
+    assert sum(lacks[128:]) < 5
+
+
+@pytest.mark.slow
+def test_a_finding_is_shrunk_in_the_interpreter_that_found_it(cli, tmp_path):
+    (python := tmp_path / "python").write_text(f'#!/bin/sh\nIS_OTHER=1 exec {sys.executable} "$@"\n')
+    python.chmod(0o755)
+    done = fuzz(cli, "wrong_in_another_python", "--count", 2, "--python", python, name=f"{SMALL},m=3,k=5")
+    assert done.returncode == 1, done.stdout
+    assert "shrinks to" in "".join(result.triage for result in read_run(tmp_path / "fuzz-1").results)
 
 
 @pytest.mark.slow

@@ -230,6 +230,24 @@ class Problem(abc.ABC):
         return {}
 
     @property
+    def named_arguments(self) -> list[str]:
+        """The inputs and scalars that a kernel gets by name."""
+        further = [spec.name for spec in self.inputs if spec.name not in (*self.positional, GRAD)]
+        return [*further, *self.in_place.values(), *self.scalars]
+
+    @property
+    def needed_arguments(self) -> list[str]:
+        """The named arguments that a kernel must take, which are all but the scalars that have their usual value."""
+        scalars, usual = self.scalars, self.usual_scalars
+        return [name for name in self.named_arguments if name not in usual or usual[name] != scalars[name]]
+
+    @property
+    def parameters_of_a_claim(self) -> list[str]:
+        """The parameters that a kernel must have if a suite or a search is to give it this problem."""
+        further_outputs = self.outputs[1:] if self.kernel_names_every_output else ()
+        return [*self.needed_arguments, *(spec.name for spec in further_outputs)]
+
+    @property
     def usual_device(self) -> str:
         """Where a check runs if it names no device."""
         return "cpu"

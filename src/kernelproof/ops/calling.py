@@ -68,18 +68,17 @@ class Caller:
 
     @property
     def not_taken(self) -> list[str]:
-        scalars, usual = self._problem.scalars, self._problem.usual_scalars
-        absent = [] if self._takes_any else [name for name in self._keywords if name not in self._parameters]
-        return [name for name in absent if name not in usual or usual[name] != scalars[name]]
+        return self.lacking(self._problem.needed_arguments)
+
+    def lacking(self, names: Sequence[str]) -> list[str]:
+        """Those of some arguments that the signature has no parameter for."""
+        return [] if self._takes_any else [name for name in names if name not in self._parameters]
 
     def unclaimed(self) -> str | None:
         """Why a built-in suite's case is not for this kernel, if its signature shows that."""
-        lacking = self.not_taken
-        if not lacking and self._problem.kernel_names_every_output and not self._takes_any:
-            lacking = [name for name in self._outputs[1:] if name not in self._parameters]
-        if lacking:
+        if lacking := self.lacking(self._problem.parameters_of_a_claim):
             return f"the kernel has no parameter for {', '.join(lacking)}, which this problem needs"
-        named = {*self._keywords, *self._outputs, GRAD}
+        named = {*self._problem.named_arguments, *self._outputs, GRAD}
         needed = sum(
             each.default is each.empty and name not in named and each.kind <= each.POSITIONAL_OR_KEYWORD
             for name, each in self._parameters.items()
@@ -120,13 +119,6 @@ class Caller:
             lines = [f"return {call}"]
         head = f"def kernel({', '.join([*dict.fromkeys(given), '**_'])}):\n"
         return head + "".join(f"    {line}\n" for line in lines)
-
-    @property
-    def _keywords(self) -> list[str]:
-        """The inputs and scalars that go by name."""
-        problem = self._problem
-        further = [spec.name for spec in problem.inputs if spec.name not in (*problem.positional, GRAD)]
-        return [*further, *problem.in_place.values(), *problem.scalars]
 
     @property
     def _unnamed(self) -> tuple[str, ...]:

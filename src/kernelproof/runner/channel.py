@@ -30,6 +30,7 @@ class _Message(msgspec.Struct):
     variants: dict[str, str] | None = None
     declaration: str = ""
     kernels: tuple[str, ...] = ()
+    not_taken: tuple[str, ...] = ()
 
 
 class ChannelSession(Session):
@@ -96,6 +97,7 @@ class ChannelSession(Session):
                         message.variants,
                         message.declaration,
                         message.kernels,
+                        message.not_taken,
                     ),
                 ]
             case "wait":

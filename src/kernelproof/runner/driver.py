@@ -54,6 +54,7 @@ class Judged:
     variants: dict[str, str] | None = None
     declaration: str = ""
     kernels: Sequence[str] = ()  # Digests of the names of those that a search's problem has launched.
+    not_taken: Sequence[str] = ()  # The arguments that a search's problem needs, and that the user's kernel lacks.
 
     def as_result(self, suite: str, source: str = "") -> Result:
         return Result(

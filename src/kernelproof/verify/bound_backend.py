@@ -56,6 +56,13 @@ class BoundBackend:
             return replace(self, device=open_device(self.device.name, "torch"))
         return self
 
+    def arguments_not_taken(self, problem: Problem) -> list[str]:
+        """The parameters that a problem needs and that a user's kernel lacks. A library lacks none."""
+        if self.backend.arrays is not None or problem.op.has_torch_reference:
+            return []
+        caller = problem.op.caller(self.backend.variant_for(problem, self.device.is_gpu).kernel, problem)
+        return caller.lacking(problem.parameters_of_a_claim)
+
     def check(
         self,
         problem: Problem,

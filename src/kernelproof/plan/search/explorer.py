@@ -52,6 +52,7 @@ class Observation(NamedTuple):
     kernels: tuple[str, ...] = ()  # The names of those that it launched.
     lost_worker: bool = False
     declaration: str = ""  # With which a failure would have passed.
+    not_taken: tuple[str, ...] = ()  # The arguments that a refused problem needs, and that the kernel lacks.
 
 
 class Explorer:
@@ -72,6 +73,7 @@ class Explorer:
         self._contradiction, self._has_had_valid_keys = "", False
         self.checked = self.refused = 0
         self._ids: set[str] = set()
+        self._not_taken: set[str] = set()  # No further problem may need one of these arguments.
         self._symptoms: collections.Counter[str] = collections.Counter()
         self._novel: list[Fields] = []  # Each was the first with some kernel, feature or reason for a refusal.
         self._exemplars = [collections.deque[Fields](maxlen=_EXEMPLARS) for _ in range(count)]  # That were checked.
@@ -137,6 +139,7 @@ class Explorer:
         self._symptoms[seen.symptom] += 1
         if seen.ending is Ending.REFUSED:
             self.refused += 1
+            self._not_taken.update(seen.not_taken)
             self._worth.record_waste(features)
             if self._symptoms[seen.symptom] == 1 and not drawn.is_huge:  # It has got past the reasons before.
                 self._novel.append(drawn.fields)
@@ -223,6 +226,9 @@ class Explorer:
             return None
         self._validity.record_use(features)
         self._has_had_valid_keys = True
+        if self._not_taken and not self._not_taken.isdisjoint(problem.parameters_of_a_claim):
+            self._worth.record_waste(features)
+            return None
         problem = self._declarations.added_to(problem, self._rng)
         return None if str(problem) in self._ids else Drawn(problem, fields, features)
 

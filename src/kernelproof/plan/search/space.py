@@ -33,6 +33,8 @@ _COMMON_SHARE = 0.25
 _PLACING_KEYS, _OTHER_RARE_KEYS = 0.6, 1.0
 _MOST_RARE_SHARE = 0.15
 _ALIGNED_SHARE, _LONG_SHARE, _GRID_SHARE = 0.35, 0.2, 0.1
+_FEWEST_WEIGHED_FEATURES = 30  # An operation with most of its keys fixed still gets its turns beside a free one.
+_KEYS_OF_ALL_OPERANDS = ("pad", "offset", "layout")  # A key such as pad_q overrides one of these for one operand.
 
 
 class Feature(NamedTuple):
@@ -71,7 +73,8 @@ class Space:
         self.features = [Feature(name, kind) for name, key in self._keys.items() for kind in key.domain.kinds]
         self.features += [Feature(name, DEFAULT) for name in self._common]
         self.placing = {number for number, (key, _) in enumerate(self.features) if op.schema.keys[key].operand}
-        self.weight: float = hints.weight * (len(self.features) - len(self.placing) + 1) ** 1.5
+        selecting = max(len(self.features) - len(self.placing), _FEWEST_WEIGHED_FEATURES)
+        self.weight: float = hints.weight * (selecting + 1) ** 1.5
         self._numbers = {feature: number for number, feature in enumerate(self.features)}
         firsts: dict[tuple[str, str], int] = {}
         self._families = [
@@ -131,6 +134,8 @@ class Space:
 
     def _searched_keys(self, op: Op, for_own_kernel: bool) -> dict[str, _Searched]:
         hints = {name: hint for name, hint in self._hints.items() if name not in self.fixed and hint.share != 0}
+        overriding = tuple(f"{name}_" for name in _KEYS_OF_ALL_OPERANDS if name in self.fixed)
+        hints = {name: hint for name, hint in hints.items() if not name.startswith(overriding)}
         if for_own_kernel:
             hints = {name: hint for name, hint in hints.items() if not hint.is_unspoken}
         keys, searched = op.schema.keys, {}

@@ -129,7 +129,7 @@ class Hunt:
         if has_no_verdict:
             result = replace(result, symptom=f"{operation}: {verdict.symptom}")
         self._record(result)
-        self._search.observe(number, _observation(result, verdict.kernels, lost_worker=lost_worker))
+        self._search.observe(number, _observation(result, verdict, lost_worker=lost_worker))
 
 
 def _under_rules(result: Result, treatment: Treatment, *, ran: bool) -> Result:
@@ -142,10 +142,11 @@ def _under_rules(result: Result, treatment: Treatment, *, ran: bool) -> Result:
     return ruled
 
 
-def _observation(result: Result, kernels: Sequence[str], *, lost_worker: bool) -> Observation:
+def _observation(result: Result, verdict: Judged, *, lost_worker: bool) -> Observation:
+    kernels = tuple(verdict.kernels)
     if result.outcome is Outcome.PASSED:
-        return Observation(Ending.PASSED, kernels=tuple(kernels))
+        return Observation(Ending.PASSED, kernels=kernels)
     if result.outcome in (Outcome.XFAILED, Outcome.FLAKY, *TRIAGED):
         ending = Ending.FAILED if result.outcome in TRIAGED else Ending.FAILED_AS_KNOWN
-        return Observation(ending, result.symptom, tuple(kernels), lost_worker, result.declaration)
-    return Observation(Ending.REFUSED, _NUMBERS.sub("", result.reason))
+        return Observation(ending, result.symptom, kernels, lost_worker, result.declaration)
+    return Observation(Ending.REFUSED, _NUMBERS.sub("", result.reason), not_taken=tuple(verdict.not_taken))

@@ -202,6 +202,8 @@ def _judge_drawn(
     verdict, message = judge(link, bound, problem, options, built_in=True, launched=launched)
     if (failure := verdict.findings.failure) and failure.kind is FailureKind.INCONCLUSIVE:
         message = {"outcome": Outcome.SKIPPED, "reason": verdict.reason}  # It says nothing of the kernel.
+    if verdict.outcome is Outcome.UNSUPPORTED:
+        message["not_taken"] = bound.arguments_not_taken(problem)
     return verdict, {**message, "kernels": launched.take()}
 
 
