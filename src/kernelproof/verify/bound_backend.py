@@ -9,6 +9,7 @@ from kernelproof.devices import open_device
 from kernelproof.devices.base import Device
 from kernelproof.errors import InputError, SetupError, Unsupported
 from kernelproof.ops.base import Problem
+from kernelproof.ops.calling import Caller
 from kernelproof.ops.variant import Variant
 from kernelproof.results.outcome import Outcome
 from kernelproof.targets.detect import has_gpu_driver
@@ -60,7 +61,7 @@ class BoundBackend:
         """The parameters that a problem needs and that a user's kernel lacks. A library lacks none."""
         if self.backend.arrays is not None or problem.op.has_torch_reference:
             return []
-        caller = problem.op.caller(self.backend.variant_for(problem, self.device.is_gpu).kernel, problem)
+        caller: Caller = problem.op.caller(self.backend.variant_for(problem, self.device.is_gpu).kernel, problem)
         return caller.lacking(problem.parameters_of_a_claim)
 
     def check(
