@@ -12,7 +12,6 @@ import sys
 from pathlib import Path
 
 import gtest_programs
-import numpy as np
 import pytest
 import warm_start
 from hypothesis import settings
@@ -61,13 +60,6 @@ def pytest_runtest_setup(item):
         # The interpreter spends much of its time on overflow conditions, which it asserts only in debug mode.
         builder = importlib.import_module("triton.runtime.interpreter").interpreter_builder
         builder.options = dataclasses.replace(builder.options, sanitize_overflow=False)
-
-
-@pytest.fixture
-def quiet_numpy():
-    """For tests whose own kernels meet NaN and Inf. The others show that kernelproof itself gives no warning."""
-    with np.errstate(all="ignore"):
-        yield
 
 
 @pytest.fixture(scope="session")

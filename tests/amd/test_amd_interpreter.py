@@ -82,7 +82,8 @@ def test_scalar_integers_that_differ_between_workgroups_agree_with_python(gpu):
         assert row == [value % (1 << 32) for value in expected], (a, b)
 
 
-def test_floats_agree_with_numpy(gpu, quiet_numpy):
+@np.errstate(all="ignore")
+def test_floats_agree_with_numpy(gpu):
     a, b = 10 * np.random.default_rng(0).standard_normal((2, 64))
     a[:7] = np.nan, np.inf, -np.inf, 1e-40, -1e-40, 65520, 0
     a, b = a.astype(np.float32), b.astype(np.float16)

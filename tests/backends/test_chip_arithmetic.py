@@ -14,7 +14,6 @@ from kernelproof.ops.variant import Variant
 from kernelproof.verify.bound_backend import BoundBackend
 from kernelproof.verify.options import Options
 
-pytestmark = pytest.mark.usefixtures("quiet_numpy")
 NOTE = "subnormals=flush is declared for gfx90a, whose matrix unit flushes those of f16"
 
 

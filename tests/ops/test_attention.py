@@ -17,8 +17,6 @@ from kernelproof.ops.attention.online_kernel import DESIGNS, Design
 from kernelproof.ops.mutation import cut, misreading
 from kernelproof.ops.sample import Sample, Sampling
 
-pytestmark = pytest.mark.usefixtures("quiet_numpy")
-
 FORWARD = [
     "heads=2,len=40,kv_len=300,dim=32,dtype=bf16",
     "len=200,dim=16,dtype=f16,causal=1",
@@ -333,7 +331,7 @@ def test_one_wrong_index_of_any_operand_is_caught(keys, monkeypatch):
         assert check(kernel, problem).wrong, place
 
 
-def test_a_backward_pass_may_round_its_weights_before_it_takes_their_slopes(quiet_numpy):
+def test_a_backward_pass_may_round_its_weights_before_it_takes_their_slopes():
     """torch's memory-efficient kernel does so. Weights below f16's range are then lost."""
 
     def kernel(q, k, v, grad, scale):

@@ -70,7 +70,7 @@ def test_each_probe_is_a_problem_of_its_own_operation():
 
 
 @pytest.mark.parametrize("line", PROBES)
-def test_its_numpy_kernel_passes(line, quiet_numpy):
+def test_its_numpy_kernel_passes(line):
     problem = parse_problem(line)
     assert problem.op.numpy_kernel, "give the operation's record a `numpy_kernel`"
     kernelproof.assert_correct(problem.op.numpy_kernel(problem), line)
@@ -109,7 +109,7 @@ def test_one_seed_gives_the_same_bits_in_every_namespace(line, fused_engine):
 @pytest.mark.torch
 @pytest.mark.parametrize("line", PROBES)
 @pytest.mark.slow
-def test_a_correct_kernel_passes_on_a_gpu_and_one_wrong_value_does_not(line, fused_check, fused_engine, quiet_numpy):
+def test_a_correct_kernel_passes_on_a_gpu_and_one_wrong_value_does_not(line, fused_check, fused_engine):
     right = on_any_arrays(parse_problem(line), fused_engine.device)
 
     @functools.wraps(right)
@@ -151,7 +151,7 @@ def test_it_has_planted_faults_and_correct_controls(op):
 
 
 @pytest.mark.parametrize("line", PROBES)
-def test_the_tolerance_rules_of_selftest_can_judge_it(line, quiet_numpy):
+def test_the_tolerance_rules_of_selftest_can_judge_it(line):
     """They take the NumPy kernel in f64 for the truth, so `dtype` must take that type."""
     problem = parse_problem(line)
     accepted = peers_accept(problem.op.numpy_kernel(problem), problem, repeat=1, seed=0)

@@ -67,7 +67,7 @@ def winograd(x, w):
 
 @pytest.mark.parametrize("design", [fourier, winograd])
 @pytest.mark.parametrize(("images", "dtype"), list(itertools.product([1, 5], ["f32", "bf16"])))
-def test_a_transform_passes_unless_the_problem_rules_it_out(design, images, dtype, quiet_numpy):
+def test_a_transform_passes_unless_the_problem_rules_it_out(design, images, dtype):
     def kernel(x, w):
         return design(x.astype("f4"), w.astype("f4")).astype(x.dtype)
 
@@ -77,7 +77,7 @@ def test_a_transform_passes_unless_the_problem_rules_it_out(design, images, dtyp
 
 
 @pytest.mark.parametrize("design", [fourier, winograd])
-def test_a_transform_passes_on_a_gradient_that_peaks(design, quiet_numpy):
+def test_a_transform_passes_on_a_gradient_that_peaks(design):
     def kernel(x, w, grad):
         dx = design(np.pad(grad, [(0, 0), (0, 0), (2, 2), (2, 2)]), w.swapaxes(0, 1)[..., ::-1, ::-1])
         spectra = np.fft.rfft2(x), np.fft.rfft2(grad, x.shape[2:]).conj()

@@ -9,8 +9,6 @@ from kernelproof import check
 from kernelproof.ops import parse_problem
 from kernelproof.ops.variant import Variant
 
-pytestmark = pytest.mark.usefixtures("quiet_numpy")
-
 
 def wide(array):
     return array.astype("f4")

@@ -9,7 +9,6 @@ import kernelproof
 from kernelproof import check
 from kernelproof.ops.matmul import plain_mutants
 
-pytestmark = pytest.mark.usefixtures("quiet_numpy")
 PROBLEM = "matmul:m=200,n=150,k=300"
 
 
@@ -128,7 +127,7 @@ def test_the_reproducer_of_a_function_gives_the_same_diagnosis(cli, tmp_path, mo
     assert str(verdict) in done.stdout
 
 
-def test_cheaper_arithmetic_that_shows_only_on_special_values_is_named_as_a_guess(quiet_numpy):
+def test_cheaper_arithmetic_that_shows_only_on_special_values_is_named_as_a_guess():
     def kernel(q, k, v, scale):
         logits = q.astype("f4") @ k.astype("f4").swapaxes(-1, -2) * np.float32(scale)
         logits = np.where((abs(logits) > 100) & (abs(logits) < 200), logits.astype(q.dtype).astype("f4"), logits)

@@ -14,8 +14,6 @@ from kernelproof.verify.causes import ON_THE_WAY
 from kernelproof.verify.sample_stream import SampleStream
 from kernelproof.verify.symptoms import symptom
 
-pytestmark = pytest.mark.usefixtures("quiet_numpy")
-
 
 def extreme(line):
     return parse_problem(f"{line},values=extreme")

@@ -42,13 +42,13 @@ def distinct(calls, name, axis, *, signs):
 )
 @pytest.mark.parametrize("seed", [0, 1])
 @pytest.mark.slow
-def test_no_two_indexes_have_the_same_code_in_every_call(keys, name, axis, length, seed, quiet_numpy):
+def test_no_two_indexes_have_the_same_code_in_every_call(keys, name, axis, length, seed):
     calls = operands_of_each_call(f"matmul:{keys}", seed)
     assert distinct(calls[:-1], name, axis, signs=False) == length
 
 
 @pytest.mark.parametrize("name", ["a", "b", "c"])
-def test_batches_that_must_share_their_codes_differ_in_their_signs(name, quiet_numpy):
+def test_batches_that_must_share_their_codes_differ_in_their_signs(name):
     calls = operands_of_each_call("matmul:m=2,n=1,k=32,batch=300,beta=1,bias=f32,alpha_vector=1", 0)
     assert distinct(calls[:-1], name, 0, signs=True) == 300
 
@@ -57,7 +57,7 @@ def test_batches_that_must_share_their_codes_differ_in_their_signs(name, quiet_n
 @pytest.mark.parametrize("name", ["scale_a", "scale_b"])
 @pytest.mark.parametrize("limits", [(1e-9, None), (None, 1e9)])
 @pytest.mark.slow
-def test_scales_are_tiny_and_huge_on_both_sides(scale, name, limits, quiet_numpy):
+def test_scales_are_tiny_and_huge_on_both_sides(scale, name, limits):
     problem = f"matmul:m=40,n=48,k=256,dtype=f8e4m3,out=bf16,layout=nt,scale={scale},beta=1"
     right = numpy_kernel.kernel(parse_problem(problem))
 
@@ -72,7 +72,7 @@ def test_scales_are_tiny_and_huge_on_both_sides(scale, name, limits, quiet_numpy
 
 @pytest.mark.parametrize("keys", ["f8e4m3,scale=row", "f8e5m2,scale=1x128", "f4e2m1,scale=mx", "f4e2m1,scale=nvfp4"])
 @pytest.mark.parametrize("name", ["scale_a", "scale_b"])
-def test_a_scale_that_is_nan_must_not_be_swallowed(keys, name, quiet_numpy):
+def test_a_scale_that_is_nan_must_not_be_swallowed(keys, name):
     problem = f"matmul:m=40,n=9,k=256,out=bf16,layout=nt,dtype={keys}"
     right = numpy_kernel.kernel(parse_problem(problem))
 

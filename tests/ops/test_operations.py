@@ -55,7 +55,7 @@ def test_a_correct_kernel_raises_no_false_alarm(kind, seed):
     ("line", "name"), [(line, each.name) for line in SEVERAL_OUTPUTS for each in parse_problem(line).outputs]
 )
 @pytest.mark.slow
-def test_one_wrong_value_in_any_output_is_found_and_named(line, name, quiet_numpy):
+def test_one_wrong_value_in_any_output_is_found_and_named(line, name):
     names = [each.name for each in parse_problem(line).outputs]
 
     @functools.wraps(kernel := plain(line))
@@ -77,7 +77,7 @@ def test_the_signs_of_copies_never_cancel_a_weight_gradient(seed):
     assert answer.content.excludes_zero.any()
 
 
-def test_a_declared_narrow_sum_may_overflow_before_its_activation(quiet_numpy):
+def test_a_declared_narrow_sum_may_overflow_before_its_activation():
     def kernel(a, b, act):
         sums = (a.astype("f4") @ b.astype("f4")).astype("f2").astype("f4")
         return (sums / (1 + np.exp(-sums))).astype("f2")
@@ -208,7 +208,7 @@ def test_an_amax_that_misses_part_of_the_output_is_caught(amax, keys):
     ],
     ids=["maximum from 0", "5% too large", "clamped", "flushed", "scales in f16"],
 )
-def test_faults_at_the_ends_of_a_range_are_caught_whatever_is_declared(line, plant, quiet_numpy):
+def test_faults_at_the_ends_of_a_range_are_caught_whatever_is_declared(line, plant):
     assert check(plain(line), line)
     assert check(plant(parse_problem(line)), line).wrong
 

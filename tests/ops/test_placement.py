@@ -15,7 +15,6 @@ from kernelproof.verify.bound_backend import BoundBackend
 from kernelproof.verify.options import Options
 from kernelproof.verify.scripts import write_script
 
-pytestmark = pytest.mark.usefixtures("quiet_numpy")
 ATTENTION = "attention:batch=2,heads=3,len=5,kv_len=7,dim=4"
 BASES = [
     f"{ATTENTION},mask=bool,mask_axes=hk",

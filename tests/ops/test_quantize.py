@@ -15,8 +15,6 @@ from kernelproof.ops.quantize.numpy_kernel import Design, kernel
 from kernelproof.verify.bound_backend import BoundBackend
 from kernelproof.verify.options import Options
 
-pytestmark = pytest.mark.usefixtures("quiet_numpy")
-
 
 def designed(keys, **changes):
     problem = parse_problem(f"quantize:{keys}")

@@ -105,7 +105,7 @@ def test_one_term_lost_in_one_output_is_found(k, dtype):
 
 
 @pytest.mark.parametrize("lost", [slice(0, 8192), slice(8192, 16384), slice(0, 16384), slice(100, 102)], ids=str)
-def test_terms_lost_together_do_not_cancel(lost, quiet_numpy):
+def test_terms_lost_together_do_not_cancel(lost):
     verdict = check(
         lambda a, b: plain_mutants.product(np.delete(a, lost, 1), np.delete(b, lost, 0)),
         "matmul:m=20,n=20,k=32768,dtype=bf16",
@@ -114,13 +114,13 @@ def test_terms_lost_together_do_not_cancel(lost, quiet_numpy):
 
 
 @pytest.mark.parametrize("keys", ["", "view_b=broadcast_batch", "beta=1,view_c=broadcast_batch"])
-def test_a_wrong_batch_of_a_is_found(keys, quiet_numpy):
+def test_a_wrong_batch_of_a_is_found(keys):
     assert not check(lambda a, b, c=0: a[:1] @ b + c, f"matmul:m=9,n=9,k=9,batch=2,{keys}")
 
 
 @pytest.mark.parametrize("keys", ["k=1000", "k=32768", "k=1000,beta=1", "k=1000,alpha=0.7,layout=tt"])
 @pytest.mark.slow
-def test_tf32_is_a_fault_unless_declared(keys, quiet_numpy):
+def test_tf32_is_a_fault_unless_declared(keys):
     def kernel(a, b, c=0, alpha=1):
         return alpha * plain_mutants.tf32(a, b) + c
 
@@ -128,7 +128,7 @@ def test_tf32_is_a_fault_unless_declared(keys, quiet_numpy):
     kernelproof.assert_correct(kernel, f"matmul:m=40,n=40,{keys},tf32=1")
 
 
-def test_declared_tf32_does_not_excuse_bf16(quiet_numpy):
+def test_declared_tf32_does_not_excuse_bf16():
     def kernel(a, b):
         return np.matmul(*(x.astype(BF16.dtype).astype("f4") for x in (a, b)))
 
@@ -145,7 +145,7 @@ def test_the_extremes_of_i8_are_tried():
 @pytest.mark.parametrize("layout", ["nn", "nnt"])
 @pytest.mark.parametrize("place", [(0, 0, 0), (1, 2100, 2048), (1, 0, 2048), (0, 2100, 0)], ids=str)
 @pytest.mark.slow
-def test_one_wrong_value_among_rows_that_share_a_code(place, layout, quiet_numpy):
+def test_one_wrong_value_among_rows_that_share_a_code(place, layout):
     def kernel(a, b, out):
         np.matmul(a, b, out=out)
         out[place] += 1
@@ -153,7 +153,7 @@ def test_one_wrong_value_among_rows_that_share_a_code(place, layout, quiet_numpy
     assert check(kernel, f"matmul:m=2101,n=2049,k=8,batch=2,layout={layout}").wrong == 1
 
 
-def test_rows_that_share_a_code_may_differ_and_may_all_be_wrong(quiet_numpy):
+def test_rows_that_share_a_code_may_differ_and_may_all_be_wrong():
     def two_orders(a, b):
         return np.vstack([a[:1000] @ b, plain_mutants.sequential(a[1000:, ::-1], b[::-1])])
 
@@ -180,13 +180,13 @@ def test_i8_sums_in_f32_are_found():
 
 
 @pytest.mark.parametrize("seed", range(10))
-def test_one_output_is_enough_to_find_narrow_partial_sums(seed, quiet_numpy):
+def test_one_output_is_enough_to_find_narrow_partial_sums(seed):
     assert not check(plain_mutants.narrow_partials, "matmul:m=1,n=1,k=512,dtype=bf16", seed=seed)
 
 
 @pytest.mark.parametrize("dtype", ["f64", "f32"])
 @pytest.mark.parametrize("k", [1, 2])
-def test_alpha_may_be_applied_to_either_input_first(k, dtype, quiet_numpy):
+def test_alpha_may_be_applied_to_either_input_first(k, dtype):
     for kernel in (lambda a, b, alpha: (alpha * a) @ b, lambda a, b, alpha: a @ (alpha * b)):
         kernelproof.assert_correct(kernel, f"matmul:m=40,n=40,k={k},dtype={dtype},alpha=0.01")
 

@@ -22,7 +22,6 @@ from kernelproof.plan.suites import own_ids
 from kernelproof.verify.bound_backend import BoundBackend
 from kernelproof.verify.options import Options
 
-pytestmark = pytest.mark.usefixtures("quiet_numpy")
 EDGES = [each for each in map(parse_problem, own_ids(SERVING, "edges")) if each.fields().keys() <= SERVING.usual_keys]
 DECODE = "attention:batch=9,heads=4,kv_heads=2,len=1,kv_len=200,dim=16,dtype=bf16"
 

@@ -14,7 +14,6 @@ from kernelproof.ops.mutation import cut
 from kernelproof.ops.sample import Sampling
 from kernelproof.verify.sample_stream import SampleStream
 
-pytestmark = pytest.mark.usefixtures("quiet_numpy")
 IN_BF16 = [
     "layer_norm:rows=9,cols=130",
     "rms_norm:rows=9,cols=130,backward=1",

@@ -11,7 +11,6 @@ from kernelproof.ops import parse_problem
 from kernelproof.ops.norm import numpy_kernel
 from kernelproof.ops.norm.dominant import Segments
 
-pytestmark = pytest.mark.usefixtures("quiet_numpy")
 STATISTIC = (2, 3)
 
 
@@ -178,7 +177,7 @@ def test_an_rms_norm_may_give_zero_or_nan_beside_an_inf(beside):
     assert check(kernel, problem)
 
 
-def test_a_biass_gradient_may_be_a_mean_multiplied_back(quiet_numpy):
+def test_a_biass_gradient_may_be_a_mean_multiplied_back():
     def kernel(x, weight, bias, grad, eps):
         return (grad * np.float32(1 / len(grad))).sum(0) * np.float32(len(grad))
 

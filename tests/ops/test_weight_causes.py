@@ -14,8 +14,6 @@ from kernelproof.ops.weight_only_matmul import mutants
 from kernelproof.ops.weight_only_matmul.numpy_kernel import kernel
 from kernelproof.plan.inputs import make_plan
 
-pytestmark = pytest.mark.usefixtures("quiet_numpy")
-
 I4 = "dtype=bf16,dtype_b=i4,scale_b=1x64,pack=1"
 U4 = "dtype=f16,dtype_b=u4,scale_b=1x128,zeros_b=1,pack=1"
 I8 = "m=1,dtype_b=i8,scale_b=row"

@@ -17,8 +17,6 @@ from kernelproof.plan.suites import suite_ids
 from kernelproof.verify.bound_backend import BoundBackend
 from kernelproof.verify.options import Options
 
-pytestmark = pytest.mark.usefixtures("quiet_numpy")
-
 U4 = "matmul:m=9,n=32,k=2048,dtype=bf16,dtype_b=u4,scale_b=1x64,zeros_b=1"
 
 

@@ -213,7 +213,6 @@ def test_the_value_of_every_key_stays_and_so_do_the_sizes_after_it(op):
     assert not to_do, "\n".join(to_do)
 
 
-@pytest.mark.usefixtures("quiet_numpy")
 @pytest.mark.parametrize(
     "what", ["the partial tile stops early", "writes into the padding", "a race in 1 run of 3", "alpha dropped"]
 )

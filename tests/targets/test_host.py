@@ -53,7 +53,7 @@ def openblas():
 
 
 @pytest.mark.parametrize("callers", [1, 3])
-def test_the_reference_gets_the_usable_cpus_and_the_kernel_the_callers_setting(callers, openblas, quiet_numpy):
+def test_the_reference_gets_the_usable_cpus_and_the_kernel_the_callers_setting(callers, openblas):
     seen = set()
 
     def kernel(a, b):

@@ -9,7 +9,6 @@ import pytest
 import kernelproof
 from kernelproof import InputError, check
 
-pytestmark = pytest.mark.usefixtures("quiet_numpy")
 SMALL = "matmul:m=40,n=50,k=60"
 
 
@@ -110,6 +109,7 @@ def test_the_full_reference_repeats_no_row():
 
 @pytest.mark.parametrize("dtype", ["f32", "f16", "bf16"])
 @pytest.mark.parametrize("sizes", ["m=300,n=200", "m=30,n=30", "m=1,n=1", "m=3,n=2048"])
+@np.errstate(all="ignore")
 def test_the_special_pass_has_nan_inf_and_subnormals_on_both_sides(sizes, dtype):
     calls = calls_of(f"matmul:{sizes},k=33,dtype={dtype}")[2:]
     for side in (0, 1):

@@ -7,8 +7,6 @@ import pytest
 
 import kernelproof
 
-pytestmark = pytest.mark.usefixtures("quiet_numpy")
-
 
 @pytest.fixture
 def torch():

@@ -14,7 +14,6 @@ from kernelproof import InputError, Unsupported, check
 from kernelproof.ops import parse_problem
 from kernelproof.ops.variant import Variant
 
-pytestmark = pytest.mark.usefixtures("quiet_numpy")
 LINE = "matmul:m=40,n=24,k=256,dtype=bf16"
 OVERREADING = """
 import numpy as np

@@ -15,7 +15,6 @@ from kernelproof.devices import open_device
 from kernelproof.devices.stress import Stress, Stressor
 from kernelproof.verify.engine import engine_for
 
-pytestmark = pytest.mark.usefixtures("quiet_numpy")
 LINE = "matmul:m=40,n=40,k=40"
 
 
