@@ -184,3 +184,14 @@ def test_a_biass_gradient_may_be_a_mean_multiplied_back():
     line = "layer_norm:rows=60,cols=24,backward=bias"
     assert check(kernel, line)
     assert "exact pass" in check(lambda x, weight, bias, grad, eps: grad[1:].sum(0), line).reason
+
+
+@pytest.mark.slow
+def test_a_long_f64_sum_may_add_one_term_at_a_time_but_not_lose_one():
+    def kernel(x, eps, lost=0):
+        deviations = x - np.cumsum(x, 1)[:, -1:] / x.shape[1]
+        return deviations / np.sqrt(np.cumsum(deviations[:, lost:] ** 2, 1)[:, -1:] / x.shape[1] + eps)
+
+    problem = "layer_norm:rows=3,cols=262144,dtype=f64,weight=0"
+    assert check(kernel, problem).passed
+    assert "exact pass" in check(lambda x, eps: kernel(x, eps, lost=1), problem).reason

@@ -134,7 +134,8 @@ class _SmallNorm:
         bias = self._set_parameter("bias", self._draw_parameter(self._scale)) if problem.bias else 0.0
         running = self._running_statistics() if shape.given_statistics or shape.momentum is not None else None
         eps = range_ends.eps_beside(problem, self._distribution)
-        normalised = Normalised(self._xp, problem, x, running if shape.given_statistics else None, eps)
+        given = running if shape.given_statistics else None
+        normalised = Normalised(self._xp, problem, x, given, eps, has_few_values=self._sample.call.kind is Pass.EXACT)
         if problem.backward:
             self._build_backward(normalised, weight)
             return
