@@ -26,6 +26,12 @@ expect:
   - when: {<<: *cpu, op: batch_norm, n: 1, id: "*_grad=*"}
     xfail: batch_norm misreads a gradient whose axes of length 1 make its layout ambiguous
     symptom: wrong values in the exact pass
+  - when: {<<: *cpu, op: batch_norm, training: 0, layout: nhwc, id: "*backward=*view_running_mean=*"}
+    xfail: channels-last batch_norm's backward pass ignores the stride of the running mean
+    symptom: [wrong values in the exact pass, intermittent, NaN]
+  - when: {<<: *cpu, op: conv, dtype: bf16, backward: [1, w], n: ">4096"}
+    xfail: the weight's gradient is added up over the batch in bf16
+    symptom: wrong values
   - when: {<<: *cpu, op: [layer_norm, group_norm, batch_norm], dtype: f16, eps: "<1e-9"}
     xfail: a norm of constant values, or its gradient, is NaN in f16 if eps is tiny
     symptom: [NaN where a number is due, Inf turns into NaN]
@@ -56,7 +62,7 @@ expect:
   - when: {<<: *cpu, op: attention, values: extreme, dtype: [f64, f32, bf16]}
     xfail: flash attention scales q·k, and divides its sum over V, after they have overflowed
     symptom: "(flash): the true result is in range"
-  - when: {<<: *cpu, op: matmul, values: extreme, alpha: "!=1", dtype: [f64, f32, bf16]}
+  - when: {<<: *cpu, op: matmul, values: extreme, alpha: "!=1", dtype: [f64, f32, tf32, bf16]}
     xfail: alpha is applied to a huge operand first, or to a product that has overflowed
     symptom: *on_the_way
   - when: {<<: *cpu, op: conv, values: extreme, bias: 1, backward: [1, bias, bias+w, bias+x], dtype: [f64, f32, bf16]}
