@@ -1,7 +1,6 @@
 """A job's run folder: where it is, what may be written over, and how the job that is writing to it is cancelled."""
 
 import contextlib
-import datetime
 import os
 import shutil
 import time
@@ -13,7 +12,7 @@ import psutil
 
 from kernelproof.config.job import DEFAULT_FILE
 from kernelproof.errors import InputError, SetupError
-from kernelproof.results.journal import HEADER_FILE, Journal, Run, RunHeader, describing, holds_run
+from kernelproof.results.journal import HEADER_FILE, Journal, Run, RunHeader, describing, holds_run, started_now
 from kernelproof.results.outcome import Outcome, Result
 from kernelproof.results.steps import STEP, Conclusion, JobRecord, StepRecord
 
@@ -65,7 +64,7 @@ def supersede_last_run(name: str | None) -> None:
     if job_file.suffix not in _YAML and any(job_file.with_suffix(suffix).exists() for suffix in _YAML):
         return
     job = JobRecord(name="", steps=[StepRecord(_START, Conclusion.FAILURE, _NOT_STARTED, [_START])])
-    started = datetime.datetime.now(datetime.UTC).isoformat(timespec="seconds")
+    started = started_now()
     header = RunHeader(started=started, target=None, versions={}, seed=0, plan_digest="", suites=[], job=job)
     plan = {_START: [STEP]}
     with contextlib.closing(Journal(folder)) as journal:

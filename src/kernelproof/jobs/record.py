@@ -1,6 +1,5 @@
 """Write a job's run folder. After each step it is whole, and says which steps are still to come."""
 
-import datetime
 import platform
 from collections.abc import Sequence
 
@@ -9,7 +8,7 @@ from msgspec.structs import replace
 import kernelproof
 from kernelproof.config.job import Step
 from kernelproof.jobs.steps import StepResult
-from kernelproof.results.journal import UNREACHED, Journal, Origin, Plan, Run, RunHeader, describing
+from kernelproof.results.journal import UNREACHED, Journal, Origin, Plan, Run, RunHeader, describing, started_now
 from kernelproof.results.outcome import Outcome
 from kernelproof.results.scrubbed import published
 from kernelproof.results.steps import STEP, Conclusion, JobRecord, StepRecord, missing_tests
@@ -18,7 +17,7 @@ from kernelproof.scrub.fields import Secrets
 
 def new_header(job: JobRecord, targets: Sequence[str], origin: Origin, shard: tuple[int, int]) -> RunHeader:
     return RunHeader(
-        started=datetime.datetime.now(datetime.UTC).isoformat(timespec="seconds"),
+        started=started_now(),
         target=" or ".join(targets) or None,
         versions={},
         seed=0,

@@ -1,6 +1,7 @@
 """The run folder. docs/reference/results.md describes its files."""
 
 import contextlib
+import datetime
 import fcntl
 import hashlib
 import os
@@ -147,6 +148,11 @@ def with_whole_plan(run: Run) -> Run:
 
 def holds_run(folder: Path) -> bool:
     return any((folder / name).exists() for name in (HEADER_FILE, RESULTS_FILE))
+
+
+def started_now() -> str:
+    """The start of a run that begins now. A history is ordered by it, and two runs may begin in the same second."""
+    return datetime.datetime.now(datetime.UTC).isoformat(timespec="milliseconds")
 
 
 def refuse_if_occupied(folder: Path | None) -> None:

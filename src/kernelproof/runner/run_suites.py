@@ -2,7 +2,6 @@
 
 import contextlib
 import dataclasses
-import datetime
 import math
 import platform
 import tempfile
@@ -34,6 +33,7 @@ from kernelproof.results.journal import (
     holds_run,
     read_run,
     read_running,
+    started_now,
 )
 from kernelproof.results.merge import different_code
 from kernelproof.results.outcome import Outcome, Result, exit_code
@@ -245,7 +245,7 @@ def new_header(suites: Sequence[Listed], described: list[Suite], request: Reques
     return RunHeader(
         origin=origin,
         finished=False,
-        started=datetime.datetime.now(datetime.UTC).isoformat(timespec="seconds"),
+        started=started_now(),
         target=max(targets, key=lambda target: target != "cpu", default=None),
         versions=versions | {name: version for suite in suites for name, version in suite.listing.versions.items()},
         seed=request.seed,
