@@ -20,6 +20,7 @@ from kernelproof.errors import ExitCode, InputError
 from kernelproof.ops import all_operations, make_problem, parse_problem
 from kernelproof.results.outcome import Outcome
 
+NEED_TORCH = ("define", "assert_matches")
 RELEASED = Path(__file__).parent / "released"
 
 
@@ -41,7 +42,7 @@ def _arguments(name, function):
 
 
 def _python(with_torch):
-    for name in (each for each in kernelproof.__all__ if with_torch or each != "define"):
+    for name in (each for each in kernelproof.__all__ if with_torch or each not in NEED_TORCH):
         thing = getattr(kernelproof, name)
         if inspect.isfunction(thing):
             yield from _arguments(name, thing)

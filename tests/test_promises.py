@@ -19,7 +19,8 @@ FIRST = VERSIONS[0]
 
 def test_the_public_surface_is_the_released_one():
     with_torch = importlib.util.find_spec("torch") is not None
-    released = {line for line in surface.released() if with_torch or not line.startswith("python define")}
+    out_of_reach = () if with_torch else tuple(f"python {name}" for name in surface.NEED_TORCH)
+    released = {line for line in surface.released() if not line.startswith(out_of_reach)}
     today = surface.today(with_torch=with_torch)
     assert not released - today, "these promises are broken"
     assert not today - released, "run `make surface` to promise these too"

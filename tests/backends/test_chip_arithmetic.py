@@ -5,7 +5,8 @@ import copy
 import numpy as np
 import pytest
 
-from kernelproof import assert_matmul, check, define
+import kernelproof
+from kernelproof import assert_matmul, check
 from kernelproof.backends import load_backend
 from kernelproof.backends.base import Backend
 from kernelproof.devices import open_device
@@ -84,13 +85,15 @@ def test_a_defined_problem_may_flush_there_only_in_its_products(monkeypatch, is_
         return check(kernel, problem)
 
     inputs, rows = {"x": "f16[rows,64]", "w": "f16[64,48]"}, {"sizes": {"rows": 50}, "free": ["rows"]}
-    product = define(lambda x, w: (x.float() @ w.float()).half() if is_widened else x @ w, inputs=inputs, **rows)
+    product = kernelproof.define(
+        lambda x, w: (x.float() @ w.float()).half() if is_widened else x @ w, inputs=inputs, **rows
+    )
     verdict = outcome_on("gfx90a", kernel, product)
     assert verdict.passed, verdict
     assert verdict.note.endswith("a product may flush the subnormals of f16, as the matrix unit of gfx90a does")
     assert not outcome_on("gfx942", kernel, product)
     assert not outcome_on("gfx90a", lambda x, w: kernel(x[:, 1:], w[1:]), product)
-    tripled = define(lambda x: 3 * x, inputs={"x": "f16[rows,64]"}, **rows)
+    tripled = kernelproof.define(lambda x: 3 * x, inputs={"x": "f16[rows,64]"}, **rows)
     assert not outcome_on("gfx90a", lambda x: 3 * without_subnormals(x), tripled)
 
 

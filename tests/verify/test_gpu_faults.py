@@ -4,9 +4,11 @@ import json
 
 import pytest
 
-from kernelproof import check, define
+import kernelproof
+from kernelproof import check
 
 torch = pytest.importorskip("torch")
+define = kernelproof.define
 pytestmark = pytest.mark.gpu
 LINE = "matmul:m=256,n=256,k=256,dtype=f16"
 

@@ -7,13 +7,15 @@ import random
 import pytest
 from support import on_any_arrays
 
-from kernelproof import SetupError, Unsupported, check, define
+import kernelproof
+from kernelproof import SetupError, Unsupported, check
 from kernelproof.ops import parse_problem
 from kernelproof.ops.variant import Variant
 from kernelproof.verify.check import check_variants
 from kernelproof.verify.options import Options
 
 torch = pytest.importorskip("torch")
+define = kernelproof.define
 pytestmark = pytest.mark.torch
 PROBLEMS = [
     "matmul:m=33,n=31,k=9,dtype=f16,beta=2,c=inplace,ldd=+3,offset_a=1",

@@ -5,11 +5,14 @@ import re
 import numpy as np
 import pytest
 
-from kernelproof import InputError, assert_correct, assert_matches, check, define
+import kernelproof
+from kernelproof import InputError, assert_correct, check
 from kernelproof.devices.numpy_arrays import HOST
 from kernelproof.ops.defined.draws import pools
 
 torch = pytest.importorskip("torch")
+assert_matches = kernelproof.assert_matches
+define = kernelproof.define
 functional = torch.nn.functional
 
 

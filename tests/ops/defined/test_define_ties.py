@@ -2,9 +2,12 @@
 
 import pytest
 
-from kernelproof import assert_correct, assert_matches, check, define
+import kernelproof
+from kernelproof import assert_correct, check
 
 torch = pytest.importorskip("torch")
+assert_matches = kernelproof.assert_matches
+define = kernelproof.define
 
 
 def tied(reference, shape="rows,40", rows=300):

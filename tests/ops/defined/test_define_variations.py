@@ -4,9 +4,11 @@ import math
 
 import pytest
 
-from kernelproof import assert_correct, check, define
+import kernelproof
+from kernelproof import assert_correct, check
 
 torch = pytest.importorskip("torch")
+define = kernelproof.define
 GENERATOR = torch.Generator().manual_seed(0)
 X = torch.randn(12, 40, generator=GENERATOR)
 COLUMNS = torch.arange(40)
