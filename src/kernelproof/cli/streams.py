@@ -8,7 +8,9 @@ import sys
 from kernelproof.report.escaping import printable, without_commands
 
 # All that our progress bar and our coloured lines need: bold, dim, italic, colours, and the cursor of the bar.
-_OUR_CONTROLS = re.compile(r"(\x1b\[(?:(?:[0-3]|[39]\d|38;5;\d++|38;2(?:;\d++){3});?)++m|\x1b\[(?:\?25[hl]|2K|1A)|\r)")
+_OUR_CONTROLS = re.compile(
+    r"(\x1b\[(?>(?:(?:[0-3]|[39]\d|38;5;\d++|38;2(?:;\d++){3});?)+)m|\x1b\[(?:\?25[hl]|2K|1A)|\r)"
+)
 
 
 class InertStream(io.TextIOWrapper):

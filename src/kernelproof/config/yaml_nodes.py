@@ -17,7 +17,7 @@ from kernelproof.errors import InputError
 
 MOST_DEPTH = 32
 MOST_NODES = 5_000_000
-_TITLE = re.compile(r"(?:[ \t]*+(?:#.*)?\n)*+(\w[^:\n]*+)\n")
+_TITLE = re.compile(r"(?>(?:[ \t]*+(?:#.*)?\n)*)(\w[^:\n]*+)\n")
 _MERGE = "<<"
 _RESOLVER, _CONSTRUCTOR = yaml.resolver.Resolver(), yaml.constructor.SafeConstructor()
 _TYPED = tuple(f"tag:yaml.org,2002:{name}" for name in ("null", "bool", "int", "float"))

@@ -23,12 +23,12 @@ _ACTIONS = (
 STEP = re.compile(f"({PROGRESS} (?:{'|'.join(_ACTIONS)}) )(.*/|)(.*+)".encode(), re.DOTALL)  # Action, folder, file.
 
 # A digit after a dot may belong to a version, which only the rules for whole lines know.
-_PLAIN_PART = re.compile(rb"/|(?:[a-z0+-]|\.(?!0)){0,200}+[\r\n]*+")
+_PLAIN_PART = re.compile(rb"/|(?>(?:[a-z0+-]|\.(?!0)){0,200})[\r\n]*+")
 # Those rules also see across the underscore in sm_90, x86_64, MI_300, _ID75ff and a token such as hf_abc.
 _TIED_TO_A_NEIGHBOUR = re.compile(
     rb"(?<![a-z0])(?:sm|compute|x00|gh[pousr]|github|hf)$|(?<![a-z])mi$|^id[0a-f]{4}|glpat-"
 )
-_JOINED_MARKS = re.compile(rb"%s(?:_%s)++" % (MARK, MARK))  # Numbers that an underscore joins are one.
+_JOINED_MARKS = re.compile(rb"%s(?>(?:_%s)+)" % (MARK, MARK))  # Numbers that an underscore joins are one.
 _NEEDS_THE_LINE = 0  # A byte that no log has by now.
 _MOST_REMEMBERED_BYTES = 1 << 20
 

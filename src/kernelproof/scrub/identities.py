@@ -58,7 +58,7 @@ OUTSIDE_NAMES = Rules(
     ),
     (
         "ssh sftp ping host hostname connecting connected connection connect",
-        r"(?i)\b(?:(?:ssh|sftp|ping)(?: -[\dANnqTtvXY]++| -\w [^\s@]++){0,30}+|(?:on|resolve|unknown) host(?:name)?"
+        r"(?i)\b(?:(?:ssh|sftp|ping)(?>(?: -[\dANnqTtvXY]++| -\w [^\s@]++){0,30})|(?:on|resolve|unknown) host(?:name)?"
         rf"""|connect(?:ing|ed|ion)? to(?: host)?) ["']?(?P<it>{_HOST})""",
     ),
     ("linux srun", rf"(?:^Linux|\bsrun: error:) (?P<it>{_HOST})(?= \d++\.|: task)"),  # uname, and Slurm.
@@ -98,4 +98,4 @@ def exact_patterns(text: bytes, host: bytes) -> list[re.Pattern[bytes]]:
 @functools.cache
 def _own_host(name: bytes) -> re.Pattern[bytes]:
     """Return the pattern of this machine's name, with any domain after it."""
-    return re.compile(rb"(?<!\w)%s(?!\w)(?:\.[\w-]++)*+" % re.escape(name), re.IGNORECASE)
+    return re.compile(rb"(?<!\w)%s(?!\w)(?>(?:\.[\w-]++)*)" % re.escape(name), re.IGNORECASE)

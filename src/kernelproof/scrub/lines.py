@@ -27,9 +27,9 @@ _COVER = "\x01"  # Stands for what is settled, and is neither a letter, a digit 
 # joins are one, as in 1,024.5 or 12:30:01, and so are a date and its time. The words that hyphens tie to a number go
 # with it, since that is how hosts are named. So does a unit that would tell its order of magnitude.
 _PART = r"(?:[A-Za-z]*+0[A-Za-z0]*+|(?:[a-f]{8,64}+|[A-F]{8,64}+)(?![A-Za-z]))"
-_JOINT = r"(?:-(?:[a-z]++-){0,8}+|, ?|[+.:_]|(?<=-00) (?=00:))"
-_REST = rf"(?:{_JOINT}{_PART})*+(?:-[a-z]++\b){{0,8}}+(?: {safe.UNIT})?"
-_NUMBER = rf"(?:[a-z]++-){{0,8}}+{_PART}{_REST}"
+_JOINT = r"(?:-(?>(?:[a-z]++-){0,8})|, ?|[+.:_]|(?<=-00) (?=00:))"
+_REST = rf"(?>(?:{_JOINT}{_PART})*)(?>(?:-[a-z]++\b){{0,8}})(?: {safe.UNIT})?"
+_NUMBER = rf"(?>(?:[a-z]++-){{0,8}}){_PART}{_REST}"
 
 # Without these signs and a run of hexadecimal letters, each number of a line starts with a digit, and none is part of
 # a safe word.
@@ -39,7 +39,7 @@ NUMBER_FROM_A_DIGIT = f"0[A-Za-z0]*+{_REST}"
 # Passing over plain words within one match is several times faster than a search that starts anew at each character.
 _PLAIN = r"[^A-Za-z0\"]++|[A-Za-z]++(?![-+0]|_0)(?<![A-Fa-f]{8})"
 _NUMBERS, _SAFE_WORDS = (
-    re.compile(rf"(?:{_PLAIN})*+(?:(?P<it>{wanted})|[A-Za-z0]++|.|$)", re.ASCII) for wanted in (_NUMBER, safe.WORDS)
+    re.compile(rf"(?>(?:{_PLAIN})*)(?:(?P<it>{wanted})|[A-Za-z0]++|.|$)", re.ASCII) for wanted in (_NUMBER, safe.WORDS)
 )
 _DIGIT_IN_A_WORD = re.compile("0(?<=[A-Za-z_+(-]0)")  # Each safe word has one.
 _HEX_LETTERS = re.compile("[A-Fa-f][A-Fa-f]{7}")  # The one kind of number that has no digit.

@@ -9,23 +9,23 @@ from kernelproof.scrub.words import WORD
 # What a CI service, CTest, pytest, a launcher or our own console puts before a line.
 PREFIX = (
     r"(?:[^\t]{1,200}+\t[^\t]{1,200}+\t(?=\d{4}-|<redacted>))?[ \t]*+"
-    r"(?:\[?\d{4}-\d\d-\d\dT[\d:.]++Z\]? |<redacted>:? |\d{1,4}: |\[\w{1,16}\][: ]|[|>E] ++){0,5}+[ \t]*+"
+    r"(?>(?:\[?\d{4}-\d\d-\d\dT[\d:.]++Z\]? |<redacted>:? |\d{1,4}: |\[\w{1,16}\][: ]|[|>E] ++){0,5})[ \t]*+"
 )
 START = f"^{PREFIX}"
 
 GTEST_TAG = r"\[(?: RUN      |       OK |  FAILED  |  SKIPPED | DISABLED )\] "
 GTEST_NAME = rf"\d*+[A-Za-z_][{WORD}/-]*+\.[{WORD}/-]++"
 # Where pytest has shortened a text with `...`, what follows is no longer the name.
-_PARAMETERS = r"\[[^][.\r\n]*+(?:\]|(?:[^][.\r\n]++|\.(?!\.\.)|\[[^][\r\n]*+\]){1,499}+\])"
+_PARAMETERS = r"\[[^][.\r\n]*+(?:\]|(?>(?:[^][.\r\n]++|\.(?!\.\.)|\[[^][\r\n]*+\]){1,499})\])"
 PYTEST_VERDICT = "PASSED|FAILED|ERROR|SKIPPED|XFAIL|XPASS"
 _PATH = rf"(?:[A-Za-z_.]|\d{{1,3}}_)[{WORD}/.-]{{0,200}}+"
 PYTHON_FILE = rf"{_PATH}(?<=\.py)"
 _PYTEST_FILE = rf"{_PATH}(?:(?<=\.py)|(?<=\.yaml)|(?<=\.rst)|(?<=\.txt))"
 _PYTEST_NAME = rf"{_PYTEST_FILE}::[{WORD}:]++(?:{_PARAMETERS}|)(?:@[A-Za-z_]\w*+|)"  # `|)` is faster than `)?`.
 _CTEST_VERDICT = "failed|timeout|segfault|aborted|killed|illegal|numerical|run|skipped|disabled"
-_RUST_NAME = r"[A-Za-z_]\w*+(?:::\w++)*+"
+_RUST_NAME = r"[A-Za-z_]\w*+(?>(?:::\w++)*)"
 _OUR_LABEL = "FAILED|CRASHED|TIMEOUT|XPASSED|NOT-RUN|FLAKY|UNSUPPORTED|OOM|TRIAGE"
-PROBLEM_KEYS = r":[a-z]\w*+=[\w.+-]++(?:,[a-z]\w*+=[\w.+-]++)*+(?:#[\w/.+-]++)?"
+PROBLEM_KEYS = r":[a-z]\w*+=[\w.+-]++(?>(?:,[a-z]\w*+=[\w.+-]++)*)(?:#[\w/.+-]++)?"
 
 # Nearly every line of a test log has one of these, and the names are all that sets most lines apart.
 _IN_A_GTEST_LINE = re.compile(rf"({GTEST_TAG})({GTEST_NAME})(?=[ \r\n]|, where)".encode())
@@ -41,7 +41,7 @@ TESTS = Rules(
     (r"\.py(?!::)", rf"(?<![\w/.-]){PYTHON_FILE} [.FEsxX]++(?=$| )|ERROR (?:collecting )?{PYTHON_FILE}(?=$| )"),
     (
         "_$",
-        rf"{START}_++ (?:ERROR at \w++ of )?(?P<it>(?:\w++\.)*+test\w*+(?:{_PARAMETERS})?) _++$",
+        rf"{START}_++ (?:ERROR at \w++ of )?(?P<it>(?>(?:\w++\.)*)test\w*+(?:{_PARAMETERS})?) _++$",
     ),  # pytest's titles.
     ("#0", r"\bTest ++#\d++: \S++ \.*+(?:\*\*\*| ++|(?=Subprocess |Child ))[A-Za-z]++"),  # CTest.
     ("start", rf"{START}(?P<it>Start ++\d++: [A-Za-z_]\S*+)$"),

@@ -14,11 +14,11 @@ from kernelproof.scrub.words import MARK, Span
 MOST_COLUMNS = 200
 
 _START = re.compile(PREFIX.encode())
-_HEADER = re.compile(rb"(?:[A-Za-z][\w/()%-]*+, ?)++[A-Za-z][\w/()%-]*+ *")
+_HEADER = re.compile(rb"(?>(?:[A-Za-z][\w/()%-]*+, ?)+)[A-Za-z][\w/()%-]*+ *")
 _UNKNOWN_VALUE = rb'(?:"[^"]*+"|[^,"[]*+)'  # A bracket starts a gtest's line.
 
 _STRAY_FIELD = rf'(?:{SIZES.decode()}|[^,"=(){{}}[\]]*+)'
-_STRAY_ROW = re.compile(rf"{PREFIX}(?=[^ ,]*+,)(?P<row>{_STRAY_FIELD}(?:,(?! ){_STRAY_FIELD})++)")
+_STRAY_ROW = re.compile(rf"{PREFIX}(?=[^ ,]*+,)(?P<row>{_STRAY_FIELD}(?>(?:,(?! ){_STRAY_FIELD})+))")
 _FIELD = re.compile(rf"{SIZES.decode()}|[^,]++")
 _EVIDENT = re.compile(f"{SIZES.decode()}|{VERDICT.decode()}")
 _BARE_NUMBER = re.compile(r"(?:^|,)[-+.e]{0,2}\d[-+.e\d]*+(?:,|$)")

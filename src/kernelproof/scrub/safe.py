@@ -17,7 +17,7 @@ _ALONE = r"(?<![\w.])(?<!\d[,:])"  # Before a number that is no part of another,
 _END = (
     rf"(?![\w%]|[.,:]\d| {UNIT}| {_OTHER_UNIT})"  # and after it. With a unit it is a measurement, wherever it stands.
 )
-_WHOLE = r"(?:\d{1,3}(?:,\d{3})++|\d++)"
+_WHOLE = r"(?:\d{1,3}(?>(?:,\d{3})+)|\d++)"
 _COUNT = r"(?:\d{1,3},\d{3}|\d{1,6})"
 _SHARE = r"\([\d.]{1,6}%\)"
 _VALUE = r"(?:-?(?:\d[\d.]*+(?:e[-+]?\d++)?|Inf)|NaN)"
@@ -55,7 +55,7 @@ _EXIT_CODES = (
 
 _OUTCOMES = "passed failed skipped xfailed xpassed deselected selected crashed timeout flaky unsupported oom rerun"
 _OUTCOME = rf"(?:{_one_of(_OUTCOMES)}|not-run|warnings?|errors?(?: outside tests)?|subtests [a-z]++)"
-_SUMMARY = rf"{_COUNT} {_OUTCOME}(?:(?:,| /) {_COUNT} {_OUTCOME})*+"
+_SUMMARY = rf"{_COUNT} {_OUTCOME}(?>(?:(?:,| /) {_COUNT} {_OUTCOME})*)"
 PROGRESS = r"\[ *+(?:\d{1,3}%|\d{1,6}/\d{1,6})\]"
 _BUILD_STEPS = "Building Built Linking Generating Compiling Running Scanning Consolidate Performing Install Creating"
 _COUNTS = (
@@ -74,7 +74,7 @@ _COUNTS = (
     ("test tests", r"\[-{10}\] \d++ tests? from [A-Za-z_][\w/]*+"),
     ("passed", r"\d{1,3}% tests passed(?=,)"),
     ("items item", rf"\bcollected {_COUNT} items?\b|\[{_COUNT} items?\]"),
-    ("failures errors", r"(?<=FAILED )\((?:(?:failures|errors|skipped)=\d++(?:, )?)++\)"),
+    ("failures errors", r"(?<=FAILED )\((?>(?:(?:failures|errors|skipped)=\d++(?:, )?)+)\)"),
     ("testsuite testsuites", r'(?<= )(?:tests|failures|errors|skipped|disabled)="\d++"'),
     ("shard", rf"\bshard \d{{1,4}} of \d{{1,4}}{_END}"),
     (r"]$", rf"{START}(?:{PYTHON_FILE} )?[.FEsxXR]++ ++(?P<it>{PROGRESS})$"),
@@ -128,7 +128,7 @@ _BENCH_FLAGS = """-[mnkcHWyxpquvljg] --size[mnk] --ld[a-e] --stride_[a-e] --batc
 _SIZES = (
     (
         "matmul attention conv norm dtype have",
-        rf"(?:(?<![\w.]){_OPERATION}:|^  all have ){_PAIR}(?:,{_PAIR})*+(?:#[A-Za-z_][\w/.-]*+)?",
+        rf"(?:(?<![\w.]){_OPERATION}:|^  all have ){_PAIR}(?>(?:,{_PAIR})*)(?:#[A-Za-z_][\w/.-]*+)?",
     ),
     (
         r"\.py:\w",
@@ -143,11 +143,11 @@ _SIZES = (
     (
         "shape shapes size problem",
         r"(?:(?<![A-Za-z])(?i:shapes?|problem(?: sizes?)?)(?:[:=] ?| )|torch\.Size\()"
-        rf"(?:[(\[]\d++(?:(?:, ?\d++)++|,)[)\]]|\d++(?:x\d++)++{_END})",
+        rf"(?:[(\[]\d++(?:(?>(?:, ?\d++)+)|,)[)\]]|\d++(?>(?:x\d++)+){_END})",
     ),
     ("solution", rf"(?i)\bsolution[ _]index(?:[:=] ?| )\d++{_END}"),
     ("index", rf"(?:\b(?:with|wrong:|right:|variant) index=\d++{_END}|\bindex=\d++(?= is the kernel | Cijk_))"),
-    ("algo", rf"\balgo=\d++(?:,(?:tile|stages|split|reduction|swizzle|custom|cluster|inner)=\d++)*+{_END}"),
+    ("algo", rf"\balgo=\d++(?>(?:,(?:tile|stages|split|reduction|swizzle|custom|cluster|inner)=\d++)*){_END}"),
     ("seed", rf"(?:--seed |\bseed=|with a seed of |--gtest_random_seed=)\d++{_END}"),
     (
         "getparam",
@@ -160,14 +160,14 @@ _STEP = r"[A-Za-z_][\w.-]*+(?:\[\w++=[\w=,.+-]*+\])?"  # With the values of its 
 _OPERAND = r"[A-Za-z_]\w*+"
 # The size of an error, which a cause has measured.
 _MEASURED = r"(?:(?<=high by )|(?<=low by )|(?<= )(?=[-+.\de]++(?:% too| times)))[-+.\de]++"
-_UNMEASURED = rf"(?:(?!{_MEASURED}).)*+"
+_UNMEASURED = rf"(?>(?:(?!{_MEASURED}).)*)"
 _OUR_OWN = (
     # The labelled lines of a verdict that hold nothing but places and values of the problem.
     ("cause", rf"{START}(?<=  )(?P<it>cause   (?=\S){_UNMEASURED})"),
     ("cause", rf"{START}(?<=  )cause   \S.*{_MEASURED}(?P<it>.*+)"),  # What follows the last such size.
-    ("where", rf"{START}(?<=  )(?P<it>where   (?:[\w ,():-]|\.\.\.)++)$"),
+    ("where", rf"{START}(?<=  )(?P<it>where   (?>(?:[\w ,():-]|\.\.\.)+))$"),
     ("map", rf"{START}(?<=  )(?P<it>map     [.x#]++  \d++ \S++ \d++)(?=$|;)"),
-    ("repeats", rf"{START}(?<=  )(?P<it>repeats \d++(?:, \d++)*+)(?=$|, \.\.\.)"),
+    ("repeats", rf"{START}(?<=  )(?P<it>repeats \d++(?>(?:, \d++)*))(?=$|, \.\.\.)"),
     ("pass", r"\bin the special pass \(logits near -\d++ and \d++"),
     ("allowed", rf"\b\w++\[[\d, ]*+\] = {_VALUE}, allowed: (?:exactly {_VALUE}|{_VALUE} to {_VALUE}|NaN or Inf)"),
     ("sampled", rf"\(the worst of {_WHOLE} sampled\)"),
@@ -185,7 +185,7 @@ _OUR_OWN = (
     ("runs", rf"(?:fails(?: only in company)?:?(?: in)?|passes in) {_COUNT} of {_COUNT} runs(?: alone)?(?: {_SHARE})?"),
     ("bisecting", rf"\bbisecting {_COUNT} commits?\b"),
     ("load", rf"\bonly under load, in {_COUNT} of {_COUNT} calls, and in none\b"),
-    ("gave", rf"\bcalls on the same data gave {_WHOLE}(?:, {_WHOLE})*+ wrong values"),
+    ("gave", rf"\bcalls on the same data gave {_WHOLE}(?>(?:, {_WHOLE})*) wrong values"),
     (
         "differ",
         rf"{_ALONE}{_WHOLE} of {_WHOLE} values(?: of {_OPERAND})? differ in their bits"
@@ -212,32 +212,35 @@ _OUR_OWN = (
     ("needs", rf"\bit needs {_STEP}, which did not pass"),
 )
 
-_SHAPE = r"\((?:\d++(?:, \d++)*+,?)?\)"
+_SHAPE = r"\((?:\d++(?>(?:, \d++)*),?)?\)"
 _TENSOR = r"(?:b?f\d\d|f8e\dm\d(?:fnuz)?|e8m0|[iu]\d\d?|bool)\[[\d,]*+\]"
 _PART = r"(?:\d[\d.]{0,5}%|\d\.\de-\d\d|over \d{3}%|all)"  # It follows from the problem, and measures no kernel.
 _OF_BOUND = (
-    rf"\d of \d\d values would show a relative error of {_PART} in {_OPERAND}(?:, {_PART} in {_OPERAND})*+"
+    rf"\d of \d\d values would show a relative error of {_PART} in {_OPERAND}(?>(?:, {_PART} in {_OPERAND})*)"
     rf"|(?:ties leave|any value will do for) {_PART} of {_OPERAND}|{_OPERAND} may come in any order"
 )
 _DEFINED = (
-    ("estimated", rf"(?<=estimated; )(?:(?:{_OF_BOUND})[a-z ]*+(?:; |$))++"),
+    ("estimated", rf"(?<=estimated; )(?>(?:(?:{_OF_BOUND})[a-z ]*+(?:; |$))+)"),
     ("repeat", rf"\bin {_OPERAND}, {_WHOLE} indexes repeat another\b"),
     ("allocated", rf"\babout {_WHOLE} elements? (?:past the end|before the start) of a tensor\b"),
-    ("returned", rf"\breturned {_COUNT} new values, where the reference has: {_OPERAND}(?:, {_OPERAND})*+"),
+    (
+        r"0\x20new\x20values",
+        rf"\breturned {_COUNT} new values, where the reference has: {_OPERAND}(?>(?:, {_OPERAND})*)",
+    ),
     ("reference", rf"\bkernel's [\w.]++ has the shape {_SHAPE}, and the reference's {_SHAPE}"),
     ("reference", r"\bno parameter for the reference's [\w.]++(?=, of the shape)"),
     (r"0\x20has\x20no\b", rf"\bkernel's {_OPERAND} has no gradient"),
-    ("also", rf"{START}(?<=  )also    wrong values in (?P<it>{_OPERAND}(?:, {_OPERAND})*+)$"),
+    ("also", rf"{START}(?<=  )also    wrong values in (?P<it>{_OPERAND}(?>(?:, {_OPERAND})*))$"),
     (
         "example",
-        rf"\b(?:tried in|the values of) {_OPERAND}(?:, {_OPERAND})*+"
+        rf"\b(?:tried in|the values of) {_OPERAND}(?>(?:, {_OPERAND})*)"
         r"(?=: (?:to try other values, )?give a domain|; |, since| were varied)",
     ),
-    ("unchecked", rf"\b{_OPERAND}(?:, {_OPERAND})*+ went UNCHECKED"),
-    (r"\]\)", rf"(?<=\w)\({_TENSOR}(?:, {_TENSOR})*+\)"),  # The arguments of `assert_matches`.
-    ("rerun", rf"{START}(?<=  )rerun   kernelproof\.check\(.*?(?P<it>\.at\((?:\w++=(?:\d++|\"\w++\")(?:, )?)*+\))"),
-    ("block", rf"(?<=[( ])BLOCK(?:_[A-Z]++)*+=\d++{_END}"),  # An autotune config.
-    ("would", rf"(?:zeros|a negated result) (?P<it>\({_COUNT} of {_COUNT} calls\))(?=[,;])"),
+    ("unchecked", rf"\b{_OPERAND}(?>(?:, {_OPERAND})*) went UNCHECKED"),
+    (r"\]\)", rf"(?<=\w)\({_TENSOR}(?>(?:, {_TENSOR})*)\)"),  # The arguments of `assert_matches`.
+    ("rerun", rf"{START}(?<=  )rerun   kernelproof\.check\(.*?(?P<it>\.at\((?>(?:\w++=(?:\d++|\"\w++\")(?:, )?)*)\))"),
+    ("block", rf"(?<=[( ])BLOCK(?>(?:_[A-Z]++)*)=\d++{_END}"),  # An autotune config.
+    (r"0\x20calls\b", rf"(?:zeros|a negated result) (?P<it>\({_COUNT} of {_COUNT} calls\))(?=[,;])"),
     ("assertions", rf"{START}{_COUNT} of {_COUNT} assertions would pass\b"),
 )
 
@@ -248,10 +251,10 @@ WORDS = r"""(?x:(?=[A-Za-z])(?<![A-Za-z\d])(?:
         gfx\d\d?(?:-\d)?-generic | gfx\d{2,3}[\da-f]? | (?:sm|compute)_\d{2,3}[af]?
         | (?i: (?:(?:mx|nv)?(?:b?fp?|b?float)|[tx]f|u?int|[iu]|complex) (?P<width>\d\d?) )?
           (?:e\dm\d (?:fn)? (?:uz|u)?)?
-        | MT\d++x\d++(?:x\d++)? | MI\d++x\d++(?:x\d++)*+
+        | MT\d++x\d++(?:x\d++)? | MI\d++x\d++(?>(?:x\d++)*)
         | x\d\d_\d\d | (?:amd|arm|aarch|lib)\d\d | c\+\+\d\d | (?:py|cp|python|pip)\d{1,3} | gw\d++ | (?<=-)O\d
         | (?i:utf-?\d\d?) | sha\d{1,3} | md\d | (?:conv|[Cc]onv|[Pp]ool|[Nn]orm)\dd | [Ll]\d
     )(?<=[A-Za-z\d])(?![A-Za-z\d%]|\.\d)
-    | "\(\d++(?:,[ ]?\d++)*+\)"  # The sizes in a row of Tensile's.
+    | "\(\d++(?>(?:,[ ]?\d++)*)\)"  # The sizes in a row of Tensile's.
 )"""
 TYPE_WIDTHS = frozenset({b"4", b"6", b"8", b"16", b"32", b"64"})

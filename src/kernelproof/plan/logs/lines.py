@@ -10,7 +10,7 @@ _COLOUR = re.compile(r"\x1b\[[0-9;]*[A-Za-z]")
 _PREFIXES = re.compile(
     r"""
     (?:[^\t]*+\t[^\t]*+\t(?=\d{4}-\d\d-\d\dT))?               # The job and the step, from `gh run view --log`.
-    (?:[ \t]*+(?:
+    (?>(?:[ \t]*+(?:
         (?:\d{4}-\d\d-\d\d[T ])?\d\d:\d\d:\d\d(?:[.,]\d++)?(?:Z|[+-]\d\d:?\d\d)?(?![,;\d])
       | \[(?!rocblaslt_|LogCmd)[^\[\]]*+\](?!\#)(?:<\w+>)?:?  # A rank or a time, but no prompt and no library's mark.
       | \(\w++\ pid=\d++[^()]*+\)                             # Ray and vLLM.
@@ -18,7 +18,7 @@ _PREFIXES = re.compile(
       | \#\d++\ \d++\.\d++(?=\ )                              # docker build.
       | [\w.-]++\ ++\|(?=\ )                                  # docker compose.
       | \++(?=\ )                                             # bash -x.
-    )\ ?)++
+    )\ ?)+)
     """,
     re.VERBOSE,
 )
