@@ -37,7 +37,7 @@ def commands(pattern, pages=PAGES):
 @pytest.mark.parametrize("code", blocks("python"), ids=lambda code: code.split()[-1][:30])
 @pytest.mark.slow
 def test_python_examples(code, tmp_path):
-    if "import torch" in code:
+    if "import torch" in code or "kernelproof.define(" in code:
         pytest.importorskip("torch")
     (tmp_path / "test_example.py").write_text(code)
     if "import torch" in code and "def test_" not in code:  # A process of its own would spend seconds on that import.
