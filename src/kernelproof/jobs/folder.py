@@ -64,8 +64,7 @@ def supersede_last_run(name: str | None) -> None:
     if job_file.suffix not in _YAML and any(job_file.with_suffix(suffix).exists() for suffix in _YAML):
         return
     job = JobRecord(name="", steps=[StepRecord(_START, Conclusion.FAILURE, _NOT_STARTED, [_START])])
-    started = started_now()
-    header = RunHeader(started=started, target=None, versions={}, seed=0, plan_digest="", suites=[], job=job)
+    header = RunHeader(started=started_now(), target=None, versions={}, seed=0, plan_digest="", suites=[], job=job)
     plan = {_START: [STEP]}
     with contextlib.closing(Journal(folder)) as journal:
         journal.write(Run(describing(header, plan), plan, [Result(_START, STEP, Outcome.NOT_RUN, _NOT_STARTED)], []))

@@ -71,7 +71,7 @@ class Caller:
         return self.lacking(self._problem.needed_arguments)
 
     def lacking(self, names: Sequence[str]) -> list[str]:
-        """Those of some arguments that the signature has no parameter for."""
+        """Return the names for which the kernel has no parameter. A kernel with `**keywords` lacks none."""
         return [] if self._takes_any else [name for name in names if name not in self._parameters]
 
     def unclaimed(self) -> str | None:
@@ -146,7 +146,7 @@ class Caller:
         ]
         call = ", ".join([*positional, *(f"{name}=" for name in keywords)])
         parts = [f"the signature does not fit the call kernel({call})"]
-        if lacking := [name for name in keywords if name not in self._parameters and not self._takes_any]:
+        if lacking := self.lacking(keywords):
             parts.append(f"it has no parameter named {_quoted(lacking)}")
         if unset:
             parts.append(f"nothing is passed for {_quoted(unset)}")

@@ -44,7 +44,10 @@ def _needed_fields(problem: Problem) -> dict[str, str]:
 
 
 def _from_fields(problem: Problem, fields: Mapping[str, str]) -> Problem:
-    """Without the key that selects it, a special kind of problem becomes a plain one, as a matmul without groups."""
+    """Build a problem of the same operation from other fields.
+
+    The fields choose its kind anew, so a grouped matmul becomes a plain one if they leave out `groups`.
+    """
     if problem.op.has_torch_reference:
         return problem.from_fields(fields)
     return REGISTRY[problem.name].problem(fields)
