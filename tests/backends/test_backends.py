@@ -13,7 +13,7 @@ from support import EXAMPLES, by_id, journal
 
 import kernelproof
 from kernelproof.devices.buffer import Buffer
-from kernelproof.ops import parse_problem
+from kernelproof.ops import REGISTRY, parse_problem
 from kernelproof.verify.bound_backend import BoundBackend
 from kernelproof.verify.options import Options
 
@@ -153,6 +153,15 @@ def test_a_compiler_that_is_wrong_only_with_dynamic_shapes_fails(register):
     assert verdict.reason.startswith("with dynamic, ")
     assert "dynamic=True" in verdict.cause
     assert "--variant dynamic" in verdict.reproducer
+
+
+@pytest.mark.torch
+@compiles
+@pytest.mark.parametrize("name", ["attention", "conv", "layer_norm"])
+def test_an_operation_names_the_operators_that_may_not_be_left_to_eager(register, name):
+    verdict = check(register(lambda graph, examples: graph.forward), f"{name}:{REGISTRY[name].probe}")
+    assert verdict.outcome == "unsupported"
+    assert name in verdict.reason
 
 
 @pytest.mark.torch

@@ -19,6 +19,7 @@ from kernelproof.ops.suite_parts import Suite
 Kernel = Callable[..., object]
 GRAD = "grad"  # The input of a backward problem that holds the gradient of the output.
 ANY_VALUE = (-math.inf, math.inf)
+MATMUL_OPERATORS = r"\w*mm(_\w+)?|matmul"  # Of ATen. A compiler may lower other operations to them too.
 _DECLARED_VALUES = {"infinities": "keep", "subnormals": "flush", "rounding": "truncate", "stream": "default"}
 
 
@@ -64,6 +65,9 @@ class Op:
     samples: Lazy
     # (problem, on_gpu) gives the `TorchCall` that the torch backends make, or raises Unsupported.
     torch_call: Lazy
+    # A regular expression for the ATen operators that do the main work, without `aten::` and a leading underscore. A
+    # compiler may leave the small steps around those to eager PyTorch. By default it must compile every step.
+    main_operators: str = ""
     # (problem) gives a correct kernel in NumPy, which shares no code with the reference.
     numpy_kernel: Lazy | None = None
     # () gives kernels with a planted fault, and correct ones as controls, for `selftest`.

@@ -20,12 +20,6 @@ from kernelproof.ops.variant import Variant
 
 _ONLY_DYNAMIC = "it passes for fixed sizes, and fails only when it is compiled with dynamic=True"
 _MOST_VARIANTS = 1024  # Dynamo counts each as a recompilation of one function.
-# In these operations one operator does the main work, and a compiler may leave the small steps around it to eager
-# PyTorch. In any other operation, it must compile every step that computes.
-_WITH_A_MAIN_OPERATOR = ("matmul", "attention", "conv", "layer_norm", "group_norm", "batch_norm", "rms_norm")
-_MAIN_OPERATOR = re.compile(
-    r"aten::_?(\w*mm(_\w+)?|matmul|convolution\w*|\w*attention\w*|\w*(layer|group|batch|rms)_norm\w*)"
-)
 _GLUE = re.compile(
     r"_?(new_)?(empty|zero|ones|full|fill|copy|clone|to|set|resize|result_type|item|local_scalar|unsafe_view)(s?(_\w*)?)"
 )
@@ -175,8 +169,8 @@ class _Candidates(_Compiled):
 
 
 def _must_be_compiled(event: str, op: Op) -> bool:
-    if op.name in _WITH_A_MAIN_OPERATOR and not op.has_torch_reference:
-        return bool(_MAIN_OPERATOR.fullmatch(event))
+    if op.main_operators:
+        return bool(re.fullmatch(f"aten::_?({op.main_operators})", event))
     return _computes(event)
 
 

@@ -13,6 +13,7 @@ ATTENTION = Op(
     Schema.of(Attention, keys_advice("attention")),
     samples=Lazy(f"{__name__}.samples:samples"),
     torch_call=Lazy(f"{__name__}.torch_call:torch_call"),
+    main_operators=SERVING.main_operators,
     numpy_kernel=Lazy(f"{__name__}.numpy_kernel:kernel"),
     mutants=Lazy(f"{__name__}.mutants:mutants"),
     hints=Lazy(f"{__name__}.hints:hints"),

@@ -1,6 +1,6 @@
 """Convolutions in one to three dimensions, plain or transposed, forward and backward."""
 
-from kernelproof.ops.base import Lazy, Op
+from kernelproof.ops.base import MATMUL_OPERATORS, Lazy, Op
 from kernelproof.ops.conv.problem import Conv
 from kernelproof.ops.conv.suites import SUITES
 from kernelproof.ops.layers import keys_advice
@@ -12,6 +12,7 @@ CONV = Op(
     Schema.of(Conv, keys_advice("conv")),
     samples=Lazy(f"{__name__}.samples:samples"),
     torch_call=Lazy(f"{__name__}.torch_call:torch_call"),
+    main_operators=rf"convolution\w*|{MATMUL_OPERATORS}",
     numpy_kernel=Lazy(f"{__name__}.numpy_kernel:kernel"),
     mutants=Lazy(f"{__name__}.mutants:mutants"),
     hints=Lazy(f"{__name__}.hints:hints"),

@@ -1,6 +1,6 @@
 """Several matmuls in one call. Their ids are a matmul's, with the key `groups`."""
 
-from kernelproof.ops.base import Lazy, Op
+from kernelproof.ops.base import MATMUL_OPERATORS, Lazy, Op
 from kernelproof.ops.grouped_matmul.problem import GroupedMatmul
 from kernelproof.ops.grouped_matmul.suites import SUITES
 from kernelproof.ops.layers import keys_advice
@@ -12,6 +12,7 @@ GROUPED_MATMUL = Op(
     Schema.of(GroupedMatmul, keys_advice("matmul")),
     samples=Lazy(f"{__name__}.samples:samples"),
     torch_call=Lazy(f"{__name__}.torch_call:torch_call"),
+    main_operators=MATMUL_OPERATORS,
     torch_reference=Lazy(f"{__name__}.torch_call:reference"),
     numpy_kernel=Lazy(f"{__name__}.numpy_kernel:kernel"),
     mutants=Lazy(f"{__name__}.mutants:mutants"),

@@ -1,6 +1,6 @@
 """Matrix multiplication, with scales and epilogues."""
 
-from kernelproof.ops.base import Lazy, Op
+from kernelproof.ops.base import MATMUL_OPERATORS, Lazy, Op
 from kernelproof.ops.grouped_matmul import GROUPED_MATMUL
 from kernelproof.ops.matmul.problem import Matmul
 from kernelproof.ops.matmul.suites import SUITES
@@ -13,6 +13,7 @@ MATMUL = Op(
     Schema.of(Matmul, "a matmul needs m, n and k, as in m=128,n=128,k=128"),
     samples=Lazy(f"{__name__}.samples:samples"),
     torch_call=Lazy(f"{__name__}.torch_call:torch_call"),
+    main_operators=MATMUL_OPERATORS,
     torch_reference=Lazy(f"{__name__}.torch_call:reference"),
     numpy_kernel=Lazy(f"{__name__}.numpy_kernel:kernel"),
     mutants=Lazy(f"{__name__}.mutants:mutants"),

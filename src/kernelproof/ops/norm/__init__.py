@@ -17,6 +17,7 @@ def _norm(name: str, problem_class: type[Norm], cases: Mapping[str, Suite], free
         Schema.of(problem_class, keys_advice(name), problem_class.leading_keys),
         samples=Lazy(f"{__name__}.samples:samples"),
         torch_call=Lazy(f"{__name__}.torch_call:{name}"),
+        main_operators=r"\w*(layer|group|batch|rms)_norm\w*",
         numpy_kernel=Lazy(f"{__name__}.numpy_kernel:kernel"),
         mutants=Lazy(f"{__name__}.mutants:mutants"),
         hints=Lazy(f"{__name__}.hints:hints"),

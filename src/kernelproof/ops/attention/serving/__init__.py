@@ -2,7 +2,7 @@
 
 from kernelproof.ops.attention.serving.problem import SCHEMA, Serving
 from kernelproof.ops.attention.serving.suites import SUITES
-from kernelproof.ops.base import Lazy, Op
+from kernelproof.ops.base import MATMUL_OPERATORS, Lazy, Op
 
 SERVING = Op(
     "attention",
@@ -10,6 +10,7 @@ SERVING = Op(
     SCHEMA,
     samples=Lazy(f"{__name__}.samples:samples"),
     torch_call=Lazy(f"{__name__}.torch_call:torch_call"),
+    main_operators=rf"\w*attention\w*|{MATMUL_OPERATORS}",
     torch_reference=Lazy(f"{__name__}.torch_call:reference"),
     numpy_kernel=Lazy(f"{__name__}.numpy_kernel:kernel"),
     explain=Lazy(f"{__name__}.causes:explain"),
