@@ -115,6 +115,19 @@ def test_our_triton_matmul_passes_with_every_config(cli):
     assert cli("run", *cases, "--backend", "triton").stdout.startswith("3 passed")
 
 
+@pytest.mark.gpu
+@compiles
+def test_a_type_that_triton_lacks_for_the_chip_is_no_fault_of_inductors():
+    import torch
+
+    if torch.version.hip:
+        pytest.skip("Triton has the FNUZ types for AMD's chips")
+    problem = parse_problem("quantize:rows=16,cols=256,dtype=f16,out=f8e4m3fnuz,scale=1x64")
+    verdict = BoundBackend.choose("torch-compile", "cuda", None).check(problem, Options())
+    assert verdict.outcome == "unsupported"
+    assert verdict.reason.startswith("Triton has no type")
+
+
 @pytest.mark.torch
 @compiles
 def test_a_compiler_is_checked_and_a_fall_back_to_eager_is_no_pass(register):

@@ -242,6 +242,13 @@ def test_flex_attention_passes_with_every_key():
 
 
 @pytest.mark.torch
+def test_flex_attention_is_not_given_a_cache_whose_copies_would_fill_a_gpu():
+    problem = parse_problem("attention:batch=2401,heads=16,kv_heads=8,len=1,kv_len=4096,dim=128,dtype=bf16,page=16")
+    with pytest.raises(kernelproof.Unsupported, match=r"a copy of over 2\^33 elements of K"):
+        problem.op.torch_call(problem, True)
+
+
+@pytest.mark.torch
 def test_flash_attention_is_unsupported_on_a_cpu_and_its_call_fits_the_operator():
     import torch
 

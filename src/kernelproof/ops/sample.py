@@ -109,7 +109,8 @@ class Sample:
         self.thorough: Callable[[], Sample] | None = (
             None  # The same call with its final bounds, if these are quick ones.
         )
-        self.counts_as_proof = call.kind is not Pass.SPECIAL  # That the check could have failed.
+        # A special call is no proof that the check could have failed, except for these outputs.
+        self.ordinarily_zero: Collection[str] = ()
         self._build, self._keys = build, 0
         self._identities: dict[int, Array] = {}  # The maps that change nothing, and that views do without.
         self._folded_maps: FoldedMaps = {}

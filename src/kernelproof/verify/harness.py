@@ -140,7 +140,9 @@ class Harness:
         return call.kind is Pass.EXACT
 
     def _to_be_proven_by(self, sample: Sample) -> Collection[str]:
-        return self._unproven if sample.counts_as_proof else ()
+        if sample.call.kind is Pass.SPECIAL:
+            return self._unproven.intersection(sample.ordinarily_zero)
+        return self._unproven
 
     def _is_anything_wrong(self, found: set[Hashable]) -> bool:
         for name in list(self._unproven):

@@ -94,6 +94,25 @@ def test_values_get_both_signs_unless_the_reference_needs_otherwise():
     assert (bool((a.abs() <= 1).all()), bool((decay <= 0).all())) == (True, True)
 
 
+def test_special_values_do_not_prove_an_output_whose_ordinary_bound_is_too_wide():
+    def reference(x):
+        return (x + 1000) - 1000
+
+    problem = kernelproof.define(reference, example=(torch.randn(9, 40).bfloat16(),))
+    assert "inconclusive" in check(reference, problem).reason
+
+
+def test_special_values_prove_an_output_that_is_ordinarily_zero():
+    def reference(x):
+        return (x - 50).relu()
+
+    problem = kernelproof.define(reference, example=(torch.randn(9, 40),))
+    verdict = check(reference, problem)
+    assert verdict.passed
+    assert "for ordinary inputs, every finite value of out is zero" in str(verdict)
+    assert "values are wrong" in check(lambda x: torch.zeros_like(x), problem).reason
+
+
 def test_a_tensor_with_no_axes_gets_both_signs_too():
     assert_correct(torch.relu, kernelproof.define(torch.relu, example=(torch.tensor(-8.0),)))
 

@@ -20,6 +20,7 @@ from kernelproof.ops.variant import Variant
 
 _ONLY_DYNAMIC = "it passes for fixed sizes, and fails only when it is compiled with dynamic=True"
 _MOST_VARIANTS = 1024  # Dynamo counts each as a recompilation of one function.
+_TYPE_THAT_THE_CHIP_LACKS = re.compile(r"type (\w+) not supported in this architecture")  # As FNUZ on NVIDIA's.
 _GLUE = re.compile(
     r"_?(new_)?(empty|zero|ones|full|fill|copy|clone|to|set|resize|result_type|item|local_scalar|unsafe_view)(s?(_\w*)?)"
 )
@@ -79,7 +80,9 @@ class _Compiled:
                 torch.autograd.profiler.profile(enabled=self._is_foreign and before == 1) as profile,
             ):
                 found = self._kernel(*operands, grad=grad, **keywords)
-        except Exception:
+        except Exception as error:
+            if lacking := _TYPE_THAT_THE_CHIP_LACKS.search(str(error)):
+                raise Unsupported(f"Triton has no type {lacking[1]} for this chip") from error
             # What eager refuses too is no fault of the compiler's.
             with contextlib.suppress(RuntimeError):
                 kernel_of(self._problem, self._call, self._on_gpu)(*operands, grad=grad, **keywords)

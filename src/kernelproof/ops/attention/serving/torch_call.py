@@ -8,6 +8,7 @@ from kernelproof.ops.torch_call import Allowed, Forward, Quoted, TorchCall
 
 _IMPLEMENTATIONS = ("flash", "efficient", "cudnn", "math")
 _MOST_LOGITS = 2**29  # Unless it is compiled, flex attention holds them all, several times over.
+_MOST_GATHERED = 2**33  # Elements of K, which is copied for each sequence, and again in f32 for each head.
 _FLASH_PAGE, _FLASH_DIM, _FLASH_ALIGNMENT = 256, 256, 8
 
 
@@ -19,6 +20,8 @@ def torch_call(problem: Serving, on_gpu: bool) -> TorchCall:
     refusals["flash"] = f"torch's flash attention {reason}"
     if problem.batch * problem.heads * problem.len * problem.kv_len > _MOST_LOGITS:
         raise Unsupported(f"{refusals['flash']}, and flex attention would hold over 2^29 logits")
+    if problem.batch * problem.kv_heads * problem.kv_len * problem.dim > _MOST_GATHERED:
+        raise Unsupported(f"{refusals['flash']}, and flex attention would need a copy of over 2^33 elements of K")
     on_cpu = "" if on_gpu else "inductor compiles this call of flex attention only for a GPU"
     return TorchCall(
         _padded(problem, uses_flex=True), Allowed(tf32=problem.tf32), refusals=refusals, inductor_refusal=on_cpu

@@ -113,6 +113,9 @@ class Calls:
             lambda xp, is_sparse: Solver(problem, sparse_sizes if is_sparse else sizes, xp, sampling)
         )
         self._slow_path, self._is_provisional, self._is_slow_on_host = "", False, False
+        # What an example calls ordinary may all give zeros, as a ReLU does after a large bias, or a test of equality.
+        # Only special values can prove such an output. They must not hide a bound that is too wide for ordinary ones.
+        self._ordinarily_zero: list[str] | None = None
         if xp is not HOST and problem.signature.why_only_on_host:
             self._move_to_host(problem.signature.why_only_on_host)
         if self._xp is HOST:
@@ -126,6 +129,8 @@ class Calls:
             solution = self._solver_on(xp, is_sparse).solution(distribution, draw, is_thorough=is_thorough)
             self._is_provisional = solution.is_provisional
             self._is_slow_on_host |= solution.is_slow_on_host
+            if self._ordinarily_zero is None and self._problem.definition.example is not None:
+                self._ordinarily_zero = _outputs_of_zeros(solution)
             solution = solution if xp is sample.xp else solution.on_host(xp)
             axes, pooled = (self._sparse_axes, self._sparse_pools) if is_sparse else (self.axes, self._pools)
             _Expansion(self._problem, axes, pooled, solution, sample).build()
@@ -140,10 +145,7 @@ class Calls:
             self._move_to_host(f"on the GPU, {why}")
             return self.sample(distribution, draw, number, is_thorough=is_thorough)
         sample.slow_path = self._slow_path
-        # What an example calls ordinary may all give zeros, as a ReLU does after a large bias, or a test of equality.
-        # But where an open order leaves ordinary values unchecked, a few special rows that all tie prove nothing.
-        if self._problem.definition.example is not None and not self._problem.signature.open_order:
-            sample.counts_as_proof = True
+        sample.ordinarily_zero = self._ordinarily_zero or ()
         if self._is_provisional:
             sample.thorough = functools.cache(lambda: self.sample(distribution, draw, number, is_thorough=True))
         return sample
@@ -165,6 +167,10 @@ class Calls:
 
     def _move_to_host(self, why: str) -> None:
         self._xp, self._slow_path = HOST, f"{self._problem.name} is solved on the CPU, since {why}"
+
+
+def _outputs_of_zeros(solution: Solution) -> list[str]:
+    return [name for name, each in solution.estimates.items() if not ((each.reference != 0) | each.undefined).any()]
 
 
 def _pool_axes(problem: Defined, sizes: Mapping[str, int]) -> dict[str, pools.PoolAxis]:

@@ -24,7 +24,10 @@ def describe_bound(xp: Arrays, problem: Defined, estimates: Mapping[str, Estimat
             unchecked.append(f"{spec.name} may come in any order")
             continue
         if not spec.format.is_integer:
-            caught.append(f"{_rounded_up(_smallest_caught(xp, estimate, spec.format))} in {spec.name}")
+            if (smallest := _smallest_caught(xp, estimate, spec.format)) is None:
+                unchecked.append(f"for ordinary inputs, every finite value of {spec.name} is zero")
+            else:
+                caught.append(f"{_rounded_up(smallest)} in {spec.name}")
         assert estimate.undefined is not None
         if spec.name in ranked and (share := int((estimate.bound > 0).sum()) / math.prod(estimate.bound.shape)):
             how = "a choice among the tied values" if spec.name in picks else "free"
@@ -40,13 +43,13 @@ def describe_bound(xp: Arrays, problem: Defined, estimates: Mapping[str, Estimat
     return "; ".join(parts)
 
 
-def _smallest_caught(xp: Arrays, estimate: Estimate, fmt: Format) -> float:
-    """The relative error that would show in nine of ten values that are finite and not zero."""
+def _smallest_caught(xp: Arrays, estimate: Estimate, fmt: Format) -> float | None:
+    """The relative error that would show in nine of ten values that are finite and not zero, if there are any."""
     shares = as_tensor(_shown_share(xp, estimate, fmt=fmt)).reshape(-1)
     shares = shares[:: len(shares) // _MOST_RANKED | 1]
     count = int((~shares.isnan()).sum())
     if not count:
-        return math.inf
+        return None
     rank = math.ceil(0.9 * (count - 1))  # NaN sorts last.
     return float(shares.kthvalue(rank + 1).values if shares.is_cpu else torch.sort(shares).values[rank])
 
