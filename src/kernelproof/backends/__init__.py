@@ -7,12 +7,12 @@ from types import ModuleType
 
 from kernelproof.backends.base import Backend
 from kernelproof.errors import Unsupported, import_needing, unknown
+from kernelproof.ops.attention import SDPA_BACKENDS
 from kernelproof.ops.base import Problem
 from kernelproof.ops.domains import Hint
 from kernelproof.ops.variant import Variant
 from kernelproof.targets.detect import has_gpu_driver
 
-_ATTENTION = ("flash", "efficient", "cudnn", "math")
 _BLAS_LIBRARIES = {
     "cublaslt": "blaslt.cublas_backend",
     "hipblaslt": "blaslt.hip_backend",
@@ -21,7 +21,7 @@ _BLAS_LIBRARIES = {
 _NAMES = (
     "numpy",
     "torch",
-    *(f"torch:{name}" for name in _ATTENTION),
+    *(f"torch:{name}" for name in SDPA_BACKENDS),
     "torch-compile",
     "torch-autotune",
     "triton",

@@ -15,6 +15,9 @@ from kernelproof.ops.key_values import MOST_ELEMENTS, Views, accepts, listed, pa
 from kernelproof.ops.schema import Key, Values, same_as
 
 VIEW_WORDS = ("step", "reversed", "transposed", "broadcast")
+# For each value of a matmul's `layout`, the axes of A and of B in memory, outermost first.
+A_ORDERS = {"nn": "mk", "nt": "mk", "tn": "km", "tt": "km"}
+B_ORDERS = {"nn": "kn", "nt": "nk", "tn": "kn", "tt": "nk"}
 _REORDERINGS = ((), ("transposed",), ("reversed",), ("reversed", "transposed"))  # The simplest comes first.
 # What an id needs for an optional operand, to tell a user who places one that is absent.
 _HOW_TO_GET = {

@@ -9,8 +9,9 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from kernelproof.backends.pytorch.switches import ATTENTION, switched
+from kernelproof.backends.pytorch.switches import switched
 from kernelproof.errors import Unsupported
+from kernelproof.ops.attention import SDPA_BACKENDS
 from kernelproof.ops.base import GRAD, Kernel, Problem
 from kernelproof.ops.torch_call import Forward, OwnKernel, Tensors, TorchCall
 from kernelproof.ops.variant import Variant
@@ -46,7 +47,7 @@ def variant_for(problem: Problem, on_gpu: bool, *, attention: str = "") -> Varia
     if not call.chooses_attention or attention:
         kind = _KernelWithOut if call.writes_out else TorchKernel
         return Variant(kind(problem, call, on_gpu, attention=attention))
-    first, *others = (Variant(TorchKernel(problem, call, on_gpu, attention=name), name) for name in ATTENTION)
+    first, *others = (Variant(TorchKernel(problem, call, on_gpu, attention=name), name) for name in SDPA_BACKENDS)
     return Variant(first.kernel, discover=lambda most: (first.name, others))
 
 

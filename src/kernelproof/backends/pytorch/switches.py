@@ -9,15 +9,8 @@ from typing import Any
 import torch
 from torch.nn.attention import SDPBackend, sdpa_kernel
 
+from kernelproof.ops.attention import SDPA_BACKENDS
 from kernelproof.ops.torch_call import Allowed
-
-ATTENTION = {
-    "flash": "FLASH_ATTENTION",
-    "efficient": "EFFICIENT_ATTENTION",
-    "cudnn": "CUDNN_ATTENTION",
-    "math": "MATH",
-}
-
 
 # Since torch 2.9 each `allow_tf32` has newer twins, and reading it raises while they disagree with it.
 _TF32_TWINS = {
@@ -71,7 +64,7 @@ def switched(allowed: Allowed, *, on_gpu: bool, attention: str = "") -> Iterator
             restore.callback(setattr, owner, name, getattr(owner, name))
             setattr(owner, name, value)
         if attention:
-            restore.enter_context(sdpa_kernel(getattr(SDPBackend, ATTENTION[attention])))
+            restore.enter_context(sdpa_kernel(getattr(SDPBackend, SDPA_BACKENDS[attention])))
         yield
 
 

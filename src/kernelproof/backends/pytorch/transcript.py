@@ -10,8 +10,9 @@ from torch.nn.attention.bias import CausalBias
 from torch.overrides import TorchFunctionMode, resolve_name
 
 from kernelproof.backends.base import DYNAMIC
-from kernelproof.backends.pytorch.switches import ATTENTION, environment_for, switches_for
+from kernelproof.backends.pytorch.switches import environment_for, switches_for
 from kernelproof.errors import Unsupported
+from kernelproof.ops.attention import SDPA_BACKENDS
 from kernelproof.ops.base import GRAD, Problem
 from kernelproof.ops.torch_call import Forward, Quoted, TorchCall
 
@@ -61,8 +62,8 @@ def _function(
     wanted, inner = problem.differentiated, [each for each in names if each != GRAD]
     result = "out" if wanted else output
     lines = _quoted(forward, inner, result) if isinstance(forward, Quoted) else _recorded(forward, inner, result)
-    if attention in ATTENTION:
-        context = f"with torch.nn.attention.sdpa_kernel(torch.nn.attention.SDPBackend.{ATTENTION[attention]}):"
+    if attention in SDPA_BACKENDS:
+        context = f"with torch.nn.attention.sdpa_kernel(torch.nn.attention.SDPBackend.{SDPA_BACKENDS[attention]}):"
         lines = [context, *(f"    {line}" for line in lines)]
     head = [
         *(f"@{each}" for each in decorators),

@@ -7,6 +7,14 @@ from kernelproof.ops.base import Lazy, Op
 from kernelproof.ops.layers import keys_advice
 from kernelproof.ops.schema import Schema
 
+# The implementations of torch's `scaled_dot_product_attention`: our name for each, and its name in `SDPBackend`.
+SDPA_BACKENDS = {
+    "flash": "FLASH_ATTENTION",
+    "efficient": "EFFICIENT_ATTENTION",
+    "cudnn": "CUDNN_ATTENTION",
+    "math": "MATH",
+}
+
 ATTENTION = Op(
     "attention",
     Attention,

@@ -17,15 +17,13 @@ from kernelproof.ops.key_values import (
     parse_wide_format,
 )
 from kernelproof.ops.layers import ACCUMULATOR
-from kernelproof.ops.placement import Form, Placed
+from kernelproof.ops.placement import A_ORDERS, B_ORDERS, Form, Placed
 from kernelproof.ops.schema import Derived, key, same_as
 
 _MOST_GROUPS = 4096
 BLOCK = 128  # Terms that share a block scale, and columns too in 128x128.
 BLOCK_MODES = ("1x128", "128x128")
-_A_ORDERS = {"nn": "mk", "nt": "mk", "tn": "km", "tt": "km"}
-_B_ORDERS = {"nn": "kn", "nt": "nk", "tn": "kn", "tt": "nk"}
-_GROUPED_B_ORDERS = {layout: ("group", *axes) for layout, axes in _B_ORDERS.items()}
+_GROUPED_B_ORDERS = {layout: ("group", *axes) for layout, axes in B_ORDERS.items()}
 
 
 def _total_along(axis: str) -> Derived:
@@ -117,9 +115,9 @@ class GroupedMatmul(Placed, others=("a", "b", "offsets", "scale_a", "scale_b", "
 
     def form(self, operand: str) -> Form:
         if operand == "a":
-            return Form(self.dtype, {"m": self.m, "k": self.k}, "layout", _A_ORDERS)
+            return Form(self.dtype, {"m": self.m, "k": self.k}, "layout", A_ORDERS)
         if operand == "b":
-            orders = _GROUPED_B_ORDERS if self.group_axis == "m" else _B_ORDERS
+            orders = _GROUPED_B_ORDERS if self.group_axis == "m" else B_ORDERS
             return Form(self.dtype_b, {**self._group_axis_if("m"), "k": self.k, "n": self.n}, "layout", orders)
         if operand == "offsets":
             return Form(I32, {"group": len(self.groups)})

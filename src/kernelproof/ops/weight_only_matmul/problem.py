@@ -8,11 +8,8 @@ from kernelproof.numerics.dot_products import Arithmetic
 from kernelproof.numerics.formats import BF16, F16, F32, I8, U8, Format, find_format
 from kernelproof.ops import meanings
 from kernelproof.ops.key_values import accepts, choice, parse_count, parse_switch, parse_wide_format
-from kernelproof.ops.placement import Form, Placed
+from kernelproof.ops.placement import A_ORDERS, B_ORDERS, Form, Placed
 from kernelproof.ops.schema import key, same_as
-
-_A_ORDERS = {"nn": "mk", "nt": "mk", "tn": "km", "tt": "km"}
-_B_ORDERS = {"nn": "kn", "nt": "nk", "tn": "kn", "tt": "nk"}
 
 
 @dataclass(frozen=True)
@@ -124,10 +121,10 @@ class WeightOnlyMatmul(Placed, others=("a", "b", "scale_b", "zeros_b", "out")):
 
     def form(self, operand: str) -> Form:
         if operand == "a":
-            return Form(self.dtype, {"m": self.m, "k": self.k}, "layout", _A_ORDERS)
+            return Form(self.dtype, {"m": self.m, "k": self.k}, "layout", A_ORDERS)
         if operand == "b":
             fmt, length = (U8, self.k // 2) if self.pack else (self.dtype_b.byte, self.k)
-            return Form(fmt, {"k": length, "n": self.n}, "layout", _B_ORDERS)
+            return Form(fmt, {"k": length, "n": self.n}, "layout", B_ORDERS)
         if operand == "out":
             return Form(self.out, {"m": self.m, "n": self.n})
         return Form(self.dtype if operand == "scale_b" else self.dtype_b.byte, {"group": self.group_count, "n": self.n})

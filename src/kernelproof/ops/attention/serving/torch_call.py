@@ -3,17 +3,17 @@
 import torch
 
 from kernelproof.errors import Unsupported
+from kernelproof.ops.attention import SDPA_BACKENDS
 from kernelproof.ops.attention.serving.problem import Serving
 from kernelproof.ops.torch_call import Allowed, Forward, Quoted, TorchCall
 
-_IMPLEMENTATIONS = ("flash", "efficient", "cudnn", "math")
 _MOST_LOGITS = 2**29  # Unless it is compiled, flex attention holds them all, several times over.
 _MOST_GATHERED = 2**33  # Elements of K, which is copied for each sequence, and again in f32 for each head.
 _FLASH_PAGE, _FLASH_DIM, _FLASH_ALIGNMENT = 256, 256, 8
 
 
 def torch_call(problem: Serving, on_gpu: bool) -> TorchCall:
-    refusals = {name: f"torch's {name} attention has no {problem.features[0]}" for name in _IMPLEMENTATIONS}
+    refusals = {name: f"torch's {name} attention has no {problem.features[0]}" for name in SDPA_BACKENDS}
     if (reason := _why_not_flash(problem, on_gpu)) is None:
         del refusals["flash"]
         return TorchCall(flash_forward(problem), checks_arguments=True, refusals=refusals)
