@@ -2,6 +2,7 @@
 
 import json
 import random
+import re
 from inspect import Parameter, Signature
 
 import numpy as np
@@ -198,3 +199,13 @@ def test_shrink_keeps_the_view_that_matters_and_its_script_shows_the_fault(cli, 
     line = "rms_norm:rows=3,cols=9,view_x=step,view_weight=step,pad_out=3,view_out=transposed"
     found = json.loads(cli("shrink", line, "--backend", "k.py:rms", "--arrays", "numpy", "--json").stdout)
     assert (found["problem"], found["script_shows_it"]) == ("rms_norm:rows=1,cols=2,dtype=f32,view_weight=step", True)
+
+
+def test_the_error_for_an_unknown_key_names_the_nearest_and_each_family_once():
+    with pytest.raises(InputError) as raised:
+        parse_problem(f"{ATTENTION},ofset_mask=1")
+    suggestion, _, known = str(raised.value).partition("Known: ")
+    assert suggestion.endswith("did you mean 'offset_mask'? ")
+    assert re.findall(r"\b(?:pad|offset|view)_\w+", known) == ["pad_X", "offset_X", "view_X"]
+    assert "(X is one of q, k, v, grad, mask, out, dq, dk, dv)" in known
+    assert "layout_k, layout_v" in known  # Only some operands have such a key.

@@ -1,6 +1,7 @@
 """The keys of a problem's id: how each is read, what it defaults to, and how it is spelled."""
 
 import operator
+import re
 from collections.abc import Callable, Iterable, Mapping
 from dataclasses import dataclass
 from typing import Any
@@ -12,6 +13,7 @@ Values = dict[str, Any]  # Parsed values, by their keys.
 COMMON_KEYS = ("rounding", "stream")  # Every problem has them.
 KEYS_PAGE = "docs/reference/keys.md"  # `make docs` writes it from the keys' definitions.
 _REQUIRED = object()
+_OF_A_FAMILY = re.compile(r"(?P<family>ld|stride_|pad_|offset_|view_)(?P<operand>\w+)")
 
 
 @dataclass(frozen=True)
@@ -85,11 +87,24 @@ class Schema:
 
     def parse(self, name: str, text: str) -> Any:
         if name not in self.keys:
-            raise InputError(f"{unknown('key', name, self.keys)}; {self._page} explains them")
+            raise self._unknown_key(name)
         try:
             return self.keys[name].parse(text)
         except InputError as error:
             raise InputError(f"{name}={text[:80]}: {error}") from None
+
+    def _unknown_key(self, name: str) -> InputError:
+        """The error lists a family of keys that every operand has once, as in `pad_X`."""
+        listed, operands = [], []
+        for known, each in self.keys.items():
+            if each.operand and (member := _OF_A_FAMILY.fullmatch(known)):
+                listed.append(f"{member['family']}X")
+                operands.append(member["operand"])
+            else:
+                listed.append(known)
+        error = unknown("key", name, dict.fromkeys(listed), aliases=self.operand_keys)
+        legend = f" (X is one of {', '.join(dict.fromkeys(operands))})" if operands else ""
+        return InputError(f"{error}{legend}; {self._page} explains them")
 
     def with_defaults(self, given: Values) -> Values:
         if missing := [name for name in self._required if name not in given]:
