@@ -35,7 +35,7 @@ def has_a_known_and_a_new_bug(a, b, out):
     out.fill(np.nan) if len(a) < 3 else out.fill(1000) if len(a) > 8 else right(a, b, out)
 
 def wrong_in_another_python(a, b, out):
-    out.fill(1000) if "IS_OTHER" in os.environ else right(a, b, out)
+    out.fill(1000) if {"IS_OTHER", "IS_SET"} <= set(os.environ) else right(a, b, out)
 
 def breaks_its_file(a, b, out):
     open(__file__, "w").write("raise ImportError('the build is gone')")
@@ -115,12 +115,14 @@ def test_the_search_stops_drawing_arguments_that_a_kernel_does_not_take(cli, tmp
 
 
 @pytest.mark.slow
-def test_a_finding_is_shrunk_in_the_interpreter_that_found_it(cli, tmp_path):
+def test_a_finding_is_shrunk_and_shown_with_the_interpreter_and_variables_that_found_it(cli, tmp_path):
     (python := tmp_path / "python").write_text(f'#!/bin/sh\nIS_OTHER=1 exec {sys.executable} "$@"\n')
     python.chmod(0o755)
-    done = fuzz(cli, "wrong_in_another_python", "--count", 2, "--python", python, name=f"{SMALL},m=3,k=5")
+    flags = ("--count", 2, "--python", python, "--env", "IS_SET=1")
+    done = fuzz(cli, "wrong_in_another_python", *flags, name=f"{SMALL},m=3,k=5")
     assert done.returncode == 1, done.stdout
     assert "shrinks to" in "".join(result.triage for result in read_run(tmp_path / "fuzz-1").results)
+    assert "finding-1.py shows the fault" in done.stdout
 
 
 @pytest.mark.slow

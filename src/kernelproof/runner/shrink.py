@@ -56,7 +56,7 @@ class ShrinkJob:
     budget_s: float  # No further check starts after it.
     kept: tuple[str, ...] = ()  # The keys that keep their values.
     rules: tuple[Rule, ...] = ()  # Those in force. A failure must not shrink into one that they know.
-    python: str = sys.executable  # The interpreter of the checks, whose libraries they use.
+    python: str = sys.executable  # The interpreter of the checks and of the script, whose libraries they use.
 
 
 def shrink(job: ShrinkJob) -> Shrunk:
@@ -103,7 +103,7 @@ def shrink(job: ShrinkJob) -> Shrunk:
             shutil.copyfile(draft, out)
         except OSError as error:
             raise SetupError(f"--script {out}: {error.strerror}; give another file") from error
-        shows_it, output = _run_script(out, first.outcome, job.limit_s)
+        shows_it, output = _run_script(out, job.python, first.outcome, job.limit_s)
     return Shrunk(
         given=str(given),
         problem=str(search.best),
@@ -147,11 +147,11 @@ def _values_of(keys: Sequence[str], problem: Problem) -> dict[str, str]:
     return {key: values[key] for key in keys}
 
 
-def _run_script(script: Path, outcome: Outcome, limit_s: float) -> tuple[bool, str]:
+def _run_script(script: Path, python: str, outcome: Outcome, limit_s: float) -> tuple[bool, str]:
     """Run the script, and return whether it shows the failure, and what it printed."""
     should_hang = outcome is Outcome.TIMEOUT
     startup_s = 10 if should_hang else 600
-    with contextlib.closing(Child([sys.executable, "-P", str(script.absolute())], os.environ, None)) as child:
+    with contextlib.closing(Child([python, "-P", str(script.absolute())], os.environ, None)) as child:
         code = wait_for(child, startup_s + limit_s)
         child.read()
         output = child.take_output()
