@@ -272,6 +272,7 @@ def test_a_journal_that_cannot_grow_is_a_clear_error_and_can_be_resumed(cli, tmp
         check=False,
     )
     assert (done.returncode, done.stderr.splitlines()[-1][:40]) == (3, "kernelproof: cannot write to run: File t")
+    assert "add --resume" in done.stderr
     assert cli(*arguments, "--resume").returncode == 0
     assert len(by_id(tmp_path / "run")) == 200
 

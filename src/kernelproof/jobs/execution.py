@@ -110,7 +110,7 @@ def _run(
         signals = stack.enter_context(on_signal(at_once=False))
         if job.host.hand_back:
             stack.enter_context(_handing_back(Path(os.environ.get("GITHUB_WORKSPACE") or job.folder), output))
-        journal = stack.enter_context(contextlib.closing(Journal(folder)))
+        journal = stack.enter_context(contextlib.closing(Journal(folder, has_resume_flag=True)))
         header = _header(job, plan, setting, event, options, is_scrubbed=bool(secrets))
         assert header.job
         stopped = _stopped_run(folder, header) if options.resume else None

@@ -207,11 +207,15 @@ def _read_lines(path: Path, kind: type[T]) -> list[T]:
 class Journal:
     """Writes one run folder, which it has to itself. At every moment the folder can be resumed from."""
 
-    def __init__(self, folder: Path) -> None:
+    def __init__(self, folder: Path, *, has_resume_flag: bool = False) -> None:
         self._folder = folder
+        self._way_out = "make room and add --resume" if has_resume_flag else "make room"
         self._encoder = msgspec.json.Encoder()
         with self._writing():
-            folder.mkdir(parents=True, exist_ok=True)
+            try:
+                folder.mkdir(parents=True, exist_ok=True)
+            except (FileExistsError, NotADirectoryError):
+                raise InputError(f"a file is in the way of the run folder {folder}; give another folder") from None
             self._lock = os.open(folder, os.O_RDONLY)
         try:
             fcntl.flock(self._lock, fcntl.LOCK_EX | fcntl.LOCK_NB)
@@ -258,5 +262,5 @@ class Journal:
             yield
         except OSError as error:
             raise SetupError(
-                f"cannot write to {self._folder}: {error.strerror}; make room and add --resume, or give another folder"
+                f"cannot write to {self._folder}: {error.strerror}; {self._way_out}, or give another folder"
             ) from error

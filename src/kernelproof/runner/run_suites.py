@@ -116,7 +116,9 @@ def run_suites(drivers: Sequence[Driver], request: Request) -> ExitCode:
         if not request.is_a_step:
             request.setting.report_unused_rules()
         run = _plan(suites, request, earlier)
-        journal = stack.enter_context(contextlib.closing(Journal(request.out))) if request.out else None
+        journal = None
+        if request.out:
+            journal = stack.enter_context(contextlib.closing(Journal(request.out, has_resume_flag=True)))
         if journal and request.out:
             run = _resumed(run, request.out, resume=request.resume)
             journal.write(run)
