@@ -108,8 +108,9 @@ def test_a_fault_is_found_shrunk_and_scripted_and_then_known(cli, tmp_path):
 @pytest.mark.slow
 def test_the_search_stops_drawing_arguments_that_a_kernel_does_not_take(cli, tmp_path):
     name = "matmul:m=3,n=4,k=5,dtype=f32,dtype_b=f32,out=f32,batch=1,values=usual"
-    fuzz(cli, "right", "--count", 200, "--triage", 0, name=name)
-    lacks = ["no parameter" in result.reason for result in read_run(tmp_path / "fuzz-1").results]
+    done = fuzz(cli, "right", "--count", 200, "--triage", 0, name=name)
+    lacks = [bool(result.missing_parameters) for result in read_run(tmp_path / "fuzz-1").results]
+    assert re.search(f"not checked {sum(lacks)}: the kernel has no parameter for .*alpha", done.stdout)
     assert sum(lacks[:64]) > 20
     assert sum(lacks[128:]) < 5
 

@@ -21,7 +21,6 @@ from kernelproof.results.phrases import clipped, counted
 
 _MOST_REASONS, _MOST_LINES = 5, 40
 _NUMBERS = re.compile(r"\d[\d,.]*")
-_LACKING = re.compile(r"the kernel has no parameter for (.*), which this problem needs")
 
 
 class FuzzReport:
@@ -103,8 +102,8 @@ def _reasons(results: Sequence[Result], outcomes: Collection[Outcome]) -> collec
     firsts: dict[str, str] = {}
     reasons, lacking, unclaimed = collections.Counter[str](), collections.Counter[str](), 0
     for result in (each for each in results if each.outcome in outcomes):
-        if found := _LACKING.fullmatch(result.reason):
-            lacking.update(found[1].split(", "))
+        if result.missing_parameters:
+            lacking.update(result.missing_parameters)
             unclaimed += 1
         else:
             reasons[firsts.setdefault(_NUMBERS.sub("N", result.reason), result.reason)] += 1

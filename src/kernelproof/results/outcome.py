@@ -68,6 +68,7 @@ class Result(msgspec.Struct, frozen=True, omit_defaults=True, gc=False):
     variants: dict[str, str] | None = None  # What is wrong with each; empty if it is right.
     declaration: str = ""  # With this, a failing kernel passes. Empty for a wrong result.
     on_base: OnBase | None = None
+    missing_parameters: list[str] | None = None  # Those that a search's problem needs, and that the kernel lacks.
 
     @property
     def wrong_variants(self) -> list[str]:

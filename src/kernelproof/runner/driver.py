@@ -68,6 +68,7 @@ class Judged:
             symptom=self.symptom,
             declaration=self.declaration,
             variants=self.variants,
+            missing_parameters=list(self.not_taken) or None,
             kernel_us=self.kernel_us,
             picture=self.picture,
         )
