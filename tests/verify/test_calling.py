@@ -1,5 +1,6 @@
 """What a kernel is given, and what becomes of one that misbehaves."""
 
+import ast
 import sys
 
 import ml_dtypes
@@ -8,6 +9,8 @@ import pytest
 
 import kernelproof
 from kernelproof import InputError, check
+from kernelproof.ops import parse_problem
+from kernelproof.verify.symptoms import symptom
 
 SMALL = "matmul:m=40,n=50,k=60"
 
@@ -211,3 +214,27 @@ def test_torch_kernels_get_tensors():
     assert check(lambda a, b: torch.matmul(a, b) * weight, SMALL + ",layout=nt", arrays="torch")
     assert "not a torch tensor" in check(lambda a, b: (a @ b).numpy(), SMALL, arrays="torch").reason
     assert check(torch.matmul, SMALL + ",view_a=flip_rows", arrays="torch").outcome == "unsupported"
+
+
+@pytest.mark.triton
+@pytest.mark.parametrize("is_in_a_called_function", [False, True])
+@pytest.mark.parametrize("wrapper", ["", "InductorError: "])
+def test_the_headline_of_a_triton_compile_error_is_its_message(wrapper, is_in_a_called_function):
+    from torch._inductor.exc import InductorError
+    from triton.compiler.errors import CompilationError
+
+    source = "def kernel(x):\n" + "    x += 1\n" * 20 + "    return cast(x)"
+    node = ast.parse(source).body[0].body[-1].value
+    error = CompilationError(source, node, "Cannot bitcast data-type of size 64")
+    if is_in_a_called_function:
+        cause, error = error, CompilationError(source, node)
+        error.__cause__ = cause
+
+    def kernel(a, b):
+        raise InductorError(error, None) if wrapper else error
+
+    verdict = check(kernel, SMALL)
+    expected = f"matmul: the kernel raised {wrapper}CompilationError: Cannot bitcast data-type of size N"
+    assert symptom(parse_problem(SMALL), verdict) == expected
+    assert "at 22:11:" in str(verdict)
+    assert "return cast(x)" in str(verdict)

@@ -18,6 +18,9 @@ _ADVICE = {  # By what the message matches.
     r"'numpy.ndarray' object has no attribute|Tensor, not numpy.ndarray": 'give arrays="torch", or --arrays torch',
     r"^0 active drivers": "Triton finds no GPU; set TRITON_INTERPRET=1 to run it on the CPU",
 }
+# Triton's CompilationError has a place, up to 12 lines of source, a caret, and only then its message.
+_TRITON_PLACE = re.compile(r"at \d+:\d+:$")
+_TRITON_MESSAGE = re.compile(r"at \d+:\d+:\n(?:.*\n){1,12}? *\^\n(\S.*)")
 _PACKAGE = Path(__file__).parent.parent
 # Where we only pass a call on.
 _OWN_PLACES = (
@@ -41,6 +44,8 @@ def failure_of_exception(
     # After a fault on the GPU, the kernel's next library call fails with some error of its own.
     reported = fault or error
     first, _, rest = str(reported).strip().partition("\n")
+    if (place := _TRITON_PLACE.search(first)) and (message := _triton_message(reported)):
+        first, rest = first[: place.start()] + message, f"{place[0]}\n{rest}"
     advice = signature_advice or next((advice for text, advice in _ADVICE.items() if re.search(text, first)), None)
     if isinstance(error, SystemExit):
         kind = FailureKind.EXITED
@@ -65,6 +70,13 @@ def failure_of_call(error: Exception, device: Device) -> Failure:
 
 def failure_of_bad_result(error: BadResult) -> Failure:
     return Failure(FailureKind.BAD_RESULT, str(error), (Cause.named(error.advice),) if error.advice else ())
+
+
+def _triton_message(error: BaseException) -> str | None:
+    """The message of a CompilationError, which InductorError may wrap. For a called function, only its cause has it."""
+    chain = traceback.format_exception(getattr(error, "inner_exception", error))
+    found = _TRITON_MESSAGE.search("".join(chain))
+    return found[1] if found else None
 
 
 def _is_ours(file: Path) -> bool:
