@@ -119,11 +119,13 @@ def test_the_search_stops_drawing_arguments_that_a_kernel_does_not_take(cli, tmp
 def test_a_finding_is_shrunk_and_shown_with_the_interpreter_and_variables_that_found_it(cli, tmp_path):
     (python := tmp_path / "python").write_text(f'#!/bin/sh\nIS_OTHER=1 exec {sys.executable} "$@"\n')
     python.chmod(0o755)
-    flags = ("--count", 2, "--python", python, "--env", "IS_SET=1")
+    (tmp_path / "chips.yaml").write_text("chips: [{name: gfx1260, like: gfx1250}]")
+    flags = ("--count", 2, "--python", python, "--env", "IS_SET=1", "--chips", "chips.yaml")
     done = fuzz(cli, "wrong_in_another_python", *flags, name=f"{SMALL},m=3,k=5")
     assert done.returncode == 1, done.stdout
     assert "shrinks to" in "".join(result.triage for result in read_run(tmp_path / "fuzz-1").results)
     assert "finding-1.py shows the fault" in done.stdout
+    assert re.search(f"rerun   IS_SET=1 kernelproof run .* --chips chips.yaml --python {python}\n", done.stdout)
 
 
 @pytest.mark.slow

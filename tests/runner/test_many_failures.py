@@ -162,6 +162,26 @@ def test_the_name_of_a_variable_stays_text_too(tmp_path):
     assert not list(tmp_path.iterdir())
 
 
+@pytest.mark.slow
+@pytest.mark.parametrize("is_a_job", [False, True])
+def test_the_printed_and_the_recorded_command_have_the_runs_chips_and_variables(cli, tmp_path, is_a_job):
+    (tmp_path / "k.py").write_text("def wrong(a, b): return a @ b + 1")
+    (tmp_path / "chips.yaml").write_text("chips: [{name: gfx1260, like: gfx1250}]")
+    problem = "matmul:m=4,n=4,k=8,dtype=f32"
+    arguments = [problem, "--backend", "k.py:wrong", "--device", "cpu", "--triage", 0]
+    arguments += ["--chips", "chips.yaml", "--env", "TILE=16"]
+    if is_a_job:
+        step = {"name": "gemm", "cases": [problem], "backend": "k.py:wrong", "device": "cpu", "triage": 0}
+        job = {"version": 1, "chips": ["chips.yaml"], "env": {"TILE": "16"}, "steps": [step]}
+        (tmp_path / "kernelproof.yaml").write_text(json.dumps(job))
+        arguments = []
+    done = cli("run", *arguments, "--out", "run")
+    printed = (done.stderr if is_a_job else done.stdout).partition("rerun   ")[2].splitlines()[0]
+    for command in (printed, by_id(tmp_path / "run")[problem]["rerun"]):
+        assert command.startswith(f"TILE=16 kernelproof run {problem} ")
+        assert command.endswith(" --chips chips.yaml")
+
+
 def test_the_command_of_a_kernel_case_fails_again(cli, tmp_path):
     (tmp_path / "k.py").write_text("def wrong(a, b): return a @ b + 1")
     flags = ("--backend", "k.py:wrong", "--seed", 5, "--declare", "tf32", "--triage", 0, "--device", "cpu")

@@ -155,7 +155,6 @@ def fuzz(
     drivers = cases_drivers(
         [], backends=backend or [], device=device, arrays=arrays, options=options, declare=declare or []
     )
-    if python:
-        drivers = [dataclasses.replace(driver, python=python) for driver in drivers]
+    drivers = [dataclasses.replace(each, python=python or each.python, chip_files=chips or ()) for each in drivers]
     extent = Extent(math.inf if seconds is None else seconds, count or math.inf, (memory or math.inf) * 2**20)
     raise typer.Exit(search(names or [], drivers, extent, request, chooses_workers=jobs is None))

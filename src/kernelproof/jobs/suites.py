@@ -81,7 +81,7 @@ def _search(task: Task, step: Fuzz, request: "Request") -> ExitCode:
     seed = _seed_of(step, task)
     extent = Extent(step.for_ or math.inf, step.count or math.inf, (step.memory or math.inf) * 2**20)
     print(f"the seed is {seed}", flush=True)
-    drivers, request = _cases_drivers(step, task, [], seed), dataclasses.replace(request, seed=seed)
+    drivers, request = _cases_drivers(step, task, request.setting, [], seed), dataclasses.replace(request, seed=seed)
     return fuzz(step.fuzz, drivers, extent, request, chooses_workers=not step.workers, scripts=task.options.scripts)
 
 
@@ -122,10 +122,10 @@ def _drivers(task: Task, step: Tests, setting: Setting) -> list[Driver]:
         return [driver]
     if isinstance(step, Fuzz):  # Its failures are rerun as a list of cases.
         problems = sorted({test for _, test in task.options.tests or ()})
-        return [*_cases_drivers(step, task, select_cases(problems, []), _seed_of(step, task))]
+        return [*_cases_drivers(step, task, setting, select_cases(problems, []), _seed_of(step, task))]
     assert isinstance(step, Cases)
     cases = select_cases(inline_cases(step, task.job), list(map(Path, step.include)))
-    return [*_cases_drivers(step, task, cases, step.seed)]
+    return [*_cases_drivers(step, task, setting, cases, step.seed)]
 
 
 def _python_of_the_job(task: Task) -> str | None:
@@ -144,7 +144,9 @@ def _python_for_cases(step: Kernels, task: Task) -> str:
     return sys.executable
 
 
-def _cases_drivers(step: Kernels, task: Task, cases: Sequence[Case], seed: int) -> "list[CasesDriver]":
+def _cases_drivers(
+    step: Kernels, task: Task, setting: Setting, cases: Sequence[Case], seed: int
+) -> "list[CasesDriver]":
     job, python = task.job, _python_for_cases(step, task)
     if python != sys.executable:
         print(f"the interpreter is {python}", flush=True)
@@ -168,6 +170,7 @@ def _cases_drivers(step: Kernels, task: Task, cases: Sequence[Case], seed: int) 
             driver,
             label=f"{step.name}/{driver.name}" if len(drivers) > 1 else step.name,
             python=python,
+            chip_files=setting.chip_files,
             needs_gpu=_needs_gpu(driver.choice.backend, step, job),
         )
         for driver in drivers

@@ -14,7 +14,7 @@ from kernelproof.runner import triage
 from kernelproof.runner.driver import Driver, Judged
 from kernelproof.runner.listed import Listed
 from kernelproof.runner.recorder import Recorder
-from kernelproof.runner.rerun import RerunSetting
+from kernelproof.runner.rerun import RerunCommand, RerunSetting
 from kernelproof.runner.supervisor import Settled, Supervisor, Workers
 
 if TYPE_CHECKING:
@@ -151,7 +151,7 @@ class _SuiteRun:
         result = verdict.as_result(self._name, self.suite.listing.sources.get(verdict.id, ""))
         result = self.suite.expectations.apply(result, ran=verdict.ran)
         if not result.is_good(()):
-            result = replace(result, rerun=self._rerun_line([verdict.id]))
+            result = replace(result, rerun=self._rerun_line([verdict.id]), detail=self._completed_detail(result))
             self._company[verdict.id] = settled.company
         return result
 
@@ -168,11 +168,19 @@ class _SuiteRun:
         self._recorder.add_triage(amended)
 
     def _rerun_line(self, tests: Sequence[str]) -> str:
+        command, variables = self._rerun_command(tests)
+        return self._rerun.shell_line(command, variables) if command else ""
+
+    def _completed_detail(self, result: Result) -> str:
+        if self.suite.driver.is_foreign:
+            return result.detail
+        command, variables = self._rerun_command([result.id])
+        return self._rerun.completed(result.detail, command, variables) if command else result.detail
+
+    def _rerun_command(self, tests: Sequence[str]) -> tuple[RerunCommand | None, Sequence[tuple[str, str]]]:
+        """Return the driver's command, and the variables that a rule sets."""
         override = self.suite.expectations.override_of(tests[-1])
-        command = self.suite.overridden.get(override, self.suite.driver).rerun_command(tests)
-        if command is None:
-            return ""
-        return self._rerun.shell_line(command, override.env or ())
+        return self.suite.overridden.get(override, self.suite.driver).rerun_command(tests), override.env or ()
 
 
 class _Repeats:

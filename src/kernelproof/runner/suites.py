@@ -89,7 +89,8 @@ def make_drivers(suites: Suites, setting: Setting) -> list[Driver]:
             options=suites.options,
             declare=suites.declare,
         )
-        drivers += [dataclasses.replace(driver, python=suites.python_of_cases or sys.executable) for driver in of_cases]
+        python = suites.python_of_cases or sys.executable
+        drivers += [dataclasses.replace(driver, python=python, chip_files=setting.chip_files) for driver in of_cases]
     arguments = _words("--gtest-args", suites.gtest_arguments)
     drivers += gtest_drivers(suites.gtests, arguments, suites.gtest_filter, suites.cwd, setting)
     for number, folder in enumerate(dict.fromkeys(suites.ctests), 1):

@@ -36,6 +36,7 @@ class CasesDriver(Driver):
     label: str = ""  # The suite's name, if that is not the backend's.
     needs_gpu: bool = False  # Nobody asked for the CPU, so falling back on it is an error.
     python: str = sys.executable  # The interpreter of its workers, whose torch they use.
+    chip_files: Sequence[Path] = ()  # Only for its rerun commands. Its workers get them in their environment.
     standbys: Standbys | None = None  # Workers that have this backend open already, or soon will.
     description: Mapping[str, Any] = dataclasses.field(default_factory=dict)  # A worker's, once it has been listed.
 
@@ -123,13 +124,14 @@ class CasesDriver(Driver):
         ]
         if self.arrays:
             words += ["--arrays", self.arrays]
-        if self.python != sys.executable:
-            words += ["--python", self.python]
         for name, value in self.options.items():
             if name != "time" and value != _DEFAULT_OPTIONS.get(name):
                 for word in str(value).split() if name in ("declare", "require") else [str(value)]:
                     words += [f"--{name}", word]
-        return RerunCommand(words)
+        worker_flags = [word for file in self.chip_files for word in ("--chips", str(file))]
+        if self.python != sys.executable:
+            worker_flags += ["--python", self.python]
+        return RerunCommand(words, worker_flags=worker_flags)
 
     def at_base(self, base: str) -> Self:
         return dataclasses.replace(self, choice=Choice(base, self.choice.device, self.arrays), standbys=None)

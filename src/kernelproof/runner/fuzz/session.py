@@ -1,6 +1,7 @@
 """Record the searches of one `fuzz` command as a run, and turn their failures into shrunk findings."""
 
 import collections
+import dataclasses
 import functools
 import itertools
 import time
@@ -127,6 +128,12 @@ class Session:
                 str(problem), driver.choice, options, str(script), limit_s, share_s, kept, rules, driver.python
             )
 
+        def take(finding: Finding) -> Finding | None:
+            if finding.shrunk:
+                diagnosis = self._completed(finding.shrunk.diagnosis, finding.example)
+                finding.shrunk = dataclasses.replace(finding.shrunk, diagnosis=diagnosis)
+            return self._split(finding)
+
         def tick(done: int, total: int) -> None:
             self.report.status.show(lambda: f"shrinking: {done:,} of {total:,} findings are done")
             self._stop_if_signalled()
@@ -135,7 +142,7 @@ class Session:
             with disk_errors():
                 folder.mkdir(parents=True, exist_ok=True)
             note(f"shrinking one problem of each finding, {len(findings):,} in all; --triage 0 turns this off")
-        shrink_findings(findings, job_for, self._split, slots, budget_s, tick)
+        shrink_findings(findings, job_for, take, slots, budget_s, tick)
 
     def save(self) -> None:
         """Write the whole run folder, now that its plan is known."""
@@ -178,7 +185,7 @@ class Session:
             self.report.add_incident(line)
             return
         if not line.is_good(self._run.header.allowed):
-            line = replace(line, rerun=self._rerun_line(line))
+            line = replace(line, rerun=self._rerun_line(line), detail=self._completed(line.detail, line))
             if finding := self._findings.add(line):
                 self.report.add_finding(finding)
         self._run.plan[line.suite].append(line.id)
@@ -188,6 +195,10 @@ class Session:
     def _rerun_line(self, failure: Result) -> str:
         command = self._driver_for(failure).rerun_command([failure.id])
         return self._request.rerun.shell_line(command) if command else ""
+
+    def _completed(self, verdict: str, failure: Result) -> str:
+        command = self._driver_for(failure).rerun_command([failure.id])
+        return self._request.rerun.completed(verdict, command) if command else verdict
 
     def _driver_for(self, failure: Result) -> CasesDriver:
         """The driver of its suite, with the options that its rules add."""
