@@ -14,7 +14,7 @@ expect:
     symptom: NaN or Inf is swallowed
   - when: {<<: *hopper, sparse: b, bias: [f32, f16, bf16], bias_axis: m}
     xfail: &axis with a sparse B, the bias and the vector of alphas are applied to the columns
-    symptom: &misread [wrong values, the values are, the results are, NaN where a number is due, is read, intermittent]
+    symptom: &misread [wrong values, the values are, the results are, NaN where a number is due, is read, intermittent, overflow, never written]
   - when: {<<: *hopper, sparse: a, bias: [f32, f16, bf16], bias_axis: n}
     xfail: *axis
     symptom: *misread

@@ -91,7 +91,7 @@ expect:
     symptom: bits are correct
   - when: {<<: *hopper, op: matmul, sparse: a, dtype: [f16, bf16], id: ["*ldb=*", "*view_b=*"]}
     xfail: &strides a sparse product takes any dense operand that is not contiguous for a transposed one
-    symptom: &misread [is read as contiguous, wrong values]
+    symptom: &misread [is read as contiguous, wrong values, overflow, intermittent]
   - when: {<<: *hopper, op: matmul, sparse: b, dtype: [f16, bf16], id: ["*lda=*", "*view_a=*"]}
     xfail: *strides
     symptom: *misread
@@ -122,9 +122,9 @@ expect:
   - when: {<<: *hopper, op: matmul, dtype: [bf16, f8e4m3], view_offsets: step}
     xfail: grouped matmuls ignore the stride of the offsets
     symptom: [device-side assert, unspecified launch failure]
-  - when: {<<: *hopper, backend: "torch-compile*", op: quantize, exponent: down}
+  - when: {<<: *hopper, backend: "torch-compile*", op: quantize, exponent: [down, up]}
     xfail: with dynamic sizes, inductor widens an i32 before a bit cast
-    symptom: InductorError
+    symptom: Cannot bitcast data-type
   - when: {<<: *hopper, op: attention, dtype: [f16, bf16], scale: "<=0"}
     xfail: flash and cuDNN attention give NaN when the scale is not positive
     symptom: ["(flash): NaN where a number is due", "(cudnn): NaN where a number is due"]

@@ -240,3 +240,16 @@ def test_operands_cross_the_limits_of_32_bits_where_memory_allows():
             crossed[name] |= {limit for limit in (31, 32) if 2**limit < spec.size < 1.3 * 2**limit}
     assert crossed == dict.fromkeys(("q", "k", "v", "mask", "out"), {31, 32})  # noqa: RUF024
     assert max(map(bytes_needed, drawn(list(REGISTRY), 1500, machine=LAPTOP))) < LAPTOP.memory_bytes / 6
+
+
+@pytest.mark.slow
+def test_a_type_that_is_taken_only_in_certain_company_is_searched_there():
+    def is_taken(problem):
+        return problem.fields().get("layout") == "t" and problem.rows % 16 == problem.cols % 16 == 0
+
+    def answer(problem):
+        is_refused = problem.dtype.name == "f64" and not is_taken(problem)
+        return Observation(Ending.REFUSED, "no kernel") if is_refused else PASSED
+
+    problems = drawn(["rms_norm"], 2500, answer)
+    assert sum(problem.dtype.name == "f64" and is_taken(problem) for problem in problems) > 60

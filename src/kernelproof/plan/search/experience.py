@@ -32,9 +32,12 @@ class Odds:
         self._credit = np.full((features, features), _BENEFIT_OF_DOUBT, np.float32)  # The diagonal is for one feature.
         self._waste = np.full((features, features), 1e-9, np.float32)
 
-    def chance(self, features: Sequence[int]) -> float:
-        """The probability with which a problem with these features should be tried. It may exceed 1."""
-        pairs = _pairs_of(features)
+    def chance(self, features: Sequence[int], proven: Collection[int] = ()) -> float:
+        """The probability with which a problem with these features should be tried. It may exceed 1.
+
+        A pair of two `proven` features does not count.
+        """
+        pairs = np.array([each for each in features if each not in proven], int)[:, None], np.array(features, int)
         return float((self._credit[pairs] / self._waste[pairs]).min(initial=np.inf))
 
     def chances_beside(self, features: Sequence[int]) -> NDArray[np.float32]:

@@ -5,10 +5,11 @@ import contextlib
 import enum
 import math
 import random
-from collections.abc import Iterator
+from collections.abc import Collection, Iterator
 from typing import NamedTuple
 
 import numpy as np
+from numpy.typing import NDArray
 
 from kernelproof.errors import InputError
 from kernelproof.ops.base import Problem
@@ -16,7 +17,9 @@ from kernelproof.plan.search.budget import Budget, Machine
 from kernelproof.plan.search.experience import Coverage, Declarations, Odds
 from kernelproof.plan.search.space import Fields, Space, Wanted
 
-_GOAL_SHARE, _NEIGHBOUR_SHARE = 0.4, 0.35  # Of the attempts. The rest are plain, or at random.
+# Of the attempts. The rest are plain, or at random.
+_GOAL_SHARE, _NEIGHBOUR_SHARE, _NEGLECTED_SHARE = 0.35, 0.25, 0.2
+_NEVER_TAKEN_SHARE, _NEW_PAIR_SHARE = 0.3, 0.35  # Of the changes to a problem with a neglected feature.
 _MOST_GOAL_FEATURES = 4
 _PATIENCE, _MOST_ATTEMPTS = 40, 400  # After the first number, experience no longer keeps a problem from being tried.
 _SMALLER_SCALES = (0.8, 0.6, 0.3)
@@ -35,6 +38,11 @@ class Drawn(NamedTuple):
     fields: Fields
     features: list[int]
     is_huge: bool = False
+
+
+class _Candidate(NamedTuple):
+    fields: Fields
+    proven: Collection[int] = ()  # Features that experience has no say against.
 
 
 class Ending(enum.Enum):
@@ -77,6 +85,7 @@ class Explorer:
         self._symptoms: collections.Counter[str] = collections.Counter()
         self._novel: list[Fields] = []  # Each was the first with some kernel, feature or reason for a refusal.
         self._exemplars = [collections.deque[Fields](maxlen=_EXEMPLARS) for _ in range(count)]  # That were checked.
+        self._attention = np.zeros(count)  # For each feature, its turns and useful checks since its first useful check.
         self._huge_counts: collections.Counter[tuple[str, str, tuple[int, bool]]] = collections.Counter()
 
     @property
@@ -97,8 +106,8 @@ class Explorer:
     def next_problem(self) -> Drawn | None:
         """Draw the next problem to check, or return None if no further one can be found."""
         for attempt in range(_MOST_ATTEMPTS):
-            for fields in self._candidates():
-                drawn = self._valid(fields, heeds_experience=attempt < _PATIENCE)
+            for fields, proven in self._candidates():
+                drawn = self._valid(fields, proven, heeds_experience=attempt < _PATIENCE)
                 if drawn is None:
                     continue
                 cost = self.cost(drawn.problem)
@@ -161,23 +170,52 @@ class Explorer:
             return
         self._worth.record_use(features)
         for feature in features:
+            self._attention[feature] = self._attention[feature] + 1 if self._exemplars[feature] else 1
             self._exemplars[feature].append(drawn.fields)
         if is_novel:
             self._novel.append(drawn.fields)
 
-    def _candidates(self) -> Iterator[Fields]:
+    def _candidates(self) -> Iterator[_Candidate]:
         """A few attempts at one kind of problem, each smaller or plainer than the one before."""
         rng, space, choice = self._rng, self.space, self._rng.random()
         if choice < _GOAL_SHARE:
-            yield from self._for_a_goal()
+            yield from map(_Candidate, self._for_a_goal())
         elif choice < _GOAL_SHARE + _NEIGHBOUR_SHARE and self._novel:
             # The latest ones lie where the search has seen least.
             fields = self._novel[int(len(self._novel) * rng.random() ** 0.7)]
             for _ in range(rng.randint(1, 3)):
                 fields = space.changed_fields(rng, fields, space.random_change(rng, fields))
-            yield fields
+            yield _Candidate(fields)
+        elif choice < _GOAL_SHARE + _NEIGHBOUR_SHARE + _NEGLECTED_SHARE and any(self._exemplars):
+            yield self._with_a_neglected_feature()
         else:
-            yield space.new_fields(rng, {}, is_plain=rng.random() < 0.5)
+            yield _Candidate(space.new_fields(rng, {}, is_plain=rng.random() < 0.5))
+
+    def _with_a_neglected_feature(self) -> _Candidate:
+        """Change one key of a checked problem that has the feature which is furthest behind its fair share.
+
+        A backend may take a feature only in certain company, as it takes FP8 with one layout and aligned sizes. Most
+        other draws of that feature are refused, so experience alone would soon keep the search away from it.
+        """
+        rng, space, choice = self._rng, self.space, self._rng.random()
+        has_exemplar = np.array([bool(each) for each in self._exemplars])
+        feature = self._attend_to_one_of(has_exemplar)
+        fields = rng.choice(self._exemplars[feature])
+        proven, new_partners = space.features_of(fields), np.flatnonzero(self.coverage.gains_beside([feature]))
+        if choice < _NEVER_TAKEN_SHARE and not has_exemplar.all():  # This may be the company that it needs.
+            never_taken = self._attend_to_one_of(~has_exemplar)
+            change, proven = self._wanted([never_taken]), [*proven, never_taken]
+        elif choice < _NEVER_TAKEN_SHARE + _NEW_PAIR_SHARE and new_partners.size:
+            change = self._wanted([rng.choice(new_partners.tolist())])
+        else:
+            change = space.random_change(rng, fields)
+        return _Candidate(space.changed_fields(rng, fields, change), proven)
+
+    def _attend_to_one_of(self, is_eligible: NDArray[np.bool_]) -> int:
+        """Give a turn to the eligible feature that is furthest behind its fair share."""
+        feature = int(np.where(is_eligible, self._attention / self.space.fair_shares, np.inf).argmin())
+        self._attention[feature] += 1
+        return feature
 
     def _for_a_goal(self) -> Iterator[Fields]:
         rng, space, goal = self._rng, self.space, self.coverage.next_goal()
@@ -202,18 +240,18 @@ class Explorer:
             features.append(self._rng.choice(np.flatnonzero(gains == gains.max()).tolist()))
         return features
 
-    def _chance(self, features: list[int]) -> float:
+    def _chance(self, features: list[int], proven: Collection[int] = ()) -> float:
         """The probability with which experience lets a problem with these features be tried."""
         safety = self._safety.chance(self.space.families_of(features))
-        return min(self._validity.chance(features), self._worth.chance(features), safety)
+        return min(self._validity.chance(features, proven), self._worth.chance(features, proven), safety)
 
     def _wanted(self, features: list[int]) -> Wanted:
         return dict(self.space.features[number] for number in features)
 
-    def _valid(self, fields: Fields, *, heeds_experience: bool) -> Drawn | None:
+    def _valid(self, fields: Fields, proven: Collection[int] = (), *, heeds_experience: bool) -> Drawn | None:
         """The problem, unless the keys make none, it is not new, or it is likely to be a waste of time."""
         features = self.space.features_of(fields)
-        if heeds_experience and self._rng.random() > self._chance(features):
+        if heeds_experience and self._rng.random() > self._chance(features, proven):
             return None
         try:
             problem = self.space.problem(fields)

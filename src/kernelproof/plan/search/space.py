@@ -60,6 +60,7 @@ class Space:
         placing: The features that only place one operand in memory.
         weight: Its share of a search of several spaces, which grows with the features that select other kernels.
         features: All that its problems can have. Elsewhere they go by their places in this list.
+        fair_shares: For each feature, about the share of all problems that would have it if none were refused.
     """
 
     def __init__(
@@ -72,6 +73,7 @@ class Space:
         self._common = [name for name, key in self._keys.items() if _COMMON_SHARE <= key.share < 1]
         self.features = [Feature(name, kind) for name, key in self._keys.items() for kind in key.domain.kinds]
         self.features += [Feature(name, DEFAULT) for name in self._common]
+        self.fair_shares = [self._keys[key].share / len(self._keys[key].domain.kinds) for key, _ in self.features]
         self.placing = {number for number, (key, _) in enumerate(self.features) if op.schema.keys[key].operand}
         selecting = max(len(self.features) - len(self.placing), _FEWEST_WEIGHED_FEATURES)
         self.weight: float = hints.weight * (selecting + 1) ** 1.5
