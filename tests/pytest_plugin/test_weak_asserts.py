@@ -17,6 +17,8 @@ def test_strong():
     np.testing.assert_allclose(small + 1e-9, small, atol=1e-6)
     np.testing.assert_allclose(0 * ones, 0, atol=1)
     assert not np.allclose(ones, small)
+    for actual, expected in [(ones, ones.T), (ones[1:], ones[:-1]), (0, 1e-9 * ones), (ones * np.nan, np.nan)]:
+        assert np.allclose(actual, expected, equal_nan=True)
 
 @pytest.mark.parametrize("x", [ones, small])
 def test_small(x):
@@ -27,6 +29,12 @@ def test_tile():
 
 def test_itself():
     assert np.allclose(ones, ones)  # anything (it compares a result with itself)
+    assert np.allclose(ones[1:], ones[1:])  # anything (it compares a result with itself)
+
+def test_nothing_to_compare():
+    assert np.allclose(0 * small, small, atol=1e-2)  # zeros (the result was all zeros)
+    assert np.allclose(ones[:0], 1)  # any values (it compares empty arrays)
+    close(ones * np.nan, small * np.nan)  # a result that is all NaN (the expected values are all NaN too)
 
 def test_number():
     assert np.allclose(0.5, 0.51, 1.5)  # zeros
@@ -46,7 +54,10 @@ def is_near(a, b):
 
 def test_all():
     assert torch.jit.script(is_near)(p.detach(), p.detach())
-    assert_close(p * 1, p)
+    for actual, expected in [([p * 1, p[:0]], [p, p[:0]]), (p.to_sparse(), p.to_sparse())]:
+        assert_close(actual, expected)
+    assert_close(p.detach(), p.view(p.shape))  # anything (it compares a result with itself)
+    assert_close(torch.zeros_like(p), p, atol=1e-2, rtol=0)  # zeros (the result was all zeros)
     loose({"p": p * 1, "n": torch.arange(9)}, {"p": p, "n": torch.arange(9)})  # zeros, a negated result
     assert torch.allclose(p * 1, p, atol=6e-4)  # zeros
     assert p.allclose(other=p * 1, atol=6e-4)  # zeros
@@ -70,4 +81,4 @@ def test_it_lists_just_the_weak_lines_and_changes_no_outcome(suite, options, cod
     done = run(suite, tmp_path, *options)
     due = [(str(at), line.partition("  # ")[2]) for at, line in enumerate(suite.split("\n"), 1) if "  # " in line]
     assert re.findall(r"(?m)^test_it.py:(\d+): it would pass (.*); first in test_it.py::", done.stdout) == due
-    assert (done.returncode, f"{len(due)} of {len(due) + 1 + code} assertions" in done.stdout) == (code, True)
+    assert (done.returncode, f"{len(due)} of {len(due) + 1 + 2 * code} assertions" in done.stdout) == (code, True)

@@ -30,6 +30,9 @@ _OPERANDS = (("actual", "a", "input"), ("expected", "desired", "b", "other"))  #
 _TILE = 16  # On each of the last two axes. A vector's tile has the square of that.
 _LEAST_TILE = 1e-3  # Of the largest value. Zeros are hardly wrong for a tile that is all below this.
 _ITSELF = "anything (it compares a result with itself)"
+_EMPTY = "any values (it compares empty arrays)"
+_ALL_NAN = "a result that is all NaN (the expected values are all NaN too)"
+_GIVEN_ZEROS = "zeros (the result was all zeros)"
 
 
 @dataclass
@@ -159,7 +162,10 @@ class Watcher:
 
         with warnings.catch_warnings():
             warnings.simplefilter("ignore")
-            found = {what for pair in _pairs(*arguments[:2]) for what in _weaknesses(*pair, passes)}
+            by_pair = [set(_weaknesses(*pair, passes)) for pair in _pairs(*arguments[:2])]
+        found = set().union(*by_pair)
+        if not all(_EMPTY in each for each in by_pair):  # One empty array among others is no weakness.
+            found.discard(_EMPTY)
         self.sites.setdefault(place, Site()).add(1, dict.fromkeys(found, 1), self.test or "the collection")
 
 
@@ -178,13 +184,27 @@ def _pairs(actual: Any, expected: Any) -> Iterator[tuple[Any, Any]]:
 
 
 def _weaknesses(actual: Any, expected: Any, passes: Callable[[Any, Any], bool]) -> Iterator[str]:
-    if actual is expected and hasattr(actual, "shape"):
-        yield _ITSELF
-        return
     sizes, due = _magnitudes(actual), _magnitudes(expected)
-    # Where zeros are due, as in padding or for a difference, they are no wrong result.
-    if sizes is None or due is None or not sizes.any() or not due.any():
+    if any(each is not None and not each.size for each in (sizes, due)):
+        yield _EMPTY
+    elif _is_same_array(actual, expected):
+        yield _ITSELF
+    elif sizes is None or due is None:
         return
+    elif np.isnan(due).all():
+        if not isinstance(expected, float):  # A test that compares with the number NaN means to.
+            yield _ALL_NAN
+    # Where zeros are due, as in padding or for a difference, they are no wrong result.
+    elif _finite_or_zero(due).any():
+        if sizes.any():
+            yield from _wrong_results_that_pass(actual, expected, _finite_or_zero(sizes), passes)
+        elif hasattr(actual, "shape"):  # A plain 0 is the expected value of a test that has them the other way round.
+            yield _GIVEN_ZEROS
+
+
+def _wrong_results_that_pass(
+    actual: Any, expected: Any, sizes: np.ndarray[Any, Any], passes: Callable[[Any, Any], bool]
+) -> Iterator[str]:
     zeros = _copy(actual)
     if hasattr(zeros, "__setitem__"):
         zeros[...] = 0
@@ -203,15 +223,41 @@ def _is_tensor(value: object) -> bool:
     return "torch" in sys.modules and isinstance(value, sys.modules["torch"].Tensor)
 
 
+def _is_same_array(actual: Any, expected: Any) -> bool:
+    if actual is expected:
+        return hasattr(actual, "shape")
+    view = _view_of_memory(actual)
+    return view is not None and view == _view_of_memory(expected)
+
+
+def _view_of_memory(value: Any) -> tuple[object, ...] | None:
+    """What two arrays have in common if they read the same memory in the same way. None if it is no plain array."""
+    if isinstance(value, np.ndarray):
+        device, address, strides = "cpu", value.ctypes.data, value.strides
+    elif _is_tensor(value) and not (value.is_conj() or value.is_neg()):
+        try:
+            device, address = str(value.device), value.data_ptr()
+            strides = tuple(stride * value.element_size() for stride in value.stride())
+        except RuntimeError:  # A sparse tensor has no single address.
+            return None
+    else:
+        return None
+    axes = [(length, stride) for length, stride in zip(value.shape, strides, strict=True) if length > 1]
+    return (device, address, str(value.dtype).removeprefix("torch."), axes) if address else None
+
+
 def _magnitudes(value: Any) -> np.ndarray[Any, Any] | None:
-    """The size of each finite element on the host, and zero for the others. None if it is no plain array of numbers."""
+    """The size of each element, on the host. None if it is no plain array of numbers."""
     try:
         if _is_tensor(value):
             value = value.detach().cpu()
             value = (value.abs() if value.is_complex() else value.double()).numpy()
-        sizes = np.abs(np.asarray(value)).astype(np.float64)
+        return np.asarray(np.abs(np.asarray(value)), np.float64)
     except (TypeError, ValueError, RuntimeError):
         return None
+
+
+def _finite_or_zero(sizes: np.ndarray[Any, Any]) -> np.ndarray[Any, Any]:
     return np.where(np.isfinite(sizes), sizes, 0.0)
 
 
