@@ -226,10 +226,10 @@ def test_declared_rounding_does_not_hide_a_gradient_that_ignores_the_statistics(
     ).wrong
 
 
-def test_a_keyword_that_the_kernel_lacks_is_the_cause():
+def test_a_keyword_that_the_kernel_lacks_may_be_the_cause():
     right = plain("attention:len=20,dim=16")
     assert (
-        "no `causal` parameter"
+        "perhaps the kernel ignores `causal`"
         in check(lambda q, k, v: right(q, k, v, 0.25, False), "attention:len=20,dim=16,causal=1").cause
     )
 

@@ -84,6 +84,23 @@ def test_a_kernel_may_have_its_scalars_built_in():
     assert not check(lambda a, b, c: a @ b - c, SMALL + ",alpha=2,beta=-1")
 
 
+def test_a_setting_that_the_kernel_lacks_is_only_a_guess_at_the_cause():
+    verdict = check(lambda a, b: 2 * (a @ b[::-1]), SMALL + ",alpha=2")
+    assert verdict.cause.startswith("perhaps the kernel ignores `alpha`, since it has no such parameter")
+    assert verdict.cause.endswith("unless the problem's value is built in")
+
+
+def test_a_built_in_setting_hides_no_declaration():
+    def rounding_twice(x):
+        x = x.astype("f4")
+        mean_square = (x * x).mean(-1, keepdims=True).astype("f2").astype("f4")
+        return (x / np.sqrt(mean_square + 0.01)).astype("f2")
+
+    verdict = check(rounding_twice, "rms_norm:rows=40,cols=64,dtype=f16,weight=0,eps=0.01")
+    assert "partials=f16 declared" in verdict.cause
+    assert "perhaps the kernel ignores `eps`" in verdict.cause
+
+
 def test_an_in_place_kernel_needs_no_out():
     def kernel(a, b, c):
         c += a @ b

@@ -1,4 +1,4 @@
-"""Check a failing kernel again under each declaration that may explain it, or name an argument that it lacks."""
+"""Check a failing kernel again under each declaration that may explain it, and name the settings it is not given."""
 
 from collections.abc import Callable, Sequence
 from dataclasses import replace
@@ -26,15 +26,11 @@ def with_declaration_causes(
     """Try the declaration that a failure's cause names, or all of them if it shows no cause.
 
     Any other cause is a fault, even if a wider bound would hold it. `not_taken` are the arguments that the kernel's
-    signature lacks.
+    signature lacks. A setting among them is only a guess at the cause, since the kernel may have its value built in.
     """
     failures = {failure.variant: failure for failure in findings.failures}
     puzzling = {name for name, failure in failures.items() if _shows_no_cause(failure)}
-    if puzzling and not_taken:
-        names = " or ".join(f"`{name}`" for name in not_taken)
-        cause = Cause.named(f"the kernel has no {names} parameter", ", which the problem needs; add one with that name")
-        failures |= {name: replace(failures[name], causes=(cause,)) for name in puzzling}
-        return replace(findings, failures=tuple(failures.values()))
+    unexplained_at_first = set(puzzling)
     clearing_all = []
     for declaration in DECLARATIONS:
         guessed = set() if declaration in _SHOWN_OTHERWISE else set(puzzling)
@@ -58,9 +54,19 @@ def with_declaration_causes(
         is_in_doubt = any(_may_have_lost_terms(failures[name], problem) for name in guessed)
         if failures.keys() <= set(again.right_variants) and not is_in_doubt:
             clearing_all.append(declaration)
+    # A wider bound may hold a setting that is a little off, so this guess stands beside a declaration that passes.
+    if settings := [name for name in not_taken if name in problem.scalars]:
+        for name in unexplained_at_first:
+            failures[name] = replace(failures[name], causes=(*failures[name].causes, _not_given(settings)))
     explaining = {failure.passes_with for failure in failures.values()}
     common = "" if "" in explaining else next((each for each in clearing_all if each in explaining), "")
     return replace(findings, failures=tuple(failures.values()), declaration=common)
+
+
+def _not_given(settings: Sequence[str]) -> Cause:
+    names = " or ".join(f"`{name}`" for name in settings)
+    advice = ", since it has no such parameter; add one, unless the problem's value is built in"
+    return Cause.named(f"perhaps the kernel ignores {names}", advice)
 
 
 def _passing_with(failure: Failure, relaxed: Problem, declaration: str) -> Failure:
