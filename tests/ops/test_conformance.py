@@ -27,6 +27,7 @@ FURTHER = [
     "matmul:m=9,n=11,k=2000,dtype=bf16,beta=1,bias=bf16,act=gelu,aux=bf16,amax=1",
     "matmul:m=9,n=11,k=64,dtype=f4e2m1,out=bf16,scale=mx,pack=1,layout=nt,swizzle=128x4",
     "matmul:m=9,n=11,k=64,dtype=f16,sparse=b",
+    "matmul:m=9,n=11,k=64,dtype=f16,dtype_b=i8,scale_b=row",
     "matmul:n=136,k=136,dtype=f8e4m3,groups=3+0+5,scale=1x128,scale_b=128x128",
     "attention:heads=4,kv_heads=2,len=70,dim=16,dtype=bf16,mask=add,backward=1",
     "attention:batch=9,heads=4,kv_heads=2,len=5,kv_len=40,dim=8,dtype=f16,softcap=5,varlen=1,kv_dtype=f8e4m3",

@@ -41,6 +41,7 @@ FAULTS = [
     (I4, mutants.SHARED_SCALES, "the scale of another group is used: one serves two groups"),
     (I4, solving(kernel, dtype_b="u4"), "signed weights are read as unsigned"),
     (I4, misread(scale_b=np.ones_like), "the scales are ignored"),
+    (I4, misread(scale_b=abs), "the signs of the scales are lost"),
     (I8, misread(b=lambda b: b.view("u1")), "signed weights are read as unsigned"),
     (I8, misread(b=lambda b: np.maximum(b, -127)), "the weight -128 is read as -127"),
     (I8, misread(b=lambda b: b * (b != 127)), "the weight 127 is read as 0"),

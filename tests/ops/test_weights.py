@@ -1,5 +1,6 @@
 """Matmuls with integer weights, 2:4 sparsity and FP8 groups: their keys, what they allow, and what they catch."""
 
+import functools
 import itertools
 
 import numpy as np
@@ -7,9 +8,12 @@ import pytest
 
 import kernelproof
 from kernelproof import InputError, check
+from kernelproof.devices.numpy_arrays import HOST
+from kernelproof.numerics.dot_products import MatrixUnits
 from kernelproof.ops import REGISTRY, parse_problem
 from kernelproof.ops.matmul.mutants import misplacing
 from kernelproof.ops.mutation import cut, misreading, through_f16, zeroing
+from kernelproof.ops.sample import LeftOut, Sampling
 from kernelproof.ops.weight_only_matmul import mutants, numpy_kernel
 from kernelproof.plan import simpler
 from kernelproof.plan.search.space import spaces_of
@@ -89,7 +93,21 @@ def with_rounded_parts(a, b, scale_b, zeros_b):
     return sum((left @ right).astype(a.dtype) for left, right in parts)
 
 
-@pytest.mark.parametrize("kernel", [with_rounded_products, with_zero_points_last])
+def with_scaled_groups(a, b, scale_b, zeros_b, sums_in="f4"):
+    q, _, z = expanded(b, scale_b, zeros_b)
+    groups = zip(np.split(a.astype("f4"), len(scale_b), 1), np.split(q - z, len(scale_b)), scale_b, strict=True)
+    with np.errstate(all="ignore"):
+        return sum((left @ right).astype(sums_in) * scale.astype("f4") for left, right, scale in groups).astype(a.dtype)
+
+
+def with_an_addend(a, b, scale_b, zeros_b):
+    q, s, z = expanded(b, scale_b, zeros_b)
+    middle = 8 if b.dtype == np.uint8 else 0
+    weights = ((q - middle) * s + ((middle - z) * s).astype(a.dtype)).astype(a.dtype)
+    return (a.astype("f4") @ weights.astype("f4")).astype(a.dtype)
+
+
+@pytest.mark.parametrize("kernel", [with_rounded_products, with_zero_points_last, with_scaled_groups, with_an_addend])
 @pytest.mark.parametrize("types", ["dtype=bf16,dtype_b=u4", "dtype=f16,dtype_b=i8"])
 def test_each_usual_way_to_dequantise_passes(kernel, types):
     kernelproof.assert_correct(kernel, U4.replace("dtype=bf16,dtype_b=u4", types))
@@ -101,6 +119,52 @@ def test_rounded_parts_need_declaring_and_then_a_lost_term_still_shows():
     assert check(with_rounded_parts, problem)
     wide = problem.from_fields(problem.fields() | {"m": "64"})
     assert "in the exact pass" in check(misreading(correct, a=zeroing(np.s_[:, -1]))(wide), wide).reason
+
+
+@np.errstate(all="ignore")
+def cast_before_scaling(a, b, scale_b):
+    return (a.astype("f4") @ b.astype("f4")).astype("f2") * scale_b
+
+
+@pytest.mark.parametrize("keys", ["k=4096,dtype_b=i8", "k=32,dtype_b=i4"])
+def test_a_sum_that_is_cast_to_f16_before_it_is_scaled_fails(keys):
+    verdict = check(cast_before_scaling, f"matmul:m=4,n=16,dtype=f16,scale_b=row,{keys}")
+    assert "a large A with small scales" in verdict.reason
+    assert "a sum is cast to f16 before it is scaled" in verdict.cause
+
+
+def test_the_sum_of_one_group_overflows_too():
+    assert check(functools.partial(with_scaled_groups, sums_in="f2"), U4.replace("bf16", "f16")).wrong
+
+
+@pytest.mark.parametrize("k", [1, 100_000])
+def test_declared_partials_allow_an_unscaled_sum_in_f16_and_the_note_says_so(k):
+    verdict = check(cast_before_scaling, f"matmul:m=4,n=8,k={k},dtype=f16,dtype_b=i8,scale_b=row,partials=f16")
+    assert verdict.passed, verdict
+    assert "sums that overflow f16 before they are scaled" in verdict.note
+
+
+@pytest.mark.parametrize("seed", range(4))
+def test_a_single_scale_has_both_signs(seed):
+    problem = parse_problem("matmul:m=16,n=1,k=64,dtype=bf16,dtype_b=i8,scale_b=row")
+    assert check(misreading(correct, scale_b=abs)(problem), problem, seed=seed).wrong
+
+
+@pytest.mark.parametrize(
+    ("keys", "least"), [("dtype=bf16", 2**-13), ("dtype=f16", 2**-14), ("dtype=f16,partials=f16", 2**-14)]
+)
+def test_flushing_small_scales_fails(keys, least):
+    problem = parse_problem(f"matmul:m=4,n=32,k=128,dtype_b=u4,scale_b=1x32,{keys}")
+    flushing = misreading(correct, scale_b=lambda scales: scales * (abs(scales) >= least))
+    assert check(flushing(problem), problem).wrong
+
+
+def test_a_chip_that_flushes_f16_gets_no_subnormal_scale():
+    problem = parse_problem(U4.replace("bf16", "f16"))
+    left_out, *samples = problem.op.samples(problem, HOST, Sampling(units=MatrixUnits(flushes=("f16",))))
+    assert left_out == LeftOut("subnormal scales", "this chip's matrix unit flushes the subnormals of f16")
+    scales = [problem.dtype.decode(view.content.bits) for each in samples for view in each.inputs["scale_b"]]
+    assert np.abs(scales).min() == problem.dtype.smallest_normal
 
 
 @pytest.mark.parametrize("operand", ["a", "scale_b"])
@@ -151,6 +215,36 @@ def test_a_sparse_operand_has_every_pattern_and_no_other(side):
 
     kernelproof.assert_correct(kernel, problem)
     assert seen == {pattern for pattern in range(16) if pattern.bit_count() <= 2}
+
+
+def compressing_by_bits(problem):
+    def kernel(a, b, out):
+        sparse = np.ascontiguousarray(a if problem.sparse == "a" else b.T)
+        groups = sparse.reshape(-1, 4).copy()
+        dropped = np.argsort(groups.view(f"u{groups.itemsize}") == 0, kind="stable")[:, 2:]
+        np.put_along_axis(groups, dropped, 0, 1)
+        kept = groups.reshape(sparse.shape)
+        correct(problem)(*((kept, b) if problem.sparse == "a" else (a, kept.T)), out=out)
+
+    return kernel
+
+
+@pytest.mark.parametrize(
+    "keys", ["dtype=f16,sparse=a", "dtype=f64,sparse=b,values=extreme", "dtype=f8e4m3,out=f32,sparse=a"]
+)
+def test_a_compressor_that_keeps_a_negative_zero_fails_in_the_last_call_alone(keys):
+    problem = parse_problem(f"matmul:m=32,n=32,k=32,{keys}")
+    right, verdict = check(correct(problem), problem), check(compressing_by_bits(problem), problem)
+    assert right.passed, right
+    assert verdict.findings.failure.call_index == len(right.findings.calls) - 1
+    assert verdict.reason.endswith("in the special pass (negative zeros in pruned places)")
+    assert verdict.cause.startswith("negative zeros in pruned places change the result")
+
+
+@pytest.mark.parametrize("types", ["dtype=i8", "dtype=f8e4m3fnuz,out=f32"])
+def test_a_type_without_a_negative_zero_is_pruned_to_no_bits(types):
+    problem = parse_problem(f"matmul:m=32,n=32,k=32,{types},sparse=a")
+    kernelproof.assert_correct(compressing_by_bits(problem), problem)
 
 
 def test_edges_catch_a_wrong_index_for_each_pattern():

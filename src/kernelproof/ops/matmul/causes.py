@@ -11,11 +11,18 @@ from kernelproof.ops.matmul.epilogue import PLAIN
 from kernelproof.ops.matmul.problem import Matmul
 from kernelproof.ops.matmul.scaling import UNSCALED
 from kernelproof.ops.matmul.sparse_causes import wrong_index
+from kernelproof.ops.matmul.sparsity import NEGATIVE_ZEROS
 from kernelproof.ops.product_inquiry import FEWEST_SAMPLES, Inquiry, choose_values
+
+_MISREAD_ZEROS = Cause.named(
+    f"{NEGATIVE_ZEROS} change the result", ", as when a compressor compares bits with 0; `w * mask` leaves such zeros"
+)
 
 
 @np.errstate(all="ignore")
 def explain(problem: Matmul, evidence: Evidence) -> list[Cause]:
+    if evidence.sample is not None and evidence.sample.call.distribution == NEGATIVE_ZEROS:
+        return [_MISREAD_ZEROS]
     is_scaled = any(scaling._replace(sparse="none") != UNSCALED for scaling in problem.scalings)
     if problem.epilogue != PLAIN or is_scaled or problem.out.kind == "f8":
         return explain_by_position(problem, evidence) or list(filter(None, [_wrong_factor(evidence)]))

@@ -99,7 +99,9 @@ def draw_block(book: Codebook, block: int, order: int) -> Array:
         )
     if book.scaling.sparse == book.side:
         key, term = book.key("patterns", book.panel), Indexes(length, start=start)
-        return sparsity.pruned(xp, bits, key, code, term, len(recipe.specials), fmt=fmt)
+        return sparsity.pruned(
+            xp, bits, key, code, term, len(recipe.specials), fmt=fmt, keeps_signs=recipe.pruning_keeps_signs
+        )
     if book.scaling.sparse != "none" and recipe.specials:
         return sparsity.only_finite(xp, bits, fmt=fmt)
     return bits

@@ -50,6 +50,7 @@ class Recipe(NamedTuple):
     probed: str = ""  # The side that holds any finite bits. Each code of the other picks one of its values.
     tilts: tuple[int, int] = (0, 0)  # Powers of two on A's and B's scales, so that they use their range.
     huge_values_meet: bool = False  # Their product is out of range, and alpha brings it back.
+    pruning_keeps_signs: bool = False  # A 2:4 sparse operand has -0 in some pruned places.
 
     @property
     def blocks(self) -> int:

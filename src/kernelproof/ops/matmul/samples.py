@@ -19,6 +19,7 @@ from kernelproof.ops.matmul.problem import Matmul
 from kernelproof.ops.matmul.recipes import BEFORE_ALPHA, Recipe, Special, left_out, overflowing_product, recipes
 from kernelproof.ops.matmul.scaling import CLASSES
 from kernelproof.ops.matmul.side_operands import AxisPanel, OutputPanel
+from kernelproof.ops.matmul.sparsity import NEGATIVE_ZEROS, has_negative_zero
 from kernelproof.ops.sample import Call, LeftOut, Regenerated, Sample, Sampling
 
 T = TypeVar("T")
@@ -52,6 +53,11 @@ def samples(problem: Matmul, xp: Arrays, sampling: Sampling) -> Iterator[Sample 
         yield Sample(problem, xp, sampling, call, functools.partial(_build, problem, plan, key))
     if problem.has_extreme_values:
         yield from _extreme_samples(problem, xp, sampling, _Plan(chosen[0], rows, columns), key)
+    if problem.sparse != "none" and chosen[2].specials and has_negative_zero(problem.operands[problem.sparse].format):
+        # The data is the exact pass's but for these zeros. It comes last, so that a fault in it hides no other.
+        plan = _Plan(chosen[0]._replace(pruning_keeps_signs=True), rows, columns)
+        call = Call(Pass.SPECIAL, NEGATIVE_ZEROS)
+        yield Sample(problem, xp, sampling, call, functools.partial(_build, problem, plan, key))
 
 
 def _extreme_samples(

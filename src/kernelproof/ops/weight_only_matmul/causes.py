@@ -15,9 +15,10 @@ from kernelproof.ops.evidence import WHOLE, Cause, Evidence
 from kernelproof.ops.product_inquiry import FEWEST_SAMPLES, Inquiry, choose_values
 from kernelproof.ops.weight_only_matmul.numpy_kernel import unpacked
 from kernelproof.ops.weight_only_matmul.problem import WeightOnlyMatmul
-from kernelproof.ops.weight_only_matmul.samples import POWERS
+from kernelproof.ops.weight_only_matmul.samples import POWERS, SMALL_SCALES
 
 _SWAPPED = Cause.named("the nibbles of each byte are swapped", ": the earlier term belongs in the low one")
+_CAST_EARLY = Cause.named("a sum is cast to f16 before it is scaled", ", it seems; apply the scales in f32")
 _SCALES_OF = "the scale of another group is used"
 _ZEROS_OF = "the zero point of another group is used"
 
@@ -36,6 +37,9 @@ class _Columns(NamedTuple):
 
 @np.errstate(all="ignore")
 def explain(problem: WeightOnlyMatmul, evidence: Evidence) -> list[Cause]:
+    is_a_large = evidence.sample is not None and evidence.sample.call.distribution == SMALL_SCALES
+    if is_a_large and not np.isfinite(evidence.wrong.got).any():
+        return [_CAST_EARLY]
     specs = {name: problem.operands[name] for name in ("a", "b", "out")}
     operands = {
         name: matrices(name, spec.format, _batch(1, spec.shape), _batch(0, spec.strides))
@@ -100,6 +104,7 @@ def _of_zero_points(problem: WeightOnlyMatmul, columns: _Columns) -> Iterator[tu
 
 def _of_groups(problem: WeightOnlyMatmul, columns: _Columns) -> Iterator[tuple[Cause, _Columns]]:
     yield Cause.named("the scales are ignored"), columns._replace(scales=np.ones_like(columns.scales))
+    yield Cause.named("the signs of the scales are lost"), columns._replace(scales=abs(columns.scales))
     group, last = np.arange(problem.k) // problem.group_length, problem.group_count - 1
     mix_ups = {
         "the first group's serves all": np.zeros_like(group),

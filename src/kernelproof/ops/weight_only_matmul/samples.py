@@ -20,11 +20,15 @@ from kernelproof.ops.sample import NO_SPECIAL_VALUES, LeftOut, Sample, Sampling,
 from kernelproof.ops.weight_only_matmul.problem import WeightOnlyMatmul
 
 POWERS, NAN, INF, LARGE = "scales that are powers of two", "NaN", "Inf", "large values"
-SINGLE_TERMS = "one term in each sum"
+SINGLE_TERMS, SMALL_SCALES = "one term in each sum", "a large A with small scales"
 _CODES = 64
 _MOST_SINGLE_TERM_CALLS = 8
 _NOWHERE = -1
 _BEYOND_F16 = 20  # A power of two.
+_LEAST_NORMAL = -14  # The power of two below which f16 has too few bits to round a weight to.
+_LARGEST_A = 13  # A power of two. Ordinary values end at 7, so f16 holds them times this.
+_GROUP_BINADES = 3  # Of the scales of one column. With more, the largest groups would hide faults in the smallest.
+_RANGE_DEVIATIONS = 8  # So many of a sum's deviations fit into the range of f16.
 _ROUNDING_SPREAD = 4  # The errors of rounded weights have random signs. This is seven of their deviations, or more.
 _SUM_DEVIATIONS = 13  # So many of them fit into the type of the partial results, in the exact pass.
 _moments = elementwise(moments)
@@ -40,6 +44,14 @@ class _Weights(NamedTuple):
     zeros: Lookup | None = None
 
 
+class _ScaleRange(NamedTuple):
+    """A scale is ±2^exponent, times a power of two that its column draws and one that its group draws."""
+
+    exponent: int
+    column_binades: int
+    group_binades: int
+
+
 def samples(problem: WeightOnlyMatmul, xp: Arrays, sampling: Sampling) -> Iterator[Sample | LeftOut]:
     if not (problem.m and problem.k):
         yield LeftOut(NO_SPECIAL_VALUES, "A is empty")
@@ -47,6 +59,12 @@ def samples(problem: WeightOnlyMatmul, xp: Arrays, sampling: Sampling) -> Iterat
     distributions += [NAN, INF] if problem.scale_b == "none" else [POWERS, NAN, INF]
     if problem.dtype is not F16:
         distributions.append(LARGE)
+    elif problem.scale_b != "none":
+        distributions.append(SMALL_SCALES)
+        if F16.kind in sampling.units.flushes:
+            yield LeftOut("subnormal scales", "this chip's matrix unit flushes the subnormals of f16")
+        if problem.partials is F16:
+            yield LeftOut("sums that overflow f16 before they are scaled", "partials=f16 is declared")
     expanded = [(problem.m, _CODES), (problem.n, _CODES)]
     build = functools.partial(_build, problem)
     yield from usual_samples(problem, xp, sampling, distributions, build, expanded=expanded)
@@ -75,10 +93,10 @@ def _build(problem: WeightOnlyMatmul, sample: Sample) -> None:
     sample.input("b", _two_in_a_byte(xp, integers[0::2], integers[1::2]) if problem.pack else integers, n=columns.map)
     weights = _Weights(integers)
     if problem.scale_b != "none":
-        exponent = _BEYOND_F16 if distribution == LARGE else -problem.dtype_b.bits - 1
-        are_rounded, binades = sample.call.kind is Pass.ACCURACY, 1 if stays_small or is_single else 3
-        place = Indexes(problem.group_count, -2), Indexes(columns.codes)
-        scales = _scales(xp, sample.next_key(), *place, binades, fmt=problem.dtype, fill_mantissa=are_rounded)
+        exponent, of_columns, of_groups = _scale_range(problem, sample, stays_small=stays_small)
+        are_rounded, first_sign = sample.call.kind is Pass.ACCURACY, -1.0 if sample.call.number % 2 else 1.0
+        place = sample.next_key(), Indexes(problem.group_count, -2), Indexes(columns.codes)
+        scales = _scales(xp, place, of_columns, of_groups, first_sign, fmt=problem.dtype, fill_mantissa=are_rounded)
         sample.input("scale_b", scaled(xp, scales, 2.0**exponent, fmt=problem.dtype), n=columns.map)
         weights = _Weights(integers, Lookup(scales), exponent, are_rounded)
     if zeros is not None:
@@ -87,6 +105,38 @@ def _build(problem: WeightOnlyMatmul, sample: Sample) -> None:
     # A kernel that takes the zero points' part from the sum afterwards subtracts one Inf from another.
     any_non_finite = distribution == INF
     sample.expect("out", _solve(problem, sample, a, weights), None, any_non_finite, m=rows.map, n=columns.map)
+
+
+def _scale_range(problem: WeightOnlyMatmul, sample: Sample, *, stays_small: bool) -> _ScaleRange:
+    call, usual = sample.call, -problem.dtype_b.bits - 1  # The latter gives weights of less than 4.
+    if stays_small or call.distribution == SINGLE_TERMS:
+        return _ScaleRange(usual, 1, 1)
+    if call.kind is Pass.EXACT:
+        return _ScaleRange(usual, 1, _GROUP_BINADES)
+    if call.distribution == LARGE:
+        return _ScaleRange(_BEYOND_F16, 1, _GROUP_BINADES)
+    if call.distribution == SMALL_SCALES:
+        # These scales are powers of two, so f16 holds each weight exactly even if that is subnormal.
+        may_flush = F16.kind in sample.sampling.units.flushes
+        return _ScaleRange(_LEAST_NORMAL if may_flush else _LEAST_NORMAL - _GROUP_BINADES, 1, _GROUP_BINADES)
+    return _ScaleRange(_LEAST_NORMAL, usual - _LEAST_NORMAL + 1, _GROUP_BINADES)
+
+
+def _exponent_of_a(problem: WeightOnlyMatmul, sample: Sample) -> int:
+    """The power of two that A's values are multiplied by."""
+    call = sample.call
+    if call.distribution == LARGE:
+        return _BEYOND_F16
+    if call.kind is Pass.EXACT or problem.scale_b == "none":
+        return 0
+    unscaled_sum = _RANGE_DEVIATIONS * 2**problem.dtype_b.bits * math.sqrt(max(problem.k, 1))
+    room = math.floor(math.log2(F16.largest / unscaled_sum))
+    if problem.partials is F16:  # The kernel may keep a sum in f16 before it scales it, so that sum must fit.
+        return room if call.distribution == SMALL_SCALES else min(room, 0)
+    if call.distribution == SMALL_SCALES:  # Only the scaled sum must fit.
+        largest_scale = _scale_range(problem, sample, stays_small=False).exponent + _GROUP_BINADES - 1
+        return min(room - largest_scale, _LARGEST_A)
+    return 0
 
 
 def _solve(problem: WeightOnlyMatmul, sample: Sample, a: Array, weights: _Weights) -> Estimate:
@@ -157,8 +207,9 @@ def _draw_a(problem: WeightOnlyMatmul, sample: Sample, codes: int, *, stays_smal
         sample.draw((codes, problem.k), problem.dtype, 1 if stays_small else 2),
         (sample.next_key(), Indexes(codes, -2), Indexes(problem.k)),
         density,
-        2.0**_BEYOND_F16 if distribution == LARGE else 1.0,
+        2.0 ** _exponent_of_a(problem, sample),
         (special_at, math.inf if distribution == INF else math.nan),
+        fmt=problem.dtype,
     )
 
 
@@ -170,10 +221,14 @@ def _shaped(
     density: Array,
     factor: Array,
     special: tuple[Array, Array],
+    *,
+    fmt: Format,
 ) -> Array:
     """Thin and scale A's values, and put a special one at a term of the first code."""
     (key, code, term), (special_at, special_value) = place, special
-    value = xp.where(random.uniform(xp, random.random_grid(xp, key, code, term)) < density, value * factor, 0.0)
+    value = value * factor
+    is_kept = random.uniform(xp, random.random_grid(xp, key, code, term)) < density
+    value = xp.where(is_kept & (abs(value) >= fmt.smallest_normal), value, 0.0)  # Some matrix units flush subnormals.
     return xp.where((code == 0) & (term == special_at), special_value, value)
 
 
@@ -210,10 +265,21 @@ def _two_in_a_byte(xp: Math, low: Array, high: Array) -> Array:
 
 @elementwise
 def _scales(
-    xp: Math, key: Array, group: Array, code: Array, binades: Array, *, fmt: Format, fill_mantissa: bool
+    xp: Math,
+    place: tuple[Array, Array, Array],
+    column_binades: Array,
+    group_binades: Array,
+    first_sign: Array,
+    *,
+    fmt: Format,
+    fill_mantissa: bool,
 ) -> Array:
-    bits = random.random_grid(xp, key, group, code)
-    power = power_of_two(xp, random.below(bits, binades))
+    """Draw scales of both signs. The first one's sign is given, so that a problem with a single scale gets both."""
+    key, group, code = place
+    bits = random.random_grid(xp, key, group + 1, code)
+    of_column = random.below(random.random_grid(xp, key, 0 * group, code), column_binades)
+    sign = xp.where((group == 0) & (code == 0), first_sign, xp.where((bits & 1) == 1, -1.0, 1.0))
+    power = sign * power_of_two(xp, of_column + random.below(bits, group_binades))
     return xp.round(power * (1 + random.uniform(xp, random.more_bits(xp, bits))), fmt) if fill_mantissa else power
 
 
@@ -239,7 +305,7 @@ def _weight_moments(
     size = abs(weight - zero)
     if with_zero_point:
         size = size + xp.maximum(abs(weight) + abs(zero), abs(weight - middle) + abs(middle - zero))
-    size = size * scale
+    size = size * abs(scale)
     return [(weight - zero) * scale, size * size, size]
 
 
