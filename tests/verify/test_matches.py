@@ -29,7 +29,7 @@ def test_a_result_is_judged_on_the_callers_own_data():
     with pytest.raises(AssertionError, match="the shape"):
         kernelproof.assert_matches(right[1:], rms_norm, x, weight, 1e-6)
     with pytest.raises(InputError, match="random numbers"):
-        kernelproof.assert_matches(x, functional.dropout, x)
+        kernelproof.assert_matches(x.clone(), functional.dropout, x)
 
 
 def test_own_data_may_be_numpys_hold_nan_or_give_zeros_and_stays_as_it_is():
@@ -71,3 +71,35 @@ def test_a_sum_that_numpy_made_of_unsigned_integers_is_judged():
     kernelproof.assert_matches(x.sum(1), lambda x: x.sum(1), x)
     with pytest.raises(AssertionError):
         kernelproof.assert_matches(x.sum(1) + 1, lambda x: x.sum(1), x)
+
+
+def relu_into(x, out):
+    return out.copy_(x.relu())
+
+
+IN_PLACE = {  # The arguments of `assert_matches`, after a kernel has written zeros over x.
+    "the input": lambda x: (x, torch.relu, x),
+    "a reference that works in place too": lambda x: (x, torch.relu_, x),
+    "a part of it": lambda x: (x[:, 3:], lambda x: x[:, 3:].relu(), x),
+    "beside a view": lambda x: ({"b": x, "a": x}, lambda x: {"a": x, "b": x.relu()}, x),
+    "a reversed array": lambda x: (x.numpy()[::-1], torch.relu, x.numpy()[::-1]),
+    "a closure": lambda x: (x, lambda scale: x.relu() * scale, torch.ones(8)),
+    "an output that is added to": lambda x: (x, lambda y, out: out.add_(y), torch.zeros(6, 8), x),
+    "a cache whose other rows must stay": lambda x: (x, lambda at, x: x.index_fill_(0, at, 0), torch.tensor([2]), x),
+}
+
+
+@pytest.mark.parametrize("kind", IN_PLACE)
+def test_a_result_that_has_overwritten_an_input_is_refused(kind):
+    with pytest.raises(InputError, match=r"shares its memory with .* clone that input before you call the kernel"):
+        kernelproof.assert_matches(*IN_PLACE[kind](torch.zeros(6, 8)))
+
+
+def test_a_result_may_be_a_view_lie_beside_an_input_or_be_an_argument_that_is_only_written():
+    x, out = torch.randn(6, 16).chunk(2, 1)
+    kernelproof.assert_matches((x.T, x.sum(1)), lambda x: (x.T, x.sum(1)), x)
+    kernelproof.assert_matches(relu_into(x, out), torch.relu, x)
+    kernelproof.assert_matches(out, relu_into, x, out)
+    kernelproof.assert_matches(out, lambda x, at, out: out.index_put_((at,), x.relu()), x, torch.arange(6), out)
+    with pytest.raises(AssertionError, match="are wrong"):
+        kernelproof.assert_matches(out.zero_(), relu_into, x, out)

@@ -3,13 +3,14 @@
 import functools
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import replace
-from typing import Any
+from typing import Any, TypeGuard
 
 import numpy as np
 import torch
 from torch import Tensor
 from torch.utils._pytree import tree_leaves, tree_map
 
+from kernelproof.errors import InputError
 from kernelproof.numerics.arrays import Arrays
 from kernelproof.ops.base import Lazy
 from kernelproof.ops.defined.bound.ranking import open_order, ranking_of
@@ -17,6 +18,7 @@ from kernelproof.ops.defined.bound.unspecified import RANKING_STEPS
 from kernelproof.ops.defined.checking.samples import Calls
 from kernelproof.ops.defined.draws.structured import Kept
 from kernelproof.ops.defined.example.inference import device_of_example, plain_inputs, require_whole_numbers
+from kernelproof.ops.defined.probing.contents import Contents, share_memory, watching
 from kernelproof.ops.defined.probing.followers import pairing_of
 from kernelproof.ops.defined.probing.probe import OnlyTorch
 from kernelproof.ops.defined.probing.signature import Signature, as_ranked, described
@@ -30,6 +32,8 @@ from kernelproof.ops.defined.spec.tensors import imported
 from kernelproof.ops.defined.tape.operators import is_elementary
 from kernelproof.ops.defined.tape.steps import Tape
 from kernelproof.ops.sample import Sample, Sampling
+
+_ADVICE = "The reference is called with the arguments that follow it in your call"
 
 
 class OwnData(Defined):
@@ -88,11 +92,54 @@ def own_problem(
     inputs = [replace(each, make=Kept(examples[each.name], each.dims), layout=None) for each in plain]
     definition = Definition.of(narrowed, inputs, {}, free=(), mutates=(), clobbers=examples, backward=False, home={})
     problem = problem_of(definition, {}, OwnData, Lazy(f"{__name__}:one_sample")).at(**declared)
+    originals = zip(examples, binding.arrays_in(arguments), strict=False)
+    _require_intact_inputs(definition, given, examples, {n: x for n, x in originals if isinstance(x, np.ndarray)})
     return problem, actual, device
 
 
 def one_sample(problem: Defined, xp: Arrays, sampling: Sampling) -> Iterator[Sample]:
     yield Calls(problem, xp, sampling).sample("", 0, 0)
+
+
+def _require_intact_inputs(
+    definition: Definition, actual: object, examples: Mapping[str, Tensor], originals: Mapping[str, np.ndarray]
+) -> None:
+    """Refuse a result that lies where the reference gets its values from, as after a kernel that works in place.
+
+    The reference would start from the kernel's result, and a ReLU of zeros is zeros. `originals` has the inputs that
+    came as NumPy's arrays.
+    """
+    copies = {name: each.to(device_of_example(examples), copy=True) for name, each in examples.items()}
+    inputs = {name: Contents(each) for name, each in copies.items()}
+    # A reference may also close over the tensor that the kernel wrote to.
+    held = {id(each): Contents(each) for each in listed(actual) if _is_dense(each)}
+    with reference.blamed(advice=_ADVICE), watching([*inputs.values(), *held.values()]):
+        ran = reference.run(definition, copies, ())
+    if ran.call.keys and isinstance(actual, Mapping):
+        actual = [actual.get(key) for key in ran.call.keys]
+    for result, expected in zip(listed(actual), ran.outputs.values(), strict=False):
+        array = result if isinstance(result, np.ndarray) else imported(result)
+        if not (isinstance(array, np.ndarray) or _is_dense(array)):
+            continue
+        sources = {
+            f"the input {name}": inputs[name]
+            for name, example in examples.items()
+            if share_memory(array, originals.get(name, example))
+        }
+        if id(result) in held:
+            sources["a tensor that the reference closes over"] = held[id(result)]
+        for what, contents in sources.items():
+            is_rightly_a_view = contents.lie_in(expected) and not contents.is_written
+            is_used = contents.is_read or any(map(contents.lie_in, ran.outputs.values()))
+            if is_used and not is_rightly_a_view:
+                raise InputError(
+                    f"the result shares its memory with {what}, so the reference would start from what the kernel "
+                    "wrote there; clone that input before you call the kernel, and give the clone to the reference"
+                )
+
+
+def _is_dense(value: object) -> TypeGuard[Tensor]:
+    return isinstance(value, Tensor) and value.layout == torch.strided and not value.is_nested
 
 
 def _first_run(definition: Definition) -> tuple[Signature, set[str]]:
@@ -103,7 +150,7 @@ def _first_run(definition: Definition) -> tuple[Signature, set[str]]:
     def copies() -> dict[str, Tensor]:
         return {name: each.to(device, copy=True) for name, each in examples.items()}
 
-    with reference.blamed(advice="The reference is called with the arguments that follow it in your call"), OnlyTorch():
+    with reference.blamed(advice=_ADVICE), OnlyTorch():
         with CalledFunctions() as called:
             ran = reference.run(definition, copies(), ())
         signature = Signature(described(ran), ran.call.keys)

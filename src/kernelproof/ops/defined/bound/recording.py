@@ -39,6 +39,7 @@ from kernelproof.ops.defined.tape.memory import Slot, widened
 from kernelproof.ops.defined.tape.operators import PRODUCTS, is_elementary
 from kernelproof.ops.defined.tape.steps import SizeChanged, Take, Tape
 
+ANY_NUMBER = 2.0**900  # A bound that stays finite in a sum over all copies.
 _NOISY_RUNS = 24  # Two errors that cancel in all of them leave a bound too tight, so there must be many.
 _SIGNED_RUNS = 6
 _FEW_RUNS, _OWN_OF_FEW = 3, 2.0  # Of a heavy problem, whose values' own errors count so many times.
@@ -154,11 +155,12 @@ class Recording:
         return self._replay(small, take_quantising)[: len(self._wanted)]
 
     def estimates(
-        self, small: SmallProblem, noise: Noise, key: int, *, with_spreads: bool, is_thorough: bool
+        self, small: SmallProblem, noise: Noise, key: int, *, with_spreads: bool, is_thorough: bool, is_example: bool
     ) -> tuple[list[Estimate], list[Spread | None], list[ranking.Picks | None]]:
         """Each result's bound, its spread if that is asked for and would show more, and its picks if it is ranked.
 
-        A heavy problem gets only its first few noisy runs, unless it `is_thorough` or has a spread.
+        A heavy problem gets only its first few noisy runs, unless it `is_thorough` or has a spread. Noise may push a
+        value past a pole, as in sqrt(1 - p) for a p of 1. That allows any result, but no NaN if the data `is_example`.
         """
         xp, declared, noise.has_long_sum = self._xp, noise.declared, self._has_long_sum
         plan = self._plan(has_partials=declared.partials is not None)
@@ -191,7 +193,8 @@ class Recording:
             is_last_rounding_only = fmt in (BF16, F16) and not plan.rounds_earlier[number]
             floor = 0.0 if is_last_rounding_only or _is_quantised(fmt) else _FLOOR * fmt.roundoff
             reruns = tuple([results[number] for results in working])
-            estimates.append(_estimate(xp, exact[number], farthest[number], reruns, is_open[number], floor, fmt=fmt))
+            noise_error = _at_most_any_number(xp, farthest[number]) if is_example else farthest[number]
+            estimates.append(_estimate(xp, exact[number], noise_error, reruns, is_open[number], floor, fmt=fmt))
             if (ranked := self.rankings[number]) and ranked.holds_indexes:
                 estimates[-1] = ranking.with_any_index(xp, estimates[-1], ranked)
         is_declared = declared.tf32 or declared.tf32_conv or declared.partials is not None
@@ -318,6 +321,11 @@ def _pooled(xp: Math, own: Array, table: Lookup, index: Array, last: Array, step
 @elementwise
 def _larger_distance(xp: Math, found: Array, right: Array, so_far: Array) -> Array:
     return xp.maximum(distance(xp, found, right), so_far)
+
+
+@elementwise
+def _at_most_any_number(xp: Math, error: Array) -> Array:
+    return xp.where(xp.isfinite(error), error, ANY_NUMBER)
 
 
 @elementwise

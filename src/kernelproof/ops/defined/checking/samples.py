@@ -78,7 +78,7 @@ def _index_bits(problem: Defined) -> float:
     by_element = {}
     for each in problem.specs:
         low, high, *further = each.limits(problem.sizes) or (0, 1)
-        if (low < high or further) and not each.make:
+        if (low < high or further) and not (each.make or each.is_junk):
             is_integer = each.format.is_integer
             by_element[each.name] = math.log2(high - low + 1 + len(further)) if is_integer else each.format.precision
     for output in problem.results:

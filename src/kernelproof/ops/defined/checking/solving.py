@@ -12,7 +12,7 @@ from kernelproof.numerics.intervals import Estimate
 from kernelproof.numerics.spread import Spread
 from kernelproof.ops import table_cache
 from kernelproof.ops.defined.bound.ranking import Picks, open_where_picks_tie
-from kernelproof.ops.defined.bound.recording import Recording, SmallProblem
+from kernelproof.ops.defined.bound.recording import ANY_NUMBER, Recording, SmallProblem
 from kernelproof.ops.defined.bound.rounding import Declared, Noise
 from kernelproof.ops.defined.draws import distributions, pools, values
 from kernelproof.ops.defined.probing.independence import Output
@@ -27,7 +27,6 @@ _HEAVY, _FEWEST_HEAVY_CODES = 1 << 23, 2  # Beyond so many elements, more calls 
 _LARGE, _LARGE_BUDGET, _ENOUGH_RESULTS = 1 << 24, 1 << 19, 256
 _MOST_KEPT_IN_ORDER = 1 << 20
 _COPIES, _SURELY_FREE_BYTES = (4, 10), 1 << 28  # Of an input and of an output that are alive at once.
-_ANY_NUMBER = 2.0**900  # A bound that stays finite in a sum over all copies.
 
 
 @dataclass(frozen=True, slots=True)
@@ -203,14 +202,19 @@ class Solver:
             may_spread_otherwise = recording.has_products or recording.has_finite_mask
             self._noise.may_meet_non_finite = distribution in distributions.NON_FINITE and may_spread_otherwise
             estimates, spreads, picks = recording.estimates(
-                small, self._noise, key, with_spreads=not (distribution or draw), is_thorough=is_thorough
+                small,
+                self._noise,
+                key,
+                with_spreads=not (distribution or draw),
+                is_thorough=is_thorough,
+                is_example=distribution == distributions.OWN,
             )
             for output, estimate in zip(problem.results, estimates, strict=False):
                 reference.require_shape(output.name, estimate.reference.shape, output.shape(sizes))
             if differentiated and problem.summed:
                 axes = {each.name: [axis for axis, dim in enumerate(each.dims) if dim in free] for each in with_grads}
                 term_sizes = recording.term_sizes(small, key, axes)
-        if distribution == distributions.ZEROS:
+        if distribution in (distributions.ZEROS, distributions.OWN):
             estimates = [
                 _at_zeros(xp, each, is_gradient=at >= len(problem.results)) for at, each in enumerate(estimates)
             ]
@@ -249,5 +253,5 @@ class Solver:
 @elementwise
 def _at_zeros(xp: Math, found: Estimate, *, is_gradient: bool) -> Estimate:
     """A kernel may guard against a 0/0 that the reference runs into. At a kink it may take any slope, but no NaN."""
-    bound = xp.maximum(xp.finite_or_zero(found.bound), _ANY_NUMBER) if is_gradient else found.bound
+    bound = xp.maximum(xp.finite_or_zero(found.bound), ANY_NUMBER) if is_gradient else found.bound
     return Estimate(found.reference, bound, found.undefined | ~xp.isfinite(found.reference))

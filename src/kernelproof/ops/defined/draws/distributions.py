@@ -9,6 +9,7 @@ from kernelproof.ops.defined.spec.inputs import Input
 LARGE, SMALL, OFFSET = "large values", "small values", "a large mean"
 PEAKS, STRETCHES, BEYOND_F16 = "peaks", "dominant stretches", "values beyond f16's range"
 ZEROS, NAN, INF, UNREAD = "zeros", "NaN", "Inf", "NaN in unread elements"
+OWN = "the example's own values"
 NON_FINITE = (NAN, INF, UNREAD)  # The gradient there depends on the formula, and no formula is the right one.
 
 PEAK_PLACES = 4  # The last element, the middle, the first element, and anywhere.
@@ -36,7 +37,9 @@ def special_draws(
     if any(each.format is BF16 for each in floating):
         draws[BEYOND_F16] = int(any(each.format is BF16 for each in unbounded))
     has_mask = any(each.format is BOOL and each.is_drawn_freely for each in inputs)
-    draws[ZEROS] = int(has_mask or any(each.domain != "positive" for each in unbounded))
+    draws[ZEROS] = int(has_mask or any(each.exact_values or not each.is_confined for each in floating))
+    if any(each.own_values for each in inputs):
+        draws[OWN] = 1
     draws[NAN] = int(any(each.may_be_nan for each in inputs))
     draws[INF] = int(any(each.infinities or (each.may_be_nan and not each.format.has_inf) for each in inputs))
     if unread:  # What one index leaves unread, another may happen to read, so there are two.

@@ -2,6 +2,7 @@
 
 import math
 from collections.abc import Collection, Mapping, Sequence
+from dataclasses import replace
 from typing import NamedTuple
 
 from kernelproof.numerics import random
@@ -16,6 +17,7 @@ from kernelproof.ops.defined.draws.distributions import (
     LARGE,
     NAN,
     OFFSET,
+    OWN,
     PEAKS,
     SMALL,
     STRETCHES,
@@ -97,9 +99,10 @@ def draw_inputs(
         whole, own_sizes = each.shape(sizes), index_sizes if each.range else sizes
         axes = (broadcast or {}).get(each.name, ())
         shape = stored_shape(whole, axes)
-        if each.make:
-            is_as_in_example = not distribution and draw == structured.EXAMPLES_DRAW
-            spec = structured.unvaried(each) if is_as_in_example else each
+        spec = replace(each, make=each.own_values, range=()) if distribution == OWN and each.own_values else each
+        if spec.make:
+            if distribution == OWN or (not distribution and draw == structured.EXAMPLES_DRAW):
+                spec = structured.unvaried(spec)
             values = structured.made(xp, key, spec, own_sizes)[(*map(slice, shape), ...)]
         elif each.is_drawn_freely:
             call = _Call(key, distribution, draw, number, is_spoiled=each in spoiled)
@@ -127,9 +130,13 @@ def _free_values(
         scale = _SCALES.get(distribution, spec.scale)
         shaping = (scale, _MEAN if distribution == OFFSET else 0.0, huge_column)
         values = _unbounded(xp, key, place, shaping, spoiling, fmt=fmt, is_positive=spec.domain == "positive")
-    if distribution == ZEROS and not spec.range and spec.domain != "positive":
+    if spec.has_both_signs:
+        values = _with_signs(xp, values, random.random_key(key, "signs"), place)
+    if distribution == ZEROS and not spec.is_confined:
         first_index = math.prod(shape[1:]) if shape else 0
         values = _with_zeros(xp, values, random.random_key(key), place, first_index, is_mask=fmt is BOOL)
+    if distribution == ZEROS:
+        values = _with_exact_values(xp, call, spec, values, place, shape)
     values = values.reshape(shape)
     if distribution not in (PEAKS, STRETCHES) or fmt.is_integer or not is_shaped(spec, free):
         return values
@@ -137,6 +144,21 @@ def _free_values(
     if distribution == PEAKS:
         return dominance.with_peaks(xp, random.random_key(key), values, spec, sizes, axes, call.draw)
     return dominance.with_stretches(xp, values, spec, sizes, axes)
+
+
+def _with_exact_values(
+    xp: Arrays, call: _Call, spec: Input, values: Array, place: _Place, shape: tuple[int, ...]
+) -> Array:
+    """Scatter the example's zeros and ones. Zeros also fill the first index, and each other value has a last element.
+
+    Inputs of one shape get them in the same places, as after padding.
+    """
+    key, count = random.random_key(call.key, "exact values"), math.prod(shape)
+    first_index = 1 if spec.is_parameter else math.prod(shape[1:])  # A weight has no rows of padding.
+    for number, exact in enumerate(spec.exact_values):
+        filled = (count - 1 - number, count - number) if exact else (0, first_index)
+        values = _with_value(xp, values, key, place, exact, (exact + 1) * _ZERO_SHARE, filled)
+    return values
 
 
 def with_poison(
@@ -232,6 +254,24 @@ def _unbounded(
         value = xp.where(is_chosen, xp.where((rank & 1) == 0, spoiling.value, spoiling.other_value), value)
         value = xp.where((rank == spoiling.masked_line) & (column < columns // 2), -math.inf, value)
     return xp.round(value, fmt)
+
+
+@elementwise
+def _with_signs(xp: Math, value: Array, key: Array, place: _Place) -> Array:
+    """Negate one value of each pair of neighbours, so that even a few values have both signs."""
+    element = place.line * place.columns + place.column
+    return xp.where(random.below(random.random_bits(xp, key, element >> 1), 2) == (element & 1), -value, value)
+
+
+@elementwise
+def _with_value(
+    xp: Math, value: Array, key: Array, place: _Place, exact: Array, least_chance: Array, filled: tuple[Array, Array]
+) -> Array:
+    """Put `exact` into the elements from the start of `filled` to its stop, and into a share of the others."""
+    element = place.line * place.columns + place.column
+    chance = random.uniform(xp, random.random_grid(xp, key, place.line, place.column))
+    is_scattered = (chance >= least_chance) & (chance < least_chance + _ZERO_SHARE)
+    return xp.where(is_scattered | ((element >= filled[0]) & (element < filled[1])), exact, value)
 
 
 @elementwise

@@ -4,12 +4,14 @@ import contextlib
 import itertools
 import math
 from collections.abc import Callable, Iterable, Mapping, Sequence
+from contextlib import AbstractContextManager
 from typing import Any
 
 import torch
 from torch import Tensor
 
 from kernelproof.errors import InputError
+from kernelproof.ops.defined.probing.contents import Contents, watching
 from kernelproof.ops.defined.probing.probe import caps_below, smaller_sizes
 from kernelproof.ops.defined.spec import reference
 from kernelproof.ops.defined.spec.calls import listed
@@ -89,6 +91,14 @@ class Pieces:
             for group in groups:
                 self._cut_to(group, _FEW)
 
+    def unread(self, names: Sequence[str]) -> list[str]:
+        """Those of these inputs whose values the reference never reads, unless it has written them itself."""
+        given = {name: each.clone() for name, each in self.tensors.items()}
+        watched = {name: Contents(given[name]) for name in names}
+        with reference.blamed(", given the example,", advice=_ADVICE):
+            self._run(given, watching(watched.values()))
+        return [name for name, each in watched.items() if not each.is_read]
+
     def _with_followers(self, rest: list[Axis], groups: list[list[Axis]]) -> list[list[Axis]]:
         """Add the remaining axes as a group, joined with the groups that must be at least as long.
 
@@ -160,7 +170,9 @@ class Pieces:
         is_resized = any(given[name].numel() != each.numel() for name, each in tensors.items())
         return results if not is_resized and all(each.numel() for each in results) else None
 
-    def _run(self, tensors: Mapping[str, Tensor], watcher: CalledFunctions | None = None) -> list[Tensor]:
+    def _run(
+        self, tensors: Mapping[str, Tensor], watcher: AbstractContextManager[object] | None = None
+    ) -> list[Tensor]:
         widening = with_missing_operators(tensors.values())
         with torch.no_grad(), torch.device("cpu"), widening, watcher or contextlib.nullcontext():
             return [each for each in listed(self._function(*tensors.values())) if isinstance(each, Tensor)]

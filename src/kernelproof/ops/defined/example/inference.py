@@ -57,7 +57,6 @@ def from_example(
         for name in stated
         if plain[name].format.is_integer and not _is_made(stated[name])
     }
-    require_whole_numbers({name: each for name, each in examples.items() if name not in stated})
     bound = binding.bind(function)
     integers = [name for name, each in plain.items() if each.format.is_integer and each.format is not BOOL]
     kept_integers = [name for name in integers if name not in stated and not plain[name].is_parameter]
@@ -65,18 +64,24 @@ def from_example(
     pieces = Pieces(bound, {**examples, **raised}, redrawn)
     shaped = _with_stated_shapes(plain, stated)
     dims, lengths, probe_sizes = _sizes(pieces, examples, shaped, sizes)
-    ways = []
+    ways: dict[str, list[Input]] = {}
+    plain = {name: replace(spec, dims=dims[name]) for name, spec in plain.items()}
     for name, spec in plain.items():
-        spec = replace(spec, dims=dims[name])
         if name in stated:
             with about(f"the input {name}"):
-                ways.append([_as_stated(spec, shaped.get(name), stated[name], lengths)])
+                ways[name] = [_as_stated(spec, shaped.get(name), stated[name], lengths)]
         else:
             is_buffer = spec.is_parameter and not _is_trained(binding, name, examples)
-            ways.append(domains.choices(spec, examples[name], pieces.functions, is_buffer=is_buffer))
+            ways[name] = domains.choices(spec, examples[name], pieces.functions, is_buffer=is_buffer)
     clobbered = [clobbers] if isinstance(clobbers, str) else list(clobbers)
     mutated = [mutates] if isinstance(mutates, str) else list(mutates)
     (clobbered if is_kernelbench else mutated).extend(name for name in pieces.written if name not in clobbered)
+    # An output's example may hold the answer already, or the zeros that a kernel forgets to write.
+    kept_outputs = [name for name in ways if name in mutated and name not in stated and ways[name][0].make]
+    junk = pieces.unread(kept_outputs) if kept_outputs else []
+    ways |= {name: [domains.as_junk(plain[name])] for name in junk}
+    inferred = {name: each for name, each in examples.items() if name not in (*stated, *junk)}
+    require_whole_numbers(inferred)
 
     def definition_of(inputs: Sequence[Input], free: Names = (), example: Example | None = None) -> Definition:
         wanted = backward if example else False
@@ -91,8 +96,8 @@ def from_example(
     def probe_of(inputs: Sequence[Input]) -> Probe:
         return Probe(definition_of(inputs), tuple(inputs))
 
-    inputs = domains.freest(ways, functools.partial(_suit, probe_of, probe_sizes, pieces.results))
-    unstated = {name: each for name, each in examples.items() if name not in (*stated, *mutated, *clobbered)}
+    inputs = domains.freest(list(ways.values()), functools.partial(_suit, probe_of, probe_sizes, pieces.results))
+    unstated = {name: each for name, each in inferred.items() if name not in (*mutated, *clobbered)}
     inputs = variations.with_floating_masks(inputs, probe_of, probe_sizes, unstated)
     probe = probe_of(inputs)
     gates = tuple(name for name in gates_of(probe, probe_sizes) if name not in stated)
@@ -100,6 +105,7 @@ def from_example(
         with_stable_values(probe, probe_sizes, each, examples[each.name]) if each.name in gates else each
         for each in inputs
     ]
+    inputs = domains.with_exact_values(inputs, inferred)
     axes = [length for each in examples.values() for length in each.shape]
     inputs = variations.with_variations(
         inputs, probe_of, probe_sizes, lengths=axes, written=[*mutated, *clobbered], raised=raised
@@ -179,7 +185,7 @@ def _is_trained(binding: Binding, name: str, examples: Mapping[str, Tensor]) -> 
 def _is_differentiable(spec: Input, binding: Binding, examples: Mapping[str, Tensor]) -> bool:
     if spec.is_parameter:
         return spec.is_wide and _is_trained(binding, spec.name, examples)
-    return spec.is_wide and not isinstance(spec.make, Kept)
+    return spec.is_wide and not (isinstance(spec.make, Kept) or spec.is_junk)
 
 
 def _with_stated_shapes(plain: Mapping[str, Input], stated: Mapping[str, object]) -> dict[str, Input]:
@@ -343,7 +349,8 @@ def _fixed_sizes(inputs: Sequence[Input], sizes: Collection[str], free: Collecti
 
 def _passed_sizes(binding: Binding, inputs: Sequence[Input], sizes: Mapping[str, int]) -> list[str]:
     """The sizes that a number may state: an argument such as `n_cols` or a stride, or the end of a range of lengths."""
-    ends = [int(each.range[1]) for each in inputs if each.format.is_integer and each.range and each.range[1].isdigit()]
+    ranges = [each.range for each in inputs if each.format.is_integer and each.range and not each.is_junk]
+    ends = [int(high) for _, high, *_ in ranges if high.isdigit()]
     numbers = {leaf for leaf in (*binding.leaves, *ends) if isinstance(leaf, int) and leaf >= _LEAST_PASSED_SIZE}
     passed = set[str]()
     for each in inputs:

@@ -55,6 +55,11 @@ class Binding:
         structure = tree_flatten((positional, keywords))[1]
         return cls(tuple(leaves), structure, module, shapes, (names[: len(positional)], list(keywords))), tensors
 
+    def arrays_in(self, example: object) -> list[Any]:
+        """The example's inputs as it has them. `of` gives a copy of an array that torch cannot take as it lies."""
+        leaves = zip(tree_leaves(_arguments(example)), self.leaves, strict=True)
+        return [given for given, leaf in leaves if leaf is _TENSOR]
+
     def made_with(self, arguments: Sequence[Any]) -> "Binding":
         return replace(self, constructor_arguments=tuple(arguments))
 

@@ -74,6 +74,10 @@ class Input:
     scale: float = 1.0  # Of ordinary values.
     layout: Layout | None = None
     is_parameter: bool = False  # Of a module.
+    exact_values: tuple[float, ...] = ()  # Of 0, 1 and -1, those that the example holds and the call with zeros must.
+    own_values: Maker | None = None  # Gives the example's values, if one call is to have them.
+    has_both_signs: bool = False  # The range is that of the magnitudes.
+    is_junk: bool = False  # The reference only writes to it.
 
     @classmethod
     def parse(cls, name: str, given: object) -> "Input":
@@ -118,6 +122,11 @@ class Input:
     @property
     def is_unbounded(self) -> bool:
         return self.is_drawn_freely and not (self.format.is_integer or self.range or self.domain)
+
+    @property
+    def is_confined(self) -> bool:
+        """Whether a range or a sign limits its values, so that it gets no zeros but for its `exact_values`."""
+        return bool(self.range) or self.domain == "positive"
 
     @property
     def may_be_nan(self) -> bool:
