@@ -312,4 +312,4 @@ def test_a_kernel_that_overwrites_its_lengths_gets_a_verdict():
 
 def test_a_batch_with_too_few_lengths_says_so():
     problem = parse_problem("attention:len=1,kv_len=32,dim=8,page=16")
-    assert "left out: sequences shorter than the longest" in check(kernel(problem), problem).note
+    assert "sequences shorter than the longest" in check(kernel(problem), problem).note

@@ -24,13 +24,17 @@ WITH_HUGE = (HUGE, NAN_AND_HUGE, NAN_INF_AND_HUGE)
 QUERY_CODES = 32
 EXTREME_KINDS, FINITE_MASK_KINDS = 8, 4  # Of rows. Where a call has fewer rows, the kinds take turns over several.
 STAIR_DIGIT = 64  # Two features of K count the stairs, each with so many values.
+MOST_STAIRS = STAIR_DIGIT**2
+STAIR_WIDTH = 16  # In keys: the smallest tile of a matrix unit.
+# What a verdict's note calls the rows that it lacks.
+STAIRS = f"a new maximum in every {STAIR_WIDTH} keys"
+DEEP_ROW, FAINT_ROW = "logits of -65,536", "many faint weights after a large one"
 
 _FEATURE_CODES, _MOST_HEAD_CODES = 16, 16
 _MOST_EXACT_TERMS = 256  # Of one output in the exact pass. One term of many more would hide in the bound.
 _BUDGET = 1 << 19  # Elements of a small table, unless the fewest codes have more.
 _FEW_QUERIES = 3  # Below this, each head meets several kinds of extreme rows only if there are several calls.
 _NEEDED_TURNS = 14  # Of extreme rows. The last of them has the falling stairs.
-_STAIR_WIDTH = 16  # In keys: the smallest tile of a matrix unit.
 _LEAST_DIM_FOR_STAIRS = 8
 _MANY = 512  # With so many distinct rows, and so many keys, the errors together show a truncating cast.
 _INF_IN_GRADIENTS = LeftOut("Inf", "the gradient would compute Inf - Inf")
@@ -98,7 +102,7 @@ def extreme_calls(codes: Codes) -> int:
 
 def stair_width(problem: Attention) -> int:
     """The keys on each stair. There are few enough stairs that an f32 logit keeps some bits after the point."""
-    return _STAIR_WIDTH * -(-problem.keys_seen // (_STAIR_WIDTH * STAIR_DIGIT**2))
+    return STAIR_WIDTH * -(-problem.keys_seen // (STAIR_WIDTH * MOST_STAIRS))
 
 
 def why_no_stairs(problem: Attention) -> str | None:
@@ -115,8 +119,9 @@ def why_no_stairs(problem: Attention) -> str | None:
 def has_faint_rows(problem: Attention) -> bool:
     """Whether some extreme rows should show a denominator that is kept in 16 bits."""
     is_declared = problem.rounds_logits or problem.partials is problem.dtype or problem.rounding == "truncate"
+    may_lose_weights = problem.dtype is F16 and problem.subnormals == "flush"  # The faint ones are subnormal in f16.
     is_narrow_forward = problem.has_varied_narrow_weights and not problem.backward
-    return is_narrow_forward and not is_declared and stair_width(problem) == _STAIR_WIDTH
+    return is_narrow_forward and not (is_declared or may_lose_weights) and stair_width(problem) == STAIR_WIDTH
 
 
 def planned_samples(
@@ -148,13 +153,16 @@ def planned_samples(
 
 
 def _stairs_left_out(problem: Attention) -> Iterator[LeftOut]:
-    if problem.keys_seen <= _STAIR_WIDTH:
+    if problem.keys_seen <= STAIR_WIDTH:
         return
-    what = f"a new maximum in every {_STAIR_WIDTH} keys"
     if reason := why_no_stairs(problem):
-        yield LeftOut(what, reason)
-    elif stair_width(problem) > _STAIR_WIDTH:
-        yield LeftOut(what, f"with so many keys, the data has a new maximum only in every {stair_width(problem)}")
+        yield LeftOut(STAIRS, reason)
+    elif stair_width(problem) > STAIR_WIDTH:
+        yield wider_stairs(stair_width(problem))
+
+
+def wider_stairs(width: int) -> LeftOut:
+    return LeftOut(STAIRS, f"with so many keys, the data has a new maximum only in every {width}")
 
 
 def _special_distributions(problem: Attention, codes: Codes) -> list[str]:

@@ -41,8 +41,8 @@ from kernelproof.ops.attention.calls import (
 from kernelproof.ops.attention.problem import Attention
 from kernelproof.ops.sample import Sample
 
-_FAR = 120.0  # exp of it overflows f32, and exp of its negative underflows.
-_FAR_FOR_F64 = 800.0
+FAR = 120.0  # exp of it overflows f32, and exp of its negative underflows.
+FAR_FOR_F64 = 800.0
 _LOW_SPIKE, _LOW_SPIKE_STEP = 9.0, 3.0
 _KEY_SIZE = 8.0  # The value of a key's feature that shifts logits, or lifts one.
 _LARGEST_QUERY = 2.0**13
@@ -53,10 +53,11 @@ _LOW_DIGIT, _HIGH_DIGIT, _DEEP_FEATURE = 2, 3, 4  # Features. One 16-bit number 
 _DEEP_TURN, _UP_TURN, _DOWN_TURN = 9, 11, 13  # The stairs come again 16 turns later.
 _FAINT_TURNS = 10, 12  # For tiles of up to _FAINT_TILE keys, and of twice as many.
 _FAINT_TILE, _FAINT_SHARE = 64, 0.9  # Such a tile adds this share of a roundoff.
-_DEPTH, _DEEP_KEY = 2.0**16, 256.0
-_TOWER = 24576.0  # Far less than 65,504, which stands for -Inf where a boolean mask is turned into f16.
+DEPTH, _DEEP_KEY = 2.0**16, 256.0
+TOWER = 24576.0  # Far less than 65,504, which stands for -Inf where a boolean mask is turned into f16.
 _ANY_OUTPUT = 1024.0  # No mean of V comes near it.
-_ON_STAIRS, _FAINT = 1.0, 2.0  # The marks of rows whose bound is not the reference's.
+_ON_STAIRS, FAINT = 1.0, 2.0  # The marks of rows whose bound is not the reference's.
+LEVEL = 3.0  # The mark of a row in which all keys with any weight have one logit, which is therefore rounded alike.
 
 
 class QueriesAndKeys(NamedTuple):
@@ -66,7 +67,7 @@ class QueriesAndKeys(NamedTuple):
     given_k: Array
     q: Array
     k: Array
-    marks: Array | None = None  # Like q, with one feature: _ON_STAIRS, _FAINT or zero.
+    marks: Array | None = None  # Like q, with one feature: _ON_STAIRS, FAINT, LEVEL or zero.
 
 
 class _Rows(NamedTuple):
@@ -132,27 +133,33 @@ def queries_and_keys(problem: Attention, sample: Sample, codes: Codes, query_map
 
 def _sizes(problem: Attention, gain: float, *, has_stairs: bool) -> _Sizes:
     is_f64, largest = problem.dtype is F64, problem.dtype.largest
-    climbing = sinking = faint_spike = 0.0
+    climbing = sinking = spike = 0.0
     if has_stairs:
-        height = _FAR_FOR_F64 if is_f64 else _FAR
+        height = FAR_FOR_F64 if is_f64 else FAR
         climbing = math.copysign(min(height * _KEY_SIZE / abs(problem.scale), largest), problem.scale)
-        # Rounded logits would leave nothing to check of a deep row, and its errors would swamp a key's gradient.
-        is_deep_row_sharp = not (problem.rounds_logits or problem.tf32 or problem.backward)
-        if is_deep_row_sharp and largest * abs(problem.scale) >= _DEPTH / _DEEP_KEY:
-            sinking = -_DEPTH / _DEEP_KEY / problem.scale
+        # Rounded logits leave nothing to check of a deep row unless they are equal, which an added mask undoes.
+        # Its errors would swamp a key's gradient.
+        is_deep_row_sharp = not ((problem.rounds_logits and problem.mask == "add") or problem.tf32 or problem.backward)
+        if is_deep_row_sharp and largest * abs(problem.scale) >= DEPTH / _DEEP_KEY:
+            sinking = -DEPTH / _DEEP_KEY / problem.scale
         if abs(climbing) < largest and has_faint_rows(problem):
-            faint_spike = math.log(_FAINT_TILE / (_FAINT_SHARE * problem.dtype.roundoff))
+            spike = faint_spike(problem)
     return _Sizes(
         per_logit=1 / (_KEY_SIZE * problem.scale),
         # A causal reference has one maximum for all copies of a code, and fp64 must hold the weights before a spike.
-        far_spike=_FAR_FOR_F64 if is_f64 and problem.reach is None else _FAR,
+        far_spike=FAR_FOR_F64 if is_f64 and problem.reach is None else FAR,
         gain=gain,
         # Rounding shifted logits to 16 bits would leave nothing to check of unequal ones.
         shifted_gain=0.0 if problem.rounds_logits else gain,
         climbing=climbing,
         sinking=sinking,
-        faint_spike=faint_spike,
+        faint_spike=spike,
     )
+
+
+def faint_spike(problem: Attention) -> float:
+    """How far the first key of a faint row lies above the others."""
+    return math.log(_FAINT_TILE / (_FAINT_SHARE * problem.dtype.roundoff))
 
 
 @elementwise
@@ -162,7 +169,7 @@ def with_marked_rows(xp: Math, out: Estimate, mark: Array, roundoff: Array) -> E
     At worst, a faint row's one large weight is rounded one way in the sum and the other way in the denominator.
     """
     of_one_weight = xp.minimum(out.bound, roundoff * (2 * abs(out.reference) + 0.5))
-    bound = xp.where(mark == _ON_STAIRS, _ANY_OUTPUT, xp.where(mark == _FAINT, of_one_weight, out.bound))
+    bound = xp.where(mark == _ON_STAIRS, _ANY_OUTPUT, xp.where(mark == FAINT, of_one_weight, out.bound))
     return Estimate(xp.where(mark == _ON_STAIRS, 0.0, out.reference), bound)
 
 
@@ -214,8 +221,8 @@ def _queries(
 
     gain = xp.where(is_shifted, sizes.shifted_gain, xp.where(kind == 5, 4 * sizes.gain, sizes.gain))
     ordinary = gain * random.bell_curve(xp, random.random_grid(xp, key, row, feature), fmt)
-    shift = xp.where(is_shifted, xp.where(kind == 1, -_FAR, _FAR), 0.0)
-    ramp = xp.where(kind == 7, xp.where(cycle % 2 == 0, _FAR, -_FAR), 0.0)
+    shift = xp.where(is_shifted, xp.where(kind == 1, -FAR, FAR), 0.0)
+    ramp = xp.where(kind == 7, xp.where(cycle % 2 == 0, FAR, -FAR), 0.0)
     spike = xp.where(kind == 6, _LOW_SPIKE + _LOW_SPIKE_STEP * xp.to_float(cycle), sizes.far_spike)
     is_spike = (kind % 2 == 0) & (feature == dim - 1 - turn // 2 % spikes)
     logit = xp.where(is_spike, spike, xp.where(feature == 0, shift, ramp))
@@ -229,13 +236,14 @@ def _queries(
     deep = xp.where(feature == _DEEP_FEATURE, sizes.sinking, 0.0)
     # The high digit leaves weight to the first 1,024 keys alone, so that even an f32 sum of single weights holds them.
     is_faint = (sizes.faint_spike != 0) & ((number == _FAINT_TURNS[0]) | (number == _FAINT_TURNS[1]))
-    faint_spike = sizes.faint_spike + xp.where(number == _FAINT_TURNS[1], math.log(2), 0.0)
-    faint = xp.where(feature == dim - 2, faint_spike * sizes.per_logit, 0.0)
+    first_logit = sizes.faint_spike + xp.where(number == _FAINT_TURNS[1], math.log(2), 0.0)
+    faint = xp.where(feature == dim - 2, first_logit * sizes.per_logit, 0.0)
     faint = xp.where(feature == _HIGH_DIGIT, -sizes.climbing / STAIR_DIGIT, faint)
     level = xp.round(xp.where(on_stairs, 0.0, xp.where(is_deep, deep, xp.where(is_faint, faint, usual))), fmt)
     climbs = on_stairs & ((feature == _LOW_DIGIT) | (feature == _HIGH_DIGIT))
     given = xp.where(climbs, xp.round(xp.where(is_up, sizes.climbing, -sizes.climbing), fmt), level)
-    return given, level, xp.where(on_stairs & (feature >= 0), _ON_STAIRS, xp.where(is_faint, _FAINT, 0.0))
+    mark = xp.where(is_deep, LEVEL, xp.where(is_faint, FAINT, 0.0))
+    return given, level, xp.where(on_stairs & (feature >= 0), _ON_STAIRS, mark)
 
 
 @elementwise
@@ -271,5 +279,5 @@ def _keys(
     value = xp.round(xp.where(feature == 0, _KEY_SIZE, value), fmt)
 
     is_tower = (position == layout.tower) & (feature == _DEEP_FEATURE)
-    given = xp.where(is_tower, _DEEP_KEY * (1 - _TOWER / _DEPTH), value)
-    return given, xp.where(is_tower, _DEEP_KEY * (1 - _FAR / _DEPTH), value)
+    given = xp.where(is_tower, _DEEP_KEY * (1 - TOWER / DEPTH), value)
+    return given, xp.where(is_tower, _DEEP_KEY * (1 - FAR / DEPTH), value)

@@ -97,8 +97,17 @@ class Softmax:
     """The weights of some heads, not yet divided by their totals, and the error of their logits."""
 
     def __init__(
-        self, xp: Arrays, q: Array, k: Array, mask: Array | None, scale: float, rows: Rows, precision: Precision
+        self,
+        xp: Arrays,
+        q: Array,
+        k: Array,
+        mask: Array | None,
+        scale: float,
+        rows: Rows,
+        precision: Precision,
+        is_level: Array | None,
     ) -> None:
+        """`is_level` marks the codes in which all keys that have weight in one of the kernel's rows have one logit."""
         self._xp, self._q, self._k, self._scale, self._rows, self._precision = xp, q, k, scale, rows, precision
         products, square_products = xp.matmul(with_squares(xp, q), with_squares(xp, k).swapaxes(-1, -2))
         logits_and_sizes = _logits(xp, products, square_products, mask, scale)
@@ -106,7 +115,7 @@ class Softmax:
         rounding = None
         if precision.logit:  # Logits that are equal, with one term each, are rounded alike.
             differ = xp.max((logits != top) & (logits > -math.inf), -1) | (xp.sum(q != 0, -1) > 1)
-            rounding = precision.logit * xp.to_float(differ)
+            rounding = precision.logit * xp.to_float(differ if is_level is None else differ & ~is_level)
         steps = math.sqrt(q.shape[-1]) + precision.drift * q.shape[-1]
         # One figure serves all the logits of a code.
         self._error = error_of_logits(xp, size, squares, abs(scale), precision.working, steps, rounding)

@@ -43,6 +43,7 @@ class _Tables(NamedTuple):
     v: Array
     grad: Array | None
     mask: Array | None
+    is_level: Array | None  # It has one feature.
 
 
 def samples(problem: Attention, xp: Arrays, sampling: Sampling) -> Iterator[Sample | LeftOut]:
@@ -89,7 +90,8 @@ def _build(problem: Attention, codes: Codes, sample: Sample) -> None:
     if not problem.len:
         _expect_zero_gradients(problem, sample)
         return
-    solved = _solve(problem, sample, rows, _Tables(q, k, v, grad, None if mask is None else mask.added))
+    is_level = marks == extremes.LEVEL if marks is not None and problem.rounds_logits else None
+    solved = _solve(problem, sample, rows, _Tables(q, k, v, grad, None if mask is None else mask.added, is_level))
     if problem.backward:
         _expect_gradients(problem, sample, maps, rows, solved)
     elif marks is None:
@@ -125,8 +127,8 @@ def _solve(problem: Attention, sample: Sample, rows: Rows, tables: _Tables) -> d
     parts: list[dict[str, Estimate]] = []
     for start in range(0, batches * kv_heads, step):
         heads = slice(start, start + step)
-        q, k, v, grad, mask = (table if table is None or is_whole else table[heads] for table in flattened)
-        softmax = Softmax(xp, q, k, mask, problem.scale, rows, precision)
+        q, k, v, grad, mask, is_level = (table if table is None or is_whole else table[heads] for table in flattened)
+        softmax = Softmax(xp, q, k, mask, problem.scale, rows, precision, is_level)
         if problem.backward:
             parts.append(softmax.gradients(v, grad, problem.differentiated))
         else:

@@ -10,6 +10,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from kernelproof.devices.numpy_arrays import HOST
+from kernelproof.ops.attention.serving.fp8_range import EVERY_CODE
 from kernelproof.ops.attention.serving.problem import Serving
 from kernelproof.ops.sample import Sample
 
@@ -59,7 +60,8 @@ def draw_batch(problem: Serving, sample: Sample, code_count: int) -> Batch:
     low, high, cached = ranges.reshape(3, code_count, row_count)
 
     prefix = 0
-    if problem.page and sample.call.number % 2:  # Every second call has shared pages.
+    # Every second call has shared pages, unless they would mix the magnitudes of two codes.
+    if problem.page and sample.call.number % 2 and sample.call.distribution != EVERY_CODE:
         prefix = -(-(problem.kv_len // problem.page) // 4) * problem.page
     return Batch(codes, queries[copied], keys[copied], first_rows[copied], low, high, cached, prefix)
 

@@ -17,14 +17,13 @@ from kernelproof.ops.attention.calls import (
     WITH_HUGE,
     thinning,
 )
+from kernelproof.ops.attention.serving import fp8_range, peaks
 from kernelproof.ops.attention.serving.problem import Serving
 from kernelproof.ops.base import Pass
 from kernelproof.ops.sample import Call, LeftOut, Sample, Sampling, usual_samples
 
 PEAKS = "one key far above the rest, at or beside an edge"
-PEAK_KINDS = 8  # Of rows. Where a call has fewer rows, the kinds take turns over several.
 
-LARGEST_QUERY = 2.0**13
 NO_WEIGHT = 160.0  # So far below the largest logit, a weight is zero in f32, whatever the scale of an FP8 cache.
 
 _KINDS_OF_SEQUENCE = 7  # In `Serving.lengths`.
@@ -66,7 +65,8 @@ def choose_codes(problem: Serving, *, full: bool) -> Codes:
     codes = Codes(*map(min, lengths, (max(share, _FEWEST_SEQUENCE_CODES), share, members, features)))
     codes = _enough_to_tell_apart(codes, lengths, head_size)
     # Few rows would need several calls of peaks. Heads with the same keys then get other queries, which cost little.
-    groups = min(-(-PEAK_KINDS // (codes.heads * problem.len)), lengths.kv_heads // codes.kv_heads)
+    kinds = max(peaks.NEEDED_KINDS, -(-len(peaks.plan(problem).kinds) // codes.sequences)) if problem.scale else 1
+    groups = min(-(-kinds // (codes.heads * problem.len)), lengths.kv_heads // codes.kv_heads)
     return codes._replace(members=groups * codes.members) if codes.members == lengths.members else codes
 
 
@@ -84,7 +84,12 @@ def planned_samples(
     problem: Serving, xp: Arrays, sampling: Sampling, codes: Codes, build: Callable[[Sample], None]
 ) -> Iterator[Sample | LeftOut]:
     rows = codes.heads * problem.len  # Those of the longest sequence.
-    distributions = [PEAKS] * -(-PEAK_KINDS // rows) if problem.scale else []
+    distributions = [PEAKS] * peaks.call_count(problem, codes.heads) if problem.scale else []
+    if problem.scale:
+        kinds, _, left_out = peaks.plan(problem)
+        yield from left_out
+        if rows * len(distributions) * codes.sequences < len(kinds):
+            yield LeftOut("some kinds of extreme row", "a larger batch has enough rows for all of them")
     if problem.rounds_logits and problem.scale:
         yield LeftOut("a logit that overflows a weight", "rounded logits leave nothing to check of its row")
     if problem.lengths_vary and problem.batch < _KINDS_OF_SEQUENCE:
@@ -99,13 +104,18 @@ def planned_samples(
         distributions.append(NAN_INF_AND_HUGE if has_huge else NAN_AND_INF)
     else:
         distributions.append(NAN_AND_HUGE if has_huge else NAN)
+    for planned in fp8_range.planned(problem, codes.sequences * codes.kv_heads * codes.features):
+        if isinstance(planned, LeftOut):
+            yield planned
+        else:
+            distributions.append(planned)
     differing = _telling_codes_apart(problem, codes)
     expanded = zip(axis_lengths(problem), codes, strict=True)
     yield from usual_samples(
         problem, xp, sampling, distributions, build, expanded=expanded, special_codes_differ=differing
     )
     if problem.dtype.itemsize == 2 and problem.keys_seen > 1 and problem.scale:
-        if abs(problem.scale) * LARGEST_QUERY < NO_WEIGHT or 0 < problem.softcap < _LEAST_CAP:
+        if abs(problem.scale) * peaks.LARGEST_QUERY < NO_WEIGHT or 0 < problem.softcap < _LEAST_CAP:
             yield LeftOut(FOUR_KEYS, "with so small a scale or cap, every key keeps some weight")
         else:
             yield Sample(problem, xp, sampling, Call(Pass.ACCURACY, FOUR_KEYS), build)
@@ -115,8 +125,11 @@ def _telling_codes_apart(problem: Serving, codes: Codes) -> list[str]:
     """The special calls in which it shows if one sequence or head is read in place of another."""
     # Where each head has only one query, a NaN in that query hides whatever else the head has read.
     distributions = [HUGE] if problem.batch * problem.len == 1 else list(WITH_HUGE)
-    # A sink has no weight beside a peak, and two members with the same kind of row may have the same result.
-    if codes.members <= 4 and not (problem.rounds_logits or problem.sinks):
+    # A sink has no weight beside a peak. Two members may have the same result if they have the same kind of row, or if
+    # both their rows lie far beyond the cap.
+    members = axis_lengths(problem).members
+    do_members_differ = min(codes.members, members) <= 4 and not (problem.softcap and codes.members < members)
+    if do_members_differ and not (problem.rounds_logits or problem.sinks):
         distributions.append(PEAKS)
     return distributions
 

@@ -7,8 +7,10 @@ from typing import NamedTuple
 import numpy as np
 
 from kernelproof.numerics.formats import Floats
+from kernelproof.ops.attention.extremes import DEPTH
 from kernelproof.ops.attention.serving.batch import Integers, seen_keys
 from kernelproof.ops.attention.serving.calls import PEAKS
+from kernelproof.ops.attention.serving.fp8_range import EVERY_CODE
 from kernelproof.ops.attention.serving.problem import Serving
 from kernelproof.ops.base import Pass
 from kernelproof.ops.evidence import Cause, Evidence, explain_by_position
@@ -20,6 +22,8 @@ _FEWEST_VALUES = 4  # Fewer fit almost any guess.
 _MOST = 0.9  # Of the wrong values, for a cause to be named after them.
 _NEARER = 4  # Times, that a guess must be nearer to the wrong values than the right ones are.
 _FAR_BEYOND = 2**10  # Times a sequence's largest value. A lost division by the total weight seldom gives that.
+_OVERFLOWING_CAPS = 44  # From so many times the cap on, exp(2x) overflows f32.
+_HARMLESS_LOGIT = 80  # f32 holds exp of it, and of its negative.
 
 _UNUSED_SLOTS = Cause.named(
     "unused slots of the cache are read", ": the results hold the large values that lie there, and in no sequence"
@@ -31,6 +35,18 @@ _NAN_FROM_UNUSED_SLOTS = Cause.named(
 _UNSTABLE = Cause.named(
     "the softmax overflows or underflows",
     ", it seems: subtract the largest logit that the query sees, and start that maximum at -Inf",
+)
+_FINITE_MASK = Cause.named(
+    "a finite number stands in for -Inf",
+    ", it seems: only rows whose logits are near -65,536 are wrong; look at the mask and at the first maximum",
+)
+_TANH_OVERFLOWS = Cause.named(
+    "the cap's tanh overflows",
+    ", it seems: only rows with logits far beyond the cap are wrong, where a quotient of exponentials is Inf / Inf",
+)
+_MISREAD_CODES = Cause.named(
+    "some FP8 codes are misread",
+    ", it seems: ordinary values are right, and this call also has the largest codes and the subnormal ones",
 )
 _EMPTY_LSE = Cause.named("a query that sees no key", " must give -Inf or Inf as its lse")
 _EMPTY_OUT = Cause.named("a query that sees no key", " must give zeros")
@@ -48,6 +64,7 @@ class _Reading(NamedTuple):
     sink: float  # -Inf for none.
     k_scale: float
     v_scale: float
+    clamps: bool = False  # In place of the tanh.
 
 
 def explain(problem: Serving, evidence: Evidence) -> list[Cause]:
@@ -85,12 +102,18 @@ class _Row:
 
     def solve(self, reading: _Reading) -> Floats:
         """The row of the output that has wrong values."""
-        k, v = (each[max(reading.low, 0) : max(reading.high, 0)] for each in self._stored(reading.kv_head))
-        logits = reading.scale * reading.k_scale * (k @ self._read("q", *self.place).reshape(-1))
-        if reading.cap:
+        logits, v = self.logits_and_values(reading)
+        if reading.clamps:
+            logits = logits.clip(-reading.cap, reading.cap)
+        elif reading.cap:
             logits = reading.cap * np.tanh(logits / reading.cap)
         lse = np.logaddexp.reduce(logits, initial=reading.sink)
         return np.array([lse]) if self._evidence.output.name == "lse" else reading.v_scale * np.exp(logits - lse) @ v
+
+    def logits_and_values(self, reading: _Reading) -> tuple[Floats, Floats]:
+        """The logits are not yet capped."""
+        k, v = (each[max(reading.low, 0) : max(reading.high, 0)] for each in self._stored(reading.kv_head))
+        return reading.scale * reading.k_scale * (k @ self._read("q", *self.place).reshape(-1)), v
 
     def is_nan_in_every_head(self) -> bool:
         return bool(np.isnan(self._read("out", self.place[0], slice(None), *self.place[2:])).all())
@@ -166,18 +189,41 @@ def _of_special_values(problem: Serving, evidence: Evidence, rows: list[_Row]) -
         return _EMPTY_OUT
     if is_lse and np.allclose(wrong.got * math.log(2), wrong.reference, rtol=2**-7):
         return _BASE_2
-    if evidence.sample is None or np.isfinite(wrong.got).any():
-        return None
+    distribution = evidence.sample.call.distribution if evidence.sample else None
+    if distribution == EVERY_CODE:
+        return _MISREAD_CODES
+    if distribution is None or np.isfinite(wrong.got).any():
+        return _FINITE_MASK if distribution == PEAKS and _are_deep(problem, rows) else None
+    if distribution == PEAKS and _are_far_beyond_the_cap(problem, rows):
+        return _TANH_OVERFLOWS
     has_unused_slots = problem.page and all(row.keys < problem.pages_of_longest * problem.page for row in rows)
     # An unused slot spoils every head of its sequence, and the peaks leave some heads alone.
     if has_unused_slots and evidence.kind is Pass.SPECIAL and not is_lse and all(map(_Row.is_nan_in_every_head, rows)):
         return _NAN_FROM_UNUSED_SLOTS
-    return _UNSTABLE if evidence.sample.call.distribution == PEAKS else None
+    return _UNSTABLE if distribution == PEAKS else None
+
+
+def _are_deep(problem: Serving, rows: list[_Row]) -> bool:
+    tops = [row.logits_and_values(row.right)[0].max(initial=-math.inf) for row in _short_rows(problem, rows)]
+    return bool(tops) and not problem.softcap and max(tops) < -DEPTH / 2
+
+
+def _are_far_beyond_the_cap(problem: Serving, rows: list[_Row]) -> bool:
+    """Whether each row has such a logit, and the cap is so low that no weight overflows or underflows."""
+    if not 0 < problem.softcap < _HARMLESS_LOGIT:
+        return False
+    sizes = [abs(row.logits_and_values(row.right)[0]).max(initial=0) for row in _short_rows(problem, rows)]
+    return bool(sizes) and min(sizes) > _OVERFLOWING_CAPS * problem.softcap
+
+
+def _short_rows(problem: Serving, rows: list[_Row]) -> list[_Row]:
+    """The rows whose sequences are short enough to be read back."""
+    most_keys = min(_MOST_KEYS, _MOST_PAGES * (problem.page or _MOST_KEYS))
+    return [row for row in rows if row.keys <= most_keys]
 
 
 def _of_mistakes(problem: Serving, evidence: Evidence, rows: list[_Row]) -> Cause | None:
-    most_keys = min(_MOST_KEYS, _MOST_PAGES * (problem.page or _MOST_KEYS))
-    rows, wrong = [row for row in rows if row.keys <= most_keys], evidence.wrong
+    rows, wrong = _short_rows(problem, rows), evidence.wrong
     numbers = [number for row in rows for number in row.wrong]
     if len(numbers) < _FEWEST_VALUES or not wrong.got.any():  # Any mistake that hides all keys would fit zeros.
         return None
@@ -232,6 +278,10 @@ def _mistakes(problem: Serving, row: _Row) -> Iterator[tuple[Cause, _Reading]]:
     yield named("the logits are not scaled", "; the factor is passed as `scale`"), right._replace(scale=1.0)
     if problem.softcap:
         yield named("the logits are not capped", "; the cap is passed as `softcap`"), right._replace(cap=0.0)
+        yield (
+            named("the logits are clamped to the cap", "; they should be cap·tanh(s/cap)"),
+            right._replace(clamps=True),
+        )
     if problem.sinks:
         yield named("the sink is left out of the softmax's denominator"), right._replace(sink=-math.inf)
     if problem.kv_dtype is not None:

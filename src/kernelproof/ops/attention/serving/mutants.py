@@ -5,6 +5,7 @@ from collections.abc import Iterator
 
 import numpy as np
 
+from kernelproof.numerics.formats import E4M3
 from kernelproof.ops.attention.online_kernel import DESIGNS
 from kernelproof.ops.attention.serving.numpy_kernel import kernel
 from kernelproof.ops.mutation import Array, Mutant, Planter, misreading, mutant
@@ -15,6 +16,19 @@ def with_next_key(starts: Array) -> Array:
     moved = starts.copy()
     moved[(starts == starts[starts > 0].min()) & (starts < starts[-1])] += 1
     return moved
+
+
+def tanh_from_exp(x: Array) -> Array:
+    return np.asarray((np.exp(2 * x) - 1) / (np.exp(2 * x) + 1))
+
+
+def filling_with_10000(logits: Array, is_seen: Array) -> Array:
+    return np.where(is_seen, logits, -1e4)
+
+
+def without_subnormals(cache: Array) -> Array:
+    values = cache.astype(np.float32)
+    return np.where(abs(values) < E4M3.smallest_normal, 0, values)
 
 
 def mutants() -> Iterator[Mutant]:
@@ -33,6 +47,10 @@ def mutants() -> Iterator[Mutant]:
         ("F14", "the cap is left out", f"{prefill},softcap=50", misreading(kernel, softcap=lambda _: 0.0)),
         ("F15", "V's scale is 3% off", f"{decode},kv_dtype=f8e4m3",
          misreading(kernel, v_scale=lambda scale: scale * np.float32(1.03))),
+        ("F15", "the cache's subnormals are flushed", f"{decode},kv_dtype=f8e4m3",
+         misreading(kernel, k=without_subnormals, v=without_subnormals)),
+        ("F11", "the cap's tanh overflows", f"{decode},softcap=50", functools.partial(kernel, tanh=tanh_from_exp)),
+        ("F11", "hidden keys get -10,000", f"{prefill},window=100", functools.partial(kernel, hide=filling_with_10000)),
         ("", "every key of serving", f"{prefill},window=100,softcap=30,sinks=1,lse=1,varlen=1,page=16,kv_dtype=f8e4m3",
          kernel),
         ("", "paged, and split over keys", f"{decode},page=16,lse=1",

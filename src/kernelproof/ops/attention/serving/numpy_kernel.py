@@ -12,7 +12,17 @@ from kernelproof.ops.attention.serving.problem import Serving
 _ONE_BLOCK = Design(block=2**62)
 
 
-def kernel(problem: Serving, design: Design = _ONE_BLOCK) -> Callable[..., object]:
+def hiding(logits: Array, is_seen: Array) -> Array:
+    return np.where(is_seen, logits, -np.inf)
+
+
+def kernel(
+    problem: Serving,
+    design: Design = _ONE_BLOCK,
+    tanh: Callable[[Array], Array] = np.tanh,
+    hide: Callable[[Array, Array], Array] = hiding,
+) -> Callable[..., object]:
+    """`tanh` and `hide` are further places where a fault can be planted."""
     softmax = OnlineSoftmax(problem, design)
     working, unit = softmax.working, softmax.unit
 
@@ -26,11 +36,11 @@ def kernel(problem: Serving, design: Design = _ONE_BLOCK) -> Callable[..., objec
         v = (v.astype(working) * given.get("v_scale", 1)).repeat(group, 0)
         logits = q.astype(working) @ k.swapaxes(1, 2) * working(given["scale"])
         if cap := given.get("softcap"):
-            logits = np.tanh(logits / working(cap)) * working(cap)
+            logits = tanh(logits / working(cap)) * working(cap)
         position = np.arange(k.shape[1])
         back = np.arange(queries)[:, None] + (0 if given["causal"] is True else keys - queries) - position
         is_seen = (position < keys) & ((back >= 0) | (not given["causal"])) & (back <= given.get("window", np.inf))
-        out, lse = softmax.solve(np.where(is_seen, logits * working(unit), -np.inf), v, sinks)
+        out, lse = softmax.solve(hide(logits, is_seen) * working(unit), v, sinks)
         return out, lse.reshape(heads, queries) / working(unit)
 
     @np.errstate(all="ignore")

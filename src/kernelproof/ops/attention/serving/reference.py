@@ -10,7 +10,8 @@ from typing import NamedTuple
 from kernelproof.numerics.arrays import Array, Arrays, Indexes, Math, elementwise
 from kernelproof.numerics.intervals import ANY_NON_FINITE, Estimate
 from kernelproof.ops.attention import reference as plain
-from kernelproof.ops.attention.calls import FOUR_KEYS
+from kernelproof.ops.attention.calls import FOUR_KEYS, has_faint_rows
+from kernelproof.ops.attention.extremes import LEVEL, with_marked_rows
 from kernelproof.ops.attention.reference import OutputErrors, Precision
 from kernelproof.ops.attention.serving.batch import Batch
 from kernelproof.ops.attention.serving.calls import PEAKS, pair_period
@@ -22,6 +23,8 @@ from kernelproof.ops.sample import Sample
 _FAST_TANH = 2.0**-11  # The relative error of a GPU's instruction, which 16-bit kernels use.
 _TANH_STEPS = 16  # Roundoffs of the cap. A tanh that is built from exp has this error near zero too.
 _KEY_MARGIN = 2.0  # Of one key's size over the root mean square.
+_LEVEL_STEPS, _LEVEL_ROUNDINGS = 8, 3  # Of a level row's logits: in the working precision, and in that of `logits`.
+_LOST_WHEN_SQUARED = 2.0**-500  # The bound squares its terms in fp64, and a sink can make them as small as this.
 _FEWEST_ROWS = 8  # Of a tile.
 
 
@@ -33,6 +36,7 @@ class _RowErrors(NamedTuple):
     cap: Array  # Inf for none.
     of_total: Array
     working: Array
+    logit: Array  # Beyond the working precision.
 
 
 def spread_precision(problem: Serving, sample: Sample) -> Precision:
@@ -50,9 +54,10 @@ def solve(
     (top, size), (sums, squares) = solver.solve(slice(0, len(batch.low)), slice(0, batch.low.shape[1]))
 
     scale, steps = abs(problem.scale) * tables.k_scale, math.sqrt(problem.dim) + precision.drift * problem.dim
-    if sample.call.distribution == PEAKS:  # A peak's terms are all equal, so their additions may all err alike.
+    has_peaks = sample.call.distribution == PEAKS
+    if has_peaks:  # A peak's terms are all equal, so their additions may all err alike. This covers a large term too.
         steps += problem.dim
-    term_squares = xp.sum(_term_squares(xp, tables.q, 0.0 if is_exact else _KEY_MARGIN * tables.key_size), -1)
+    term_squares = xp.sum(_term_squares(xp, tables.q, tables.key_size, 0.0 if is_exact else _KEY_MARGIN), -1)
     error = plain.error_of_logits(xp, size, term_squares, scale, precision.working, steps, precision.logit)
     adding, is_narrow = precision.adding(problem.keys_seen, 0.5), problem.dtype.itemsize == 2
     # The total may be that of the rounded weights, and a kernel that truncates may cut them too.
@@ -63,8 +68,9 @@ def solve(
         cap=problem.softcap or math.inf,
         of_total=of_weights + 2 * adding + problem.keys_seen * precision.underflow,
         working=precision.working,
+        logit=precision.logit,
     )
-    total, error, lse, lse_bound = _rows(xp, sums[..., -1:], top, size, error, tables.sinks, row_errors)
+    total, error, lse, lse_bound = _rows(xp, sums[..., -1:], top, size, error, tables.marks, tables.sinks, row_errors)
 
     coherence, are_exact = plain.ROUNDED_ALIKE if is_exact else 1.0, False
     if sample.call.distribution == FOUR_KEYS:
@@ -76,8 +82,11 @@ def solve(
     weighted, totals = (sums[..., :-1], squares[..., :-1]), (total, squares[..., -1:])
     value_squares, features = xp.sum(solver.values[1], 0)[0, :, :, None, None, :-1], Indexes(tables.v.shape[-1])
     out = plain.weighted_mean(xp, weighted, totals, value_squares, error, errors, plain.NO_STEPS, features)
+    if has_peaks and has_faint_rows(problem):
+        out = with_marked_rows(xp, out, tables.marks, precision.operand)
     if problem.sinks or problem.kv_dtype is not None:
-        out = _rescaled(xp, out, tables.v_scale, precision.operand, problem.dtype.smallest)
+        least = problem.dtype.smallest_normal if problem.subnormals == "flush" else problem.dtype.smallest
+        out = _rescaled(xp, out, tables.v_scale, precision.operand, max(least, _LOST_WHEN_SQUARED))
     return out, Estimate(lse, lse_bound)
 
 
@@ -146,19 +155,24 @@ def _has_exact_weights(xp: Math, are_pairs_whole: Array, top: Array, total: Arra
 
 
 @elementwise
-def _term_squares(xp: Math, q: Array, key_size: Array) -> Array:
-    return (q * key_size) * (q * key_size)
+def _term_squares(xp: Math, q: Array, key_size: Array, margin: Array) -> Array:
+    term = q * key_size * margin
+    return term * term
 
 
 @elementwise
 def _rows(
-    xp: Math, total: Array, top: Array, size: Array, error: Array, sink: Array | None, errors: _RowErrors
+    xp: Math, total: Array, top: Array, size: Array, error: Array, mark: Array, sink: Array | None, errors: _RowErrors
 ) -> tuple[Array, Array, Array, Array]:
     """Each row's total weight with its sink, the error of its logits, and its log-sum-exp with a bound.
 
     Libraries give -Inf or Inf for the log-sum-exp of no keys, and NaN or Inf for that of NaN.
     """
-    error = error + errors.of_cap + errors.fast_tanh * xp.minimum(size, errors.cap)
+    # The logits of a level row have no long sum, and their rounding shows only beside a sink and in the log-sum-exp.
+    capped = xp.minimum(size, errors.cap)
+    error = xp.where(mark == LEVEL, errors.working * (4 + _LEVEL_STEPS * capped), error)
+    error = error + errors.of_cap + errors.fast_tanh * capped
+    alike = xp.where(mark == LEVEL, _LEVEL_ROUNDINGS * errors.logit * capped, 0.0)
     top = xp.where(top == -math.inf, 0.0, top)
     lse = top + xp.log(total)
     if sink is not None:
@@ -166,7 +180,9 @@ def _rows(
         larger = xp.maximum(lse, sink)
         lse = larger + xp.log(xp.exp(lse - larger) + xp.exp(sink - larger))
         total = total + xp.exp(sink - top)
-    bound = 2 * error + errors.of_total + 8 * errors.working * abs(lse)
+    bound = 2 * (error + alike) + errors.of_total + 8 * errors.working * abs(lse)
+    if sink is not None:
+        error = error + alike
     return total, error, lse, xp.where(xp.isfinite(lse), bound, ANY_NON_FINITE)
 
 
