@@ -285,9 +285,9 @@ def query(
 
 
 def mark(xp: Math, layout: KeyLayout, kind: _Kind, seen: tuple[Array, Array]) -> Array:
-    """A row is faint only if it sees the spike."""
+    """A row is faint only if it sees the spike. Without it, the row is level."""
     has_spike = (kind.spike != 0) & (seen[0] <= layout.spike) & (seen[1] > layout.spike)
-    return xp.where(has_spike | (kind.mark != FAINT), kind.mark, 0.0)
+    return xp.where(has_spike | (kind.mark != FAINT), kind.mark, LEVEL)
 
 
 def _digit_shift(xp: Math, layout: KeyLayout, job: Array) -> Array:

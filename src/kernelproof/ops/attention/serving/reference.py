@@ -37,6 +37,7 @@ class _RowErrors(NamedTuple):
     of_total: Array
     working: Array
     logit: Array  # Beyond the working precision.
+    of_equal_weights: Array  # Their roundings do not average out.
 
 
 def spread_precision(problem: Serving, sample: Sample) -> Precision:
@@ -69,6 +70,7 @@ def solve(
         of_total=of_weights + 2 * adding + problem.keys_seen * precision.underflow,
         working=precision.working,
         logit=precision.logit,
+        of_equal_weights=(plain.ROUNDED_ALIKE - 1) * precision.operand,
     )
     total, error, lse, lse_bound = _rows(xp, sums[..., -1:], top, size, error, tables.marks, tables.sinks, row_errors)
 
@@ -181,6 +183,7 @@ def _rows(
         lse = larger + xp.log(xp.exp(lse - larger) + xp.exp(sink - larger))
         total = total + xp.exp(sink - top)
     bound = 2 * (error + alike) + errors.of_total + 8 * errors.working * abs(lse)
+    error = error + xp.where(mark == LEVEL, errors.of_equal_weights, 0.0)
     if sink is not None:
         error = error + alike
     return total, error, lse, xp.where(xp.isfinite(lse), bound, ANY_NON_FINITE)
