@@ -136,9 +136,12 @@ def test_a_kernel_that_declares_it_may_flush_faint_weights(monkeypatch, keys):
 
 
 def test_a_ramp_far_below_a_sink_raises_no_false_alarm_in_f64():
-    problem = parse_problem("attention:heads=2,len=8,kv_len=1100,dim=32,dtype=f64,causal=end,window=200,sinks=1")
-    for seed in range(3):
-        kernelproof.assert_correct(kernel(problem, DESIGNS["exp2, keys in reverse"]), problem, seed=seed)
+    problem = parse_problem("attention:heads=8,len=20,kv_len=1100,dim=32,dtype=f64,causal=end,window=200,sinks=1")
+
+    def hiding_after_two_roundings(logits, is_seen):
+        return np.where(is_seen, logits * (1 + 2.0**-52 * (-1) ** np.arange(logits.shape[-1])), -np.inf)
+
+    kernelproof.assert_correct(kernel(problem, hide=hiding_after_two_roundings), problem)
 
 
 @pytest.mark.parametrize(
