@@ -14,6 +14,7 @@ USUAL_HUGE_COST = 500.0
 _INCOME = 0.5  # For each of the other classes and for the huge problems, with each problem that is drawn.
 # On the host, a huge check takes minutes, which is about so many times its estimate: every page of it is a page fault.
 _HUGE_SLOWDOWN_ON_THE_HOST = 8
+_DIAGNOSIS = 5.0  # What a failure adds to the cost of its check, in times that cost.
 _ROOM = 3  # For a kernel's own buffers and the other workers, in times what a check needs.
 _ROOM_ON_THE_HOST = 6  # There, running out of memory ends a process.
 
@@ -68,6 +69,11 @@ class Budget:
         self._savings = [savings + _INCOME for savings in self._savings]
         self._savings[bisect.bisect(_MOST_COSTS, cost)] -= cost
         self._huge_savings += self._huge_income
+
+    def spend_on_diagnosis(self, cost: float) -> None:
+        """A problem of this cost has failed."""
+        if (number := bisect.bisect(_MOST_COSTS, cost)) < len(_MOST_COSTS):
+            self._savings[number] -= _DIAGNOSIS * cost
 
     def spend_on_huge(self, cost: float) -> None:
         self._huge_savings -= cost

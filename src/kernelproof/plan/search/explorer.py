@@ -20,6 +20,7 @@ from kernelproof.plan.search.space import Fields, Space, Wanted
 # Of the attempts. The rest are plain, or at random.
 _GOAL_SHARE, _NEIGHBOUR_SHARE, _NEGLECTED_SHARE = 0.35, 0.25, 0.2
 _NEVER_TAKEN_SHARE, _NEW_PAIR_SHARE = 0.3, 0.35  # Of the changes to a problem with a neglected feature.
+_RESIZED_SHARE = 0.7
 _MOST_GOAL_FEATURES = 4
 _PATIENCE, _MOST_ATTEMPTS = 40, 400  # After the first number, experience no longer keeps a problem from being tried.
 _SMALLER_SCALES = (0.8, 0.6, 0.3)
@@ -160,6 +161,8 @@ class Explorer:
         self._declarations.record(drawn.problem, "" if seen.declaration in self.space.fixed else seen.declaration)
         if drawn.is_huge:  # Its size is to blame for a fault, and its neighbours are dear.
             return
+        if seen.ending is not Ending.PASSED:
+            self._budget.spend_on_diagnosis(self.cost(drawn.problem))
         if seen.lost_worker:
             self._safety.record_waste(self.space.families_of(features), _RESTART_WASTE)
             return
@@ -182,7 +185,7 @@ class Explorer:
             yield from map(_Candidate, self._for_a_goal())
         elif choice < _GOAL_SHARE + _NEIGHBOUR_SHARE and self._novel:
             # The latest ones lie where the search has seen least.
-            fields = self._novel[int(len(self._novel) * rng.random() ** 0.7)]
+            fields = self._perhaps_resized(self._novel[int(len(self._novel) * rng.random() ** 0.7)])
             for _ in range(rng.randint(1, 3)):
                 fields = space.changed_fields(rng, fields, space.random_change(rng, fields))
             yield _Candidate(fields)
@@ -200,7 +203,7 @@ class Explorer:
         rng, space, choice = self._rng, self.space, self._rng.random()
         has_exemplar = np.array([bool(each) for each in self._exemplars])
         feature = self._attend_to_one_of(has_exemplar)
-        fields = rng.choice(self._exemplars[feature])
+        fields = self._perhaps_resized(rng.choice(self._exemplars[feature]))
         proven, new_partners = space.features_of(fields), np.flatnonzero(self.coverage.gains_beside([feature]))
         if choice < _NEVER_TAKEN_SHARE and not has_exemplar.all():  # This may be the company that it needs.
             never_taken = self._attend_to_one_of(~has_exemplar)
@@ -216,6 +219,10 @@ class Explorer:
         feature = int(np.where(is_eligible, self._attention / self.space.fair_shares, np.inf).argmin())
         self._attention[feature] += 1
         return feature
+
+    def _perhaps_resized(self, fields: Fields) -> Fields:
+        """A library chooses its kernels by the sizes, so a problem's many descendants should not all have its own."""
+        return self.space.resized(self._rng, fields) if self._rng.random() < _RESIZED_SHARE else fields
 
     def _for_a_goal(self) -> Iterator[Fields]:
         rng, space, goal = self._rng, self.space, self.coverage.next_goal()

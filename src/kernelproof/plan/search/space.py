@@ -108,6 +108,11 @@ class Space:
         name = rng.choice(present)
         return {name: DEFAULT if self._keys[name].share < 1 and rng.random() < 0.3 else None}
 
+    def resized(self, rng: random.Random, fields: Fields) -> Fields:
+        """Another problem's fields, with other sizes of the same kinds."""
+        kinds = {name: self._keys[name].domain.kinds_of(fields[name]) for name in self.sized_keys if name in fields}
+        return self.changed_fields(rng, fields, {name: rng.choice(each) for name, each in kinds.items() if each})
+
     def lengthened(self, rng: random.Random, fields: Fields, key: str, factor: float) -> Fields:
         domain = self._keys[key].domain
         assert isinstance(domain, Sized)
