@@ -35,6 +35,7 @@ FURTHER = [
     "dtype=i8,layout=ntt,out=i8,bias=f32,act=gelu_tanh",
     "dtype=i8,layout=nt,out=f16,alpha_vector=1,alpha=0.5,beta=3",
     *(f"dtype=f8e4m3,layout=nt,{keys}" for keys in ("out=f32", "bias=f16", "out=bf16,act=gelu_tanh")),
+    "dtype=f8e5m2,out=f32,layout=nt,act=relu",
 ]
 
 

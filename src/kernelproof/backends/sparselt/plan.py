@@ -3,6 +3,7 @@
 import contextlib
 import functools
 import itertools
+import math
 from collections.abc import Iterator, Mapping
 from ctypes import byref, c_float, c_int, c_int64, c_size_t, c_uint32, c_void_p
 from dataclasses import replace
@@ -143,8 +144,8 @@ class _Descriptors:
         settings: dict[int, object] = {}
         if gemm.epilogue & {"relu", "clamp"}:
             settings[_RELU] = c_int(1)
-        if "clamp" in gemm.epilogue:
-            settings[_RELU_LIMIT] = c_float(gemm.clamp[1])
+            # The library's own default is the largest f32, to which it would lower an Inf.
+            settings[_RELU_LIMIT] = c_float(gemm.clamp[1] if "clamp" in gemm.epilogue else math.inf)
         if "gelu" in gemm.epilogue:
             settings[_GELU] = c_int(1)
         if "alpha_vector" in gemm.extras:
