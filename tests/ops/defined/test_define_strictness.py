@@ -317,3 +317,14 @@ def test_an_overflow_of_f16_is_not_taken_for_an_unwritten_output():
         define(square_norm, {"x": "f16[rows,cols] 30..90"}).at(partials="f16"),
     )
     assert ("overflow" in verdict.cause, "never written" in verdict.cause) == (True, False)
+
+
+@pytest.mark.gpu
+def test_the_gradient_of_an_interpolation_may_round_its_coordinates():
+    def resized(x):
+        return functional.interpolate(x, scale_factor=1.5, mode="bicubic")
+
+    sizes = {"n": 2, "c": 4, "h": 2, "w": 4008}
+    problem = kernelproof.define(resized, inputs={"x": "f64[n,c,h,w]"}, sizes=sizes, free=["n", "c"], backward=True)
+    assert_correct(resized, problem, device="cuda")
+    assert not check(lambda x: resized(x) * (1 + 1e-9), problem, device="cuda").passed

@@ -2,6 +2,7 @@
 
 import functools
 import math
+import re
 from collections.abc import Iterable
 from dataclasses import dataclass
 from typing import Any
@@ -31,6 +32,7 @@ _LONGEST_RUN = 1 << 20  # Of terms that are added one by one. In f32, a longer s
 _LONGEST_ABSORBING = 1 << 17  # Of terms that meet one running sum. From 2^23 on, that would absorb them all.
 # A chunked kernel takes a decay as exp of a difference of running sums, and so loses what those sums round away.
 _CHUNKED = 64.0
+_INTERPOLATION = re.compile(r"upsample_(linear|bilinear|trilinear|bicubic)")  # Forward or backward.
 _MOST_POOLED = 1 << 24  # Signs. A larger tensor's are hashed, which takes no memory.
 _STARTS = 1 << 14  # Places in a pool of signs from which a step may take its own.
 _RUN_STRIDE = 509  # Between the signs of one run and the next. All runs together stay within _STARTS.
@@ -300,6 +302,8 @@ def _own_errors(step: Step, declared: Declared, *, is_last: bool) -> _Errors:
     narrowest = min(fmt, declared.partials or fmt, key=lambda each: each.precision)
     terms = min(all_terms := _terms(step, name, result), _LONGEST_RUN)
     inner = _ARITHMETIC * wide.roundoff * (math.sqrt(terms) + _DRIFT * terms)
+    if _INTERPOLATION.match(name):  # Each of its weights is the fraction of a rounded coordinate.
+        inner += _ROUNDING * wide.roundoff * max(*result.shape[2:], *step.operands[0].shape[2:])
     rounding = _Error.of_rounding(wide if is_last else narrowest)
     if terms > 1 and declared.partials:
         inner += rounding.relative
