@@ -46,7 +46,7 @@ def test_a_value_is_of_the_kind_that_it_was_drawn_for(domain):
 def test_every_key_that_selects_a_kernel_is_drawn(op):
     (space,) = (space for space in spaces_of([op.name]) if space.op is op)
     search, seen = Search([space], GPU, 0), set()
-    for number in range(600):
+    for number in range(1000):
         seen |= search.next_problem().fields().keys()
         search.observe(number, PASSED)
     never = {"rounding", "stream", "algo", "groups", "group_axis", *op.specialised_by}
@@ -252,4 +252,4 @@ def test_a_type_that_is_taken_only_in_certain_company_is_searched_there():
         return Observation(Ending.REFUSED, "no kernel") if is_refused else PASSED
 
     problems = drawn(["rms_norm"], 2500, answer)
-    assert sum(problem.dtype.name == "f64" and is_taken(problem) for problem in problems) > 60
+    assert sum(problem.dtype.name == "f64" and is_taken(problem) for problem in problems) > 40

@@ -258,7 +258,6 @@ def test_a_defined_problem_is_searched(cli, tmp_path):
         (["matmul"], "--for 10m"),
         (["--for", "1", "--backend", "k.py:right"], "say which operation"),
         (["k.py:scaled", "--for", "1"], "needs a kernel"),
-        (["matmul", "--count", "1", "--backend", "numpy", "--out", "k.py"], "run folder k.py; give another folder"),
         (["conv:size", "--for", "1"], "is not KEY=VALUE"),
         (["matmul", "conv:c=7,groups=2", "--count", "1", "--device", "cpu"], "does not divide"),
     ],

@@ -215,7 +215,7 @@ class Journal:
             try:
                 folder.mkdir(parents=True, exist_ok=True)
             except (FileExistsError, NotADirectoryError):
-                raise InputError(f"a file is in the way of the run folder {folder}; give another folder") from None
+                raise SetupError(f"a file is in the way of the run folder {folder}; give another folder") from None
             self._lock = os.open(folder, os.O_RDONLY)
         try:
             fcntl.flock(self._lock, fcntl.LOCK_EX | fcntl.LOCK_NB)
