@@ -101,6 +101,15 @@ expect:
   - when: {<<: *hopper, backend: "torch*", op: matmul, scale_b: 128x128, k: "%512!=0"}
     xfail: _scaled_mm takes 128x128 scales unpadded, and cuBLASLt reads them as padded
     symptom: [wrong values in the exact pass, memory around an input is read, times the right ones]
+  - when: {<<: *hopper, op: matmul, dtype: [f8e4m3, f8e5m2], out: [f8e4m3, f8e5m2], scale: [row, 1x128]}
+    xfail: _scaled_mm passes scales by rows on to cuBLASLt for an FP8 output
+    symptom: CUBLAS_STATUS_INVALID_VALUE
+  - when: {<<: *hopper, op: matmul, sparse: [a, b], k: 16}
+    xfail: the product with a small sparse matrix reads past the end of a buffer
+    symptom: illegal memory access
+  - when: {<<: *hopper, backend: "torch-compile*", op: matmul, dtype_b: [i4, u4]}
+    xfail: inductor gives _convert_weight_to_int4pack a tensor that is not contiguous
+    symptom: Expected in.is_contiguous()
   - when: {<<: *hopper, op: matmul, m: 1, layout: [nnt, ntt, tnt, ttt]}
     xfail: addmm gives cuBLAS a bad leading dimension for a column-major output of one row
     symptom: CUBLAS_STATUS_INVALID_VALUE
@@ -127,7 +136,7 @@ expect:
     symptom: Cannot bitcast data-type
   - when: {<<: *hopper, op: attention, dtype: [f16, bf16], scale: "<=0"}
     xfail: flash and cuDNN attention give NaN when the scale is not positive
-    symptom: ["(flash): NaN where a number is due", "(cudnn): NaN where a number is due"]
+    symptom: ["(flash): NaN where a number is due", "(flash): never written", "(cudnn): NaN where a number is due"]
   - when: {<<: *hopper, op: attention, masked_rows: 1}
     xfail: cuDNN attention does not give zeros for a query that sees no key
     symptom: "(cudnn): wrong values"
@@ -152,6 +161,9 @@ expect:
   - when: {<<: *hopper, op: attention, id: ["*offset*", "*pad_*"]}
     xfail: attention kernels are chosen for one operand that is not aligned
     symptom: [misaligned address, "(cudnn): wrong values", mha_graph.execute, is not correctly aligned]
+  - when: {<<: *hopper, op: attention, len: 1, layout: [bhdl, bldh]}
+    xfail: memory-efficient attention is chosen for a single query whose stride is 1
+    symptom: is not correctly aligned
   - when: {<<: *hopper, op: attention, dim: 1}
     xfail: flash attention is chosen for a single feature whose stride is not 1
     symptom: must have contiguous last dimension
@@ -161,7 +173,7 @@ expect:
   - when: {<<: *hopper, op: attention, heads: ">65535"}
     xfail: *grid
     symptom: [invalid argument, mha_graph.execute]
-  - when: {<<: *hopper, op: attention, backward: 1, batch: ">4096"}
+  - when: {<<: *hopper, op: attention, id: "*backward=*", batch: ">4096"}
     xfail: flash attention's backward pass leaves its buffers beyond 2^31 elements
     symptom: "(flash): the kernel raised AcceleratorError: CUDA error: an illegal memory access"
   - when: {<<: *hopper, op: attention, kv_len: "%64==0"}
@@ -185,12 +197,42 @@ expect:
   - when: {<<: *hopper, op: conv, dtype: f16}
     xfail: some cuDNN convolutions give 0 for -Inf
     symptom: NaN or Inf is swallowed
+  - when: {<<: *hopper, op: conv, dtype: [f16, bf16], id: "*backward=*offset*"}
+    xfail: cuDNN adds up gradients in 16 bits if an operand is not aligned
+    symptom: intermittent
+  - when: {<<: *hopper, op: conv, dtype: f16, transposed: 1, groups: ">1", backward: [1, w]}
+    xfail: an Inf in the incoming gradient reaches taps of a depthwise filter that never meet it
+    symptom: NaN where a number is due with Inf
+  - when: {<<: *hopper, op: conv, dtype: [f16, bf16], groups: ">1"}
+    xfail: cuDNN's kernels for small groups read past the end of an operand
+    symptom: illegal memory access
+  - when: {<<: *hopper, op: conv, k: ">65535"}
+    xfail: a filter of over 2^31 elements causes an illegal access
+    symptom: illegal memory access
+  - when: {<<: *hopper, op: conv, groups: ">1"}
+    xfail: a depthwise convolution refuses an output of over 2^31 elements
+    symptom: canUse32BitIndexMath
+  - when: {<<: *hopper, op: batch_norm, dtype: [f16, bf16], backward: [1, weight, bias, bias+weight]}
+    xfail: batch_norm rounds the partial sums of its parameters' gradients to the input's type
+    symptom: wrong values in the exact pass
+  - when: {<<: *hopper, op: batch_norm, weight: 0, bias: 1, id: "*backward=*"}
+    xfail: batch_norm's backward pass needs a weight beside a bias
+    symptom: tensor does not have a device
+  - when: {<<: *hopper, op: group_norm, dtype: f16, eps: "<1e-9"}
+    xfail: a norm of constant values, or its gradient, is NaN in f16 if eps is tiny
+    symptom: NaN where a number is due
+  - when: {<<: *hopper, op: group_norm, groups: ">65535", id: "*backward=*"}
+    xfail: group_norm's backward pass is launched with too large a grid
+    symptom: invalid argument
+  - when: {<<: *hopper, op: layer_norm, rows: ">65536", backward: [bias, bias+x]}
+    xfail: with many rows, layer_norm gives no gradient for the bias without one for the weight
+    symptom: returned an invalid gradient
   - when: {<<: *hopper, op: batch_norm, running: 1, id: "*view_running_*"}
     xfail: batch_norm does not update running statistics that are strided
     symptom: wrong values
-  - when: {<<: *hopper, op: batch_norm, dtype: f16, backward: [1, x]}
+  - when: {<<: *hopper, op: batch_norm, dtype: f16, id: "*backward=*"}
     xfail: batch_norm's gradient overflows on large inputs
-    symptom: ["overflow with constant", "NaN where a number is due with constant", "wrong values with constant"]
+    symptom: [overflow with, Inf turns into NaN with, NaN where a number is due with constant, wrong values with constant]
   - when: {<<: *hopper, op: [layer_norm, rms_norm], rows: ">1048576"}
     xfail: rows beyond 2^32 elements are never written
     symptom: [never written, the wrong values begin]
@@ -199,6 +241,9 @@ expect:
     symptom: *on_the_way
   - when: {<<: *hopper, op: attention, values: extreme, dtype: [f32, bf16]}
     xfail: fused attention scales q·k after it has overflowed
+    symptom: *on_the_way
+  - when: {<<: *hopper, op: conv, values: extreme, bias: 1, backward: [1, bias, bias+w, bias+x], dtype: [f64, f32, bf16]}
+    xfail: the sum in the gradient of the bias overflows
     symptom: *on_the_way
 
   - when: {<<: *hopper, op: [group_norm, batch_norm], dtype: [f16, bf16]}
