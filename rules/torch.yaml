@@ -29,9 +29,12 @@ expect:
   - when: {<<: *cpu, op: batch_norm, training: 0, layout: nhwc, id: "*backward=*view_running_mean=*"}
     xfail: channels-last batch_norm's backward pass ignores the stride of the running mean
     symptom: [wrong values in the exact pass, intermittent, NaN]
-  - when: {<<: *cpu, op: conv, dtype: bf16, backward: [1, w], n: ">4096"}
-    xfail: the weight's gradient is added up over the batch in bf16
+  - when: {<<: *cpu, op: conv, dtype: [f16, bf16], backward: [1, w], n: ">4096"}
+    xfail: the weight's gradient is added up over the batch in the input's type
     symptom: wrong values
+  - when: {<<: *cpu, op: attention, dtype: [f16, bf16], heads: ">256", id: "*kv_heads=*backward=*"}
+    xfail: flash attention adds up dK and dV over grouped heads in the input's type
+    symptom: "(flash): wrong values in the exact pass"
   - when: {<<: *cpu, op: [layer_norm, group_norm, batch_norm], dtype: f16, eps: "<1e-9"}
     xfail: a norm of constant values, or its gradient, is NaN in f16 if eps is tiny
     symptom: [NaN where a number is due, Inf turns into NaN]
