@@ -24,7 +24,7 @@ WITH_HUGE = (HUGE, NAN_AND_HUGE, NAN_INF_AND_HUGE)
 QUERY_CODES = 32
 EXTREME_KINDS, FINITE_MASK_KINDS = 8, 4  # Of rows. Where a call has fewer rows, the kinds take turns over several.
 STAIR_DIGIT = 64  # Two features of K count the stairs, each with so many values.
-MOST_STAIRS = STAIR_DIGIT**2
+_MOST_STAIRS = STAIR_DIGIT**2
 STAIR_WIDTH = 16  # In keys: the smallest tile of a matrix unit.
 # What a verdict's note calls the rows that it lacks.
 STAIRS = f"a new maximum in every {STAIR_WIDTH} keys"
@@ -100,9 +100,9 @@ def extreme_calls(codes: Codes) -> int:
     return max(turns, _FEW_QUERIES if codes.queries < _FEW_QUERIES else 1)
 
 
-def stair_width(problem: Attention) -> int:
-    """The keys on each stair. There are few enough stairs that an f32 logit keeps some bits after the point."""
-    return STAIR_WIDTH * -(-problem.keys_seen // (STAIR_WIDTH * MOST_STAIRS))
+def stair_width(keys: int) -> int:
+    """The keys on each stair of a row of so many keys, such that an f32 logit keeps some bits after the point."""
+    return STAIR_WIDTH * -(-keys // (STAIR_WIDTH * _MOST_STAIRS))
 
 
 def why_no_stairs(problem: Attention) -> str | None:
@@ -121,7 +121,7 @@ def has_faint_rows(problem: Attention) -> bool:
     is_declared = problem.rounds_logits or problem.partials is problem.dtype or problem.rounding == "truncate"
     may_lose_weights = problem.dtype is F16 and problem.subnormals == "flush"  # The faint ones are subnormal in f16.
     is_narrow_forward = problem.has_varied_narrow_weights and not problem.backward
-    return is_narrow_forward and not (is_declared or may_lose_weights) and stair_width(problem) == STAIR_WIDTH
+    return is_narrow_forward and not (is_declared or may_lose_weights) and stair_width(problem.keys_seen) == STAIR_WIDTH
 
 
 def planned_samples(
@@ -157,8 +157,8 @@ def _stairs_left_out(problem: Attention) -> Iterator[LeftOut]:
         return
     if reason := why_no_stairs(problem):
         yield LeftOut(STAIRS, reason)
-    elif stair_width(problem) > STAIR_WIDTH:
-        yield wider_stairs(stair_width(problem))
+    elif stair_width(problem.keys_seen) > STAIR_WIDTH:
+        yield wider_stairs(stair_width(problem.keys_seen))
 
 
 def wider_stairs(width: int) -> LeftOut:

@@ -117,7 +117,7 @@ def queries_and_keys(problem: Attention, sample: Sample, codes: Codes, query_map
     tower = -1
     if sizes.sinking and problem.reach is not None:
         tower = early_queries[-1] + reach + 1
-    layout = _KeyLayout(problem.kv_len, problem.keys_seen, stair_width(problem) if has_stairs else 0, tower)
+    layout = _KeyLayout(problem.kv_len, problem.keys_seen, stair_width(problem.keys_seen) if has_stairs else 0, tower)
     places = Indexes(codes.batches * codes.kv_heads, -3), Indexes(problem.kv_len, -2), Indexes(dim)
     given_k, k = _keys(xp, (sample.next_key(), sample.next_key()), places, dim, spikes, layout, fmt=fmt)
 

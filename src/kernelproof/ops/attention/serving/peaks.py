@@ -23,10 +23,10 @@ from kernelproof.numerics.formats import F16, F64
 from kernelproof.ops.attention.calls import (
     DEEP_ROW,
     FAINT_ROW,
-    MOST_STAIRS,
     STAIR_WIDTH,
     STAIRS,
     has_faint_rows,
+    stair_width,
     wider_stairs,
 )
 from kernelproof.ops.attention.extremes import DEPTH, FAINT, FAR, FAR_FOR_F64, LEVEL, TOWER, faint_spike
@@ -190,9 +190,10 @@ def _on_stairs(problem: Serving, left_out: list[LeftOut]) -> tuple[list[_Kind], 
     if reason:
         left_out.append(LeftOut(f"{STAIRS}, and {FAINT_ROW}" if has_faint_rows(problem) else STAIRS, reason))
         return [], [], []
-    if _stair_width(problem) > STAIR_WIDTH:
-        left_out.append(wider_stairs(_stair_width(problem)))
-    rise = FAR * _stair_width(problem) / max(problem.keys_seen, _stair_width(problem))
+    width = stair_width(problem.kv_len)
+    if width > STAIR_WIDTH:
+        left_out.append(wider_stairs(width))
+    rise = FAR * width / max(problem.keys_seen, width)
     stairs, ramps = ([_Kind(noise=1.0, climb=sign * climb) for sign in (1, -1)] for climb in (height, rise))
     spikes = [faint_spike(problem), faint_spike(problem) + math.log(2)] if has_faint_rows(problem) else []
     return stairs, ramps, [_Kind(spike=spike, mark=FAINT) for spike in spikes]
@@ -202,12 +203,8 @@ def _needs_dim(least: int) -> str:
     return f"that data needs a dim of {least} or more"
 
 
-def _stair_width(problem: Serving) -> int:
-    return STAIR_WIDTH * -(-problem.kv_len // (STAIR_WIDTH * MOST_STAIRS))
-
-
 def _digit_count(problem: Serving) -> int:
-    return -(-((problem.kv_len - 1) // _stair_width(problem)).bit_length() // _DIGIT_BITS)
+    return -(-((problem.kv_len - 1) // stair_width(problem.kv_len)).bit_length() // _DIGIT_BITS)
 
 
 def layout_and_turns(
@@ -219,7 +216,7 @@ def layout_and_turns(
     low, high = (each.reshape(-1)[start : start + problem.len] for each in (batch.low, batch.high))
     first, *_, last = np.flatnonzero(high > low).repeat(2).tolist()
     layout = KeyLayout(
-        jobs, problem.dim, (int(low[first]) - 1, int(high[first])), int(low[last]), _stair_width(problem)
+        jobs, problem.dim, (int(low[first]) - 1, int(high[first])), int(low[last]), stair_width(problem.kv_len)
     )
 
     per_logit = 1 / (problem.scale * k_scale)

@@ -32,7 +32,7 @@ from kernelproof.ops.defined.spec.inputs import Input
 _SCALES = {LARGE: 2.0**7, SMALL: 2.0**-10}
 _MEAN = 112.0
 _HUGE = 2.0**17
-_ZERO_SHARE = 1 / 16
+ZERO_SHARE = 1 / 16
 _SHORT_SHARE, _MOST_SHORT_BITS = 1 / 8, 12  # Of values with few bits after the point, many of which are ties of a cast.
 _FURTHER_SHARE = 1 / 4  # Of a range's `or` value.
 
@@ -157,7 +157,7 @@ def _with_exact_values(
     first_index = 1 if spec.is_parameter else math.prod(shape[1:])  # A weight has no rows of padding.
     for number, exact in enumerate(spec.exact_values):
         filled = (count - 1 - number, count - number) if exact else (0, first_index)
-        values = _with_value(xp, values, key, place, exact, (exact + 1) * _ZERO_SHARE, filled)
+        values = _with_value(xp, values, key, place, exact, (exact + 1) * ZERO_SHARE, filled)
     return values
 
 
@@ -270,7 +270,7 @@ def _with_value(
     """Put `exact` into the elements from the start of `filled` to its stop, and into a share of the others."""
     element = place.line * place.columns + place.column
     chance = random.uniform(xp, random.random_grid(xp, key, place.line, place.column))
-    is_scattered = (chance >= least_chance) & (chance < least_chance + _ZERO_SHARE)
+    is_scattered = (chance >= least_chance) & (chance < least_chance + ZERO_SHARE)
     return xp.where(is_scattered | ((element >= filled[0]) & (element < filled[1])), exact, value)
 
 
@@ -283,7 +283,7 @@ def _with_zeros(xp: Math, value: Array, key: Array, place: _Place, first_index: 
     element = place.line * place.columns + place.column
     bits = random.random_grid(xp, key, place.line, place.column)
     chance = random.uniform(xp, bits)
-    is_zero = (chance < _ZERO_SHARE) | (element < first_index)
+    is_zero = (chance < ZERO_SHARE) | (element < first_index)
     if is_mask:
         return xp.where((element >= first_index) & (element < 2 * first_index), 1.0, xp.where(is_zero, 0.0, value))
     steps = power_of_two(xp, 1 + random.below(random.more_bits(xp, bits), _MOST_SHORT_BITS))

@@ -9,6 +9,7 @@ from torch import Tensor
 
 from kernelproof.numerics.formats import BOOL, E8M0
 from kernelproof.ops.defined.draws.structured import Kept
+from kernelproof.ops.defined.draws.values import ZERO_SHARE
 from kernelproof.ops.defined.spec.definition import Example
 from kernelproof.ops.defined.spec.inputs import Input, evaluate
 
@@ -17,7 +18,6 @@ _FEWEST_TELLING = 32  # Fewer values may all be negative, or few different ones,
 _MOST_LEVELS = 3  # Of labels such as ±1, or of a mask in a floating type.
 _CORNER = 16
 _LARGEST_JUNK = 2**31 - 1
-_ZERO_SHARE = 1 / 16
 _SEARCHES = frozenset(("searchsorted", "bucketize"))
 
 
@@ -41,7 +41,7 @@ class _Patterned:
         shape = [int(evaluate(dim, sizes)) for dim in self.dims]
         values = self.scale * torch.randn(shape, generator=generator)
         if self.has_zeros:
-            values[torch.rand(shape, generator=generator) < _ZERO_SHARE] = 0
+            values[torch.rand(shape, generator=generator) < ZERO_SHARE] = 0
             values[..., 0, 0] = 0
         return self.pattern(values)
 
