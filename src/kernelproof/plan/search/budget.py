@@ -71,7 +71,7 @@ class Budget:
         self._huge_savings += self._huge_income
 
     def spend_on_diagnosis(self, cost: float) -> None:
-        """A problem of this cost has failed."""
+        """Charge the diagnosis of a failed problem to its class of cost."""
         if (number := bisect.bisect(_MOST_COSTS, cost)) < len(_MOST_COSTS):
             self._savings[number] -= _DIAGNOSIS * cost
 

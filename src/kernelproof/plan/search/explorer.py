@@ -43,7 +43,7 @@ class Drawn(NamedTuple):
 
 class _Candidate(NamedTuple):
     fields: Fields
-    proven: Collection[int] = ()  # Features that experience has no say against.
+    proven: Collection[int] = ()  # Earlier refusals and failures of these features do not count against it.
 
 
 class Ending(enum.Enum):
@@ -221,7 +221,7 @@ class Explorer:
         return feature
 
     def _perhaps_resized(self, fields: Fields) -> Fields:
-        """A library chooses its kernels by the sizes, so a problem's many descendants should not all have its own."""
+        """Give most copies of a problem new sizes of the same kinds, since libraries choose their kernels by size."""
         return self.space.resized(self._rng, fields) if self._rng.random() < _RESIZED_SHARE else fields
 
     def _for_a_goal(self) -> Iterator[Fields]:

@@ -111,7 +111,7 @@ class _Row:
         return np.array([lse]) if self._evidence.output.name == "lse" else reading.v_scale * np.exp(logits - lse) @ v
 
     def logits_and_values(self, reading: _Reading) -> tuple[Floats, Floats]:
-        """The logits are not yet capped."""
+        """Return the row's logits before the soft cap, and V for the keys that the row sees."""
         k, v = (each[max(reading.low, 0) : max(reading.high, 0)] for each in self._stored(reading.kv_head))
         return reading.scale * reading.k_scale * (k @ self._read("q", *self.place).reshape(-1)), v
 

@@ -29,7 +29,7 @@ class Magnitudes(NamedTuple):
 
 
 def planned(problem: Serving, columns: int) -> Iterator[str | LeftOut]:
-    """The distribution of each call. V has so many distinct features in all its heads."""
+    """Plan the calls that hold every code. `columns` is the number of distinct features in all heads of V."""
     fmt = problem.kv_dtype
     if fmt is None:
         return
@@ -43,7 +43,7 @@ def planned(problem: Serving, columns: int) -> Iterator[str | LeftOut]:
 def magnitudes(
     problem: Serving, fmt: Format, heads: int, features: tuple[int, int], call_number: int
 ) -> list[Magnitudes]:
-    """Those of K, and those of V. `features` has the number of each one's features."""
+    """Return the magnitudes of K and of V in one call. `features` is the number of features in a head of each."""
     codes, call = _codes(problem, fmt), call_number % _call_count(problem, fmt, heads * features[1])
     return [Magnitudes(codes.start, len(codes), each, call * heads * each) for each in features]
 

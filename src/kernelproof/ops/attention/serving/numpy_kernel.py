@@ -22,7 +22,7 @@ def kernel(
     tanh: Callable[[Array], Array] = np.tanh,
     hide: Callable[[Array, Array], Array] = hiding,
 ) -> Callable[..., object]:
-    """`tanh` and `hide` are further places where a fault can be planted."""
+    """Return a correct kernel for a problem. A fault can be planted through `design`, `tanh` or `hide`."""
     softmax = OnlineSoftmax(problem, design)
     working, unit = softmax.working, softmax.unit
 

@@ -148,9 +148,10 @@ def _deep(problem: Serving, hides_keys: bool, left_out: list[LeftOut]) -> list[_
 
 
 def _beyond_the_cap(problem: Serving, left_out: list[LeftOut]) -> list[_Kind]:
-    """These take the deep row's place, since a finite mask is right if it lies far below the cap.
+    """Return the kinds of row whose logits lie far beyond the soft cap, on either side.
 
-    Only the cap makes their logits equal, so a peak shows if it is missing.
+    They replace the deep row, since a finite mask is right if it lies far below the cap. Only the cap makes their
+    logits equal, so a kernel that leaves the cap out shows a peak.
     """
     far = problem.softcap * (_FAR_CAPS_FOR_F64 if problem.dtype is F64 else _FAR_CAPS)
     if reason := _why_no_shift(problem, far):
@@ -210,7 +211,10 @@ def _digit_count(problem: Serving) -> int:
 def layout_and_turns(
     problem: Serving, xp: Arrays, batch: Batch, heads: int, call_number: int, k_scale: float
 ) -> tuple[KeyLayout, Turns]:
-    """The first kind goes to the first query of the longest sequence, as far as that sees any key."""
+    """Return what K holds in one call of peaks, and which kind of row each query gets.
+
+    The first kind goes to the longest sequence's first query that sees any key.
+    """
     kinds, jobs, _ = plan(problem)
     start = batch.first_rows[((batch.queries == problem.len) & (batch.keys == problem.kv_len)).argmax()]
     low, high = (each.reshape(-1)[start : start + problem.len] for each in (batch.low, batch.high))
@@ -240,7 +244,7 @@ def layout_and_turns(
 
 
 def unused_layout_and_turns(xp: Arrays) -> tuple[KeyLayout, Turns]:
-    """For the other calls, which share their GPU kernels with this one."""
+    """Return placeholders for a call without peaks, so that all calls can draw Q and K with the same GPU kernels."""
     return KeyLayout(0, 1, (-1, -1), -1, 1), Turns(Lookup(xp.asarray(np.zeros((1, len(_Kind._fields))))), 1, 0, 0)
 
 
@@ -263,7 +267,7 @@ def kind_of_row(xp: Math, turns: Turns, row: Array, head: Array) -> _Kind:
 
 
 def peak_position(xp: Math, kind: _Kind, seen: tuple[Array, Array], bits: Array) -> Array:
-    """It may lie just outside the sequence."""
+    """Return the position of the key that has a row's peak, which may lie just outside the sequence."""
     low, high = seen
     position = low + random.below(bits, high - low)
     edges = {_Target.LAST: high - 1, _Target.FIRST: low, _Target.AFTER_LAST: high, _Target.BEFORE_FIRST: low - 1}
@@ -282,7 +286,7 @@ def query(
 
 
 def mark(xp: Math, layout: KeyLayout, kind: _Kind, seen: tuple[Array, Array]) -> Array:
-    """A row is faint only if it sees the spike. Without it, the row is level."""
+    """Return the mark that chooses a row's bound. A faint row that does not see its spike is marked as level."""
     has_spike = (kind.spike != 0) & (seen[0] <= layout.spike) & (seen[1] > layout.spike)
     return xp.where(has_spike | (kind.mark != FAINT), kind.mark, LEVEL)
 

@@ -92,7 +92,7 @@ class Pieces:
                 self._cut_to(group, _FEW)
 
     def unread(self, names: Sequence[str]) -> list[str]:
-        """Those of these inputs whose values the reference never reads, unless it has written them itself."""
+        """Return the names in `names` of the inputs whose initial values the reference never reads."""
         given = {name: each.clone() for name, each in self.tensors.items()}
         watched = {name: Contents(given[name]) for name in names}
         with reference.blamed(", given the example,", advice=_ADVICE):
