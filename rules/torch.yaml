@@ -140,6 +140,12 @@ expect:
   - when: {<<: *hopper, op: attention, dtype: [f16, bf16], scale: "<=0"}
     xfail: flash and cuDNN attention give NaN when the scale is not positive
     symptom: ["(flash): NaN where a number is due", "(flash): never written", "(cudnn): NaN where a number is due"]
+  - when: {<<: *hopper, op: attention, dtype: [f16, bf16], scale: "<=0", varlen: 1}
+    xfail: the same, with packed sequences
+    symptom: NaN where a number is due
+  - when: {<<: *hopper, op: attention, dtype: [f16, bf16], scale: "<0", backward: "!=0"}
+    xfail: the same, where large logits leave gradients finite
+    symptom: ["(flash): wrong values with logits near", "(cudnn): wrong values with logits near"]
   - when: {<<: *hopper, op: attention, masked_rows: 1}
     xfail: cuDNN attention does not give zeros for a query that sees no key
     symptom: "(cudnn): wrong values"
@@ -158,6 +164,15 @@ expect:
   - when: {<<: *hopper, op: attention, batch: 0}
     xfail: cuDNN attention returns None for an empty batch
     symptom: None
+  - when: {<<: *hopper, op: attention, batch: 0, backward: "!=0"}
+    xfail: the backward pass of memory-efficient attention divides by an empty batch
+    symptom: SIGFPE
+  - when: {<<: *hopper, op: attention, dtype: [f16, bf16], id: "*backward=*layout*"}
+    xfail: cuDNN's plan for the backward pass is used again for an incoming gradient with other strides
+    symptom: "(cudnn): wrong values in the exact pass"
+  - when: {<<: *hopper, op: attention, broadcast: 1, kv_heads: 1, len: "%32==1"}
+    xfail: with expanded K and V, memory-efficient attention masks a tile of one query wrongly
+    symptom: "(efficient): wrong values"
   - when: {<<: *hopper, op: attention, pad: "%8!=0"}
     xfail: attention kernels are chosen for rows that are not aligned
     symptom: [misaligned address, "(cudnn): wrong values", mha_graph.execute, "(efficient): the kernel raised RuntimeError: query is not"]
@@ -176,7 +191,7 @@ expect:
   - when: {<<: *hopper, op: attention, heads: ">65535"}
     xfail: *grid
     symptom: [invalid argument, mha_graph.execute]
-  - when: {<<: *hopper, op: attention, id: "*backward=*", batch: ">4096"}
+  - when: {<<: *hopper, op: attention, backward: "!=0", batch: ">4096"}
     xfail: flash attention's backward pass leaves its buffers beyond 2^31 elements
     symptom: "(flash): the kernel raised AcceleratorError: CUDA error: an illegal memory access"
   - when: {<<: *hopper, op: attention, kv_len: "%64==0"}
@@ -188,11 +203,17 @@ expect:
   - when: {<<: *hopper, op: [conv, batch_norm], layout: nhwc, id: "*offset_*"}
     xfail: cuDNN is given one channels-last operand that is not aligned
     symptom: [misaligned address, CUDNN_STATUS_INTERNAL_ERROR]
+  - when: {<<: *hopper, op: batch_norm, dtype: f16, params: f32, offset: ">0"}
+    xfail: cuDNN is given an f16 input that is not aligned
+    symptom: misaligned address
   - when: {<<: *hopper, op: conv, dtype: bf16, size: 571x1031x517}
     xfail: cuDNN's conv3d is wrong everywhere if one image has over 2^32 elements
     symptom: wrong values in the exact pass
   - when: {<<: *hopper, op: conv, dtype: f32, filter: 5, backward: [1, w]}
     xfail: cuDNN's gradient of a 5x5 filter keeps only 8 bits
+    symptom: wrong values in the exact pass
+  - when: {<<: *hopper, op: conv, dtype: bf16, filter: 5, backward: [1, x]}
+    xfail: cuDNN's gradient of the input of a 5x5 filter is inexact
     symptom: wrong values in the exact pass
   - when: {<<: *hopper, op: conv, dtype: [f16, bf16]}
     xfail: some cuDNN convolutions turn NaN into -Inf
@@ -218,13 +239,13 @@ expect:
   - when: {<<: *hopper, op: batch_norm, dtype: [f16, bf16], backward: [1, weight, bias, bias+weight]}
     xfail: batch_norm rounds the partial sums of its parameters' gradients to the input's type
     symptom: wrong values in the exact pass
-  - when: {<<: *hopper, op: batch_norm, weight: 0, bias: 1, id: "*backward=*"}
-    xfail: batch_norm's backward pass needs a weight beside a bias
-    symptom: tensor does not have a device
+  - when: {<<: *hopper, op: [batch_norm, group_norm], weight: 0, bias: 1, backward: "!=0"}
+    xfail: the backward pass needs a weight beside a bias
+    symptom: [tensor does not have a device, returned an invalid gradient]
   - when: {<<: *hopper, op: group_norm, dtype: f16, eps: "<1e-9"}
     xfail: a norm of constant values, or its gradient, is NaN in f16 if eps is tiny
     symptom: NaN where a number is due
-  - when: {<<: *hopper, op: group_norm, groups: ">65535", id: "*backward=*"}
+  - when: {<<: *hopper, op: group_norm, groups: ">65535", backward: "!=0"}
     xfail: group_norm's backward pass is launched with too large a grid
     symptom: invalid argument
   - when: {<<: *hopper, op: layer_norm, rows: ">65536", backward: [bias, bias+x]}
@@ -233,7 +254,7 @@ expect:
   - when: {<<: *hopper, op: batch_norm, running: 1, id: "*view_running_*"}
     xfail: batch_norm does not update running statistics that are strided
     symptom: wrong values
-  - when: {<<: *hopper, op: batch_norm, dtype: f16, id: "*backward=*"}
+  - when: {<<: *hopper, op: batch_norm, dtype: f16, backward: "!=0"}
     xfail: batch_norm's gradient overflows on large inputs
     symptom: [overflow with, Inf turns into NaN with, NaN where a number is due with constant, wrong values with constant]
   - when: {<<: *hopper, op: [layer_norm, rms_norm], rows: ">1048576"}
@@ -247,6 +268,12 @@ expect:
     symptom: *on_the_way
   - when: {<<: *hopper, op: conv, values: extreme, bias: 1, backward: [1, bias, bias+w, bias+x], dtype: [f64, f32, bf16]}
     xfail: the sum in the gradient of the bias overflows
+    symptom: *on_the_way
+  - when: {<<: *hopper, op: conv, values: extreme, dtype: f32, filter: 5}
+    xfail: a convolution with a 5x5 filter overflows on a huge input
+    symptom: *on_the_way
+  - when: {<<: *hopper, op: matmul, values: extreme, alpha: "!=1", dtype: [f64, f32, tf32, bf16]}
+    xfail: alpha is applied to a huge operand first, or to a product that has overflowed
     symptom: *on_the_way
 
   - when: {<<: *hopper, op: [group_norm, batch_norm], dtype: [f16, bf16]}
