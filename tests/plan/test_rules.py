@@ -62,6 +62,13 @@ def test_when(book, when, holds):
     assert bool(book(f"{{when: {{{when}}}, skip: why}}").treat(SCENE, [CASE])) is holds
 
 
+@pytest.mark.parametrize(("comparison", "holds"), [("!=0", True), ("==0", False), (">0", False), ("%2!=0", False)])
+@pytest.mark.parametrize("key", ["backward", "stride"])
+def test_a_value_that_is_not_one_number_differs_from_every_number(book, key, comparison, holds):
+    case = "conv:n=1,c=2,k=2,size=8x8,filter=3,stride=1x2,backward=w"
+    assert bool(book(f"{{when: {{{key}: '{comparison}'}}, skip: why}}").treat(SCENE, [case])) is holds
+
+
 def test_features_are_ignored(book):
     scene = dataclasses.replace(SCENE, target=CHIPS.target("gfx942:sramecc+:xnack-"))
     assert book("{when: {target: 'gfx942:xnack+'}, skip: why}").treat(scene, ["test"])

@@ -97,8 +97,8 @@ class Comparison:
     def holds(self, text: str) -> bool:
         try:
             value = float(text)
-        except ValueError:
-            return False
+        except ValueError:  # Such as `backward=w` or `stride=1x2`, which differs from every number and has no order.
+            return self.sign == "!=" and not self.modulus
         return COMPARISONS[self.sign](value % self.modulus if self.modulus else value, self.number)
 
 
