@@ -59,6 +59,18 @@ def test_a_factor_an_offset_or_a_sign_is_named(fault, text, dtype):
     assert text in found
 
 
+@pytest.mark.parametrize(("fault", "declaration"), [(1, "partials"), (1 + 2**-6, "")])
+def test_a_factor_counts_as_cheaper_arithmetic_only_if_one_rounding_makes_it(fault, declaration):
+    def rounds_its_statistics(x, *, weight, bias, eps):
+        variance, mean = torch.var_mean(x.float(), -1, correction=0, keepdim=True)
+        rstd = (variance + eps).rsqrt().to(x.dtype).float()
+        return (fault * ((x.float() - mean.to(x.dtype)) * rstd * weight + bias)).to(x.dtype)
+
+    verdict = kernelproof.check(rounds_its_statistics, "layer_norm:rows=3,cols=24,dtype=bf16", arrays="torch", seed=2)
+    assert "% too large" in verdict.cause
+    assert verdict.findings.declaration == declaration
+
+
 @pytest.mark.parametrize("kernel", [torch.sin, torch.ones_like, lambda x: x.tanh().flip(1)])
 def test_another_function_is_not_taken_for_a_factor_or_an_offset(kernel):
     found = cause(lambda x: kernel(x), lambda x: x.tanh())

@@ -8,7 +8,7 @@ import numpy as np
 
 from kernelproof.devices.base import Device
 from kernelproof.numerics.arrays import Array
-from kernelproof.numerics.formats import BOOL, Floats, Format
+from kernelproof.numerics.formats import BF16, BOOL, F16, Floats, Format
 from kernelproof.numerics.spread import Trend, TrendKind
 from kernelproof.numerics.tensor_spec import Triple
 from kernelproof.ops.base import Pass, Problem
@@ -33,6 +33,7 @@ _LEAST_FITTED_SHARE = 0.2  # Of an output. The rest may be zeros, which no facto
 _FEWEST_ZEROS = 8  # Fewer may be zero by chance.
 _MOST_FETCHED_BYTES = 4 << 20
 _MOST_TRUNCATED = 1.5  # Roundoffs. Truncation takes between a half and one of them, on average.
+_MOST_ROUNDED = 1.25  # Roundoffs in a factor that was rounded once. The excess over 1 is for the error of its fit.
 _MOST_LOST = 3  # Roundoffs, by which the values that truncation puts out of bounds may be too small.
 _MOST = 0.9  # Of the wrong values, for a cause to be named after them.
 
@@ -52,7 +53,7 @@ def causes_of_trend(trend: Trend, fmt: Format) -> tuple[Cause, ...]:
         return (_offset(trend.size),)
     if trend.kind is TrendKind.SCATTER or -_MOST_TRUNCATED * fmt.roundoff < trend.size < 0:
         return ()
-    return (wrong_factor(1 + trend.size),)
+    return (_perhaps_rounded_factor(1 + trend.size, fmt),)
 
 
 def causes_of_all_values(trend: Trend, found: Mismatches) -> tuple[Cause, ...]:
@@ -75,6 +76,14 @@ def wrong_factor(factor: float) -> Cause:
         return Cause("the values are N times the right ones", f"the values are {factor:.3g} times the right ones")
     how = "too large" if excess > 0 else "too small"
     return Cause(f"the results are {how}", f"the results are {percent(excess)} {how}")
+
+
+def _perhaps_rounded_factor(factor: float, fmt: Format) -> Cause:
+    """A factor within a roundoff of 1 may come from a shared statistic that was rounded to the 16-bit output type."""
+    cause = wrong_factor(factor)
+    if fmt not in (F16, BF16) or abs(factor - 1) > _MOST_ROUNDED * fmt.roundoff:
+        return cause
+    return Cause(cause.name, f"{cause.text}, as when a factor that they share is rounded to {fmt}", "partials")
 
 
 def _offset(offset: float) -> Cause:
@@ -184,4 +193,4 @@ def _factor_or_offset(found: Mismatches) -> list[Cause]:
     factor_miss, offset_miss = miss(factor, 0) if factor else math.inf, miss(1, offset)
     if 2 * offset_miss < factor_miss:
         return [_offset(offset)]
-    return [wrong_factor(factor)] if factor_miss < math.inf and not is_cheap else []
+    return [_perhaps_rounded_factor(factor, fmt)] if factor_miss < math.inf and not is_cheap else []
