@@ -158,6 +158,13 @@ def test_a_kernel_that_multiplies_unused_slots_by_zero_fails():
     assert "in the special pass" in check(attention, "attention:batch=3,heads=2,len=1,kv_len=50,dim=8,page=16").reason
 
 
+@pytest.mark.parametrize("keys", ["batch=7,len=128,causal=end,page=16", "batch=16,len=200"])
+def test_a_mixed_batch_has_a_sequence_that_decodes_and_one_that_extends(keys):
+    lengths = parse_problem(f"attention:kv_len=512,dim=8,varlen=1,{keys}").lengths
+    assert any(queries == 1 and keys > 256 for queries, keys in lengths)
+    assert any(1 < queries < keys for queries, keys in lengths[1:])
+
+
 def test_packed_sequences_are_unequal_and_empty_and_change_places():
     calls = calls_of("attention:batch=7,len=9,kv_len=200,dim=8,causal=end,varlen=1")
     queries, keys = (np.diff(calls[0][name]) for name in ("cu_seqlens_q", "cu_seqlens_k"))

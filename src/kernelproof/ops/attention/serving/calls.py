@@ -18,7 +18,7 @@ from kernelproof.ops.attention.calls import (
     thinning,
 )
 from kernelproof.ops.attention.serving import fp8_range, peaks
-from kernelproof.ops.attention.serving.problem import Serving
+from kernelproof.ops.attention.serving.problem import KINDS_OF_SEQUENCE, Serving
 from kernelproof.ops.base import Pass
 from kernelproof.ops.sample import Call, LeftOut, Sample, Sampling, usual_samples
 
@@ -26,7 +26,6 @@ PEAKS = "one key far above the rest, at or beside an edge"
 
 NO_WEIGHT = 160.0  # So far below the largest logit, a weight is zero in f32, whatever the scale of an FP8 cache.
 
-_KINDS_OF_SEQUENCE = 7  # In `Serving.lengths`.
 _LEAST_CAP = 30.0  # That leaves the keys below it no weight to speak of.
 _BUDGET = 1 << 18  # Elements of a small table, unless the fewest codes have more.
 _MOST_CODES, _FEWEST_SEQUENCE_CODES, _FEWEST_FEATURE_CODES = 16, 4, 16
@@ -92,9 +91,9 @@ def planned_samples(
             yield LeftOut("some kinds of extreme row", "a larger batch has enough rows for all of them")
     if problem.rounds_logits and problem.scale:
         yield LeftOut("a logit that overflows a weight", "rounded logits leave nothing to check of its row")
-    if problem.lengths_vary and problem.batch < _KINDS_OF_SEQUENCE:
+    if problem.lengths_vary and problem.batch < KINDS_OF_SEQUENCE:
         what = "sequences shorter than the longest" if problem.batch == 1 else "some awkward lengths"
-        yield LeftOut(what, f"it takes batch={_KINDS_OF_SEQUENCE} to have every kind of length")
+        yield LeftOut(what, f"it takes batch={KINDS_OF_SEQUENCE} to have every kind of length")
     has_inf, has_huge = problem.kv_dtype is None, problem.dtype is not F16
     if not has_inf:
         yield LeftOut(INF, "a cache of FP8 saturates")

@@ -25,6 +25,8 @@ _REFUSED = {  # Keys of plain attention that must stay at their defaults.
     "broadcast": "stores each head of K and V once",
     "values": "has no calls at the ends of the range",
 }
+KINDS_OF_SEQUENCE = 7  # A batch of this size has every kind of length.
+_DECODING_PERIOD = 6  # In such a batch, one sequence in so many is decoding.
 _MOST_KINDS = 64  # Of lengths. Further sequences repeat them.
 _MOST_TOKENS = 2**31 - 1
 _GOLDEN, _PLASTIC = 0.6180339887, 0.7548776662  # Their multiples spread evenly, and unlike each other.
@@ -215,13 +217,20 @@ class Serving(Attention, others=("sinks", "lse", *INDEX_OPERANDS, *SCALE_OPERAND
         if self.varlen:
             if self.len == self.kv_len and not self.masked_rows:  # Each sequence attends to itself.
                 return keys, keys
-            queries = 1 if kind == 3 else 1 + int(kind * _PLASTIC % 1 * self.len)
+            queries = 1 if kind == 3 or self._is_decoding(kind) else 1 + int(kind * _PLASTIC % 1 * self.len)
             if kind == 6 or (kind == 2 and not self.masked_rows):
                 return 0, keys
         if self.masked_rows:
             return queries, keys
         fewest = {"0": 1, "1": 1 if self.window is None else queries - self.window, "end": queries}[self.causal]
         return queries, max(keys, fewest, 1)
+
+    def _is_decoding(self, kind: int) -> bool:
+        """Whether a sequence has one query that sees many keys, for which a kernel may have a branch of its own.
+
+        A smaller batch needs its second sequence for several queries, and with `causal=1` a lone query sees one key.
+        """
+        return self.batch >= KINDS_OF_SEQUENCE and self.causal != "1" and kind % _DECODING_PERIOD == 1
 
 
 def _refusing(plain: Key) -> Key:
