@@ -159,6 +159,20 @@ def test_flushing_small_scales_fails(keys, least):
     assert check(flushing(problem), problem).wrong
 
 
+@pytest.mark.parametrize("seed", range(3))
+@pytest.mark.parametrize("keys", ["m=1,dtype_b=u4,zeros_b=1", "m=16,dtype_b=u4", "m=16,dtype_b=i8"])
+def test_f16_scales_that_pass_through_bf16_fail_however_long_the_sum(keys, seed):
+    problem = parse_problem(f"matmul:n=64,k=4096,dtype=f16,scale_b=1x128,{keys}")
+    narrowing = misreading(correct, scale_b=lambda scales: scales.astype("bfloat16").astype("f2"))
+    assert check(narrowing(problem), problem, seed=seed).wrong
+
+
+@pytest.mark.parametrize("sizes", ["m=0,n=8,k=64", "m=4,n=0,k=64", "m=4,n=8,k=0"])
+def test_an_empty_problem_with_f16_scales_passes(sizes):
+    problem = parse_problem(f"matmul:{sizes},dtype=f16,dtype_b=u4,scale_b=1x32")
+    kernelproof.assert_correct(correct(problem), problem)
+
+
 def test_a_chip_that_flushes_f16_gets_no_subnormal_scale():
     problem = parse_problem(U4.replace("bf16", "f16"))
     left_out, *samples = problem.op.samples(problem, HOST, Sampling(units=MatrixUnits(flushes=("f16",))))
@@ -245,6 +259,20 @@ def test_a_compressor_that_keeps_a_negative_zero_fails_in_the_last_call_alone(ke
 def test_a_type_without_a_negative_zero_is_pruned_to_no_bits(types):
     problem = parse_problem(f"matmul:m=32,n=32,k=32,{types},sparse=a")
     kernelproof.assert_correct(compressing_by_bits(problem), problem)
+
+
+@pytest.mark.parametrize("dtype", ["f16", "bf16"])
+@pytest.mark.parametrize("preferred", [(0, 1, 2, 3), (3, 2, 1, 0)])
+def test_a_compressor_that_takes_subnormals_for_zeros_fails_whichever_places_it_prefers(dtype, preferred):
+    problem = parse_problem(f"matmul:m=32,n=32,k=64,dtype={dtype},sparse=a")
+
+    def compressed(a):
+        groups = a.reshape(len(a), -1, 4)
+        is_empty = abs(groups.astype("f8")) < problem.dtype.smallest_normal
+        rank = (4 * is_empty + preferred).argsort().argsort()
+        return np.where(rank < 2, groups, 0).astype(a.dtype).reshape(a.shape)
+
+    assert "in the special pass" in check(misreading(correct, a=compressed)(problem), problem).reason
 
 
 def test_edges_catch_a_wrong_index_for_each_pattern():

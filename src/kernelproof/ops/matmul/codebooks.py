@@ -69,6 +69,7 @@ class _Placed(NamedTuple):
     near: Array
     far: Array
     anywhere: Array
+    beside: Array  # Where the subnormal code has a second value. In a dense operand it is `anywhere` again.
     huge: Array
     tie: Array
     subnormal: Array
@@ -138,10 +139,11 @@ def _placed(book: Codebook) -> _Placed:
     near, far = (0, k - 1) if book.side == "a" or book.recipe.huge_values_meet else (k - 1, 0)
     sizes = {book.recipe.specials[code]: math.ldexp(1.0, exponent) for code, exponent in book.exponents}
     huge, subnormal = 3 * sizes.get(Special.HUGE, 0.0), sizes.get(Special.SUBNORMAL, 0.0)
-    anywhere = book.key("place", book.side) % k
+    anywhere = beside = book.key("place", book.side) % k
     if book.scaling.sparse == book.side:
-        anywhere -= anywhere % 4  # A term that pruning keeps.
-    return _Placed(near, far, anywhere, huge, float(book.recipe.tie), subnormal)
+        # Pruning keeps both ends of a group. A compressor that takes the group for empty keeps one of them at most.
+        anywhere, beside = anywhere - anywhere % 4, anywhere | 3
+    return _Placed(near, far, anywhere, beside, huge, float(book.recipe.tie), subnormal)
 
 
 @elementwise
@@ -208,7 +210,8 @@ def _special_value(
             near_one = xp.to_float(term == placed.near)
             return xp.where(is_its_code, xp.where(term == placed.far, placed.tie, near_one), value)
         case Special.SUBNORMAL:
-            return xp.where(is_its_code, xp.where(term == placed.anywhere, placed.subnormal, 0.0), value)
+            is_its_term = (term == placed.anywhere) | (term == placed.beside)
+            return xp.where(is_its_code, xp.where(is_its_term, placed.subnormal, 0.0), value)
         # One block of the next two fits i32; all of a long K would not.
         case Special.LOWEST:
             return xp.where(is_its_code & is_first_block, -fmt.largest - 1, value)

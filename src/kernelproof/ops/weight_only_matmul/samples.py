@@ -21,6 +21,7 @@ from kernelproof.ops.weight_only_matmul.problem import WeightOnlyMatmul
 
 POWERS, NAN, INF, LARGE = "scales that are powers of two", "NaN", "Inf", "large values"
 SINGLE_TERMS, SMALL_SCALES = "one term in each sum", "a large A with small scales"
+FINE_SCALES = "one term in each sum, and scales that use all their bits"
 _CODES = 64
 _MOST_SINGLE_TERM_CALLS = 8
 _NOWHERE = -1
@@ -60,7 +61,7 @@ def samples(problem: WeightOnlyMatmul, xp: Arrays, sampling: Sampling) -> Iterat
     if problem.dtype is not F16:
         distributions.append(LARGE)
     elif problem.scale_b != "none":
-        distributions.append(SMALL_SCALES)
+        distributions += [SMALL_SCALES, FINE_SCALES] if SINGLE_TERMS in distributions else [SMALL_SCALES]
         if F16.kind in sampling.units.flushes:
             yield LeftOut("subnormal scales", "this chip's matrix unit flushes the subnormals of f16")
         if problem.partials is F16:
@@ -80,11 +81,8 @@ def _build(problem: WeightOnlyMatmul, sample: Sample) -> None:
     xp, distribution = sample.xp, sample.call.distribution
     rows, columns = sample.index_map("m", problem.m, _CODES), sample.index_map("n", problem.n, _CODES)
     # Sums that are rounded to 16 bits on the way stay exact only if their terms are few and small.
-    stays_small, is_single = (
-        sample.call.kind is Pass.EXACT and problem.partials is not F32,
-        distribution == SINGLE_TERMS,
-    )
-    if is_single:
+    stays_small = sample.call.kind is Pass.EXACT and problem.partials is not F32
+    if distribution in (SINGLE_TERMS, FINE_SCALES):
         a, integers, zeros = _single_terms(problem, sample, rows.codes, columns.codes)
     else:
         a = _draw_a(problem, sample, rows.codes, stays_small=stays_small)
@@ -94,7 +92,9 @@ def _build(problem: WeightOnlyMatmul, sample: Sample) -> None:
     weights = _Weights(integers)
     if problem.scale_b != "none":
         exponent, of_columns, of_groups = _scale_range(problem, sample, stays_small=stays_small)
-        are_rounded, first_sign = sample.call.kind is Pass.ACCURACY, -1.0 if sample.call.number % 2 else 1.0
+        # f16 scales that a kernel has rounded to bf16 fit the bound of a long sum, but not that of one term.
+        are_rounded = sample.call.kind is Pass.ACCURACY or distribution == FINE_SCALES
+        first_sign = -1.0 if sample.call.number % 2 else 1.0
         place = sample.next_key(), Indexes(problem.group_count, -2), Indexes(columns.codes)
         scales = _scales(xp, place, of_columns, of_groups, first_sign, fmt=problem.dtype, fill_mantissa=are_rounded)
         sample.input("scale_b", scaled(xp, scales, 2.0**exponent, fmt=problem.dtype), n=columns.map)
@@ -109,7 +109,7 @@ def _build(problem: WeightOnlyMatmul, sample: Sample) -> None:
 
 def _scale_range(problem: WeightOnlyMatmul, sample: Sample, *, stays_small: bool) -> _ScaleRange:
     call, usual = sample.call, -problem.dtype_b.bits - 1  # The latter gives weights of less than 4.
-    if stays_small or call.distribution == SINGLE_TERMS:
+    if stays_small or call.distribution in (SINGLE_TERMS, FINE_SCALES):
         return _ScaleRange(usual, 1, 1)
     if call.kind is Pass.EXACT:
         return _ScaleRange(usual, 1, _GROUP_BINADES)
