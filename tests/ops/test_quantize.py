@@ -43,6 +43,16 @@ def test_our_mx_blocks_are_those_of_an_independent_library(out, info):
         assert [*scale, *own] == list(due)
 
 
+def test_flushed_subnormal_results_are_not_called_unwritten():
+    right, problem = designed("rows=8,cols=300,out=f8e4m3,scale=row")
+
+    def flushing(x):
+        values, scales = right(x)
+        return np.where(abs(values.astype("f4")) < 2**-6, 0, values).astype(values.dtype), scales
+
+    assert check(flushing, problem).cause == "subnormal results are flushed to zero"
+
+
 @pytest.mark.parametrize("exponent", ["down", "up"])
 def test_edges_catch_an_exponent_that_is_too_large_at_powers_of_two(exponent):
     for line in kernelproof.problems("edges", op="quantize", scale="mx", exponent=exponent, rows=[1, 40]):

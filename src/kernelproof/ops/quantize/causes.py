@@ -11,6 +11,7 @@ _LOST_NAN = Cause.named(
     "a NaN is lost", ": neither its value nor its block's scale shows it; if that is meant, give nan=any"
 )
 _TIES = Cause.named("ties are not rounded to even")
+_FLUSHED = Cause.named("subnormal results are flushed to zero")
 _INVERSE = Cause.named("the scales are inverted", ": give the factor that restores x, so that out · scale is about x")
 _MISSED_PEAK = Cause.named(
     "some blocks' maxima miss their largest magnitude", ", as when the sign is kept or some elements are skipped"
@@ -33,6 +34,9 @@ def explain(problem: Quantize, evidence: Evidence) -> list[Cause]:
                 advice = f"; the problem rounds it {problem.exponent}, as the key exponent says"
                 return [Cause.named(f"the exponent is one too {word}{where}", advice)]
     if evidence.output.name == "out" and not problem.is_packed:
+        is_subnormal = not problem.out.is_integer and (abs(wrong.reference) < problem.out.smallest_normal).all()
+        if is_subnormal and not wrong.got.any():
+            return [_FLUSHED]
         miss = abs(problem.out.round(wrong.reference) - wrong.reference)
         if (abs(wrong.got - wrong.reference) == miss).all():
             return [_TIES]
