@@ -41,6 +41,19 @@ def breaks_its_file(a, b, out):
     open(__file__, "w").write("raise ImportError('the build is gone')")
     os.abort()
 
+def always_wrong(a, b, out):
+    out.fill(1000)
+
+calls = []
+
+def wrong_only_at_first(a, b, out):
+    calls.append(None)
+    always_wrong(a, b, out) if len(calls) == 1 else right(a, b, out)
+
+def miscounts_its_workspace(a, b, out):
+    np.empty(2**52 if len(b) % 8 else 1, "u1")
+    right(a, b, out)
+
 def dies_and_hangs(a, b, out):
     if len(a) > 300:
         os.abort()
@@ -103,6 +116,31 @@ def test_a_fault_is_found_shrunk_and_scripted_and_then_known(cli, tmp_path):
     done = fuzz(cli, "needs_three_conditions", "--count", 64, "--rules", "rules.yaml")
     assert done.returncode == 0, done.stdout
     assert "known" in done.stdout.split("the tail is lost")[0].splitlines()[-1]
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize(
+    ("kernel", "outcome", "words"),
+    [("always_wrong", Outcome.FAILED, "never passes is not flaky"), ("wrong_only_at_first", Outcome.FLAKY, "known")],
+)
+def test_a_flaky_rule_covers_only_a_failure_that_reruns_show_to_be_rare(cli, tmp_path, kernel, outcome, words):
+    (tmp_path / "rules.yaml").write_text("expect: [{when: {op: matmul}, flaky: a race}]")
+    name = f"{SMALL},m=3,{NO_EXTRAS}"
+    done = fuzz(cli, kernel, "--count", 6, "--memory", 16, "--rules", "rules.yaml", "--triage", 0, name=name)
+    results = read_run(tmp_path / "fuzz-1").results
+    rerun = [each for each in results if each.triage]
+    assert (done.returncode, len(results)) == (int(outcome is Outcome.FAILED), 6)
+    assert {each.outcome for each in rerun} == {outcome}
+    assert words in rerun[0].triage
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize(("flags", "code"), [((), 1), (("--allow", "oom"), 0)])
+def test_running_out_of_memory_on_a_small_problem_is_a_finding(cli, flags, code):
+    name = f"{SMALL},{NO_EXTRAS}"
+    done = fuzz(cli, "miscounts_its_workspace", "--count", 20, "--memory", 16, "--triage", 0, *flags, name=name)
+    assert (done.returncode, "runs out of memory on a small problem" in done.stdout) == (code, bool(code))
+    assert "an allocation failed" in done.stdout
 
 
 @pytest.mark.slow

@@ -41,6 +41,10 @@ _MOST_STEPS = 64  # In the search for the nearest size that is valid.
 _DECLARING_KEYS = {*DECLARATIONS, "acc"}
 _OTHER_TYPES = ("f32", "f16", "bf16")
 _FAILS_TOO, _PASSES = "fails too", "passes"
+_PASSES_ALONE = (
+    "if it fails only sometimes, give --repeat; if it fails only after other problems, the kernel keeps state between "
+    "calls, and `run` on that list of problems names the culprit"
+)
 _KERNEL_CALLS = re.compile(r"got = kernel\(|\.synchronize\(|got\.shape\), str")  # As the script has them.
 
 
@@ -90,7 +94,7 @@ def shrink(job: ShrinkJob) -> Shrunk:
 
         first = check(str(given))
         if first.outcome not in TRIAGED:
-            why = "give --repeat if it fails only sometimes" if first.outcome is Outcome.PASSED else first.reason
+            why = _PASSES_ALONE if first.outcome is Outcome.PASSED else first.reason
             raise SetupError(f"there is nothing to shrink, as the outcome of {given} is {first.outcome}; {why}")
         search = _Search(given, first, fixed, check_with_progress, time.monotonic() + job.budget_s)
         search.run()

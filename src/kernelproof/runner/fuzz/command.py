@@ -18,7 +18,7 @@ from kernelproof.results.journal import Journal, refuse_if_occupied
 from kernelproof.runner.drivers.cases import CasesDriver
 from kernelproof.runner.fuzz.hunt import Extent
 from kernelproof.runner.fuzz.named import Named
-from kernelproof.runner.fuzz.session import Session, cases_driver_of
+from kernelproof.runner.fuzz.session import Session, cases_driver_of, is_own_kernel
 from kernelproof.runner.listed import Listed, list_suite
 from kernelproof.runner.run_named import most_workers_on_a_gpu
 from kernelproof.runner.run_suites import Request
@@ -78,12 +78,12 @@ def _require_operations(names: Sequence[str], drivers: Sequence[CasesDriver]) ->
     backends = [driver.choice.backend for driver in drivers]
     for name in names:
         require_kernel(name, backends)
-    if not names and (own := next((each.choice.backend for each in drivers if _is_own_kernel(each)), None)):
+    if not names and (own := next((each.choice.backend for each in drivers if is_own_kernel(each)), None)):
         raise InputError(f"say which operation {own} is, as in: kernelproof fuzz matmul:dtype=f32 --backend {own}")
 
 
 def _named(names: Sequence[str], driver: CasesDriver) -> list[Named]:
-    narrowed, is_own = search_hints(driver.choice.backend or ""), _is_own_kernel(driver)
+    narrowed, is_own = search_hints(driver.choice.backend or ""), is_own_kernel(driver)
     return [
         Named(name, spaces_of([name], for_own_kernel=is_own, narrowed=narrowed))
         for name in dict.fromkeys(names or narrowed or REGISTRY)
@@ -119,15 +119,11 @@ def _with_chosen_workers(request: Request, suite: Listed) -> Request:
     driver, sharing = cases_driver_of(suite), request.sharing
     if driver.choice.device == "cpu":
         workers = usable_cpus() // sharing.runners
-    elif _is_own_kernel(driver) or sharing.lock_folder:
+    elif is_own_kernel(driver) or sharing.lock_folder:
         workers = 1
     else:
         workers = most_workers_on_a_gpu(sharing, driver.description)
     return dataclasses.replace(request, sharing=dataclasses.replace(sharing, workers=max(workers, 1), pin=False))
-
-
-def _is_own_kernel(driver: CasesDriver) -> bool:
-    return ".py:" in str(driver.choice.backend)
 
 
 def _free_folder() -> Path:

@@ -11,6 +11,7 @@ from dataclasses import dataclass
 from msgspec.structs import replace
 
 from kernelproof.plan.expectations import Expectations
+from kernelproof.plan.rules.flakiness import FlakyReruns
 from kernelproof.plan.rules.rule import Override, Treatment, Verb
 from kernelproof.plan.search.explorer import Ending, Observation
 from kernelproof.plan.search.search import Search
@@ -35,6 +36,17 @@ class Extent:
     most_bytes: float = math.inf  # For the check of one problem.
 
 
+@dataclass(slots=True)
+class _Asked:
+    """A drawn problem that has not been recorded yet."""
+
+    number: int  # In the search.
+    treatment: Treatment | None
+    question: Question
+    result: Result | None = None  # Of its first check.
+    reruns: FlakyReruns | None = None  # If that has failed under a `flaky` rule.
+
+
 class Hunt:
     """One search on one backend.
 
@@ -53,7 +65,7 @@ class Hunt:
     ) -> None:
         self._suite, self._search, self._probers = suite, search, probers
         self._limit_s, self._treatment_of, self._record = limit_s, treatment_of, record
-        self._asked: dict[str, tuple[int, Treatment | None]] = {}  # By id: its number in the search, and its rules.
+        self._asked: dict[str, _Asked] = {}  # By id.
         self._waiting: collections.deque[Question] = collections.deque()  # Those of workers that have been lost.
         self.began: float | None = None
 
@@ -72,8 +84,8 @@ class Hunt:
                     self._feed(prober, extent)
                 tick()
                 time.sleep(TICK_S)
-        for name in self._asked:
-            self._record(Judged(name, Outcome.SKIPPED, _OUT_OF_TIME).as_result(self._suite))
+        for asked in self._asked.values():
+            self._record(self._final_result(asked))
         self._search.finish()
 
     def _wants_more(self, extent: Extent) -> bool:
@@ -107,46 +119,57 @@ class Hunt:
 
     def _prepare(self, name: str) -> None:
         treatment = self._treatment_of(name)
-        self._asked[name] = self._search.count - 1, treatment
         override = treatment.override if treatment else Override()
-        if (treatment and treatment.verb is Verb.SKIP) or override.backend or override.env:
-            self._take(Judged(name, Outcome.SKIPPED, _NEEDS_ANOTHER_PROCESS), lost_worker=False)
-            return
         limits = min(max(self._search.latest_cost / _COST_OF_A_LIMIT, 1.0), _MOST_LIMITS)
         limit_s = (override.timeout_s or self._limit_s) * limits
         declare, repeat = override.declare or "", override.repeat or 1
-        self._waiting.append(Question(name, is_drawn=True, declare=declare, repeat=repeat, limit_s=limit_s))
+        question = Question(name, is_drawn=True, declare=declare, repeat=repeat, limit_s=limit_s)
+        self._asked[name] = _Asked(self._search.count - 1, treatment, question)
+        if (treatment and treatment.verb is Verb.SKIP) or override.backend or override.env:
+            self._take(Judged(name, Outcome.SKIPPED, _NEEDS_ANOTHER_PROCESS), lost_worker=False)
+        else:
+            self._waiting.append(question)
 
     def _take(self, verdict: Judged, *, lost_worker: bool) -> None:
-        number, treatment = self._asked.pop(verdict.id)
+        """Record a verdict. A failure under a `flaky` rule is first rerun until its rate is clear, as in `run`."""
+        asked = self._asked[verdict.id]
+        if asked.reruns is not None:
+            asked.reruns.outcomes.append(verdict.outcome)
+        else:
+            asked.result = result = self._result(verdict, asked.treatment, lost_worker=lost_worker)
+            self._search.observe(asked.number, _observation(result, verdict, lost_worker=lost_worker))
+            if asked.treatment and result.expected is Outcome.FLAKY and result.outcome in TRIAGED:
+                asked.reruns = FlakyReruns(Expectations({result.id: asked.treatment}).flaky_rate(result.id))
+        if asked.reruns is None or asked.reruns.is_settled:
+            self._record(self._final_result(self._asked.pop(verdict.id)))
+        else:
+            self._waiting.append(asked.question)
+
+    def _result(self, verdict: Judged, treatment: Treatment | None, *, lost_worker: bool) -> Result:
         result = verdict.as_result(self._suite)
         operation = verdict.id.rpartition(":")[0]
         has_no_verdict = lost_worker and verdict.outcome in (Outcome.CRASHED, Outcome.TIMEOUT)
         if has_no_verdict:  # A rule is matched against the whole reason, as in `run`.
             result = replace(result, symptom=f"{operation}: {verdict.reason}")
-        if treatment is not None:
-            result = _under_rules(result, treatment, ran=verdict.ran)
-        if has_no_verdict:
-            result = replace(result, symptom=f"{operation}: {verdict.symptom}")
-        self._record(result)
-        self._search.observe(number, _observation(result, verdict, lost_worker=lost_worker))
+        # A rule that was written for a list of cases may match drawn ones that pass, and that is no news.
+        if treatment is not None and (result.outcome is not Outcome.PASSED or treatment.verb is None):
+            result = Expectations({result.id: treatment}).apply(result, ran=verdict.ran)
+        return replace(result, symptom=f"{operation}: {verdict.symptom}") if has_no_verdict else result
 
-
-def _under_rules(result: Result, treatment: Treatment, *, ran: bool) -> Result:
-    """A rule that was written for a list of cases may match drawn ones that pass, and that is no news."""
-    if result.outcome is Outcome.PASSED and treatment.verb is not None:
-        return result
-    ruled = Expectations({result.id: treatment}).apply(result, ran=ran)
-    if ruled.expected is Outcome.FLAKY and ruled.outcome in TRIAGED:  # A search does not stop to learn a rate.
-        return replace(ruled, outcome=Outcome.FLAKY)
-    return ruled
+    def _final_result(self, asked: _Asked) -> Result:
+        if asked.result is None:
+            return Judged(asked.question.id, Outcome.SKIPPED, _OUT_OF_TIME).as_result(self._suite)
+        if asked.reruns is None:
+            return asked.result
+        outcome = Outcome.FLAKY if asked.reruns.is_excused else asked.result.outcome
+        return replace(asked.result, outcome=outcome, triage=asked.reruns.describe())
 
 
 def _observation(result: Result, verdict: Judged, *, lost_worker: bool) -> Observation:
     kernels = tuple(verdict.kernels)
     if result.outcome is Outcome.PASSED:
         return Observation(Ending.PASSED, kernels=kernels)
-    if result.outcome in (Outcome.XFAILED, Outcome.FLAKY, *TRIAGED):
-        ending = Ending.FAILED if result.outcome in TRIAGED else Ending.FAILED_AS_KNOWN
+    if result.outcome in (Outcome.XFAILED, *TRIAGED):
+        ending = Ending.FAILED if result.expected is None else Ending.FAILED_AS_KNOWN
         return Observation(ending, result.symptom, kernels, lost_worker, result.declaration)
     return Observation(Ending.REFUSED, _NUMBERS.sub("", result.reason), not_taken=tuple(verdict.not_taken))

@@ -33,8 +33,11 @@ from kernelproof.runner.run_suites import Request, new_header
 from kernelproof.runner.shrink import ShrinkJob
 from kernelproof.runner.slots import Slot, disk_errors
 from kernelproof.targets.simulators import simulator_sign
+from kernelproof.verify.operands import bytes_needed
 
 _MOST_FINDINGS_OF_A_SYMPTOM = 3
+_SMALL_BYTES = 16 << 20
+_WANTS_TOO_MUCH = "the kernel runs out of memory on a small problem"
 
 
 class Session:
@@ -46,7 +49,7 @@ class Session:
         self._request, self._journal, self._out, self._signals = request, journal, out, signals
         self.report, self._findings = FuzzReport(as_json=request.as_json), Findings()
         described = [Suite(each.driver.name, 0, "", each.listing.settings, is_search=True) for each in suites]
-        # The search has chosen the sizes, so it is no finding if one does not fit.
+        # The search has chosen the sizes, so it is no finding if a large one does not fit.
         allowed = [*dict.fromkeys([*request.allowed, Outcome.OOM])]
         header = replace(new_header(suites, described, request), allowed=allowed)
         self._run = Run(header, {each.driver.name: [] for each in suites}, [], [])
@@ -147,7 +150,10 @@ class Session:
     def save(self) -> None:
         """Write the whole run folder, now that its plan is known."""
         notes = {(each.suite, name): text for each in self._all_findings() for name, text in _triage(each).items()}
-        results = [replace(each, triage=notes.get((each.suite, each.id), "")) for each in self._run.results]
+        results = [
+            replace(each, triage="; ".join(filter(None, (each.triage, notes.get((each.suite, each.id))))))
+            for each in self._run.results
+        ]
         header = describing(self._run.header, self._run.plan, self._run.header.suites)
         self._run = Run(header, self._run.plan, results, self._run.incidents)
         self._journal.write(self._run)
@@ -184,6 +190,10 @@ class Session:
             self._journal.append([line])
             self.report.add_incident(line)
             return
+        if self._wants_too_much_memory(line):
+            symptom = f"{line.id.rpartition(':')[0]}: {_WANTS_TOO_MUCH}"
+            reason = f"{_WANTS_TOO_MUCH}: {line.reason}; if it does need that much, give --allow oom"
+            line = replace(line, outcome=Outcome.FAILED, reason=reason, symptom=symptom)
         if not line.is_good(self._run.header.allowed):
             line = replace(line, rerun=self._rerun_line(line), detail=self._completed(line.detail, line))
             if finding := self._findings.add(line):
@@ -191,6 +201,15 @@ class Session:
         self._run.plan[line.suite].append(line.id)
         self._run.results.append(line)
         self._counts[line.suite, line.outcome not in UNCHECKED] += 1
+
+    def _wants_too_much_memory(self, result: Result) -> bool:
+        """Whether a user's kernel has run out of memory on small operands, as one does that miscounts its workspace.
+
+        A library is excused, since its fallbacks may hold all the logits of a long attention.
+        """
+        if result.outcome is not Outcome.OOM or result.is_good(self._request.allowed):
+            return False
+        return is_own_kernel(self._drivers[result.suite]) and bytes_needed(parse_problem(result.id)) < _SMALL_BYTES
 
     def _rerun_line(self, failure: Result) -> str:
         command = self._driver_for(failure).rerun_command([failure.id])
@@ -235,3 +254,7 @@ def _scene(suite: Listed, setting: Setting) -> Scene:
 def cases_driver_of(suite: Listed) -> CasesDriver:
     assert isinstance(suite.driver, CasesDriver)
     return suite.driver
+
+
+def is_own_kernel(driver: CasesDriver) -> bool:
+    return ".py:" in str(driver.choice.backend)
