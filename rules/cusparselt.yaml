@@ -14,7 +14,7 @@ expect:
     symptom: NaN or Inf is swallowed
   - when: {<<: *hopper, sparse: b, bias: [f32, f16, bf16], bias_axis: m}
     xfail: &axis with a sparse B, the bias and the vector of alphas are applied to the columns
-    symptom: &misread [wrong values, the values are, the results are, NaN where a number is due, is read, intermittent, overflow, never written]
+    symptom: &misread [wrong values, the values are, the results are, NaN where a number is due, is read, intermittent, overflow, never written, signs are flipped, illegal memory access]
   - when: {<<: *hopper, sparse: a, bias: [f32, f16, bf16], bias_axis: n}
     xfail: *axis
     symptom: *misread
@@ -30,7 +30,7 @@ expect:
   - when: {<<: *hopper, dtype: [f8e4m3, f8e5m2]}
     xfail: &narrow FP8 products are added in the matrix unit alone
     symptom: [bits are correct, the accumulator is narrow]
-  - when: {<<: *hopper, out: [f8e4m3, f8e5m2], k: ">8192"} # The few wrong values are all too small, as after a truncation.
+  - when: {<<: *hopper, dtype: [f8e4m3, f8e5m2], k: ">8192"} # The few wrong values are all too small, as after a truncation.
     xfail: *narrow
     symptom: results are truncated
   - when: {<<: *hopper, batch: ">65535"}

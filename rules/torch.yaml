@@ -140,8 +140,8 @@ expect:
   - when: {<<: *hopper, op: attention, dtype: [f16, bf16], scale: "<=0"}
     xfail: flash and cuDNN attention give NaN when the scale is not positive
     symptom: ["(flash): NaN where a number is due", "(flash): never written", "(cudnn): NaN where a number is due"]
-  - when: {<<: *hopper, op: attention, dtype: [f16, bf16], scale: "<=0", varlen: 1}
-    xfail: the same, with packed sequences
+  - when: {<<: *hopper, op: attention, dtype: [f16, bf16], scale: "<=0", id: ["*varlen=*", "*window=*", "*lse=*"]}
+    xfail: the same, in serving attention
     symptom: NaN where a number is due
   - when: {<<: *hopper, op: attention, dtype: [f16, bf16], scale: "<0", backward: "!=0"}
     xfail: the same, where large logits leave gradients finite
@@ -154,7 +154,7 @@ expect:
     symptom: is invalid for input of size
   - when: {<<: *hopper, backend: "torch*", op: attention, causal: 0, window: ">=0", len: ">2"}
     xfail: with a window and more queries than keys, flash attention hides the last keys from the first queries
-    symptom: wrong values in the exact pass
+    symptom: [wrong values in the exact pass, never written]
   - when: {<<: *hopper, backend: torch-compile, op: attention, sinks: 1, lse: 1, len: "<128"}
     xfail: flex attention's kernel for decoding gives a log-sum-exp of -Inf for a query that holds NaN
     symptom: NaN or Inf is swallowed
