@@ -2,6 +2,7 @@ import itertools
 import re
 import shlex
 
+import ml_dtypes
 import numpy as np
 import pytest
 
@@ -137,3 +138,20 @@ def test_cheaper_arithmetic_that_shows_only_on_special_values_is_named_as_a_gues
     verdict = check(kernel, "attention:heads=2,len=64,dim=64,dtype=bf16")
     assert "special pass" in verdict.reason
     assert verdict.cause.endswith("it passes with logits=bf16 declared")
+
+
+@pytest.mark.parametrize("out", ["bf16", "f8e4m3"])
+def test_copies_of_a_few_wrong_values_suggest_no_other_alpha_or_scale(out):
+    """The accumulator is just too narrow, so only a few distinct sums are wrong, each in many rows."""
+
+    def eighteen_bits(a, b):
+        total = np.zeros((len(a), b.shape[1]), np.float32)
+        for part in plain_mutants.in_parts(a, b, 64):
+            fraction, exponent = np.frexp(total + part)
+            total = np.ldexp(np.trunc(np.ldexp(fraction, 18)), exponent - 18)
+        return total.clip(-448, 448).astype(a.dtype) if out == "f8e4m3" else total.astype(ml_dtypes.bfloat16)
+
+    problem = f"matmul:m=2048,n=32,k=6400,dtype=f8e4m3,out={out},sparse=b,layout=ntt"
+    failed = [verdict for seed in range(4) if not (verdict := check(eighteen_bits, problem, seed=seed))]
+    assert failed
+    assert all(verdict.findings.declaration in ("fast_acc", "rounding") for verdict in failed), failed

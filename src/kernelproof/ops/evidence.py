@@ -63,6 +63,15 @@ class Evidence:
     def kind(self) -> Pass | None:
         return self.sample.call.kind if self.sample else None
 
+    def distinct_values(self) -> NDArray[np.intp]:
+        """Which of the wrong values to count. Rows that share a code repeat one error, and any guess fits its copies.
+
+        Only ordinary values can tell a copy: in the other passes, different sums often have the same result.
+        """
+        if self.kind is not Pass.ACCURACY:
+            return np.arange(len(self.wrong.got))
+        return np.sort(np.unique([self.wrong.reference, self.wrong.got], axis=1, return_index=True)[1])
+
 
 def explain_by_position(problem: Problem, evidence: Evidence) -> list[Cause]:
     """The causes that any operation can name."""

@@ -93,12 +93,19 @@ def other_scalars(inquiry: Inquiry) -> Cause | None:
                 return Cause.named("the signs are flipped")
             pairs = (("alpha", x, alpha), ("beta", y, beta))
             changed = [(key, used, due) for key, used, due in pairs if abs(used - due) > 1e-3 * abs(due)]
-            if not changed:
+            if not changed or _may_be_truncated_sums(inquiry, x):
                 return None
             name = "the values are as if " + " and ".join(f"{key} were N" for key, _, _ in changed)
             values = " and ".join(f"{key} were {used:.4g}, not {due:g}" for key, used, due in changed)
             return Cause(name, f"the values are as if {values}")
     return None
+
+
+def _may_be_truncated_sums(inquiry: Inquiry, used_alpha: float) -> bool:
+    """A matrix unit truncates its sums of FP8 products, which makes them a little small, as a lower alpha would."""
+    arithmetic = inquiry.arithmetic
+    shortfall = 1 - used_alpha / arithmetic.alpha if arithmetic.alpha else 0.0
+    return arithmetic.is_fp8 and not arithmetic.fast_acc and 1e-3 < shortfall < 1 / 64
 
 
 def rounding_mode(inquiry: Inquiry) -> Cause | None:

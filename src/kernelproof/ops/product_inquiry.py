@@ -11,16 +11,17 @@ from kernelproof.numerics.dot_products import Arithmetic
 from kernelproof.numerics.formats import Floats
 from kernelproof.numerics.tensor_spec import TensorSpec, Triple
 from kernelproof.ops.base import Pass
-from kernelproof.ops.evidence import Evidence, WrongValues
+from kernelproof.ops.evidence import Evidence
 
 FEWEST_SAMPLES = 8  # With fewer, a hypothesis may fit by chance.
 MOST_TERMS = 1 << 21  # Over all samples. Past this, K is too long to try hypotheses on.
 _SAMPLES = 48
 
 
-def choose_values(wrong: WrongValues, k: int, most: int = _SAMPLES) -> NDArray[np.intp]:
+def choose_values(evidence: Evidence, k: int, most: int = _SAMPLES) -> NDArray[np.intp]:
     """Choose finite wrong values to look into, spread over all of them."""
-    finite = np.flatnonzero(np.isfinite(wrong.got) & np.isfinite(wrong.low) & np.isfinite(wrong.high))
+    wrong, distinct = evidence.wrong, evidence.distinct_values()
+    finite = distinct[(np.isfinite(wrong.got) & np.isfinite(wrong.low) & np.isfinite(wrong.high))[distinct]]
     count = min(len(finite), most, MOST_TERMS // max(k, 1))
     return np.take(finite, np.linspace(0, len(finite) - 1, count).astype(np.intp))
 

@@ -22,7 +22,7 @@ def _lost_terms(problem: GroupedMatmul, evidence: Evidence) -> Cause | None:
     """Try a plain matmul's hypotheses on one group, as on a batch with one dot product for each wrong value."""
     wrong, out, ends = evidence.wrong, evidence.output, np.cumsum(problem.groups)
     places = {}
-    for number in choose_values(wrong, problem.k):
+    for number in choose_values(evidence, problem.k):
         place = dict(zip(out.axes, out.unfold(wrong.positions[number]), strict=True))
         places[number] = {"group": int(np.searchsorted(ends, place["m"], "right"))} | place
     terms = slice(None)

@@ -31,7 +31,7 @@ def explain(problem: Matmul, evidence: Evidence) -> list[Cause]:
         return [Cause("C is read although beta is 0", "C, which holds NaN, is read although beta is 0")]
     if problem.sparse != "none" and (misplaced := wrong_index(problem, evidence)):
         return [misplaced]
-    chosen = choose_values(wrong, problem.k)
+    chosen = choose_values(evidence, problem.k)
     inquiry, count = Inquiry(problem.operands, problem.arithmetic, evidence, chosen), len(chosen)
     likely: list[Callable[[Inquiry], Cause | None]] = [
         hypotheses.rounded_early,
@@ -55,7 +55,8 @@ def explain(problem: Matmul, evidence: Evidence) -> list[Cause]:
 
 def _wrong_factor(evidence: Evidence) -> Cause | None:
     """What the values alone show of scales and epilogues."""
-    got, reference = evidence.wrong.got, evidence.wrong.reference
+    distinct = evidence.distinct_values()
+    got, reference = evidence.wrong.got[distinct], evidence.wrong.reference[distinct]
     usable = np.isfinite(got) & np.isfinite(reference) & (got != 0) & (reference != 0)
     if np.count_nonzero(usable) < max(FEWEST_SAMPLES, len(got) / 2):
         return None

@@ -17,7 +17,7 @@ _NAME = "a 2:4 index is wrong"
 
 def wrong_index(problem: Matmul, evidence: Evidence) -> Cause | None:
     """Move one kept value at a time to the term that fits best, until the moves give the kernel's values."""
-    chosen = choose_values(evidence.wrong, problem.k, _SAMPLES)
+    chosen = choose_values(evidence, problem.k, _SAMPLES)
     if len(chosen) < FEWEST_SAMPLES or not problem.k or not problem.arithmetic.alpha:
         return None
     inquiry = Inquiry(problem.operands, problem.arithmetic, evidence, chosen)

@@ -46,7 +46,7 @@ def explain(problem: WeightOnlyMatmul, evidence: Evidence) -> list[Cause]:
         for name, spec in specs.items()
     }
     positions = evidence.wrong.positions[:, [0, 2, 1]] if _is_transposed(specs["out"]) else evidence.wrong.positions
-    wrong, chosen = replace(evidence.wrong, positions=positions), choose_values(evidence.wrong, problem.k)
+    wrong, chosen = replace(evidence.wrong, positions=positions), choose_values(evidence, problem.k)
     as_plain = replace(evidence, wrong=wrong, read=functools.partial(_read_as_plain, problem, evidence))
     inquiry = Inquiry(operands, problem.arithmetic, as_plain, chosen)
     cause = None
