@@ -1,5 +1,6 @@
 """`kernelproof fuzz`, with real workers."""
 
+import csv
 import json
 import re
 import signal
@@ -267,6 +268,25 @@ def test_a_search_that_checks_nothing_is_no_pass(cli):
 
 
 @pytest.mark.slow
+def test_a_search_stops_at_its_limit_of_failures_and_writes_a_table(cli, tmp_path):
+    flags = ["--for", "1h", "--max-failures", "3", "--triage", "0", "--csv", "table.csv"]
+    assert fuzz(cli, "always_wrong", *flags).returncode == 1
+    run = read_run(tmp_path / "fuzz-1")
+    assert sum(result.outcome is Outcome.FAILED for result in run.results) >= 3
+    assert any("was stopped after" in incident.reason for incident in run.incidents)
+    rows = list(csv.reader((tmp_path / "table.csv").read_text().splitlines()))
+    assert {row[0] for row in rows[1:]} == {result.id for result in run.results}
+
+
+@pytest.mark.slow
+def test_searches_that_start_together_each_get_a_folder(tmp_path):
+    command = [sys.executable, "-m", "kernelproof", "fuzz", SMALL, "--backend", "k.py:right", "--device", "cpu", "-j1"]
+    searches = [subprocess.Popen([*command, "--count", "20", "--seed", seed], cwd=tmp_path) for seed in "12"]
+    assert [search.wait() for search in searches] == [0, 0]
+    assert {read_run(tmp_path / name).header.seed for name in ("fuzz-1", "fuzz-2")} == {1, 2}
+
+
+@pytest.mark.slow
 def test_an_interrupted_search_keeps_its_results_and_is_no_pass(cli, tmp_path):
     command = [sys.executable, "-m", "kernelproof", "fuzz", SMALL, "--backend", "k.py:right", "--for", "1h", "-j", "1"]
     with subprocess.Popen([*command, "--device", "cpu"], cwd=tmp_path, stdout=subprocess.DEVNULL) as process:
@@ -296,6 +316,7 @@ def test_a_defined_problem_is_searched(cli, tmp_path):
         (["matmul"], "--for 10m"),
         (["--for", "1", "--backend", "k.py:right"], "say which operation"),
         (["k.py:scaled", "--for", "1"], "needs a kernel"),
+        (["matmul", "--for", "1", "--csv", "nowhere/table.csv"], "a folder that exists"),
         (["conv:size", "--for", "1"], "is not KEY=VALUE"),
         (["matmul", "conv:c=7,groups=2", "--count", "1", "--device", "cpu"], "does not divide"),
     ],

@@ -15,6 +15,7 @@ from kernelproof.cli.options import (
     Arrays,
     ChipFiles,
     Compare,
+    Csv,
     Declare,
     Device,
     GpuLock,
@@ -87,6 +88,7 @@ def fuzz(
         Path | None,
         Option(metavar="DIR", help="Write the run folder and the scripts here. Default: a new folder `fuzz-N`."),
     ] = None,
+    csv: Csv = None,
     jobs: Annotated[
         int | None,
         Option(
@@ -104,6 +106,10 @@ def fuzz(
     gpu_lock: GpuLock = None,
     timeout: Timeout = 120,
     startup_timeout: StartupTimeout = 600,
+    max_failures: Annotated[
+        int | None,
+        Option(metavar="N", min=1, help="Stop searching a backend once this many of its problems have failed."),
+    ] = None,
     triage: Annotated[int, Option(metavar="N", min=0, help="With 0, report the findings without shrinking them.")] = 1,
     triage_budget: Annotated[
         float,
@@ -132,6 +138,8 @@ def fuzz(
     variables = parse_variables(env)
     request = Request(
         out=out,
+        csv=csv,
+        max_failures=max_failures,
         as_json=as_json,
         allowed=allowed_outcomes(allow),
         seed=seed,

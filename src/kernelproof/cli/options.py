@@ -147,6 +147,13 @@ Solutions = Annotated[
         "every config.",
     ),
 ]
+Csv = Annotated[
+    Path | None,
+    typer.Option(
+        metavar="FILE",
+        help="Write a CSV file with a row for each kernel case, and the outcome, reason and time of each backend.",
+    ),
+]
 Declare = Annotated[
     Texts,
     typer.Option(

@@ -13,6 +13,7 @@ from kernelproof.cli.options import (
     Arrays,
     ChipFiles,
     Compare,
+    Csv,
     Declare,
     Device,
     GpuLock,
@@ -80,13 +81,7 @@ def run(
             "--time", help="Also time each kernel that passes: the median of up to 25 calls of its fastest variant."
         ),
     ] = False,
-    csv: Annotated[
-        Path | None,
-        Option(
-            metavar="FILE",
-            help="Write a CSV file with a row for each kernel case, and the outcome, reason and time of each backend.",
-        ),
-    ] = None,
+    csv: Csv = None,
     gtest: Annotated[
         Texts,
         Option(

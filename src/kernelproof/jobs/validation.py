@@ -67,9 +67,9 @@ def _check_search(step: Fuzz) -> None:
 
     if step.for_ is None and step.count is None:
         raise InputError("say how long to search, as in for: 10m, or give a count")
-    if step.keyword or step.max_failures:
+    if step.keyword:
         raise InputError(
-            "a fuzz step takes no keyword or max_failures, since it has no list of tests; "
+            "a fuzz step takes no keyword, since it has no list of tests; "
             "to narrow the search, set keys of the operation, as in conv:dtype=f16"
         )
     spaces_of(name for name in step.fuzz if ".py:" not in name and "$" not in name)  # An earlier step may write a file.

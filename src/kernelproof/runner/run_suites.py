@@ -175,10 +175,15 @@ def _validate(drivers: Sequence[Driver], request: Request) -> None:
         )
     if request.bases and not request.triage_runs:
         raise InputError("--base is used in triage, which --triage 0 turns off; leave one of them out")
-    if request.csv and (request.csv.is_dir() or not (request.csv.parent.is_dir() or request.csv.parent == request.out)):
-        raise InputError(f"--csv {request.csv}: give a file in a folder that exists")
+    check_csv_path(request)
     if request.out and not request.resume and holds_run(request.out):
         raise _occupied(request.out)
+
+
+def check_csv_path(request: Request) -> None:
+    """Refuse a table that cannot be written now, and not after the last test."""
+    if request.csv and (request.csv.is_dir() or not (request.csv.parent.is_dir() or request.csv.parent == request.out)):
+        raise InputError(f"--csv {request.csv}: give a file in a folder that exists")
 
 
 def _occupied(folder: Path) -> InputError:

@@ -21,7 +21,7 @@ from kernelproof.runner.fuzz.named import Named
 from kernelproof.runner.fuzz.session import Session, cases_driver_of, is_own_kernel
 from kernelproof.runner.listed import Listed, list_suite
 from kernelproof.runner.run_named import most_workers_on_a_gpu
-from kernelproof.runner.run_suites import Request
+from kernelproof.runner.run_suites import Request, check_csv_path
 from kernelproof.runner.sharing import worker_environments
 from kernelproof.runner.slots import Slot, disk_errors
 from kernelproof.runner.suites import require_kernel
@@ -42,8 +42,9 @@ def fuzz(
     The scripts go into the run folder, unless `scripts` names another.
     """
     _require_operations(names, drivers)
-    named, out = [_named(names, driver) for driver in drivers], request.out or _free_folder()
-    refuse_if_occupied(out)
+    named = [_named(names, driver) for driver in drivers]
+    refuse_if_occupied(request.out)
+    check_csv_path(request)
     _ = request.setting.rulebook  # A mistake in the rules shows before any worker starts.
     with contextlib.ExitStack() as stack:
         with disk_errors():
@@ -51,7 +52,9 @@ def fuzz(
         stack.enter_context(no_strays())
         suites = _opened(drivers, _slots(request, scratch)[0], request)
         searches = [_search(*pair, extent, request) for pair in zip(named, suites, strict=True)]
+        out = request.out or _new_folder()
         journal = stack.enter_context(contextlib.closing(Journal(out)))
+        refuse_if_occupied(out)  # Another search may have written its run there while the workers started.
         session = Session(suites, request, journal, out, stack.enter_context(on_signal(at_once=False)))
         stack.callback(session.report.status.close)
         share = dataclasses.replace(extent, seconds=extent.seconds / len(suites))
@@ -126,6 +129,15 @@ def _with_chosen_workers(request: Request, suite: Listed) -> Request:
     return dataclasses.replace(request, sharing=dataclasses.replace(sharing, workers=max(workers, 1), pin=False))
 
 
-def _free_folder() -> Path:
-    folders = (Path(f"fuzz-{number}") for number in itertools.count(1))
-    return next(folder for folder in folders if not folder.exists())
+def _new_folder() -> Path:
+    """Make the first `fuzz-N` that is free. Two searches that start together cannot both make the same one."""
+    for number in itertools.count(1):
+        folder = Path(f"fuzz-{number}")
+        try:
+            folder.mkdir()
+        except FileExistsError:
+            continue
+        except OSError as error:
+            raise SetupError(f"the run folder {folder} cannot be made: {error.strerror}; give --out") from error
+        break
+    return folder

@@ -52,6 +52,7 @@ class Hunt:
 
     Attributes:
         began: When the first worker was ready. The search's time counts from then.
+        is_stopped: Set it to draw no further problem. Those that the workers have are still checked.
     """
 
     def __init__(
@@ -68,6 +69,7 @@ class Hunt:
         self._asked: dict[str, _Asked] = {}  # By id.
         self._waiting: collections.deque[Question] = collections.deque()  # Those of workers that have been lost.
         self.began: float | None = None
+        self.is_stopped = False
 
     def run(self, extent: Extent, tick: Callable[[], None]) -> None:
         """Search, and then give the workers one time limit for the problems that they have.
@@ -90,7 +92,7 @@ class Hunt:
 
     def _wants_more(self, extent: Extent) -> bool:
         has_more = self._search.count < extent.count and not self._search.is_exhausted
-        return has_more and not self._is_past(extent.seconds)
+        return has_more and not self.is_stopped and not self._is_past(extent.seconds)
 
     def _is_past(self, seconds: float) -> bool:
         return self.began is not None and time.monotonic() >= self.began + seconds

@@ -4,6 +4,7 @@ import collections
 import dataclasses
 import functools
 import itertools
+import math
 import time
 from collections.abc import Sequence
 from pathlib import Path
@@ -20,9 +21,11 @@ from kernelproof.plan.setting import Setting
 from kernelproof.processes import Interrupted
 from kernelproof.report.fuzz import FuzzReport, progress
 from kernelproof.report.shrunk import script_verdict
+from kernelproof.report.side_by_side import write_csv
 from kernelproof.results.findings import Finding, Findings, merged
 from kernelproof.results.journal import Journal, Run, Suite, describing
-from kernelproof.results.outcome import UNCHECKED, Incident, Outcome, Result, exit_code, idle_suites
+from kernelproof.results.outcome import TRIAGED, UNCHECKED, Incident, Outcome, Result, exit_code, idle_suites
+from kernelproof.results.phrases import counted
 from kernelproof.runner.drivers.cases import CasesDriver
 from kernelproof.runner.fuzz.hunt import Extent, Hunt
 from kernelproof.runner.fuzz.named import Named, fixed_keys, never_checked
@@ -55,6 +58,7 @@ class Session:
         self._run = Run(header, {each.driver.name: [] for each in suites}, [], [])
         self._written = 0
         self._counts: collections.Counter[tuple[str, bool]] = collections.Counter()  # By suite, and whether checked.
+        self._failures: collections.Counter[str] = collections.Counter()  # By suite.
         self._scripts = itertools.count(1)
         self._drivers = {each.driver.name: cases_driver_of(each) for each in suites}
         self._scenes = {each.driver.name: _scene(each, request.setting) for each in suites}
@@ -77,6 +81,10 @@ class Session:
             self._written = len(self._run.results)
             self.report.status.show(line)
             self._stop_if_signalled()
+            if not hunt.is_stopped and self._failures[name] >= (self._request.max_failures or math.inf):
+                hunt.is_stopped = True
+                # A job may excuse the failures as those of its base build, and the search is incomplete even then.
+                self._record(Incident(name, f"the search was stopped after {counted(self._failures[name], 'failure')}"))
 
         probers = [Prober(self._drivers[name], slot, self._request.limits) for slot in slots]
         hunt = Hunt(
@@ -166,6 +174,8 @@ class Session:
         else:
             self._journal.write_header(replace(run.header, finished=True))
         self.report.finish(run, merged(self._all_findings()), str(self._out), code)
+        if self._request.csv:
+            write_csv(run, self._request.csv)
         return code
 
     def _split(self, finding: Finding) -> Finding | None:
@@ -196,6 +206,7 @@ class Session:
             line = replace(line, outcome=Outcome.FAILED, reason=reason, symptom=symptom)
         if not line.is_good(self._run.header.allowed):
             line = replace(line, rerun=self._rerun_line(line), detail=self._completed(line.detail, line))
+            self._failures[line.suite] += line.outcome in TRIAGED
             if finding := self._findings.add(line):
                 self.report.add_finding(finding)
         self._run.plan[line.suite].append(line.id)
