@@ -53,6 +53,26 @@ def test_more_causes(kernel, keys, cause):
     assert cause in check(kernel, f"matmul:{keys}").cause
 
 
+def to_bf16(values):
+    return np.asarray(values).astype(ml_dtypes.bfloat16).astype("f8")
+
+
+@pytest.mark.parametrize(("alpha", "beta"), [(0.7, 1), (0.7, 0.5), (-1.3, 0.7)])
+@pytest.mark.parametrize(
+    ("epilogue", "cause"),
+    [
+        (lambda product, c, alpha, beta: to_bf16(alpha * product) + beta * c, "alpha·A·B is rounded to bf16 before C"),
+        (lambda product, c, alpha, beta: alpha * to_bf16(product) + beta * c, "A·B is rounded to bf16 before it is"),
+        (lambda product, c, alpha, beta: to_bf16(alpha) * product + to_bf16(beta) * c, "alpha or beta is rounded"),
+    ],
+)
+def test_the_rounded_step_of_an_epilogue_is_told_from_the_others(epilogue, cause, alpha, beta):
+    def kernel(a, b, c, out):
+        out[...] = epilogue(a.astype("f8") @ b.astype("f8"), c.astype("f8"), alpha, beta)
+
+    assert check(kernel, f"matmul:m=8,n=512,k=640,dtype=bf16,alpha={alpha},beta={beta}").cause.startswith(cause)
+
+
 def test_no_cause_is_made_up_for_noise():
     def kernel(a, b):
         return a @ b + 50 * np.random.default_rng(0).standard_normal((200, 150), np.float32)

@@ -66,19 +66,22 @@ def rounded_early(inquiry: Inquiry) -> Cause | None:
     alpha, beta, out = inquiry.arithmetic.alpha, inquiry.arithmetic.beta, inquiry.arithmetic.out
     product = inquiry.terms.sum(axis=1)
     c = inquiry.addend / beta if beta else 0.0
+    # Of predictions that fit equally well, the first is named. A rounded product comes before a rounded alpha,
+    # which would give the same wrong values but also make others wrong.
     predictions = {
-        "alpha or beta is rounded to {}": out.round(alpha) * product + out.round(beta) * c,
         "alpha·A·B is rounded to {} before C is added": out.round(alpha * product) + inquiry.addend,
         "A·B is rounded to {} before it is scaled": alpha * out.round(product) + inquiry.addend,
+        "alpha or beta is rounded to {}": out.round(alpha) * product + out.round(beta) * c,
         "alpha·A·B and beta·C are each rounded to {}": out.round(alpha * product) + out.round(inquiry.addend),
     }
     if out.is_integer or out.precision >= inquiry.arithmetic.narrowest.precision:
         return None
-    for step, value in predictions.items():
-        if (out.round(value) == inquiry.got).mean() >= 0.9:
-            advice = f"; if that is intended, declare partials={out}"
-            return Cause(step.format("the output's type"), step.format(out) + advice, "partials")
-    return None
+    shares = {step: (out.round(value) == inquiry.got).mean() for step, value in predictions.items()}
+    step = max(shares, key=shares.__getitem__)
+    if shares[step] < 0.9:
+        return None
+    advice = f"; if that is intended, declare partials={out}"
+    return Cause(step.format("the output's type"), step.format(out) + advice, "partials")
 
 
 def other_scalars(inquiry: Inquiry) -> Cause | None:
