@@ -89,6 +89,13 @@ def test_the_first_rule_decides_each_thing(book):
     assert (treatment.deciding.reason, treatment.override) == ("first", Override(120, env=(("A", "b"),)))
 
 
+def test_many_rules_that_match_no_test_share_a_line(book):
+    rules = book(*(f"{{when: {{m: {m}}}, skip: why}}" for m in range(1, 8)))
+    assert rules.treat(SCENE, [CASE])
+    (complaint,) = rules.complaints("")
+    assert complaint.endswith("rules.yaml: the rules at these lines match no test: 2, 3, 5, 6, 7, 8")
+
+
 def test_each_rule_that_had_no_effect_is_reported(book):
     rules = book(
         "{when: {m: 3}, skip: a, until: 2027-02-01}",

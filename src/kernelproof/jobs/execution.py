@@ -38,7 +38,7 @@ from kernelproof.jobs.steps import StepOptions, StepResult
 from kernelproof.jobs.validation import doubts, require_bases, validate
 from kernelproof.jobs.workspace import Workspace
 from kernelproof.jobs.worktree import Repository
-from kernelproof.plan.rules.rule import Rule
+from kernelproof.plan.rules.rule import Rule, complaints_about_unmatched
 from kernelproof.plan.setting import Setting
 from kernelproof.processes import no_strays, on_signal
 from kernelproof.report import reporting
@@ -146,7 +146,7 @@ def _run(
         has_seen_all = not (stopped or options.steps or plan.left_out or options.shard[1] > 1)
         if has_seen_all and all(step.conclusion is not Conclusion.SKIPPED for step in record.steps.values()):
             rules = {rule.source: rule for rule in setting.rules}
-            steps.warn([rules[place].unmatched() for place in record.idle_rules()])
+            steps.warn(complaints_about_unmatched([rules[place] for place in record.idle_rules()]))
         if header.origin and header.origin.checkout in record.bases and not header.job.uncommitted:
             steps.warn(["the base is the same commit as the one under test, so comparing with it shows nothing"])
         run = record.write()

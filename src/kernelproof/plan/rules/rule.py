@@ -13,6 +13,8 @@ from kernelproof.results.outcome import AND, Outcome
 
 _FOR_CASES = {"backend", "repeat", "declare"}  # These overrides mean nothing to a gtest or a pytest.
 
+_MOST_UNMATCHED_LINES = 5
+
 
 class Verb(enum.StrEnum):
     SKIP = "skip"
@@ -85,14 +87,6 @@ class Rule:
         )
         meaning = repr((self.verb, self.allows, self.override, places, self.which, *self.symptoms))
         return meaning if self.rate == DEFAULT_RATE else f"{meaning} {self.rate}"
-
-    def unmatched(self) -> str:
-        """The complaint about a rule that held where tests ran, and was used for none of them."""
-        text = f"{self.source}: this rule matches no test"
-        if not self.is_only_for_kernel_cases or self.where.backends or self.which.ops or self.which.fields:
-            return text
-        keys = "`symptom`" if self.symptoms else "its override"
-        return f"{text}; {keys} applies only to kernel cases, and not to gtest, CTest or pytest tests"
 
     def has_expired(self, today: datetime.date) -> bool:
         return self.until is not None and self.until < today
@@ -189,7 +183,8 @@ class Rulebook:
 
     def complaints(self, version_flag: str) -> list[str]:
         lines = self.expired()
-        lines += [rule.unmatched() for rule in self.rules if rule in self._in_force - self._used]
+        unused = self._in_force - self._used
+        lines += complaints_about_unmatched([rule for rule in self.rules if rule in unused])
         lines += self.unknown_versions(f"{version_flag} {{}}=VERSION")
         if others := [
             rule.source
@@ -201,3 +196,26 @@ class Rulebook:
                 f"rules that match no test, since they are for another target, backend, suite or version: {shown}"
             )
         return lines
+
+
+def complaints_about_unmatched(rules: Sequence[Rule]) -> list[str]:
+    """Name the rules that held where tests ran, and were used for none of them.
+
+    Many of them share a line for each file, as when a few cases run with a whole library's rules.
+    """
+    complaints, plain = [], []
+    for rule in rules:
+        if rule.is_only_for_kernel_cases and not (rule.where.backends or rule.which.ops or rule.which.fields):
+            keys = "`symptom`" if rule.symptoms else "its override"
+            hint = f"{keys} applies only to kernel cases, and not to gtest, CTest or pytest tests"
+            complaints.append(f"{rule.source}: this rule matches no test; {hint}")
+        else:
+            plain.append(rule.source)
+    if len(plain) <= _MOST_UNMATCHED_LINES:
+        return complaints + [f"{source}: this rule matches no test" for source in plain]
+    lines_by_file: dict[str, list[str]] = {}
+    for file, _, line in (source.rpartition(":") for source in plain):
+        lines_by_file.setdefault(file, []).append(line)
+    for file, lines in lines_by_file.items():
+        complaints.append(f"{file}: the rules at these lines match no test: {', '.join(lines)}")
+    return complaints
