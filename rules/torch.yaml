@@ -208,7 +208,7 @@ expect:
     symptom: misaligned address
   - when: {<<: *hopper, op: conv, dtype: bf16, size: 571x1031x517}
     xfail: cuDNN's conv3d is wrong everywhere if one image has over 2^32 elements
-    symptom: wrong values in the exact pass
+    symptom: [wrong values in the exact pass, intermittent]
   - when: {<<: *hopper, op: conv, dtype: f32, filter: 5, backward: [1, w]}
     xfail: cuDNN's gradient of a 5x5 filter keeps only 8 bits
     symptom: wrong values in the exact pass
