@@ -8,6 +8,7 @@ import pytest
 
 import kernelproof
 from kernelproof import check
+from kernelproof.numerics.formats import BF16
 from kernelproof.ops.matmul import plain_mutants
 
 PROBLEM = "matmul:m=200,n=150,k=300"
@@ -53,17 +54,19 @@ def test_more_causes(kernel, keys, cause):
     assert cause in check(kernel, f"matmul:{keys}").cause
 
 
-def to_bf16(values):
-    return np.asarray(values).astype(ml_dtypes.bfloat16).astype("f8")
-
-
 @pytest.mark.parametrize(("alpha", "beta"), [(0.7, 1), (0.7, 0.5), (-1.3, 0.7)])
 @pytest.mark.parametrize(
     ("epilogue", "cause"),
     [
-        (lambda product, c, alpha, beta: to_bf16(alpha * product) + beta * c, "alpha·A·B is rounded to bf16 before C"),
-        (lambda product, c, alpha, beta: alpha * to_bf16(product) + beta * c, "A·B is rounded to bf16 before it is"),
-        (lambda product, c, alpha, beta: to_bf16(alpha) * product + to_bf16(beta) * c, "alpha or beta is rounded"),
+        (
+            lambda product, c, alpha, beta: BF16.round(alpha * product) + beta * c,
+            "alpha·A·B is rounded to bf16 before C",
+        ),
+        (lambda product, c, alpha, beta: alpha * BF16.round(product) + beta * c, "A·B is rounded to bf16 before it is"),
+        (
+            lambda product, c, alpha, beta: BF16.round(alpha) * product + BF16.round(beta) * c,
+            "alpha or beta is rounded",
+        ),
     ],
 )
 def test_the_rounded_step_of_an_epilogue_is_told_from_the_others(epilogue, cause, alpha, beta):
