@@ -1,5 +1,6 @@
 """Failures that a declaration would allow are told from wrong results."""
 
+import functools
 import json
 
 import numpy as np
@@ -54,6 +55,52 @@ def split(a, b):
 def test_a_declaration_is_named_only_if_the_kernel_passes_with_it(kernel, keys, declaration):
     verdict = check(kernel, f"matmul:m=40,n=40,{keys}")
     assert (verdict.passed, verdict.findings.declaration) == (False, declaration), verdict
+
+
+@pytest.mark.parametrize(
+    "line",
+    ["matmul:m=1,n=6,k=40", "conv:n=1,c=2,k=2,size=3,filter=1", "rms_norm:rows=1,cols=6", "attention:len=2,dim=4"],
+)
+def test_a_declaration_leaves_the_data_alone(line):
+    """Otherwise a kernel with few outputs could pass the second check by luck, and get that declaration as its cause."""
+
+    def first_input_of_each_call(problem):
+        right, seen = problem.op.numpy_kernel(problem), []
+
+        @functools.wraps(right)
+        def kernel(first, *others, **keywords):
+            seen.append(first.tobytes())
+            return right(first, *others, **keywords)
+
+        assert check(kernel, problem)
+        return seen
+
+    plain = parse_problem(f"{line},dtype=bf16")
+    declared = plain.declaring(["rounding"])
+    assert declared != plain
+    assert first_input_of_each_call(declared) == first_input_of_each_call(plain)
+
+
+@pytest.mark.parametrize("seed", range(4))
+def test_narrow_partial_sums_may_overflow_against_an_infinite_term(seed):
+    def in_place_split(a, b, alpha):
+        total = np.float16(0)
+        with np.errstate(all="ignore"):
+            for x, y in zip(np.array_split(wide(a), 29, 1), np.array_split(wide(b), 29), strict=True):
+                total = (wide(total) + alpha * (x @ y)).astype("f2")
+        return total
+
+    verdict = check(in_place_split, "matmul:m=96,n=96,k=20481,dtype=f16,alpha=60,partials=f16", seed=seed)
+    assert verdict, verdict
+
+
+def test_an_infinite_term_must_give_inf_where_no_partial_sum_overflows():
+    def spoiling(a, b, alpha):
+        with np.errstate(all="ignore"):
+            product = alpha * (wide(a) @ wide(b))
+            return np.where(np.isinf(product), np.nan, product).astype("f2")
+
+    assert "Inf turns into NaN" in str(check(spoiling, "matmul:m=96,n=96,k=512,dtype=f16,alpha=37.5,partials=f16"))
 
 
 @pytest.mark.parametrize("start", [5000, -8])

@@ -69,7 +69,7 @@ class Terms(NamedTuple):
     """What the bound needs to know about the terms t = a·b of each output."""
 
     total: Array  # Σ t
-    squares: Array  # Σ t²
+    squares: Array  # Σ t², which may leave out the terms that are not finite.
     magnitude: Array  # Σ |t|
     exponent: Array | None = None  # The true terms are t·2^exponent, which keeps t² within the range of fp64.
     one_sided: Array | None = None  # How much of the magnitude may add up without cancelling, if the data shows it.
@@ -117,7 +117,8 @@ def grain(value: float) -> float:
 
 def moments(xp: Math, value: Array) -> Array:
     """What one factor of a term adds to the first three fields of `Terms`."""
-    return [value, value * value, abs(value)]
+    finite = xp.finite_or_zero(value)
+    return [value, finite * finite, abs(value)]
 
 
 def estimate_dot_products(
@@ -222,7 +223,9 @@ def _estimate(
 
     if model.integer_error is None:
         bound = _rounding_error(xp, terms, norm, one_sided, addend_size, model)
-        undefined = _depends_on_order(xp, terms, reach, addend, model, out)
+        # Beside an Inf, the other terms may overflow to the opposite Inf, and the sum is then NaN.
+        finite_reach = xp.where(abs(terms.total) == math.inf, _SIGMAS * xp.finite_or_zero(norm), reach)
+        undefined = _depends_on_order(xp, terms, finite_reach, addend, model, out)
     else:
         bound = model.integer_error * (abs(_scaled(xp, terms, model.alpha, terms.total)) + addend_size)
         undefined = (model.largest_factor * reach + abs(addend) if out is I32 else reach) > model.ceiling
@@ -265,11 +268,12 @@ def _depends_on_order(xp: Math, terms: Terms, reach: Array, addend: Array, model
     """Where a partial sum may overflow, so that correct kernels may differ in any way."""
     factor = None if model.alpha is None else model.largest_factor
     peak = _scaled(xp, terms, factor, reach) + xp.finite_or_zero(abs(addend))
-    overflows = xp.isfinite(terms.total) & (peak > model.ceiling)
+    overflows = ~xp.isnan(terms.total) & (peak > model.ceiling)
     if model.alpha is None or not out.has_inf:
         return overflows
     # Terms of one sign give Inf in any order, if they do against an addend of the other sign.
-    is_certain = (terms.magnitude == abs(terms.total)) & xp.isfinite(addend) & (abs(model.alpha) >= 1)
+    has_one_sign = xp.isfinite(terms.total) & (terms.magnitude == abs(terms.total))
+    is_certain = has_one_sign & xp.isfinite(addend) & (abs(model.alpha) >= 1)
     unscaled, scaled = (abs(_scaled(xp, terms, each, terms.total)) for each in (1.0, model.alpha))
     for value in (unscaled, abs(scaled - abs(addend))):
         is_certain = is_certain & (value >= out.overflow_threshold)

@@ -11,6 +11,7 @@ from dataclasses import dataclass, field
 from typing import Any, ClassVar, Self
 
 from kernelproof.errors import InputError
+from kernelproof.numerics.declarations import DECLARATIONS
 from kernelproof.numerics.tensor_spec import TensorSpec
 from kernelproof.ops.key_values import choice, spell
 from kernelproof.ops.schema import Schema, Values, format_id, key
@@ -318,8 +319,13 @@ class Problem(abc.ABC):
 
     @functools.cached_property
     def stable_id(self) -> str:
-        """An id that does not depend on how the problem was reached. It seeds the data."""
+        """An id that does not depend on how the problem was reached."""
         return format_id(self.op.name, self.fields())
+
+    @functools.cached_property
+    def data_id(self) -> str:
+        """The id that seeds the data. It has no declarations, so that a kernel cannot pass with one by a luckier draw."""
+        return format_id(self.op.name, {name: text for name, text in self.fields().items() if name not in DECLARATIONS})
 
     def __str__(self) -> str:
         return self.stable_id

@@ -133,9 +133,7 @@ class Sample:
         """A key for random numbers that no other part of this sample has."""
         self._keys += 1
         kind, distribution, number, *_ = self.call
-        return random.random_key(
-            self.sampling.seed, self.problem.stable_id, kind.value, distribution, number, self._keys
-        )
+        return random.random_key(self.sampling.seed, self.problem.data_id, kind.value, distribution, number, self._keys)
 
     def draw(self, shape: Sequence[int], fmt: Format, amplitude: int = 2) -> Array:
         """Whole numbers up to ±amplitude in the exact pass, and otherwise normal values that `fmt` holds."""
@@ -151,7 +149,7 @@ class Sample:
         xp = xp or self.xp
         codes = length if self.sampling.full else min(length, most_codes)
         if 0 < codes < length and self.call.digit is not None:
-            key = random.random_key(self.sampling.seed, self.problem.stable_id, "map", axis)
+            key = random.random_key(self.sampling.seed, self.problem.data_id, "map", axis)
             digit = index_maps.Digit.of(self.call.digit, codes, self.next_key())
             return Coded(index_maps.draw_map(xp, key, length, codes, digit), codes)
         if codes < length or (length > 1 and self.call.kind is Pass.SPECIAL):

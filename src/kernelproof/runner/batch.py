@@ -11,7 +11,18 @@ from dataclasses import dataclass, field
 
 from kernelproof.processes import describe_exit
 from kernelproof.results.outcome import Outcome
-from kernelproof.runner.driver import Event, Judged, Ready, Session, Started, Stopped, Trouble, Undecided, Waiting
+from kernelproof.runner.driver import (
+    Advanced,
+    Event,
+    Judged,
+    Ready,
+    Session,
+    Started,
+    Stopped,
+    Trouble,
+    Undecided,
+    Waiting,
+)
 
 _FAILURES = frozenset({Outcome.FAILED, Outcome.CRASHED, Outcome.TIMEOUT, Outcome.NOT_RUN, Outcome.FLAKY})
 TAINTING = _FAILURES | {Outcome.XFAILED, Outcome.OOM}  # After these, the process or the device may be unusable.
@@ -134,6 +145,8 @@ class Batch:
                 self.position.setdefault(event.id, len(self.started))
             self.started.append(event.id)
             self.running, self.running_since = event.id, now
+            self._extend(now, self._test_limit_s)
+        elif isinstance(event, Advanced):
             self._extend(now, self._test_limit_s)
         elif isinstance(event, Stopped):
             self.running = None

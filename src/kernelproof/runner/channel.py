@@ -10,7 +10,7 @@ import msgspec
 from kernelproof.processes import Child, read_available
 from kernelproof.results.outcome import Outcome, Picture
 from kernelproof.results.phrases import clipped, shorten
-from kernelproof.runner.driver import Event, Judged, Ready, Session, Started, Stopped, Waiting
+from kernelproof.runner.driver import Advanced, Event, Judged, Ready, Session, Started, Stopped, Waiting
 from kernelproof.runner.workers.link import MARK
 
 
@@ -100,6 +100,8 @@ class ChannelSession(Session):
                         message.not_taken,
                     ),
                 ]
+            case "advance":
+                return [Advanced()]
             case "wait":
                 return [Waiting()]
             case "done":

@@ -27,6 +27,11 @@ class Waiting:
     """The process waits for a lock. No time limit runs until its next event."""
 
 
+@dataclass(frozen=True, slots=True)
+class Advanced:
+    """The running check has gone on to another variant of its kernel, so its time limit starts again."""
+
+
 @dataclass(slots=True)
 class Started:
     id: str
@@ -90,7 +95,7 @@ class Trouble:
     detail: str = ""
 
 
-Event = Ready | Waiting | Started | Stopped | Judged | Undecided | Trouble
+Event = Ready | Waiting | Advanced | Started | Stopped | Judged | Undecided | Trouble
 
 
 class CannotStart(SetupError):

@@ -11,7 +11,7 @@ from kernelproof.processes import describe_exit
 from kernelproof.results.outcome import Outcome
 from kernelproof.runner.batch import Limits
 from kernelproof.runner.channel import ChannelSession
-from kernelproof.runner.driver import TICK_S, Judged, Ready, Started, Waiting
+from kernelproof.runner.driver import TICK_S, Advanced, Judged, Ready, Started, Waiting
 from kernelproof.runner.drivers.cases import CasesDriver
 from kernelproof.runner.slots import Slot, disk_errors
 
@@ -83,7 +83,7 @@ class Prober:
         for event in session.events(last=code is not None):
             if isinstance(event, Ready | Waiting):
                 self.is_ready, self._deadline = True, math.inf
-            elif isinstance(event, Started):
+            elif isinstance(event, Started | Advanced):
                 self._is_checking, self._deadline = True, now + self._limit_s
             elif isinstance(event, Judged):
                 self._latest = self._asked.popleft().id

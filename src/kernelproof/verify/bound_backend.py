@@ -71,11 +71,13 @@ class BoundBackend:
         *,
         if_claimed: bool = False,
         announce: Callable[[str], None] | None = None,
+        advance: Callable[[], None] | None = None,
         launched: LaunchedKernels | None = None,
     ) -> Verdict:
         """Check one problem. With `if_claimed`, a kernel whose signature does not fit the problem is not called.
 
-        A process that may die gives `announce`, as `Requirements` describes.
+        A process that may die gives `announce`, as `Requirements` describes. `advance` is called whenever the
+        check goes on to another variant.
         """
         device, problem = self.fitting(problem).device, problem.declaring(self.backend.declares)
 
@@ -97,7 +99,9 @@ class BoundBackend:
         if launched:
             first = launched.watching(first)
         requirements = Requirements(options, variant_for, announce)
-        verdict = check_variants(first, problem, device, options, self.backend.name, requirements=requirements)
+        verdict = check_variants(
+            first, problem, device, options, self.backend.name, requirements=requirements, advance=advance
+        )
         if self.backend.arrays is None:
             return verdict
         findings = verdict.findings

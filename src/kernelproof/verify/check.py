@@ -1,8 +1,9 @@
 """`check` and `assert_correct`: set up a check of one kernel on one problem, and turn its findings into a verdict."""
 
+import functools
 import os
 import sys
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import replace
 
 from kernelproof.backends import with_autotune_configs
@@ -27,6 +28,7 @@ from kernelproof.verify.options import Options, parse_requirements
 from kernelproof.verify.reproducer import reproducer
 from kernelproof.verify.requirements.checking import Requirements
 from kernelproof.verify.trust import require_trust
+from kernelproof.verify.variants import advancing
 from kernelproof.verify.verdict import Findings, Verdict, failed_verdict, with_note
 
 _REPEATS_FOR_A_RACE = 100
@@ -124,6 +126,7 @@ def check_variants(
     backend: str | None = None,
     *,
     requirements: Requirements | None = None,
+    advance: Callable[[], None] | None = None,
     explain: bool = True,
 ) -> Verdict:
     """Check a kernel and its other variants. `backend` is the name that a command line knows it by.
@@ -144,7 +147,8 @@ def check_variants(
             require_trust(engine, problem.op)
             table_cache.use_seed(int(options.seed))
             sampling = sampling_on(device.target, options)
-            findings = Harness(Operands(problem, caller, engine), varied, sampling, options, requirements).run()
+            watched = advancing(varied, advance)
+            findings = Harness(Operands(problem, caller, engine), watched, sampling, options, requirements).run()
     except Unsupported as error:
         return Verdict(str(problem), Outcome.UNSUPPORTED, str(error) or "the kernel does not support this problem")
     except device.memory_errors as error:
@@ -155,7 +159,9 @@ def check_variants(
     for_the_chip = "; ".join(filter(None, (for_the_chip, problem.remark, caller.remark)))
     # A kernel may import Triton only when it is called, and its configs then went unseen.
     if varied is first and with_autotune_configs(first) is not first and device.is_usable():
-        again = check_variants(first, problem, device, options, backend, requirements=requirements, explain=explain)
+        again = check_variants(
+            first, problem, device, options, backend, requirements=requirements, advance=advance, explain=explain
+        )
         if not findings.failures or any(failure.variant for failure in again.findings.failures):
             return _noting(again, for_the_chip)
     if not findings.failures:
@@ -163,7 +169,8 @@ def check_variants(
         note = wording.pass_note(findings.unguarded, findings.left_out, findings.slow_path)
         return _noting(Verdict(str(problem), Outcome.PASSED, reason, note=note, findings=findings), for_the_chip)
     if explain:
-        findings = _with_further_causes(findings, first, caller.not_taken, problem, device, options)
+        check_again = functools.partial(_check_again, first, device, options, advance)
+        findings = with_declaration_causes(findings, problem, caller.not_taken, check_again)
     return _noting(_failed(findings, first, problem, device, options, backend), for_the_chip)
 
 
@@ -212,10 +219,7 @@ def _may_be_interpreted_bf16(problem: Problem, device: Device) -> bool:
     return has_bf16 and is_interpreted and device.arrays == "torch"
 
 
-def _with_further_causes(
-    findings: Findings, first: Variant, not_taken: list[str], problem: Problem, device: Device, options: Options
+def _check_again(
+    first: Variant, device: Device, options: Options, advance: Callable[[], None] | None, relaxed: Problem
 ) -> Findings:
-    def check_again(relaxed: Problem) -> Findings:
-        return check_variants(first, relaxed, device, replace(options, require=""), explain=False).findings
-
-    return with_declaration_causes(findings, problem, not_taken, check_again)
+    return check_variants(first, relaxed, device, replace(options, require=""), advance=advance, explain=False).findings

@@ -1,7 +1,8 @@
 """How far each variant of a kernel has come through the calls of a check."""
 
+import contextlib
 import itertools
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from dataclasses import dataclass, field, replace
 
 from kernelproof.errors import Unsupported, unknown
@@ -103,3 +104,20 @@ class Variants:
                 if not state.variant.sole_failure_cause or (state.failure and not first.failure)
             ),
         ]
+
+
+def advancing(first: Variant, advance: Callable[[], None] | None) -> Variant:
+    """The same variant and its others, but `advance` is called whenever one of them follows another."""
+    if advance is None or first.discover is None:
+        return first
+    latest = first
+
+    @contextlib.contextmanager
+    def noting(variant: Variant) -> Iterator[None]:
+        nonlocal latest
+        if variant is not latest:
+            latest = variant
+            advance()
+        yield
+
+    return first.within(noting)

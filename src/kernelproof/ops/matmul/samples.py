@@ -48,7 +48,7 @@ def samples(problem: Matmul, xp: Arrays, sampling: Sampling) -> Iterator[Sample 
     yield from left_out(chosen, problem.arithmetic, flat_k)
     if problem.sparse != "none" and Special.NAN in chosen[2].specials:
         yield LeftOut("NaN and Inf in the dense operand", "a kernel may or may not multiply them by a pruned term")
-    key = random_key(sampling.seed, problem.stable_id, "maps")
+    key = random_key(sampling.seed, problem.data_id, "maps")
     for call, plan in _calls(problem, chosen, rows, columns, sampling):
         yield Sample(problem, xp, sampling, call, functools.partial(_build, problem, plan, key))
     if problem.has_extreme_values:

@@ -60,7 +60,14 @@ def judge(
     """Check one case. The result is its verdict, and the fields of the test's last message."""
     try:
         declared = problem.declaring(options.declare.split())
-        verdict = bound.check(declared, options, if_claimed=built_in, announce=link.announce_cause, launched=launched)
+        verdict = bound.check(
+            declared,
+            options,
+            if_claimed=built_in,
+            announce=link.announce_cause,
+            advance=link.advance,
+            launched=launched,
+        )
     except KernelproofError as error:
         # A reference may refuse the sizes that a search has drawn, as a kernel may.
         is_refusal = launched is not None and isinstance(error, InputError)

@@ -92,6 +92,10 @@ class Link:
         """Say what it means if the process ends before the next announcement, or the end of the test."""
         self.send("cause", reason=cause)
 
+    def advance(self) -> None:
+        """Start the test's time limit again."""
+        self.send("advance")
+
     def _mark(self, side: bytes, test: str) -> None:
         for stream in (sys.stdout, sys.stderr):
             with contextlib.suppress(Exception):  # A test may have closed or replaced it.

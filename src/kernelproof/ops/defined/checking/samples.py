@@ -204,7 +204,7 @@ class _Expansion:
         self._problem, self._axes, self._solution, self._sample = problem, axes, solution, sample
         self._maps: dict[str, maps.Maps] = {}
         for name, axis in axes.items():
-            axis_key = random_key(sample.sampling.seed, problem.stable_id, "map", name)
+            axis_key = random_key(sample.sampling.seed, problem.data_id, "map", name)
             self._maps[name] = axis.draw(sample.xp, sample.next_key(), axis_key, sample.call.digit)
         self._indexed: dict[str, tuple[pools.PoolAxis, int]] = {}  # By the input that holds the indexes; with a key.
         for name, pool in pooled.items():
