@@ -169,7 +169,7 @@ for attempt in (
         attempt()
     except KernelproofError as error:
         print(f"{type(error).__name__}: {error}")
-bound.check(problem, Options(solutions="all"), announce=announced.append)
+bound.check(problem, Options(solutions="all"), advance=announced.append)
 """
 
 
@@ -192,7 +192,7 @@ def test_a_failure_names_the_index_the_kernel_and_the_bench_command(faults):
     assert "hipblaslt-bench -m 9 -n 8 -k 16 --transA N --transB N" in faults
     assert f"--algo_method index --solution_index {index} " in faults
     assert f"--variant index={index}\n" in faults
-    killer = faults.partition("died after: the last call was with index=")[2].strip()
+    killer = faults.partition("died after: index=")[2].strip()
     assert killer.isdecimal()
     assert killer != index
 

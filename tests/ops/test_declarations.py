@@ -103,6 +103,17 @@ def test_an_infinite_term_must_give_inf_where_no_partial_sum_overflows():
     assert "Inf turns into NaN" in str(check(spoiling, "matmul:m=96,n=96,k=512,dtype=f16,alpha=37.5,partials=f16"))
 
 
+@pytest.mark.parametrize("keys", ["k=832,out=f32,alpha=37.5", "k=5000,out=f32"])
+def test_i8_products_may_be_added_in_f32_only_if_that_is_declared(keys):
+    def in_f32(a, b, out, alpha=1.0):
+        out[...] = np.cumsum(wide(a)[:, :, None] * (np.float32(alpha) * wide(b)), axis=1)[:, -1]
+
+    line = f"matmul:m=24,n=24,dtype=i8,{keys}"
+    assert not check(in_f32, line)
+    assert check(in_f32, f"{line},acc=f32")
+    assert not check(lambda a, b, out, alpha=1.0: in_f32(a[:, 1:], b[1:], out, alpha), f"{line},acc=f32")
+
+
 @pytest.mark.parametrize("start", [5000, -8])
 @pytest.mark.parametrize(
     "keys",

@@ -42,7 +42,7 @@ def test_one_variants_known_fault_excuses_no_other(known, outcome, cli, tmp_path
 
 
 SLOW_KERNELS = """
-import time
+import os, time
 from kernelproof.ops.variant import Variant
 
 def taking(seconds):
@@ -52,19 +52,24 @@ def taking(seconds):
     return kernel
 
 many = Variant(taking(0), discover=lambda most: ("0", [Variant(taking(0.05), str(n)) for n in range(1, 20)]))
-hanging = Variant(taking(0), discover=lambda most: ("0", [Variant(taking(600), "1")]))
+hanging = Variant(taking(0), discover=lambda most: ("0", [Variant(taking(600), "bad")]))
+aborting = Variant(taking(0), discover=lambda most: ("0", [Variant(lambda a, b, out: os.abort(), "bad")]))
 """
 
 
 @pytest.mark.slow
-@pytest.mark.parametrize(("kernel", "outcome"), [("many", "passed"), ("hanging", "timeout")])
+@pytest.mark.parametrize(("kernel", "outcome"), [("many", "passed"), ("hanging", "timeout"), ("aborting", "crashed")])
 @pytest.mark.parametrize("command", [["run"], ["fuzz", "--count", 1]])
-def test_the_time_limit_starts_again_with_each_variant(command, kernel, outcome, cli, tmp_path):
+def test_each_variant_has_the_whole_time_limit_and_is_named_if_it_never_returns(
+    command, kernel, outcome, cli, tmp_path
+):
     (tmp_path / "k.py").write_text(SLOW_KERNELS)
     line = "matmul:m=16,n=16,k=16,dtype=f32,dtype_b=f32,out=f32,batch=1,alpha=1,beta=0,c=none,bias=none,act=none"
     flags = ("--backend", f"k.py:{kernel}", "--device", "cpu", "--timeout", 2, "--triage", 0, "--out", "run")
     cli(*command, line, *flags)
-    assert [each["outcome"] for each in by_id(tmp_path / "run").values()] == [outcome]
+    (result,) = by_id(tmp_path / "run").values()
+    assert result["outcome"] == outcome
+    assert ("the last call was with bad" in result.get("reason", "")) == (outcome != "passed")
 
 
 def test_variants_that_a_lost_device_cut_short_are_not_called_right(monkeypatch):

@@ -154,7 +154,7 @@ def _model(arithmetic: Arithmetic, count: int, units: MatrixUnits, copies: float
     alpha, narrowest = arithmetic.alpha, arithmetic.narrowest
     largest_factor = max(1.0, abs(alpha))
     ceiling = min(arithmetic.acc.largest, arithmetic.partials.largest)
-    if arithmetic.is_integer:
+    if arithmetic.acc is I32:
         # Alpha and beta are applied in i32 for an i32 output, and otherwise in f32.
         steps = 0 if arithmetic.out is I32 else 4 + 2 * arithmetic.scaled_inputs
         return _Model(alpha or None, arithmetic.beta, largest_factor, ceiling, (), None, 0.0, steps * F32.roundoff)

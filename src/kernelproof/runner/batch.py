@@ -223,11 +223,11 @@ class Batch:
         )
         unstarted = [test for test in self.unjudged if test not in self.position]
         if self.running is not None and self.running in self.unjudged:
-            outcome, reason = Outcome.TIMEOUT, ending
+            outcome, cause = Outcome.TIMEOUT, ""
             if not timed_out:
-                outcome, reason = Outcome.CRASHED, f"the process ended in mid-test, with {ending}"
-                if cause := self.session.cause_of_death(code, output):
-                    reason += f"; {cause}"
+                outcome, cause = Outcome.CRASHED, self.session.cause_of_death(code, output)
+                ending = f"the process ended in mid-test, with {ending}"
+            reason = "; ".join(filter(None, (ending, self.session.last_call(), cause)))
             self._judge(Judged(self.running, outcome, reason, output, round(now - self.running_since, 3)), now)
         elif self.running in self._given_away:
             return  # Its new owner will see the same.

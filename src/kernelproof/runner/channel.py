@@ -39,6 +39,7 @@ class ChannelSession(Session):
         self._socket.setblocking(False)
         self._unread = b""
         self._announced_cause = ""  # What the worker has said that a bad address would mean at this point.
+        self._variant = ""  # The name of the one that the running check has gone on to.
         with theirs:
             self.child = spawn(theirs.fileno())
 
@@ -60,6 +61,9 @@ class ChannelSession(Session):
     def last_words(self, test: str | None) -> str:
         return self.child.take_output(self.child.output.rfind(MARK) + 1).replace(MARK.decode(), "")
 
+    def last_call(self) -> str:
+        return self._variant and f"the last call was with {self._variant}"
+
     def cause_of_death(self, code: int, output: str) -> str:
         return self._announced_cause if code in (-signal.SIGSEGV, -signal.SIGBUS) else ""
 
@@ -75,7 +79,7 @@ class ChannelSession(Session):
                 self._announced_cause = message.reason
                 return []
             case "end":
-                self._announced_cause = ""
+                self._announced_cause = self._variant = ""
                 output = self._output_of(message.id)
                 keep = message.outcome not in (Outcome.PASSED, Outcome.SKIPPED, Outcome.XFAILED)
                 detail = (
@@ -101,6 +105,7 @@ class ChannelSession(Session):
                     ),
                 ]
             case "advance":
+                self._variant = message.id
                 return [Advanced()]
             case "wait":
                 return [Waiting()]

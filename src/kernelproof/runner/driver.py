@@ -148,6 +148,10 @@ class Session(abc.ABC):
     def last_words(self, test: str | None) -> str:
         """Return the output of the test that was running when the process died, or else that of the process."""
 
+    def last_call(self) -> str:
+        """Say which variant of a kernel the running test has called last, if it has a name."""
+        return ""
+
     def cause_of_death(self, code: int, output: str) -> str:
         """Say what is known of why the process ended in mid-test, beyond its exit code."""
         return ""

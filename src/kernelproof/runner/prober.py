@@ -130,10 +130,12 @@ class Prober:
             raise LostBetweenChecks(self._latest, output)
         if code is None:
             # The limit may grow with the problem, so it is no part of the symptom.
-            outcome, symptom, reason = Outcome.TIMEOUT, "no end in its time limit", f"no end in {self._limit_s:g} s"
+            outcome, symptom = Outcome.TIMEOUT, "no end in its time limit"
+            ending, cause = f"no end in {self._limit_s:g} s", ""
         else:
             outcome, symptom = Outcome.CRASHED, f"its process ended with {describe_exit(code)}"
-            reason = "; ".join(filter(None, (symptom, session.cause_of_death(code, output))))
+            ending, cause = symptom, session.cause_of_death(code, output)
+        reason = "; ".join(filter(None, (ending, session.last_call(), cause)))
         problem = self._asked.popleft().id
         self.close()
         return Judged(problem, outcome, reason, f"{outcome.upper()} {problem}\n  {reason}", symptom=symptom)

@@ -15,7 +15,6 @@ from kernelproof.results.outcome import Outcome
 from kernelproof.targets.detect import has_gpu_driver
 from kernelproof.verify import wording
 from kernelproof.verify.check import check_variants
-from kernelproof.verify.last_words import LastWords
 from kernelproof.verify.launched_kernels import LaunchedKernels
 from kernelproof.verify.options import Options
 from kernelproof.verify.requirements.checking import Requirements
@@ -71,13 +70,13 @@ class BoundBackend:
         *,
         if_claimed: bool = False,
         announce: Callable[[str], None] | None = None,
-        advance: Callable[[], None] | None = None,
+        advance: Callable[[str], None] | None = None,
         launched: LaunchedKernels | None = None,
     ) -> Verdict:
         """Check one problem. With `if_claimed`, a kernel whose signature does not fit the problem is not called.
 
-        A process that may die gives `announce`, as `Requirements` describes. `advance` is called whenever the
-        check goes on to another variant.
+        A process that may die gives `announce`, as `Requirements` describes. `advance` is given the name of
+        each variant that the check goes on to.
         """
         device, problem = self.fitting(problem).device, problem.declaring(self.backend.declares)
 
@@ -93,9 +92,6 @@ class BoundBackend:
                 raise Unsupported(reason)
         except Unsupported as error:
             return Verdict(str(problem), Outcome.UNSUPPORTED, str(error))
-        if announce and self.backend.variant_named:
-            last_words = LastWords(announce)
-            first, announce = last_words.watching(first), last_words.announce
         if launched:
             first = launched.watching(first)
         requirements = Requirements(options, variant_for, announce)

@@ -126,7 +126,7 @@ def check_variants(
     backend: str | None = None,
     *,
     requirements: Requirements | None = None,
-    advance: Callable[[], None] | None = None,
+    advance: Callable[[str], None] | None = None,
     explain: bool = True,
 ) -> Verdict:
     """Check a kernel and its other variants. `backend` is the name that a command line knows it by.
@@ -220,6 +220,6 @@ def _may_be_interpreted_bf16(problem: Problem, device: Device) -> bool:
 
 
 def _check_again(
-    first: Variant, device: Device, options: Options, advance: Callable[[], None] | None, relaxed: Problem
+    first: Variant, device: Device, options: Options, advance: Callable[[str], None] | None, relaxed: Problem
 ) -> Findings:
     return check_variants(first, relaxed, device, replace(options, require=""), advance=advance, explain=False).findings

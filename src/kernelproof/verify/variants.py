@@ -106,18 +106,18 @@ class Variants:
         ]
 
 
-def advancing(first: Variant, advance: Callable[[], None] | None) -> Variant:
-    """The same variant and its others, but `advance` is called whenever one of them follows another."""
+def advancing(first: Variant, advance: Callable[[str], None] | None) -> Variant:
+    """The same variant and its others, but `advance` is given the name of each one that the calls go on to."""
     if advance is None or first.discover is None:
         return first
-    latest = first
+    latest = ""
 
     @contextlib.contextmanager
     def noting(variant: Variant) -> Iterator[None]:
         nonlocal latest
-        if variant is not latest:
-            latest = variant
-            advance()
+        if variant.name != latest:
+            latest = variant.name
+            advance(latest)
         yield
 
     return first.within(noting)

@@ -39,7 +39,8 @@ def _check_types(arithmetic: Arithmetic) -> None:
     if dtype_b is not dtype and (dtype.is_integer or dtype_b.is_integer or F64 in (dtype, dtype_b)):
         raise InputError(f"dtype={dtype} does not go with dtype_b={dtype_b}; mix floating types up to f32")
     if dtype.is_integer:
-        is_output, outputs, accumulators = out in (I32, I8, F32, F16, BF16), "i32, i8, f32, f16 or bf16", [I32]
+        is_output, outputs = out in (I32, I8, F32, F16, BF16), "i32, i8, f32, f16 or bf16"
+        accumulators = [I32] if out.is_integer else [I32, F32]
     else:
         is_output, outputs = out.has_nan, "f64, f32, f16, bf16 or an FP8 type"
         wide = dict.fromkeys((dtype, F32, F64))

@@ -132,8 +132,8 @@ class Matmul(Problem):
     tf32: bool = key(parse_switch, meanings.TF32, False)
     acc: Format = key(
         parse_format,
-        "The accumulator's type. `f16` or `bf16` declares sums in the input's own type, and `f64` demands more than "
-        "the default.",
+        "The accumulator's type. `f16` or `bf16` declares sums in the input's own type, `f32` declares that i8 "
+        "products are added in f32, and `f64` demands more than the default.",
         Derived(lambda values: default_accumulator(values["dtype"]), "`f32`; `f64` for f64, and `i32` for i8"),
     )
     fast_acc: bool = key(parse_switch, meanings.FAST_ACC, False)

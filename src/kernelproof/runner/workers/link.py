@@ -92,9 +92,9 @@ class Link:
         """Say what it means if the process ends before the next announcement, or the end of the test."""
         self.send("cause", reason=cause)
 
-    def advance(self) -> None:
-        """Start the test's time limit again."""
-        self.send("advance")
+    def advance(self, variant: str) -> None:
+        """Name the variant that is called next, in case it hangs or ends the process. The time limit starts again."""
+        self.send("advance", id=variant)
 
     def _mark(self, side: bytes, test: str) -> None:
         for stream in (sys.stdout, sys.stderr):
