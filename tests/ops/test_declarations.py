@@ -62,7 +62,7 @@ def test_a_declaration_is_named_only_if_the_kernel_passes_with_it(kernel, keys, 
     ["matmul:m=1,n=6,k=40", "conv:n=1,c=2,k=2,size=3,filter=1", "rms_norm:rows=1,cols=6", "attention:len=2,dim=4"],
 )
 def test_a_declaration_leaves_the_data_alone(line):
-    """Otherwise a kernel with few outputs could pass the second check by luck, and get that declaration as its cause."""
+    """Otherwise a kernel with few outputs could pass the second check by luck, and be given a wrong cause."""
 
     def first_input_of_each_call(problem):
         right, seen = problem.op.numpy_kernel(problem), []
