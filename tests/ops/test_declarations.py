@@ -1,12 +1,13 @@
 """Failures that a declaration would allow are told from wrong results."""
 
+import contextlib
 import functools
 import json
 
 import numpy as np
 import pytest
 
-from kernelproof import check
+from kernelproof import assert_matmul, check
 from kernelproof.ops import parse_problem
 from kernelproof.ops.variant import Variant
 
@@ -101,6 +102,29 @@ def test_an_infinite_term_must_give_inf_where_no_partial_sum_overflows():
             return np.where(np.isinf(product), np.nan, product).astype("f2")
 
     assert "Inf turns into NaN" in str(check(spoiling, "matmul:m=96,n=96,k=512,dtype=f16,alpha=37.5,partials=f16"))
+
+
+@pytest.mark.parametrize("sizes", ["m=1,n=512", "m=64,n=1", "m=4,n=4"])
+@pytest.mark.parametrize("spoil", [np.zeros_like, np.negative])
+def test_an_infinite_term_is_never_dropped_or_negated(spoil, sizes):
+    def kernel(a, b, alpha):
+        x, y = (np.where(np.isinf(each), spoil(each), each) for each in (wide(a), wide(b)))
+        with np.errstate(all="ignore"):
+            return (alpha * (x @ y)).astype("f2")
+
+    assert not check(kernel, f"matmul:{sizes},k=4096,dtype=f16,alpha=37.5,partials=f16")
+
+
+@pytest.mark.parametrize("sign", [1, -1])
+@pytest.mark.parametrize(
+    ("others", "result", "is_right"),
+    [(-8, np.inf, True), (-8, np.nan, True), (-8, -np.inf, False), (-8, 0, False), (-1, np.nan, False)],
+)
+def test_own_data_of_one_sign_may_overflow_against_an_infinite_term(others, result, is_right, sign):
+    a, b = np.ones((2, 4096), "f2"), np.full((4096, 1), 4, "f2")
+    a[0, :-1], a[0, -1] = sign * others, sign * np.inf
+    with contextlib.nullcontext() if is_right else pytest.raises(AssertionError, match="wrong"):
+        assert_matmul(np.array([[sign * result], [16384]], "f2"), a, b, partials="f16")
 
 
 @pytest.mark.parametrize("keys", ["k=832,out=f32,alpha=37.5", "k=5000,out=f32"])

@@ -8,7 +8,10 @@ from support import by_id
 
 import kernelproof
 from kernelproof.devices import open_device
+from kernelproof.ops import parse_problem
 from kernelproof.ops.variant import Variant
+from kernelproof.verify.check import check_variants
+from kernelproof.verify.options import Options
 
 LINE = "matmul:m=32,n=32,k=64,dtype=f16"
 KERNELS = """
@@ -112,3 +115,20 @@ def test_a_verdict_over_dozens_of_configs_is_short_and_says_what_the_wrong_ones_
     lines = [line for line in str(verdict).splitlines() if "wrong: " in line or "right: " in line]
     assert len(lines) == 10
     assert lines[4].endswith("wrong: and 16 more; all of them, and no right one, have TILE=48")
+
+
+def test_every_call_follows_the_name_of_its_variant_once_that_is_known():
+    announced, calls = [], []
+
+    def kernel(name):
+        def call(a, b, out):
+            calls.append((name, announced[-1]))
+            out[...] = (a.astype("f2") @ b.astype("f2")).astype("f4")
+
+        return call
+
+    first = Variant(kernel("first"), discover=lambda most: ("first", [Variant(kernel("second"), "second")]))
+    problem = parse_problem("matmul:m=16,n=16,k=64,dtype=f32")
+    assert not check_variants(first, problem, open_device(), Options(), advance=announced.append)
+    assert announced.count("") > 1  # The search for a cause has checked the kernel again.
+    assert set(calls) == {("first", ""), ("first", "first"), ("second", "second")}

@@ -81,7 +81,10 @@ Variant = Annotated[
 Timeout = Annotated[
     float,
     typer.Option(
-        metavar="TIME", parser=duration, help="The time limit of each test, as in `90` (seconds), `20m` or `2h`."
+        metavar="TIME",
+        parser=duration,
+        help="The time limit of each test, as in `90` (seconds), `20m` or `2h`. "
+        "In a kernel case, it starts again with each variant.",
     ),
 ]
 Allow = Annotated[

@@ -12,7 +12,7 @@ from typing import NamedTuple
 from kernelproof.numerics.arrays import Array, Arrays, Math, elementwise
 from kernelproof.numerics.bounds import MOST_SPLITS, Summation, one_sided_part, running_size, summation_error
 from kernelproof.numerics.formats import F32, F64, I32, Format
-from kernelproof.numerics.intervals import Estimate
+from kernelproof.numerics.intervals import OR_NAN, Estimate
 
 _TF32_LOSS = 2.0**-9  # Of one product, when both factors are truncated to 11 bits.
 _FAST_ACCUMULATOR = replace(F32, name="a 14-bit accumulator", precision=14)  # As in the FP8 units of Ada and Hopper.
@@ -66,10 +66,13 @@ class MatrixUnits(NamedTuple):
 
 
 class Terms(NamedTuple):
-    """What the bound needs to know about the terms t = a·b of each output."""
+    """What the bound needs to know about the terms t = a·b of each output.
+
+    Only `total` must take in the terms that are not finite. `moments` leaves them out of the other two sums.
+    """
 
     total: Array  # Σ t
-    squares: Array  # Σ t², which may leave out the terms that are not finite.
+    squares: Array  # Σ t²
     magnitude: Array  # Σ |t|
     exponent: Array | None = None  # The true terms are t·2^exponent, which keeps t² within the range of fp64.
     one_sided: Array | None = None  # How much of the magnitude may add up without cancelling, if the data shows it.
@@ -118,7 +121,7 @@ def grain(value: float) -> float:
 def moments(xp: Math, value: Array) -> Array:
     """What one factor of a term adds to the first three fields of `Terms`."""
     finite = xp.finite_or_zero(value)
-    return [value, finite * finite, abs(value)]
+    return [value, finite * finite, abs(finite)]
 
 
 def estimate_dot_products(
@@ -223,9 +226,7 @@ def _estimate(
 
     if model.integer_error is None:
         bound = _rounding_error(xp, terms, norm, one_sided, addend_size, model)
-        # Beside an Inf, the other terms may overflow to the opposite Inf, and the sum is then NaN.
-        finite_reach = xp.where(abs(terms.total) == math.inf, _SIGMAS * xp.finite_or_zero(norm), reach)
-        undefined = _depends_on_order(xp, terms, finite_reach, addend, model, out)
+        undefined = _depends_on_order(xp, terms, reach, addend, model, out)
     else:
         bound = model.integer_error * (abs(_scaled(xp, terms, model.alpha, terms.total)) + addend_size)
         undefined = (model.largest_factor * reach + abs(addend) if out is I32 else reach) > model.ceiling
@@ -239,7 +240,8 @@ def _estimate(
 
     product = _scaled(xp, terms, model.alpha, terms.total)
     reference = (product if signs is None else product * signs) + addend
-    return Estimate(reference, xp.where(xp.isfinite(reference), bound, 0.0), undefined)
+    of_infinity = xp.where(_may_cancel_infinity(xp, terms, norm, addend, model), OR_NAN, 0.0)
+    return Estimate(reference, xp.where(xp.isfinite(reference), bound, of_infinity), undefined)
 
 
 def _scaled(xp: Math, terms: Terms, factor: Array | None, value: Array) -> Array:
@@ -268,13 +270,20 @@ def _depends_on_order(xp: Math, terms: Terms, reach: Array, addend: Array, model
     """Where a partial sum may overflow, so that correct kernels may differ in any way."""
     factor = None if model.alpha is None else model.largest_factor
     peak = _scaled(xp, terms, factor, reach) + xp.finite_or_zero(abs(addend))
-    overflows = ~xp.isnan(terms.total) & (peak > model.ceiling)
+    overflows = xp.isfinite(terms.total) & (peak > model.ceiling)
     if model.alpha is None or not out.has_inf:
         return overflows
     # Terms of one sign give Inf in any order, if they do against an addend of the other sign.
-    has_one_sign = xp.isfinite(terms.total) & (terms.magnitude == abs(terms.total))
-    is_certain = has_one_sign & xp.isfinite(addend) & (abs(model.alpha) >= 1)
+    is_certain = (terms.magnitude == abs(terms.total)) & xp.isfinite(addend) & (abs(model.alpha) >= 1)
     unscaled, scaled = (abs(_scaled(xp, terms, each, terms.total)) for each in (1.0, model.alpha))
     for value in (unscaled, abs(scaled - abs(addend))):
         is_certain = is_certain & (value >= out.overflow_threshold)
     return overflows & ~is_certain
+
+
+def _may_cancel_infinity(xp: Math, terms: Terms, norm: Array, addend: Array, model: _Model) -> Array:
+    """Where one term is infinite and the others may overflow to the opposite Inf, which makes the sum NaN."""
+    lean = 0.0 if terms.one_sided is None else terms.one_sided
+    reach = xp.finite_or_zero(xp.minimum(terms.magnitude, _SIGMAS * norm + lean))
+    peak = _scaled(xp, terms, model.largest_factor, reach) + xp.finite_or_zero(abs(addend))
+    return (abs(terms.total) == math.inf) & (peak > model.ceiling)

@@ -17,6 +17,7 @@ from kernelproof.numerics.formats import Bits, Floats, Format, Specials
 from kernelproof.numerics.gather import Table
 
 ANY_NON_FINITE = -math.inf  # As the bound of a value that is not finite: NaN and both infinities will do.
+OR_NAN = -1.0  # As the bound of an infinite value: NaN will do too.
 
 
 class Estimate(NamedTuple):
@@ -128,6 +129,10 @@ def _intervals(xp: Math, estimate: Estimate, *, cast: Cast) -> tuple[Array, ...]
             above, below = (most, least) if fmt.has_inf else (_wrapped(least - 1, fmt), _wrapped(most + 1, fmt))
             last = xp.where(estimate.reference == math.inf, above, last)
             first = xp.where(estimate.reference == -math.inf, below, first)
+        if fmt.has_nan:  # The keys of NaN lie between those of Inf and those of -Inf.
+            or_nan = estimate.bound == OR_NAN
+            last = xp.where(or_nan & (estimate.reference == math.inf), _wrapped(least - 1, fmt), last)
+            first = xp.where(or_nan & (estimate.reference == -math.inf), _wrapped(most + 1, fmt), first)
         if fmt.has_inf:
             is_loose = ~is_finite if cast.any_non_finite else ~is_finite & (estimate.bound == ANY_NON_FINITE)
             first, last = xp.where(is_loose, most, first), xp.where(is_loose, least, last)

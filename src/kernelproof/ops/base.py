@@ -324,7 +324,7 @@ class Problem(abc.ABC):
 
     @functools.cached_property
     def data_id(self) -> str:
-        """The id that seeds the data. It has no declarations, so a kernel cannot pass with one by a lucky draw."""
+        """The id that seeds the data. It has no declarations, so that declaring one does not draw other data."""
         return format_id(self.op.name, {name: text for name, text in self.fields().items() if name not in DECLARATIONS})
 
     def __str__(self) -> str:

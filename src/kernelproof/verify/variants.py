@@ -2,7 +2,7 @@
 
 import contextlib
 import itertools
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 from dataclasses import dataclass, field, replace
 
 from kernelproof.errors import Unsupported, unknown
@@ -108,16 +108,22 @@ class Variants:
 
 def advancing(first: Variant, advance: Callable[[str], None] | None) -> Variant:
     """The same variant and its others, but `advance` is given the name of each one that the calls go on to."""
-    if advance is None or first.discover is None:
+    if advance is None or (discover := first.discover) is None:
         return first
-    latest = ""
+    first_name = first.name  # It may be known only after the first call.
+    latest: str | None = None
+
+    def naming(most: int | None) -> tuple[str, Iterable[Variant]]:
+        nonlocal first_name
+        first_name, others = discover(most)
+        return first_name, others
 
     @contextlib.contextmanager
     def noting(variant: Variant) -> Iterator[None]:
         nonlocal latest
-        if variant.name != latest:
-            latest = variant.name
-            advance(latest)
+        if (name := variant.name or first_name) != latest:
+            latest = name
+            advance(name)
         yield
 
-    return first.within(noting)
+    return replace(first, discover=naming).within(noting)

@@ -39,17 +39,20 @@ def _check_types(arithmetic: Arithmetic) -> None:
     if dtype_b is not dtype and (dtype.is_integer or dtype_b.is_integer or F64 in (dtype, dtype_b)):
         raise InputError(f"dtype={dtype} does not go with dtype_b={dtype_b}; mix floating types up to f32")
     if dtype.is_integer:
-        is_output, outputs = out in (I32, I8, F32, F16, BF16), "i32, i8, f32, f16 or bf16"
-        accumulators = [I32] if out.is_integer else [I32, F32]
+        is_output, outputs, accumulators = out in (I32, I8, F32, F16, BF16), "i32, i8, f32, f16 or bf16", [I32, F32]
     else:
         is_output, outputs = out.has_nan, "f64, f32, f16, bf16 or an FP8 type"
         wide = dict.fromkeys((dtype, F32, F64))
         accumulators = [fmt for fmt in wide if fmt.itemsize > 1 and fmt.holds(dtype) and fmt.holds(dtype_b)]
     if not is_output:
         raise InputError(f"out={out} does not go with dtype={dtype}; give {outputs}")
+    if dtype.is_integer and acc is F32 and out.is_integer:
+        raise InputError(f"acc=f32 does not go with out={out}; leave it out, or give a floating output type")
     if acc not in accumulators:
         raise InputError(f"acc={acc} cannot add {dtype} values; give {' or '.join(map(str, accumulators))}")
-    if arithmetic.partials is not acc and (dtype.is_integer or arithmetic.partials is not out):
+    if arithmetic.partials is not acc and dtype.is_integer:
+        raise InputError(f"partials={arithmetic.partials} is for floating inputs; leave it out")
+    if arithmetic.partials is not acc and arithmetic.partials is not out:
         raise InputError(f"partials={arithmetic.partials} must be the accumulator's type or a floating output's type")
     if arithmetic.tf32 and {dtype, dtype_b, acc} != {F32}:
         raise InputError("tf32=1 needs f32 inputs and an f32 accumulator; leave it out, or give dtype=f32")
