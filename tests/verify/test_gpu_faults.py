@@ -1,6 +1,8 @@
 """The faults that exist only on a GPU. These need one, and skip without."""
 
 import json
+import subprocess
+import sys
 
 import pytest
 
@@ -30,6 +32,25 @@ def test_selftest_catches_each_with_its_cause_and_passes_its_twin(cli):
     rows = [json.loads(line) for line in done.stdout.splitlines()]
     assert [row for row in rows if row["verdicts"]["kernelproof"] not in ("caught", "passes")] == []
     assert (len(rows), done.returncode) == (24, 0)
+
+
+FIRST_CHECK = f"""
+import kernelproof, torch
+
+def kernel(a, b):
+    with torch.cuda.stream(torch.cuda.default_stream()):
+        found = (a.float() @ b.float()).half()
+    torch.cuda.current_stream().wait_stream(torch.cuda.default_stream())
+    return found
+
+print(kernelproof.check(kernel, "{LINE}", device="cuda"))
+"""
+
+
+def test_the_first_check_of_a_process_finds_a_wrong_stream():
+    """In that check, kernels are loaded during the hold, and the driver then puts all streams in order."""
+    done = subprocess.run([sys.executable, "-c", FIRST_CHECK], capture_output=True, text=True, check=True)
+    assert "declare stream=default" in done.stdout
 
 
 def test_stream_default_allows_that_stream_and_no_other():

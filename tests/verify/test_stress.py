@@ -82,7 +82,7 @@ def test_repeat_multiplies_the_calls_under_load(stressor):
 
 
 def test_a_delay_that_ran_out_is_tried_once_more(stressor):
-    stressor.delay_ran_out = True
+    stressor.delay_ran_out = lambda: True
     assert "the delay" in check(wrong_if(stressor, lambda stress: False), f"{LINE},stream=default").note
     assert [Stress.DELAY in stress for stress in stressor.seen] == [False, False, True, True]
     assert all(Stress.DEFAULT_STREAM in stress for stress in stressor.seen)

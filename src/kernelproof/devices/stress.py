@@ -38,14 +38,13 @@ class Stressor:
     """Sets up the calls of one check. This one has no means of stress, and only waits for the device around each.
 
     Attributes:
-        delay_ran_out: In the latest call, the stream went on before the kernel and the search had been queued.
         allocations: How often the kernel allocated in the latest call that counted it.
         got_fresh_memory: In that call, the allocator went to the driver, whose memory we have not dirtied.
         load_s: How long a load is to last after a call has been queued, if that is more than the least.
     """
 
     can_stress = False
-    delay_ran_out = got_fresh_memory = False
+    got_fresh_memory = False
     allocations = 0
     load_s = 0.0
 
@@ -65,6 +64,10 @@ class Stressor:
         A delay and a load end with it, or after `patience_s` if the kernel itself waits for the device.
         """
         yield
+
+    def delay_ran_out(self) -> bool:
+        """Whether the latest call's stream went on before another stream could overtake it. Ask once it has ended."""
+        return False
 
     def dirty_scratch(self) -> None:
         """To be called once the operands are filled."""

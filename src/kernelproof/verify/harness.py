@@ -20,7 +20,7 @@ from kernelproof.verify.sample_stream import SampleStream
 from kernelproof.verify.variants import Variants, VariantState
 from kernelproof.verify.verdict import Findings
 
-_NO_DELAY = LeftOut("the delay that shows a wrong stream", "the call waits for the device")
+_NO_DELAY = LeftOut("the delay that shows a wrong stream", "the call waits for the device, or loads a kernel")
 
 
 class Harness:
@@ -53,7 +53,9 @@ class Harness:
                     found = operands.search(sample, outputs, unproven=self._to_be_proven_by(sample))
                 state.stress.record(operands.stressor, len(operands.unguarded))
                 samples.prepare_next()
-                if self._is_anything_wrong(found()):  # The one wait of a call.
+                labels = found()  # The one wait of a call.
+                state.stress.record_end(operands.stressor)
+                if self._is_anything_wrong(labels):
                     self._record_suspicion(state, samples, sample, outputs)
                 else:
                     self._record_pass(state, sample)

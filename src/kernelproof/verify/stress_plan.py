@@ -37,15 +37,18 @@ class StressPlan:
         return self.latest
 
     def record(self, stressor: Stressor, returned_outputs: int) -> None:
-        """Take note of how the latest call went."""
+        """Take note of how the latest call was queued."""
         self.patience_s = min(2 * (time.perf_counter() - self._started) + _LEAST_PATIENCE_S, MOST_PATIENCE_S)
         if self.latest is _FIRST and stressor.allocations > returned_outputs:
             self._due[-1] |= _SCRATCH
+
+    def record_end(self, stressor: Stressor) -> None:
+        """Take note of whether the latest call's stress has worked, now that its result is there."""
         if Stress.DELAY in self.latest:
-            self.was_delayed = not stressor.delay_ran_out
+            self.was_delayed = not stressor.delay_ran_out()
         if Stress.DIRTY_SHARED in self.latest:
-            # Loading any kernel for the first time waits for the device, and so uses the delay up.
-            again = Stress.DELAY if stressor.delay_ran_out else Stress.NONE
+            # The first launch of any kernel makes all streams wait for one another, and so uses the delay up.
+            again = Stress.NONE if self.was_delayed else Stress.DELAY
             if Stress.DIRTY_SCRATCH in self.latest and stressor.got_fresh_memory:
                 again |= Stress.DIRTY_SCRATCH
             if again:

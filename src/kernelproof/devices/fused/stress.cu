@@ -2,7 +2,7 @@
 
 constexpr int NOISE_WORDS = 1024;  // Of shared memory.
 constexpr int HOT_LINES = 8, ATOMIC_STEPS = 4, SHARED_STEPS = 2;
-constexpr int LINGER_NS = 2200;
+constexpr int LINGER_NS = 2200, WITNESS_PATIENCE_NS = 1000000;
 
 // Not clock64: each multiprocessor counts its own cycles, and a block that another process has preempted may go on on
 // one whose count is a minute behind.
@@ -16,17 +16,33 @@ __device__ long long now_ns() {
 #endif
 }
 
-// Keeps its stream waiting until the host has queued the whole call. On a GPU that processes take turns on, all that
-// may be over before this starts, so it also waits for a time of its own.
+// Keeps its stream waiting until the host has queued the whole call, and the witness has run. On a GPU that processes
+// take turns on, all that may be over before this starts, so it also waits for a time of its own.
 __device__ void hold(const Parameter& given) {
   volatile int* signals = (volatile int*)given.signals;
+  if (threadIdx.x != 0) return;
   const long long start = now_ns();
-  while (threadIdx.x == 0 && (signals[PHASE] == QUEUEING || now_ns() - start < given.tail_ns)) {
+  while (signals[PHASE] == QUEUEING) {
     if (now_ns() - start > given.patience_ns) {
       signals[RAN_OUT] = 1;
       return;
     }
   }
+  const long long queued = now_ns();
+  while (signals[WITNESSED] != given.value) {
+    if (now_ns() - queued > WITNESS_PATIENCE_NS) {
+      signals[RAN_OUT] = 1;
+      return;
+    }
+  }
+  while (now_ns() - start < given.tail_ns) {
+  }
+}
+
+// Runs on another stream during a hold, and so shows that a kernel on a wrong stream could have run too. When the
+// driver loads a kernel for its first launch, it may make all later work wait for the hold, while the host goes on.
+__device__ void witness(const Parameter& given) {
+  if (threadIdx.x == 0) ((volatile int*)given.signals)[WITNESSED] = given.value;
 }
 
 // Each block has all the shared memory that a block can have, so a multiprocessor takes one at a time.
@@ -75,6 +91,7 @@ __device__ void make_noise(const Parameter& given, volatile int* shared) {
 extern "C" __global__ void __launch_bounds__(THREADS) kernelproof(const Parameter given) {
   extern __shared__ int shared[];
   if (given.job == HOLD) hold(given);
+  if (given.job == WITNESS) witness(given);
   if (given.job == FILL_SHARED) fill_shared(given, shared);
   if (given.job == MAKE_NOISE) make_noise(given, shared);
 }

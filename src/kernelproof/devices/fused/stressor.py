@@ -15,8 +15,8 @@ from kernelproof.devices.stress import Stress, Stressor
 from kernelproof.devices.torch_device import TorchDevice
 from kernelproof.numerics.formats import Format
 
-_HOLD, _FILL_SHARED, _MAKE_NOISE = range(3)
-_PHASE, _RAN_OUT = range(2)  # The words that the host and these kernels share.
+_HOLD, _WITNESS, _FILL_SHARED, _MAKE_NOISE = range(4)
+_PHASE, _RAN_OUT, _WITNESSED = range(3)  # The words that the host and these kernels share.
 _QUEUEING, _QUEUED, _FINISHED = range(3)
 # A maximum drops NaN, so words of f32's Inf take turns with words that are NaN in every type.
 _INF_AND_NAN = (-1 << 32) | 0x7F800000
@@ -44,8 +44,9 @@ _pack = struct.Struct(f"{len(_Parameter._fields)}q").pack
 
 
 def kernel_source() -> str:
-    constants = {"HOLD": _HOLD, "FILL_SHARED": _FILL_SHARED, "MAKE_NOISE": _MAKE_NOISE, "THREADS": THREADS}
-    constants |= {"PHASE": _PHASE, "RAN_OUT": _RAN_OUT, "QUEUEING": _QUEUEING, "QUEUED": _QUEUED, "FINISHED": _FINISHED}
+    constants = {"HOLD": _HOLD, "WITNESS": _WITNESS, "FILL_SHARED": _FILL_SHARED, "MAKE_NOISE": _MAKE_NOISE}
+    constants |= {"PHASE": _PHASE, "RAN_OUT": _RAN_OUT, "WITNESSED": _WITNESSED}
+    constants |= {"QUEUEING": _QUEUEING, "QUEUED": _QUEUED, "FINISHED": _FINISHED, "THREADS": THREADS}
     return handwritten_source(__package__, "stress.cu", constants, "Parameter", _Parameter._fields)
 
 
@@ -59,12 +60,13 @@ class StressKit(threading.local):
         self.launch = runtime.load_with_shared_memory(kernel_source(), self.shared_bytes)
         # With priority, our search overtakes a kernel on a side stream that nothing waits for.
         self.own_stream, self.noise_stream = runtime.new_stream(priority=-1), runtime.new_stream(priority=0)
+        self.witness_stream = runtime.new_stream(priority=0)
         self.default_stream = torch.cuda.default_stream(device.torch_device)
         self.order = runtime.new_ordering()
-        self.pinned = runtime.shared_flags(2)
+        self.pinned = runtime.shared_flags(3)
         self.signals = self.pinned.numpy()
         self.noise_memory = torch.zeros(_NOISE_WORDS + 1, dtype=torch.int32, device=device.torch_device)
-        self.noise_numbers = itertools.count(1)
+        self.noise_numbers, self.hold_numbers = itertools.count(1), itertools.count(1)
 
 
 class GpuStressor(Stressor):
@@ -77,6 +79,7 @@ class GpuStressor(Stressor):
         self._kit, self._place, self._index = kit, kit.device.torch_device, kit.device.torch_device.index
         self._outer = self._stream = torch.cuda.current_stream(self._index)
         self._stress, self._patience_ns, self._has_load = Stress.NONE, 0, False
+        self._unwitnessed: int | None = None  # The number of a hold whose witness is still to be launched.
         self._counts = allocator.Counts()  # Before the latest call that counted.
         self._large_bytes = 0  # The most that one call has allocated in large blocks.
 
@@ -88,24 +91,26 @@ class GpuStressor(Stressor):
         kit = self._kit
         self._stress, self._patience_ns = stress, int(patience_s * _NS_PER_S)
         self._stream = kit.default_stream if Stress.DEFAULT_STREAM in stress else kit.own_stream
-        kit.signals[:] = _QUEUEING, 0
+        kit.signals[:_WITNESSED] = _QUEUEING, 0
         kit.order(self._outer, self._stream)
         torch.cuda.set_stream(self._stream)
         try:
             if Stress.DELAY in stress:
-                least_ns = int(_LEAST_DELAY_S * _NS_PER_S)
-                kit.launch(1, _pack(*_Parameter(_HOLD, kit.pinned.data_ptr(), self._patience_ns, least_ns)))
+                self._start_hold()
             yield
+            self._end_queueing()
         except BaseException:
             self.fault()  # It waits, so that nothing of this call is left to run.
             raise
         finally:
-            self.delay_ran_out = bool(kit.signals[_RAN_OUT])
             kit.signals[_PHASE] = _QUEUED
             self._stress, self._has_load = Stress.NONE, Stress.LOAD in stress
             torch.cuda.set_stream(self._outer)
         # The call reads tables that the other stream has allocated, and may soon allocate again.
         kit.order(self._stream, self._outer)
+
+    def delay_ran_out(self) -> bool:
+        return bool(self._kit.signals[_RAN_OUT])
 
     def dirty_scratch(self) -> None:
         """Take the free blocks that the kernel could get from the allocator, fill them and give them back."""
@@ -138,15 +143,15 @@ class GpuStressor(Stressor):
             self.allocations, self.got_fresh_memory = after.blocks - before.blocks, after.segments > before.segments
             self._large_bytes = max(self._large_bytes, after.large_bytes - before.large_bytes)
         if Stress.WAIT_AFTER in self._stress:
-            self._kit.signals[_PHASE] = _QUEUED
+            self._end_queueing()
             self.device.synchronize()
 
     def drain(self) -> None:
-        self._kit.signals[_PHASE] = _QUEUED
+        self._end_queueing()
         self._stream.synchronize()
 
     def fault(self) -> RuntimeError | None:
-        self._kit.signals[_PHASE] = _FINISHED
+        self._kit.signals[_PHASE], self._unwitnessed = _FINISHED, None
         # Waiting is an error of its own while a graph is captured, and nothing has run then.
         return None if self._is_capturing() else super().fault()
 
@@ -159,6 +164,18 @@ class GpuStressor(Stressor):
         with contextlib.suppress(RuntimeError):
             return torch.cuda.is_current_stream_capturing()
         return False
+
+    def _start_hold(self) -> None:
+        kit, least_ns = self._kit, int(_LEAST_DELAY_S * _NS_PER_S)
+        self._unwitnessed = number = next(kit.hold_numbers) % 2**31
+        kit.launch(1, _pack(*_Parameter(_HOLD, kit.pinned.data_ptr(), self._patience_ns, least_ns, value=number)))
+
+    def _end_queueing(self) -> None:
+        kit, number, self._unwitnessed = self._kit, self._unwitnessed, None
+        if number is not None:
+            parameter = _Parameter(_WITNESS, kit.pinned.data_ptr(), value=number)
+            kit.launch(1, _pack(*parameter), stream=kit.witness_stream.cuda_stream)
+        kit.signals[_PHASE] = _QUEUED
 
     def _start_noise(self) -> None:
         kit = self._kit
