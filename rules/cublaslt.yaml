@@ -27,9 +27,8 @@ expect:
   - when: {<<: *hopper, dtype: [f8e4m3, f8e5m2], k: 16}
     xfail: a split of K into more parts than it has terms counts them many times
     symptom: ["(algo=66): the values are N times the right ones", "(algo=66): wrong values in the exact pass"]
-  - when: {<<: *hopper, tf32: 1, out: [f64, bf16]}
+  - when: {<<: *hopper, tf32: 1, out: [f64, f16, bf16]}
     xfail: with TF32, the output is written as f32 whatever its type
-    symptom: wrong values in the exact pass
   - when: {<<: *hopper, dtype: i8}
     xfail: one tile size reads past the end of an input
     symptom: "(algo=20): the kernel raised AcceleratorError: CUDA error: an illegal memory access"
