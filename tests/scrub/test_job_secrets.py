@@ -91,6 +91,7 @@ def test_no_secret_survives_in_any_output(log, tmp_path, cli):
 
 def marked_lines(text, folder):
     text = re.sub(r"[0-9a-f]{64}|kp-\w+/\w+|run-[\w-]+|sha256-[\w+/=]+", "", text).replace(str(folder), "")  # Random.
+    text = re.sub(r"20\d\d-\d\d-\d\dT[\d:.]+\+00:00", "", text)  # The run's own start may have the mark by chance.
     return [line[:300] for line in text.splitlines() if MARK.search(line)][:5]
 
 
