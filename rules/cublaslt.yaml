@@ -3,15 +3,33 @@ expect:
   - when: {<<: &hopper {version: {nvidia-cublas: 13.1}, target: sm_90, backend: "cublaslt*", op: matmul}, act: gelu_tanh, dtype: bf16}
     xfail: GELU gives Inf above half the largest f32
     symptom: "(algo=66): overflow"
-  - when: {<<: *hopper, act: gelu_tanh, dtype: f16}
-    xfail: the sum is stored in f16 before GELU or its gradient is applied, and overflows there
-    symptom: [NaN where a number is due, overflow]
   - when: {<<: *hopper, act: gelu_tanh, dtype: [f16, bf16]}
-    xfail: the sum is rounded to the output's type before GELU or its gradient is applied
-    symptom: ["(algo=24): NaN where a number is due", "(algo=24): overflow", intermediate results are rounded]
+    xfail: the sum is stored in the output's type before GELU or its gradient is applied
+    symptom:
+      - "(algo=24): overflow"
+      - "(algo=11): NaN where a number is due"
+      - "(algo=13): NaN where a number is due"
+      - "(algo=16): NaN where a number is due"
+      - "(algo=24): NaN where a number is due"
+      - "(algo=41): NaN where a number is due"
+      - "(algo=42): NaN where a number is due"
+      - "(algo=56): NaN where a number is due"
+      - "(algo=11): intermediate results are rounded"
+      - "(algo=13): intermediate results are rounded"
+      - "(algo=16): intermediate results are rounded"
+      - "(algo=23): intermediate results are rounded"
+      - "(algo=24): intermediate results are rounded"
+      - "(algo=41): intermediate results are rounded"
+      - "(algo=42): intermediate results are rounded"
   - when: {<<: *hopper, act: gelu_tanh, backward: 1, dtype: [f16, bf16]}
     xfail: the sum is rounded to the output's type before it is multiplied by GELU's slope
-    symptom: "(algo=35): overflow"
+    symptom:
+      - "(algo=66): intermediate results are rounded"
+      - "(algo=16): overflow"
+      - "(algo=23): overflow"
+      - "(algo=35): overflow"
+      - "(algo=42): overflow"
+      - "(algo=56): overflow"
   - when: {<<: *hopper, dtype: [f16, bf16], k: ">8192"}
     xfail: some splits of K lose its last terms
     symptom: "(algo=66): N terms are missing"
