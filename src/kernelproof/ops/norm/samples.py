@@ -30,6 +30,7 @@ from kernelproof.ops.sample import (
 _BUDGET = 1 << 17  # Elements of the small problem, unless the fewest codes have more.
 _FEWEST_CODES, _MOST_CODES = 3, 64
 _ANY_SIGN = -1.0
+_LONGEST_UNBALANCED = 256  # In a statistic so short, sigma is within its bound even if every term rounds the same way.
 LARGE_MEAN, ODD_SCALES = "a large mean", "constant, tiny and large values"
 NAN, INF, NAN_AND_INF = "NaN", "Inf", "NaN and Inf"
 ALL_AT_ONCE = f"{ODD_SCALES}, {NAN_AND_INF}"
@@ -135,7 +136,7 @@ class _SmallNorm:
         running = self._running_statistics() if shape.given_statistics or shape.momentum is not None else None
         eps = range_ends.eps_beside(problem, self._distribution)
         given = running if shape.given_statistics else None
-        normalised = Normalised(self._xp, problem, x, given, eps, has_few_values=self._sample.call.kind is Pass.EXACT)
+        normalised = Normalised(self._xp, problem, x, given, eps)
         if problem.backward:
             self._build_backward(normalised, weight)
             return
@@ -164,7 +165,8 @@ class _SmallNorm:
     def _draw_x(self) -> Array:
         xp, call, fmt, grid = self._xp, self._sample.call, self._problem.dtype, self._new_grid()
         if call.kind is Pass.EXACT:
-            return values.whole_x(xp, grid)
+            length = self._shape.per_statistic
+            return values.whole_x(xp, grid, length, is_balanced=length > _LONGEST_UNBALANCED)
         if call.distribution == LARGE_MEAN:
             return values.x_with_large_means(xp, grid, fmt=fmt)
         if call.distribution == DOMINANT:

@@ -41,9 +41,17 @@ def _with_own_statistics(xp: Math, x: Array, grid: Grid) -> Array:
 
 
 @elementwise
-def whole_x(xp: Math, grid: Grid) -> Array:
-    """Small integers, with one of a few means and spreads for each statistic."""
-    x = random.whole_number(xp, random.random_grid(xp, grid.key, grid.statistic, grid.element), 4)
+def whole_x(xp: Math, grid: Grid, length: Array, *, is_balanced: bool) -> Array:
+    """Small integers, with one of a few means and spreads for each statistic.
+
+    A balanced statistic's second half is its first half, reversed and negated about the mean. So the mean is whole, and
+    the squared deviations add up exactly. Otherwise they are a few fractions, which round the same way again and again.
+    """
+    opposite = length - 1 - grid.element
+    element = xp.minimum(grid.element, opposite) if is_balanced else grid.element
+    x = random.whole_number(xp, random.random_grid(xp, grid.key, grid.statistic, element), 4)
+    if is_balanced:
+        x = x * (xp.to_float(grid.element < opposite) - xp.to_float(grid.element > opposite))
     bits = random.random_bits(xp, grid.statistic_key, grid.statistic)
     return x * power_of_two(xp, random.below(bits, 3)) + xp.to_float(random.below(random.more_bits(xp, bits), 3) - 1)
 
