@@ -187,11 +187,19 @@ def test_a_biass_gradient_may_be_a_mean_multiplied_back():
 
 
 @pytest.mark.slow
-def test_a_long_f64_sum_may_add_one_term_at_a_time_but_not_lose_one():
+@pytest.mark.parametrize("keys", ["rows=3,cols=262144,dtype=f64", "rows=64,cols=5120", "rows=16,cols=60001"])
+def test_a_long_sum_may_add_one_term_at_a_time_but_not_lose_one(keys):
     def kernel(x, eps, lost=0):
         deviations = x - np.cumsum(x, 1)[:, -1:] / x.shape[1]
         return deviations / np.sqrt(np.cumsum(deviations[:, lost:] ** 2, 1)[:, -1:] / x.shape[1] + eps)
 
-    problem = "layer_norm:rows=3,cols=262144,dtype=f64,weight=0"
-    assert check(kernel, problem).passed
-    assert "exact pass" in check(lambda x, eps: kernel(x, eps, lost=1), problem).reason
+    problem = parse_problem(f"layer_norm:{keys},weight=0")
+    assert [seed for seed in range(8) if not check(kernel, problem, seed=seed).passed] == []
+    assert fails(lambda x, eps: kernel(x, eps, lost=1), problem)
+
+
+@pytest.mark.parametrize(
+    "line", ["group_norm:n=0,c=1536,size=868940x64000,groups=3", "layer_norm:rows=0,cols=10000000000000,weight=0"]
+)
+def test_an_empty_batch_needs_no_memory_for_its_long_statistics(line):
+    assert check(lambda x, **others: np.empty_like(x), line).passed

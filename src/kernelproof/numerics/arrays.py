@@ -34,6 +34,10 @@ class Indexes:
     axis: int = -1  # Counted from the last, as broadcasting aligns axes.
     start: int = 0
 
+    @property
+    def shape(self) -> tuple[int, ...]:
+        return (self.length,) + (1,) * (-self.axis - 1)
+
 
 @dataclass(slots=True)
 class Lookup:
@@ -205,9 +209,8 @@ class Arrays(Math):
 
     def apply(self, function: Callable[..., Any], arguments: tuple[Any, ...], options: Mapping[str, Any]) -> Any:
         """Run an elementwise function with one array operation for each of its steps, a block at a time."""
-        shapes: list[tuple[int, ...]] = []
-        arguments = self._materialise(arguments, shapes)
-        shape = np.broadcast_shapes(*shapes)
+        shape = np.broadcast_shapes(*_shapes(arguments))
+        arguments = self._materialise(arguments, shape)
         axis, parts = _blocks(shape, self.block_elements)
         found = function(self, *(_sliced(arguments, axis, parts[0]) if parts else arguments), **options)
         results = [(self._room_for if parts else self._filled)(value, shape) for value in _listed(found)]
@@ -229,18 +232,16 @@ class Arrays(Math):
         for part in parts:
             work(part)
 
-    def _materialise(self, argument: Any, shapes: list[tuple[int, ...]]) -> Any:
+    def _materialise(self, argument: Any, result_shape: tuple[int, ...]) -> Any:
         if isinstance(argument, tuple):
-            return rebuilt(argument, [self._materialise(part, shapes) for part in argument])
-        if argument is None or isinstance(argument, Lookup):
-            return argument
+            return rebuilt(argument, [self._materialise(part, result_shape) for part in argument])
         if isinstance(argument, int | float):
             return self.scalar(argument)
-        if isinstance(argument, Indexes):
-            counted = self.arange(argument.start, argument.start + argument.length)
-            argument = counted.reshape((argument.length,) + (1,) * (-argument.axis - 1))
-        shapes.append(argument.shape)
-        return argument
+        if not isinstance(argument, Indexes):
+            return argument
+        if 0 in result_shape:  # An empty result may have an axis too long to count along.
+            return self.arange(0, 0).reshape(result_shape)
+        return self.arange(argument.start, argument.start + argument.length).reshape(argument.shape)
 
     def _room_for(self, value: Array, shape: tuple[int, ...]) -> Array:
         if value is None:
@@ -281,6 +282,17 @@ def elementwise(function: Callable[Concatenate[Math, P], R]) -> Callable[Concate
 def rebuilt(like: tuple[Any, ...], parts: Sequence[Any]) -> tuple[Any, ...]:
     """A tuple of the same class, named or not, with other contents."""
     return tuple.__new__(type(like), parts)
+
+
+def _shapes(arguments: tuple[Any, ...]) -> list[tuple[int, ...]]:
+    """The shapes of those arguments of an elementwise function that are broadcast."""
+    shapes = []
+    for argument in arguments:
+        if isinstance(argument, tuple):
+            shapes += _shapes(argument)
+        elif not isinstance(argument, int | float | Lookup | None):
+            shapes.append(argument.shape)
+    return shapes
 
 
 def _listed(found: Any) -> tuple[Any, ...]:

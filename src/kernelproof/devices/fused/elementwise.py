@@ -84,7 +84,7 @@ def _describe(
         elif kind is Indexes:
             signature.append(argument.axis)
             words += (argument.start, argument.length)
-            shapes.append((argument.length,) + (1,) * (-argument.axis - 1))
+            shapes.append(argument.shape)
         elif kind is Lookup:
             signature += (Lookup, argument.table.dtype)
             words.append(argument.table.data_ptr())
