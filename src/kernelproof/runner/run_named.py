@@ -37,7 +37,8 @@ def run_named(suites: Suites, request: Request, *, chooses_workers: bool) -> Exi
             return run_suites([first, *others], request)
     # The first standby has the threads and variables of a lone worker, so all of them start anew.
     request = replace(request, sharing=replace(request.sharing, workers=workers, pin=False))
-    with closing(_start_standbys(suites, request)) as first.standbys:
+    # Each of these workers has a second CPU and memory to spare, on which its successor can start.
+    with closing(_start_standbys(suites, request, refills=True)) as first.standbys:
         return run_suites([first, *others], request)
 
 
@@ -46,9 +47,9 @@ def most_workers_on_a_gpu(sharing: Sharing, description: Mapping[str, Any]) -> i
     return min(int(description["most_workers"]), usable_cpus() // (2 * sharing.runners), _MOST_WORKERS)
 
 
-def _start_standbys(suites: Suites, request: Request) -> Standbys:
+def _start_standbys(suites: Suites, request: Request, *, refills: bool = False) -> Standbys:
     choice = Choice(next(iter(suites.backends), None), suites.device, suites.arrays)
-    return Standbys(choice, worker_environments(request.sharing, request.setting.for_workers()))
+    return Standbys(choice, worker_environments(request.sharing, request.setting.for_workers()), refills=refills)
 
 
 def _may_share_a_gpu(suites: Suites, request: Request) -> bool:

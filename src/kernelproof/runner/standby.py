@@ -52,36 +52,46 @@ class CasesWorker(ChannelSession):
 
 
 class Standbys:
-    """One waiting worker for each slot of a run. All of them open the same backend."""
+    """One waiting worker for each slot of a run. All of them open the same backend.
 
-    def __init__(self, choice: Choice, environments: Sequence[Mapping[str, str]]) -> None:
-        self._environments = environments
-        self._claimed: set[int] = set()
+    With `refills`, a new worker starts as soon as one is taken. It is then ready when its slot needs another process,
+    which is after a crash, and for each group of cases that the rules set apart.
+    """
+
+    def __init__(self, choice: Choice, environments: Sequence[Mapping[str, str]], *, refills: bool = False) -> None:
+        self._choice, self._refills = choice, refills
+        self._waiting: dict[CasesWorker, Mapping[str, str]] = {}
         with disk_errors():
             self._folder = tempfile.TemporaryDirectory(prefix="kp-", ignore_cleanup_errors=True)
-        slots = [Slot(environment, Path(self._folder.name)) for environment in environments]
-        self._workers = [CasesWorker(choice, launch) for slot in slots if (launch := slot.take())]
-
-    @property
-    def first(self) -> CasesWorker:
-        return self._workers[0]
+        for environment in environments:
+            self._start(environment)
+        self.first = next(iter(self._waiting))
 
     def keep(self, count: int) -> None:
         """Stop all workers but so many."""
-        while len(self._workers) > max(count, 1):
-            self._workers.pop().close()
+        while len(self._waiting) > max(count, 1):
+            worker, _ = self._waiting.popitem()
+            worker.close()
 
     def claim(self, launch: Launch) -> CasesWorker | None:
-        """Take the waiting worker that has this launch's environment, if there is one."""
-        for number, (worker, environment) in enumerate(zip(self._workers, self._environments, strict=False)):
+        """Take the worker that has waited longest of those with this launch's environment, if there is one."""
+        for worker, environment in list(self._waiting.items()):
             is_fitting = {**environment, "TMPDIR": ""} == {**launch.environment, "TMPDIR": ""}
-            if is_fitting and number not in self._claimed and worker.child.poll() is None:
-                self._claimed.add(number)
+            if is_fitting and worker.child.poll() is None:
+                if self._refills:
+                    self._start(environment)
+                del self._waiting[worker]
                 return worker
         return None
 
     def close(self) -> None:
-        for number, worker in enumerate(self._workers):
-            if number not in self._claimed:
-                worker.close()
+        for worker in self._waiting:  # A process takes a while to give up its GPU, so all of them do that at once.
+            worker.child.kill()
+        for worker in self._waiting:
+            worker.close()
         self._folder.cleanup()
+
+    def _start(self, environment: Mapping[str, str]) -> None:
+        launch = Slot(environment, Path(self._folder.name)).take()
+        assert launch is not None  # Only a slot that takes the GPU's lock can be refused.
+        self._waiting[CasesWorker(self._choice, launch)] = environment
