@@ -23,6 +23,9 @@ expect:
   - when: {<<: *cpu, op: batch_norm, dtype: f16, params: f16, backward: [1, x]}
     xfail: batch_norm's gradient overflows on large inputs
     symptom: overflow
+  - when: {<<: *cpu, op: batch_norm, dtype: f16, backward: [1, x], id: "*view_x=*"}
+    xfail: the same with f32 parameters, if the input is not contiguous
+    symptom: overflow
   - when: {<<: *cpu, op: batch_norm, n: 1, id: "*_grad=*"}
     xfail: batch_norm misreads a gradient whose axes of length 1 make its layout ambiguous
     symptom: wrong values in the exact pass
@@ -31,9 +34,12 @@ expect:
     symptom: [wrong values in the exact pass, intermittent, NaN]
   - when: {<<: *cpu, op: conv, dtype: [f16, bf16], backward: [1, w], n: ">4096"}
     xfail: the weight's gradient is added up over the batch in the input's type
-    symptom: wrong values
+    symptom: [wrong values, the results are too high, the results are too low]
   - when: {<<: *cpu, op: attention, dtype: [f16, bf16], heads: ">256", id: "*kv_heads=*backward=*"}
     xfail: flash attention adds up dK and dV over grouped heads in the input's type
+    symptom: "(flash): wrong values in the exact pass"
+  - when: {<<: *cpu, op: attention, dtype: [f16, bf16], len: ">8192", id: "*backward=*"}
+    xfail: flash attention adds up dK and dV over blocks of queries in the input's type
     symptom: "(flash): wrong values in the exact pass"
   - when: {<<: *cpu, op: [layer_norm, group_norm, batch_norm], dtype: f16, eps: "<1e-9"}
     xfail: a norm of constant values, or its gradient, is NaN in f16 if eps is tiny
@@ -53,9 +59,12 @@ expect:
   - when: {<<: *cpu, op: matmul, dtype: i8, id: "*=broadcast_*"}
     xfail: _int_mm writes nothing if an operand is broadcast
     symptom: never written
+  - when: {<<: *cpu, op: matmul, dtype: i8, out: [f32, f16, bf16], id: "*=broadcast_*"}
+    xfail: the same for a broadcast, seen through an epilogue
+    symptom: [wrong values in the exact pass, intermittent]
   - when: {<<: *cpu, op: matmul, dtype: bf16, dtype_b: i8, k: "%16!=0"}
     xfail: _weight_int8pack_mm reads past each row unless k is a multiple of 16
-    symptom: [SIGSEGV, wrong values, NaN, intermittent]
+    symptom: [SIGSEGV, wrong values, NaN, intermittent, memory around an input is read]
   - when: {<<: *cpu, op: matmul, act: gelu}
     xfail: GELU gives Inf above half the largest f32
     symptom: overflow
