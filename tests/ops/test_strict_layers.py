@@ -1,5 +1,6 @@
 """Faults that norms, convolutions and grouped matmuls have in common: casts, narrow ranges, Inf and wrong indexes."""
 
+import functools
 import itertools
 
 import numpy as np
@@ -227,3 +228,30 @@ def test_a_chunk_of_positions_that_a_gradient_loses_shows_in_a_few_bf16_outputs(
             return grad
 
         assert fails(altered(problem, inputs={"grad": without_chunk}), problem), start
+
+
+@pytest.mark.parametrize(
+    "line",
+    [
+        "conv:n=4,c=3,k=5,size=9x8,filter=3",
+        "conv:n=4,c=3,k=5,size=9x8,filter=3,dtype=bf16,backward=x",
+        "matmul:m=9,n=32,k=128,dtype=bf16,dtype_b=u4,scale_b=1x64,zeros_b=1",
+        "matmul:m=9,n=32,k=128,dtype=f16,dtype_b=i8,scale_b=row",
+    ],
+)
+def test_where_an_inf_may_turn_into_nan_it_must_still_not_change_its_sign(line):
+    problem = parse_problem(line)
+    right = problem.op.numpy_kernel(problem)
+
+    def replacing_inf(by):
+        @functools.wraps(right)
+        def kernel(*operands, **keywords):
+            returned = right(*operands, **keywords)
+            out = keywords["out"] if returned is None else returned[0] if problem.backward else returned
+            out[...] = np.where(np.isinf(out), by(out), out)
+            return returned
+
+        return kernel
+
+    assert check(replacing_inf(lambda out: np.full_like(out, np.nan)), problem).passed
+    assert "in the special pass" in check(replacing_inf(np.negative), problem).reason

@@ -8,7 +8,7 @@ from typing import NamedTuple
 from kernelproof.numerics.arrays import Array, Arrays, Indexes, Math, elementwise
 from kernelproof.numerics.dot_products import Terms, estimate_dot_products
 from kernelproof.numerics.index_maps import nested_map
-from kernelproof.numerics.intervals import ANY_NON_FINITE, Estimate
+from kernelproof.numerics.intervals import OR_NAN, Estimate
 from kernelproof.ops.base import GRAD, Pass
 from kernelproof.ops.cancelling import pairs_needed, signed_for_a_sum
 from kernelproof.ops.conv.calls import (
@@ -155,7 +155,7 @@ class _SmallConv:
         if "bias" in problem.differentiated:
             dbias = self._estimate(xp.sum(grad * weights(out.positions), (2, 3)), *self._summed(out.positions))
             # The copies of an Inf have both signs, so their sum may be NaN.
-            dbias = dbias._replace(bound=xp.where(abs(dbias.reference) == math.inf, ANY_NON_FINITE, dbias.bound))
+            dbias = dbias._replace(bound=xp.where(abs(dbias.reference) == math.inf, OR_NAN, dbias.bound))
             sample.expect("dbias", rearranged(dbias, lambda table: table.reshape(-1)), k=out.channels)
 
     def _slide(self, image: Array, w: Array, *, to_wide: bool, bias: Array | None = None) -> tuple[Estimate, Positions]:
@@ -262,4 +262,4 @@ def _with_spreading(xp: Math, estimate: Estimate, image: Array, non_finite_image
     """A transform turns an Inf into NaN, and spreads a NaN over its tile or its image."""
     reference, bound, undefined = estimate
     is_tainted = (image < non_finite_images) & xp.isfinite(reference)
-    return Estimate(reference, xp.where(abs(reference) == math.inf, ANY_NON_FINITE, bound), undefined | is_tainted)
+    return Estimate(reference, xp.where(abs(reference) == math.inf, OR_NAN, bound), undefined | is_tainted)

@@ -13,7 +13,7 @@ from kernelproof.numerics import random
 from kernelproof.numerics.arrays import Array, Arrays, Indexes, Lookup, Math, elementwise
 from kernelproof.numerics.dot_products import Arithmetic, Terms, estimate_dot_products, moments
 from kernelproof.numerics.formats import F16, F32, Format
-from kernelproof.numerics.intervals import Estimate
+from kernelproof.numerics.intervals import ANY_NON_FINITE, OR_NAN, Estimate
 from kernelproof.numerics.rounding import power_of_two
 from kernelproof.ops.base import Pass
 from kernelproof.ops.sample import NO_SPECIAL_VALUES, LeftOut, Sample, Sampling, scaled, usual_samples
@@ -102,9 +102,19 @@ def _build(problem: WeightOnlyMatmul, sample: Sample) -> None:
     if zeros is not None:
         sample.input("zeros_b", zeros, n=columns.map)
         weights = weights._replace(zeros=Lookup(zeros))
-    # A kernel that takes the zero points' part from the sum afterwards subtracts one Inf from another.
-    any_non_finite = distribution == INF
-    sample.expect("out", _solve(problem, sample, a, weights), None, any_non_finite, m=rows.map, n=columns.map)
+    estimate = _solve(problem, sample, a, weights)
+    if distribution == INF:
+        estimate = estimate._replace(bound=_bound_beside_inf(xp, estimate.reference, estimate.bound))
+    sample.expect("out", estimate, m=rows.map, n=columns.map)
+
+
+@elementwise
+def _bound_beside_inf(xp: Math, reference: Array, bound: Array) -> Array:
+    """Allow for a kernel that takes the zero points' part from the sum afterwards, and so gets Inf - Inf.
+
+    The reference is NaN where the Inf meets a weight of zero. A kernel's rounding may leave that weight near zero.
+    """
+    return xp.where(xp.isnan(reference), ANY_NON_FINITE, xp.where(xp.isfinite(reference), bound, OR_NAN))
 
 
 def _scale_range(problem: WeightOnlyMatmul, sample: Sample, *, stays_small: bool) -> _ScaleRange:
