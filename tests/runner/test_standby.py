@@ -1,6 +1,8 @@
 """Workers that load their backend before they have a batch."""
 
+import errno
 import os
+import subprocess
 from contextlib import ExitStack, closing
 
 import psutil
@@ -36,3 +38,21 @@ def test_refilled_standbys_serve_a_slot_again_and_again_and_leave_no_process_beh
         processes = set(psutil.Process().children()) - others
         assert sorted(process.environ()["KERNELPROOF_WORKER"] for process in processes) == list("01111")
     assert not any(process.is_running() for process in processes)
+
+
+def test_a_reserve_that_has_died_is_replaced(launches):
+    with standbys_for(launches[:1], refills=True) as standbys:
+        standbys.first.child.close()
+        assert standbys.claim(launches[0]) is None
+        with closing(standbys.claim(launches[0])) as worker:
+            assert worker.description("numpy", 60)["opened"][0] == "numpy"
+
+
+def test_a_worker_is_handed_over_although_its_successor_cannot_start(launches, monkeypatch):
+    def refuse(*arguments, **keywords):
+        raise BlockingIOError(errno.EAGAIN, "Resource temporarily unavailable")
+
+    with standbys_for(launches[:1], refills=True) as standbys:
+        monkeypatch.setattr(subprocess, "Popen", refuse)
+        with closing(standbys.claim(launches[0])) as worker:
+            assert worker is standbys.first

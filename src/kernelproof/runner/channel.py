@@ -40,8 +40,10 @@ class ChannelSession(Session):
         self._unread = b""
         self._announced_cause = ""  # What the worker has said that a bad address would mean at this point.
         self._variant = ""  # The name of the one that the running check has gone on to.
-        with theirs:
+        with theirs, contextlib.ExitStack() as on_error:
+            on_error.enter_context(self._socket)
             self.child = spawn(theirs.fileno())
+            on_error.pop_all()
 
     def events(self, *, last: bool) -> list[Event]:
         data = read_available(self._socket.fileno())

@@ -4,6 +4,7 @@ import json
 import sys
 import tempfile
 from collections.abc import Mapping, Sequence
+from contextlib import suppress
 from pathlib import Path
 from typing import Any, NamedTuple
 
@@ -65,7 +66,7 @@ class Standbys:
             self._folder = tempfile.TemporaryDirectory(prefix="kp-", ignore_cleanup_errors=True)
         for environment in environments:
             self._start(environment)
-        self.first = next(iter(self._waiting))
+        self.first = next(iter(self._waiting))  # Its description stays at hand after it has been claimed.
 
     def keep(self, count: int) -> None:
         """Stop all workers but so many."""
@@ -74,15 +75,19 @@ class Standbys:
             worker.close()
 
     def claim(self, launch: Launch) -> CasesWorker | None:
-        """Take the worker that has waited longest of those with this launch's environment, if there is one."""
-        for worker, environment in list(self._waiting.items()):
-            is_fitting = {**environment, "TMPDIR": ""} == {**launch.environment, "TMPDIR": ""}
-            if is_fitting and worker.child.poll() is None:
-                if self._refills:
-                    self._start(environment)
-                del self._waiting[worker]
-                return worker
-        return None
+        """Take the waiting worker that has this launch's environment, if there is one and it is alive."""
+        wanted = {**launch.environment, "TMPDIR": ""}
+        worker = next((each for each, its in self._waiting.items() if {**its, "TMPDIR": ""} == wanted), None)
+        if worker is None:
+            return None
+        environment = self._waiting.pop(worker)
+        if self._refills:
+            with suppress(SetupError):  # The run can do without a reserve.
+                self._start(environment)
+        if worker.child.poll() is not None:
+            worker.close()
+            return None
+        return worker
 
     def close(self) -> None:
         for worker in self._waiting:  # A process takes a while to give up its GPU, so all of them do that at once.
