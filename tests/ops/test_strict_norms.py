@@ -198,6 +198,23 @@ def test_a_long_sum_may_add_one_term_at_a_time_but_not_lose_one(keys):
     assert fails(lambda x, eps: kernel(x, eps, lost=1), problem)
 
 
+def test_a_long_f64_sum_may_scale_each_square_before_it_adds_it():
+    def kernel(x, eps):
+        return x / np.sqrt(np.cumsum(x * x / x.shape[1], 1)[:, -1:] + eps)
+
+    assert check(kernel, "rms_norm:rows=8,cols=12288,dtype=f64,weight=0").passed
+
+
+@pytest.mark.slow
+def test_a_row_that_takes_another_rows_mean_is_caught_although_whole_means_are_few():
+    def kernel(x, eps):
+        mean, variance = x.mean(1, keepdims=True, dtype="f8"), x.var(1, keepdims=True, dtype="f8")
+        mean[28] = mean[55]  # Only the last of the usual calls gives these two rows different codes.
+        return ((x - mean) / np.sqrt(variance + eps)).astype(x.dtype)
+
+    assert check(kernel, "layer_norm:rows=81,cols=44000,weight=0", seed=0).wrong
+
+
 @pytest.mark.parametrize(
     "line", ["group_norm:n=0,c=1536,size=868940x64000,groups=3", "layer_norm:rows=0,cols=10000000000000,weight=0"]
 )

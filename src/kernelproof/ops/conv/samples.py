@@ -259,7 +259,7 @@ def _widened(xp: Math, bound: Array, share: Array, nearby_squares: Array) -> Arr
 
 @elementwise
 def _with_spreading(xp: Math, estimate: Estimate, image: Array, non_finite_images: Array) -> Estimate:
-    """A transform turns an Inf into NaN, and spreads a NaN over its tile or its image."""
+    """A transform may turn an Inf into NaN, though not into the other Inf, and spreads a NaN over its image."""
     reference, bound, undefined = estimate
     is_tainted = (image < non_finite_images) & xp.isfinite(reference)
     return Estimate(reference, xp.where(abs(reference) == math.inf, OR_NAN, bound), undefined | is_tainted)

@@ -7,6 +7,7 @@ from typing import NamedTuple
 from kernelproof.numerics.arrays import Array, Arrays, Math, elementwise
 from kernelproof.numerics.bounds import MOST_SPLITS, Summation, plain_sum_error
 from kernelproof.numerics.dot_products import default_accumulator
+from kernelproof.numerics.formats import F64
 from kernelproof.numerics.intervals import ANY_NON_FINITE, Estimate
 from kernelproof.ops.norm.problem import RUNNING, Norm
 
@@ -44,21 +45,26 @@ def relative_error(problem: Norm) -> float:
     return float(errors.unit + errors.rounding + 4 * problem.partials.roundoff)
 
 
-def _errors_of(problem: Norm) -> _Errors:
+def _errors_of(problem: Norm, *, has_few_values: bool = False) -> _Errors:
     working, shape = default_accumulator(problem.partials), problem.shape
     terms = 0 if shape.given_statistics else shape.per_statistic
     unit = 4 * working.roundoff * math.sqrt(16 + terms)
+    if has_few_values and working is F64:
+        # Equal terms round the same way each time that they are added, so sigma's error may reach its worst case.
+        unit += working.roundoff * terms / 4
     return _Errors(unit, float(problem.centred), 0.0 if problem.partials is working else 3 * problem.partials.roundoff)
 
 
 class Normalised:
     """The values (x - mean) / sigma, with their error, and all that follows from them."""
 
-    def __init__(self, xp: Arrays, problem: Norm, x: Array, given: Statistics | None, eps: float) -> None:
+    def __init__(
+        self, xp: Arrays, problem: Norm, x: Array, given: Statistics | None, eps: float, *, has_few_values: bool
+    ) -> None:
         self._xp, self._x, self._centred, self._is_given = xp, x, problem.centred, given is not None
         self._working, self._partials = default_accumulator(problem.partials), problem.partials
         self._count = float(problem.shape.per_statistic)
-        self._errors = _errors_of(problem)
+        self._errors = _errors_of(problem, has_few_values=has_few_values)
         self._unit = self._errors.unit
         if given is None:
             total = xp.sum(x, _STATISTIC) if problem.centred else 0.0

@@ -30,7 +30,7 @@ from kernelproof.ops.sample import (
 _BUDGET = 1 << 17  # Elements of the small problem, unless the fewest codes have more.
 _FEWEST_CODES, _MOST_CODES = 3, 64
 _ANY_SIGN = -1.0
-_LONGEST_UNBALANCED = 256  # In a statistic so short, sigma is within its bound even if every term rounds the same way.
+_LONGEST_UNBALANCED = 256  # Up to this n, sigma's worst error of u·n/4 is within the usual 4·u·sqrt(n + 16).
 LARGE_MEAN, ODD_SCALES = "a large mean", "constant, tiny and large values"
 NAN, INF, NAN_AND_INF = "NaN", "Inf", "NaN and Inf"
 ALL_AT_ONCE = f"{ODD_SCALES}, {NAN_AND_INF}"
@@ -96,10 +96,17 @@ def samples(problem: Norm, xp: Arrays, sampling: Sampling) -> Iterator[Sample | 
         distributions + [DOMINANT] * plan.segments.calls,
         build,
         expanded=[(shape.rows, plan.row_codes), (shape.groups, plan.group_codes)],
-        exact_codes_differ=shape.groups == 1 and shape.per_statistic > CHUNK,  # A group has few parameters.
+        # A group has few parameters, and there are few whole means.
+        exact_codes_differ=shape.groups == 1 and shape.per_statistic > CHUNK and not _needs_whole_means(problem),
         special_codes_differ=[DOMINANT],
     )
     yield from extreme_samples(problem, xp, sampling, range_ends.extreme_calls(problem), build)
+
+
+def _needs_whole_means(problem: Norm) -> bool:
+    """Whether the exact pass would otherwise have a long sum of a few fractions, whose roundings do not cancel."""
+    shape = problem.shape
+    return problem.centred and not shape.given_statistics and shape.per_statistic > _LONGEST_UNBALANCED
 
 
 def _build(problem: Norm, plan: _Plan, sample: Sample) -> None:
@@ -136,7 +143,7 @@ class _SmallNorm:
         running = self._running_statistics() if shape.given_statistics or shape.momentum is not None else None
         eps = range_ends.eps_beside(problem, self._distribution)
         given = running if shape.given_statistics else None
-        normalised = Normalised(self._xp, problem, x, given, eps)
+        normalised = Normalised(self._xp, problem, x, given, eps, has_few_values=self._sample.call.kind is Pass.EXACT)
         if problem.backward:
             self._build_backward(normalised, weight)
             return
@@ -165,8 +172,7 @@ class _SmallNorm:
     def _draw_x(self) -> Array:
         xp, call, fmt, grid = self._xp, self._sample.call, self._problem.dtype, self._new_grid()
         if call.kind is Pass.EXACT:
-            length = self._shape.per_statistic
-            return values.whole_x(xp, grid, length, is_balanced=length > _LONGEST_UNBALANCED)
+            return values.whole_x(xp, grid, self._shape.per_statistic, is_balanced=_needs_whole_means(self._problem))
         if call.distribution == LARGE_MEAN:
             return values.x_with_large_means(xp, grid, fmt=fmt)
         if call.distribution == DOMINANT:

@@ -45,7 +45,7 @@ def whole_x(xp: Math, grid: Grid, length: Array, *, is_balanced: bool) -> Array:
     """Small integers, with one of a few means and spreads for each statistic.
 
     A balanced statistic's second half is its first half, reversed and negated about the mean. So the mean is whole, and
-    the squared deviations add up exactly. Otherwise they are a few fractions, which round the same way again and again.
+    so are the squared deviations.
     """
     opposite = length - 1 - grid.element
     element = xp.minimum(grid.element, opposite) if is_balanced else grid.element

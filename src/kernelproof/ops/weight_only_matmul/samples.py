@@ -112,7 +112,8 @@ def _build(problem: WeightOnlyMatmul, sample: Sample) -> None:
 def _bound_beside_inf(xp: Math, reference: Array, bound: Array) -> Array:
     """Allow for a kernel that takes the zero points' part from the sum afterwards, and so gets Inf - Inf.
 
-    The reference is NaN where the Inf meets a weight of zero. A kernel's rounding may leave that weight near zero.
+    The reference is NaN where the Inf meets a weight of zero. A kernel's rounding may make that weight a tiny
+    number of either sign, so either Inf will do there too.
     """
     return xp.where(xp.isnan(reference), ANY_NON_FINITE, xp.where(xp.isfinite(reference), bound, OR_NAN))
 
