@@ -14,7 +14,7 @@ from kernelproof.ops import parse_problem
 from kernelproof.plan.search.space import spaces_of
 from kernelproof.results.journal import read_run
 from kernelproof.results.outcome import Outcome
-from kernelproof.runner.fuzz.named import Named
+from kernelproof.runner.fuzz.named import Named, fixed_keys
 
 KERNELS = """
 import os, time
@@ -308,6 +308,24 @@ def test_a_defined_problem_is_searched(cli, tmp_path):
         columns = int(result.id.partition("cols=")[2].partition(",")[0])
         if result.outcome is not Outcome.SKIPPED:
             assert (result.outcome is Outcome.FAILED) == bool(columns > 8 and columns % 8), result.id
+
+
+@pytest.mark.torch
+def test_a_search_of_a_defined_problem_passes_with_a_correct_kernel(cli, tmp_path):
+    (tmp_path / "k.py").write_text(DEFINED)
+    done = fuzz(cli, "reference", "--count", 3, "--memory", 16, name="k.py:scaled:dtype=f32")
+    assert (done.returncode, "3 passed" in done.stdout) == (0, True), done.stdout
+
+
+@pytest.mark.torch
+def test_a_defined_problem_keeps_its_fixed_keys_and_stands_for_no_other_operation(tmp_path):
+    file = tmp_path / "k.py"
+    file.write_text(DEFINED + "matmul = kernelproof.define(torch.neg, inputs={'x': 'f32[rows]'}, sizes={'rows': 8})")
+    named = [Named(text, spaces_of([text])) for text in (f"{file}:scaled:rows=3", f"{file}:matmul", "matmul")]
+    scaled, negated = parse_problem(f"{file}:scaled:rows=3,cols=5"), parse_problem(f"{file}:matmul:rows=3")
+    assert fixed_keys(named, scaled) == ("rows",)
+    assert [each.is_checked_by(scaled) for each in named] == [True, False, False]
+    assert [each.is_checked_by(negated) for each in named] == [False, True, False]
 
 
 @pytest.mark.parametrize(

@@ -24,7 +24,9 @@ class Named:
 
     def has(self, problem: Problem) -> bool:
         """Whether a problem is of this operation and has the fixed values, even if its id leaves them out."""
-        if problem.name != self.spaces[0].op.name:
+        op = self.spaces[0].op
+        # Each defined problem is an operation of its own, whereas a key may select another built-in one of this name.
+        if problem.op is not op and (op.has_torch_reference or problem.op.name != op.name):
             return False
         try:
             return problem.from_fields(problem.fields() | self.fixed) == problem
