@@ -112,7 +112,7 @@ def test_our_triton_matmul_passes_with_every_config(cli):
         "matmul:m=3,n=32,k=80,dtype=f8e4m3,out=f16,scale=row,bias=f16,act=relu",
         f"{SMALL},beta=1.3,c=inplace",
     ]
-    assert cli("run", *cases, "--backend", "triton").stdout.startswith("3 passed")
+    assert cli("run", *cases, "--backend", "triton").stdout.splitlines()[-1].startswith("3 passed in")
 
 
 @pytest.mark.gpu
