@@ -26,6 +26,7 @@ def outcome_of(problem):
     ("good_calls", "message", "outcome"),
     [
         (0, "mat2 must be col_major", "unsupported"),
+        (0, "scaled_gemm doesn't support fast accum with 128x128 blockwise scaling", "unsupported"),
         (1, "mat2 must be col_major", "failed"),
         (1, "No available kernel", "failed"),
         (0, "HIP error: operation not supported", "failed"),

@@ -26,7 +26,7 @@ _NO_KERNEL = re.compile(
 # What a function that takes few layouts and types says of the others.
 _BAD_ARGUMENT = re.compile(
     r"must be|must have|should be|only supported|not supported|only support|requires|Invalid scaling|[Ee]xpected"
-    r"|Only .* (is|are) supported|Invalid strides"
+    r"|Only .* (is|are) supported|Invalid strides|does(n't| not) support"
 )
 # What a runtime, a library or one of torch's own assertions reports is a fault, whatever words it uses.
 _FAULT = re.compile(
