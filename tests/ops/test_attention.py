@@ -48,6 +48,20 @@ def test_every_usual_design_passes(keys):
         assert (verdict := verdict_of(keys, design, seed)), (name, str(verdict))
 
 
+@pytest.mark.parametrize("keys", ["len=360,kv_len=6657,dim=1,causal=end", "len=8,kv_len=32768,dim=4,v_dim=32"])
+@pytest.mark.slow
+def test_many_equal_keys_may_round_their_slopes_alike_but_dq_may_not_lose_a_tile_of_them(keys):
+    problem = parse_problem(f"attention:{keys},dtype=bf16,backward=q")
+    right = online_kernel.kernel(problem, Design(block=4096))
+    assert [seed for seed in range(3) if not check(right, problem, seed=seed).passed] == []
+
+    def losing_a_tile(q, k, v, grad, scale, causal):
+        k, v = (np.delete(each, np.s_[2048:2112], 2) for each in (k, v))
+        return right(q, k, v, scale, causal, grad=grad)
+
+    assert check(losing_a_tile, problem).wrong
+
+
 def test_the_gradients_of_a_large_group_of_heads_may_be_added_one_by_one():
     def kernel(q, k, v, grad, scale):
         each = np.repeat(grad.sum(-2, keepdims=True), v.shape[-2], -2)  # One key takes all the weight.

@@ -124,7 +124,7 @@ class Softmax:
     def output(self, v: Array, weights: Weights, steps: Steps) -> Estimate:
         return self._output(v, weights, steps)[0]
 
-    def gradients(self, v: Array, grad: Array, names: tuple[str, ...]) -> dict[str, Estimate]:
+    def gradients(self, v: Array, grad: Array, names: tuple[str, ...], kind: Weights) -> dict[str, Estimate]:
         """dq is for a positive sign of the output's gradient. The others are for one query head each.
 
         With dP = grad·Vᵀ and its mean under the weights, dS = p·(dP - mean); then dq = dS·K, dk = dSᵀ·Q and
@@ -158,6 +158,9 @@ class Softmax:
             variance = rows.over_keys(squares * dp_variance, k * k)
             variance += 2 * (row_relative * mean) ** 2 * rows.over_keys(squares, k * k)
             bound = abs(scale) * (SIGMAS * xp.sqrt(variance) * inverse + mean_error * abs(mean_key))
+            if kind is Weights.EQUAL or v.shape[-1] == 1:
+                # dP has few bits and the keys may be equal, so the roundings of dS may all lean the same way.
+                bound += abs(scale) * precision.operand * xp.sqrt(rows.over_keys(weights * dp * dp, k * k) * inverse)
             floor = rows.by_row(lost_from_slopes) * xp.sqrt(xp.sum(k * k, -2))
             found["q"] = Estimate(value, bound + 2 * row_relative * abs(value) + floor)
 

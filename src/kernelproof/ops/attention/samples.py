@@ -130,7 +130,7 @@ def _solve(problem: Attention, sample: Sample, rows: Rows, tables: _Tables) -> d
         q, k, v, grad, mask, is_level = (table if table is None or is_whole else table[heads] for table in flattened)
         softmax = Softmax(xp, q, k, mask, problem.scale, rows, precision, is_level)
         if problem.backward:
-            parts.append(softmax.gradients(v, grad, problem.differentiated))
+            parts.append(softmax.gradients(v, grad, problem.differentiated, _weights_of(sample)))
         else:
             parts.append({"out": softmax.output(v, _weights_of(sample), values.steps(problem, sample))})
 
