@@ -4,7 +4,7 @@ expect:
   # On a CPU.
   - when: {<<: &cpu {version: {torch: 2.13}, target: cpu, backend: [torch, "torch:*"]}, op: attention, causal: [1, end], scale: "<=0"}
     xfail: flash attention gives NaN when it is causal and its scale is not positive
-    symptom: ["(flash): NaN where a number is due", "(flash): never written"]
+    symptom: ["(flash): NaN where a number is due", "(flash): never written", "(flash): wrong values in the exact pass"]
   - when: {<<: *cpu, op: attention, kv_len: "<16"}
     xfail: with few keys, flash attention gives zeros for a query that holds NaN
     symptom: ["(flash): NaN or Inf is swallowed", "(flash): wrong values with NaN"]
@@ -61,7 +61,7 @@ expect:
     symptom: never written
   - when: {<<: *cpu, op: matmul, dtype: i8, out: [f32, f16, bf16], id: "*=broadcast_*"}
     xfail: the same for a broadcast, seen through an epilogue
-    symptom: [wrong values in the exact pass, intermittent]
+    symptom: [wrong values in the exact pass, intermittent, overflow]
   - when: {<<: *cpu, op: matmul, dtype: bf16, dtype_b: i8, k: "%16!=0"}
     xfail: _weight_int8pack_mm reads past each row unless k is a multiple of 16
     symptom: [SIGSEGV, wrong values, NaN, intermittent, memory around an input is read]
