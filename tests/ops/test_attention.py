@@ -59,7 +59,21 @@ def test_many_equal_keys_may_round_their_slopes_alike_but_dq_may_not_lose_a_tile
         k, v = (np.delete(each, np.s_[2048:2112], 2) for each in (k, v))
         return right(q, k, v, scale, causal, grad=grad)
 
+    def with_a_tile_in_the_last_product_times(factor):
+        def kernel(q, k, v, grad, scale, causal):
+            queries, keys, values, g = (each.astype("f8") for each in (q, k, v, grad))
+            logits = numpy_kernel.masked(queries @ keys.swapaxes(2, 3) * scale, None, causal)
+            weights, dp = np.exp(logits - logits.max(-1, keepdims=True)), g @ values.swapaxes(2, 3)
+            weights /= weights.sum(-1, keepdims=True)
+            slopes = weights * (dp - (weights * dp).sum(-1, keepdims=True))
+            slopes[..., 2048:2112] *= factor
+            return (slopes @ keys * scale).astype(q.dtype)
+
+        return kernel
+
     assert check(losing_a_tile, problem).wrong
+    assert check(with_a_tile_in_the_last_product_times(1), problem).passed
+    assert check(with_a_tile_in_the_last_product_times(0), problem).wrong
 
 
 def test_the_gradients_of_a_large_group_of_heads_may_be_added_one_by_one():

@@ -187,15 +187,22 @@ def test_a_biass_gradient_may_be_a_mean_multiplied_back():
 
 
 @pytest.mark.slow
-@pytest.mark.parametrize("keys", ["rows=3,cols=262144,dtype=f64", "rows=64,cols=5120", "rows=16,cols=60001"])
-def test_a_long_sum_may_add_one_term_at_a_time_but_not_lose_one(keys):
+@pytest.mark.parametrize(
+    ("keys", "caught_in"),
+    [
+        ("rows=3,cols=262144,dtype=f64", "exact pass"),
+        ("rows=64,cols=5120", "exact pass"),
+        ("rows=16,cols=60001", "dominant elements"),
+    ],
+)
+def test_a_long_sum_may_add_one_term_at_a_time_but_not_lose_one(keys, caught_in):
     def kernel(x, eps, lost=0):
         deviations = x - np.cumsum(x, 1)[:, -1:] / x.shape[1]
         return deviations / np.sqrt(np.cumsum(deviations[:, lost:] ** 2, 1)[:, -1:] / x.shape[1] + eps)
 
-    problem = parse_problem(f"layer_norm:{keys},weight=0")
+    problem = f"layer_norm:{keys},weight=0"
     assert [seed for seed in range(8) if not check(kernel, problem, seed=seed).passed] == []
-    assert fails(lambda x, eps: kernel(x, eps, lost=1), problem)
+    assert caught_in in check(lambda x, eps: kernel(x, eps, lost=1), problem).reason
 
 
 def test_a_long_f64_sum_may_scale_each_square_before_it_adds_it():
