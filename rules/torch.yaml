@@ -23,7 +23,7 @@ expect:
   - when: {<<: *cpu, op: batch_norm, dtype: f16, params: f16, backward: [1, x]}
     xfail: batch_norm's gradient overflows on large inputs
     symptom: overflow
-  - when: {<<: *cpu, op: batch_norm, dtype: f16, backward: [1, x], id: "*view_x=*"}
+  - when: {<<: *cpu, op: batch_norm, dtype: f16, params: f32, backward: [1, x], id: "*view_x=*"}
     xfail: the same with f32 parameters, if the input is not contiguous
     symptom: overflow
   - when: {<<: *cpu, op: batch_norm, n: 1, id: "*_grad=*"}
@@ -59,7 +59,7 @@ expect:
   - when: {<<: *cpu, op: matmul, dtype: i8, id: "*=broadcast_*"}
     xfail: _int_mm writes nothing if an operand is broadcast
     symptom: never written
-  - when: {<<: *cpu, op: matmul, dtype: i8, out: [f32, f16, bf16], id: "*=broadcast_*"}
+  - when: {<<: *cpu, op: matmul, dtype: i8, out: [f32, f16, bf16], id: ["*view_a=broadcast_*", "*view_b=broadcast_*"]}
     xfail: the same for a broadcast, seen through an epilogue
     symptom: [wrong values in the exact pass, intermittent, overflow]
   - when: {<<: *cpu, op: matmul, dtype: bf16, dtype_b: i8, k: "%16!=0"}
