@@ -3,6 +3,7 @@
 import dataclasses
 import functools
 import random
+import sys
 
 import numpy as np
 import pytest
@@ -10,6 +11,7 @@ import pytest
 import kernelproof
 from kernelproof import check
 from kernelproof.devices.numpy_arrays import HOST
+from kernelproof.numerics.dot_products import MatrixUnits
 from kernelproof.ops import parse_problem
 from kernelproof.ops.attention import numpy_kernel, online_kernel
 from kernelproof.ops.attention.calls import axis_lengths, choose_codes, planned_samples
@@ -271,6 +273,24 @@ def test_an_inf_in_v_must_reach_the_output(keys):
     for wrong in (0, np.nan):
         design = Design(finishing=lambda out, wrong=wrong: np.where(np.isinf(out), wrong, out))
         assert "Inf" in verdict_of(keys, design).reason
+
+
+@pytest.mark.parametrize("keys", ["len=9,kv_len=40,dim=8,dtype=f32", "len=9,kv_len=40,dim=8,dtype=f32,window=30"])
+def test_matrix_units_may_turn_an_f32_inf_into_nan_but_not_the_reverse_nor_change_its_sign(keys, monkeypatch):
+    monkeypatch.setattr(sys.modules[check.__module__], "matrix_units", lambda target: MatrixUnits(truncate=True))
+    problem = parse_problem(f"attention:{keys}")
+    right = problem.op.numpy_kernel(problem)
+
+    def replacing(is_chosen, by):
+        def kernel(q, k, v, **given):
+            out = right(q, k, v, **given)
+            return np.where(is_chosen(out), by, out)
+
+        return functools.wraps(right)(kernel)
+
+    assert check(replacing(np.isinf, np.nan), problem).passed
+    assert "in the special pass" in check(replacing(np.isinf, -np.inf), problem).reason
+    assert "in the special pass" in check(replacing(np.isnan, np.inf), problem).reason
 
 
 @pytest.mark.parametrize("keys", ["len=9,dtype=bf16", "len=1,dtype=f16", "len=9,mask_axes=k,backward=1"])

@@ -237,6 +237,7 @@ def test_a_chunk_of_positions_that_a_gradient_loses_shows_in_a_few_bf16_outputs(
         "conv:n=4,c=3,k=5,size=9x8,filter=3,dtype=bf16,backward=x",
         "matmul:m=9,n=32,k=128,dtype=bf16,dtype_b=u4,scale_b=1x64,zeros_b=1",
         "matmul:m=9,n=32,k=128,dtype=f16,dtype_b=i8,scale_b=row",
+        "attention:batch=3,len=9,kv_len=40,dim=8,dtype=bf16,varlen=1",
     ],
 )
 def test_where_an_inf_may_turn_into_nan_it_must_still_not_change_its_sign(line):

@@ -8,7 +8,6 @@ from typing import NamedTuple
 from kernelproof.numerics.arrays import Array, Arrays
 from kernelproof.numerics.bounds import Summation, plain_sum_error
 from kernelproof.numerics.dot_products import default_accumulator
-from kernelproof.numerics.formats import F32
 from kernelproof.numerics.index_maps import nested_map
 from kernelproof.numerics.intervals import Estimate
 from kernelproof.ops.attention import extremes, range_ends, values
@@ -155,16 +154,12 @@ def _weights_of(sample: Sample) -> Weights:
 
 def _expect_output(problem: Attention, sample: Sample, maps: _Maps, out: Estimate) -> None:
     out = rearranged(out, _by_head)
-    any_non_finite = False
     if values.key_with_inf(problem, sample) is not None:
         out = values.with_inf(problem, sample, out, maps.kv_heads.codes)
-        # Matrix units split an f32 number into a head and a rest, and the rest of Inf is NaN.
-        any_non_finite = problem.dtype is F32 and sample.sampling.units.truncate
     sample.expect(
         "out",
         out,
         spread_of(problem, sample, "out", out),
-        any_non_finite,
         batch=maps.batches.map,
         head=maps.query_heads,
         position=maps.queries.map if problem.reach is None else None,

@@ -8,9 +8,9 @@ from typing import NamedTuple
 
 from kernelproof.numerics import random
 from kernelproof.numerics.arrays import Array, Indexes, Math, elementwise
-from kernelproof.numerics.formats import Format
+from kernelproof.numerics.formats import F32, Format
 from kernelproof.numerics.index_maps import Shuffle, shuffled
-from kernelproof.numerics.intervals import Estimate
+from kernelproof.numerics.intervals import OR_NAN, Estimate
 from kernelproof.ops.attention import exact_weights, extremes, last_keys, range_ends
 from kernelproof.ops.attention.calls import (
     EXTREME,
@@ -28,7 +28,7 @@ from kernelproof.ops.attention.extremes import QueriesAndKeys
 from kernelproof.ops.attention.problem import Attention
 from kernelproof.ops.attention.reference import Steps
 from kernelproof.ops.base import Pass
-from kernelproof.ops.sample import Sample
+from kernelproof.ops.sample import Sample, rearranged
 
 _EXACT_LOGIT = 32  # At least so much lies between a query's own group of keys and the others.
 _DENSE_ENDS = 32  # Keys at each end, whose values are never thinned.
@@ -147,8 +147,15 @@ def with_inf(problem: Attention, sample: Sample, out: Estimate, kv_heads: int) -
     batches, _, _, features = shape = out.reference.shape
     flat = (batches * kv_heads, -1, features)
     places, least_weight = (Indexes(flat[0], -3), Indexes(features)), problem.dtype.smallest_normal
-    reference, undefined = _infinite(sample.xp, out.reference.reshape(flat), *places, flat[0] - 1, least_weight)
-    return Estimate(reference.reshape(shape), out.bound, undefined.reshape(shape))
+    by_head = rearranged(out, lambda table: table.reshape(flat))
+    bound = OR_NAN if splits_inf(problem, sample) else 0.0
+    due = infinite_column(sample.xp, by_head, places, flat[0] - 1, least_weight, bound)
+    return rearranged(due, lambda table: table.reshape(shape))
+
+
+def splits_inf(problem: Attention, sample: Sample) -> bool:
+    """Matrix units split an f32 number into a head and a rest, and the rest of Inf is NaN."""
+    return problem.dtype is F32 and sample.sampling.units.truncate
 
 
 def _shows_narrow_steps(problem: Attention, sample: Sample) -> bool:
@@ -261,12 +268,14 @@ def _values(
 
 
 @elementwise
-def _infinite(
-    xp: Math, out: Array, head: Array, feature: Array, last_head: Array, least_weight: Array
-) -> tuple[Array, Array]:
-    """The reference, and where it is undefined.
+def infinite_column(
+    xp: Math, out: Estimate, places: tuple[Array, Array], last_head: Array, least_weight: Array, bound_of_inf: Array
+) -> Estimate:
+    """Put Inf into the first feature of the last head, where `out` holds the weight of the key with the Inf.
 
     A key with no weight, or with one that may underflow, gives 0·Inf in one kernel and is skipped by the next.
     """
+    (head, feature), weight = places, out.reference
     in_column = (head == last_head) & (feature == 0)
-    return xp.where(in_column & (out >= least_weight), math.inf, out), in_column & (out < least_weight)
+    is_inf, is_undefined = in_column & (weight >= least_weight), in_column & (weight < least_weight)
+    return Estimate(xp.where(is_inf, math.inf, weight), xp.where(is_inf, bound_of_inf, out.bound), is_undefined)

@@ -8,14 +8,15 @@ from typing import NamedTuple
 import numpy as np
 
 from kernelproof.numerics.arrays import Array, Arrays, Indexes, Lookup, Math, elementwise
-from kernelproof.numerics.formats import F32, Format
-from kernelproof.numerics.intervals import ANY_NON_FINITE, Estimate
+from kernelproof.numerics.formats import Format
+from kernelproof.numerics.intervals import ANY_NON_FINITE, OR_NAN, Estimate
 from kernelproof.ops.attention.calls import WITH_INF
 from kernelproof.ops.attention.serving import reference, values
 from kernelproof.ops.attention.serving.batch import Batch, Integers, draw_batch, draw_cache
 from kernelproof.ops.attention.serving.calls import Codes, axis_lengths, choose_codes, planned_samples
 from kernelproof.ops.attention.serving.problem import Serving
 from kernelproof.ops.attention.spreads import spread_of
+from kernelproof.ops.attention.values import infinite_column, splits_inf
 from kernelproof.ops.base import Pass
 from kernelproof.ops.sample import LeftOut, Sample, Sampling, rearranged
 
@@ -53,15 +54,14 @@ def _build(problem: Serving, codes: Codes, sample: Sample) -> None:
         sample.input("v_scale", xp.scalar(tables.v_scale).reshape(1))
 
     out, lse = reference.solve(problem, sample, tables, batch, (low, high))
-    any_non_finite = False
     if sample.call.distribution in WITH_INF:
         places = Indexes(codes.kv_heads, -4), Indexes(codes.features)
-        out = _with_inf(xp, out, places, codes.kv_heads - 1, problem.dtype.smallest_normal)
-        # Matrix units split an f32 number in two, and a tile of packed keys may hold a neighbour's Inf with no weight.
-        any_non_finite = problem.has_packed_keys or (problem.dtype is F32 and sample.sampling.units.truncate)
+        # A tile of packed keys may hold a neighbour's Inf with no weight, and 0·Inf is NaN.
+        bound = OR_NAN if problem.has_packed_keys or splits_inf(problem, sample) else 0.0
+        out = infinite_column(xp, out, places, codes.kv_heads - 1, problem.dtype.smallest_normal, bound)
     out = rearranged(out, as_queries)
     spread = spread_of(problem, sample, "out", out, reference.spread_precision(problem, sample))
-    sample.expect("out", out, spread, any_non_finite, **by_query, feature=maps.features)
+    sample.expect("out", out, spread, **by_query, feature=maps.features)
     if problem.lse:
         lse = rearranged(lse, lambda table: as_queries(table)[..., 0])
         lse = rearranged(lse, lambda table: table.swapaxes(0, 1)) if problem.varlen else lse
@@ -182,11 +182,3 @@ def _nan_as_one(xp: Math, bits: Array, *, fmt: Format) -> Array:
 @elementwise
 def _without_choice(xp: Math, bound: Array, has_nan: Array) -> Array:
     return xp.where((bound == ANY_NON_FINITE) & (has_nan > 0), 0.0, bound)
-
-
-@elementwise
-def _with_inf(xp: Math, out: Estimate, places: tuple[Array, Array], last_head: Array, least_weight: Array) -> Estimate:
-    """A key with no weight, or with one that may underflow, gives 0·Inf in one kernel and is skipped by the next."""
-    in_column, weight = (places[0] == last_head) & (places[1] == 0), out.reference
-    due = xp.where(in_column & (weight >= least_weight), math.inf, weight)
-    return Estimate(due, out.bound, in_column & (weight < least_weight))
