@@ -242,6 +242,9 @@ expect:
   - when: {<<: *hopper, op: conv, k: ">65535"}
     xfail: a filter of over 2^31 elements causes an illegal access
     symptom: illegal memory access
+  - when: {<<: *hopper, op: conv, c: ">4096", k: ">4096", groups: 1}
+    xfail: the same, if the filter has many channels on both sides
+    symptom: illegal memory access
   - when: {<<: *hopper, op: conv, groups: ">1"}
     xfail: a depthwise convolution refuses an output of over 2^31 elements
     symptom: canUse32BitIndexMath
