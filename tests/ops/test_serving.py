@@ -274,6 +274,28 @@ def test_flash_attention_is_unsupported_on_a_cpu_and_its_call_fits_the_operator(
     assert [each.shape for each in found.values()] == [spec.shape for spec in problem.outputs]
 
 
+@pytest.mark.parametrize(
+    "keys",
+    [
+        "batch=7,heads=2,len=1,kv_len=300,causal=end,window=30,page=16",
+        "heads=2,len=1,kv_len=4096,causal=end,window=1024,page=16",
+        "batch=3,len=9,kv_len=300,causal=1,varlen=1",
+        "len=9,kv_len=300,causal=1,window=4",
+        "len=2,kv_len=300,causal=end,window=0",
+    ],
+)
+def test_some_query_sees_the_inf_whatever_the_window_and_the_mask(keys):
+    problem = parse_problem(f"attention:{keys},dim=8,dtype=bf16")
+    right = kernel(problem)
+
+    def swallowing_inf(*operands, **given):
+        out = right(*operands, **given)
+        return np.where(np.isinf(out), 0, out)
+
+    assert check(right, problem).passed
+    assert "in the special pass" in check(functools.wraps(right)(swallowing_inf), problem).reason
+
+
 @pytest.mark.slow
 def test_the_lse_of_no_keys_may_be_either_infinity_but_not_nan(fused_check, fused_engine):
     problem = parse_problem("attention:batch=7,heads=2,len=1,kv_len=40,dim=8,masked_rows=1,lse=1,varlen=1,page=16")

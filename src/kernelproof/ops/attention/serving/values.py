@@ -116,7 +116,7 @@ def draw(problem: Serving, sample: Sample, codes: Codes, batch: Batch, ranges: t
     places = Indexes(codes.sequences, -3), Indexes(codes.kv_heads, -2), Indexes(problem.kv_len, -4)
     k, k_bits = _keys(xp, keys, (*places, Indexes(problem.dim)), fmt=fmt)
     period = min(thinning(problem, 1), codes.features)
-    inf_key = problem.kv_len // 2 if call.distribution in WITH_INF else None
+    inf_key = _key_with_inf(batch) if call.distribution in WITH_INF else None
     drawing = keys._replace(key=sample.next_key(), size=v_size, magnitudes=of_values)
     v, v_bits = _values(xp, drawing, (*places, Indexes(codes.features)), period, inf_key, fmt=fmt)
 
@@ -128,6 +128,13 @@ def draw(problem: Serving, sample: Sample, codes: Codes, batch: Batch, ranges: t
         sinks = sinks.reshape(codes.kv_heads, codes.members, 1, 1)
     key_size = k_size if of_keys is None else k[0][:, :, None, None]
     return Tables(q, k, v, k_bits, v_bits, sinks, k_scale, v_scale, key_size, marks[..., :1])
+
+
+def _key_with_inf(batch: Batch) -> int:
+    """The middle key of the last query among those that see the most keys. The first of them may hold the NaN."""
+    low, high = batch.low.ravel()[::-1], batch.high.ravel()[::-1]
+    row = (high - low).argmax()
+    return int(low[row] + high[row]) // 2
 
 
 def _draw_queries(
