@@ -14,8 +14,9 @@ USUAL_HUGE_COST = 500.0
 _INCOME = 0.5  # For each of the other classes and for the huge problems, with each problem that is drawn.
 # On the host, a huge check takes minutes, which is about so many times its estimate: every page of it is a page fault.
 _HUGE_SLOWDOWN_ON_THE_HOST = 8
-# On a GPU, it takes less than its estimate, since it is mostly small checks that wait for their turns and for plans.
-_HUGE_SLOWDOWN_ON_A_GPU = 1 / 3
+# On a GPU, the estimate overstates a huge check. The small checks that it is measured in spend most of their time
+# waiting for other workers, or for a library to build a plan, and a huge one pays for that only once.
+_HUGE_SPEEDUP_ON_A_GPU = 3
 _DIAGNOSIS = 5.0  # What a failure adds to the cost of its check, in times that cost.
 _ROOM = 3  # For a kernel's own buffers and the other workers, in times what a check needs.
 _ROOM_ON_THE_HOST = 6  # There, running out of memory ends a process.
@@ -56,7 +57,7 @@ class Budget:
     def __init__(self, machine: Machine) -> None:
         self._savings = [0.0] * len(_MOST_COSTS)
         self._huge_savings = 0.0
-        self._huge_income = _INCOME / (_HUGE_SLOWDOWN_ON_A_GPU if machine.is_gpu else _HUGE_SLOWDOWN_ON_THE_HOST)
+        self._huge_income = _INCOME * (_HUGE_SPEEDUP_ON_A_GPU if machine.is_gpu else 1 / _HUGE_SLOWDOWN_ON_THE_HOST)
 
     @property
     def has_room_for_huge(self) -> bool:
