@@ -2,6 +2,7 @@
 
 import functools
 import itertools
+import re
 
 import numpy as np
 import pytest
@@ -255,4 +256,6 @@ def test_where_an_inf_may_turn_into_nan_it_must_still_not_change_its_sign(line):
         return kernel
 
     assert check(replacing_inf(lambda out: np.full_like(out, np.nan)), problem).passed
-    assert "in the special pass" in check(replacing_inf(np.negative), problem).reason
+    verdict = check(replacing_inf(np.negative), problem)
+    assert "in the special pass" in verdict.reason
+    assert re.search(r"= (-Inf, allowed: Inf or NaN|Inf, allowed: NaN or -Inf)", str(verdict))

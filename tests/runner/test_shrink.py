@@ -185,3 +185,46 @@ def test_a_script_passes_torch_and_its_own_reference_agrees_with_ours(line, monk
     *_, allowed, reference = capsys.readouterr().out.splitlines()
     low, high = (float(word) for word in allowed.split()[-3::2])
     assert float(reference.split()[-1]) == pytest.approx((low + high) / 2, rel=2**-7)
+
+
+REPLACES_INF = """
+import numpy as np
+
+@np.errstate(all="ignore")
+def kernel(x, w):
+    out = np.einsum("nchw,kc->nkhw", x, w[:, :, 0, 0])
+    return np.where(np.isinf(out), {}, out)
+"""
+
+
+def test_a_script_takes_inf_or_nan_where_the_check_takes_either(cli, tmp_path):
+    (tmp_path / "k.py").write_text(REPLACES_INF.format("-out"))
+    done = cli("shrink", "conv:n=2,c=3,k=4,size=3x3,filter=1", "--backend", "k.py:kernel", "--budget", 0.001)
+    assert "repro.py shows the fault without kernelproof" in done.stdout
+    assert "inf or nan" in done.stdout
+    for replacement, code in (("out", 0), ("np.nan", 0), ("0", 1)):
+        (tmp_path / "k.py").write_text(REPLACES_INF.format(replacement))
+        assert run_alone(tmp_path / "repro.py").returncode == code, replacement
+
+
+BY_EXAMPLE = """
+import sys, torch
+
+def kernel(x, factor=2):
+    return x * factor + {error}
+
+if sys.modules.get("kernelproof", True):
+    import kernelproof
+
+    problem = kernelproof.define(lambda x, factor=2: x * factor, example=(torch.randn(3, 5), {further}))
+"""
+
+
+@pytest.mark.torch
+@pytest.mark.parametrize(("further", "words"), [("", "the fault without kernelproof:"), ("3", "the fault:")])
+def test_an_examples_script_runs_from_any_folder_and_needs_kernelproof_only_to_bind(further, words, cli, tmp_path):
+    (tmp_path / "k.py").write_text(BY_EXAMPLE.format(error=1, further=further))
+    assert f"repro.py shows {words}" in cli("shrink", "k.py:problem", "--backend", "k.py:kernel").stdout
+    (tmp_path / "k.py").write_text(BY_EXAMPLE.format(error=0, further=further))
+    command = [sys.executable, *([] if further else ["-c", ALONE]), tmp_path / "repro.py"]
+    assert subprocess.run(command, cwd=tmp_path.parent, check=False).returncode == 0

@@ -18,6 +18,6 @@ def shrunk_lines(shrunk: Shrunk) -> list[str]:
 
 
 def script_verdict(shrunk: Shrunk) -> str:
-    if shrunk.script_shows_it:
-        return "shows the fault without kernelproof"
-    return "DOES NOT show the fault when run alone"
+    if not shrunk.script_shows_it:
+        return "DOES NOT show the fault when run alone"
+    return "shows the fault" if shrunk.script_needs_kernelproof else "shows the fault without kernelproof"

@@ -20,6 +20,7 @@ class Shrunk:
     finished: bool  # Within the budget.
     script: str
     script_shows_it: bool
+    script_needs_kernelproof: bool
     script_output: str
 
 

@@ -107,6 +107,7 @@ def shrink(job: ShrinkJob) -> Shrunk:
             shutil.copyfile(draft, out)
         except OSError as error:
             raise SetupError(f"--script {out}: {error.strerror}; give another file") from error
+        needs_kernelproof = b"\nfrom kernelproof" in draft.read_bytes()
         shows_it, output = _run_script(out, job.python, first.outcome, job.limit_s)
     return Shrunk(
         given=str(given),
@@ -119,6 +120,7 @@ def shrink(job: ShrinkJob) -> Shrunk:
         finished=search.in_time,
         script=str(out),
         script_shows_it=shows_it,
+        script_needs_kernelproof=needs_kernelproof,
         script_output=output,
     )
 

@@ -93,11 +93,17 @@ def _worst(found: Mismatches) -> str:
     worst, fmt = found.worst, found.output.format
     index = ", ".join(map(str, found.output.unfold(worst.positions[0])))
     got, low, high = (_number(float(values[0]), fmt) for values in (worst.got, worst.low, worst.high))
-    allowed = (
-        f"exactly {low}" if low == high else "NaN or Inf" if (low, high) == ("Inf", "-Inf") else f"{low} to {high}"
-    )
     among = f" (the worst of {found.examined:,} sampled)" if found.examined < found.count else ""
-    return f"{found.output.name}[{index}] = {got}, allowed: {allowed}{among}"
+    return f"{found.output.name}[{index}] = {got}, allowed: {_allowed(low, high)}{among}"
+
+
+def _allowed(low: str, high: str) -> str:
+    """An interval in words. It may go round through NaN, which sorts above Inf and below -Inf."""
+    if low == high:
+        return f"exactly {low}"
+    if (low, high) == ("Inf", "-Inf"):
+        return "NaN or Inf"
+    return f"{low} or {high}" if "NaN" in (low, high) else f"{low} to {high}"
 
 
 def _number(value: float, fmt: Format) -> str:

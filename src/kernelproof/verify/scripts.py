@@ -1,4 +1,4 @@
-"""A failing call as one Python file that does not need kernelproof, for a bug report."""
+"""A failing call as one Python file for a bug report. It does without kernelproof wherever it can."""
 
 import base64
 import importlib.metadata
@@ -21,6 +21,7 @@ from kernelproof.numerics.formats import PACKED_F4
 from kernelproof.numerics.gather import GatherView
 from kernelproof.numerics.spread import Trend, TrendKind
 from kernelproof.numerics.tensor_spec import TensorSpec
+from kernelproof.ops import is_in_file
 from kernelproof.ops.base import Problem
 from kernelproof.ops.sample import Sample
 from kernelproof.verify import wording
@@ -57,6 +58,7 @@ def write_script(bound: BoundBackend, problem: Problem, options: Options, verdic
     reference, free = "", _free_axes(problem, output)
     if is_built_in and (free or sum(spec.size for spec in (*problem.inputs, output)) < 8 * _LARGE):
         reference = reference_source(problem, output.name) if is_torch else _numpy_reference(problem)
+    loads_the_problem = "parse_problem(" in kernel and is_in_file(str(problem))
     template = _sections(
         importlib.resources.files("kernelproof.verify").joinpath("script.template").read_text(),
         torch=is_torch,
@@ -64,6 +66,8 @@ def write_script(bound: BoundBackend, problem: Problem, options: Options, verdic
         numpy=not is_torch,
         narrow=not is_torch and not all(hasattr(np, spec.format.array_name) for spec in (*given, output)),
         file="runpy." in kernel,
+        folder=loads_the_problem,
+        os="runpy." in kernel or loads_the_problem,
         bias="attention.bias" in kernel + reference,
         reference=bool(reference),
         slices=bool(reference and free),
@@ -78,6 +82,7 @@ def write_script(bound: BoundBackend, problem: Problem, options: Options, verdic
     aliases = {source: name for name, source in problem.in_place.items() if source != name}
     return string.Template(template).substitute(
         summary="\n".join(f"# {line}" for part in summary for line in textwrap.wrap(part, 118)),
+        folder=repr(str(Path.cwd())),
         kernel=kernel.rstrip(),
         reference=reference.rstrip(),
         operands="\n".join(_layout(spec, sample, is_torch=is_torch) for spec in given),

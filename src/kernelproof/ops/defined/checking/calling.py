@@ -38,6 +38,7 @@ class DefinedCaller(Caller):
         super().__init__(kernel, problem)
         example = problem.definition.example
         self._binding = None if example is None or isinstance(kernel, OnInputs) else example.binding
+        self._is_module = _is_module_class(kernel) or module_of(kernel) is not None
         self._bound: dict[int, tuple[Kernel, Kernel]] = {}  # By a kernel's identity, which the first of each keeps.
         if self._binding:
             self._parameters = dict(parameters_of(kernel.forward if _is_module_class(kernel) else kernel))  # type: ignore[attr-defined]
@@ -192,7 +193,7 @@ class DefinedCaller(Caller):
 
     def _binding_source(self) -> str:
         """Python text that makes `function` take the inputs by position, with the example's other arguments."""
-        if self._binding is None:
+        if self._binding is None or (self._binding.has_only_inputs and not self._is_module):
             return ""
         return (
             "from kernelproof.ops import parse_problem\n\n"

@@ -55,6 +55,12 @@ class Binding:
         structure = tree_flatten((positional, keywords))[1]
         return cls(tuple(leaves), structure, module, shapes, (names[: len(positional)], list(keywords))), tensors
 
+    @property
+    def has_only_inputs(self) -> bool:
+        """Whether the example is just tensors by position, so that a plain function needs no binding."""
+        positional, keywords = tree_unflatten(self.leaves, self.structure)
+        return self.module is None and not keywords and all(each is _TENSOR for each in positional)
+
     def arrays_in(self, example: object) -> list[Any]:
         """The example's inputs as it has them. `of` gives a copy of an array that torch cannot take as it lies."""
         leaves = zip(tree_leaves(_arguments(example)), self.leaves, strict=True)
