@@ -268,7 +268,7 @@ def test_a_trip_through_f16_is_caught(keys):
         )
 
 
-@pytest.mark.parametrize("keys", FORWARD + WIDE)
+@pytest.mark.parametrize("keys", [*FORWARD, *WIDE, "len=2,dim=4,causal=1"])
 def test_an_inf_in_v_must_reach_the_output(keys):
     for wrong in (0, np.nan):
         design = Design(finishing=lambda out, wrong=wrong: np.where(np.isinf(out), wrong, out))

@@ -172,7 +172,8 @@ def _special_distributions(problem: Attention, codes: Codes) -> list[str]:
         distributions += huge
         if problem.scale and problem.keys_seen > 1:
             distributions.append(LAST_KEYS)
-    elif codes.rows == 1 or codes.features == 1:  # A row of NaN, or a column of Inf, would hide all else.
+    elif codes.rows == 1 or codes.features == 1 or codes.rows == problem.len == 2:
+        # A row of NaN, or a column of Inf, would hide all else. Of two causal queries, only one sees the Inf.
         distributions += [NAN, INF, *huge]
     else:
         distributions.append(NAN_INF_AND_HUGE if huge else NAN_AND_INF)
