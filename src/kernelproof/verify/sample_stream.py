@@ -1,5 +1,6 @@
 """The samples of a check, one after another. On a GPU, the next is prepared while a kernel runs on the one before."""
 
+import traceback
 from collections.abc import Iterator
 
 from kernelproof.numerics.arrays import Arrays
@@ -27,12 +28,11 @@ class SampleStream:
         self._keeps_two = keeps_two
         self._source: Iterator[Sample | LeftOut] = problem.op.samples(problem, xp, sampling)
         self._looks_ahead = xp.is_gpu
-        self._prepared: list[Sample | Exception | None] = []  # At most one. None is the end.
+        self._prepared: list[Sample | None] = []  # At most one. None is the end.
+        self._trouble: list[Exception] = []  # At most one, which stands for the next sample.
 
     def __iter__(self) -> Iterator[Sample]:
         while (sample := self._prepared.pop() if self._prepared else self._next()) is not None:
-            if isinstance(sample, Exception):
-                raise sample
             self.calls.append(sample.call)
             if self._keeps_two and self.ordinary is None and sample.call.kind is Pass.ACCURACY:
                 self.ordinary = sample
@@ -43,13 +43,16 @@ class SampleStream:
 
     def prepare_next(self) -> None:
         """Queue the drawing and solving of the next sample. Trouble with that is raised when its turn comes."""
-        if self._looks_ahead and not self._prepared:
+        if self._looks_ahead and not (self._prepared or self._trouble):
             try:
                 self._prepared.append(self._next())
             except Exception as error:
-                self._prepared.append(error)
+                traceback.clear_frames(error.__traceback__)  # They hold the tables that may have filled the GPU.
+                self._trouble.append(error)
 
     def _next(self) -> Sample | None:
+        if self._trouble:
+            raise self._trouble.pop()  # In a variable, it would keep this check's memory until a garbage collection.
         for item in self._source:
             if isinstance(item, Sample):
                 return item
