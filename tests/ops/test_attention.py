@@ -78,6 +78,25 @@ def test_many_equal_keys_may_round_their_slopes_alike_but_dq_may_not_lose_a_tile
     assert check(with_a_tile_in_the_last_product_times(0), problem).wrong
 
 
+@pytest.mark.slow
+def test_rounded_logits_may_change_the_tiny_weights_that_are_left_where_a_group_of_values_is_all_zero():
+    def tf32(array):
+        return ((array.astype("f4").view("i4") + 0x1000) & ~0x1FFF).view("f4")
+
+    def scaling_first(q, k, v, scale, mask):
+        root = np.sqrt(np.float32(scale))
+        logits = np.where(mask, tf32(q * root) @ tf32(k * root).swapaxes(-1, -2), -np.inf)
+        weights = np.exp(logits - logits.max(-1, keepdims=True))
+        return tf32(weights / weights.sum(-1, keepdims=True)) @ tf32(v)
+
+    def leaking(q, k, v, scale, mask):
+        return scaling_first(q, k, v, scale, mask) + np.float32(1e-9)
+
+    line = "attention:heads=15,len=16,kv_len=19720,dim=96,v_dim=4,dtype=f32,mask=bool,scale=0.7,tf32=1"
+    assert check(scaling_first, line, seed=1).passed
+    assert "in the exact pass" in check(leaking, line, seed=1).reason
+
+
 def test_the_gradients_of_a_large_group_of_heads_may_be_added_one_by_one():
     def kernel(q, k, v, grad, scale):
         each = np.repeat(grad.sum(-2, keepdims=True), v.shape[-2], -2)  # One key takes all the weight.

@@ -2,6 +2,7 @@
 
 import dataclasses
 import functools
+import math
 from collections.abc import Iterator
 from typing import NamedTuple
 
@@ -112,7 +113,9 @@ def _solve(problem: Attention, sample: Sample, rows: Rows, tables: _Tables) -> d
     """Solve as many heads at a time as the working memory holds."""
     xp, precision = sample.xp, Precision.of(problem, sample.sampling.units)
     if not problem.backward and values.has_one_logit_for_each_row(problem, sample):
-        precision = dataclasses.replace(precision, logit=0.0)
+        # A rounded logit changes only the weights of the other groups of keys, which count where the rest adds up to 0.
+        unsure = math.exp(-values.EXACT_LOGIT) if precision.logit else 0.0
+        precision = dataclasses.replace(precision, logit=0.0, underflow=max(precision.underflow, unsure))
     batches, kv_heads, members, *_ = tables.q.shape
 
     def flat(table: Array) -> Array:

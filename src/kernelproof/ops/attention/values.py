@@ -30,7 +30,7 @@ from kernelproof.ops.attention.reference import Steps
 from kernelproof.ops.base import Pass
 from kernelproof.ops.sample import Sample, rearranged
 
-_EXACT_LOGIT = 32  # At least so much lies between a query's own group of keys and the others.
+EXACT_LOGIT = 32  # At least so much lies between a query's own group of keys and the others.
 _DENSE_ENDS = 32  # Keys at each end, whose values are never thinned.
 _PAIR_DISTANCE = 16  # Between two thinned values that cancel, in periods. A lost block of keys does not hold both.
 _SHIFT, _SHIFTING_KEY = 8.0, 2.0  # Added to every logit, it changes no weight, unless logits are rounded.
@@ -61,7 +61,7 @@ def _moderate_queries_and_keys(problem: Attention, sample: Sample, codes: Codes,
         # Keys fall into groups with orthogonal codes, and a query weighs one group evenly and the others not at all.
         width = code_width(problem)
         groups = _Groups(sample.next_key(), Shuffle.of(width), group_count(problem, codes.queries))
-        size = math.copysign(problem.query_gain(_EXACT_LOGIT / width), scale)
+        size = math.copysign(problem.query_gain(EXACT_LOGIT / width), scale)
         return _in_groups(sample, q_shape, groups, size, 0.0), _in_groups(sample, k_shape, groups, 1.0, 1.0)
     if sample.call.distribution == FOUR_KEYS:
         return exact_weights.queries_and_keys(problem, sample, codes)
@@ -112,8 +112,8 @@ def values(problem: Attention, sample: Sample, codes: Codes) -> tuple[Array, Arr
 def has_one_logit_for_each_row(problem: Attention, sample: Sample) -> bool:
     """Whether all keys that have a weight in a row have the same logit, so that rounding it changes nothing."""
     width = code_width(problem)
-    gap = problem.query_gain(_EXACT_LOGIT / width) * abs(problem.scale) * width
-    return sample.call.kind is Pass.EXACT and gap >= _EXACT_LOGIT
+    gap = problem.query_gain(EXACT_LOGIT / width) * abs(problem.scale) * width
+    return sample.call.kind is Pass.EXACT and gap >= EXACT_LOGIT
 
 
 def steps(problem: Attention, sample: Sample) -> Steps:
