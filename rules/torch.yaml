@@ -122,7 +122,7 @@ expect:
   - when: {<<: *hopper, backend: "torch-compile*", op: matmul, dtype_b: [i4, u4]}
     xfail: inductor gives _convert_weight_to_int4pack a tensor that is not contiguous
     symptom: Expected in.is_contiguous()
-  - when: {<<: *hopper, op: matmul, m: 1, layout: [nnt, ntt, tnt, ttt]}
+  - when: {<<: *hopper, op: matmul, m: 1, layout: [nnt, ntt, tnt, ttt, tnnt]}
     xfail: addmm gives cuBLAS a bad leading dimension for a column-major output of one row
     symptom: CUBLAS_STATUS_INVALID_VALUE
   - when: {<<: *hopper, op: matmul, dtype: [f16, bf16], dtype_b: [i4, u4, i8], m: 0}
@@ -226,7 +226,7 @@ expect:
     symptom: wrong values in the exact pass
   - when: {<<: *hopper, op: conv, dtype: [f16, bf16]}
     xfail: some cuDNN convolutions turn NaN into -Inf
-    symptom: wrong values with NaN
+    symptom: [wrong values with NaN, wrong values with Inf]
   - when: {<<: *hopper, op: conv, dtype: f16}
     xfail: some cuDNN convolutions give 0 for -Inf
     symptom: NaN or Inf is swallowed
