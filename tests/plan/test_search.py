@@ -164,6 +164,20 @@ def test_the_problems_depend_on_the_seed_and_not_on_when_verdicts_come():
     assert late[:50] != drawn(["matmul", "conv"], 50, answer, seed=1)
 
 
+@pytest.mark.slow
+def test_the_search_goes_on_for_four_times_as_long_before_it_needs_the_verdict_on_a_huge_problem():
+    search, withheld = Search(spaces_of(["rms_norm"]), GPU, 0), []
+    while search.next_problem():
+        if search.latest_demand.is_huge:
+            assert search.latest_demand.peak_bytes <= GPU.memory_bytes
+            withheld.append(search.count - 1)
+        else:
+            search.observe(search.count - 1, PASSED)
+    assert search.count == max(4 * (withheld[0] + 1), withheld[0] + 1025)
+    search.observe(withheld[0], PASSED)
+    assert search.next_problem()
+
+
 def test_all_pairs_of_kinds_are_covered_and_then_triples():
     op = REGISTRY["layer_norm"]
     fixed = parse_problem("layer_norm:rows=2,cols=2").fields(defaults=True)

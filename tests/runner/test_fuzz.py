@@ -176,6 +176,38 @@ def test_any_number_of_workers_gets_the_same_problems(cold_starts, cli, tmp_path
     assert first == second
 
 
+ROOM_FOR_ONE = """
+import pathlib, time, numpy as np
+from kernelproof.devices.numpy_device import NumpyDevice
+
+NumpyDevice.free_bytes = lambda self, wanted: 40 << 20
+busy, calls, waited = map(pathlib.Path, ("busy", "calls", "waited"))
+
+def kernel(a, b, out):
+    if len(a) < 1000:
+        with calls.open("a") as file:
+            file.write("x")
+    else:
+        busy.touch(exist_ok=False)
+        while not waited.exists() and len(calls.read_text()) < 80:
+            time.sleep(0.01)
+        waited.touch()
+        busy.unlink()
+    np.matmul(a, b, out=out)
+"""
+
+
+@pytest.mark.slow
+def test_small_problems_go_on_while_large_ones_wait_for_memory(cold_starts, cli, tmp_path):
+    (tmp_path / "k.py").write_text(ROOM_FOR_ONE)
+    (tmp_path / "calls").touch()
+    small, large = (f"matmul:{PLAIN.format('f32')},{NO_EXTRAS},m={m},n={m},k=40" for m in (9, 1000))
+    done = fuzz(cli, "kernel", large, "--count", 60, "--timeout", 10, "--triage", 0, "-j", 2, name=small)
+    assert done.returncode == 0, done.stdout
+    results = read_run(tmp_path / "fuzz-1").results
+    assert sum("m=1000" in each.id and each.outcome is Outcome.PASSED for each in results) >= 10
+
+
 @pytest.mark.slow
 def test_a_search_goes_on_after_crashes_and_hangs(cold_starts, cli, tmp_path):
     dying, hanging, passing = (f"{SMALL},k=5,m={m},amax=0,aux=none,alpha_vector=0,scale_d=0" for m in (301, 5, 16))

@@ -3,7 +3,7 @@
 import collections
 import math
 import time
-from collections.abc import Iterator
+from collections.abc import Collection, Iterator
 from typing import NamedTuple
 
 from kernelproof.errors import SetupError
@@ -27,6 +27,7 @@ class Question(NamedTuple):
     declare: str = ""  # These three are a rule's, and come on top of the run's options.
     repeat: int = 1
     limit_s: float | None = None
+    reserved_bytes: int = 0  # The asker keeps this much memory free for it. With 0, the worker waits for its turn.
 
 
 class LostBetweenChecks(SetupError):
@@ -53,8 +54,8 @@ class Prober:
         self.is_ready = False
 
     @property
-    def open_questions(self) -> int:
-        return len(self._asked)
+    def open_questions(self) -> Collection[Question]:
+        return self._asked
 
     def start(self) -> None:
         """Start a process, unless there is one."""

@@ -20,6 +20,12 @@ _HUGE_SPEEDUP_ON_A_GPU = 3
 _DIAGNOSIS = 5.0  # What a failure adds to the cost of its check, in times that cost.
 _ROOM = 3  # For a kernel's own buffers and the other workers, in times what a check needs.
 _ROOM_ON_THE_HOST = 6  # There, running out of memory ends a process.
+_BYTES_OF_A_SOLVED_VALUE = 10  # The reference holds several fp64 tables, for one of the check's calls at a time.
+
+
+def peak_bytes(problem: Problem, effort: Effort) -> int:
+    """Estimate the most memory that a check takes: its operands, as much again for the kernel, and the reference."""
+    return 2 * bytes_needed(problem) + int(_BYTES_OF_A_SOLVED_VALUE * effort.solved)
 
 
 @dataclass(frozen=True)
@@ -41,9 +47,9 @@ class Machine:
             return math.inf
         return 1 + needed / (1e8 if self.is_gpu else 4e6) + self._cost_of_computing(effort)
 
-    def suits_a_huge_problem(self, effort: Effort) -> bool:
-        """Whether little is computed. An index overflows anyway, and a slow kernel could take many minutes."""
-        return self._cost_of_computing(effort) <= _MOST_COSTS[-1]
+    def suits_a_huge_problem(self, problem: Problem, effort: Effort) -> bool:
+        """Whether the reference fits too, and little is computed, since a slow kernel could take many minutes."""
+        return peak_bytes(problem, effort) <= self.memory_bytes and self._cost_of_computing(effort) <= _MOST_COSTS[-1]
 
     def _cost_of_computing(self, effort: Effort) -> float:
         if self.is_gpu:

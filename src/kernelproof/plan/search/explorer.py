@@ -136,8 +136,8 @@ class Explorer:
                 with contextlib.suppress(InputError):
                     problem = space.problem(fields := space.lengthened(rng, start.fields, key, elements / spec.size))
                     cost = self.cost(problem)
-                    is_affordable = cost < math.inf and self._machine.suits_a_huge_problem(space.effort(problem))
-                    if is_affordable and problem.operands[spec.name].size > elements:
+                    is_suitable = self._machine.suits_a_huge_problem(problem, space.effort(problem))
+                    if cost < math.inf and is_suitable and problem.operands[spec.name].size > elements:
                         self._huge_counts[spec.name, key, limit] += 1
                         self._budget.spend_on_huge(cost)
                         problem = self._declarations.added_to(problem, rng)

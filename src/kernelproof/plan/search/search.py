@@ -1,16 +1,19 @@
 """One sequence of problems over several spaces. It depends on the seed and the verdicts, and never on timing."""
 
+import heapq
+import math
 import random
 from collections.abc import Sequence
 from typing import NamedTuple
 
 from kernelproof.errors import InputError
 from kernelproof.ops.base import Problem
-from kernelproof.plan.search.budget import USUAL_HUGE_COST, Budget, Machine
+from kernelproof.plan.search.budget import USUAL_HUGE_COST, Budget, Machine, peak_bytes
 from kernelproof.plan.search.explorer import Drawn, Explorer, Observation
 from kernelproof.plan.search.space import Space
 
 _LEAST_LAG = 64  # So many problems can be with the workers at once.
+_LEAST_LAG_OF_HUGE = 1024
 
 
 class Seen(NamedTuple):
@@ -21,10 +24,19 @@ class Seen(NamedTuple):
     triples: int
 
 
+class Demand(NamedTuple):
+    """What the check of a problem is expected to take."""
+
+    cost: float  # About how many of the smallest checks take as long.
+    peak_bytes: int
+    is_huge: bool
+
+
 class Search:
     """Problem number N is chosen by the verdicts on the first three quarters of those before it.
 
-    So workers rarely wait for a slow check, and any number of them gets the same problems.
+    Those on huge problems count only from the first quarter. So workers rarely wait for a slow check, and any number of
+    them gets the same problems.
 
     Attributes:
         count: How many problems it has given.
@@ -37,7 +49,8 @@ class Search:
         self._left = list(self.explorers)  # Those that still have problems.
         self._unlearned: dict[int, tuple[Explorer, Drawn]] = {}
         self._observations: dict[int, Observation] = {}
-        self._learned = self.count = 0
+        self._due: list[tuple[int, int]] = []  # A heap of the count from which a verdict is needed, and its number.
+        self.count = 0
 
     @property
     def is_exhausted(self) -> bool:
@@ -58,7 +71,7 @@ class Search:
         Raises:
             InputError: The keys that the user has fixed leave an operation with no problem at all.
         """
-        if not self._learn_up_to(min(self.count - _LEAST_LAG, 3 * self.count // 4)):
+        if not self._learn_what_is_due():
             return None
         while self._left:
             if self._budget.has_room_for_huge:  # Any operation has about as many indexes that could overflow.
@@ -76,10 +89,9 @@ class Search:
         return None
 
     @property
-    def latest_cost(self) -> float:
-        """About how many of the smallest checks take as long as that of the latest problem."""
-        explorer, drawn = self._unlearned[self.count - 1]
-        return explorer.cost(drawn.problem)
+    def latest_demand(self) -> Demand:
+        explorer, (problem, *_, is_huge) = self._unlearned[self.count - 1]
+        return Demand(explorer.cost(problem), peak_bytes(problem, explorer.space.effort(problem)), is_huge)
 
     def observe(self, number: int, observation: Observation) -> None:
         self._observations[number] = observation
@@ -91,15 +103,21 @@ class Search:
             explorer.learn(drawn, self._observations.pop(number))
 
     def _given(self, explorer: Explorer, drawn: Drawn) -> Problem:
-        self._unlearned[self.count] = explorer, drawn
-        self.count += 1
+        number, self.count = self.count, self.count + 1
+        self._unlearned[number] = explorer, drawn
+        if drawn.is_huge:
+            due = max(self.count + _LEAST_LAG_OF_HUGE, 4 * self.count)
+        else:
+            due = max(self.count + _LEAST_LAG, math.ceil(4 * self.count / 3))
+        heapq.heappush(self._due, (due, number))
         return drawn.problem
 
-    def _learn_up_to(self, count: int) -> bool:
-        while self._learned < count:
-            if self._learned not in self._observations:
+    def _learn_what_is_due(self) -> bool:
+        """Learn from the verdicts that the next problem depends on. False if one of them has not come yet."""
+        while self._due and self._due[0][0] <= self.count:
+            if self._due[0][1] not in self._observations:
                 return False
-            explorer, drawn = self._unlearned.pop(self._learned)
-            explorer.learn(drawn, self._observations.pop(self._learned))
-            self._learned += 1
+            _, number = heapq.heappop(self._due)
+            explorer, drawn = self._unlearned.pop(number)
+            explorer.learn(drawn, self._observations.pop(number))
         return True

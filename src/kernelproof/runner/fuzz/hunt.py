@@ -1,6 +1,5 @@
 """Keep a backend's workers busy with the problems of a search, and tell the search what their checks show."""
 
-import collections
 import contextlib
 import math
 import re
@@ -17,9 +16,11 @@ from kernelproof.plan.search.explorer import Ending, Observation
 from kernelproof.plan.search.search import Search
 from kernelproof.results.outcome import TRIAGED, Incident, Outcome, Result
 from kernelproof.runner.driver import TICK_S, Judged
+from kernelproof.runner.fuzz.room import Room
 from kernelproof.runner.prober import LostBetweenChecks, Prober, Question
 
 _QUEUED = 6  # Questions for each worker, which is enough to last for a round of ours.
+_MOST_WAITING = 32  # No further problem is drawn while so many wait for memory.
 _COST_OF_A_LIMIT = 100  # A problem that costs more gets more than the time limit, in proportion.
 _MOST_LIMITS = 20
 _NUMBERS = re.compile(r"\d+")
@@ -43,6 +44,7 @@ class _Asked:
     number: int  # In the search.
     treatment: Treatment | None
     question: Question
+    is_huge: bool
     result: Result | None = None  # Of its first check.
     reruns: FlakyReruns | None = None  # If that has failed under a `flaky` rule.
 
@@ -60,6 +62,7 @@ class Hunt:
         suite: str,
         search: Search,
         probers: Sequence[Prober],
+        free_bytes: int,
         limit_s: float,
         treatment_of: Callable[[str], Treatment | None],
         record: Callable[[Result | Incident], None],
@@ -67,7 +70,7 @@ class Hunt:
         self._suite, self._search, self._probers = suite, search, probers
         self._limit_s, self._treatment_of, self._record = limit_s, treatment_of, record
         self._asked: dict[str, _Asked] = {}  # By id.
-        self._waiting: collections.deque[Question] = collections.deque()  # Those of workers that have been lost.
+        self._room = Room(free_bytes)
         self.began: float | None = None
         self.is_stopped = False
 
@@ -103,34 +106,42 @@ class Hunt:
                 self._take(verdict, lost_worker=lost_worker)
         except LostBetweenChecks as error:
             self._record(Incident(self._suite, str(error), error.output))
-        self._waiting.extend(prober.take_back())
+        self._room.add(prober.take_back())
 
     def _feed(self, prober: Prober, extent: Extent) -> None:
         if not prober.is_ready:
-            if self._waiting or self._wants_more(extent):
+            if self._room or self._wants_more(extent):
                 prober.start()
             return
         self.began = self.began or time.monotonic()
-        while prober.open_questions < _QUEUED:
-            if self._waiting:
-                prober.ask(self._waiting.popleft())
-            elif self._wants_more(extent) and (problem := self._search.next_problem()):
-                self._prepare(str(problem))
+        while self._can_take_more(prober):
+            if question := self._room.take(self._room.left_beside(set(self._probers) - {prober})):
+                prober.ask(question)
+            elif len(self._room) < _MOST_WAITING and self._wants_more(extent) and (new := self._search.next_problem()):
+                self._prepare(str(new))
             else:
                 return
+
+    def _can_take_more(self, prober: Prober) -> bool:
+        """Nothing is queued behind a huge problem, which may take minutes, since the search would wait for it."""
+        questions = prober.open_questions
+        return len(questions) < _QUEUED and not any(self._asked[each.id].is_huge for each in questions)
 
     def _prepare(self, name: str) -> None:
         treatment = self._treatment_of(name)
         override = treatment.override if treatment else Override()
-        limits = min(max(self._search.latest_cost / _COST_OF_A_LIMIT, 1.0), _MOST_LIMITS)
+        demand = self._search.latest_demand
+        limits = min(max(demand.cost / _COST_OF_A_LIMIT, 1.0), _MOST_LIMITS)
         limit_s = (override.timeout_s or self._limit_s) * limits
         declare, repeat = override.declare or "", override.repeat or 1
-        question = Question(name, is_drawn=True, declare=declare, repeat=repeat, limit_s=limit_s)
-        self._asked[name] = _Asked(self._search.count - 1, treatment, question)
+        question = Question(
+            name, is_drawn=True, declare=declare, repeat=repeat, limit_s=limit_s, reserved_bytes=demand.peak_bytes
+        )
+        self._asked[name] = _Asked(self._search.count - 1, treatment, question, demand.is_huge)
         if (treatment and treatment.verb is Verb.SKIP) or override.backend or override.env:
             self._take(Judged(name, Outcome.SKIPPED, _NEEDS_ANOTHER_PROCESS), lost_worker=False)
         else:
-            self._waiting.append(question)
+            self._room.add([question])
 
     def _take(self, verdict: Judged, *, lost_worker: bool) -> None:
         """Record a verdict. A failure under a `flaky` rule is first rerun until its rate is clear, as in `run`."""
@@ -145,7 +156,7 @@ class Hunt:
         if asked.reruns is None or asked.reruns.is_settled:
             self._record(self._final_result(self._asked.pop(verdict.id)))
         else:
-            self._waiting.append(asked.question)
+            self._room.add([asked.question])
 
     def _result(self, verdict: Judged, treatment: Treatment | None, *, lost_worker: bool) -> Result:
         result = verdict.as_result(self._suite)

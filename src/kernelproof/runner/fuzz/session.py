@@ -91,6 +91,7 @@ class Session:
             name,
             search,
             probers,
+            self._drivers[name].description["free_bytes"],
             self._request.limits.test_s,
             functools.partial(self._treatment_of, name),
             self._record,

@@ -45,6 +45,7 @@ def describe(bound: BoundBackend) -> dict[str, Any]:
         "remark": f"checking {bound}",
         "most_workers": device.most_workers(),
         "memory_bytes": device.total_bytes(),
+        "free_bytes": device.free_bytes(2**63),
     }
 
 
@@ -189,7 +190,7 @@ def serve(bound: BoundBackend, fd: int, job: dict[str, Any]) -> None:
         options, problem = _with_demands(options, Demands.of(name)), parse_problem(name)
         if question["script"]:  # A first version is written now, in case the check never ends.
             Path(question["script"]).write_text(write_script(bound, problem, options, None))
-        with turns.for_case(problem):
+        with turns.for_case(problem, has_room=bool(question["reserved_bytes"])):
             link.start(name)
             if question["is_drawn"]:
                 verdict, message = _judge_drawn(link, bound, problem, options, launched())
@@ -197,7 +198,7 @@ def serve(bound: BoundBackend, fd: int, job: dict[str, Any]) -> None:
                 verdict, message = _judge_simpler(link, bound, problem, options, question["script"])
             # A kernel that raises, or writes into our guard bands, has done the process no harm.
             message["clean"] = verdict.passed or verdict.outcome is Outcome.UNSUPPORTED or bound.device.is_usable()
-            link.end(name, **message)
+        link.end(name, **message)  # By now the check's memory is free for the next one.
         if not message["clean"]:
             os._exit(0)  # Destructors may abort on a lost GPU.
 
