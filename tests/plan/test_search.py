@@ -92,7 +92,7 @@ def test_a_users_kernel_gets_no_key_that_it_cannot_be_told_of():
 
 
 def test_fixed_keys_stay_and_the_others_fit_them():
-    problems = drawn(["conv:dtype=bfloat16,c=12", "group_norm:groups=3"], 300)
+    problems = drawn(["conv:dtype=bfloat16,c=12", "group_norm:groups=3"], 600)
     assert {problem.name for problem in problems} == {"conv", "group_norm"}
     for problem in problems:
         if problem.name == "conv":
@@ -267,3 +267,22 @@ def test_a_type_that_is_taken_only_in_certain_company_is_searched_there():
 
     problems = drawn(["rms_norm"], 2500, answer)
     assert sum(problem.dtype.name == "f64" and is_taken(problem) for problem in problems) > 40
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("seed", range(3))
+def test_the_search_climbs_to_keys_that_are_taken_only_beside_others_that_are_mostly_refused(seed):
+    def is_taken(problem):
+        fields = problem.fields(defaults=True)
+        scales = fields["scale"], fields["scale_b"]
+        if problem.dtype.name in ("f16", "bf16", "f32"):
+            return scales == ("none", "none")
+        is_aligned = not (problem.n % 16 or problem.k % 16)
+        is_fp8 = (fields["dtype"], fields["layout"], fields["batch"]) == ("f8e4m3", "nt", "1") and is_aligned
+        return is_fp8 and scales in [("none", "none"), ("1x128", "1x128"), ("1x128", "128x128")]
+
+    def answer(problem):
+        return PASSED if is_taken(problem) else Observation(Ending.REFUSED, "no kernel")
+
+    problems = drawn(["matmul:sparse=none"], 6000, answer, seed=seed)
+    assert any("scale_b=128x128" in str(problem) and problem.k and is_taken(problem) for problem in problems)

@@ -42,6 +42,7 @@ class Drawing:
     fields: dict[str, str] = field(default_factory=dict)  # Those that have been drawn so far.
     is_aligned: bool = False  # A library's fastest kernels need all sizes to be multiples of 16 at once.
     scale: float = 1.0  # The usual sizes are raised to this power.
+    tiny_share: float = _TINY_SHARE  # Of the usual sizes, so many are below 7 even among aligned ones.
 
 
 class Domain(abc.ABC):
@@ -114,7 +115,7 @@ class Count(Sized):
     def draw(self, drawing: Drawing, kind: str | None) -> str:
         rng = drawing.rng
         size = round(self.usual ** (drawing.scale * rng.random() ** 0.6))
-        if kind is None and rng.random() < _TINY_SHARE:  # Beside aligned sizes too, as when a model decodes.
+        if kind is None and rng.random() < drawing.tiny_share:  # As when a model decodes.
             kind = rng.choice([ONE, TINY])
         if kind is None:
             if drawing.is_aligned and self.usual >= 2 * _TILES[0]:

@@ -5,7 +5,7 @@ import contextlib
 import enum
 import math
 import random
-from collections.abc import Collection, Iterator
+from collections.abc import Collection, Iterable, Iterator
 from typing import NamedTuple
 
 import numpy as np
@@ -13,12 +13,16 @@ from numpy.typing import NDArray
 
 from kernelproof.errors import InputError
 from kernelproof.ops.base import Problem
+from kernelproof.ops.domains import EMPTY
 from kernelproof.plan.search.budget import Budget, Machine
 from kernelproof.plan.search.experience import Coverage, Declarations, Odds
+from kernelproof.plan.search.footholds import Footholds
 from kernelproof.plan.search.space import Fields, Space, Wanted
 
 # Of the attempts. The rest are plain, or at random.
 _GOAL_SHARE, _NEIGHBOUR_SHARE, _NEGLECTED_SHARE = 0.35, 0.25, 0.2
+_BARE_SHARE = 0.25  # These come before all others, for as long as the footholds have any goals.
+_VERDICTS_BEFORE_BARE = 32
 _NEVER_TAKEN_SHARE, _NEW_PAIR_SHARE = 0.3, 0.35  # Of the changes to a problem with a neglected feature.
 _RESIZED_SHARE = 0.7
 _MOST_GOAL_FEATURES = 4
@@ -39,11 +43,13 @@ class Drawn(NamedTuple):
     fields: Fields
     features: list[int]
     is_huge: bool = False
+    bare_goal: tuple[int, ...] = ()  # The wanted features, if it is a bare problem.
 
 
 class _Candidate(NamedTuple):
     fields: Fields
     proven: Collection[int] = ()  # Earlier refusals and failures of these features do not count against it.
+    bare_goal: tuple[int, ...] = ()
 
 
 class Ending(enum.Enum):
@@ -77,7 +83,7 @@ class Explorer:
         self.coverage = Coverage(space.features, rng, less_urgent=space.placing)
         self._validity, self._worth = Odds(count), Odds(count)
         self._safety = Odds(count)  # Against losing a worker. It goes by `Space.families_of`.
-        self._declarations = Declarations()
+        self._declarations, self._footholds = Declarations(), Footholds(space, rng)
         self.kernels: set[str] = set()
         self._contradiction, self._has_had_valid_keys = "", False
         self.checked = self.refused = 0
@@ -107,11 +113,11 @@ class Explorer:
     def next_problem(self) -> Drawn | None:
         """Draw the next problem to check, or return None if no further one can be found."""
         for attempt in range(_MOST_ATTEMPTS):
-            for fields, proven in self._candidates():
+            for fields, proven, bare_goal in self._candidates():
                 drawn = self._valid(fields, proven, heeds_experience=attempt < _PATIENCE)
                 if drawn is None:
                     continue
-                cost = self.cost(drawn.problem)
+                drawn, cost = drawn._replace(bare_goal=bare_goal), self.cost(drawn.problem)
                 if self._budget.affords(cost):
                     self._budget.spend(cost)
                     return self._taken(drawn)
@@ -147,6 +153,7 @@ class Explorer:
     def learn(self, drawn: Drawn, seen: Observation) -> None:
         features = drawn.features
         self._symptoms[seen.symptom] += 1
+        self._footholds.record(features, drawn.bare_goal, is_refused=seen.ending is Ending.REFUSED)
         if seen.ending is Ending.REFUSED:
             self.refused += 1
             self._not_taken.update(seen.not_taken)
@@ -172,7 +179,8 @@ class Explorer:
             self._worth.record_waste(features, _DIAGNOSIS_WASTE)
             return
         self._worth.record_use(features)
-        for feature in features:
+        # A problem with a size of 0 reaches few kernels, so it is no good example of its other features.
+        for feature in [each for each in features if self.space.features[each].kind == EMPTY] or features:
             self._attention[feature] = self._attention[feature] + 1 if self._exemplars[feature] else 1
             self._exemplars[feature].append(drawn.fields)
         if is_novel:
@@ -181,7 +189,11 @@ class Explorer:
     def _candidates(self) -> Iterator[_Candidate]:
         """A few attempts at one kind of problem, each smaller or plainer than the one before."""
         rng, space, choice = self._rng, self.space, self._rng.random()
-        if choice < _GOAL_SHARE:
+        may_be_bare = self.checked + self.refused >= _VERDICTS_BEFORE_BARE and rng.random() < _BARE_SHARE
+        if may_be_bare and (goal := self._footholds.next_goal()):
+            fields = space.bare_fields(rng, self._wanted(goal))
+            yield _Candidate(fields, space.features_of(fields), goal)
+        elif choice < _GOAL_SHARE:
             yield from map(_Candidate, self._for_a_goal())
         elif choice < _GOAL_SHARE + _NEIGHBOUR_SHARE and self._novel:
             # The latest ones lie where the search has seen least.
@@ -252,7 +264,7 @@ class Explorer:
         safety = self._safety.chance(self.space.families_of(features))
         return min(self._validity.chance(features, proven), self._worth.chance(features, proven), safety)
 
-    def _wanted(self, features: list[int]) -> Wanted:
+    def _wanted(self, features: Iterable[int]) -> Wanted:
         return dict(self.space.features[number] for number in features)
 
     def _valid(self, fields: Fields, proven: Collection[int] = (), *, heeds_experience: bool) -> Drawn | None:

@@ -90,8 +90,9 @@ class Search:
 
     @property
     def latest_demand(self) -> Demand:
-        explorer, (problem, *_, is_huge) = self._unlearned[self.count - 1]
-        return Demand(explorer.cost(problem), peak_bytes(problem, explorer.space.effort(problem)), is_huge)
+        explorer, drawn = self._unlearned[self.count - 1]
+        peak = peak_bytes(drawn.problem, explorer.space.effort(drawn.problem))
+        return Demand(explorer.cost(drawn.problem), peak, drawn.is_huge)
 
     def observe(self, number: int, observation: Observation) -> None:
         self._observations[number] = observation

@@ -11,6 +11,7 @@ from kernelproof.ops import find_operation, is_in_file, parse_fields, parse_prob
 from kernelproof.ops.base import Op, Problem
 from kernelproof.ops.domains import (
     BEYOND_A_GRID,
+    EMPTY,
     LONG_KINDS,
     NEVER,
     Count,
@@ -61,6 +62,9 @@ class Space:
         weight: Its share of a search of several spaces, which grows with the features that select other kernels.
         features: All that its problems can have. Elsewhere they go by their places in this list.
         fair_shares: For each feature, about the share of all problems that would have it if none were refused.
+        optional_shares: For each value of a key that a problem may lack, the share of problems that have that key.
+            Sizes that are long, or 0, are left out.
+        common_values: Those of them whose keys are common, as a type and a layout are.
     """
 
     def __init__(
@@ -74,6 +78,12 @@ class Space:
         self.features = [Feature(name, kind) for name, key in self._keys.items() for kind in key.domain.kinds]
         self.features += [Feature(name, DEFAULT) for name in self._common]
         self.fair_shares = [self._keys[key].share / len(self._keys[key].domain.kinds) for key, _ in self.features]
+        self.optional_shares = {
+            number: self._keys[key].share
+            for number, (key, kind) in enumerate(self.features)
+            if self._keys[key].share < 1 and kind not in (DEFAULT, EMPTY, *LONG_KINDS)
+        }
+        self.common_values = [number for number, share in self.optional_shares.items() if share >= _COMMON_SHARE]
         self.placing = {number for number, (key, _) in enumerate(self.features) if op.schema.keys[key].operand}
         selecting = max(len(self.features) - len(self.placing), _FEWEST_WEIGHED_FEATURES)
         self.weight: float = hints.weight * (selecting + 1) ** 1.5
@@ -95,6 +105,11 @@ class Space:
             kind = BEYOND_A_GRID if rng.random() < _GRID_SHARE else rng.choice(LONG_KINDS[:-1])
             chosen[rng.choice(self.sized_keys)] = kind
         return self._drawn(Drawing(rng, {}, rng.random() < _ALIGNED_SHARE, scale), {**chosen, **wanted})
+
+    def bare_fields(self, rng: random.Random, wanted: Wanted) -> Fields:
+        """The wanted keys, aligned sizes and nothing else, which is what a backend is most likely to take."""
+        required = {name: None for name, key in self._keys.items() if key.share == 1}
+        return self._drawn(Drawing(rng, {}, is_aligned=True, tiny_share=0.0), {**required, **wanted})
 
     def changed_fields(self, rng: random.Random, fields: Fields, wanted: Wanted) -> Fields:
         """Another problem's fields, with the wanted keys drawn anew."""
