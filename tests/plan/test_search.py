@@ -46,7 +46,7 @@ def test_a_value_is_of_the_kind_that_it_was_drawn_for(domain):
 def test_every_key_that_selects_a_kernel_is_drawn(op):
     (space,) = (space for space in spaces_of([op.name]) if space.op is op)
     search, seen = Search([space], GPU, 0), set()
-    for number in range(1000):
+    for number in range(2000):
         seen |= search.next_problem().fields().keys()
         search.observe(number, PASSED)
     never = {"rounding", "stream", "algo", "groups", "group_axis", *op.specialised_by}
@@ -286,3 +286,16 @@ def test_the_search_climbs_to_keys_that_are_taken_only_beside_others_that_are_mo
 
     problems = drawn(["matmul:sparse=none"], 6000, answer, seed=seed)
     assert any("scale_b=128x128" in str(problem) and problem.k and is_taken(problem) for problem in problems)
+
+
+def test_names_that_overlap_give_no_problem_twice():
+    problems = drawn(["matmul:m=16,n=16,k=16", "matmul:m=16,n=16,k=16,dtype=f32"], 500)
+    assert len(set(map(str, problems))) == len(problems) == 500
+
+
+def test_a_kernel_that_takes_one_type_gets_mostly_that_type_once_the_search_has_learned_it():
+    def answer(problem):
+        return PASSED if problem.dtype.name == "f32" else Observation(Ending.REFUSED, "only f32")
+
+    problems = drawn(["matmul:sparse=none"], 700, answer)[200:]
+    assert sum(problem.dtype.name == "f32" for problem in problems) > len(problems) / 2

@@ -209,6 +209,16 @@ def test_small_problems_go_on_while_large_ones_wait_for_memory(cold_starts, cli,
 
 
 @pytest.mark.slow
+def test_problems_that_wait_for_memory_are_left_out_once_the_search_is_stopped(cold_starts, cli, tmp_path):
+    (tmp_path / "k.py").write_text(ROOM_FOR_ONE + "\ndef wrong(a, b, out):\n    out[...] = 1\n")
+    large = f"matmul:{PLAIN.format('f32')},{NO_EXTRAS},m=1000,n=1000,k=40"
+    done = fuzz(cli, "wrong", "--count", 200, "--max-failures", 1, "--triage", 0, "-j", 2, name=large)
+    results = read_run(tmp_path / "fuzz-1").results
+    assert done.returncode == 1
+    assert 1 <= sum(each.outcome is Outcome.FAILED for each in results) <= 14  # Each of two workers holds up to six.
+
+
+@pytest.mark.slow
 def test_a_search_goes_on_after_crashes_and_hangs(cold_starts, cli, tmp_path):
     dying, hanging, passing = (f"{SMALL},k=5,m={m},amax=0,aux=none,alpha_vector=0,scale_d=0" for m in (301, 5, 16))
     flags = ["--count", 10, "--timeout", 1.5, "--triage", 0, "-j", 2, "--json"]

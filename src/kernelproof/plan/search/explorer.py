@@ -21,8 +21,8 @@ from kernelproof.plan.search.space import Fields, Space, Wanted
 
 # Of the attempts. The rest are plain, or at random.
 _GOAL_SHARE, _NEIGHBOUR_SHARE, _NEGLECTED_SHARE = 0.35, 0.25, 0.2
-_BARE_SHARE = 0.25  # These come before all others, for as long as the footholds have any goals.
-_VERDICTS_BEFORE_BARE = 32
+_BARE_SHARE = 0.25  # Of the problems, for as long as the footholds have any goals.
+_VERDICTS_BEFORE_BARE = 128  # A shorter search does better with what the backend takes readily.
 _NEVER_TAKEN_SHARE, _NEW_PAIR_SHARE = 0.3, 0.35  # Of the changes to a problem with a neglected feature.
 _RESIZED_SHARE = 0.7
 _MOST_GOAL_FEATURES = 4
@@ -49,7 +49,6 @@ class Drawn(NamedTuple):
 class _Candidate(NamedTuple):
     fields: Fields
     proven: Collection[int] = ()  # Earlier refusals and failures of these features do not count against it.
-    bare_goal: tuple[int, ...] = ()
 
 
 class Ending(enum.Enum):
@@ -75,9 +74,11 @@ class Explorer:
 
     Attributes:
         kernels: The names of all that have been launched.
+        count: How many problems it has given.
     """
 
-    def __init__(self, space: Space, machine: Machine, budget: Budget, rng: random.Random) -> None:
+    def __init__(self, space: Space, machine: Machine, budget: Budget, rng: random.Random, ids: set[str]) -> None:
+        """`ids` has the problems that any space of the search has given, since spaces may overlap."""
         self.space, self._machine, self._budget, self._rng = space, machine, budget, rng
         count = len(space.features)
         self.coverage = Coverage(space.features, rng, less_urgent=space.placing)
@@ -86,19 +87,14 @@ class Explorer:
         self._declarations, self._footholds = Declarations(), Footholds(space, rng)
         self.kernels: set[str] = set()
         self._contradiction, self._has_had_valid_keys = "", False
-        self.checked = self.refused = 0
-        self._ids: set[str] = set()
+        self.count = self.checked = self.refused = 0
+        self._ids = ids
         self._not_taken: set[str] = set()  # No further problem may need one of these arguments.
         self._symptoms: collections.Counter[str] = collections.Counter()
         self._novel: list[Fields] = []  # Each was the first with some kernel, feature or reason for a refusal.
         self._exemplars = [collections.deque[Fields](maxlen=_EXEMPLARS) for _ in range(count)]  # That were checked.
         self._attention = np.zeros(count)  # For each feature, its turns and useful checks since its first useful check.
         self._huge_counts: collections.Counter[tuple[str, str, tuple[int, bool]]] = collections.Counter()
-
-    @property
-    def count(self) -> int:
-        """How many problems it has given."""
-        return len(self._ids)
 
     @property
     def acceptance(self) -> float:
@@ -112,17 +108,29 @@ class Explorer:
 
     def next_problem(self) -> Drawn | None:
         """Draw the next problem to check, or return None if no further one can be found."""
+        may_be_bare = self.checked + self.refused >= _VERDICTS_BEFORE_BARE and self._rng.random() < _BARE_SHARE
+        if may_be_bare and (bare := self._next_bare_problem()):
+            return bare
         for attempt in range(_MOST_ATTEMPTS):
-            for fields, proven, bare_goal in self._candidates():
+            for fields, proven in self._candidates():
                 drawn = self._valid(fields, proven, heeds_experience=attempt < _PATIENCE)
                 if drawn is None:
                     continue
-                drawn, cost = drawn._replace(bare_goal=bare_goal), self.cost(drawn.problem)
+                cost = self.cost(drawn.problem)
                 if self._budget.affords(cost):
                     self._budget.spend(cost)
                     return self._taken(drawn)
                 if attempt >= 2 * _PATIENCE and cost < math.inf:  # The user's own sizes leave no cheaper one.
                     return self._taken(drawn)
+        return None
+
+    def _next_bare_problem(self) -> Drawn | None:
+        while goal := self._footholds.next_goal():
+            fields = self.space.bare_fields(self._rng, self._wanted(goal))
+            drawn = self._valid(fields, self.space.features_of(fields), heeds_experience=True)
+            if drawn and self._budget.affords(cost := self.cost(drawn.problem)):
+                self._budget.spend(cost)
+                return self._taken(drawn._replace(bare_goal=goal))
         return None
 
     def next_huge_problem(self) -> Drawn | None:
@@ -144,9 +152,11 @@ class Explorer:
                     cost = self.cost(problem)
                     is_suitable = self._machine.suits_a_huge_problem(problem, space.effort(problem))
                     if cost < math.inf and is_suitable and problem.operands[spec.name].size > elements:
+                        problem = self._declarations.added_to(problem, rng)
+                        if str(problem) in self._ids:
+                            continue
                         self._huge_counts[spec.name, key, limit] += 1
                         self._budget.spend_on_huge(cost)
-                        problem = self._declarations.added_to(problem, rng)
                         return self._taken(Drawn(problem, fields, space.features_of(fields), is_huge=True))
         return None
 
@@ -189,11 +199,7 @@ class Explorer:
     def _candidates(self) -> Iterator[_Candidate]:
         """A few attempts at one kind of problem, each smaller or plainer than the one before."""
         rng, space, choice = self._rng, self.space, self._rng.random()
-        may_be_bare = self.checked + self.refused >= _VERDICTS_BEFORE_BARE and rng.random() < _BARE_SHARE
-        if may_be_bare and (goal := self._footholds.next_goal()):
-            fields = space.bare_fields(rng, self._wanted(goal))
-            yield _Candidate(fields, space.features_of(fields), goal)
-        elif choice < _GOAL_SHARE:
+        if choice < _GOAL_SHARE:
             yield from map(_Candidate, self._for_a_goal())
         elif choice < _GOAL_SHARE + _NEIGHBOUR_SHARE and self._novel:
             # The latest ones lie where the search has seen least.
@@ -294,4 +300,5 @@ class Explorer:
 
     def _taken(self, drawn: Drawn) -> Drawn:
         self._ids.add(str(drawn.problem))
+        self.count += 1
         return drawn

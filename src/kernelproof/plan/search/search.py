@@ -45,7 +45,8 @@ class Search:
 
     def __init__(self, spaces: Sequence[Space], machine: Machine, seed: int) -> None:
         self._rng, self._budget = random.Random(seed), Budget(machine)
-        self.explorers = [Explorer(space, machine, self._budget, self._rng) for space in spaces]
+        ids: set[str] = set()
+        self.explorers = [Explorer(space, machine, self._budget, self._rng, ids) for space in spaces]
         self._left = list(self.explorers)  # Those that still have problems.
         self._unlearned: dict[int, tuple[Explorer, Drawn]] = {}
         self._observations: dict[int, Observation] = {}

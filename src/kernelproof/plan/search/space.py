@@ -64,7 +64,7 @@ class Space:
         fair_shares: For each feature, about the share of all problems that would have it if none were refused.
         optional_shares: For each value of a key that a problem may lack, the share of problems that have that key.
             Sizes that are long, or 0, are left out.
-        common_values: Those of them whose keys are common, as a type and a layout are.
+        common_values: The values in `optional_shares` whose keys are common, as a type and a layout are.
     """
 
     def __init__(

@@ -45,6 +45,7 @@ class _Asked:
     treatment: Treatment | None
     question: Question
     is_huge: bool
+    was_given: bool = False  # To a worker.
     result: Result | None = None  # Of its first check.
     reruns: FlakyReruns | None = None  # If that has failed under a `flaky` rule.
 
@@ -88,6 +89,8 @@ class Hunt:
                     self._hear(prober)
                     self._feed(prober, extent)
                 tick()
+                if self.is_stopped or self._is_past(extent.seconds):
+                    self._forget_those_held_back()
                 time.sleep(TICK_S)
         for asked in self._asked.values():
             self._record(self._final_result(asked))
@@ -99,6 +102,10 @@ class Hunt:
 
     def _is_past(self, seconds: float) -> bool:
         return self.began is not None and time.monotonic() >= self.began + seconds
+
+    def _forget_those_held_back(self) -> None:
+        for question in self._room.drop(lambda each: not self._asked[each.id].was_given):
+            del self._asked[question.id]
 
     def _hear(self, prober: Prober) -> None:
         try:
@@ -116,6 +123,7 @@ class Hunt:
         self.began = self.began or time.monotonic()
         while self._can_take_more(prober):
             if question := self._room.take(self._room.left_beside(set(self._probers) - {prober})):
+                self._asked[question.id].was_given = True
                 prober.ask(question)
             elif len(self._room) < _MOST_WAITING and self._wants_more(extent) and (new := self._search.next_problem()):
                 self._prepare(str(new))

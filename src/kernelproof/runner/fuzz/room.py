@@ -1,6 +1,6 @@
 """Hand a search's problems to its workers only as memory allows, so that no worker has to wait for another."""
 
-from collections.abc import Iterable
+from collections.abc import Callable, Iterable
 
 from kernelproof.runner.prober import Prober, Question
 
@@ -23,6 +23,12 @@ class Room:
 
     def add(self, questions: Iterable[Question]) -> None:
         self._waiting += questions
+
+    def drop(self, is_unwanted: Callable[[Question], bool]) -> list[Question]:
+        """Remove and return some of the questions."""
+        dropped = list(filter(is_unwanted, self._waiting))
+        self._waiting = [each for each in self._waiting if each not in dropped]
+        return dropped
 
     def left_beside(self, probers: Iterable[Prober]) -> float:
         """The bytes that these workers leave to a further one."""
