@@ -166,6 +166,18 @@ def test_mx_scales_reach_torch_only_in_the_order_that_its_build_reads(monkeypatc
             assert kernelproof.check(backend.variant_for(problem, True), problem, arrays="torch")
 
 
+def test_mx_scales_are_unsupported_on_nvidias_chips_before_blackwell(monkeypatch):
+    monkeypatch.setattr(torch.version, "hip", None)
+    backend = load_backend("torch")
+    problem = parse_problem("matmul:m=48,n=16,k=128,dtype=f8e4m3,out=bf16,layout=nt,scale=mx,swizzle=128x4")
+    monkeypatch.setattr(torch.cuda, "is_available", lambda: True)
+    monkeypatch.setattr(torch.cuda, "get_device_capability", lambda: (10, 0))
+    assert problem.op.torch_call(problem, True).checks_arguments
+    monkeypatch.setattr(torch.cuda, "get_device_capability", lambda: (9, 0))
+    with pytest.raises(kernelproof.Unsupported, match="only from sm_100 on"):
+        backend.variant_for(problem, True)
+
+
 @pytest.mark.triton
 @pytest.mark.parametrize(("chip", "has_it"), [("gfx942", True), ("gfx950", False), ("gfx90a", False), (90, True)])
 def test_our_triton_matmul_has_tf32_only_where_the_compiler_does(monkeypatch, chip, has_it):

@@ -14,6 +14,7 @@ from kernelproof.ops.matmul.problem import Matmul
 
 Scales = tuple[Tensor, Tensor]
 _SWIZZLED_SINCE = {"f4": (7, 13), "f8": (7, 14)}  # The builds for ROCm that read MX scales in tiles of 32x8.
+_FIRST_WITH_BLOCK_SCALES = (10, 0)  # The compute capability.
 _NAN = 0xFF  # In E8M0.
 
 
@@ -25,6 +26,9 @@ def block_scales_for_torch(problem: Matmul) -> Callable[[Tensor, Tensor], Scales
     if problem.swizzle != wanted:
         raise Unsupported(f"this build of torch reads {problem.scale} scales only with swizzle={wanted}")
     if not torch.version.hip:
+        if torch.cuda.is_available() and torch.cuda.get_device_capability() < _FIRST_WITH_BLOCK_SCALES:
+            # torch does not check this, and cuBLASLt reports an invalid value, which would count as a fault.
+            raise Unsupported(f"cuBLASLt has {problem.scale} scales only from sm_100 on")
         return None
     blocks = problem.scalings[0].columns(problem.k)
     if wanted == "32x8":  # A problem pads the rows further than torch, and those come last.
