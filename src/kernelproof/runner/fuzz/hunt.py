@@ -122,7 +122,7 @@ class Hunt:
             return
         self.began = self.began or time.monotonic()
         while self._can_take_more(prober):
-            if question := self._room.take(self._room.left_beside(set(self._probers) - {prober})):
+            if question := self._room.take_beside(each for each in self._probers if each is not prober):
                 self._asked[question.id].was_given = True
                 prober.ask(question)
             elif len(self._room) < _MOST_WAITING and self._wants_more(extent) and (new := self._search.next_problem()):

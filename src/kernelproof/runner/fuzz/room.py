@@ -30,13 +30,11 @@ class Room:
         self._waiting = [each for each in self._waiting if each not in dropped]
         return dropped
 
-    def left_beside(self, probers: Iterable[Prober]) -> float:
-        """The bytes that these workers leave to a further one."""
-        largest = (max(map(self._counted, each.open_questions), default=0) for each in probers)
-        return self._bytes - sum(largest)
-
-    def take(self, left_bytes: float) -> Question | None:
-        """Remove and return the oldest question that fits, if there is one."""
+    def take_beside(self, others: Iterable[Prober]) -> Question | None:
+        """Remove and return the oldest question that fits beside those of the other workers, if there is one."""
+        if not self._waiting:
+            return None
+        left_bytes = self._bytes - sum(max(map(self._counted, each.open_questions), default=0) for each in others)
         question = next((each for each in self._waiting if self._counted(each) <= left_bytes), None)
         if question is not None:
             self._waiting.remove(question)
