@@ -113,7 +113,7 @@ expect:
   - when: {<<: *hopper, backend: "torch*", op: matmul, scale_b: 128x128, k: "%512!=0"}
     xfail: _scaled_mm takes 128x128 scales unpadded, and cuBLASLt reads them as padded
     symptom: [wrong values in the exact pass, memory around an input is read, times the right ones]
-  - when: {<<: *hopper, op: matmul, dtype: [f8e4m3, f8e5m2], out: [f8e4m3, f8e5m2], scale: [row, 1x128]}
+  - when: {<<: *hopper, op: matmul, dtype: [f8e4m3, f8e5m2], out: [f8e4m3, f8e5m2], scale: [row, 1x128, 128x128]}
     xfail: _scaled_mm passes scales by rows on to cuBLASLt for an FP8 output
     symptom: CUBLAS_STATUS_INVALID_VALUE
   - when: {<<: *hopper, op: matmul, sparse: [a, b], k: 16}
