@@ -226,7 +226,10 @@ expect:
     symptom: wrong values in the exact pass
   - when: {<<: *hopper, op: conv, dtype: [f16, bf16]}
     xfail: some cuDNN convolutions turn NaN into -Inf
-    symptom: [wrong values with NaN, wrong values with Inf]
+    symptom: wrong values with NaN
+  - when: {<<: *hopper, op: conv, dtype: bf16, backward: [1, x], filter: 3}
+    xfail: cuDNN's gradient of the input can be -Inf where +Inf is due
+    symptom: wrong values with Inf
   - when: {<<: *hopper, op: conv, dtype: f16}
     xfail: some cuDNN convolutions give 0 for -Inf
     symptom: NaN or Inf is swallowed
