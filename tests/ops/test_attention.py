@@ -398,16 +398,40 @@ def test_one_wrong_index_of_any_operand_is_caught(keys, monkeypatch):
         assert check(kernel, problem).wrong, place
 
 
-def test_a_backward_pass_may_round_its_weights_before_it_takes_their_slopes():
-    """torch's memory-efficient kernel does so. Weights below f16's range are then lost."""
+def gradients_from_rounded_weights(q, k, v, grad, scale, causal):
+    """As in torch's memory-efficient kernel, the weights are rounded before dS is taken. Those below f16 are lost."""
+    q, k, v, grad = (x.astype("f4") for x in (q, k, v, grad))
+    logits = numpy_kernel.masked(q @ k.swapaxes(-1, -2) * np.float32(scale), None, causal)
+    weights = np.exp(logits - logits.max(-1, keepdims=True))
+    weights /= weights.sum(-1, keepdims=True)
+    mean, weights = (grad * (weights @ v).astype("f2")).sum(-1, keepdims=True), weights.astype("f2").astype("f4")
+    slopes = (np.float32(scale) * weights * (grad @ v.swapaxes(-1, -2) - mean)).astype("f2").astype("f4")
+    return [x.astype("f2") for x in (slopes @ k, slopes.swapaxes(-1, -2) @ q, weights.swapaxes(-1, -2) @ grad)]
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize(
+    ("keys", "seed"),
+    [
+        ("batch=2,len=554,kv_len=24,dim=64,scale=1,layout_grad=blhd", 0),
+        ("heads=8,len=40,kv_len=4096,dim=8,causal=end", 6),  # Thousands of weights are lost, on keys with a mean.
+        ("heads=8,len=32,kv_len=4096,dim=8,scale=0.02", 1),  # The weights are kept, and their dS is lost.
+    ],
+)
+def test_a_backward_pass_may_round_its_weights_before_it_takes_their_slopes(keys, seed):
+    kernelproof.assert_correct(gradients_from_rounded_weights, f"attention:{keys},dtype=f16,backward=1", seed=seed)
+
+
+def test_each_heads_part_of_dv_may_be_flushed_only_if_that_is_declared():
+    """Parts that are just subnormal can have a sum that is not, and the result is then zero."""
 
     def kernel(q, k, v, grad, scale):
-        q, k, v, grad = (x.astype("f4") for x in (q, k, v, grad))
-        logits = q @ k.swapaxes(-1, -2) * np.float32(scale)
+        logits = q.astype("f8") @ k.astype("f8").repeat(4, 1).swapaxes(-1, -2) * scale
         weights = np.exp(logits - logits.max(-1, keepdims=True))
-        weights /= weights.sum(-1, keepdims=True)
-        mean, weights = (grad * (weights @ v).astype("f2")).sum(-1, keepdims=True), weights.astype("f2").astype("f4")
-        slopes = (np.float32(scale) * weights * (grad @ v.swapaxes(-1, -2) - mean)).astype("f2").astype("f4")
-        return [x.astype("f2") for x in (slopes.swapaxes(-1, -2) @ q, weights.swapaxes(-1, -2) @ grad)]
+        parts = (weights / weights.sum(-1, keepdims=True)).swapaxes(-1, -2) @ grad.astype("f8")
+        parts[abs(parts) < np.finfo("f2").smallest_normal] = 0
+        return numpy_kernel.summed_over_groups(parts, 4).astype(q.dtype)
 
-    assert check(kernel, "attention:batch=2,len=554,kv_len=24,dim=64,dtype=f16,scale=1,backward=k+v,layout_grad=blhd")
+    line = "attention:heads=4,kv_heads=1,len=1,kv_len=256,dim=32,dtype=f16,backward=v"
+    assert check(kernel, line).wrong
+    kernelproof.assert_correct(kernel, f"{line},subnormals=flush")

@@ -162,6 +162,8 @@ class Softmax:
                 # dP has few bits and the keys may be equal, so the roundings of dS may all lean the same way.
                 bound += abs(scale) * precision.operand * xp.sqrt(rows.over_keys(weights * dp * dp, k * k) * inverse)
             floor = rows.by_row(lost_from_slopes) * xp.sqrt(xp.sum(k * k, -2))
+            if precision.underflow > F32.smallest_normal:  # In the wider types, what is lost is too small to add up.
+                floor += abs(scale * mean) * self._keys_that_may_be_lost(dp_size, inverse)
             found["q"] = Estimate(value, bound + 2 * row_relative * abs(value) + floor)
 
         def onto_keys(f: Array, x: Array) -> Array:
@@ -184,6 +186,17 @@ class Softmax:
             bound = SIGMAS * xp.sqrt(onto_keys(squared_weights * relative**2, grad * grad))
             found["v"] = Estimate(onto_keys(weights * share, grad), bound + lost * size_over_queries(grad))
         return found
+
+    def _keys_that_may_be_lost(self, dp_size: Array, inverse: Array) -> Array:
+        """Σp·|k| for each row, over the keys whose weight or dS is too small for the input's type.
+
+        Each such key takes its p·mean·k out of dq. The mean has one sign in a row, so these losses add up.
+        """
+        xp, rows, weights, k_size = self._xp, self._rows, self._weights_and_squares[0], abs(self._k)
+        least = _least_weight_kept(xp, dp_size, abs(self._scale), self._precision.underflow)
+        tiny = xp.where(weights < least * xp.sum(weights, -1), weights, 0.0)
+        # Under a causal mask, a weight that is tiny among all keys may be large among those that its row sees.
+        return xp.minimum(rows.over_keys(tiny, k_size) * inverse, rows.by_row(least) * xp.sum(k_size, -2))
 
     def _output(self, v: Array, weights: Weights, steps: Steps) -> tuple[Estimate, Array]:
         """The output, and each row's total weight."""
@@ -266,6 +279,12 @@ def weighted_mean(
     of_denominator = xp.where(is_exact, FAST_EXP, 2 * operand)
     of_total = abs(value) * (of_denominator + (1 + SIGMAS * peak) * logit_error + 2 * errors.adding)
     return Estimate(value, of_terms + of_steps + of_total + SIGMAS * errors.underflow * peak * xp.sqrt(value_squares))
+
+
+@elementwise
+def _least_weight_kept(xp: Math, dp_size: Array, scale: Array, underflow: Array) -> Array:
+    """A kernel may round p, and then scale·p·(dP - mean). A usual dP is about an eighth of `dp_size`."""
+    return underflow / xp.minimum(xp.maximum(scale * dp_size / 8, underflow), 1.0)
 
 
 @elementwise

@@ -198,7 +198,8 @@ def _summed_over_group(problem: Attention, xp: Arrays, gradient: Estimate, membe
     total, bound = xp.sum(copies * term, 2), xp.sqrt(xp.sum((copies * gradient.bound) ** 2, 2))
     count = problem.heads // problem.kv_heads
     if count > 1:  # Each head's part may be stored before the sum. Its bound allows for that, but not among subnormals.
-        bound = bound + count * problem.dtype.smallest / 2
+        dtype = problem.dtype
+        bound = bound + count * (dtype.smallest_normal if problem.subnormals == "flush" else dtype.smallest / 2)
     if count > _FEW_MEMBERS:
         adding = Summation.of(default_accumulator(problem.dtype).roundoff, count, copies=count / members.codes)
         norm, magnitude = xp.sqrt(xp.sum(copies * term * term, 2)), xp.sum(copies * abs(term), 2)
