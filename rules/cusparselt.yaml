@@ -25,8 +25,11 @@ expect:
     xfail: C is read with the output's batch stride
     symptom: *misread
   - when: {<<: *hopper, out: i32}
-    xfail: an i32 result is rounded to f32
+    xfail: &rounded an i32 result is rounded to f32
     symptom: wrong values in the special pass
+  - when: {<<: *hopper, out: i32, alpha: ">16"} # Ordinary sums then pass 2^24 too.
+    xfail: *rounded
+    symptom: wrong values in the accuracy pass
   - when: {<<: *hopper, dtype: [f8e4m3, f8e5m2]}
     xfail: &narrow FP8 products are added in the matrix unit alone
     symptom: [bits are correct, the accumulator is narrow]

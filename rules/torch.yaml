@@ -65,6 +65,9 @@ expect:
   - when: {<<: *cpu, op: matmul, dtype: bf16, dtype_b: i8, k: "%16!=0"}
     xfail: _weight_int8pack_mm reads past each row unless k is a multiple of 16
     symptom: [SIGSEGV, wrong values, NaN, intermittent, memory around an input is read]
+  - when: {<<: *cpu, op: matmul, dtype: f64, id: &narrow_result ["*out=f16*", "*out=bf16*", "*out=f8*", "*aux=f16*", "*aux=bf16*"]}
+    xfail: &twice a cast from f64 goes through f32, and so rounds twice
+    symptom: &last_bit [wrong values in the accuracy pass, wrong values in the special pass, results are truncated]
   - when: {<<: *cpu, op: matmul, act: gelu}
     xfail: GELU gives Inf above half the largest f32
     symptom: overflow
@@ -113,6 +116,15 @@ expect:
   - when: {<<: *hopper, backend: "torch*", op: matmul, scale_b: 128x128, k: "%512!=0"}
     xfail: _scaled_mm takes 128x128 scales unpadded, and cuBLASLt reads them as padded
     symptom: [wrong values in the exact pass, memory around an input is read, times the right ones]
+  - when: {<<: *hopper, backend: "torch*", op: matmul, scale: 128x128, k: "%512!=0"}
+    xfail: the same for the scales of A
+    symptom: [wrong values in the exact pass, memory around an input is read, overflow]
+  - when: {<<: *hopper, op: matmul, dtype: [f8e4m3, f8e5m2], layout: ntt, bias: [f16, bf16]}
+    xfail: _scaled_mm adds the bias to the rows of a column-major output
+    symptom: [wrong values in the exact pass, the results are too high]
+  - when: {<<: *hopper, op: matmul, dtype: f64, id: *narrow_result}
+    xfail: *twice
+    symptom: *last_bit
   - when: {<<: *hopper, op: matmul, dtype: [f8e4m3, f8e5m2], out: [f8e4m3, f8e5m2], scale: [row, 1x128, 128x128]}
     xfail: _scaled_mm passes scales by rows on to cuBLASLt for an FP8 output
     symptom: CUBLAS_STATUS_INVALID_VALUE
@@ -200,6 +212,9 @@ expect:
   - when: {<<: *hopper, op: attention, heads: ">65535"}
     xfail: *grid
     symptom: [invalid argument, mha_graph.execute]
+  - when: {<<: *hopper, op: attention, heads: ">65535", id: "*kv_heads=*"}
+    xfail: cuDNN attention is wrong if more than 65,535 query heads share a head of K
+    symptom: "(cudnn): wrong values in the exact pass"
   - when: {<<: *hopper, op: attention, backward: "!=0", batch: ">4096"}
     xfail: flash attention's backward pass leaves its buffers beyond 2^31 elements
     symptom: "(flash): the kernel raised AcceleratorError: CUDA error: an illegal memory access"
