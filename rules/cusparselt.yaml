@@ -27,7 +27,7 @@ expect:
   - when: {<<: *hopper, out: i32}
     xfail: &rounded an i32 result is rounded to f32
     symptom: wrong values in the special pass
-  - when: {<<: *hopper, out: i32, alpha: ">16"} # Ordinary sums then pass 2^24 too.
+  - when: {<<: *hopper, out: i32, alpha: ">64", k: ">512"} # Ordinary sums then pass 2^24 too.
     xfail: *rounded
     symptom: wrong values in the accuracy pass
   - when: {<<: *hopper, dtype: [f8e4m3, f8e5m2]}

@@ -114,10 +114,10 @@ expect:
     xfail: _scaled_mm ignores scale_result
     symptom: times the right ones
   - when: {<<: *hopper, backend: "torch*", op: matmul, scale_b: 128x128, k: "%512!=0"}
-    xfail: _scaled_mm takes 128x128 scales unpadded, and cuBLASLt reads them as padded
+    xfail: &unpadded _scaled_mm takes 128x128 scales unpadded, and cuBLASLt reads them as padded
     symptom: [wrong values in the exact pass, memory around an input is read, times the right ones]
   - when: {<<: *hopper, backend: "torch*", op: matmul, scale: 128x128, k: "%512!=0"}
-    xfail: the same for the scales of A
+    xfail: *unpadded
     symptom: [wrong values in the exact pass, memory around an input is read, overflow]
   - when: {<<: *hopper, op: matmul, dtype: [f8e4m3, f8e5m2], layout: ntt, bias: [f16, bf16]}
     xfail: _scaled_mm adds the bias to the rows of a column-major output
@@ -212,7 +212,7 @@ expect:
   - when: {<<: *hopper, op: attention, heads: ">65535"}
     xfail: *grid
     symptom: [invalid argument, mha_graph.execute]
-  - when: {<<: *hopper, op: attention, heads: ">65535", id: "*kv_heads=*"}
+  - when: {<<: *hopper, op: attention, heads: ">65535", kv_heads: "<=4"}
     xfail: cuDNN attention is wrong if more than 65,535 query heads share a head of K
     symptom: "(cudnn): wrong values in the exact pass"
   - when: {<<: *hopper, op: attention, backward: "!=0", batch: ">4096"}

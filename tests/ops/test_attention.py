@@ -416,6 +416,7 @@ def gradients_from_rounded_weights(q, k, v, grad, scale, causal):
         ("batch=2,len=554,kv_len=24,dim=64,scale=1,layout_grad=blhd", 0),
         ("heads=8,len=40,kv_len=4096,dim=8,causal=end", 6),  # Thousands of weights are lost, on keys with a mean.
         ("heads=8,len=32,kv_len=4096,dim=8,scale=0.02", 1),  # The weights are kept, and their dS is lost.
+        ("heads=2,len=40,kv_len=4096,dim=4,scale=0.002,causal=end", 0),  # Equal, subnormal dS are rounded alike.
     ],
 )
 def test_a_backward_pass_may_round_its_weights_before_it_takes_their_slopes(keys, seed):

@@ -15,7 +15,7 @@ from typing import NamedTuple
 from kernelproof.numerics.arrays import Array, Arrays, Indexes, Lookup, Math, elementwise
 from kernelproof.numerics.bounds import error_growth
 from kernelproof.numerics.dot_products import MatrixUnits, default_accumulator
-from kernelproof.numerics.formats import F32, F64
+from kernelproof.numerics.formats import F16, F32, F64
 from kernelproof.numerics.intervals import Estimate
 from kernelproof.ops.attention.problem import Attention
 from kernelproof.ops.attention.rows import Rows
@@ -37,6 +37,7 @@ class Precision:
     partial: float
     drift: float  # The share of each addition's error that has one sign.
     underflow: float  # The weight below which it may be lost.
+    is_f16: bool  # Only its subnormals are large enough to matter when many of their errors have one sign.
 
     @classmethod
     def of(cls, problem: Attention, units: MatrixUnits) -> "Precision":
@@ -55,6 +56,7 @@ class Precision:
             partial=0.0 if problem.partials is working else problem.partials.roundoff,
             drift=drift,
             underflow=least if dtype is F64 else max(least, F32.smallest_normal),
+            is_f16=dtype is F16,
         )
 
     def adding(self, steps: int, partial_sums: float) -> float:
@@ -162,8 +164,10 @@ class Softmax:
                 # dP has few bits and the keys may be equal, so the roundings of dS may all lean the same way.
                 bound += abs(scale) * precision.operand * xp.sqrt(rows.over_keys(weights * dp * dp, k * k) * inverse)
             floor = rows.by_row(lost_from_slopes) * xp.sqrt(xp.sum(k * k, -2))
-            if precision.underflow > F32.smallest_normal:  # In the wider types, what is lost is too small to add up.
+            if precision.is_f16:
                 floor += abs(scale * mean) * self._keys_that_may_be_lost(dp_size, inverse)
+                if kind is Weights.EQUAL:  # Each key that counts has a weight of 1, and its dS may be subnormal.
+                    floor += F16.smallest / 2 * rows.over_keys(weights, abs(k))
             found["q"] = Estimate(value, bound + 2 * row_relative * abs(value) + floor)
 
         def onto_keys(f: Array, x: Array) -> Array:
@@ -196,6 +200,7 @@ class Softmax:
         least = _least_weight_kept(xp, dp_size, abs(self._scale), self._precision.underflow)
         tiny = xp.where(weights < least * xp.sum(weights, -1), weights, 0.0)
         # Under a causal mask, a weight that is tiny among all keys may be large among those that its row sees.
+        # A lost weight is below `least` in its own row, so that caps the sum.
         return xp.minimum(rows.over_keys(tiny, k_size) * inverse, rows.by_row(least) * xp.sum(k_size, -2))
 
     def _output(self, v: Array, weights: Weights, steps: Steps) -> tuple[Estimate, Array]:
