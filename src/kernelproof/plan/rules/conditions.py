@@ -44,6 +44,11 @@ class Scene:
     backend: str | None = None
     versions: Mapping[str, str] = field(default_factory=dict)
 
+    @property
+    def has_kernel_cases(self) -> bool:
+        """Whether its tests may be problems that a backend runs, and not those of a gtest or pytest suite."""
+        return self.backend is not None or self.suite is None
+
 
 @dataclass(frozen=True, slots=True)
 class Where:

@@ -3,7 +3,7 @@
 import dataclasses
 import datetime
 import enum
-from collections.abc import Iterable, Mapping, Sequence
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from dataclasses import dataclass, field
 
 from kernelproof.plan.case import Effect, Fate
@@ -145,23 +145,31 @@ class Rulebook:
         self, scene: Scene, tests: Iterable[str], marks: Mapping[str, Sequence[Rule]] | None = None
     ) -> dict[str, Treatment]:
         """Say how to treat each test that some rule holds for. A test's own `marks` come after the rules."""
-        kernel_cases = scene.backend is not None or scene.suite is None
+        treatment_of, kernel_cases = self.treatment_in(scene), scene.has_kernel_cases
+        treatments = {test: found for test in (tests if self.rules else ()) if (found := treatment_of(test))}
+        for name, own in (marks or {}).items():
+            self._expired |= {rule.source: rule for rule in own if rule.has_expired(self._today)}
+            if holding := tuple(rule for rule in own if not rule.has_expired(self._today) and rule.where.holds(scene)):
+                treatments[name] = Treatment(treatments.get(name, Treatment()).rules + holding, kernel_cases)
+        return treatments
+
+    def treatment_in(self, scene: Scene) -> Callable[[str], Treatment | None]:
+        """Find the rules that are in force, and return a function that says how they treat one test."""
+        kernel_cases = scene.has_kernel_cases
         rules = [rule for rule in self.rules if rule.where.holds(scene)]
         self._in_force.update(rules)
         for rule in self.rules:
             if rule.where.holds_but_for_versions(scene):
                 self._unknown_versions |= {name: rule for name, _ in rule.where.versions if name not in scene.versions}
         rules = [rule for rule in rules if kernel_cases or not rule.is_only_for_kernel_cases]
-        treatments = {}
-        for test in map(Subject, tests if rules else ()):
-            if holding := tuple(rule for rule in rules if rule.which.holds(test)):
-                treatments[test.id] = Treatment(holding, kernel_cases)
-                self._used.update(holding)
-        for name, own in (marks or {}).items():
-            self._expired |= {rule.source: rule for rule in own if rule.has_expired(self._today)}
-            if holding := tuple(rule for rule in own if not rule.has_expired(self._today) and rule.where.holds(scene)):
-                treatments[name] = Treatment(treatments.get(name, Treatment()).rules + holding, kernel_cases)
-        return treatments
+
+        def treatment_of(test: str) -> Treatment | None:
+            subject = Subject(test)
+            holding = tuple(rule for rule in rules if rule.which.holds(subject))
+            self._used.update(holding)
+            return Treatment(holding, kernel_cases) if holding else None
+
+        return treatment_of
 
     def usage(self) -> dict[str, bool]:
         """The rules that were in force, by their place, and whether each has matched a test."""

@@ -2,7 +2,6 @@
 
 import collections
 import dataclasses
-import functools
 import itertools
 import math
 import time
@@ -62,6 +61,8 @@ class Session:
         self._scripts = itertools.count(1)
         self._drivers = {each.driver.name: cases_driver_of(each) for each in suites}
         self._scenes = {each.driver.name: _scene(each, request.setting) for each in suites}
+        rulebook = request.setting.rulebook
+        self._treatment_in = {name: rulebook.treatment_in(scene) for name, scene in self._scenes.items()}
         journal.write(self._run)
 
     @property
@@ -93,7 +94,7 @@ class Session:
             probers,
             self._drivers[name].description["free_bytes"],
             self._request.limits.test_s,
-            functools.partial(self._treatment_of, name),
+            self._treatment_in[name],
             self._record,
         )
         try:
@@ -233,12 +234,8 @@ class Session:
 
     def _driver_for(self, failure: Result) -> CasesDriver:
         """The driver of its suite, with the options that its rules add."""
-        override = (self._treatment_of(failure.suite, failure.id) or Treatment()).override
+        override = (self._treatment_in[failure.suite](failure.id) or Treatment()).override
         return self._drivers[failure.suite].varied(None, {"repeat": override.repeat, "declare": override.declare})
-
-    def _treatment_of(self, suite: str, problem: str) -> Treatment | None:
-        setting = self._request.setting
-        return setting.rulebook.treat(self._scenes[suite], [problem]).get(problem) if setting.rules else None
 
     def _all_findings(self) -> list[Finding]:
         return [finding for suite in self._run.plan for finding in self._findings.of_suite(suite)]
