@@ -236,6 +236,9 @@ expect:
   - when: {<<: *hopper, op: conv, dtype: f32, filter: 5, backward: [1, w]}
     xfail: cuDNN's gradient of a 5x5 filter keeps only 8 bits
     symptom: wrong values in the exact pass
+  - when: {<<: *hopper, op: conv, dtype: f16, filter: 5, backward: [1, w], groups: ">1", padding: ">2"}
+    xfail: cuDNN's gradient of a 5x5 filter is not zero where its taps meet only padding
+    symptom: wrong values in the exact pass
   - when: {<<: *hopper, op: conv, dtype: bf16, filter: 5, backward: [1, x]}
     xfail: cuDNN's gradient of the input of a 5x5 filter is inexact
     symptom: wrong values in the exact pass
