@@ -423,6 +423,23 @@ def test_a_backward_pass_may_round_its_weights_before_it_takes_their_slopes(keys
     kernelproof.assert_correct(gradients_from_rounded_weights, f"attention:{keys},dtype=f16,backward=1", seed=seed)
 
 
+@pytest.mark.parametrize(
+    ("keys", "lost"), [("len=32,kv_len=1500,dim=64", slice(500, 501)), ("len=40,kv_len=4096,dim=32", slice(2048, 2080))]
+)
+def test_a_declared_flush_does_not_hide_keys_that_dq_has_lost(keys, lost):
+    def kernel(q, k, v, grad, scale, lost=slice(0)):
+        q, k, v, grad = (x.astype("f8") for x in (q, k, v, grad))
+        weights = numpy_kernel.stable_weights(q @ k.swapaxes(-1, -2) * scale)
+        weights /= weights.sum(-1, keepdims=True)
+        slopes = scale * weights * (grad @ v.swapaxes(-1, -2) - (grad * (weights @ v)).sum(-1, keepdims=True))
+        slopes[..., lost] = 0
+        return (slopes @ k).astype("f2")
+
+    line = f"attention:heads=2,{keys},dtype=f16,backward=q,subnormals=flush"
+    kernelproof.assert_correct(kernel, line)
+    assert "in the exact pass" in check(functools.partial(kernel, lost=lost), line).reason
+
+
 def test_each_heads_part_of_dv_may_be_flushed_only_if_that_is_declared():
     """Parts that are just subnormal can have a sum that is not, and the result is then zero."""
 

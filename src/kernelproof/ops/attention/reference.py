@@ -163,11 +163,14 @@ class Softmax:
             if kind is Weights.EQUAL or v.shape[-1] == 1:
                 # dP has few bits and the keys may be equal, so the roundings of dS may all lean the same way.
                 bound += abs(scale) * precision.operand * xp.sqrt(rows.over_keys(weights * dp * dp, k * k) * inverse)
-            floor = rows.by_row(lost_from_slopes) * xp.sqrt(xp.sum(k * k, -2))
+            lost_from_each, coherent = rows.by_row(lost_from_slopes), 0.0
             if precision.is_f16:
-                floor += abs(scale * mean) * self._keys_that_may_be_lost(dp_size, inverse)
-                if kind is Weights.EQUAL:  # Each key that counts has a weight of 1, and its dS may be subnormal.
-                    floor += F16.smallest / 2 * rows.over_keys(weights, abs(k))
+                coherent = abs(scale * mean) * self._keys_that_may_be_lost(dp_size, inverse)
+            if precision.is_f16 and kind is Weights.EQUAL:
+                # Each key that counts has a weight of 1, so its p is `inverse`. Its dS may underflow where p does not.
+                lost_from_each = xp.where(inverse < 2 * F16.smallest_normal, lost_from_each, lost)
+                coherent += precision.underflow * rows.over_keys(weights, abs(k))
+            floor = lost_from_each * xp.sqrt(xp.sum(k * k, -2)) + coherent
             found["q"] = Estimate(value, bound + 2 * row_relative * abs(value) + floor)
 
         def onto_keys(f: Array, x: Array) -> Array:
