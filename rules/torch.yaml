@@ -137,6 +137,9 @@ expect:
   - when: {<<: *hopper, op: matmul, m: 1, layout: [nnt, ntt, tnt, ttt, tnnt]}
     xfail: addmm gives cuBLAS a bad leading dimension for a column-major output of one row
     symptom: CUBLAS_STATUS_INVALID_VALUE
+  - when: {<<: *hopper, op: matmul, k: 0, bias: [f16, bf16, f32, f64], act: [relu, gelu_tanh]}
+    xfail: if k is 0, _addmm_activation returns the bias without its activation
+    symptom: wrong values in the exact pass
   - when: {<<: *hopper, op: matmul, dtype: [f16, bf16], dtype_b: [i4, u4, i8], m: 0}
     xfail: &empty_grid the kernels for integer weights are launched with an empty grid
     symptom: invalid argument
