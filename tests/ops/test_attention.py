@@ -417,6 +417,7 @@ def gradients_from_rounded_weights(q, k, v, grad, scale, causal):
         ("heads=8,len=40,kv_len=4096,dim=8,causal=end", 6),  # Thousands of weights are lost, on keys with a mean.
         ("heads=8,len=32,kv_len=4096,dim=8,scale=0.02", 1),  # The weights are kept, and their dS is lost.
         ("heads=2,len=40,kv_len=4096,dim=4,scale=0.002,causal=end", 0),  # Equal, subnormal dS are rounded alike.
+        ("len=33,kv_len=500,dim=24,v_dim=1,scale=0.00025,causal=end", 53),  # So are those of the other groups of keys.
     ],
 )
 def test_a_backward_pass_may_round_its_weights_before_it_takes_their_slopes(keys, seed):
@@ -424,9 +425,15 @@ def test_a_backward_pass_may_round_its_weights_before_it_takes_their_slopes(keys
 
 
 @pytest.mark.parametrize(
-    ("keys", "lost"), [("len=32,kv_len=1500,dim=64", slice(500, 501)), ("len=40,kv_len=4096,dim=32", slice(2048, 2080))]
+    ("keys", "lost"),
+    [
+        ("heads=2,len=32,kv_len=1500,dim=64,subnormals=flush", slice(500, 501)),
+        ("heads=2,len=40,kv_len=4096,dim=32,subnormals=flush", slice(2048, 2080)),
+        ("len=8,kv_len=4096,dim=16,scale=0.002", slice(2048, 2052)),
+        ("len=8,kv_len=2048,dim=8,scale=0.0005", slice(1024, 1028)),
+    ],
 )
-def test_a_declared_flush_does_not_hide_keys_that_dq_has_lost(keys, lost):
+def test_underflow_does_not_hide_keys_that_dq_has_lost(keys, lost):
     def kernel(q, k, v, grad, scale, lost=slice(0)):
         q, k, v, grad = (x.astype("f8") for x in (q, k, v, grad))
         weights = numpy_kernel.stable_weights(q @ k.swapaxes(-1, -2) * scale)
@@ -435,9 +442,34 @@ def test_a_declared_flush_does_not_hide_keys_that_dq_has_lost(keys, lost):
         slopes[..., lost] = 0
         return (slopes @ k).astype("f2")
 
-    line = f"attention:heads=2,{keys},dtype=f16,backward=q,subnormals=flush"
-    kernelproof.assert_correct(kernel, line)
-    assert "in the exact pass" in check(functools.partial(kernel, lost=lost), line).reason
+    line = f"attention:{keys},dtype=f16,backward=q"
+    kernelproof.assert_correct(kernel, line, seed=5)
+    assert "in the exact pass" in check(functools.partial(kernel, lost=lost), line, seed=5).reason
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize(
+    ("keys", "scales_first"),
+    [
+        ("len=2048,dim=128,scale=0.0078125,causal=1", False),
+        ("heads=2,len=32,kv_len=2048,dim=32,v_dim=256,mask=bool,scale=64", True),
+    ],
+)
+def test_the_large_gradient_does_not_blame_a_kernel_that_stores_its_steps_in_f16(keys, scales_first):
+    def kernel(q, k, v, grad, scale, causal, mask=None):
+        def stored(x):
+            with np.errstate(over="ignore"):
+                return x.astype("f2").astype("f4")
+
+        q, k, v, grad = (x.astype("f4") for x in (q, k, v, grad))
+        weights = numpy_kernel.stable_weights(numpy_kernel.masked(q @ k.swapaxes(-1, -2) * scale, mask, causal))
+        weights /= weights.sum(-1, keepdims=True)
+        dp = grad @ v.swapaxes(-1, -2)
+        first, last = (scale, 1) if scales_first else (1, scale)
+        slopes = stored(first * weights * (dp - (weights * dp).sum(-1, keepdims=True)))
+        return [(stored(x) * last).astype("f2") for x in (slopes @ k, slopes.swapaxes(-1, -2) @ q)]
+
+    kernelproof.assert_correct(kernel, f"attention:{keys},dtype=f16,backward=q+k,subnormals=flush")
 
 
 def test_each_heads_part_of_dv_may_be_flushed_only_if_that_is_declared():

@@ -10,7 +10,8 @@ from kernelproof.ops.attention.problem import Attention
 from kernelproof.ops.base import Pass
 from kernelproof.ops.sample import NAN_IN_GRADIENTS, Call, LeftOut, Sample, Sampling, usual_samples
 
-FOUR_KEYS = "four keys with all the weight"  # A distribution of the accuracy pass. The others are of the special pass.
+LARGE_GRADIENT = "a large incoming gradient"  # A distribution of the exact pass.
+FOUR_KEYS = "four keys with all the weight"  # One of the accuracy pass. The others are of the special pass.
 EXTREME = "logits near -120 and 120, and peaked rows"
 LAST_KEYS = "most of the weight on the last keys"
 FINITE_MASK = "large finite numbers in the mask"
@@ -37,6 +38,9 @@ _FEW_QUERIES = 3  # Below this, each head meets several kinds of extreme rows on
 _NEEDED_TURNS = 14  # Of extreme rows. The last of them has the falling stairs.
 _LEAST_DIM_FOR_STAIRS = 8
 _MANY = 512  # With so many distinct rows, and so many keys, the errors together show a truncating cast.
+_KEYS_WITHOUT_GAIN = 64  # Among fewer keys, each key's dS is far above f16's subnormals as it is.
+_SMALL_SCALE = 2.0**-7  # From here on, so is scale·dS, unless subnormals are flushed.
+_MOST_GAIN, _MOST_SCALED_GAIN = 64, 256  # Beyond these, dS or scale·dS could overflow f16 in a row with few keys.
 _INF_IN_GRADIENTS = LeftOut("Inf", "the gradient would compute Inf - Inf")
 
 
@@ -124,6 +128,18 @@ def has_faint_rows(problem: Attention) -> bool:
     return is_narrow_forward and not (is_declared or may_lose_weights) and stair_width(problem.keys_seen) == STAIR_WIDTH
 
 
+def gain_against_underflow(problem: Attention) -> int:
+    """A power of two for the incoming gradient that keeps one key's part of dQ above what underflow may lose."""
+    if problem.dtype is not F16 or "q" not in problem.differentiated or not problem.scale:
+        return 1
+    if problem.subnormals != "flush" and abs(problem.scale) >= _SMALL_SCALE:
+        return 1
+    gain = min(1 << (problem.keys_seen // _KEYS_WITHOUT_GAIN).bit_length(), _MOST_GAIN)
+    while gain > 1 and gain * abs(problem.scale) > _MOST_SCALED_GAIN:
+        gain //= 2
+    return gain
+
+
 def planned_samples(
     problem: Attention, xp: Arrays, sampling: Sampling, codes: Codes, build: Callable[[Sample], None]
 ) -> Iterator[Sample | LeftOut]:
@@ -148,6 +164,8 @@ def planned_samples(
         exact_codes_differ=always_differ,
         special_codes_differ=differing,
     )
+    if gain_against_underflow(problem) > 1:
+        yield Sample(problem, xp, sampling, Call(Pass.EXACT, LARGE_GRADIENT), build)
     if _needs_exact_weights(problem, codes):
         yield Sample(problem, xp, sampling, Call(Pass.ACCURACY, FOUR_KEYS), build)
 

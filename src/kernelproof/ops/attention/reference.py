@@ -37,6 +37,7 @@ class Precision:
     partial: float
     drift: float  # The share of each addition's error that has one sign.
     underflow: float  # The weight below which it may be lost.
+    subnormal_error: float  # The most that rounding or flushing changes a subnormal of the input's type.
     is_f16: bool  # Only its subnormals are large enough to matter when many of their errors have one sign.
 
     @classmethod
@@ -56,6 +57,7 @@ class Precision:
             partial=0.0 if problem.partials is working else problem.partials.roundoff,
             drift=drift,
             underflow=least if dtype is F64 else max(least, F32.smallest_normal),
+            subnormal_error=least if problem.subnormals == "flush" else least / 2,
             is_f16=dtype is F16,
         )
 
@@ -168,8 +170,10 @@ class Softmax:
                 coherent = abs(scale * mean) * self._keys_that_may_be_lost(dp_size, inverse)
             if precision.is_f16 and kind is Weights.EQUAL:
                 # Each key that counts has a weight of 1, so its p is `inverse`. Its dS may underflow where p does not.
-                lost_from_each = xp.where(inverse < 2 * F16.smallest_normal, lost_from_each, lost)
-                coherent += precision.underflow * rows.over_keys(weights, abs(k))
+                may_underflow = inverse < 2 * F16.smallest_normal  # The 2 is room for the kernel's own error in p.
+                lost_from_each = xp.where(may_underflow, lost_from_each, lost)
+                of_each = _underflow_of_slopes(xp, weights, dp_size, abs(scale), precision.subnormal_error)
+                coherent += rows.over_keys(of_each, abs(k))
             floor = lost_from_each * xp.sqrt(xp.sum(k * k, -2)) + coherent
             found["q"] = Estimate(value, bound + 2 * row_relative * abs(value) + floor)
 
@@ -293,6 +297,12 @@ def weighted_mean(
 def _least_weight_kept(xp: Math, dp_size: Array, scale: Array, underflow: Array) -> Array:
     """A kernel may round p, and then scale·p·(dP - mean). A usual dP is about an eighth of `dp_size`."""
     return underflow / xp.minimum(xp.maximum(scale * dp_size / 8, underflow), 1.0)
+
+
+@elementwise
+def _underflow_of_slopes(xp: Math, weight: Array, dp_size: Array, scale: Array, subnormal_error: Array) -> Array:
+    """A key's scale·dS loses at most itself. Under a tiny scale, the other groups' keys weigh enough to lose some."""
+    return xp.minimum(scale * dp_size * weight, subnormal_error)
 
 
 @elementwise

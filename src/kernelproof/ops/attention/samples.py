@@ -3,7 +3,7 @@
 import dataclasses
 import functools
 import math
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from typing import NamedTuple
 
 from kernelproof.numerics.arrays import Array, Arrays
@@ -11,8 +11,17 @@ from kernelproof.numerics.bounds import Summation, plain_sum_error
 from kernelproof.numerics.dot_products import default_accumulator
 from kernelproof.numerics.index_maps import nested_map
 from kernelproof.numerics.intervals import Estimate
+from kernelproof.numerics.tensor_spec import TensorSpec
 from kernelproof.ops.attention import extremes, range_ends, values
-from kernelproof.ops.attention.calls import FOUR_KEYS, QUERY_CODES, Codes, axis_lengths, choose_codes, planned_samples
+from kernelproof.ops.attention.calls import (
+    FOUR_KEYS,
+    LARGE_GRADIENT,
+    QUERY_CODES,
+    Codes,
+    axis_lengths,
+    choose_codes,
+    planned_samples,
+)
 from kernelproof.ops.attention.masks import draw_mask
 from kernelproof.ops.attention.problem import Attention
 from kernelproof.ops.attention.reference import Precision, Softmax, Weights
@@ -87,8 +96,9 @@ def _build(problem: Attention, codes: Codes, sample: Sample) -> None:
         }
         sample.input("mask", _by_head(mask.given), **own)
 
-    if not problem.len:
-        _expect_zero_gradients(problem, sample)
+    if not problem.len:  # With no queries, nothing reaches K or V.
+        zero = xp.zeros((1, 1, 1, 1))
+        _expect_everywhere(sample, problem.outputs, Estimate(zero, zero))
         return
     is_level = marks == extremes.LEVEL if marks is not None and problem.rounds_logits else None
     solved = _solve(problem, sample, rows, _Tables(q, k, v, grad, None if mask is None else mask.added, is_level))
@@ -132,7 +142,7 @@ def _solve(problem: Attention, sample: Sample, rows: Rows, tables: _Tables) -> d
         q, k, v, grad, mask, is_level = (table if table is None or is_whole else table[heads] for table in flattened)
         softmax = Softmax(xp, q, k, mask, problem.scale, rows, precision, is_level)
         if problem.backward:
-            parts.append(softmax.gradients(v, grad, problem.differentiated, _weights_of(sample)))
+            parts.append(softmax.gradients(v, grad, _judged_gradients(problem, sample), _weights_of(sample)))
         else:
             parts.append({"out": softmax.output(v, _weights_of(sample), values.steps(problem, sample))})
 
@@ -147,6 +157,11 @@ def _solve(problem: Attention, sample: Sample, rows: Rows, tables: _Tables) -> d
             joined([piece.reference for piece in pieces]), joined([piece.bound for piece in pieces])
         )
     return solved
+
+
+def _judged_gradients(problem: Attention, sample: Sample) -> tuple[str, ...]:
+    """A large incoming gradient is there for dQ. A correct kernel's dK may overflow on it before it is scaled."""
+    return ("q",) if sample.call.distribution == LARGE_GRADIENT else problem.differentiated
 
 
 def _weights_of(sample: Sample) -> Weights:
@@ -173,6 +188,9 @@ def _expect_output(problem: Attention, sample: Sample, maps: _Maps, out: Estimat
 def _expect_gradients(problem: Attention, sample: Sample, maps: _Maps, rows: Rows, solved: dict[str, Estimate]) -> None:
     xp, batch = sample.xp, maps.batches.map
     assert rows.signed is not None
+    if unjudged := [spec for spec in problem.outputs if spec.name.removeprefix("d") not in solved]:
+        zero = xp.zeros((1, 1, 1, 1))
+        _expect_everywhere(sample, unjudged, Estimate(zero, zero, undefined=zero == 0))
     if "q" in solved:
         dq = rearranged(solved.pop("q"), _by_head)
         if problem.reach is None:
@@ -207,14 +225,12 @@ def _summed_over_group(problem: Attention, xp: Arrays, gradient: Estimate, membe
     return Estimate(total[:, :, 0], bound[:, :, 0])
 
 
-def _expect_zero_gradients(problem: Attention, sample: Sample) -> None:
-    """Expect zeros of a problem with no queries, where nothing reaches K or V."""
-    zeros = sample.xp.zeros((1, 1, 1, 1))
-    for spec in problem.outputs:
+def _expect_everywhere(sample: Sample, outputs: Iterable[TensorSpec], one_value: Estimate) -> None:
+    for spec in outputs:
         maps = {
             axis: sample.index_map(axis, length, 1).map * 0 for axis, length in zip(spec.axes, spec.shape, strict=True)
         }
-        sample.expect(spec.name, Estimate(zeros, zeros), **maps)
+        sample.expect(spec.name, one_value, **maps)
 
 
 def _by_head(table: Array) -> Array:

@@ -8,19 +8,21 @@ from typing import NamedTuple
 
 from kernelproof.numerics import random
 from kernelproof.numerics.arrays import Array, Indexes, Math, elementwise
-from kernelproof.numerics.formats import F16, F32, Format
+from kernelproof.numerics.formats import F32, Format
 from kernelproof.numerics.index_maps import Shuffle, shuffled
 from kernelproof.numerics.intervals import OR_NAN, Estimate
 from kernelproof.ops.attention import exact_weights, extremes, last_keys, range_ends
 from kernelproof.ops.attention.calls import (
     EXTREME,
     FOUR_KEYS,
+    LARGE_GRADIENT,
     LAST_KEYS,
     WITH_HUGE,
     WITH_INF,
     WITH_NAN,
     Codes,
     code_width,
+    gain_against_underflow,
     group_count,
     thinning,
 )
@@ -35,7 +37,6 @@ _DENSE_ENDS = 32  # Keys at each end, whose values are never thinned.
 _PAIR_DISTANCE = 16  # Between two thinned values that cancel, in periods. A lost block of keys does not hold both.
 _SHIFT, _SHIFTING_KEY = 8.0, 2.0  # Added to every logit, it changes no weight, unless logits are rounded.
 _STEP, _STEP_PERIOD = 2.0, 4
-_KEYS_FOR_A_GAIN, _MOST_GAIN = 64, 64  # With more gain, the dS of a query that sees few keys could overflow f16.
 HUGE_FACTOR = 2.0**26  # f16 holds neither it nor its inverse, and a product of three stays far within f32.
 
 
@@ -128,18 +129,13 @@ def steps(problem: Attention, sample: Sample) -> Steps:
 
 
 def gradient(problem: Attention, sample: Sample, codes: Codes) -> Array:
+    if sample.call.distribution == LARGE_GRADIENT:
+        return sample.draw(codes, problem.dtype) * gain_against_underflow(problem)
     if sample.call.kind is Pass.EXACT:
-        return sample.draw(codes, problem.dtype) * _gain_against_flushing(problem)
+        return sample.draw(codes, problem.dtype)
     if sample.call.distribution == LAST_KEYS:
         return _draw(sample, codes, (last_keys.DAMPING,) * 2, first=last_keys.FIRST_FEATURE)
     return _draw(sample, codes, (_size(sample),) * 2)
-
-
-def _gain_against_flushing(problem: Attention) -> int:
-    """A power of two that keeps one key's dS far above what a flush may lose, although many keys share the weight."""
-    if problem.dtype is not F16 or problem.subnormals != "flush":
-        return 1
-    return min(1 << (problem.keys_seen // _KEYS_FOR_A_GAIN).bit_length(), _MOST_GAIN)
 
 
 def key_with_inf(problem: Attention, sample: Sample) -> int | None:
