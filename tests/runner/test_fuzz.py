@@ -282,6 +282,24 @@ def test_a_named_operation_that_was_not_checked_fails_the_run(cli, tmp_path):
     assert (done.returncode, [each.reason.split()[0] for each in run.incidents]) == (1, [biased])
 
 
+@pytest.mark.slow
+def test_a_search_of_all_operations_fails_if_it_checks_only_empty_problems(cli, tmp_path):
+    (tmp_path / "r.yaml").write_text('expect: [{when: {id: "*:n=0,*"}, flaky: kept}, {when: {id: "*"}, skip: all}]')
+    done = cli("fuzz", "--backend", "numpy", "--count", 60, "--memory", 8, "-j", 1, "--rules", "r.yaml")
+    run = read_run(tmp_path / "fuzz-1")
+    assert Outcome.PASSED in {result.outcome for result in run.results}
+    assert done.returncode == 1
+    assert "only problems with a size of 0 were checked" in done.stdout
+
+
+def test_a_search_names_the_rules_that_have_expired_or_need_an_unknown_version(cli, tmp_path):
+    rules = ["{when: {op: matmul}, skip: old, until: 2020-01-01}", "{when: {version: {nosuch: '1'}}, skip: other}"]
+    (tmp_path / "r.yaml").write_text("expect:\n" + "".join(f"  - {rule}\n" for rule in rules))
+    done = fuzz(cli, "right", "--count", 1, "--rules", "r.yaml", name=f"{SMALL},k=4,m=4,{NO_EXTRAS}")
+    assert "r.yaml:2: this rule expired on 2020-01-01" in done.stderr
+    assert "r.yaml:3: the version of nosuch is not known" in done.stderr
+
+
 @pytest.mark.parametrize(
     ("name", "problem", "counts"),
     [

@@ -81,6 +81,11 @@ class Setting:
         for text in self.rulebook.complaints("--version-of"):
             note(text)
 
+    def report_lapsed_rules(self) -> None:
+        """Name the rules that do not hold although their author may think so. In a search, many others go unused."""
+        for text in (*self.rulebook.expired(), *self.rulebook.unknown_versions("--version-of {}=VERSION")):
+            note(text)
+
     def scene(
         self,
         target: Target,

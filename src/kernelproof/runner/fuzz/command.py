@@ -57,13 +57,14 @@ def fuzz(
         refuse_if_occupied(out)  # Another search may have written its run there while the workers started.
         session = Session(suites, request, journal, out, stack.enter_context(on_signal(at_once=False)))
         stack.callback(session.report.status.close)
+        if not request.is_a_step:
+            request.setting.report_lapsed_rules()
         share = dataclasses.replace(extent, seconds=extent.seconds / len(suites))
         try:
             for suite, search, its_named in zip(suites, searches, named, strict=True):
                 slots = _slots(_with_chosen_workers(request, suite) if chooses_workers else request, scratch)
                 session.hunt(suite, search, slots, share)
-                if names:
-                    session.require_checks(suite, its_named)
+                session.require_checks(suite, its_named, were_given=bool(names))
                 if request.triage_runs:
                     session.shrink(suite, its_named, slots, scripts or out, request.triage_budget_s / len(suites))
         except Interrupted:

@@ -102,13 +102,21 @@ class Session:
         finally:
             self.report.add_extent(name, line())
 
-    def require_checks(self, suite: Listed, named: Sequence[Named]) -> None:
-        """Fail the run for each named operation that went unchecked, since the others' passes say nothing of it."""
+    def require_checks(self, suite: Listed, named: Sequence[Named], *, were_given: bool) -> None:
+        """Fail the run for each given operation that went unchecked, since the others' passes say nothing of it.
+
+        If the user gave none, any one operation will do.
+        """
         name = suite.driver.name
         results = [each for each in self._run.results if each.suite == name]
         if not results or idle_suites(results):  # That has an exit code of its own.
             return
         unchecked = never_checked(named, results)
+        if not were_given:
+            if len(unchecked) == len(named):
+                reason = "only problems with a size of 0 were checked; raise --count, --for or --memory, or skip fewer"
+                self._record(Incident(name, reason))
+            return
         if len(unchecked) == len(named):
             advice = "only its problems with a size of 0 were, so fix other keys, or raise --count, --for or --memory"
         elif Outcome.UNSUPPORTED not in self._run.header.allowed:
